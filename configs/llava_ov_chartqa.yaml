@@ -1,0 +1,36 @@
+# For GPUs: LLaVA-OneVision 0.5B taught by the 7B model on ChartQA.
+#   python scripts/prepare_chartqa.py "ChartQA Dataset" data/chartqa
+#   accelerate launch --config_file configs/accelerate/zero2.yaml --num_processes 8 \
+#     train.py --config llava_ov_chartqa.yaml
+# The values are a starting point: this recipe has been run with tiny models only.
+output_dir: runs/llava_ov_chartqa
+
+student:
+  model: llava-hf/llava-onevision-qwen2-0.5b-ov-hf
+  freeze: [vision_tower]
+
+teacher:
+  model: llava-hf/llava-onevision-qwen2-7b-ov-hf
+  placement: auto
+
+data:
+  train: data/chartqa/train.jsonl
+  eval: data/chartqa/val.jsonl
+  answer_match: relaxed
+
+rollout:
+  samples_per_prompt: 8
+  max_new_tokens: 32
+
+loss:
+  beta: 0.5
+
+train:
+  epochs: 1
+  prompts_per_step: 32
+  max_tokens_per_micro_batch: 16384
+  learning_rate: 1.0e-5
+  warmup_steps: 20
+  lr_schedule: cosine
+  activation_checkpointing: true
+  eval_every: 100

@@ -1,0 +1,1 @@
+"""Dividing a step among ranks and micro-batches."""

@@ -1,0 +1,86 @@
+"""Pure functions that divide work among ranks and micro-batches."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from opsd.config.schema import TrainSettings
+from opsd.types import Completion, Group
+
+T = TypeVar("T")
+MicroBatch = list[Group]  # an empty one is filler
+
+
+def balance(items: Sequence[T], cost: Callable[[T], int], bins: int) -> list[list[T]]:
+    """Gives each item, dearest first, to the bin that holds least."""
+    contents: list[list[T]] = [[] for _ in range(bins)]
+    loads = [0] * bins
+    for item in sorted(items, key=cost, reverse=True):
+        lightest = loads.index(min(loads))
+        contents[lightest].append(item)
+        loads[lightest] += cost(item)
+    return contents
+
+
+def fill(items: Sequence[T], cost: Callable[[T], int], budget: int) -> list[list[T]]:
+    """Gives each item, dearest first, to the first bin with room. An item over the budget is alone in its bin."""
+    contents: list[list[T]] = []
+    room: list[int] = []
+    for item in sorted(items, key=cost, reverse=True):
+        index = next((index for index, free in enumerate(room) if cost(item) <= free), len(room))
+        if index == len(room):
+            contents.append([])
+            room.append(budget)
+        contents[index].append(item)
+        room[index] -= cost(item)
+    return contents
+
+
+def micro_batches_needed(groups: Sequence[Group], settings: TrainSettings) -> int:
+    """This rank's own need. Ranks then agree on the largest."""
+    if settings.gradient_accumulation_steps is not None:
+        return min(settings.gradient_accumulation_steps, sum(len(group.completions) for group in groups))
+    return len(fill(_split_to_budget(groups, settings.token_budget), _tokens, settings.token_budget))
+
+
+def plan_micro_batches(groups: Sequence[Group], settings: TrainSettings, count: int) -> list[MicroBatch]:
+    """Exactly `count` micro-batches of like size, since ranks wait for each other after each one."""
+    if settings.gradient_accumulation_steps is not None:
+        return balance(_split_to_count(groups, count), _tokens, count)
+    budget = settings.token_budget
+    pieces = _split_to_budget(groups, budget)
+    even = balance(pieces, _tokens, count)
+    if all(len(batch) <= 1 or sum(map(_tokens, batch)) <= budget for batch in even):
+        return even
+    tight = fill(pieces, _tokens, budget)
+    return tight + [[] for _ in range(count - len(tight))]
+
+
+def _tokens(group: Group) -> int:
+    return group.tokens
+
+
+def _split_to_budget(groups: Sequence[Group], budget: int) -> list[Group]:
+    return [
+        piece
+        for group in groups
+        for piece in _pieces(group, fill(group.completions, len, budget - group.prompt_tokens))
+    ]
+
+
+def _split_to_count(groups: Sequence[Group], count: int) -> list[Group]:
+    """Every piece repeats its prompt, so groups are split only while a micro-batch would stay empty."""
+    shares = [1] * len(groups)
+    for _ in range(count - len(groups)):
+        divisible = [index for index, group in enumerate(groups) if shares[index] < len(group.completions)]
+        if divisible:
+            shares[max(divisible, key=lambda index: groups[index].completion_tokens / shares[index])] += 1
+    return [
+        piece
+        for group, share in zip(groups, shares, strict=True)
+        for piece in _pieces(group, balance(group.completions, len, share))
+    ]
+
+
+def _pieces(group: Group, shares: Sequence[Sequence[Completion]]) -> Iterator[Group]:
+    return (replace(group, completions=tuple(share)) for share in shares)

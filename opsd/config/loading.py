@@ -1,0 +1,149 @@
+"""Reads a YAML file and `--section.key VALUE` overrides into a `Config`."""
+
+import codecs
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from opsd.config.schema import RIVALS, Config, Section
+from opsd.errors import UserError, nearest_hint
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the recipes inside the package; a checkout has them beside it.
+RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def load_config(name: str, arguments: Sequence[str] = ()) -> Config:
+    settings = _read_yaml(_find(name))
+    overrides = dict(_parse_overrides(arguments))
+    _drop_displaced_rivals(settings, overrides)
+    return build_config(settings, overrides)
+
+
+def build_config(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+    """Validates nested `settings` with `overrides`, whose keys are dotted, laid over them."""
+    # An empty section reads as null. Required ones are kept, so that the error names their missing key.
+    merged: dict[str, Any] = {"student": {}, "data": {}}
+    merged |= {key: value for key, value in settings.items() if value is not None or key not in _SECTIONS}
+    for key, value in overrides.items():
+        merged = with_value(merged, key.split("."), value)
+    try:
+        return Config.model_validate(merged)
+    except ValidationError as error:
+        raise UserError("\n".join(map(_describe, error.errors()))) from None
+
+
+def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        for kind in (field.annotation, *get_args(field.annotation)):
+            if isinstance(kind, type) and issubclass(kind, Section):
+                yield from _walk(kind, f"{prefix}{name}.")
+
+
+FIELDS = dict(_walk(Config))
+_SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
+
+
+def _find(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    if path.name == name:
+        for recipe in (RECIPES / name, RECIPES / f"{name}.yaml"):
+            if recipe.is_file():
+                return recipe
+    recipes = ", ".join(sorted(recipe.name for recipe in RECIPES.glob("*.yaml")))
+    raise UserError(f"--config {name}: no such file. The built-in recipes are {recipes}.")
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML keeps the last of two equal keys, which would drop a setting without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in keys[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        settings = yaml.load(text, _UniqueKeyLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: not valid YAML: {error.problem}") from None
+    except (OSError, ValueError, yaml.YAMLError) as error:
+        raise UserError(f"{path} cannot be read as UTF-8 YAML: {error}") from None
+    if settings is None:
+        return {}
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} should hold `key: value` settings, not a {type(settings).__name__}.")
+    return settings
+
+
+def _parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    remaining = list(arguments)
+    while remaining:
+        flag, equals, text = remaining.pop(0).partition("=")
+        if not flag.startswith("--"):
+            raise UserError(f"Unexpected argument {flag}. A setting is given as --section.key VALUE.")
+        if not equals:
+            if not remaining or remaining[0].startswith("--"):
+                raise UserError(f"{flag} needs a value.")
+            text = remaining.pop(0)
+        key = flag.removeprefix("--")
+        try:
+            yield key, text if _holds_text(key) and text != "null" else yaml.safe_load(text)
+        except (ValueError, yaml.YAMLError):
+            raise UserError(f"{flag}: {text!r} is not a valid YAML value.") from None
+
+
+def _holds_text(key: str) -> bool:
+    """Text is taken as typed: YAML would read the template `Hint: {{ hint }}` as a mapping, and `007` as 7."""
+    kinds = [FIELDS[key].annotation] if key in FIELDS else []
+    kinds += [get_args(option)[0] for kind in kinds for option in get_args(kind) if get_args(option)]
+    return str in kinds and key != "student.freeze"
+
+
+def _drop_displaced_rivals(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+    """`--train.epochs 2` takes the place of the file's `steps`, and likewise for the other pairs."""
+    train = settings.get("train")
+    if isinstance(train, dict):
+        for first, second, _ in RIVALS:
+            for given, displaced in ((first, second), (second, first)):
+                if overrides.get(f"train.{given}") is not None:
+                    train.pop(displaced, None)
+
+
+def with_value(node: Any, path: Sequence[str], value: Any) -> Any:
+    """A copy of nested mappings with `value` at `path`."""
+    if not path:
+        return value
+    children = dict(node) if isinstance(node, Mapping) else {}
+    children[path[0]] = with_value(children.get(path[0]), path[1:], value)
+    return children
+
+
+def _describe(error: ErrorDetails) -> str:
+    key = ".".join(str(part) for part in error["loc"])
+    if error["type"] == "extra_forbidden":
+        if key in FIELDS:
+            return f"{key}: write it as nested keys, not as one key with a dot."
+        leaf = key.rpartition(".")[2]
+        misplaced = [known for known in FIELDS if known.rpartition(".")[2] == leaf]
+        return f"Unknown setting {key}.{nearest_hint(key, misplaced or FIELDS)}"
+    if error["type"] == "missing":
+        return f"{key} is required."
+    if error["type"] == "model_type":
+        return f"{key} should hold `key: value` settings (got {error['input']!r})."
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
+    return f"{problem}." if key in _SECTIONS else f"{key} {problem} (got {error['input']!r})."

@@ -1,0 +1,175 @@
+"""Every setting, with its default. docs/settings.md describes them."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
+
+DEFAULT_STEPS = 100
+DEFAULT_TOKEN_BUDGET = 16384
+
+# Pairs of `train` keys of which only one can apply, with the first one's default.
+RIVALS = (
+    ("steps", "epochs", DEFAULT_STEPS),
+    ("max_tokens_per_micro_batch", "gradient_accumulation_steps", DEFAULT_TOKEN_BUDGET),
+)
+
+
+def _refuse_bool(value: Any) -> Any:
+    # YAML reads `no` and `on` as booleans, which would otherwise pass for 0 and 1.
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_NUMBER = BeforeValidator(_refuse_bool)
+Count = Annotated[int, Field(ge=0), _NUMBER]
+PositiveCount = Annotated[int, Field(gt=0), _NUMBER]
+Amount = Annotated[float, Field(ge=0), _NUMBER]
+PositiveAmount = Annotated[float, Field(gt=0), _NUMBER]
+Decay = Annotated[float, Field(ge=0, lt=1), _NUMBER]
+Name = Annotated[str, Field(min_length=1)]
+Dtype = Literal["auto", "float32", "bfloat16"]
+Part = Literal["vision_tower", "projector"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class LoraSettings(Section):
+    r: PositiveCount = 16
+    alpha: PositiveAmount = 32
+    target_modules: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
+
+
+class StudentSettings(Section):
+    model: Name
+    dtype: Dtype = "auto"
+    freeze: tuple[Part, ...] = ("vision_tower",)
+    lora: LoraSettings | None = None
+    processor: dict[str, Any] = {}
+
+
+class TeacherSettings(Section):
+    model: Name = "self"
+    placement: str = "auto"
+    dtype: Dtype = "auto"
+    processor: dict[str, Any] = {}
+    prompt_template: Name | None = None
+    crop: Literal["alone", "beside"] | None = None
+    bbox_scale: PositiveAmount | None = None
+
+    @field_validator("placement")
+    @classmethod
+    def _known_placement(cls, placement: str) -> str:
+        if not re.fullmatch(r"auto|colocate|complement|cpu|cuda:[0-9]+", placement):
+            raise ValueError("should be auto, colocate, complement, cuda:N or cpu")
+        return placement
+
+    @model_validator(mode="after")
+    def _scale_needs_crop(self) -> Self:
+        if self.bbox_scale is not None and self.crop is None:
+            raise ValueError("teacher.bbox_scale has no effect without teacher.crop")
+        return self
+
+
+class DataSettings(Section):
+    train: Name
+    eval: Name | None = None
+    media_root: Name | None = None
+    shuffle: bool = True
+    max_prompt_tokens: PositiveCount | None = None
+    answer_match: Literal["exact", "relaxed"] = "exact"
+
+
+class RolloutSettings(Section):
+    samples_per_prompt: PositiveCount = 1
+    max_new_tokens: PositiveCount = 256
+    min_new_tokens: Count = 0
+    temperature: Amount = 1.0
+    max_cache_tokens: PositiveCount = 131072
+
+    @model_validator(mode="after")
+    def _lengths_in_order(self) -> Self:
+        if self.min_new_tokens > self.max_new_tokens:
+            raise ValueError(
+                f"rollout.min_new_tokens ({self.min_new_tokens}) is above "
+                f"rollout.max_new_tokens ({self.max_new_tokens})"
+            )
+        return self
+
+
+class LossSettings(Section):
+    beta: Annotated[float, Field(ge=0, le=1), _NUMBER] = 0.5
+    temperature: PositiveAmount = 1.0
+    chunk_tokens: PositiveCount = 256
+
+
+class TrainSettings(Section):
+    steps: PositiveCount | None = None
+    epochs: PositiveAmount | None = None
+    prompts_per_step: PositiveCount = 8
+    max_tokens_per_micro_batch: PositiveCount | None = None
+    gradient_accumulation_steps: PositiveCount | None = None
+    learning_rate: Amount = 1e-5
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: Count = 0
+    weight_decay: Amount = 0.0
+    adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
+    adam_epsilon: PositiveAmount = 1e-8
+    max_grad_norm: Amount = 1.0
+    zero_stage: Annotated[int, Field(ge=0, le=3), _NUMBER] = 2
+    offload_optimizer: bool = False
+    activation_checkpointing: bool = False
+    vision_cache_mb: Count = 2048
+    cpu_threads: PositiveCount | None = None
+    save_every: Count = 50
+    eval_every: Count = 50
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for first, second, _ in RIVALS:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise ValueError(f"set train.{first} or train.{second}, not both")
+        if self.offload_optimizer and self.zero_stage == 0:
+            raise ValueError("train.offload_optimizer needs train.zero_stage 1, 2 or 3")
+        return self
+
+    @property
+    def token_budget(self) -> int:
+        return self.max_tokens_per_micro_batch or DEFAULT_TOKEN_BUDGET
+
+
+class LoggingSettings(Section):
+    wandb: Literal["auto", "online", "offline", "disabled"] = "auto"
+    project: Name | None = None
+    run_name: Name | None = None
+    rollouts_every: Count = 10
+
+
+class Config(Section):
+    output_dir: Name = "runs/example"
+    seed: Annotated[int, Field(ge=0, lt=2**63), _NUMBER] = 0
+    student: StudentSettings
+    teacher: TeacherSettings = TeacherSettings()
+    data: DataSettings
+    rollout: RolloutSettings = RolloutSettings()
+    loss: LossSettings = LossSettings()
+    train: TrainSettings = TrainSettings()
+    logging: LoggingSettings = LoggingSettings()
+
+    def resolved(self) -> dict[str, Any]:
+        """Every setting as it applies, as plain data that loads again."""
+        settings = self.model_dump(mode="json")
+        for first, second, default in RIVALS:
+            if settings["train"][first] is None and settings["train"][second] is None:
+                settings["train"][first] = default
+        return settings

@@ -1,0 +1,1 @@
+"""Rows, images, their order, and the built-in chart task."""

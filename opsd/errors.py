@@ -1,0 +1,19 @@
+"""Errors that the command line prints as one message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Something that the user can mend. The message names the setting, or the file and row."""
+
+
+def nearest_hint(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name most like `name`."""
+    nearest = difflib.get_close_matches(name, list(valid), n=1, cutoff=0)
+    return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, without the pages of advice that follow it."""
+    return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)

@@ -1,0 +1,36 @@
+"""Greedy accuracy on held-out examples, each scored by exactly one rank."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from opsd.config.schema import Config
+from opsd.data.rows import blame
+from opsd.evaluation.matching import is_correct
+from opsd.models.encoding import encode
+from opsd.rollout.sampler import Sampler
+from opsd.runtime.world import World
+from opsd.types import Example
+
+_BATCH = 32  # bounds the pixels held at once
+
+
+def accuracy(
+    sampler: Sampler, side: Literal["student", "teacher"], examples: Sequence[Example], config: Config, world: World
+) -> float:
+    """Each side is shown its own view."""
+    greedy = config.rollout.model_copy(update={"samples_per_prompt": 1, "temperature": 0, "min_new_tokens": 0})
+    family = sampler.network.family
+    # Neighbouring rows often share an image, so each rank takes a run of them.
+    share = examples[len(examples) * world.rank // world.size : len(examples) * (world.rank + 1) // world.size]
+    correct = 0
+    with world.together():
+        for start in range(0, len(share), _BATCH):
+            batch, prompts = share[start : start + _BATCH], []
+            for example in batch:
+                with blame(example.origin):
+                    prompts.append(encode(family, getattr(example, side)))
+            for example, (completion,) in zip(batch, sampler.sample(prompts, [[0]] * len(batch), greedy), strict=True):
+                reply = family.processor.tokenizer.decode(completion, skip_special_tokens=True)
+                correct += is_correct(reply, example.answers, config.data.answer_match)
+            sampler.network.release_images()
+    return sum(world.gather(correct)) / len(examples)

@@ -1,0 +1,1 @@
+"""Checkpoints, and running them on packed rows."""

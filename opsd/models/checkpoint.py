@@ -1,0 +1,151 @@
+"""Opens a checkpoint: its config and processor first, its weights when asked."""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
+from opsd.errors import UserError, first_line, nearest_hint
+from opsd.models.attention import ATTENTION_NAME
+from opsd.models.families import FAMILIES
+from opsd.models.families.base import Family
+
+log = logging.getLogger(__name__)
+
+_HUB_ARGUMENTS = ("backend", "cache_dir", "local_files_only", "revision", "trust_remote_code", "use_fast")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    role: str  # "student" or "teacher"
+    name: str
+    family: Family
+
+    @classmethod
+    def open(cls, role: str, name: str, processor_settings: Mapping[str, Any]) -> "Checkpoint":
+        folder = Path(name).expanduser()
+        # An adapter records where its base is, and must find it from any working directory.
+        name = str(folder.resolve()) if folder.is_dir() else name
+        with _loading(role, name):
+            if not folder.is_dir() and (name.count("/") > 1 or name.startswith(("/", ".", "~"))):
+                raise UserError("no such folder")
+            if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+                raise UserError("it holds only a LoRA adapter; merge that into its base model first")
+            config = AutoConfig.from_pretrained(name)
+            _check_architecture(config)
+            processor = AutoProcessor.from_pretrained(name, **processor_settings)
+            _check_processor(processor, config)
+            checkpoint = cls(role, name, FAMILIES[config.model_type](config, processor))
+        checkpoint._check_processor_keys(processor_settings)
+        checkpoint._mend_processor()
+        return checkpoint
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.family.processor.tokenizer
+
+    @property
+    def context_length(self) -> int:
+        return self.family.config.text_config.max_position_embeddings
+
+    @property
+    def head_width(self) -> int:
+        return self.family.config.text_config.vocab_size
+
+    def load_model(self, dtype: torch.dtype) -> Any:
+        """The transformers model, on the CPU and in evaluation mode, so that no dropout applies."""
+        attention = {"": "sdpa", "vision_config": "sdpa", "text_config": ATTENTION_NAME}
+        with _loading(self.role, self.name):
+            model, report = AutoModelForImageTextToText.from_pretrained(
+                self.name,
+                dtype=dtype,
+                attn_implementation=attention,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are reported, and refused below by name
+            )
+            if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
+                raise UserError(f"{len(absent)} weight(s) are missing or of the wrong shape, such as {absent[0]}")
+        if unused := sorted(report["unexpected_keys"]):
+            log.warning(f"{self.role}.model: {len(unused)} weight(s) in the files are unused, such as {unused[0]}.")
+        # Checkpoints carry two tying flags that can disagree. A saved model must state what is true of it.
+        tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = tied
+        return model.eval()
+
+    def _check_processor_keys(self, settings: Mapping[str, Any]) -> None:
+        """transformers ignores a keyword that no part of the processor takes."""
+        processor = self.family.processor
+        known = {*vars(processor), *processor.image_processor.valid_kwargs.__annotations__, *_HUB_ARGUMENTS}
+        for key in settings:
+            if key not in known and not hasattr(self.tokenizer, key):
+                raise UserError(f"Unknown setting {self.role}.processor.{key}.{nearest_hint(key, known)}")
+
+    def _mend_processor(self) -> None:
+        for owner, key, required in self.family.required_processor_settings():
+            found = getattr(owner, key)
+            if found != required:
+                setattr(owner, key, required)
+                log.warning(
+                    f"The {self.role}'s processor has {key} = {_brief(found)}, but its model needs "
+                    f"{_brief(required)}. Using the model's."
+                )
+
+
+def check_same_tokenizer(student: Checkpoint, teacher: Checkpoint) -> None:
+    ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+    if ours != theirs:
+        token = min(token for token, _ in ours.items() ^ theirs.items())
+        raise UserError(
+            f"student.model and teacher.model have different tokenizers: {token!r} is id {ours.get(token)} for the "
+            f"student and {theirs.get(token)} for the teacher. The teacher reads the student's ids, so they must agree."
+        )
+
+
+def frozen_copy(model: nn.Module, device: torch.device) -> Any:
+    """`model` as it is now. Weights that will not train share their memory, if the device is the same."""
+    parameters = {
+        id(weight): nn.Parameter(weight.detach().to(device, copy=weight.requires_grad), requires_grad=False)
+        for weight in model.parameters()
+    }
+    return copy.deepcopy(model, parameters).to(device)
+
+
+@contextmanager
+def _loading(role: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, OSError, ValueError, SafetensorError) as error:
+        raise UserError(f"{role}.model: cannot load {name}: {first_line(error)}") from None
+
+
+def _check_architecture(config: Any) -> None:
+    if config.model_type not in FAMILIES:
+        raise UserError(f"its architecture is {config.model_type}, and the supported ones are {', '.join(FAMILIES)}")
+    text = config.text_config
+    if set(getattr(text, "layer_types", None) or ()) - {"full_attention"} or getattr(text, "sliding_window", None):
+        raise UserError("its decoder uses sliding-window attention, which is not supported")
+
+
+def _check_processor(processor: Any, config: Any) -> None:
+    if not hasattr(processor, "image_processor"):
+        raise UserError("it has no image processor")
+    if not processor.chat_template:
+        raise UserError("its processor has no chat template")
+    if processor.image_token_id != config.image_token_id:
+        raise UserError(
+            f"its tokenizer gives the image token id {processor.image_token_id}, "
+            f"but its config says {config.image_token_id}"
+        )
+
+
+def _brief(value: Any) -> str:
+    text = str(dict(value) if hasattr(value, "height") else value)
+    return text if len(text) <= 60 else f"{text[:40]}... ({len(value)} entries)"

@@ -1,0 +1,45 @@
+"""Turns a view into one model's prompt, with that model's own processor and chat template."""
+
+from collections.abc import Sequence
+
+import jinja2
+
+from opsd.data.images import load_image
+from opsd.data.messages import as_chat
+from opsd.errors import UserError, first_line
+from opsd.models.families.base import Family
+from opsd.types import Prompt, Size, View
+
+
+def encode(family: Family, view: View) -> Prompt:
+    pictures = [load_image(source) for source in view.images]
+    try:
+        # One prompt a call, with its images nested: a flat list would be tiled as separate samples.
+        encoded = family.processor(
+            text=[_render(family, view)],
+            images=[pictures] if pictures else None,
+            add_special_tokens=False,
+            return_tensors="pt",
+        )
+        sizes = [(picture.height, picture.width) for picture in pictures]
+        images = family.split_images(encoded, sizes) if pictures else []
+        return Prompt(encoded["input_ids"][0], tuple(images), family.config.image_token_id)
+    except (ValueError, RuntimeError) as error:
+        raise UserError(f"the processor cannot encode it: {first_line(error)}") from None
+
+
+def prompt_length(family: Family, view: View, sizes: Sequence[Size]) -> int:
+    """The length of `encode`'s prompt, from the images' sizes alone."""
+    ids = family.processor.tokenizer.encode(_render(family, view), add_special_tokens=False)
+    placeholders = sum(ids.count(placeholder) for placeholder in family.placeholder_ids)
+    if placeholders != len(sizes):
+        names = " or ".join(family.processor.tokenizer.convert_ids_to_tokens(list(family.placeholder_ids)))
+        raise UserError(f"the rendered prompt holds {placeholders} {names} marker(s) for {len(sizes)} image(s)")
+    return len(ids) - placeholders + sum(family.image_lengths(sizes))
+
+
+def _render(family: Family, view: View) -> str:
+    try:
+        return family.processor.apply_chat_template(as_chat(view.messages), add_generation_prompt=True, tokenize=False)
+    except jinja2.TemplateError as error:
+        raise UserError(f"the chat template refuses the prompt: {first_line(error)}") from None

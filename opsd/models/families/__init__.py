@@ -1,0 +1,8 @@
+"""The supported architectures, by the `model_type` of their config."""
+
+from opsd.models.families.base import Family
+from opsd.models.families.llava_onevision import LlavaOnevision
+from opsd.models.families.smolvlm import SmolVLM
+
+_SUPPORTED: tuple[type[Family], ...] = (LlavaOnevision, SmolVLM)
+FAMILIES = {model_type: family for family in _SUPPORTED for model_type in family.model_types}

@@ -1,0 +1,103 @@
+"""LLaVA-OneVision. A lone image is tiled ("anyres"); each of several images is one tile."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.image_utils import SizeDict
+from transformers.models.llava_onevision.modeling_llava_onevision import get_anyres_image_grid_shape, unpad_image
+
+from opsd.errors import UserError
+from opsd.models.families.base import Family, Parts
+from opsd.types import EncodedImage, Size
+
+
+class Tower(nn.Module):
+    def __init__(self, encoder: nn.Module, layers: list[int], skipped_tokens: int) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.layers = layers
+        self.skipped_tokens = skipped_tokens
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        states = self.encoder(tiles, output_hidden_states=self.layers).hidden_states
+        return torch.cat([states[layer][:, self.skipped_tokens :] for layer in self.layers], dim=-1)
+
+
+class Projector(nn.Module):
+    def __init__(self, body: Any) -> None:
+        super().__init__()
+        self.mlp = body.multi_modal_projector
+        # ZeRO-3 makes a parameter whole only inside the forward of a module that owns it.
+        self.newline = body.image_newline
+        self.arrange = body.pack_image_features
+        self.aspect_ratio = body.config.vision_aspect_ratio
+
+    def forward(self, features: Tensor, *, images: Sequence[EncodedImage]) -> Tensor:
+        by_image = self.mlp(features).split([len(image.tiles) for image in images])
+        arranged, _ = self.arrange(by_image, [image.size for image in images], self.newline, self.aspect_ratio)
+        return torch.cat(arranged)
+
+
+class LlavaOnevision(Family):
+    model_types = ("llava_onevision",)
+
+    def __init__(self, config: Any, processor: Any) -> None:
+        super().__init__(config, processor)
+        vision, layer = config.vision_config, config.vision_feature_layer
+        self.tile = vision.image_size
+        self.side = vision.image_size // vision.patch_size
+        self.layers = [layer] if isinstance(layer, int) else list(layer)
+        self.class_tokens = int(vision.model_type == "clip_vision_model")
+        if (config.vision_feature_select_strategy == "default") != bool(self.class_tokens):
+            raise UserError(
+                f"its vision_feature_select_strategy, {config.vision_feature_select_strategy}, "
+                f"does not fit a {vision.model_type} tower"
+            )
+
+    @property
+    def placeholder_ids(self) -> tuple[int, ...]:
+        return (self.config.image_token_id, self.config.video_token_id)
+
+    @property
+    def tower_output_shape(self) -> tuple[int, int]:
+        return self.side**2, self.config.vision_config.hidden_size * len(self.layers)
+
+    @property
+    def tower_settings(self) -> dict[str, Any]:
+        return super().tower_settings | {"layers": self.layers}
+
+    def required_processor_settings(self) -> list[tuple[Any, str, Any]]:
+        images = self.processor.image_processor
+        return [
+            (self.processor, "vision_aspect_ratio", self.config.vision_aspect_ratio),
+            (self.processor, "vision_feature_select_strategy", self.config.vision_feature_select_strategy),
+            (self.processor, "num_image_tokens", self.side**2 + self.class_tokens),
+            (images, "image_grid_pinpoints", [list(point) for point in self.config.image_grid_pinpoints]),
+            (images, "size", SizeDict(height=self.tile, width=self.tile)),
+        ]
+
+    def image_lengths(self, sizes: Sequence[Size]) -> list[int]:
+        if len(sizes) == 1:
+            return [self.side**2 + self._grid_tokens(sizes[0])]
+        return [self.side**2 + 1] * len(sizes)
+
+    def _grid_tokens(self, size: Size) -> int:
+        """What the tiles add to the overview: their patches less the padding, shrunk to a cap, and a newline a row."""
+        down, across = get_anyres_image_grid_shape(size, self.config.image_grid_pinpoints, self.tile)
+        _, rows, columns = unpad_image(torch.empty(0, down * self.side, across * self.side), size).shape
+        cap = int(self.config.vision_aspect_ratio.removeprefix("anyres_max_")) * self.side**2
+        excess = math.sqrt(rows * columns / cap)
+        if excess > 1.1:
+            rows, columns = int(rows // excess), int(columns // excess)
+        return rows * (columns + 1)
+
+    def split_images(self, encoded: Mapping[str, Tensor], sizes: Sequence[Size]) -> list[EncodedImage]:
+        images = zip(encoded["pixel_values"], sizes, self.image_lengths(sizes), strict=True)
+        return [EncodedImage(tiles, size, tokens) for tiles, size, tokens in images]
+
+    def parts(self, model: Any) -> Parts:
+        tower = Tower(model.model.vision_tower, self.layers, self.class_tokens)
+        return Parts(tower, Projector(model.model), model.model.language_model, model.lm_head)

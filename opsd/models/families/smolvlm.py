@@ -1,0 +1,67 @@
+"""SmolVLM and Idefics3. An image is an overview tile, after a grid of tiles if splitting is on."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from opsd.models.families.base import Family, Parts
+from opsd.types import EncodedImage, Size
+
+
+class Tower(nn.Module):
+    def __init__(self, encoder: nn.Module) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, tiles: Tensor) -> Tensor:
+        # The processor stretches every tile to a full square, so no patch is padding.
+        return self.encoder(pixel_values=tiles).last_hidden_state
+
+
+class Projector(nn.Module):
+    def __init__(self, connector: nn.Module) -> None:
+        super().__init__()
+        self.connector = connector
+
+    def forward(self, features: Tensor, *, images: Sequence[EncodedImage]) -> Tensor:
+        return self.connector(features).flatten(0, 1)
+
+
+class SmolVLM(Family):
+    model_types = ("idefics3", "smolvlm")
+
+    @property
+    def tower_output_shape(self) -> tuple[int, int]:
+        vision = self.config.vision_config
+        return (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
+
+    @property
+    def _tile_tokens(self) -> int:
+        return self.tower_output_shape[0] // self.config.scale_factor**2
+
+    def required_processor_settings(self) -> list[tuple[Any, str, Any]]:
+        images = self.processor.image_processor
+        settings = [
+            (self.processor, "image_seq_len", self._tile_tokens),
+            (images, "max_image_size", {"longest_edge": self.config.vision_config.image_size}),
+        ]
+        # transformers predicts a grid from the resized image only.
+        return [*settings, (images, "do_resize", True)] if images.do_image_splitting else settings
+
+    def _grid(self, size: Size) -> tuple[int, int]:
+        """Rows and columns of tiles; both 0 for an image that is not split."""
+        return self.processor.image_processor.get_number_of_image_patches(*size, {})[1:]
+
+    def image_lengths(self, sizes: Sequence[Size]) -> list[int]:
+        grids = [{"rows": [[rows]], "cols": [[columns]]} for rows, columns in map(self._grid, sizes)]
+        return [len(self.processor.tokenizer.tokenize(self.processor.replace_image_token(grid, 0))) for grid in grids]
+
+    def split_images(self, encoded: Mapping[str, Tensor], sizes: Sequence[Size]) -> list[EncodedImage]:
+        counts = [rows * columns + 1 for rows, columns in map(self._grid, sizes)]
+        images = zip(encoded["pixel_values"][0].split(counts), sizes, strict=True)
+        return [EncodedImage(tiles, size, len(tiles) * self._tile_tokens) for tiles, size in images]
+
+    def parts(self, model: Any) -> Parts:
+        body = model.model
+        return Parts(Tower(body.vision_model), Projector(body.connector), body.text_model, model.lm_head)

@@ -1,0 +1,1 @@
+"""The console, the run folder and W&B."""

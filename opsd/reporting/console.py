@@ -1,0 +1,65 @@
+"""What a run prints. Only the main rank prints."""
+
+import logging
+import sys
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+_PLAIN_LINE_SECONDS = 10
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looks up sys.stdout each time: the bar redirects it, so that messages land above the bar.
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stdout, flush=True)
+
+
+def set_up_messages(is_main: bool) -> None:
+    import transformers
+
+    logger = logging.getLogger("opsd")
+    logger.handlers = [_Printer() if is_main else logging.NullHandler()]
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+    # What its load reports would say is checked and reported in our own words.
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+
+
+class ProgressBar:
+    """A live bar on a terminal. In a job's log file, a plain line every few seconds."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._seconds_in_steps = 0.0
+        self._last_line = -float("inf")
+        console = Console()
+        columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
+        self._bar = Progress(*columns, console=console) if console.is_terminal else None
+        if self._bar is not None:
+            self._task = self._bar.add_task("", total=steps)
+
+    def update(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._seconds_in_steps += metrics["time/step"]
+        left = timedelta(seconds=round(self._seconds_in_steps / step * (self._steps - step)))
+        text = (
+            f"loss {metrics['loss']:.4f}  KL fwd {metrics['kl/forward']:.4f} rev {metrics['kl/reverse']:.4f}  "
+            f"{left} left"
+        )
+        if self._bar is not None:
+            self._bar.start()
+            self._bar.update(self._task, completed=step, description=text)
+        elif step == self._steps or time.monotonic() - self._last_line >= _PLAIN_LINE_SECONDS:
+            self._last_line = time.monotonic()
+            print(f"step {step}/{self._steps}  {text}", flush=True)
+        if step == self._steps:
+            self.close()
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()

@@ -1,0 +1,71 @@
+"""W&B, which never prompts and never takes a run down."""
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from opsd.config.schema import Config
+from opsd.errors import first_line
+
+log = logging.getLogger(__name__)
+
+
+class WandbRun:
+    def __init__(self, config: Config) -> None:
+        self._run: Any = None
+        mode: str = config.logging.wandb
+        if mode == "auto":
+            mode = {"dryrun": "offline"}.get(asked := os.environ.get("WANDB_MODE", ""), asked) or mode
+        if mode not in ("offline", "disabled"):
+            with self._survive("cannot go online", "Logging offline"):
+                if _logged_in():
+                    self._run = _start(config, "online")
+                elif mode == "online":
+                    log.warning("W&B is not logged in (run `wandb login`). Logging offline.")
+        if self._run is None and mode != "disabled":
+            with self._survive("cannot start"):
+                self._run = _start(config, "offline")
+                log.info(f"W&B is offline. Upload the run later with: wandb sync {Path(self._run.dir).parent}")
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._run is not None:
+            with self._survive("cannot log"):
+                self._run.log(dict(metrics), step=step)
+
+    def finish(self, failed: bool) -> None:
+        if self._run is not None:
+            with self._survive("cannot finish"):
+                self._run.finish(exit_code=int(failed))
+
+    @contextmanager
+    def _survive(self, failure: str, consequence: str = "metrics.jsonl has every metric") -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever is wrong with the dashboard, the training is worth more
+            self._run = None
+            log.warning(f"W&B {failure}: {first_line(error)}. {consequence}.")
+
+
+def _logged_in() -> bool:
+    import wandb
+
+    return wandb.login(prompt=False, verify=False)
+
+
+def _start(config: Config, mode: Any) -> Any:
+    import wandb
+
+    run = wandb.init(
+        mode=mode,
+        dir=config.output_dir,
+        project=config.logging.project or os.environ.get("WANDB_PROJECT", "opsd"),
+        name=config.logging.run_name or os.environ.get("WANDB_NAME", Path(config.output_dir).name),
+        config=config.resolved(),
+        settings=wandb.Settings(silent=True, console="off", init_timeout=30),
+    )
+    if mode == "online":
+        log.info(f"W&B: {run.url}")
+    return run

@@ -1,0 +1,1 @@
+"""Ranks, training engines and the exported model."""

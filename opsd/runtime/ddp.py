@@ -1,0 +1,56 @@
+"""Stage 0: plain data parallelism through Accelerate."""
+
+import math
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from opsd.config.schema import TrainSettings
+from opsd.runtime.engine import build_optimizer
+from opsd.runtime.world import World
+
+
+class DdpEngine:
+    def __init__(self, student: nn.Module, settings: TrainSettings, world: World) -> None:
+        # `--use_deepspeed` is also how Accelerate starts CPU ranks. The stage is already settled.
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "false"
+        self._accelerator = Accelerator(cpu=world.device.type == "cpu", mixed_precision="no")
+        self._module = self._accelerator.prepare_model(student) if world.size > 1 else student
+        if world.size > 1 and not isinstance(self._module, nn.parallel.DistributedDataParallel):
+            raise RuntimeError(f"Accelerate did not set up DDP over {world.size} ranks: {self._accelerator.state}")
+        self._ranks = world.size
+        self._max_norm = settings.max_grad_norm or math.inf
+        self._weights = [weight for weight in student.parameters() if weight.requires_grad]
+        # A step of 1e-5 is lost on a bfloat16 weight, so the optimizer works on float32 copies, as ZeRO's does.
+        # For a float32 weight, the master is the same memory.
+        self._masters = [weight.detach().float() for weight in self._weights]
+        self._optimizer = build_optimizer(self._masters, settings)
+
+    def accumulate(self, inputs: dict[str, Any], last: bool) -> Tensor:
+        with nullcontext() if last else self._accelerator.no_sync(self._module):
+            loss, metrics = self._module(**inputs)
+            (loss * self._ranks).backward()  # DDP averages over ranks
+        return metrics
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> float:
+        for weight, master in zip(self._weights, self._masters, strict=True):
+            assert weight.grad is not None
+            master.grad, weight.grad = weight.grad.float(), None
+        norm = nn.utils.clip_grad_norm_(self._masters, self._max_norm).item()
+        if math.isfinite(norm):
+            for group in self._optimizer.param_groups:
+                group["lr"] = learning_rate
+            self._optimizer.step()
+            for weight, master in zip(self._weights, self._masters, strict=True):
+                if weight.dtype != master.dtype:
+                    weight.copy_(master)
+        self._optimizer.zero_grad()
+        return norm
+
+    def whole_weights(self) -> AbstractContextManager[None]:
+        return nullcontext()

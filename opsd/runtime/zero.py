@@ -1,0 +1,97 @@
+"""Stages 1 to 3: the DeepSpeed engine."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import deepspeed
+import torch
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from opsd.config.loading import with_value
+from opsd.config.schema import TrainSettings
+from opsd.errors import UserError
+from opsd.runtime.engine import build_optimizer
+from opsd.runtime.world import World
+
+# DeepSpeed's default of 5e8 elements would set aside gigabytes for even the smallest model.
+_MAX_BUCKET = 200_000_000
+
+
+def deepspeed_config(
+    settings: TrainSettings, dtype: torch.dtype, trained_elements: int, launcher_options: Mapping[str, Any]
+) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "zero_optimization.reduce_bucket_size": min(_MAX_BUCKET, trained_elements),
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU, and needs no compiler
+    }
+    if settings.offload_optimizer:
+        defaults["zero_optimization.offload_optimizer.device"] = "cpu"
+    required = {
+        "zero_optimization.stage": settings.zero_stage,
+        "gradient_clipping": settings.max_grad_norm,
+        "bf16.enabled": dtype == torch.bfloat16,
+        "bf16.check_grad_overflow": True,  # otherwise stages 1 and 2 apply a non-finite bfloat16 gradient
+        # The loop marks where a step ends, and the loss is already a share of the whole step's.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+    }
+    config: dict[str, Any] = {}
+    for key, value in {**defaults, **launcher_options, **required}.items():
+        config = with_value(config, key.split("."), value)
+    return config
+
+
+class ZeroEngine:
+    def __init__(
+        self, student: nn.Module, settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]
+    ) -> None:
+        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        if world.device.type == "cpu":
+            # Saves compiling a shared-memory all-reduce for 90 s; gloo does the same job.
+            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        weights = [weight for weight in student.parameters() if weight.requires_grad]
+        elements = sum(weight.numel() for weight in weights)
+        try:
+            self._engine, *_ = deepspeed.initialize(
+                model=student,
+                optimizer=build_optimizer(weights, settings),
+                config=deepspeed_config(settings, weights[0].dtype, elements, launcher_options),
+            )
+        except ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            raise UserError(f"DeepSpeed refuses its config: {problems}") from None
+        if self._engine.dp_world_size != world.size:
+            raise UserError(f"DeepSpeed divides the data among {self._engine.dp_world_size} of {world.size} ranks.")
+        self._ranks = world.size
+        self._partitioned = settings.zero_stage == 3
+
+    def accumulate(self, inputs: dict[str, Any], last: bool) -> Tensor:
+        self._engine.set_gradient_accumulation_boundary(last)
+        loss, metrics = self._engine(**inputs)
+        self._engine.backward(loss * self._ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks
+        return metrics
+
+    def step(self, learning_rate: float) -> float:
+        for group in self._engine.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
+
+    @contextmanager
+    def whole_weights(self) -> Iterator[None]:
+        if not self._partitioned:
+            yield
+            return
+        from trl.models.utils import add_hooks, remove_hooks  # slow to import
+
+        # One gather serves a whole rollout. The hooks would gather and free each weight again for every token.
+        with deepspeed.zero.GatheredParameters(list(self._engine.module.parameters())):
+            remove_hooks(self._engine)
+            try:
+                yield
+            finally:
+                add_hooks(self._engine)

@@ -1,0 +1,104 @@
+"""One optimizer step. Every rank makes the same collective calls, whatever its share of the work."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from opsd.assembly import Run
+from opsd.batching.packing import filler_row, pack
+from opsd.batching.plan import MicroBatch, balance, micro_batches_needed, plan_micro_batches
+from opsd.data.rows import blame
+from opsd.errors import UserError
+from opsd.models.encoding import encode
+from opsd.reporting.step_report import Rollout, StepMeter, loss_metrics, rollout_metrics, worst_rank
+from opsd.rollout.token_choice import sample_seed
+from opsd.runtime.engine import learning_rate_at
+from opsd.types import Example, Group, Prompt
+
+
+def train_step(run: Run, step: int) -> tuple[dict[str, float], list[Rollout]]:
+    """The step's metrics and samples, over all ranks."""
+    config, world, models = run.config, run.world, run.models
+    meter = StepMeter([world.device, models.teacher.network.device])
+
+    rows = run.order.rows_of(step)
+    examples = [run.data.train[row] for row in rows]
+    slots = _own_slots(run, rows)
+    with meter.phase("data"), world.together():
+        prompts = [_encode_both(run, examples[slot]) for slot in slots]
+
+    with meter.phase("sample"), run.engine.whole_weights(), world.together():
+        seeds = [_seeds(run, step, examples, slot) for slot in slots]
+        samples = models.sampler.sample([student for student, _ in prompts], seeds, config.rollout)
+    groups = [Group(examples[slot], *pair, own) for slot, pair, own in zip(slots, prompts, samples, strict=True)]
+
+    rollouts = _gather_rollouts(run, slots, groups)
+    tokens = sum(len(completion) for rollout in rollouts for completion in rollout.completions)
+    count = max(world.gather(micro_batches_needed(groups, config.train)))
+    shares = [
+        _accumulate(run, batch, tokens, meter, last=number == count)
+        for number, batch in enumerate(plan_micro_batches(groups, config.train, count), start=1)
+    ]
+    metrics = loss_metrics(world.gather(torch.stack(shares).sum(0).tolist()))
+    _require_finite(metrics["loss"], "loss", step, examples)
+
+    learning_rate = learning_rate_at(step, run.order.steps, config.train)
+    with meter.phase("optimizer"):
+        grad_norm = run.engine.step(learning_rate)
+    _require_finite(grad_norm, "gradient", step, examples)
+    models.student.network.release_images()
+    models.teacher.network.release_images()
+
+    metrics |= {"grad_norm": grad_norm, "learning_rate": learning_rate, "micro_batches": count}
+    metrics |= rollout_metrics(rollouts, models.sampler.vocabulary.stop_ids)
+    return metrics | worst_rank(world.gather(meter.read())), rollouts
+
+
+def _own_slots(run: Run, rows: Sequence[int]) -> list[int]:
+    """Which of the step's examples this rank takes. Each stays with the rank that opened its images."""
+    completion_tokens = run.config.rollout.samples_per_prompt * run.config.rollout.max_new_tokens
+    costs = [run.data.prompt_lengths[row] + completion_tokens for row in rows]
+    return balance(range(len(rows)), costs.__getitem__, run.world.size)[run.world.rank]
+
+
+def _encode_both(run: Run, example: Example) -> tuple[Prompt, Prompt]:
+    student, teacher = run.models.student.network.family, run.models.teacher.network.family
+    with blame(example.origin):
+        return encode(student, example.student), encode(teacher, example.teacher)
+
+
+def _seeds(run: Run, step: int, examples: Sequence[Example], slot: int) -> list[int]:
+    identifier = examples[slot].id
+    repeat = sum(earlier.id == identifier for earlier in examples[:slot])
+    samples = range(run.config.rollout.samples_per_prompt)
+    return [sample_seed(run.config.seed, step, identifier, repeat, sample) for sample in samples]
+
+
+def _gather_rollouts(run: Run, slots: Sequence[int], groups: Sequence[Group]) -> list[Rollout]:
+    own = [
+        Rollout(slot, group.example.id, len(group.student), group.completions)
+        for slot, group in zip(slots, groups, strict=True)
+    ]
+    return sorted((rollout for share in run.world.gather(own) for rollout in share), key=lambda each: each.slot)
+
+
+def _accumulate(run: Run, batch: MicroBatch, step_tokens: int, meter: StepMeter, last: bool) -> torch.Tensor:
+    """Adds the batch's share of the step's mean loss to the gradients, and returns its share of the metrics."""
+    teacher = run.models.teacher
+    with meter.phase("teacher"):
+        teacher_hidden = teacher.score(batch)
+    with meter.phase("student"):
+        row = pack([(group.student, group.completions) for group in batch]) if batch else filler_row()
+        weights = torch.full((len(teacher_hidden),), 1 / step_tokens if batch else 0.0, device=run.world.device)
+        inputs = {"row": row, "teacher_hidden": teacher_hidden, "teacher_head": teacher.head, "weights": weights}
+        return run.engine.accumulate(inputs, last)
+
+
+def _require_finite(value: float, name: str, step: int, examples: Sequence[Example]) -> None:
+    if not math.isfinite(value):
+        ids = ", ".join(str(example.id) for example in examples)
+        raise UserError(
+            f"The {name} of step {step} is not finite, so it was not applied and the run stops. "
+            f"Check both models' weights, or lower train.learning_rate. The step's rows: {ids}."
+        )

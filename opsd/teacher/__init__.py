@@ -1,0 +1,1 @@
+"""What the teacher sees, where it runs, and how it scores."""
