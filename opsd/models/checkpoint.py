@@ -43,6 +43,7 @@ class Checkpoint:
             _check_architecture(config)
             processor = AutoProcessor.from_pretrained(name, **processor_settings)
             _check_processor(processor, config)
+            _reclaim_image_settings(processor)
             checkpoint = cls(role, name, FAMILIES[config.model_type](config, processor))
         checkpoint._check_processor_keys(processor_settings)
         checkpoint._mend_processor()
@@ -144,6 +145,13 @@ def _check_processor(processor: Any, config: Any) -> None:
             f"its tokenizer gives the image token id {processor.image_token_id}, "
             f"but its config says {config.image_token_id}"
         )
+
+
+def _reclaim_image_settings(processor: Any) -> None:
+    """transformers also files image settings with the tokenizer, from where they would override a mended one."""
+    images, filed = processor.image_processor, processor.tokenizer.init_kwargs
+    if stray := {key: filed.pop(key) for key in images.valid_kwargs.__annotations__ if key in filed}:
+        processor.image_processor = type(images).from_dict(images.to_dict() | stray)
 
 
 def _brief(value: Any) -> str:

@@ -29,9 +29,9 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor, beta: float) -> t
     elif beta == 1:
         loss, gradient = reverse_kl, _through_softmax(student, log_ratio.neg_())
     else:
-        log_mixture_ratio = _log_mixture_ratio(log_ratio, beta)
-        teacher_terms = log_ratio.sub_(log_mixture_ratio).mul_(teacher).mul_(beta)
-        slope = log_mixture_ratio.mul_(beta - 1)
+        shortfall = _log_mixture_over_larger(log_ratio, beta)
+        slope = log_ratio.relu().add_(shortfall).mul_(beta - 1)  # (1 - beta) * log(S / M)
+        teacher_terms = log_ratio.clamp_(max=0).sub_(shortfall).mul_(teacher).mul_(beta)  # beta * T * log(T / M)
         loss = teacher_terms.addcmul_(student, slope).sum(-1)
         gradient = _through_softmax(student, slope)
     metrics = (loss, forward_kl, reverse_kl, student_entropy, teacher_entropy, agreement.to(loss.dtype))
@@ -42,10 +42,10 @@ def _dot(first: Tensor, second: Tensor) -> Tensor:
     return (first * second).sum(-1)
 
 
-def _log_mixture_ratio(log_ratio: Tensor, beta: float) -> Tensor:
-    """log(M / S) from log(T / S). It cannot overflow, and is exactly zero where T equals S."""
+def _log_mixture_over_larger(log_ratio: Tensor, beta: float) -> Tensor:
+    """log(M / max(T, S)) from log(T / S). It cannot overflow, and is exactly zero where T equals S."""
     weight = torch.full_like(log_ratio, beta).masked_fill_(log_ratio > 0, 1 - beta)
-    return log_ratio.abs().neg_().expm1_().mul_(weight).log1p_().add_(log_ratio.relu())
+    return log_ratio.abs().neg_().expm1_().mul_(weight).log1p_()
 
 
 def _through_softmax(probabilities: Tensor, slope: Tensor) -> Tensor:

@@ -1,0 +1,7 @@
+#!/usr/bin/env bash
+# Sets up .venv, then runs the tests. Arguments go to pytest: -m gpu, or tests/rollout.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+scripts/setup.sh
+export PATH="$PWD/.venv/bin:$PATH"
+exec python -m pytest "$@"

@@ -1,0 +1,98 @@
+import re
+
+import pytest
+
+from opsd.config.loading import FIELDS, load_config
+from opsd.errors import UserError
+from tests.support.ranks import REPOSITORY
+
+MINIMAL = "student: {model: m}\ndata: {train: t.jsonl}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def read(text, *arguments, encoding="utf-8"):
+        (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+        return load_config(str(tmp_path / "c.yaml"), arguments)
+
+    return read
+
+
+def test_defaults(load):
+    settings = load(MINIMAL + "teacher:\nloss:\n").resolved()
+    assert settings["student"] == {
+        "model": "m",
+        "dtype": "auto",
+        "freeze": ["vision_tower"],
+        "lora": None,
+        "processor": {},
+    }
+    assert (settings["teacher"]["model"], settings["teacher"]["placement"]) == ("self", "auto")
+    assert (settings["train"]["steps"], settings["train"]["max_tokens_per_micro_batch"]) == (100, 16384)
+    assert (settings["train"]["zero_stage"], settings["loss"]["beta"]) == (2, 0.5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_files_as_editors_save_them(load, encoding):
+    config = load((MINIMAL + "train:\n  learning_rate: 1e-5  # für alle\n").replace("\n", "\r\n"), encoding=encoding)
+    assert config.train.learning_rate == 1e-5
+
+
+def test_overrides(load):
+    config = load(
+        MINIMAL + "train: {steps: 5, max_tokens_per_micro_batch: 9}\n",
+        *("--train.epochs", "2", "--train.gradient_accumulation_steps=3", "--train.learning_rate", "3e-4"),
+        *("--student.lora.r", "4", "--student.freeze", "[]", "--student.lora.target_modules", "[q_proj]"),
+        *("--teacher.prompt_template", "Hint: {{ hint }}", "--output_dir", "007", "--data.eval", "null"),
+        *("--student.processor.size", "{longest_edge: 512}", "--teacher.processor", "{a: 1}", "--teacher.crop=alone"),
+    )
+    assert (config.train.steps, config.train.epochs, config.train.learning_rate) == (None, 2, 3e-4)
+    assert (config.train.max_tokens_per_micro_batch, config.train.gradient_accumulation_steps) == (None, 3)
+    assert (config.student.lora.r, config.student.lora.target_modules, config.student.freeze) == (4, ("q_proj",), ())
+    assert (config.teacher.prompt_template, config.output_dir, config.data.eval) == ("Hint: {{ hint }}", "007", None)
+    assert (config.student.processor, config.teacher.processor) == ({"size": {"longest_edge": 512}}, {"a": 1})
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "message"),
+    [
+        ("", [], "student.model is required.\ndata.train is required."),
+        (MINIMAL + "train: {learning_rat: 1}", [], "Did you mean train.learning_rate?"),
+        (MINIMAL + "trian: {steps: 1}", [], "Unknown setting trian. Did you mean train?"),
+        (MINIMAL + "train: {beta: 1}", [], "Did you mean loss.beta?"),
+        (MINIMAL + "train.steps: 1", [], "train.steps: write it as nested keys"),
+        (MINIMAL + "seed: 1\nseed: 2", [], "line 4: not valid YAML: seed is set twice"),
+        (MINIMAL + "train: [", [], "not valid YAML"),
+        (MINIMAL + "train: 5", [], "train should hold `key: value` settings (got 5)"),
+        ("- a", [], "not a list"),
+        (MINIMAL + "train: {steps: 1, epochs: 1}", [], "train.steps or train.epochs, not both"),
+        (MINIMAL, ["--loss.beta", "1.5"], "loss.beta should be less than or equal to 1 (got 1.5)"),
+        (MINIMAL, ["--train.learning_rate", ".nan"], "train.learning_rate should be a finite number"),
+        (MINIMAL, ["--train.steps", "yes"], "train.steps should be a number"),
+        (MINIMAL, ["--student.freeze", "[tower]"], "'vision_tower' or 'projector'"),
+        (MINIMAL, ["--student.lora.rank", "4"], "Did you mean student.lora.r?"),
+        (MINIMAL, ["--teacher.placement", "gpu"], "teacher.placement should be auto"),
+        (MINIMAL, ["--teacher.bbox_scale", "1"], "no effect without teacher.crop"),
+        (MINIMAL, ["--rollout.min_new_tokens", "300"], "rollout.min_new_tokens (300) is above"),
+        (MINIMAL, ["--train.zero_stage", "0", "--train.offload_optimizer", "true"], "needs train.zero_stage"),
+        (MINIMAL, ["--train.steps"], "--train.steps needs a value"),
+        (MINIMAL, ["train.steps=3"], "Unexpected argument"),
+    ],
+)
+def test_mistakes_name_the_key(load, text, arguments, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load(text, *arguments)
+
+
+def test_a_file_in_the_working_directory_comes_before_a_recipe(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "SmolVLM" in load_config("opsd.yaml").student.model
+    (tmp_path / "opsd.yaml").write_text(MINIMAL)
+    assert load_config("opsd.yaml").student.model == "m"
+    with pytest.raises(UserError, match=r"no such file. The built-in recipes are .*opsd\.yaml"):
+        load_config("elsewhere/opsd.yaml")
+
+
+def test_the_reference_lists_every_setting_and_no_other():
+    listed = set(re.findall(r"^\| `([\w.]+)`", (REPOSITORY / "docs/settings.md").read_text(), re.MULTILINE))
+    assert listed == {key for key in FIELDS if "." in key} | {"output_dir", "seed"}

@@ -1,0 +1,55 @@
+import os
+
+import pytest
+import torch
+
+from tests.support import checkpoints
+from tests.support.files import write_mixed_rows
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+
+# A random model seldom samples one given id. With many stop ids, its completions differ in length.
+MANY_STOP_IDS = (checkpoints.EOS, *range(100, 150))
+
+
+def pytest_runtest_setup(item):
+    if marker := item.get_closest_marker("gpu"):
+        needed = marker.kwargs.get("count", 1)
+        if torch.cuda.device_count() < needed:
+            pytest.skip(f"needs {needed} GPU(s)")
+
+
+@pytest.fixture(scope="session")
+def student(tmp_path_factory):
+    """Like the 0.5B model, it has tied embeddings and a head wider than its tokenizer."""
+    return checkpoints.llava_onevision(tmp_path_factory.mktemp("student"), tied=True, stop_ids=MANY_STOP_IDS)
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    """Like the 7B model, it is wider, with a wider, untied head and a tower of its own."""
+    return checkpoints.llava_onevision(tmp_path_factory.mktemp("teacher"), seed=1, hidden=48, head=288, layers=3)
+
+
+@pytest.fixture(scope="session", params=["Idefics3", "SmolVLM"])
+def smol(request, tmp_path_factory):
+    return checkpoints.smolvlm(tmp_path_factory.mktemp("smol"), architecture=request.param, stop_ids=MANY_STOP_IDS)
+
+
+@pytest.fixture(scope="session")
+def rows(tmp_path_factory):
+    return write_mixed_rows(tmp_path_factory.mktemp("rows"))
+
+
+@pytest.fixture(scope="session")
+def base(student, teacher, rows):
+    """Settings for one step over all seven rows."""
+    return {
+        "student.model": student,
+        "teacher.model": teacher,
+        "data.train": rows,
+        "rollout.samples_per_prompt": 3,
+        "rollout.max_new_tokens": 8,
+        "train.prompts_per_step": 7,
+        "train.steps": 1,
+    }

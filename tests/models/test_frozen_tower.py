@@ -1,0 +1,48 @@
+import pytest
+import torch
+
+from opsd.batching.packing import pack
+from opsd.models.frozen_tower import FrozenTower
+from opsd.types import EncodedImage
+from tests.support.files import copy_checkpoint, edited_json, edited_weights, key_ending
+from tests.support.parts import count_calls, make_groups, make_models
+
+
+def image(value):
+    return EncodedImage(torch.full((1, 3, 2, 2), float(value)), (2, 2), 1)
+
+
+@pytest.mark.parametrize(("images_held", "passes"), [(0, [3, 1, 1, 1, 1]), (2, [3, 0, 1, 0, 1]), (3, [3, 0, 0, 0, 0])])
+def test_the_cache_is_bounded_and_drops_the_least_recently_used(images_held, passes):
+    module = torch.nn.Linear(2, 2)
+    tower, calls, counted = FrozenTower(module, images_held * 48), count_calls(module), []
+    for step in ([0, 1, 2, 0, 1], [1], [0], [1], [2]):
+        calls.clear()
+        outputs = [tower(image(value)) for value in step]
+        counted.append(len(calls))
+        tower.release()
+        assert all(torch.equal(output, module(image(value).tiles)) for output, value in zip(outputs, step, strict=True))
+        assert tower.stored_bytes <= images_held * 48
+    assert counted == passes
+
+
+def test_sampling_scoring_and_training_share_one_tower_pass(student, rows):
+    from opsd.config.schema import RolloutSettings
+
+    models = make_models(student, {"train.vision_cache_mb": 0})
+    groups, calls = make_groups(models, rows), count_calls(models.student.network.frozen_tower.module)
+    models.sampler.sample([group.student for group in groups], [[0]] * 7, RolloutSettings(max_new_tokens=2))
+    models.teacher.score(groups)
+    models.student.network(row=pack([(group.student, group.completions) for group in groups]))
+    # Tiled: 0.png, 3.png and the teacher's 1.png. As one tile among several images: all six.
+    assert len(calls) == 9
+
+
+@pytest.mark.parametrize("difference", [None, "weights", "layer", "trained"])
+def test_the_tower_is_shared_only_when_it_is_the_same(tmp_path, student, difference):
+    twin = copy_checkpoint(student, tmp_path / "twin")
+    with edited_weights(twin) as weights, edited_json(f"{twin}/config.json") as config:
+        weights[key_ending(weights, "patch_embedding.bias")][0] += 1e-3 * (difference == "weights")
+        config["vision_feature_layer"] = -2 if difference == "layer" else -1
+    models = make_models(student, {"teacher.model": twin} | ({"student.freeze": []} if difference == "trained" else {}))
+    assert (models.student.network.frozen_tower is models.teacher.network.frozen_tower) == (difference is None)

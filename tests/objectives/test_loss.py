@@ -1,0 +1,93 @@
+from math import log
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opsd.batching.packing import pack
+from opsd.config.schema import LossSettings
+from opsd.objectives.chunked_loss import distillation_loss
+from opsd.objectives.divergence import METRICS, divergence
+from tests.support import checkpoints
+from tests.support.oracle import dense_metrics
+from tests.support.parts import make_groups, make_models
+
+FORWARD = 0.5 * log(0.5 / 0.2) + 0.25 * log(0.25 / 0.2) + 0.25 * log(0.25 / 0.6)
+REVERSE = 0.2 * log(0.2 / 0.5) + 0.2 * log(0.2 / 0.25) + 0.6 * log(0.6 / 0.25)
+
+
+def on_paper(beta, m1, m2, m3):
+    from_teacher = 0.5 * log(0.5 / m1) + 0.25 * log(0.25 / m2) + 0.25 * log(0.25 / m3)
+    return beta * from_teacher + (1 - beta) * (0.2 * log(0.2 / m1) + 0.2 * log(0.2 / m2) + 0.6 * log(0.6 / m3))
+
+
+@pytest.mark.parametrize(
+    ("beta", "expected"),
+    [(0, FORWARD), (0.1, on_paper(0.1, 0.23, 0.205, 0.565)), (0.5, on_paper(0.5, 0.35, 0.225, 0.425)), (1, REVERSE)],
+)
+def test_three_tokens_worked_out_on_paper(beta, expected):
+    metrics, _ = divergence(torch.tensor([[0.2, 0.2, 0.6]]).log(), torch.tensor([[0.5, 0.25, 0.25]]).log(), beta)
+    entropies = [-0.4 * log(0.2) - 0.6 * log(0.6), 1.5 * log(2)]
+    assert metrics[:, 0].tolist() == pytest.approx([expected, FORWARD, REVERSE, *entropies, 0], rel=1e-5)
+
+
+@pytest.mark.parametrize("beta", [0, 0.1, 0.5, 1])
+@pytest.mark.parametrize(("widths", "chunk", "temperature"), [((50, 50), 256, 1), ((50, 57), 4, 0.5), ((57, 50), 1, 3)])
+def test_value_and_gradients_match_dense_autograd(beta, widths, chunk, temperature):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(11, 8, requires_grad=True), torch.randn(widths[0], 8, requires_grad=True)
+    teacher_hidden, teacher_head, weights = torch.randn(11, 12), torch.randn(widths[1], 12), torch.rand(11)
+    settings = LossSettings(beta=beta, temperature=temperature, chunk_tokens=chunk)
+    loss, totals = distillation_loss(hidden, head, teacher_hidden, teacher_head, weights, settings)
+    logits = hidden.double() @ head.double().T, teacher_hidden.double() @ teacher_head.double().T
+    dense = {name: (values * weights).sum() for name, values in dense_metrics(*logits, beta, temperature).items()}
+    assert totals.tolist() == pytest.approx([dense[name].item() for name in METRICS], rel=1e-5)
+    found, expected = (torch.autograd.grad(3 * value, (hidden, head)) for value in (loss, dense["loss"]))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_nearly_equal_bfloat16_logits(beta, device):
+    torch.manual_seed(0)
+    head, hidden = (0.5 * torch.randn(32000, 64)).bfloat16(), torch.randn(16, 64).bfloat16()
+    nudged = hidden.clone()
+    nudged[:, 0] += 2**-7
+    expected = dense_metrics(hidden.double() @ head.double().T, nudged.double() @ head.double().T, beta)["loss"].sum()
+    inputs = (tensor.to(device) for tensor in (hidden, head, nudged, head, torch.ones(16)))
+    assert 0 < expected < 2e-4
+    assert distillation_loss(*inputs, LossSettings(beta=beta))[0].item() == pytest.approx(expected.item(), rel=0.01)
+
+
+@pytest.mark.parametrize(("beta", "expected"), [(0, 2000), (0.5, log(2)), (1, 2000)])
+def test_certain_and_opposed_models_stay_finite(beta, expected):
+    metrics, gradient = divergence(torch.tensor([[1e3, -1e3, 0]]), torch.tensor([[-1e3, 1e3, 0]]), beta)
+    assert metrics[0].item() == pytest.approx(expected) and gradient.isfinite().all()
+
+
+class ShapeLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.shapes.add(tuple(result.shape))
+        return result
+
+
+def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_row(tmp_path, rows):
+    student = checkpoints.llava_onevision(tmp_path, hidden=16, head=152000)
+    models = make_models(student, {"loss.chunk_tokens": 10})
+    groups = make_groups(models, rows)
+    row = pack([(group.student, group.completions) for group in groups])
+    with ShapeLog() as seen:
+        scores = models.teacher.score(groups)
+        loss, _ = models.student(
+            row=row, teacher_hidden=scores, teacher_head=models.teacher.head, weights=torch.ones(63)
+        )
+        loss.backward()
+    beside_the_vocabulary = {size for shape in seen.shapes if 152000 in shape for size in shape} - {152000}
+    assert beside_the_vocabulary == {16, 10, 3}  # the heads, a full chunk, and the last chunk
+    assert all(shape.count(len(row.ids)) < 2 for shape in seen.shapes)

@@ -1,0 +1,91 @@
+import json
+import struct
+
+import pytest
+import wandb
+from wandb.proto.wandb_internal_pb2 import Record
+
+from opsd.reporting import wandb_run
+from opsd.reporting.wandb_run import WandbRun
+from tests.support.parts import make_config
+from tests.support.ranks import train
+
+BLOCK, HEADER = 32768, 7
+
+
+def history(path):
+    """A .wandb file is a log of protobuf records, cut into pieces at block boundaries."""
+    data, offset, pending = path.read_bytes(), HEADER, b""
+    while offset + HEADER <= len(data):
+        if BLOCK - offset % BLOCK < HEADER:
+            offset += BLOCK - offset % BLOCK
+            continue
+        _, length, kind = struct.unpack_from("<IHB", data, offset)
+        pending += data[offset + HEADER : offset + HEADER + length]
+        offset += HEADER + length
+        if kind in (1, 4):  # a whole record, or its last piece
+            record, pending = Record.FromString(pending), b""
+            if record.HasField("history"):
+                yield {
+                    item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item
+                }
+
+
+def test_an_offline_run_holds_every_line_of_the_metrics_file(tmp_path, base, rows):
+    result = train(tmp_path, base | {"logging.wandb": "offline", "train.steps": 2, "data.eval": rows}, 2).succeeded()
+    (file,) = result.folder.glob("wandb/offline-run-*/*.wandb")
+    logged = {row["_step"]: row | {"step": row["_step"]} for row in history(file)}
+    assert sorted(logged) == [0, 1, 2]
+    for line in result.steps + result.evaluations:
+        assert {name: logged[line["step"]][name] for name in line} == pytest.approx(line)
+
+
+class FakeRun:
+    dir = url = "somewhere"
+
+    def log(self, *_, **__):
+        raise BrokenPipeError("the service died")
+
+
+@pytest.mark.parametrize(
+    ("setting", "variable", "logged_in", "reachable", "attempts"),
+    [
+        ("auto", "", True, True, ["online"]),
+        ("auto", "", False, True, ["offline"]),
+        ("auto", "offline", True, True, ["offline"]),
+        ("auto", "disabled", True, True, []),
+        ("online", "", False, True, ["offline"]),
+        ("online", "", True, False, ["online", "offline"]),
+        ("disabled", "online", True, True, []),
+    ],
+)
+def test_the_mode(monkeypatch, setting, variable, logged_in, reachable, attempts):
+    modes = []
+
+    def init(mode, **_):
+        modes.append(mode)
+        if mode == "online" and not reachable:
+            raise wandb.errors.CommError("no route")
+        return FakeRun()
+
+    monkeypatch.setenv("WANDB_MODE", variable)
+    monkeypatch.setattr(wandb, "init", init)
+    monkeypatch.setattr(wandb_run, "_logged_in", lambda: logged_in)
+    WandbRun(make_config({"logging.wandb": setting}))
+    assert modes == attempts
+
+
+def test_without_a_login_nothing_is_asked(tmp_path, base):
+    environment = {"WANDB_MODE": None, "WANDB_API_KEY": None, "HOME": tmp_path, "NETRC": tmp_path / "none"}
+    environment["WANDB_BASE_URL"] = "http://127.0.0.1:9"
+    output = train(tmp_path, base | {"logging.wandb": "auto"}, environment=environment).succeeded().output
+    assert "W&B is offline" in output and "warning" not in output
+
+
+def test_a_failure_is_said_once_and_the_run_goes_on(monkeypatch, caplog):
+    monkeypatch.setattr(wandb, "init", lambda **_: FakeRun())
+    run = WandbRun(make_config({"logging.wandb": "offline"}))
+    for step in (1, 2):
+        run.log(step, {"loss": 1.0})
+    run.finish(failed=False)
+    assert caplog.text.count("W&B cannot log: the service died") == 1

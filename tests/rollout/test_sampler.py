@@ -1,0 +1,106 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from opsd.config.schema import RolloutSettings
+from opsd.rollout.token_choice import draw_tokens, sample_seed
+from tests.support.checkpoints import EOS, IMAGE, VIDEO
+from tests.support.oracle import chat_inputs, completion_logits, load_plain
+from tests.support.parts import count_calls, make_groups, make_models
+
+
+def sample(sampler, groups, **settings):
+    settings = RolloutSettings(**{"max_new_tokens": 10, "samples_per_prompt": 3} | settings)
+    seeds = [[sample_seed(0, 1, g.example.id, 0, n) for n in range(settings.samples_per_prompt)] for g in groups]
+    return sampler.sample([group.student for group in groups], seeds, settings)
+
+
+def plain_inputs(models, group):
+    view, processor = group.example.student, models.student.network.family.processor
+    return chat_inputs(processor, view.messages[0].text, [image.path for image in view.images])
+
+
+def assert_greedy_equals_generate(checkpoint, rows):
+    models, plain = make_models(checkpoint), load_plain(checkpoint, torch.float32)
+    groups, vocabulary = make_groups(models, rows), models.sampler.vocabulary
+    barred = [*vocabulary.placeholder_ids, *range(vocabulary.width, 272)]
+    for group, completions in zip(groups, sample(models.sampler, groups, temperature=0), strict=True):
+        ids = plain.generate(**plain_inputs(models, group), max_new_tokens=10, do_sample=False, suppress_tokens=barred)
+        assert set(completions) == {tuple(ids[0, len(group.student) :].tolist())}
+
+
+def test_greedy_llava_equals_generate(student, rows):
+    assert_greedy_equals_generate(student, rows)
+
+
+def test_greedy_smolvlm_equals_generate(smol, rows):
+    assert_greedy_equals_generate(smol, rows)
+
+
+def test_cached_group_sampling_equals_drawing_from_lone_forwards(teacher, rows):
+    models, plain = make_models(teacher), load_plain(teacher)
+    groups = make_groups(models, rows)
+    for group, completions in zip(groups, sample(models.sampler, groups, temperature=0.8), strict=True):
+        assert len(set(completions)) == 3
+        for index, completion in enumerate(completions):
+            logits = completion_logits(plain, plain_inputs(models, group), completion)[:, :261].detach() / 0.8
+            logits[:, [IMAGE, VIDEO]] = -torch.inf
+            generator = np.random.default_rng(sample_seed(0, 1, group.example.id, 0, index))
+            assert tuple(draw_tokens(row[None], [generator]).item() for row in logits) == completion
+
+
+def test_a_row_samples_the_same_alone_and_beside_longer_ones(student, rows):
+    models = make_models(student)
+    groups = make_groups(models, rows)
+    assert sample(models.sampler, groups) == [sample(models.sampler, [group])[0] for group in groups]
+
+
+def test_activation_checkpointing_changes_neither_the_samples_nor_the_cache(teacher, rows):
+    plain, models = make_models(teacher), make_models(teacher, {"train.activation_checkpointing": True})
+    groups, calls = make_groups(models, rows), count_calls(models.student.network.decoder)
+    assert sample(models.sampler, groups, min_new_tokens=10) == sample(plain.sampler, groups, min_new_tokens=10)
+    fed = [tuple(arguments["inputs_embeds"].shape[:2]) for _, arguments in calls]
+    assert fed == [(1, sum(len(group.student) for group in groups))] + [(7, 3)] * 9
+
+
+def favouring(sampler, tokens):
+    """Gives the tokens huge logits, whatever the prompt."""
+    sampler.network.decoder.norm.register_forward_hook(lambda _, __, states: states.abs())
+    head = sampler.head.detach().clone()
+    head[tokens] = 100
+    return replace(sampler, head=head)
+
+
+@pytest.mark.parametrize("temperature", [0, 1, 50])
+def test_placeholders_and_ids_past_the_tokenizer_are_never_sampled(teacher, rows, temperature):
+    models, barred = make_models(teacher), [IMAGE, VIDEO, 261, 287]
+    samples = sample(favouring(models.sampler, barred), make_groups(models, rows), temperature=temperature)
+    assert not {token for group in samples for ids in group for token in ids} & set(barred)
+
+
+@pytest.mark.parametrize("least", [0, 4])
+def test_the_eos_waits_for_min_new_tokens_and_ends_the_completion(teacher, rows, least):
+    models = make_models(teacher)
+    samples = sample(favouring(models.sampler, [EOS]), make_groups(models, rows), min_new_tokens=least)
+    assert {(len(ids), ids.index(EOS)) for group in samples for ids in group} == {(least + 1, least)}
+
+
+def test_draws_follow_the_softmax():
+    logits = torch.tensor([2.0, -torch.inf, 0.0, -torch.inf, -torch.inf, -torch.inf, 1.0, -1.0])
+    draws = draw_tokens(logits.expand(40000, -1), [np.random.default_rng(0)] * 40000)
+    share, expected = draws.bincount(minlength=8) / 40000, logits.softmax(0)
+    assert ((share - expected).abs() <= 4 * (expected * (1 - expected) / 40000).sqrt()).all()
+
+
+def test_each_part_of_the_seed_matters():
+    keys = [
+        (0, 1, "a", 0, 0),
+        (1, 1, "a", 0, 0),
+        (0, 2, "a", 0, 0),
+        (0, 1, "b", 0, 0),
+        (0, 1, "a", 1, 0),
+        (0, 1, "a", 0, 1),
+    ]
+    assert len({sample_seed(*key) for key in keys}) == len(keys)

@@ -1,0 +1,37 @@
+"""Builds a run's models inside the test's process, without an engine."""
+
+from pathlib import Path
+
+import torch
+
+from opsd.assembly import load_models, open_checkpoints
+from opsd.config.loading import build_config
+from opsd.data.rows import read_examples
+from opsd.models.encoding import encode
+from opsd.types import Group
+
+CPU = torch.device("cpu")
+
+
+def make_config(settings=None):
+    return build_config({}, {"student.model": "unused", "data.train": "unused"} | (settings or {}))
+
+
+def make_models(student, settings=None, device=CPU, teacher_device=CPU):
+    config = make_config({"student.model": student} | (settings or {}))
+    return load_models(config, *open_checkpoints(config), device, teacher_device)
+
+
+def make_groups(models, rows, completions=((5, 6, 7), (8,), (9, 10, 11, 12, 13))):
+    ours, theirs = models.student.network.family, models.teacher.network.family
+    return [
+        Group(example, encode(ours, example.student), encode(theirs, example.teacher), completions)
+        for example in read_examples(Path(rows), "data.train")
+    ]
+
+
+def count_calls(module):
+    """A list that gains each call's positional and keyword arguments."""
+    calls = []
+    module.register_forward_pre_hook(lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True)
+    return calls

@@ -1,0 +1,150 @@
+"""Runs `opsd train` as real ranks on loopback. They fork from a server that has already imported the libraries."""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from opsd.config.loading import with_value
+from tests.support.files import read_rows
+
+REPOSITORY = Path(__file__).parents[2]
+TIMEOUT = 180
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["tests.support.preload"])
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    output: str
+    folder: Path
+
+    @property
+    def steps(self):
+        return [line for line in read_rows(self.folder / "metrics.jsonl") if "loss" in line]
+
+    @property
+    def evaluations(self):
+        return [line for line in read_rows(self.folder / "metrics.jsonl") if "loss" not in line]
+
+    @property
+    def rollouts(self):
+        return read_rows(self.folder / "rollouts.jsonl")
+
+    def succeeded(self):
+        assert self.status == 0, self.output
+        return self
+
+    def refused(self, *phrases):
+        """The run ended with one message that holds every phrase."""
+        assert self.status != 0 and "Traceback" not in self.output, self.output
+        assert self.output.count("error: ") == 1, self.output
+        for phrase in phrases:
+            assert phrase in self.output[self.output.index("error: ") :], self.output
+        return self
+
+
+def write_config(folder, settings):
+    """`settings` has dotted keys."""
+    folder.mkdir(parents=True, exist_ok=True)
+    nested = {}
+    defaults = {"output_dir": str(folder / "run"), "logging.wandb": "disabled", "logging.rollouts_every": 1}
+    for key, value in (defaults | settings).items():
+        nested = with_value(nested, key.split("."), value)
+    (folder / "settings.yaml").write_text(yaml.safe_dump(nested))
+    return str(folder / "settings.yaml")
+
+
+def train(folder, settings, ranks=1, environment=None, prepare=None):
+    arguments = ["train", "--config", write_config(folder, settings)]
+    return run_ranks(folder, arguments, ranks, _strict_partitioning(folder, settings) | (environment or {}), prepare)
+
+
+def _strict_partitioning(folder, settings):
+    """By default ZeRO-3 leaves small weights whole, and all of a tiny model's are small. That would hide faults."""
+    if settings.get("train.zero_stage") != 3:
+        return {}
+    options = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
+    options |= {"stage3_prefetch_bucket_size": 2000, "reduce_bucket_size": 3000}
+    (folder / "strict.json").write_text(json.dumps({"zero_optimization": options}))
+    return {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(folder / "strict.json")}
+
+
+def run_ranks(folder, arguments, ranks=1, environment=None, prepare=None):
+    """`prepare` is a module-level function that each rank calls first. As under torchrun, one failure ends all."""
+    output = folder / "output.txt"
+    output.write_text("")
+    variables = dict(environment or {})
+    if ranks > 1:
+        listener = socket.create_server(("127.0.0.1", 0))
+        port = listener.getsockname()[1]
+        _store = torch.distributed.TCPStore(
+            "127.0.0.1", port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
+        variables |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+    own = [{"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {} for rank in range(ranks)]
+    processes = [_forks.Process(target=_rank, args=(arguments, variables | mine, output, prepare)) for mine in own]
+    for process in processes:
+        process.start()
+    deadline = time.monotonic() + TIMEOUT
+    try:
+        while (alive := [p.sentinel for p in processes if p.is_alive()]) and not any(p.exitcode for p in processes):
+            if not wait(alive, deadline - time.monotonic()):
+                pytest.fail(f"The ranks hang. They printed:\n{output.read_text()}")
+        status = next((process.exitcode for process in processes if process.exitcode), 0)
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+    return Result(status, output.read_text(), folder / "run")
+
+
+def _rank(arguments, variables, output, prepare):
+    from opsd.cli import main
+
+    for name, value in variables.items():
+        os.environ.pop(name, None)
+        if value is not None:
+            os.environ[name] = str(value)
+    with output.open("a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    torch.set_num_threads(1)
+    if prepare:
+        prepare()
+    main(arguments)
+
+
+def launch(folder, launcher, settings, cpu=True):
+    """Runs train.py under a real launcher, such as `["torchrun", "--nproc_per_node", "2"]`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    flags = (
+        ("--master_addr", "--master_port")
+        if launcher[0] == "torchrun"
+        else ("--main_process_ip", "--main_process_port")
+    )
+    command = [str(Path(sys.executable).with_name(launcher[0])), *launcher[1:], flags[0], "127.0.0.1", flags[1], port]
+    command += ["train.py", "--config", write_config(folder, settings)]
+    environment = os.environ | _strict_partitioning(folder, settings) | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
+    with subprocess.Popen(
+        command, cwd=REPOSITORY, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+    ) as process:
+        try:
+            output, _ = process.communicate(timeout=2 * TIMEOUT)
+        finally:
+            process.terminate()  # the launcher then ends its ranks
+    return Result(process.returncode, output, folder / "run")

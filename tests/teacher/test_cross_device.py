@@ -1,0 +1,78 @@
+"""The CUDA code paths without a GPU. Fake tensors hold no data: mixing devices, or reading a value back, raises."""
+
+import copy
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from opsd import assembly
+from opsd.batching.packing import pack
+from opsd.models.checkpoint import Checkpoint
+from opsd.rollout.kv_cache import GroupCache
+from tests.support.parts import make_config, make_groups, make_models
+
+GPU = torch.device("cuda:0")
+
+
+def move(module, device):
+    """`Module.to`, which cannot turn real parameters into fake ones in place."""
+    moved = {weight: torch.nn.Parameter(weight.to(device), weight.requires_grad) for weight in module.parameters()}
+    for child in module.modules():
+        child._parameters.update({name: moved.get(weight) for name, weight in child._parameters.items()})
+        child._buffers.update({name: buffer.to(device) for name, buffer in child._buffers.items()})
+    return module
+
+
+@pytest.fixture
+def fake_run(student, rows, monkeypatch):
+    """Builds the models as a run does, with the student on a fake GPU."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def build(settings, teacher_device):
+        groups = make_groups(make_models(student, settings), rows)
+        assert all(image.digest for group in groups for image in group.student.images + group.teacher.images)
+        config = make_config({"student.model": student} | settings)
+        checkpoints = assembly.open_checkpoints(config)
+        loaded = {each.role: each.load_model(getattr(torch, config.student.dtype)) for each in checkpoints}
+        twin = copy.deepcopy(loaded["student"]).requires_grad_(False)
+        monkeypatch.setattr(Checkpoint, "load_model", lambda checkpoint, _: loaded[checkpoint.role])
+        monkeypatch.setattr(torch.nn.Module, "to", move)
+        # These two need the weights' values.
+        monkeypatch.setattr(assembly, "frozen_copy", lambda _, device: move(twin, device))
+        monkeypatch.setattr(assembly, "same_weights", lambda *_: config.teacher.model == "self")
+        with mode:
+            return mode, assembly.load_models(config, *checkpoints, GPU, teacher_device), groups
+
+    return build
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("teacher_device", [torch.device("cuda:1"), torch.device("cpu")], ids=str)
+@pytest.mark.parametrize("separate", [True, False], ids=["separate teacher", "self"])
+def test_a_forward_crosses_devices_and_reads_nothing_back(fake_run, teacher, separate, teacher_device, dtype):
+    settings = {"teacher.model": teacher if separate else "self", "student.dtype": dtype}
+    mode, models, groups = fake_run(settings, teacher_device)
+    assert {weight.device for weight in models.teacher.network.parameters()} == {teacher_device}
+    with mode:
+        scores = models.teacher.score(groups)
+        row = pack([(group.student, group.completions) for group in groups])
+        weights = torch.ones(63, device=GPU)
+        loss, _ = models.student(row=row, teacher_hidden=scores, teacher_head=models.teacher.head, weights=weights)
+    assert (scores.device, scores.shape) == (GPU, (63, 48 if separate else 32))
+    assert (loss.device, loss.dtype, loss.requires_grad) == (GPU, torch.float32, True)
+
+
+def test_a_sampling_step_on_another_device_than_the_head_reads_nothing_back(fake_run, teacher):
+    other = torch.device("cuda:1")
+    mode, models, groups = fake_run({"teacher.model": teacher, "student.dtype": "bfloat16"}, other)
+    sampler, prompts = replace(models.teacher_sampler, prefill_tokens=200), [group.teacher for group in groups]
+    with mode, torch.no_grad():
+        cache = GroupCache([len(prompt) for prompt in prompts], 2, 4, other, torch.bfloat16)
+        assert sampler._prefill(prompts, cache).shape == (7, 48)
+        ids = torch.zeros(7, 2, dtype=torch.long, device=other)
+        hidden = sampler.network.advance(ids, ids, cache.step_attention(0)).flatten(0, 1)
+        tokens = sampler._choose(hidden, sampler.vocabulary.bias(True, GPU), [np.random.default_rng(0)] * 14, 1.0)
+    assert (tokens.device, tokens.shape) == (GPU, (14,))
