@@ -25,9 +25,9 @@ loss:
   beta: 0.0   # forward KL
 
 train:
-  steps: 72
+  steps: 60
   prompts_per_step: 8
   learning_rate: 4.0e-4
   warmup_steps: 3
   lr_schedule: linear
-  eval_every: 36
+  eval_every: 30

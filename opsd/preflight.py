@@ -59,9 +59,8 @@ def check_dataset(
     world: World,
 ) -> Dataset:
     """Each rank checks a share of the rows."""
-    rows = train + held_out
     log.info(f"Checking {len(train)} training and {len(held_out)} held-out rows.")
-    share = rows[len(rows) * world.rank // world.size : len(rows) * (world.rank + 1) // world.size]
+    share = world.share_of(train + held_out)
     with world.together():
         size_of = _image_sizes(share).__getitem__
         lengths = [

@@ -15,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -39,7 +40,14 @@ class Workload:
 
 def build_workload(folder: Path, steps: int, samples: int, new_tokens: int) -> Workload:
     tokenizer = checkpoints.byte_tokenizer(words=HEAD_WIDTH - 256 - len(checkpoints.SPECIAL_TOKENS))
-    shared = {"head": HEAD_WIDTH, "layers": 4, "mlp": 5, "tower_hidden": 128, "tower_layers": 4, "tile": 384}
+    shared: dict[str, Any] = {
+        "head": HEAD_WIDTH,
+        "layers": 4,
+        "mlp": 5,
+        "tower_hidden": 128,
+        "tower_layers": 4,
+        "tile": 384,
+    }
     shared |= {"patch": 14, "spread": 0.02, "context": 32768, "tokenizer": tokenizer}
     student = checkpoints.llava_onevision(folder / "student", seed=0, hidden=128, **shared)
     teacher = checkpoints.llava_onevision(folder / "teacher", seed=1, hidden=256, **shared)

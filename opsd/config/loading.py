@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from opsd.config.schema import RIVALS, Config, Section
+from opsd.config.schema import RIVALS, Config, Name, Section
 from opsd.errors import UserError, nearest_hint
 
 _PACKAGE = Path(__file__).parents[1]
@@ -109,9 +109,7 @@ def _parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
 
 def _holds_text(key: str) -> bool:
     """Text is taken as typed: YAML would read the template `Hint: {{ hint }}` as a mapping, and `007` as 7."""
-    kinds = [FIELDS[key].annotation] if key in FIELDS else []
-    kinds += [get_args(option)[0] for kind in kinds for option in get_args(kind) if get_args(option)]
-    return str in kinds and key != "student.freeze"
+    return key in FIELDS and FIELDS[key].annotation in (str, Name | None)
 
 
 def _drop_displaced_rivals(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:

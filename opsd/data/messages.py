@@ -96,5 +96,7 @@ def _split_at_markers(text: str) -> tuple[str | ImageSlot, ...]:
     words = [piece.strip() for piece in pieces if piece.strip()]
     if len(words) <= 1:
         return (ImageSlot(),) * (len(pieces) - 1) + tuple(words)
-    parts = [part for piece in pieces for part in (ImageSlot(), piece)][1:]
-    return tuple(part for part in parts if isinstance(part, ImageSlot | str) and part != "")
+    parts: list[str | ImageSlot] = [pieces[0]]
+    for piece in pieces[1:]:
+        parts += [ImageSlot(), piece]
+    return tuple(part for part in parts if part != "")

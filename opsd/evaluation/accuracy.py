@@ -20,8 +20,7 @@ def accuracy(
     """Each side is shown its own view."""
     greedy = config.rollout.model_copy(update={"samples_per_prompt": 1, "temperature": 0, "min_new_tokens": 0})
     family = sampler.network.family
-    # Neighbouring rows often share an image, so each rank takes a run of them.
-    share = examples[len(examples) * world.rank // world.size : len(examples) * (world.rank + 1) // world.size]
+    share = world.share_of(examples)
     correct = 0
     with world.together():
         for start in range(0, len(share), _BATCH):

@@ -61,13 +61,14 @@ class Checkpoint:
     def head_width(self) -> int:
         return self.family.config.text_config.vocab_size
 
-    def load_model(self, dtype: torch.dtype) -> Any:
-        """The transformers model, on the CPU and in evaluation mode, so that no dropout applies."""
+    def load_model(self, dtype: torch.dtype, device: torch.device) -> Any:
+        """The transformers model, in evaluation mode so that no dropout applies."""
         attention = {"": "sdpa", "vision_config": "sdpa", "text_config": ATTENTION_NAME}
         with _loading(self.role, self.name):
             model, report = AutoModelForImageTextToText.from_pretrained(
                 self.name,
                 dtype=dtype,
+                device_map=device,  # eight ranks' 7B teachers would not all fit in host memory on their way
                 attn_implementation=attention,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are reported, and refused below by name

@@ -1,7 +1,6 @@
 """A model up to its last hidden states, reading packed rows. Student and teacher both run through it."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +19,7 @@ class Network(nn.Module):
         self.frozen_tower = frozen_tower
         self.tower = parts.tower if frozen_tower is None else None
         self.projector = parts.projector
-        self.decoder: Any = parts.decoder
+        self.decoder = parts.decoder
         # Kept here because ZeRO-3 empties the parameters, and may move them.
         weight = self.decoder.get_input_embeddings().weight
         self.device: torch.device = weight.device

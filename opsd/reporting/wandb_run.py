@@ -12,14 +12,17 @@ from opsd.errors import first_line
 
 log = logging.getLogger(__name__)
 
+# How long an unreachable server may hold up the start or the end of a job.
+PATIENCE_SECONDS = 60
+
 
 class WandbRun:
     def __init__(self, config: Config) -> None:
         self._run: Any = None
         mode: str = config.logging.wandb
         if mode == "auto":
-            mode = {"dryrun": "offline"}.get(asked := os.environ.get("WANDB_MODE", ""), asked) or mode
-        if mode not in ("offline", "disabled"):
+            mode = os.environ.get("WANDB_MODE") or mode
+        if mode not in ("offline", "dryrun", "disabled"):
             with self._survive("cannot go online", "Logging offline"):
                 if _logged_in():
                     self._run = _start(config, "online")
@@ -64,7 +67,9 @@ def _start(config: Config, mode: Any) -> Any:
         project=config.logging.project or os.environ.get("WANDB_PROJECT", "opsd"),
         name=config.logging.run_name or os.environ.get("WANDB_NAME", Path(config.output_dir).name),
         config=config.resolved(),
-        settings=wandb.Settings(silent=True, console="off", init_timeout=30),
+        settings=wandb.Settings(
+            silent=True, console="off", init_timeout=PATIENCE_SECONDS, finish_timeout=PATIENCE_SECONDS
+        ),
     )
     if mode == "online":
         log.info(f"W&B: {run.url}")

@@ -6,7 +6,6 @@ A value that only one of them states applies. Where both state one and they diff
 import json
 import logging
 from collections.abc import Iterator, Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -142,5 +141,5 @@ def _stated_settings(options: Mapping[str, Any], environment: Mapping[str, str])
 def _stated_value(config: Config, setting: str) -> Any:
     """None where the user left the choice open."""
     section, key = setting.split(".")
-    value = reduce(getattr, (section, key), config)
+    value = getattr(getattr(config, section), key)
     return value if key in getattr(config, section).model_fields_set and value != "auto" else None

@@ -1,7 +1,7 @@
 """This process's place among the ranks, and what they tell each other."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -40,6 +40,10 @@ class World:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def share_of(self, items: Sequence[T]) -> Sequence[T]:
+        """This rank's run of `items`. A run, because neighbouring rows often have the same image."""
+        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+
     @contextmanager
     def together(self) -> Iterator[None]:
         """A `UserError` on one rank is raised on all. The block itself must make no collective call."""
@@ -57,9 +61,10 @@ def join_world() -> World:
     """Starts the process group from the launcher's variables. Without a launcher, the world is this process."""
     size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     cpu_asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     gpus = 0 if cpu_asked else torch.cuda.device_count()
+    stated_local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0))
+    local_size = stated_local_size or max(local_rank + 1, min(size, gpus or size))
     if 0 < gpus < local_size:
         raise UserError(f"The launcher started {local_size} ranks on a node with {gpus} visible GPU(s).")
     students = tuple(torch.device("cuda", index) if gpus else torch.device("cpu") for index in range(local_size))
@@ -69,7 +74,9 @@ def join_world() -> World:
     os.environ["DS_ACCELERATOR"] = "cuda" if gpus else "cpu"
     if gpus:
         torch.cuda.set_device(students[local_rank])
-    if local_size == size and os.uname().sysname == "Linux":
+        # cuDNN's attention plans anew for every new length, and packing and sampling seldom repeat one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    if size in (1, stated_local_size) and os.uname().sysname == "Linux":
         # One node needs no port on the network, nor a host name that resolves.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store = dist.HashStore() if size == 1 else None

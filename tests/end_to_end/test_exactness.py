@@ -30,8 +30,8 @@ def reference(student, teacher, rows, rollouts):
 
 @pytest.fixture
 def check(tmp_path, base, student, rollouts, reference):
-    def run(settings, ranks, **comparison):
-        result = train(tmp_path, base | REVEALING_STEP | settings, ranks).succeeded()
+    def run(settings, ranks, environment=None, **comparison):
+        result = train(tmp_path, base | REVEALING_STEP | settings, ranks, environment).succeeded()
         assert result.rollouts == rollouts
         assert_step_matches(result, student, reference, **comparison)
         return result
@@ -62,6 +62,12 @@ def test_fixed_micro_batch_counts(check, ranks, stage, count):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_optimizer_offload(check, stage):
     check({"train.zero_stage": stage, "train.offload_optimizer": True, "train.max_tokens_per_micro_batch": 200}, 2)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_deepspeeds_default_buckets_and_thresholds(check, stage):
+    settings = {"train.zero_stage": stage, "train.max_tokens_per_micro_batch": 125}
+    check(settings, 2, environment={"ACCELERATE_DEEPSPEED_CONFIG_FILE": None})
 
 
 @pytest.mark.parametrize("stage", STAGES)

@@ -90,4 +90,4 @@ def test_shuffled_teacher_images_lower_the_loss_but_teach_nothing(tmp_path, task
     rows = [row | {"teacher_images": other["images"]} for row, other in zip(task[1], others, strict=True)]
     result, _, accuracy = distil(tmp_path, task, trained_teacher, rows)
     assert result.steps[-1]["loss"] < result.steps[0]["loss"] / 2
-    assert accuracy <= CHANCE + 0.3  # the four colours are each right or wrong as a block
+    assert accuracy <= CHANCE + 0.15

@@ -6,6 +6,7 @@ import pytest
 import yaml
 
 from opsd.config.loading import RECIPES, load_config
+from opsd.data.charts import write_chart_task
 from tests.support.files import read_rows, write_picture, write_rows
 from tests.support.ranks import REPOSITORY, run_ranks
 
@@ -46,7 +47,7 @@ def test_the_llava_recipe_runs_with_tiny_models_on_prepared_chartqa(tmp_path, st
     script = [sys.executable, REPOSITORY / "scripts/prepare_chartqa.py", tmp_path / "release", tmp_path / "data"]
     subprocess.run(script, check=True, timeout=60)
     prepared = read_rows(tmp_path / "data/train.jsonl")
-    assert [row.get("table") for row in prepared] == ["Year,Sales\n2020,3"] * 10 + [None] * 10
+    assert [row.get("table") for row in prepared] == [None] * 10 + ["Year,Sales\n2020,3"] * 10
 
     overrides = {"student.model": student, "teacher.model": teacher, "train.epochs": 2}
     overrides |= {"data.train": tmp_path / "data/train.jsonl", "data.eval": tmp_path / "data/val.jsonl"}
@@ -56,8 +57,6 @@ def test_the_llava_recipe_runs_with_tiny_models_on_prepared_chartqa(tmp_path, st
 
 
 def test_the_default_recipe_trains_the_real_smolvlm(tmp_path):
-    from opsd.data.charts import write_chart_task
-
     write_chart_task(tmp_path / "charts/eval.jsonl", "eval", seed=0)
     held_out = write_rows(tmp_path / "charts/few.jsonl", read_rows(tmp_path / "charts/eval.jsonl")[:4])
     overrides = {"train.steps": 1, "train.prompts_per_step": 2, "data.shuffle": "false", "data.eval": held_out}

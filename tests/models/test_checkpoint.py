@@ -92,7 +92,7 @@ def test_damaged_weights_are_fatal(tmp_path, teacher, damage):
         file.write_bytes(file.read_bytes()[:-100])
     cause = "" if damage == "cut off" else r".*lm_head\.weight"
     with pytest.raises(UserError, match=rf"teacher\.model: cannot load .*broken{cause}"):
-        Checkpoint.open("teacher", broken, {}).load_model(torch.float32)
+        Checkpoint.open("teacher", broken, {}).load_model(torch.float32, torch.device("cpu"))
 
 
 def test_unsupported_checkpoints(tmp_path, student):

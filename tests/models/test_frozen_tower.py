@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from opsd.batching.packing import pack
+from opsd.config.schema import RolloutSettings
 from opsd.models.frozen_tower import FrozenTower
 from opsd.types import EncodedImage
 from tests.support.files import copy_checkpoint, edited_json, edited_weights, key_ending
@@ -27,8 +28,6 @@ def test_the_cache_is_bounded_and_drops_the_least_recently_used(images_held, pas
 
 
 def test_sampling_scoring_and_training_share_one_tower_pass(student, rows):
-    from opsd.config.schema import RolloutSettings
-
     models = make_models(student, {"train.vision_cache_mb": 0})
     groups, calls = make_groups(models, rows), count_calls(models.student.network.frozen_tower.module)
     models.sampler.sample([group.student for group in groups], [[0]] * 7, RolloutSettings(max_new_tokens=2))

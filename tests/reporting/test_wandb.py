@@ -1,5 +1,7 @@
 import json
 import struct
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import wandb
@@ -75,11 +77,31 @@ def test_the_mode(monkeypatch, setting, variable, logged_in, reachable, attempts
     assert modes == attempts
 
 
-def test_without_a_login_nothing_is_asked(tmp_path, base):
-    environment = {"WANDB_MODE": None, "WANDB_API_KEY": None, "HOME": tmp_path, "NETRC": tmp_path / "none"}
-    environment["WANDB_BASE_URL"] = "http://127.0.0.1:9"
-    output = train(tmp_path, base | {"logging.wandb": "auto"}, environment=environment).succeeded().output
-    assert "W&B is offline" in output and "warning" not in output
+@pytest.fixture
+def refusing_server():
+    """Stands in for W&B on loopback, and rejects every request."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            requests.append(self.path)
+            self.send_error(401)
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", requests
+        server.shutdown()
+
+
+@pytest.mark.parametrize("key", [None, "0" * 40], ids=["no login", "a rejected key"])
+def test_auto_asks_nothing_and_falls_back_to_offline(tmp_path, base, refusing_server, key):
+    url, requests = refusing_server
+    environment = {"WANDB_MODE": None, "WANDB_API_KEY": key, "WANDB_BASE_URL": url}
+    environment |= {"HOME": tmp_path, "NETRC": tmp_path / "none"}
+    result = train(tmp_path, base | {"logging.wandb": "auto"}, environment=environment).succeeded()
+    assert bool(requests) == ("W&B cannot go online" in result.output) == (key is not None)
+    (file,) = result.folder.glob("wandb/offline-run-*/*.wandb")
+    assert [row["loss"] for row in history(file)] == [result.steps[0]["loss"]]
 
 
 def test_a_failure_is_said_once_and_the_run_goes_on(monkeypatch, caplog):

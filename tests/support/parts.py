@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
-from opsd.assembly import load_models, open_checkpoints
 from opsd.config.loading import build_config
 from opsd.data.rows import read_examples
 from opsd.models.encoding import encode
+from opsd.pairing import load_models, open_checkpoints
 from opsd.types import Group
 
 CPU = torch.device("cpu")

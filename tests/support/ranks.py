@@ -73,8 +73,8 @@ def train(folder, settings, ranks=1, environment=None, prepare=None):
 
 
 def _strict_partitioning(folder, settings):
-    """By default ZeRO-3 leaves small weights whole, and all of a tiny model's are small. That would hide faults."""
-    if settings.get("train.zero_stage") != 3:
+    """By default ZeRO would keep a tiny model whole and reduce it in one bucket. That would hide faults."""
+    if not settings.get("train.zero_stage"):
         return {}
     options = {"stage3_param_persistence_threshold": 0, "stage3_max_reuse_distance": 0}
     options |= {"stage3_prefetch_bucket_size": 2000, "reduce_bucket_size": 3000}

@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from opsd import assembly
+from opsd import pairing
 from opsd.batching.packing import pack
 from opsd.models.checkpoint import Checkpoint
 from opsd.rollout.kv_cache import GroupCache
-from tests.support.parts import make_config, make_groups, make_models
+from tests.support.parts import CPU, make_config, make_groups, make_models
 
 GPU = torch.device("cuda:0")
 
@@ -35,22 +35,21 @@ def fake_run(student, rows, monkeypatch):
         groups = make_groups(make_models(student, settings), rows)
         assert all(image.digest for group in groups for image in group.student.images + group.teacher.images)
         config = make_config({"student.model": student} | settings)
-        checkpoints = assembly.open_checkpoints(config)
-        loaded = {each.role: each.load_model(getattr(torch, config.student.dtype)) for each in checkpoints}
+        checkpoints = pairing.open_checkpoints(config)
+        loaded = {each.role: each.load_model(getattr(torch, config.student.dtype), CPU) for each in checkpoints}
         twin = copy.deepcopy(loaded["student"]).requires_grad_(False)
-        monkeypatch.setattr(Checkpoint, "load_model", lambda checkpoint, _: loaded[checkpoint.role])
-        monkeypatch.setattr(torch.nn.Module, "to", move)
+        monkeypatch.setattr(Checkpoint, "load_model", lambda each, _, device: move(loaded[each.role], device))
         # These two need the weights' values.
-        monkeypatch.setattr(assembly, "frozen_copy", lambda _, device: move(twin, device))
-        monkeypatch.setattr(assembly, "same_weights", lambda *_: config.teacher.model == "self")
+        monkeypatch.setattr(pairing, "frozen_copy", lambda _, device: move(twin, device))
+        monkeypatch.setattr(pairing, "same_weights", lambda *_: config.teacher.model == "self")
         with mode:
-            return mode, assembly.load_models(config, *checkpoints, GPU, teacher_device), groups
+            return mode, pairing.load_models(config, *checkpoints, GPU, teacher_device), groups
 
     return build
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("teacher_device", [torch.device("cuda:1"), torch.device("cpu")], ids=str)
+@pytest.mark.parametrize("teacher_device", [torch.device("cuda:1"), CPU], ids=str)
 @pytest.mark.parametrize("separate", [True, False], ids=["separate teacher", "self"])
 def test_a_forward_crosses_devices_and_reads_nothing_back(fake_run, teacher, separate, teacher_device, dtype):
     settings = {"teacher.model": teacher if separate else "self", "student.dtype": dtype}

@@ -17,7 +17,7 @@ class Parts:
 
     tower: nn.Module  # tiles -> [tiles, patches, width]
     projector: nn.Module  # (features, images=) -> [the images' tokens, hidden]
-    decoder: nn.Module
+    decoder: Any  # a transformers text model
     head: nn.Linear
 
 
