@@ -1,6 +1,7 @@
 """Every setting, with its default. docs/settings.md describes them."""
 
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -165,6 +166,11 @@ class Config(Section):
     loss: LossSettings = LossSettings()
     train: TrainSettings = TrainSettings()
     logging: LoggingSettings = LoggingSettings()
+
+    @field_validator("output_dir")
+    @classmethod
+    def _expand_home(cls, folder: str) -> str:
+        return str(Path(folder).expanduser())
 
     def resolved(self) -> dict[str, Any]:
         """Every setting as it applies, as plain data that loads again."""

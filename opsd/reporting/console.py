@@ -3,8 +3,10 @@
 import logging
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping
 from datetime import timedelta
+from statistics import fmean
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -36,7 +38,8 @@ class ProgressBar:
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        self._seconds_in_steps = 0.0
+        # Early steps are slow while the tower cache fills, so the estimate follows recent ones.
+        self._recent_seconds: deque[float] = deque(maxlen=10)
         self._last_line = -float("inf")
         console = Console()
         columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
@@ -45,8 +48,8 @@ class ProgressBar:
             self._task = self._bar.add_task("", total=steps)
 
     def update(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._seconds_in_steps += metrics["time/step"]
-        left = timedelta(seconds=round(self._seconds_in_steps / step * (self._steps - step)))
+        self._recent_seconds.append(metrics["time/step"])
+        left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
         text = (
             f"loss {metrics['loss']:.4f}  KL fwd {metrics['kl/forward']:.4f} rev {metrics['kl/reverse']:.4f}  "
             f"{left} left"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opsd.config.loading import build_config
-from opsd.config.schema import Config
+from opsd.config.schema import RIVALS, Config
 from opsd.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -34,9 +34,13 @@ _SETTINGS = {
     "optimizer.params.weight_decay": "train.weight_decay",
     "optimizer.params.betas": "train.adam_betas",
     "optimizer.params.eps": "train.adam_epsilon",
+    "scheduler.params.warmup_max_lr": "train.learning_rate",
+    "scheduler.params.warmup_num_steps": "train.warmup_steps",
+    "scheduler.params.total_num_steps": "train.steps",
 }
+_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 _OFFLOAD = "zero_optimization.offload_optimizer.device"
-_BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu")
+_DECIDED_BY_US = ("train_batch_size", "train_micro_batch_size_per_gpu", "optimizer.", "scheduler.")
 
 
 def reconcile(config: Config, environment: Mapping[str, str]) -> tuple[Config, dict[str, Any]]:
@@ -45,31 +49,34 @@ def reconcile(config: Config, environment: Mapping[str, str]) -> tuple[Config, d
     _refuse_unsupported(options, environment)
     _drop_default_accumulation(options, config)
 
-    adopted = {}
+    adopted: dict[str, Any] = {}
     for setting, value, source in _stated_settings(options, environment):
         ours = _stated_value(config, setting)
         if ours is None:
-            adopted[setting] = value
-        elif ours != value:
+            ours = adopted.setdefault(setting, value)
+        if ours != value:
             raise UserError(f"{setting} is {ours}, but accelerate launch was given {source}. Change or remove one.")
-    if "train.gradient_accumulation_steps" in adopted and config.train.max_tokens_per_micro_batch is not None:
-        raise UserError(
-            f"train.max_tokens_per_micro_batch is {config.train.max_tokens_per_micro_batch}, but accelerate launch "
-            f"was given gradient_accumulation_steps {options['gradient_accumulation_steps']}. Remove one."
-        )
+    for first, second, _ in RIVALS:
+        for ours, theirs in ((first, second), (second, first)):
+            if f"train.{theirs}" in adopted and (value := getattr(config.train, ours)) is not None:
+                given = f"{theirs} {adopted[f'train.{theirs}']}"
+                raise UserError(f"train.{ours} is {value}, but accelerate launch was given {given}. Remove one.")
     config = build_config(config.model_dump(exclude_unset=True), adopted)
 
-    owned = {*_SETTINGS, "optimizer.type", "bf16.enabled", "fp16.enabled"}
-    rest = {key: value for key, value in options.items() if key not in owned and value != "none"}
-    for key in [key for key in rest if key in _BATCH_SIZES or key.startswith("optimizer.")]:
-        log.warning(f"The DeepSpeed config's {key} = {rest.pop(key)} is not used; the `train` settings decide that.")
     if environment.get("ACCELERATE_DEEPSPEED_ZERO3_INIT") == "true":
         log.warning("zero3_init_flag is not used: each rank loads the whole student, and ZeRO-3 then partitions it.")
-    if rest and config.train.zero_stage == 0:
-        raise UserError(f"train.zero_stage 0 runs without DeepSpeed, but its config sets {', '.join(rest)}.")
-    if "zero_optimization.offload_param.device" in rest and config.train.zero_stage != 3:
-        raise UserError(f"DeepSpeed's offload_param needs train.zero_stage 3, not {config.train.zero_stage}.")
-    return config, rest
+    return config, _engine_options(options, config.train.zero_stage)
+
+
+def _engine_options(options: Mapping[str, Any], stage: int) -> dict[str, Any]:
+    adopted = {*_SETTINGS, "optimizer.type", "scheduler.type", "bf16.enabled", "fp16.enabled"}
+    rest = {key: value for key, value in options.items() if key not in adopted and value != "none"}
+    if "zero_optimization.offload_param.device" in rest and stage != 3:
+        raise UserError(f"DeepSpeed's offload_param needs train.zero_stage 3, not {stage}.")
+    reason = "the `train` settings decide that" if stage else "stage 0 runs without DeepSpeed"
+    for key in [key for key in rest if stage == 0 or key.startswith(_DECIDED_BY_US)]:
+        log.warning(f"The DeepSpeed config's {key} = {rest.pop(key)} is not used; {reason}.")
+    return rest
 
 
 def _launcher_options(environment: Mapping[str, str]) -> dict[str, Any]:
@@ -110,10 +117,11 @@ def _refuse_unsupported(options: Mapping[str, Any], environment: Mapping[str, st
         raise UserError(f"accelerate launch was given {precision}, but student.dtype can be float32 or bfloat16 only.")
     if environment.get("ACCELERATE_USE_FSDP", "").lower() == "true":
         raise UserError("accelerate launch was given FSDP, which is not supported. Use train.zero_stage.")
-    if str(options.get("optimizer.type", "AdamW")).lower() != "adamw":
+    # DeepSpeed's "Adam" also decouples its weight decay.
+    if str(options.get("optimizer.type", "AdamW")).lower() not in ("adam", "adamw"):
         raise UserError(f"The DeepSpeed config asks for the optimizer {options['optimizer.type']}; opsd uses AdamW.")
-    if any(key.startswith("scheduler.") for key in options):
-        raise UserError("Remove `scheduler` from the DeepSpeed config; set train.lr_schedule and train.warmup_steps.")
+    if (scheduler := options.get("scheduler.type", "WarmupLR")) not in _SCHEDULES:
+        raise UserError(f"The DeepSpeed config asks for the scheduler {scheduler}; opsd has {', '.join(_SCHEDULES)}.")
 
 
 def _drop_default_accumulation(options: dict[str, Any], config: Config) -> None:
@@ -128,6 +136,8 @@ def _stated_settings(options: Mapping[str, Any], environment: Mapping[str, str])
     for key, setting in _SETTINGS.items():
         if key in options:
             yield setting, options[key], f"{key} {options[key]}"
+    if "scheduler.type" in options:
+        yield "train.lr_schedule", _SCHEDULES[options["scheduler.type"]], f"scheduler.type {options['scheduler.type']}"
     if _OFFLOAD in options:
         yield "train.offload_optimizer", options[_OFFLOAD] != "none", f"{_OFFLOAD} {options[_OFFLOAD]}"
     if "bf16.enabled" in options:

@@ -96,3 +96,8 @@ def test_a_file_in_the_working_directory_comes_before_a_recipe(tmp_path, monkeyp
 def test_the_reference_lists_every_setting_and_no_other():
     listed = set(re.findall(r"^\| `([\w.]+)`", (REPOSITORY / "docs/settings.md").read_text(), re.MULTILINE))
     assert listed == {key for key in FIELDS if "." in key} | {"output_dir", "seed"}
+
+
+def test_a_tilde_in_output_dir_is_the_home_folder(load, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    assert load(MINIMAL + "output_dir: ~/runs").output_dir == "/home/someone/runs"

@@ -189,6 +189,18 @@ def test_several_steps_end_in_the_same_weights(tmp_path, longer_run, longer_plai
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("freeze", [[], ["vision_tower", "projector"]], ids=["all adapted", "decoder only"])
+def test_several_lora_steps_under_zero_3_end_in_the_same_adapters(tmp_path, longer_run, freeze):
+    settings = longer_run | {"student.lora": {"r": 2}, "student.freeze": freeze, "train.activation_checkpointing": True}
+    plain = train(tmp_path / "plain", settings | {"train.zero_stage": 0}).succeeded()
+    result = train(tmp_path, settings | {"train.zero_stage": 3, "train.max_tokens_per_micro_batch": 150}, 2).succeeded()
+    assert result.rollouts == plain.rollouts
+    found, expected = (load_file(run.folder / "final/adapter_model.safetensors") for run in (result, plain))
+    assert all(weight.any() for weight in expected.values())
+    assert any("vision_tower" in name for name in expected) == (not freeze)
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
 @pytest.mark.parametrize("stage", STAGES)
 def test_bfloat16_is_close_to_the_reference(tmp_path, base, student, teacher, rows, stage):
     settings = {"student.dtype": "bfloat16", "train.zero_stage": stage, "train.max_tokens_per_micro_batch": 200}

@@ -57,6 +57,8 @@ def test_the_real_token_geometry(tmp_path):
         {"num_image_tokens": 9},
         {"image_grid_pinpoints": [[28, 56], [56, 28]]},
         {"size": {"height": 14, "width": 14}},
+        {"crop_size": {"height": 14, "width": 14}},
+        {"do_resize": False},
     ],
 )
 def test_a_llava_processor_that_disagrees_with_its_model_is_mended(tmp_path, student, caplog, settings):

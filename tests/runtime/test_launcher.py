@@ -46,6 +46,7 @@ def test_a_typical_file_is_honoured_and_what_is_unused_is_said(settle, caplog):
     file = {
         "zero_optimization": {"stage": 1, "overlap_comm": True, "reduce_bucket_size": "auto"},
         "optimizer": {"type": "AdamW", "params": {"lr": "auto", "betas": [0.9, 0.95]}},
+        "scheduler": {"type": "WarmupDecayLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 7}},
         "bf16": {"enabled": "auto"},
         "fp16": {"enabled": False},
         "gradient_accumulation_steps": 1,
@@ -53,7 +54,8 @@ def test_a_typical_file_is_honoured_and_what_is_unused_is_said(settle, caplog):
     }
     config, options = settle({"train.zero_stage": 1, "train.adam_betas": [0.9, 0.95]}, file=file)
     assert options == {"zero_optimization.overlap_comm": True}
-    assert config.train.gradient_accumulation_steps is None
+    assert (config.train.gradient_accumulation_steps, config.train.lr_schedule) == (None, "linear")
+    assert config.train.warmup_steps == 7
     assert "train_batch_size = 64 is not used" in caplog.text and "steps = 1 is not used" in caplog.text
 
 
@@ -78,10 +80,18 @@ def test_a_typical_file_is_honoured_and_what_is_unused_is_said(settle, caplog):
         ({}, {"ACCELERATE_USE_FSDP": "true"}, None, "FSDP"),
         ({}, {"ACCELERATE_DEEPSPEED_OFFLOAD_PARAM_DEVICE": "cpu"}, None, "needs train.zero_stage 3"),
         ({}, {}, {"optimizer": {"type": "Lamb"}}, "the optimizer Lamb"),
-        ({}, {}, {"scheduler": {"type": "WarmupLR"}}, "set train.lr_schedule"),
+        ({}, {}, {"scheduler": {"type": "OneCycle"}}, "the scheduler OneCycle"),
+        ({"train.lr_schedule": "cosine"}, {}, {"scheduler": {"type": "WarmupLR"}}, "is cosine, but accelerate launch"),
+        ({"train.epochs": 2}, {}, {"scheduler": {"params": {"total_num_steps": 9}}}, "is 2.0, but accelerate launch"),
         ({}, {"ACCELERATE_DEEPSPEED_CONFIG_FILE": "gone.json"}, None, "gone.json cannot be read"),
     ],
 )
 def test_conflicts_are_refused(settle, settings, variables, file, message):
     with pytest.raises(UserError, match=re.escape(message)):
         settle(settings, variables, file)
+
+
+def test_stage_0_says_that_engine_options_are_not_used(settle, caplog):
+    config, options = settle({}, file={"zero_optimization": {"stage": 0, "overlap_comm": True}})
+    assert (config.train.zero_stage, options) == (0, {})
+    assert "overlap_comm = True is not used; stage 0" in caplog.text

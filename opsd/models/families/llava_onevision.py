@@ -70,13 +70,15 @@ class LlavaOnevision(Family):
         return super().tower_settings | {"layers": self.layers}
 
     def required_processor_settings(self) -> list[tuple[Any, str, Any]]:
-        images = self.processor.image_processor
+        images, tile = self.processor.image_processor, SizeDict(height=self.tile, width=self.tile)
         return [
             (self.processor, "vision_aspect_ratio", self.config.vision_aspect_ratio),
             (self.processor, "vision_feature_select_strategy", self.config.vision_feature_select_strategy),
             (self.processor, "num_image_tokens", self.side**2 + self.class_tokens),
             (images, "image_grid_pinpoints", [list(point) for point in self.config.image_grid_pinpoints]),
-            (images, "size", SizeDict(height=self.tile, width=self.tile)),
+            (images, "size", tile),
+            (images, "crop_size", images.crop_size and tile),  # if set, it takes the place of the tile size
+            (images, "do_resize", True),
         ]
 
     def image_lengths(self, sizes: Sequence[Size]) -> list[int]:
