@@ -58,6 +58,9 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _decode(line: str) -> dict[str, Any]:
     try:
         row = json.loads(line, object_pairs_hook=_unique_keys)
+        json.dumps(row, ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        raise UserError(f"{error.object[error.start]!a} is half of a character, such as an emoji cut in two") from None
     except json.JSONDecodeError as error:
         raise UserError(f"not valid JSON ({error.msg}, column {error.colno}); each line holds one object") from None
     if not isinstance(row, dict):
@@ -108,6 +111,8 @@ def _parse_images(row: Mapping[str, Any], field: str, media_root: Path) -> tuple
     names = [names] if isinstance(names, str) else names
     if not isinstance(names, list) or not all(isinstance(name, str) and name for name in names):
         raise UserError(f"`{given[0]}` should be a file path or a list of them")
+    if any(name.startswith(("http://", "https://", "data:")) for name in names):
+        raise UserError(f"`{given[0]}` holds a URL; images are read from files only")
     return tuple(ImageSource(media_root / name) for name in names)
 
 

@@ -9,14 +9,16 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from PIL import Image
 from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
 from opsd.errors import UserError, first_line, nearest_hint
 from opsd.models.attention import ATTENTION_NAME
+from opsd.models.encoding import encode_pictures
 from opsd.models.families import FAMILIES
 from opsd.models.families.base import Family
+from opsd.types import ImageSlot, Message
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +49,7 @@ class Checkpoint:
             checkpoint = cls(role, name, FAMILIES[config.model_type](config, processor))
         checkpoint._check_processor_keys(processor_settings)
         checkpoint._mend_processor()
+        checkpoint._try_processor(processor_settings)
         return checkpoint
 
     @property
@@ -100,6 +103,13 @@ class Checkpoint:
                     f"{_brief(required)}. Using the model's."
                 )
 
+    def _try_processor(self, settings: Mapping[str, Any]) -> None:
+        """A processor looks at most of its settings only when it meets an image."""
+        try:
+            encode_pictures(self.family, [Message("user", (ImageSlot(), "?"))], [Image.new("RGB", (64, 48))])
+        except UserError as error:
+            raise UserError(f"{self.role}.processor is {dict(settings)}, and on a trial image {error}") from None
+
 
 def check_same_tokenizer(student: Checkpoint, teacher: Checkpoint) -> None:
     ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
@@ -124,7 +134,7 @@ def frozen_copy(model: nn.Module, device: torch.device) -> Any:
 def _loading(role: str, name: str) -> Iterator[None]:
     try:
         yield
-    except (UserError, OSError, ValueError, SafetensorError) as error:
+    except Exception as error:  # each file format's reader raises its own kinds, some of them a bare Exception
         raise UserError(f"{role}.model: cannot load {name}: {first_line(error)}") from None
 
 

@@ -3,20 +3,24 @@
 from collections.abc import Sequence
 
 import jinja2
+from PIL import Image
 
 from opsd.data.images import load_image
 from opsd.data.messages import as_chat
 from opsd.errors import UserError, first_line
 from opsd.models.families.base import Family
-from opsd.types import Prompt, Size, View
+from opsd.types import Message, Prompt, Size, View
 
 
 def encode(family: Family, view: View) -> Prompt:
-    pictures = [load_image(source) for source in view.images]
+    return encode_pictures(family, view.messages, [load_image(source) for source in view.images])
+
+
+def encode_pictures(family: Family, messages: Sequence[Message], pictures: list[Image.Image]) -> Prompt:
     try:
         # One prompt a call, with its images nested: a flat list would be tiled as separate samples.
         encoded = family.processor(
-            text=[_render(family, view)],
+            text=[_render(family, messages)],
             images=[pictures] if pictures else None,
             add_special_tokens=False,
             return_tensors="pt",
@@ -24,13 +28,13 @@ def encode(family: Family, view: View) -> Prompt:
         sizes = [(picture.height, picture.width) for picture in pictures]
         images = family.split_images(encoded, sizes) if pictures else []
         return Prompt(encoded["input_ids"][0], tuple(images), family.config.image_token_id)
-    except (ValueError, RuntimeError) as error:
-        raise UserError(f"the processor cannot encode it: {first_line(error)}") from None
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise UserError(f"the processor fails: {first_line(error)}") from None
 
 
 def prompt_length(family: Family, view: View, sizes: Sequence[Size]) -> int:
     """The length of `encode`'s prompt, from the images' sizes alone."""
-    ids = family.processor.tokenizer.encode(_render(family, view), add_special_tokens=False)
+    ids = family.processor.tokenizer.encode(_render(family, view.messages), add_special_tokens=False)
     placeholders = sum(ids.count(placeholder) for placeholder in family.placeholder_ids)
     if placeholders != len(sizes):
         names = " or ".join(family.processor.tokenizer.convert_ids_to_tokens(list(family.placeholder_ids)))
@@ -38,8 +42,8 @@ def prompt_length(family: Family, view: View, sizes: Sequence[Size]) -> int:
     return len(ids) - placeholders + sum(family.image_lengths(sizes))
 
 
-def _render(family: Family, view: View) -> str:
+def _render(family: Family, messages: Sequence[Message]) -> str:
     try:
-        return family.processor.apply_chat_template(as_chat(view.messages), add_generation_prompt=True, tokenize=False)
+        return family.processor.apply_chat_template(as_chat(messages), add_generation_prompt=True, tokenize=False)
     except jinja2.TemplateError as error:
         raise UserError(f"the chat template refuses the prompt: {first_line(error)}") from None

@@ -90,6 +90,8 @@ def test_files_as_editors_save_them(tmp_path, encoding):
     [
         ('{"prompt": ', "not valid JSON"),
         ("[1]", "not a list"),
+        ('{"prompt": "Hi \\ud83d"}', "half of a character"),
+        ({"prompt": "Why?", "image": "https://example.com/a.png"}, "`image` holds a URL"),
         ('{"prompt": "a", "prompt": "b"}', "`prompt` is given twice"),
         ({"question": "Why?"}, "no `prompt` (its fields: question)"),
         ({"prompt": "Why?", "Images": ["a"]}, "unknown field `Images`. Did you mean images?"),

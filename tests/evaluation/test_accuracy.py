@@ -9,14 +9,14 @@ from tests.support.ranks import train
 
 
 @pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 3)])
-def test_each_row_counts_once_and_each_side_answers_its_own_view(tmp_path, base, student, rows, ranks, stage):
+def test_each_row_counts_once_and_each_side_answers_its_own_view(tmp_path, base, teacher, rows, ranks, stage):
     """Three of seven rows have the student's greedy reply as their answer, and two have the teacher's."""
-    model, processor = load_plain(student, torch.float32), AutoProcessor.from_pretrained(student)
+    model, processor = load_plain(teacher, torch.float32), AutoProcessor.from_pretrained(teacher)
     media = rows.removesuffix("rows.jsonl")
 
     def reply(text, images):
         inputs = chat_inputs(processor, text, [media + name for name in images])
-        ids = model.generate(**inputs, max_new_tokens=8, suppress_tokens=[IMAGE, VIDEO, *range(261, 272)])
+        ids = model.generate(**inputs, max_new_tokens=8, suppress_tokens=[IMAGE, VIDEO, *range(261, 288)])
         return processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
 
     held_out = []
@@ -27,7 +27,7 @@ def test_each_row_counts_once_and_each_side_answers_its_own_view(tmp_path, base,
         replies["t"] = reply(row["teacher_prompt"], row.get("teacher_images", images))
         assert replies["s"] != replies["t"]
         held_out.append(row | {"answer": replies[side]})
-    settings = {"teacher.model": "self", "data.eval": write_rows(tmp_path / "held.jsonl", held_out)}
+    settings = {"student.model": teacher, "data.eval": write_rows(tmp_path / "held.jsonl", held_out)}
     settings |= {"data.media_root": media, "train.zero_stage": stage, "rollout.min_new_tokens": 8}
     before, _ = train(tmp_path, base | settings, ranks).succeeded().evaluations
     assert (before["eval/accuracy"], before["eval/teacher_accuracy"]) == (3 / 7, 2 / 7)

@@ -97,6 +97,22 @@ def test_damaged_weights_are_fatal(tmp_path, teacher, damage):
         Checkpoint.open("teacher", broken, {}).load_model(torch.float32, torch.device("cpu"))
 
 
+@pytest.mark.parametrize("settings", [{"image_mean": "x"}, {"size": {"height": 3, "width": 3}}])
+def test_a_processor_setting_of_the_wrong_form_shows_before_training(smol, settings):
+    with pytest.raises(UserError, match=r"teacher\.processor is .* on a trial image"):
+        Checkpoint.open("teacher", smol, settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("tokenizer.json", "{}"), ("config.json", '{"model_type": "llava_onevision", "vision_aspect_ratio": 9}')],
+)
+def test_other_damaged_files(tmp_path, student, name, content):
+    Path(copy_checkpoint(student, tmp_path / "broken"), name).write_text(content)
+    with pytest.raises(UserError, match=r"student\.model: cannot load .*broken"):
+        Checkpoint.open("student", str(tmp_path / "broken"), {})
+
+
 def test_unsupported_checkpoints(tmp_path, student):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(UserError, match="gpt2, and the supported ones are llava_onevision, idefics3"):
