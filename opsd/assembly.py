@@ -9,13 +9,18 @@ from typing import Any
 
 import torch
 
+from opsd.checkpoints.identity import changed_sources, refuse_changes, rows_fingerprint
+from opsd.checkpoints.keeper import Keeper
+from opsd.checkpoints.manifest import RunIdentity
 from opsd.config.schema import Config
 from opsd.data.order import DataOrder
+from opsd.models.checkpoint import Checkpoint
 from opsd.objectives.student import Student
 from opsd.pairing import Models, load_models, open_checkpoints
 from opsd.preflight import Dataset, check_dataset, read_split
-from opsd.reporting.run_log import claim_output_dir
+from opsd.resume import Start, plan_order
 from opsd.runtime.engine import Engine
+from opsd.runtime.faults import explain_memory
 from opsd.runtime.world import World, cpu_threads
 from opsd.teacher.placement import place_teacher
 
@@ -30,24 +35,46 @@ class Run:
     order: DataOrder
     models: Models
     engine: Engine
+    base: Checkpoint  # what the student started from
+    start: Start
+    keeper: Keeper
 
 
-def assemble(config: Config, world: World, launcher_options: Mapping[str, Any]) -> Run:
+def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], start: Start) -> Run:
     teacher_device = _place_teacher(config, world)
     if config.train.cpu_threads or "cpu" in (world.device.type, teacher_device.type):
         torch.set_num_threads(config.train.cpu_threads or cpu_threads(world, os.environ))
-    with world.together():
-        if world.is_main:
-            claim_output_dir(Path(config.output_dir))
     train, held_out = read_split("train", config, world), read_split("eval", config, world)
+    fingerprints = {"data.train": rows_fingerprint(train), "data.eval": rows_fingerprint(held_out)}
+    _refuse_other_sources(start, fingerprints, config)
+    order = plan_order(config, len(train), start)
     with world.together():
         student, teacher = open_checkpoints(config)
     data = check_dataset(train, held_out, student, teacher, config, world)
-    with world.together():
+    with world.together(), explain_memory("load", config):
         models = load_models(config, student, teacher, world.device, teacher_device)
-    order = DataOrder.from_config(config, len(train))
+        _refuse_other_sources(start, models.fingerprints, config)
     _describe(config, models, order, world)
-    return Run(config, world, data, order, models, _build_engine(models.student, config, world, launcher_options))
+
+    with explain_memory("optimizer", config):
+        engine = _build_engine(models.student, config, world, launcher_options)
+        if start.checkpoint:
+            engine.restore(start.checkpoint, start.step)
+            log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
+    identity = RunIdentity(
+        settings=config.resolved(),
+        fingerprints=fingerprints | models.fingerprints,
+        base_model=student.name,
+        dtype=str(models.student.network.dtype).removeprefix("torch."),
+        wandb_id=start.wandb_id,
+    )
+    keeper = Keeper(Path(config.output_dir, "checkpoints"), identity, config.train, engine, world)
+    return Run(config, world, data, order, models, engine, student, start, keeper)
+
+
+def _refuse_other_sources(start: Start, fingerprints: Mapping[str, str], config: Config) -> None:
+    if start.manifest:
+        refuse_changes(changed_sources(start.manifest.run.fingerprints, fingerprints), config)
 
 
 def _place_teacher(config: Config, world: World) -> torch.device:
@@ -80,7 +107,5 @@ def _describe(config: Config, models: Models, order: DataOrder, world: World) ->
     )
     if network.frozen_tower is models.teacher.network.frozen_tower:
         log.info("Student and teacher have the same frozen vision tower, and share its outputs.")
-    if "save_every" in train.model_fields_set and 0 < train.save_every < order.steps:
-        log.warning("train.save_every has no effect: this version writes no checkpoints, only final/ at the end.")
     if train.warmup_steps > order.steps:
         log.warning(f"The run ends before train.warmup_steps ({train.warmup_steps}), below train.learning_rate.")

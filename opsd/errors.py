@@ -17,3 +17,9 @@ def nearest_hint(name: str, valid: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """A library's error, without the pages of advice that follow it."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for a GPU's allocator only. The CPU's, and CUDA's own, differ from other errors in words."""
+    words = str(error).lower()
+    return isinstance(error, MemoryError) or "out of memory" in words or "can't allocate memory" in words

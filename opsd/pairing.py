@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from opsd.checkpoints.identity import weights_fingerprint
 from opsd.config.schema import Config, Dtype
 from opsd.models.checkpoint import Checkpoint, check_same_tokenizer, frozen_copy
 from opsd.models.frozen_tower import FrozenTower, same_weights
@@ -24,6 +25,7 @@ class Models:
     sampler: Sampler
     teacher_sampler: Sampler
     exported: Any  # the transformers or PEFT model over the student's weights
+    fingerprints: dict[str, str]  # of both models' initial weights, by setting
 
 
 def open_checkpoints(config: Config) -> tuple[Checkpoint, Checkpoint]:
@@ -51,6 +53,7 @@ def load_models(
         teacher_model = frozen_copy(model, teacher_device)
     else:
         teacher_model = teacher.load_model(teacher_dtype, teacher_device).requires_grad_(False)
+    fingerprints = {"student.model": weights_fingerprint(model), "teacher.model": weights_fingerprint(teacher_model)}
     torch.manual_seed(config.seed)
     exported = add_lora(model, targets, lora) if lora else model
     if config.train.activation_checkpointing:
@@ -68,6 +71,7 @@ def load_models(
         sampler=Sampler(network, ours.head.weight, vocabulary, config.train.token_budget),
         teacher_sampler=Sampler(scorer.network, scorer.head, vocabulary, config.train.token_budget),
         exported=exported,
+        fingerprints=fingerprints,
     )
 
 

@@ -15,8 +15,8 @@ from opsd.data.rows import blame, read_examples
 from opsd.errors import UserError
 from opsd.models.checkpoint import Checkpoint
 from opsd.models.encoding import prompt_length
-from opsd.reporting.run_log import writing_to
 from opsd.runtime.world import World
+from opsd.storage import writing_to
 from opsd.teacher.context import add_privilege
 from opsd.types import Example, ImageSource, Size
 

@@ -1,7 +1,8 @@
 """One optimizer step. Every rank makes the same collective calls, whatever its share of the work."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -14,6 +15,7 @@ from opsd.models.encoding import encode
 from opsd.reporting.step_report import Rollout, StepMeter, loss_metrics, rollout_metrics, worst_rank
 from opsd.rollout.token_choice import sample_seed
 from opsd.runtime.engine import learning_rate_at
+from opsd.runtime.faults import explain_memory
 from opsd.types import Example, Group, Prompt
 
 
@@ -25,10 +27,10 @@ def train_step(run: Run, step: int) -> tuple[dict[str, float], list[Rollout]]:
     rows = run.order.rows_of(step)
     examples = [run.data.train[row] for row in rows]
     slots = _own_slots(run, rows)
-    with meter.phase("data"), world.together():
+    with _phase("data", run, meter), world.disposable_work():
         prompts = [_encode_both(run, examples[slot]) for slot in slots]
 
-    with meter.phase("sample"), run.engine.whole_weights(), world.together():
+    with _phase("sample", run, meter), run.engine.whole_weights(), world.disposable_work():
         seeds = [_seeds(run, step, examples, slot) for slot in slots]
         samples = models.sampler.sample([student for student, _ in prompts], seeds, config.rollout)
     groups = [Group(examples[slot], *pair, own) for slot, pair, own in zip(slots, prompts, samples, strict=True)]
@@ -36,15 +38,17 @@ def train_step(run: Run, step: int) -> tuple[dict[str, float], list[Rollout]]:
     rollouts = _gather_rollouts(run, slots, groups)
     tokens = sum(len(completion) for rollout in rollouts for completion in rollout.completions)
     count = max(world.gather(micro_batches_needed(groups, config.train)))
-    shares = [
-        _accumulate(run, batch, tokens, meter, last=number == count)
-        for number, batch in enumerate(plan_micro_batches(groups, config.train, count), start=1)
-    ]
+    # A lone rank can drop a backward pass, and must: `accelerate launch` gives it five seconds to stop.
+    with world.stop.interrupting() if world.size == 1 else nullcontext():
+        shares = [
+            _accumulate(run, batch, tokens, meter, last=number == count)
+            for number, batch in enumerate(plan_micro_batches(groups, config.train, count), start=1)
+        ]
     metrics = loss_metrics(world.gather(torch.stack(shares).sum(0).tolist()))
     _require_finite(metrics["loss"], "loss", step, examples)
 
     learning_rate = learning_rate_at(step, run.order.steps, config.train)
-    with meter.phase("optimizer"):
+    with _phase("optimizer", run, meter):
         grad_norm = run.engine.step(learning_rate)
     _require_finite(grad_norm, "gradient", step, examples)
     models.student.network.release_images()
@@ -53,6 +57,12 @@ def train_step(run: Run, step: int) -> tuple[dict[str, float], list[Rollout]]:
     metrics |= {"grad_norm": grad_norm, "learning_rate": learning_rate, "micro_batches": count}
     metrics |= rollout_metrics(rollouts, models.sampler.vocabulary.stop_ids)
     return metrics | worst_rank(world.gather(meter.read())), rollouts
+
+
+@contextmanager
+def _phase(name: str, run: Run, meter: StepMeter) -> Iterator[None]:
+    with explain_memory(name, run.config), meter.phase(name):
+        yield
 
 
 def _own_slots(run: Run, rows: Sequence[int]) -> list[int]:
@@ -86,9 +96,9 @@ def _gather_rollouts(run: Run, slots: Sequence[int], groups: Sequence[Group]) ->
 def _accumulate(run: Run, batch: MicroBatch, step_tokens: int, meter: StepMeter, last: bool) -> torch.Tensor:
     """Adds the batch's share of the step's mean loss to the gradients, and returns its share of the metrics."""
     teacher = run.models.teacher
-    with meter.phase("teacher"):
+    with _phase("teacher", run, meter):
         teacher_hidden = teacher.score(batch)
-    with meter.phase("student"):
+    with _phase("student", run, meter):
         row = pack([(group.student, group.completions) for group in batch]) if batch else filler_row()
         weights = torch.full((len(teacher_hidden),), 1 / step_tokens if batch else 0.0, device=run.world.device)
         inputs = {"row": row, "teacher_hidden": teacher_hidden, "teacher_head": teacher.head, "weights": weights}

@@ -1,5 +1,6 @@
 """The training loop."""
 
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -7,68 +8,135 @@ from pathlib import Path
 from typing import Any
 
 from opsd.assembly import Run, assemble
+from opsd.checkpoints.hugging_face import write_model
+from opsd.checkpoints.keeper import best_step
 from opsd.config.schema import Config
 from opsd.evaluation.accuracy import accuracy
 from opsd.reporting.console import set_up_messages
-from opsd.reporting.run_log import RunLog
+from opsd.reporting.records import METRICS_FILE, accuracies_in, read_records
+from opsd.reporting.run_log import RunLog, print_outcome
 from opsd.reporting.step_report import Rollout
-from opsd.runtime.export import export_model
+from opsd.resume import claim_output_dir, find_start, is_finished, rewind_folder
+from opsd.runtime.faults import explain_lost_rank, explain_memory
 from opsd.runtime.launcher import reconcile
-from opsd.runtime.world import join_world, leave_world
+from opsd.runtime.world import join_world, leave_world, limit_waiting
+from opsd.signals import Stopped
 from opsd.step import train_step
+
+messages = logging.getLogger(__name__)
 
 
 def train(config: Config) -> None:
     world = join_world()
     set_up_messages(world.is_main)
     config, launcher_options = reconcile(config, os.environ)
-    run = assemble(config, world, launcher_options)
-    with world.together():
-        log = RunLog(config, run.order.steps) if world.is_main else None
-    failed = True
-    try:
-        _loop(run, log)
-        failed = False
-    finally:
-        if log:
-            log.close(failed)
+    with explain_lost_rank(world.rank, config), claim_output_dir(config, world):
+        if world.from_main(lambda: is_finished(config)):
+            folder = Path(config.output_dir)
+            messages.info(f"The run in {folder} has already finished. Nothing was changed.")
+            print_outcome(folder, read_records(folder / METRICS_FILE))
+        else:
+            Job(assemble(config, world, launcher_options, find_start(config, world))).run()
     leave_world()
 
 
-def _loop(run: Run, log: RunLog | None) -> None:
-    config = run.config
-    _evaluate(run, 0, log)
-    for step in range(1, run.order.steps + 1):
-        metrics, rollouts = train_step(run, step)
-        if log:
-            logged = rollouts if _is_due(step, config.logging.rollouts_every) else []
-            log.record_step(step, metrics, _rollout_records(run, step, logged))
-        if step < run.order.steps and _is_due(step, config.train.eval_every):
-            _evaluate(run, step, log)
-    # Saved before the last evaluation, so that a failure there costs no training.
-    with run.engine.whole_weights(), run.world.together():
-        if run.world.is_main:
-            processor = run.models.student.network.family.processor
-            export_model(run.models.exported, processor, Path(config.output_dir, "final"))
-    _evaluate(run, run.order.steps, log)
+class Job:
+    """Takes a run from where the last job left it, to its end or to a request to stop."""
+
+    def __init__(self, run: Run) -> None:
+        config, start = run.config, run.start
+        run.world.from_main(lambda: rewind_folder(config, start))
+        with run.world.together():
+            self._log = RunLog(config, run.order.steps, start.wandb_id, start.history) if run.world.is_main else None
+        self._run = run
+        self._step = start.step  # the last whole one
+        self._accuracies = accuracies_in(start.history)
+
+    def run(self) -> None:
+        world = self._run.world
+        world.stop.listen()
+        # Only now: at start-up, ranks wait for each other's downloads and checks.
+        limit_waiting([None, world.host_group, self._run.engine.process_group], self._run.config.train.rank_timeout)
+        stop, finished = None, False
+        try:
+            self._loop()
+            finished = True
+        except Stopped as request:
+            stop = request
+            kept = f"Saved {self._save()}; the same command resumes" if self._step else "Nothing was trained yet"
+            messages.info(f"Stopped by {stop.signal.name} after step {self._step}. {kept}.")
+        finally:
+            if self._log:
+                self._log.close(failed=not finished)
+        if stop:
+            world.gather(None)  # a launcher ends the other ranks as soon as one has left
+            raise stop
+
+    def _loop(self) -> None:
+        run, log = self._run, self._log
+        self._after_step()
+        while self._step < run.order.steps:
+            metrics, rollouts = train_step(run, self._step + 1)
+            self._step += 1
+            if log:
+                logged = rollouts if _is_due(self._step, run.config.logging.rollouts_every) else []
+                log.record_step(self._step, metrics, _rollout_records(run, self._step, logged))
+            self._after_step()
+        self._write_final()
+
+    def _after_step(self) -> None:
+        """A resumed job does this again for its checkpoint's step, so it skips what is already done."""
+        run, step, settings = self._run, self._step, self._run.config.train
+        last = step == run.order.steps
+        if step and settings.save_every and (last or _is_due(step, settings.save_every)):
+            self._save()
+        run.world.stop_if_asked()
+        if run.data.held_out and (step == 0 or last or _is_due(step, settings.eval_every)):
+            if step not in self._accuracies:
+                self._evaluate()
+            keeps_best = step and settings.save_every and settings.keep_best
+            if keeps_best and best_step([*run.keeper.saved(), step], self._accuracies) == step:
+                self._save()
+
+    def _save(self) -> Path:
+        run = self._run
+        if (folder := run.keeper.saved().get(self._step)) is None:
+            with run.world.together():
+                if self._log:
+                    self._log.flush()
+            with explain_memory("optimizer", run.config):
+                folder = run.keeper.save(self._step, run.order.drawn_by(self._step))
+        run.keeper.prune(self._accuracies)
+        return folder
+
+    def _evaluate(self) -> None:
+        """The frozen teacher is measured once, at step 0."""
+        run, start = self._run, time.perf_counter()
+        task = run.data.held_out, run.config, run.world
+        with explain_memory("sample", run.config):
+            with run.engine.whole_weights():
+                metrics = {"eval/accuracy": accuracy(run.models.sampler, "student", *task)}
+            if self._step == 0:
+                metrics["eval/teacher_accuracy"] = accuracy(run.models.teacher_sampler, "teacher", *task)
+        self._accuracies[self._step] = metrics["eval/accuracy"]
+        if self._log:
+            self._log.record_evaluation(self._step, metrics | {"time/eval": time.perf_counter() - start})
+
+    def _write_final(self) -> None:
+        """Last of all, since final/ marks the run as finished."""
+        run, lora = self._run, self._run.config.student.lora
+        saved = run.keeper.saved()
+        if (best := best_step(saved, self._accuracies)) is not None:
+            messages.info(f"The best checkpoint, at {self._accuracies[best]:.1%}, is {saved[best]}")
+        with explain_memory("load", run.config), run.engine.whole_weights(), run.world.together():
+            if self._log:
+                self._log.flush()
+                folder = Path(run.config.output_dir, "final")
+                write_model(run.models.exported, run.base, folder, merge_lora=bool(lora and lora.merge))
 
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def _evaluate(run: Run, step: int, log: RunLog | None) -> None:
-    """The frozen teacher is measured once, at step 0."""
-    if not run.data.held_out:
-        return
-    start = time.perf_counter()
-    task = run.data.held_out, run.config, run.world
-    with run.engine.whole_weights():
-        metrics = {"eval/accuracy": accuracy(run.models.sampler, "student", *task)}
-    if step == 0:
-        metrics["eval/teacher_accuracy"] = accuracy(run.models.teacher_sampler, "teacher", *task)
-    if log:
-        log.record_evaluation(step, metrics | {"time/eval": time.perf_counter() - start})
 
 
 def _rollout_records(run: Run, step: int, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:

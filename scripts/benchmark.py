@@ -71,6 +71,7 @@ def time_opsd(workload: Workload) -> Timings:
         "rollout.max_new_tokens": workload.new_tokens,
         "train.prompts_per_step": 1,
         "train.epochs": 1,
+        "train.save_every": 0,
         "logging.wandb": "disabled",
     }
     train(build_config({}, settings))

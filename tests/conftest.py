@@ -5,11 +5,21 @@ import torch
 
 from tests.support import checkpoints
 from tests.support.files import write_mixed_rows
+from tests.support.ranks import train
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 
 # A random model seldom samples one given id. With many stop ids, its completions differ in length.
 MANY_STOP_IDS = (checkpoints.EOS, *range(100, 150))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kill-moments", type=int, default=3, help="how many times each layout's run is killed")
+
+
+def pytest_generate_tests(metafunc):
+    if "kill_moment" in metafunc.fixturenames:
+        metafunc.parametrize("kill_moment", range(metafunc.config.getoption("kill_moments")))
 
 
 def pytest_runtest_setup(item):
@@ -53,3 +63,28 @@ def base(student, teacher, rows):
         "train.prompts_per_step": 7,
         "train.steps": 1,
     }
+
+
+@pytest.fixture(scope="session")
+def resumable(base, rows):
+    """Six steps that depend on all of the optimizer's state. A raised epsilon keeps Adam from magnifying rounding."""
+    return base | {
+        "data.eval": rows,
+        "rollout.samples_per_prompt": 2,
+        "rollout.max_new_tokens": 4,
+        "train.steps": 6,
+        "train.prompts_per_step": 3,
+        "train.max_tokens_per_micro_batch": 200,
+        "train.learning_rate": 1e-2,
+        "train.adam_epsilon": 1e-3,
+        "train.weight_decay": 0.1,
+        "train.warmup_steps": 2,
+        "train.lr_schedule": "cosine",
+        "train.save_every": 2,
+        "train.eval_every": 3,
+    }
+
+
+@pytest.fixture(scope="session")
+def unbroken(resumable, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("unbroken"), resumable).succeeded()

@@ -49,6 +49,7 @@ class LoraSettings(Section):
     r: PositiveCount = 16
     alpha: PositiveAmount = 32
     target_modules: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
+    merge: bool = False
 
 
 class StudentSettings(Section):
@@ -133,7 +134,10 @@ class TrainSettings(Section):
     vision_cache_mb: Count = 2048
     cpu_threads: PositiveCount | None = None
     save_every: Count = 50
+    keep_checkpoints: PositiveCount = 2
+    keep_best: bool = True
     eval_every: Count = 50
+    rank_timeout: Annotated[float, Field(ge=1, le=1e6), _NUMBER] = 600
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -22,7 +22,7 @@ def accuracy(
     family = sampler.network.family
     share = world.share_of(examples)
     correct = 0
-    with world.together():
+    with world.disposable_work():
         for start in range(0, len(share), _BATCH):
             batch, prompts = share[start : start + _BATCH], []
             for example in batch:

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
 
-from opsd.errors import UserError, first_line, nearest_hint
+from opsd.errors import UserError, first_line, is_out_of_memory, nearest_hint
 from opsd.models.attention import ATTENTION_NAME
 from opsd.models.encoding import encode_pictures
 from opsd.models.families import FAMILIES
@@ -40,7 +40,7 @@ class Checkpoint:
             if not folder.is_dir() and (name.count("/") > 1 or name.startswith(("/", ".", "~"))):
                 raise UserError("no such folder")
             if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
-                raise UserError("it holds only a LoRA adapter; merge that into its base model first")
+                raise UserError("it holds only a LoRA adapter; write whole weights with `opsd export --merge-lora`")
             config = AutoConfig.from_pretrained(name)
             _check_architecture(config)
             processor = AutoProcessor.from_pretrained(name, **processor_settings)
@@ -135,6 +135,8 @@ def _loading(role: str, name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each file format's reader raises its own kinds, some of them a bare Exception
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"{role}.model: cannot load {name}: {first_line(error)}") from None
 
 

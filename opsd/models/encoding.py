@@ -7,7 +7,7 @@ from PIL import Image
 
 from opsd.data.images import load_image
 from opsd.data.messages import as_chat
-from opsd.errors import UserError, first_line
+from opsd.errors import UserError, first_line, is_out_of_memory
 from opsd.models.families.base import Family
 from opsd.types import Message, Prompt, Size, View
 
@@ -29,6 +29,8 @@ def encode_pictures(family: Family, messages: Sequence[Message], pictures: list[
         images = family.split_images(encoded, sizes) if pictures else []
         return Prompt(encoded["input_ids"][0], tuple(images), family.config.image_token_id)
     except (ValueError, TypeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(f"the processor fails: {first_line(error)}") from None
 
 

@@ -1,80 +1,69 @@
 """The run folder's records, mirrored to the console and W&B."""
 
-import json
 import logging
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from opsd.config.schema import Config
-from opsd.errors import UserError
 from opsd.reporting.console import ProgressBar
+from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, append_records
 from opsd.reporting.wandb_run import WandbRun
+from opsd.storage import flush, replace_text, writing_to
 
 log = logging.getLogger(__name__)
-
-
-@contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise UserError(f"output_dir: cannot write to {folder}: {error.strerror}.") from None
-
-
-def claim_output_dir(folder: Path) -> None:
-    """Refuses a folder that holds training results. One whose run failed before its first step is used again."""
-    metrics = folder / "metrics.jsonl"
-    with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        if (folder / "final").exists() or (metrics.exists() and b'"loss"' in metrics.read_bytes()):
-            raise UserError(f"output_dir {folder} already holds a run. Choose another with --output_dir, or delete it.")
-        metrics.write_text("")
 
 
 class RunLog:
     """Exists on the main rank only."""
 
-    def __init__(self, config: Config, steps: int) -> None:
+    def __init__(self, config: Config, steps: int, wandb_id: str, history: Sequence[Record]) -> None:
+        """`history` has the lines of metrics.jsonl that earlier jobs wrote."""
         self._folder = Path(config.output_dir)
         with writing_to(self._folder):
             settings = yaml.safe_dump(config.resolved(), sort_keys=False, allow_unicode=True)
-            (self._folder / "config.yaml").write_text(settings, encoding="utf-8")
-        self._wandb = WandbRun(config)
+            replace_text(self._folder / "config.yaml", settings)
+            (self._folder / METRICS_FILE).touch()
+        self._wandb = WandbRun(config, wandb_id, history)
         self._bar = ProgressBar(steps)
-        self._evaluations: list[Mapping[str, float]] = []
+        self._history = list(history)
 
-    def record_step(self, step: int, metrics: Mapping[str, float], rollouts: Iterable[Mapping[str, Any]]) -> None:
-        self._append("rollouts.jsonl", rollouts)
+    def record_step(self, step: int, metrics: Mapping[str, float], rollouts: Iterable[Record]) -> None:
+        with writing_to(self._folder):
+            append_records(self._folder / ROLLOUTS_FILE, rollouts)
         self._record(step, metrics)
         self._bar.update(step, metrics)
 
     def record_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._record(step, metrics)
-        self._evaluations.append(metrics)
+        self._history.append({"step": step, **metrics})
         teacher = f", the teacher's {metrics['eval/teacher_accuracy']:.1%}" if step == 0 else ""
         log.info(f"Held-out accuracy at step {step}: {metrics['eval/accuracy']:.1%}{teacher}")
+
+    def flush(self) -> None:
+        """Before a checkpoint: one that outlived its steps' lines would leave a gap in the logs."""
+        with writing_to(self._folder):
+            for path in self._folder.glob("*.jsonl"):
+                flush(path)
 
     def close(self, failed: bool) -> None:
         self._bar.close()
         self._wandb.finish(failed)
         if not failed:
-            log.info(f"The model is in {self._folder / 'final'}")
-        if not failed and self._evaluations:
-            before, after = self._evaluations[0], self._evaluations[-1]
-            log.info(
-                f"Held-out accuracy: before {before['eval/accuracy']:.1%}, "
-                f"teacher {before['eval/teacher_accuracy']:.1%}, after {after['eval/accuracy']:.1%}"
-            )
+            print_outcome(self._folder, self._history)
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._append("metrics.jsonl", [{"step": step, **metrics}])
+        with writing_to(self._folder):
+            append_records(self._folder / METRICS_FILE, [{"step": step, **metrics}])
         self._wandb.log(step, metrics)
 
-    def _append(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
-        if lines := "".join(json.dumps(record) + "\n" for record in records):
-            with writing_to(self._folder), (self._folder / name).open("a") as file:
-                file.write(lines)
+
+def print_outcome(folder: Path, history: Sequence[Record]) -> None:
+    log.info(f"The model is in {folder / 'final'}")
+    if evaluations := [line for line in history if "eval/accuracy" in line]:
+        before, after = evaluations[0], evaluations[-1]
+        start = ""
+        if before["step"] == 0:  # not so in a folder that was given only a checkpoint
+            start = f"before {before['eval/accuracy']:.1%}, teacher {before['eval/teacher_accuracy']:.1%}, "
+        log.info(f"Held-out accuracy: {start}after {after['eval/accuracy']:.1%}")

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,24 +17,29 @@ PATIENCE_SECONDS = 60
 
 
 class WandbRun:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, run_id: str, history: Sequence[Mapping[str, float]] = ()) -> None:
+        """`history` has the lines of earlier jobs. W&B is sent those that it lacks, since a kill loses its buffers."""
         self._run: Any = None
+        self._first_step = 0
         mode: str = config.logging.wandb
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or mode
         if mode not in ("offline", "dryrun", "disabled"):
             with self._survive("cannot go online", "Logging offline"):
                 if _logged_in():
-                    self._run = _start(config, "online")
+                    self._run = _start(config, "online", run_id)
+                    self._first_step = self._run.step
                 elif mode == "online":
                     log.warning("W&B is not logged in (run `wandb login`). Logging offline.")
         if self._run is None and mode != "disabled":
             with self._survive("cannot start"):
-                self._run = _start(config, "offline")
+                self._run = _start(config, "offline", run_id)
                 log.info(f"W&B is offline. Upload the run later with: wandb sync {Path(self._run.dir).parent}")
+        for line in history:
+            self.log(int(line["step"]), {name: value for name, value in line.items() if name != "step"})
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        if self._run is not None:
+        if self._run is not None and step >= self._first_step:
             with self._survive("cannot log"):
                 self._run.log(dict(metrics), step=step)
 
@@ -58,11 +63,14 @@ def _logged_in() -> bool:
     return wandb.login(prompt=False, verify=False)
 
 
-def _start(config: Config, mode: Any) -> Any:
+def _start(config: Config, mode: Any, run_id: str) -> Any:
     import wandb
 
     run = wandb.init(
         mode=mode,
+        id=run_id,
+        # Each job's offline folder holds the whole run so far, so it replaces the one before.
+        resume="allow" if mode == "online" else None,
         dir=config.output_dir,
         project=config.logging.project or os.environ.get("WANDB_PROJECT", "opsd"),
         name=config.logging.run_name or os.environ.get("WANDB_NAME", Path(config.output_dir).name),

@@ -3,6 +3,7 @@
 import math
 import os
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 
 from opsd.config.schema import TrainSettings
 from opsd.runtime.engine import build_optimizer
+from opsd.runtime.universal import MASTER, MOMENTS, read_state, trained_weights
 from opsd.runtime.world import World
 
 
@@ -24,11 +26,12 @@ class DdpEngine:
             raise RuntimeError(f"Accelerate did not set up DDP over {world.size} ranks: {self._accelerator.state}")
         self._ranks = world.size
         self._max_norm = settings.max_grad_norm or math.inf
-        self._weights = [weight for weight in student.parameters() if weight.requires_grad]
+        self.weights = trained_weights(student)
+        self.process_group = None
         # A step of 1e-5 is lost on a bfloat16 weight, so the optimizer works on float32 copies, as ZeRO's does.
         # For a float32 weight, the master is the same memory.
-        self._masters = [weight.detach().float() for weight in self._weights]
-        self._optimizer = build_optimizer(self._masters, settings)
+        self._masters = {name: weight.detach().float() for name, weight in self.weights.items()}
+        self._optimizer = build_optimizer(list(self._masters.values()), settings)
 
     def accumulate(self, inputs: dict[str, Any], last: bool) -> Tensor:
         with nullcontext() if last else self._accelerator.no_sync(self._module):
@@ -38,19 +41,34 @@ class DdpEngine:
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> float:
-        for weight, master in zip(self._weights, self._masters, strict=True):
+        for name, weight in self.weights.items():
             assert weight.grad is not None
-            master.grad, weight.grad = weight.grad.float(), None
-        norm = nn.utils.clip_grad_norm_(self._masters, self._max_norm).item()
+            self._masters[name].grad, weight.grad = weight.grad.float(), None
+        norm = nn.utils.clip_grad_norm_(self._masters.values(), self._max_norm).item()
         if math.isfinite(norm):
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate
             self._optimizer.step()
-            for weight, master in zip(self._weights, self._masters, strict=True):
-                if weight.dtype != master.dtype:
-                    weight.copy_(master)
+            self._round_masters_into_weights()
         self._optimizer.zero_grad()
         return norm
 
     def whole_weights(self) -> AbstractContextManager[None]:
         return nullcontext()
+
+    def whole_state(self, name: str, key: str) -> Tensor:
+        master = self._masters[name]
+        return master if key == MASTER else self._optimizer.state[master][key]
+
+    @torch.no_grad()
+    def restore(self, folder: Path, step: int) -> None:
+        for name, master in self._masters.items():
+            master.copy_(read_state(folder, name, MASTER))
+            moments = {key: read_state(folder, name, key).to(master.device) for key in MOMENTS}
+            self._optimizer.state[master] = {"step": master.new_tensor(step), **moments}
+        self._round_masters_into_weights()
+
+    def _round_masters_into_weights(self) -> None:
+        for name, weight in self.weights.items():
+            if weight.dtype != torch.float32:
+                weight.copy_(self._masters[name])

@@ -3,15 +3,19 @@
 import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opsd.config.schema import TrainSettings
 
 
 class Engine(Protocol):
+    weights: dict[str, nn.Parameter]  # those that train
+    process_group: Any
+
     def accumulate(self, inputs: dict[str, Any], last: bool) -> Tensor:
         """One forward and one backward of the student; returns its metrics. Gradients add up over ranks."""
 
@@ -20,6 +24,12 @@ class Engine(Protocol):
 
     def whole_weights(self) -> AbstractContextManager[None]:
         """Inside, the student runs without collective calls, so each rank can sample at its own pace."""
+
+    def whole_state(self, name: str, key: str) -> Tensor:
+        """A weight's float32 master or one of its moments. Every rank must ask for the same."""
+
+    def restore(self, folder: Path, step: int) -> None:
+        """Takes weights and moments from a universal checkpoint."""
 
 
 def build_optimizer(weights: Sequence[Tensor], settings: TrainSettings) -> torch.optim.AdamW:

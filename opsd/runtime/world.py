@@ -1,9 +1,10 @@
 """This process's place among the ranks, and what they tell each other."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import psutil
@@ -11,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from opsd.errors import UserError
+from opsd.signals import Stopped, StopRequest, has_launcher
 from opsd.teacher.placement import Topology
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ class World:
     local_rank: int
     topology: Topology
     host_group: Any  # gloo, so that plans and metrics never wait on a GPU
+    stop: StopRequest = field(default_factory=StopRequest)
 
     @property
     def device(self) -> torch.device:
@@ -46,15 +49,33 @@ class World:
 
     @contextmanager
     def together(self) -> Iterator[None]:
-        """A `UserError` on one rank is raised on all. The block itself must make no collective call."""
-        failure = None
+        """A `UserError` or a stop on one rank is raised on all. The block itself must make no collective call."""
+        failure: BaseException | None = None
         try:
             yield
         except UserError as error:
-            failure = str(error)
-        for message in self.gather(failure):
-            if message is not None:
-                raise UserError(message)
+            failure = UserError(str(error))
+        except Stopped as stop:
+            failure = Stopped(stop.signal)
+        for each in self.gather(failure):
+            if each is not None:
+                raise each
+
+    @contextmanager
+    def disposable_work(self) -> Iterator[None]:
+        """Like `together`, for work that a request to stop may cut short."""
+        with self.together(), self.stop.interrupting():
+            yield
+
+    def stop_if_asked(self) -> None:
+        if number := next(filter(None, self.gather(self.stop.signal)), None):
+            raise Stopped(number)
+
+    def from_main(self, task: Callable[[], T]) -> T:
+        """Runs `task` on the main rank alone, and gives every rank its result."""
+        with self.together():
+            result: Any = task() if self.is_main else None
+        return self.gather(result)[0]
 
 
 def join_world() -> World:
@@ -87,11 +108,17 @@ def join_world() -> World:
 
 def cpu_threads(world: World, environment: Mapping[str, str]) -> int:
     """For a rank that runs a model on the CPU. Launchers allow a rank one thread unless they are told otherwise."""
-    launched = "ACCELERATE_MIXED_PRECISION" in environment or "TORCHELASTIC_RUN_ID" in environment
-    if not launched or environment.get("OMP_NUM_THREADS", "1") != "1":
+    if not has_launcher(environment) or environment.get("OMP_NUM_THREADS", "1") != "1":
         return torch.get_num_threads()
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // len(world.topology.students))
+
+
+def limit_waiting(groups: Sequence[Any], seconds: float) -> None:
+    """Bounds each later collective call. None is the default group."""
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout  # its name in torch 2.11
+    for group in groups:
+        set_timeout(timedelta(seconds=seconds), group)
 
 
 def leave_world() -> None:

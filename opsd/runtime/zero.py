@@ -2,12 +2,15 @@
 
 import logging
 import math
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from pydantic import ValidationError
 from torch import Tensor, nn
 
@@ -15,6 +18,7 @@ from opsd.config.loading import with_value
 from opsd.config.schema import TrainSettings
 from opsd.errors import UserError
 from opsd.runtime.engine import build_optimizer
+from opsd.runtime.universal import MASTER, trained_weights
 from opsd.runtime.world import World
 
 # DeepSpeed's default of 5e8 elements would set aside gigabytes for even the smallest model.
@@ -50,10 +54,13 @@ class ZeroEngine:
         self, student: nn.Module, settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]
     ) -> None:
         logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+        # DeepSpeed's calls to torch, which users cannot change.
+        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
         if world.device.type == "cpu":
             # Saves compiling a shared-memory all-reduce for 90 s; gloo does the same job.
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        weights = [weight for weight in student.parameters() if weight.requires_grad]
+        self.weights = trained_weights(student)
+        weights = list(self.weights.values())
         elements = sum(weight.numel() for weight in weights)
         try:
             self._engine, *_ = deepspeed.initialize(
@@ -66,8 +73,10 @@ class ZeroEngine:
             raise UserError(f"DeepSpeed refuses its config: {problems}") from None
         if self._engine.dp_world_size != world.size:
             raise UserError(f"DeepSpeed divides the data among {self._engine.dp_world_size} of {world.size} ranks.")
+        self.process_group = self._engine.seq_data_parallel_group
         self._ranks = world.size
         self._partitioned = settings.zero_stage == 3
+        self._moments_linked = self._partitioned
 
     def accumulate(self, inputs: dict[str, Any], last: bool) -> Tensor:
         self._engine.set_gradient_accumulation_boundary(last)
@@ -95,3 +104,22 @@ class ZeroEngine:
                 yield
             finally:
                 add_hooks(self._engine)
+
+    def whole_state(self, name: str, key: str) -> Tensor:
+        if not self._moments_linked:
+            # Stages 1 and 2 link weights to their moments as soon as the first group has stepped, and miss the second.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
+            self._moments_linked = True
+        weight = self.weights[name]
+        return safe_get_full_fp32_param(weight) if key == MASTER else safe_get_full_optimizer_state(weight, key)
+
+    def restore(self, folder: Path, step: int) -> None:
+        """The universal half of DeepSpeed's `load_checkpoint`. The other half reads state that opsd does not use."""
+        optimizer = self._engine.optimizer
+        if self._partitioned:
+            optimizer.checkpoint_event_prologue()
+        optimizer.load_state_dict(None, load_from_fp32_weights=True, checkpoint_folder=str(folder))
+        if self._partitioned:
+            optimizer.checkpoint_event_epilogue()
+        else:
+            optimizer.update_lp_params()

@@ -75,12 +75,6 @@ def test_different_tokenizers(tmp_path, base):
     train(tmp_path, base | {"teacher.model": other}).refused("different tokenizers", "'<extra>'")
 
 
-def test_a_finished_run_is_not_overwritten_but_a_failed_start_can_be_retried(tmp_path, base):
-    train(tmp_path, base | {"student.model": "/no/such/model"}).refused("student.model")
-    metrics = train(tmp_path, base).succeeded().steps
-    assert train(tmp_path, base).refused("already holds a run").steps == metrics
-
-
 def delete_the_image_after_the_checks():
     import opsd.assembly
 

@@ -44,9 +44,8 @@ def test_every_metric_is_documented(run):
     assert [name for name in run.steps[0] | run.evaluations[0] if f"`{name}`" not in manual] == []
 
 
-def test_the_console_shows_progress_and_unused_settings(run):
+def test_the_console_shows_progress(run):
     assert run.output.count("step 5/5  loss ") == 1 and "KL fwd" in run.output and " left" in run.output
-    assert "train.save_every has no effect" in run.output
 
 
 def test_the_resolved_settings_load_again(run):

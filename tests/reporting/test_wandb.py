@@ -1,4 +1,5 @@
 import json
+import signal
 import struct
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -9,6 +10,7 @@ from wandb.proto.wandb_internal_pb2 import Record
 
 from opsd.reporting import wandb_run
 from opsd.reporting.wandb_run import WandbRun
+from tests.support.interruptions import train_until
 from tests.support.parts import make_config
 from tests.support.ranks import train
 
@@ -42,8 +44,34 @@ def test_an_offline_run_holds_every_line_of_the_metrics_file(tmp_path, base, row
         assert {name: logged[line["step"]][name] for name in line} == pytest.approx(line)
 
 
+@pytest.mark.parametrize("step", [2, 4], ids=["before any checkpoint", "after one"])
+def test_after_a_kill_the_newest_offline_folder_is_the_same_run_and_has_each_step_once(tmp_path, resumable, step):
+    settings = resumable | {"logging.wandb": "offline"}
+    train_until(step, tmp_path, settings, number=signal.SIGKILL)
+    result = train(tmp_path, settings).succeeded()
+    first, newest = sorted(result.folder.glob("wandb/offline-run-*/*.wandb"))
+    assert first.name == newest.name and f"wandb sync {newest.parent}" in result.output
+    logged = list(history(newest))
+    assert [row["_step"] for row in logged] == list(range(7))
+    assert [row["loss"] for row in logged[1:]] == [line["loss"] for line in result.steps]
+    assert [row["_step"] for row in logged if "eval/accuracy" in row] == [0, 3, 6]
+
+
+@pytest.mark.parametrize("server_step", [2, 5], ids=["the server is behind the checkpoint", "it is ahead"])
+def test_online_the_same_run_gets_only_the_steps_that_it_lacks(monkeypatch, server_step):
+    run, steps, options = FakeRun(), [], {}
+    run.step, run.log = server_step, lambda _, step: steps.append(step)
+    monkeypatch.setattr(wandb, "init", lambda **given: options.update(given) or run)
+    monkeypatch.setattr(wandb_run, "_logged_in", lambda: True)
+    resumed = WandbRun(make_config({"logging.wandb": "online"}), "same", [{"step": n, "loss": 1} for n in (1, 2, 3)])
+    for step in (4, 5, 6):
+        resumed.log(step, {"loss": 1})
+    assert (options["id"], options["resume"], steps) == ("same", "allow", list(range(server_step, 7)))
+
+
 class FakeRun:
     dir = url = "somewhere"
+    step = 0
 
     def log(self, *_, **__):
         raise BrokenPipeError("the service died")
@@ -73,7 +101,7 @@ def test_the_mode(monkeypatch, setting, variable, logged_in, reachable, attempts
     monkeypatch.setenv("WANDB_MODE", variable)
     monkeypatch.setattr(wandb, "init", init)
     monkeypatch.setattr(wandb_run, "_logged_in", lambda: logged_in)
-    WandbRun(make_config({"logging.wandb": setting}))
+    WandbRun(make_config({"logging.wandb": setting}), "id")
     assert modes == attempts
 
 
@@ -106,7 +134,7 @@ def test_auto_asks_nothing_and_falls_back_to_offline(tmp_path, base, refusing_se
 
 def test_a_failure_is_said_once_and_the_run_goes_on(monkeypatch, caplog):
     monkeypatch.setattr(wandb, "init", lambda **_: FakeRun())
-    run = WandbRun(make_config({"logging.wandb": "offline"}))
+    run = WandbRun(make_config({"logging.wandb": "offline"}), "id")
     for step in (1, 2):
         run.log(step, {"loss": 1.0})
     run.finish(failed=False)

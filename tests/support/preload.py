@@ -1,10 +1,13 @@
 """Imported once by the fork server, so that each rank starts in a moment."""
 
+import gc
 import importlib
 import os
 
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 for name in (
+    "deepspeed.runtime.zero.muon.muon_optimizer",  # every engine imports it, and it imports torch's compiler
+    "opsd.export",
     "opsd.trainer",
     "opsd.runtime.ddp",
     "opsd.runtime.zero",
@@ -20,3 +23,4 @@ for name in (
 
 # DeepSpeed probes its compilers on first use, which takes seconds.
 assert importlib.import_module("deepspeed.ops").__compatible_ops__
+gc.freeze()  # a rank's first collection would otherwise walk, and copy, all that was imported

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -128,23 +129,29 @@ def _rank(arguments, variables, output, prepare):
     main(arguments)
 
 
-def launch(folder, launcher, settings, cpu=True):
-    """Runs train.py under a real launcher, such as `["torchrun", "--nproc_per_node", "2"]`."""
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    flags = (
-        ("--master_addr", "--master_port")
-        if launcher[0] == "torchrun"
-        else ("--main_process_ip", "--main_process_port")
-    )
-    command = [str(Path(sys.executable).with_name(launcher[0])), *launcher[1:], flags[0], "127.0.0.1", flags[1], port]
+        return str(probe.getsockname()[1])
+
+
+@contextmanager
+def launched(folder, launcher, settings, cpu=True, port=None):
+    """Starts train.py under a real launcher, such as `["torchrun", "--nproc_per_node", "2"]`."""
+    prefix = "--master_" if launcher[0] == "torchrun" else "--main_process_"
+    address = [prefix + ("addr" if launcher[0] == "torchrun" else "ip"), "127.0.0.1", f"{prefix}port"]
+    command = [str(Path(sys.executable).with_name(launcher[0])), *launcher[1:], *address, port or free_port()]
     command += ["train.py", "--config", write_config(folder, settings)]
     environment = os.environ | _strict_partitioning(folder, settings) | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
     with subprocess.Popen(
         command, cwd=REPOSITORY, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as process:
         try:
-            output, _ = process.communicate(timeout=2 * TIMEOUT)
+            yield process
         finally:
             process.terminate()  # the launcher then ends its ranks
+
+
+def launch(folder, launcher, settings, cpu=True):
+    with launched(folder, launcher, settings, cpu) as process:
+        output, _ = process.communicate(timeout=2 * TIMEOUT)
     return Result(process.returncode, output, folder / "run")

@@ -39,7 +39,8 @@ def fake_run(student, rows, monkeypatch):
         loaded = {each.role: each.load_model(getattr(torch, config.student.dtype), CPU) for each in checkpoints}
         twin = copy.deepcopy(loaded["student"]).requires_grad_(False)
         monkeypatch.setattr(Checkpoint, "load_model", lambda each, _, device: move(loaded[each.role], device))
-        # These two need the weights' values.
+        # These need the weights' values.
+        monkeypatch.setattr(pairing, "weights_fingerprint", lambda _: "")
         monkeypatch.setattr(pairing, "frozen_copy", lambda _, device: move(twin, device))
         monkeypatch.setattr(pairing, "same_weights", lambda *_: config.teacher.model == "self")
         with mode:

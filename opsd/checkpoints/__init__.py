@@ -1,0 +1,1 @@
+"""Saved training state, and models exported from it."""

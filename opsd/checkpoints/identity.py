@@ -1,0 +1,90 @@
+"""Whether a command goes on with the run that a folder holds, or asks for another."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from opsd.config.schema import Config
+from opsd.errors import UserError
+from opsd.types import Example
+
+# These change where and how fast a run computes, or what it reports, and never what it learns.
+FREE_SETTINGS = (
+    "output_dir",
+    "student.lora.merge",
+    "teacher.placement",
+    "data.media_root",
+    "data.max_prompt_tokens",
+    "rollout.max_cache_tokens",
+    "loss.chunk_tokens",
+    "train.max_tokens_per_micro_batch",
+    "train.gradient_accumulation_steps",
+    "train.zero_stage",
+    "train.offload_optimizer",
+    "train.activation_checkpointing",
+    "train.vision_cache_mb",
+    "train.cpu_threads",
+    "train.save_every",
+    "train.keep_checkpoints",
+    "train.keep_best",
+    "train.eval_every",
+    "train.rank_timeout",
+    "logging",
+)
+# A checkpoint knows these by their content, so the files can move.
+SOURCE_SETTINGS = ("student.model", "teacher.model", "data.train", "data.eval")
+LENGTH_SETTINGS = ("train.steps", "train.epochs")
+
+_SAMPLED_ELEMENTS = 1024  # of each weight; hashing all of a 7B teacher would slow every start
+
+
+def changed_settings(earlier: Config, config: Config) -> dict[str, str]:
+    """The changes that matter, by key, in words."""
+    changes = _differences(earlier.resolved(), config.resolved())
+    return {key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, old, new in changes}
+
+
+def refuse_changes(changes: Iterable[str], config: Config) -> None:
+    if lines := "".join(f"\n  {change}" for change in changes):
+        raise UserError(
+            f"output_dir {config.output_dir} holds a run with other settings:{lines}\n"
+            "Put them back to go on with that run, or choose another --output_dir."
+        )
+
+
+def changed_sources(earlier: Mapping[str, str], fingerprints: Mapping[str, str]) -> list[str]:
+    return [
+        f"{key} has other {'weights' if key.endswith('model') else 'rows'} than the run began with"
+        for key in fingerprints
+        if earlier[key] != fingerprints[key]
+    ]
+
+
+def rows_fingerprint(examples: Sequence[Example]) -> str:
+    digest = hashlib.sha256()
+    for example in examples:
+        digest.update(json.dumps([example.id, example.fields], sort_keys=True).encode())
+    return digest.hexdigest()
+
+
+def weights_fingerprint(model: nn.Module) -> str:
+    """The same in either dtype, on any device, and whatever transformers calls the weights."""
+    digests = []
+    for weight in model.parameters():
+        sample = weight.detach().flatten()[:: max(1, weight.numel() // _SAMPLED_ELEMENTS)]
+        digests.append(hashlib.sha256(sample.to(torch.bfloat16).float().cpu().numpy().tobytes()).digest())
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+
+
+def _differences(old: Any, new: Any, key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if key in FREE_SETTINGS:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name), new.get(name), f"{key}.{name}" if key else name)
+    elif old != new and not (key == "student.freeze" and set(old) == set(new)):
+        yield key, old, new

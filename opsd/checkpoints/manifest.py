@@ -1,0 +1,86 @@
+"""checkpoint.json: what a checkpoint is of, and how to tell that it is whole."""
+
+import json
+import re
+import zlib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from opsd.errors import UserError
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+
+Seal = tuple[int, int]  # a file's size and CRC-32
+
+
+class Damaged(UserError):
+    """A checkpoint that is not as it was written."""
+
+    def __init__(self, folder: Path, problem: str) -> None:
+        super().__init__(f"The checkpoint {folder} is damaged: {problem}.")
+
+
+class RunIdentity(BaseModel, frozen=True):
+    """What all checkpoints of one job have in common."""
+
+    settings: dict[str, Any]
+    fingerprints: dict[str, str]  # of the models and data, by the setting that names them
+    base_model: str  # student.model, as found from any working directory
+    dtype: str
+    wandb_id: str
+
+
+class Manifest(BaseModel, frozen=True):
+    format: int = FORMAT
+    step: int
+    rows_drawn: int
+    run: RunIdentity
+    files: dict[str, Seal]
+
+
+def seal(content: bytes) -> Seal:
+    return len(content), zlib.crc32(content)
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def list_checkpoints(root: Path) -> dict[int, Path]:
+    """By step, oldest first."""
+    named = ((re.fullmatch(r"step-([0-9]+)", folder.name), folder) for folder in root.glob("step-*"))
+    return dict(sorted((int(match[1]), folder) for match, folder in named if match))
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        document = json.loads(_read(folder, MANIFEST))
+        if document["format"] > FORMAT:
+            raise UserError(
+                f"The checkpoint {folder} has format {document['format']}, and this version of opsd reads formats "
+                f"up to {FORMAT}. Upgrade opsd."
+            )
+        return Manifest.model_validate(document)
+    except (ValueError, KeyError, TypeError):
+        raise Damaged(folder, f"{MANIFEST} is not valid") from None
+
+
+def verify_files(folder: Path, files: Iterable[tuple[str, Seal]]) -> None:
+    for name, expected in files:
+        found = seal(_read(folder, name))
+        if found != expected:
+            problem = "has changed" if found[0] == expected[0] else f"has {found[0]} bytes, not {expected[0]}"
+            raise Damaged(folder, f"{name} {problem}")
+
+
+def _read(folder: Path, name: str) -> bytes:
+    try:
+        return (folder / name).read_bytes()
+    except FileNotFoundError:
+        raise Damaged(folder, f"{name} is missing") from None
+    except OSError as error:  # this may pass, so it is no reason to give up the checkpoint's steps
+        raise UserError(f"Cannot read {folder / name}: {error.strerror}.") from None

@@ -1,0 +1,50 @@
+"""The run folder's JSONL files, whose lines are in order of `step`."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from opsd.errors import UserError
+
+METRICS_FILE, ROLLOUTS_FILE = "metrics.jsonl", "rollouts.jsonl"
+
+Record = Mapping[str, Any]
+
+
+def append_records(path: Path, records: Iterable[Record]) -> None:
+    if lines := "".join(json.dumps(record) + "\n" for record in records):
+        with path.open("a") as file:
+            file.write(lines)
+
+
+def read_records(path: Path) -> list[Record]:
+    return [record for record, _ in _scan(path)]
+
+
+def rewind_records(path: Path, step: int) -> None:
+    """Cuts off what follows `step`: the steps that a resumed run will take again, and any half-written line."""
+    if path.exists():
+        os.truncate(path, max((end for record, end in _scan(path) if record["step"] <= step), default=0))
+
+
+def accuracies_in(metrics: Iterable[Record]) -> dict[int, float]:
+    return {line["step"]: line["eval/accuracy"] for line in metrics if "eval/accuracy" in line}
+
+
+def _scan(path: Path) -> Iterator[tuple[Record, int]]:
+    """Each whole record, and the offset of its end."""
+    try:
+        with path.open("rb") as file:
+            while (line := file.readline()).endswith(b"\n"):
+                try:
+                    record = json.loads(line)
+                except ValueError:  # a power cut can leave zeros where lines were
+                    continue
+                if isinstance(record, dict) and isinstance(record.get("step"), int):
+                    yield record, file.tell()
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None

@@ -1,0 +1,162 @@
+"""Works out from the run folder where a job starts, and clears away what a killed one left."""
+
+import logging
+import os
+import secrets
+import shutil
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from opsd.checkpoints.identity import LENGTH_SETTINGS, SOURCE_SETTINGS, changed_settings, refuse_changes
+from opsd.checkpoints.manifest import Damaged, Manifest, list_checkpoints, read_manifest, verify_files
+from opsd.config.loading import build_config, load_config
+from opsd.config.schema import Config
+from opsd.data.order import DataOrder
+from opsd.errors import UserError
+from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, read_records, rewind_records
+from opsd.runtime.world import World
+from opsd.storage import PARTIAL, exclusive_use, replace_text, writing_to
+
+log = logging.getLogger(__name__)
+
+_LOCK_FILE, _WANDB_ID_FILE = ".lock", "wandb/run-id"
+
+
+@dataclass(frozen=True)
+class Start:
+    wandb_id: str
+    history: Sequence[Record] = ()  # the lines of metrics.jsonl that stay
+    checkpoint: Path | None = None
+    manifest: Manifest | None = None
+    finished_at: int | None = None  # the steps behind final/, in a run that is being made longer
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step if self.manifest else 0
+
+
+@contextmanager
+def claim_output_dir(config: Config, world: World) -> Iterator[None]:
+    lock = Path(config.output_dir, _LOCK_FILE)
+    with ExitStack() as held:
+        world.from_main(lambda: held.enter_context(exclusive_use(lock)))
+        with world.together():
+            if not lock.exists():
+                raise UserError(f"output_dir: rank {world.rank} cannot see {lock.parent}. All nodes must share it.")
+        yield
+
+
+def is_finished(config: Config) -> bool:
+    """False also for a finished run that is asked for more steps."""
+    if not Path(config.output_dir, "final").exists():
+        return False
+    changes = _changes_since_last_job(config)
+    if changes.keys() & set(LENGTH_SETTINGS):
+        return False
+    refuse_changes(changes.values(), config)
+    return True
+
+
+def find_start(config: Config, world: World) -> Start:
+    """Changes no file."""
+    folder = Path(config.output_dir)
+    history = world.from_main(lambda: read_records(folder / METRICS_FILE))
+    logged_steps = max((line["step"] for line in history), default=0)
+    finished_at = logged_steps if world.from_main((folder / "final").exists) else None
+
+    if newest := _newest_whole_checkpoint(folder / "checkpoints", world):
+        checkpoint, manifest = newest
+        changes = changed_settings(build_config(manifest.run.settings, {}), config)
+        refuse_changes(_bar_to_resuming(changes, config), config)
+        kept = [line for line in history if line["step"] <= manifest.step]
+        return Start(manifest.run.wandb_id, kept, checkpoint, manifest, finished_at)
+    if finished_at is not None:
+        raise UserError(f"output_dir {folder} holds a finished run with no checkpoint, so it cannot be made longer.")
+    return Start(world.from_main(lambda: _wandb_id(config, restarted=logged_steps > 0)))
+
+
+def plan_order(config: Config, rows: int, start: Start) -> DataOrder:
+    drawn = start.manifest.rows_drawn if start.manifest else 0
+    order = DataOrder.from_config(config, rows, start.step, drawn)
+    if order.draws < drawn or (start.finished_at is not None and order.steps <= start.finished_at):
+        length = "train.steps" if config.train.epochs is None else "train.epochs"
+        raise UserError(
+            f"output_dir {config.output_dir} holds a run of {start.finished_at or start.step} steps, and {length} "
+            f"now gives {order.steps}. Raise it to go on, or choose another --output_dir."
+        )
+    return order
+
+
+def rewind_folder(config: Config, start: Start) -> None:
+    """Puts the folder as it was at `start`. A kill at any point in here leaves one that the next job can rewind."""
+    folder = Path(config.output_dir)
+    with writing_to(folder):
+        for leftover in (folder / "checkpoints").glob(f"step-*{PARTIAL}"):
+            shutil.rmtree(leftover)
+        for step, damaged in list_checkpoints(folder / "checkpoints").items():
+            if step > start.step:
+                log.warning(f"The damaged checkpoint is set aside as {_set_aside(damaged, 'damaged')}.")
+        if start.finished_at is not None:
+            log.info(f"The earlier result is now {_set_aside(folder / 'final', f'step-{start.finished_at}')}.")
+        for name in (METRICS_FILE, ROLLOUTS_FILE):
+            rewind_records(folder / name, start.step if start.manifest else -1)
+        if config.logging.wandb != "disabled":
+            (folder / _WANDB_ID_FILE).parent.mkdir(exist_ok=True)
+            replace_text(folder / _WANDB_ID_FILE, start.wandb_id)
+
+
+def _newest_whole_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
+    """Each rank reads a share of the files."""
+    saved = world.from_main(lambda: list_checkpoints(root))
+    for folder in reversed(saved.values()):
+        damage = None
+        with world.together():
+            try:
+                manifest = read_manifest(folder)
+                verify_files(folder, world.share_of(list(manifest.files.items())))
+            except Damaged as error:
+                damage = str(error)
+        if (damage := next(filter(None, world.gather(damage)), None)) is None:
+            return folder, manifest
+        log.warning(damage)
+    if saved:
+        raise UserError(
+            f"No checkpoint in {root} is whole. Restore one, or delete that folder to train from the start."
+        )
+    return None
+
+
+def _bar_to_resuming(changes: Mapping[str, str], config: Config) -> Iterator[str]:
+    schedule = config.train.lr_schedule
+    for key, change in changes.items():
+        if key not in SOURCE_SETTINGS + LENGTH_SETTINGS:
+            yield change
+        elif key in LENGTH_SETTINGS and schedule != "constant":
+            yield f"{change}, which changes the {schedule} train.lr_schedule"
+
+
+def _changes_since_last_job(config: Config) -> dict[str, str]:
+    path = Path(config.output_dir, "config.yaml")
+    if not path.is_file():
+        raise UserError(f"output_dir {path.parent} holds results, but no config.yaml. Choose another --output_dir.")
+    return changed_settings(load_config(str(path.absolute())), config)
+
+
+def _wandb_id(config: Config, restarted: bool) -> str:
+    """A job that was killed before its first checkpoint starts again, as the same run."""
+    if restarted:
+        changes = _changes_since_last_job(config)
+        refuse_changes(changes.values(), config)
+        log.warning("The last job left no checkpoint, so training starts again from step 1.")
+        if (path := Path(config.output_dir, _WANDB_ID_FILE)).is_file():
+            return path.read_text().strip()
+    return os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+
+
+def _set_aside(folder: Path, label: str) -> Path:
+    target = folder.with_name(f"{folder.name}.{label}")
+    while target.exists():
+        target = target.with_name(f"{target.name}_")
+    return folder.rename(target)

@@ -1,0 +1,29 @@
+"""No engine builds the image here. These keep its files in step with the project."""
+
+import re
+import tomllib
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from tests.support.ranks import REPOSITORY
+
+
+def pins(file):
+    lines = re.findall(r"^(\S+)==(\S+)$", (REPOSITORY / file).read_text(), re.MULTILINE)
+    return {canonicalize_name(name): version for name, version in lines}
+
+
+def test_the_image_pins_every_dependency_at_the_tested_version():
+    image, tested = pins("requirements-docker.txt"), pins("requirements.txt")
+    for needed in map(
+        Requirement, tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["dependencies"]
+    ):
+        assert image[needed.name] == tested[needed.name] and image[needed.name] in needed.specifier
+
+
+def test_all_that_the_image_copies_exists_and_reaches_the_build():
+    sources = re.findall(r"^COPY (.+) \S+$", (REPOSITORY / "Dockerfile").read_text(), re.MULTILINE)
+    copied = set(" ".join(sources).split())
+    assert copied == set(re.findall(r"^!(.+)$", (REPOSITORY / ".dockerignore").read_text(), re.MULTILINE))
+    assert all((REPOSITORY / name).exists() for name in copied)

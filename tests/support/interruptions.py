@@ -1,0 +1,75 @@
+"""Sends a rank a signal at an exact moment: the n-th event of a kind. Each rank of `train` calls `arm` first."""
+
+import json
+import os
+import signal
+import sys
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from tests.support.ranks import train
+
+
+def arm(folder, moment=None, number=signal.SIGKILL):
+    """`moment` is (rank, kind, n). Without one, the rank counts its events into a file."""
+    import opsd.trainer
+
+    rank, counts = int(os.environ.get("RANK", 0)), Counter()
+
+    def event(kind):
+        counts[kind] += 1
+        if moment == (rank, kind, counts[kind]):
+            os.kill(os.getpid(), number)
+
+    def on_file(name, arguments):
+        if name == "open" and isinstance(arguments[0], str | Path) and str(arguments[0]).startswith(f"{folder}/run/"):
+            path, writes = str(arguments[0]), arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if "/checkpoints/" in path:
+                event("save" if ".partial" in path else "load")
+            elif "/final" in path or writes:
+                event("final" if "/final" in path else "log")
+        elif name == "os.rename" and "/checkpoints/" in str(arguments[0]):
+            event("rename")
+        elif name == "os.remove" and str(arguments[0]).endswith(".pt"):
+            event("delete")
+
+    def on_module(module, inputs, output):
+        event("forward" if torch.is_grad_enabled() else "inference")
+        if isinstance(output, torch.Tensor) and output.requires_grad:
+            output.register_hook(lambda _: event("backward"))
+
+    def leave_world(leave=opsd.trainer.leave_world):
+        (folder / f"events-{rank}.json").write_text(json.dumps(counts))
+        leave()
+
+    sys.addaudithook(on_file)
+    torch.nn.modules.module.register_module_forward_hook(on_module)
+    register_optimizer_step_post_hook(lambda *_: event("optimizer"))
+    opsd.trainer.leave_world = leave_world
+
+
+def event_counts(folder, rank):
+    return json.loads((folder / f"events-{rank}.json").read_text())
+
+
+def signal_after(step, rank, number):
+    import opsd.trainer
+
+    def train_step(run, current, take=opsd.trainer.train_step):
+        result = take(run, current)
+        if current == step and run.world.rank == rank:
+            os.kill(os.getpid(), number)
+        return result
+
+    opsd.trainer.train_step = train_step
+
+
+def train_until(step, folder, settings, ranks=1, number=signal.SIGTERM):
+    """Its last rank gets the signal as `step` ends, before that step is logged."""
+    result = train(folder, settings, ranks, prepare=partial(signal_after, step, ranks - 1, number))
+    assert result.status in (128 + number, -number), result.output
+    return result

@@ -1,0 +1,35 @@
+"""Comparisons of whole run folders."""
+
+import pytest
+
+from tests.support.files import read_rows
+
+
+def without_timings(folder):
+    lines = read_rows(folder / "metrics.jsonl")
+    return [{key: value for key, value in line.items() if not key.startswith(("time/", "memory/"))} for line in lines]
+
+
+def final_weights(folder):
+    (file,) = folder.glob("final/*.safetensors")
+    return file.read_bytes()
+
+
+def checkpoint_names(result):
+    return sorted(path.name for path in result.folder.glob("checkpoints/*"))
+
+
+def snapshot(folder):
+    return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
+
+
+def assert_identical(result, unbroken):
+    assert without_timings(result.folder) == without_timings(unbroken.folder)
+    assert result.rollouts == unbroken.rollouts
+    assert final_weights(result.folder) == final_weights(unbroken.folder)
+
+
+def assert_close(result, unbroken):
+    assert result.rollouts == unbroken.rollouts
+    for name in ("step", "loss", "grad_norm", "learning_rate"):
+        assert [step[name] for step in result.steps] == pytest.approx([s[name] for s in unbroken.steps], rel=1e-4)
