@@ -26,9 +26,14 @@ class StopRequest:
         self.signal: int | None = None
         self._may_interrupt = False
 
-    def listen(self) -> None:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, self._receive)
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        earlier = {number: signal.signal(number, self._receive) for number in _STOP_SIGNALS}
+        try:
+            yield
+        finally:
+            for number, handler in earlier.items():
+                signal.signal(number, handler)
 
     @contextmanager
     def interrupting(self) -> Iterator[None]:

@@ -36,7 +36,9 @@ def train(config: Config) -> None:
             messages.info(f"The run in {folder} has already finished. Nothing was changed.")
             print_outcome(folder, read_records(folder / METRICS_FILE))
         else:
-            Job(assemble(config, world, launcher_options, find_start(config, world))).run()
+            job = Job(assemble(config, world, launcher_options, find_start(config, world)))
+            with world.stop.listening():
+                job.run()
     leave_world()
 
 
@@ -54,7 +56,6 @@ class Job:
 
     def run(self) -> None:
         world = self._run.world
-        world.stop.listen()
         # Only now: at start-up, ranks wait for each other's downloads and checks.
         limit_waiting([None, world.host_group, self._run.engine.process_group], self._run.config.train.rank_timeout)
         stop, finished = None, False
@@ -78,9 +79,10 @@ class Job:
         while self._step < run.order.steps:
             metrics, rollouts = train_step(run, self._step + 1)
             self._step += 1
-            if log:
-                logged = rollouts if _is_due(self._step, run.config.logging.rollouts_every) else []
-                log.record_step(self._step, metrics, _rollout_records(run, self._step, logged))
+            with run.world.together():
+                if log:
+                    logged = rollouts if _is_due(self._step, run.config.logging.rollouts_every) else []
+                    log.record_step(self._step, metrics, _rollout_records(run, self._step, logged))
             self._after_step()
         self._write_final()
 
@@ -119,8 +121,9 @@ class Job:
             if self._step == 0:
                 metrics["eval/teacher_accuracy"] = accuracy(run.models.teacher_sampler, "teacher", *task)
         self._accuracies[self._step] = metrics["eval/accuracy"]
-        if self._log:
-            self._log.record_evaluation(self._step, metrics | {"time/eval": time.perf_counter() - start})
+        with run.world.together():
+            if self._log:
+                self._log.record_evaluation(self._step, metrics | {"time/eval": time.perf_counter() - start})
 
     def _write_final(self) -> None:
         """Last of all, since final/ marks the run as finished."""

@@ -66,6 +66,7 @@ def _logged_in() -> bool:
 def _start(config: Config, mode: Any, run_id: str) -> Any:
     import wandb
 
+    wandb.teardown()  # after a failed attempt to go online, W&B's service would say that the id is in use
     run = wandb.init(
         mode=mode,
         id=run_id,

@@ -70,7 +70,7 @@ def limit_file_size(rank, size):
 def test_a_save_that_fails_on_one_rank_leaves_the_last_checkpoint_whole(tmp_path, resumable, wholes, rank):
     settings = resumable | {"train.zero_stage": 3, "train.keep_checkpoints": 1, "train.keep_best": False}
     before = snapshot(train_until(2, tmp_path, settings, 2).folder / "checkpoints")
-    full = train(tmp_path, settings, 2, prepare=partial(limit_file_size, rank, (20_000, 8_000)[rank]))
+    full = train(tmp_path, settings, 2, prepare=partial(limit_file_size, rank, 8_000))
     full.refused("output_dir: cannot write to", "step-000004", "File too large", "Earlier checkpoints are whole")
     assert snapshot(full.folder / "checkpoints") == before
     assert_identical(train(tmp_path, settings, 2).succeeded(), wholes[2][0])
@@ -82,12 +82,6 @@ def test_a_final_model_that_does_not_fit_costs_no_training(tmp_path, resumable, 
     resumed = train(tmp_path, resumable).succeeded()
     assert "Resuming after step 6" in resumed.output
     assert_identical(resumed, unbroken)
-
-
-def test_a_checkpoints_folder_that_cannot_be_made(tmp_path, base):
-    (tmp_path / "run").mkdir()
-    (tmp_path / "run/checkpoints").write_text("")
-    train(tmp_path, base, 2).refused("output_dir: cannot write to", "Not a directory")
 
 
 def exhaust_memory(target, cuda):

@@ -51,6 +51,14 @@ def test_a_conflict_ends_every_rank_with_one_message(tmp_path, settings):
     assert result.output.count("train.zero_stage is 1, but accelerate launch was given zero_optimization.stage 3") == 1
 
 
+def test_an_error_during_training_is_said_once(tmp_path, settings):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/checkpoints").write_text("")
+    result = launch(tmp_path, ["torchrun", "--nproc_per_node", "2"], settings)
+    assert result.status != 0 and result.output.count("error: output_dir: cannot write to") == 1
+    assert len(result.steps) == 2
+
+
 def test_a_deepspeed_files_own_options_reach_the_engine(tmp_path, settings, alone):
     def run(folder, options):
         (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": {"stage": 3, **options}}))

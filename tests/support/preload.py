@@ -23,4 +23,6 @@ for name in (
 
 # DeepSpeed probes its compilers on first use, which takes seconds.
 assert importlib.import_module("deepspeed.ops").__compatible_ops__
+# So does transformers' table of renamed weights.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llava_onevision")
 gc.freeze()  # a rank's first collection would otherwise walk, and copy, all that was imported

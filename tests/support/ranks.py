@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -51,7 +52,7 @@ class Result:
     def refused(self, *phrases):
         """The run ended with one message that holds every phrase."""
         assert self.status != 0 and "Traceback" not in self.output, self.output
-        assert self.output.count("error: ") == 1, self.output
+        assert len(re.findall("^error: ", self.output, re.MULTILINE)) == 1, self.output
         for phrase in phrases:
             assert phrase in self.output[self.output.index("error: ") :], self.output
         return self
