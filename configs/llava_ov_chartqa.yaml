@@ -1,5 +1,5 @@
 # For GPUs: LLaVA-OneVision 0.5B taught by the 7B model on ChartQA.
-#   python scripts/prepare_chartqa.py "ChartQA Dataset" data/chartqa
+# Unpack the release (github.com/vis-nlp/ChartQA) so that data/chartqa holds train/ and val/. Then:
 #   accelerate launch --config_file configs/accelerate/zero2.yaml --num_processes 8 \
 #     train.py --config llava_ov_chartqa.yaml
 # The values are a starting point: this recipe has been run with tiny models only.
@@ -14,8 +14,9 @@ teacher:
   placement: auto
 
 data:
-  train: data/chartqa/train.jsonl
-  eval: data/chartqa/val.jsonl
+  train: [data/chartqa/train/train_human.json, data/chartqa/train/train_augmented.json]
+  eval: [data/chartqa/val/val_human.json, data/chartqa/val/val_augmented.json]
+  instruction: Answer with a single word or number.
   answer_match: relaxed
 
 rollout:

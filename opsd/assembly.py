@@ -9,19 +9,21 @@ from typing import Any
 
 import torch
 
-from opsd.checkpoints.identity import changed_sources, refuse_changes, rows_fingerprint
+from opsd.checkpoints.identity import changed_sources, refuse_changes
 from opsd.checkpoints.keeper import Keeper
 from opsd.checkpoints.manifest import RunIdentity
 from opsd.config.schema import Config
 from opsd.data.order import DataOrder
+from opsd.dataset import open_sources
 from opsd.models.checkpoint import Checkpoint
 from opsd.objectives.student import Student
 from opsd.pairing import Models, load_models, open_checkpoints
-from opsd.preflight import Dataset, check_dataset, read_split
+from opsd.preflight import Dataset, check_dataset, refuse_or_skip
 from opsd.resume import Start, plan_order
 from opsd.runtime.engine import Engine
 from opsd.runtime.faults import explain_memory
 from opsd.runtime.world import World, cpu_threads
+from opsd.scanning import Scanner
 from opsd.teacher.placement import place_teacher
 
 log = logging.getLogger(__name__)
@@ -44,13 +46,15 @@ def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], 
     teacher_device = _place_teacher(config, world)
     if config.train.cpu_threads or "cpu" in (world.device.type, teacher_device.type):
         torch.set_num_threads(config.train.cpu_threads or cpu_threads(world, os.environ))
-    train, held_out = read_split("train", config, world), read_split("eval", config, world)
-    fingerprints = {"data.train": rows_fingerprint(train), "data.eval": rows_fingerprint(held_out)}
-    _refuse_other_sources(start, fingerprints, config)
-    order = plan_order(config, len(train), start)
+    charts = Path(config.output_dir, "charts")
+    sources = open_sources("train", config, charts, world), open_sources("eval", config, charts, world)
     with world.together():
         student, teacher = open_checkpoints(config)
-    data = check_dataset(train, held_out, student, teacher, config, world)
+    scanner = Scanner(student, teacher, config, world, stop_at_bad=not config.data.skip_bad_rows)
+    data = check_dataset(*sources, scanner, on_bad=refuse_or_skip)
+    fingerprints = {"data.train": data.train.fingerprint(), "data.eval": data.held_out.fingerprint()}
+    _refuse_other_sources(start, fingerprints, config)
+    order = plan_order(config, data.train.sizes, start)
     with world.together(), explain_memory("load", config):
         models = load_models(config, student, teacher, world.device, teacher_device)
         _refuse_other_sources(start, models.fingerprints, config)
@@ -105,7 +109,7 @@ def _describe(config: Config, models: Models, order: DataOrder, world: World) ->
         f"Training {trained:,} {str(network.dtype).removeprefix('torch.')} weights for {order.steps} steps "
         f"on {world.size} rank(s), under {engine}{offload}."
     )
-    if network.frozen_tower is models.teacher.network.frozen_tower:
+    if network.frozen_tower is not None and network.frozen_tower is models.teacher.network.frozen_tower:
         log.info("Student and teacher have the same frozen vision tower, and share its outputs.")
     if train.warmup_steps > order.steps:
         log.warning(f"The run ends before train.warmup_steps ({train.warmup_steps}), below train.learning_rate.")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 import time
 import traceback
@@ -44,9 +45,38 @@ def _train(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     train(config)
 
 
-def _export(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+def _check(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+    from opsd.config.loading import load_config
+
+    config = load_config(options.config, overrides)
+
+    from opsd.check import check
+
+    check(config)
+
+
+def _convert(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+    _refuse_overrides(options, overrides)
+    if unpaired := [pair for pair in options.column if "=" not in pair]:
+        raise UserError(f"--column {unpaired[0]}: write FIELD=COLUMN, such as prompt=Question.")
+
+    from opsd.config.loading import build_config
+    from opsd.convert import convert
+
+    source = {"path": options.file, "split": options.split, "subset": options.subset, "encoding": options.encoding}
+    columns = dict(pair.split("=", 1) for pair in options.column)
+    data = {"train": source, "media_root": options.media_root, "columns": columns, "turns": options.turns}
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
+    convert(build_config({"student": {"model": "unused"}, "data": data}, {}).data)
+
+
+def _refuse_overrides(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     if overrides:
-        raise UserError(f"opsd export does not take {overrides[0]}. See opsd export --help.")
+        raise UserError(f"opsd {options.command} does not take {overrides[0]}. See opsd {options.command} --help.")
+
+
+def _export(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+    _refuse_overrides(options, overrides)
 
     from opsd.export import export_checkpoint
 
@@ -65,8 +95,33 @@ def _parser() -> argparse.ArgumentParser:
         "The same command resumes a run that was stopped.",
         epilog="Any setting can follow, as in: --train.steps 20 --student.lora.r 8 --output_dir runs/trial",
     )
-    train.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a recipe such as opsd.yaml")
-    train.set_defaults(run=_train)
+    check = commands.add_parser(
+        "check",
+        allow_abbrev=False,
+        usage="opsd check --config FILE [--section.key VALUE ...]",
+        help="validate a run's settings and data, without loading weights",
+        description="List every bad row, give token lengths, and show the first prompts as both models will see them.",
+    )
+    for command, run in ((train, _train), (check, _check)):
+        command.add_argument(
+            "--config", required=True, metavar="FILE", help="a YAML file, or a recipe such as opsd.yaml"
+        )
+        command.set_defaults(run=run)
+
+    convert = commands.add_parser(
+        "convert",
+        allow_abbrev=False,
+        help="print a data file as native JSONL",
+        description="Print a file or dataset as native JSONL, with absolute media paths. Training does not need this.",
+    )
+    convert.add_argument("file", help="JSON, JSONL, CSV, TSV, Parquet, or a Hugging Face dataset's name or folder")
+    convert.add_argument("--media-root", metavar="DIR", help="where media paths start")
+    convert.add_argument("--column", action="append", default=[], metavar="FIELD=COLUMN", help="as data.columns")
+    convert.add_argument("--turns", choices=("last", "all"), default="last", help="which replies become examples")
+    convert.add_argument("--split", help="of a dataset")
+    convert.add_argument("--subset", help="of a dataset")
+    convert.add_argument("--encoding", help="of a text file that is not Unicode, such as cp1252")
+    convert.set_defaults(run=_convert)
 
     export = commands.add_parser(
         "export",

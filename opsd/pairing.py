@@ -76,15 +76,17 @@ def load_models(
 
 
 def _frozen_towers(
-    ours: nn.Module, theirs: nn.Module, student: Checkpoint, teacher: Checkpoint, config: Config
-) -> tuple[FrozenTower | None, FrozenTower]:
+    ours: nn.Module | None, theirs: nn.Module | None, student: Checkpoint, teacher: Checkpoint, config: Config
+) -> tuple[FrozenTower | None, FrozenTower | None]:
     """The student's, unless it trains, and the teacher's. They are one object if they compute the same."""
     capacity = config.train.vision_cache_mb * 2**20
-    if any(weight.requires_grad for weight in ours.parameters()):
-        return None, FrozenTower(theirs, capacity)
+    teacher_tower = None if theirs is None else FrozenTower(theirs, capacity)
+    if ours is None or any(weight.requires_grad for weight in ours.parameters()):
+        return None, teacher_tower
     tower = FrozenTower(ours, capacity)
-    same = student.family.tower_settings == teacher.family.tower_settings and same_weights(ours, theirs)
-    return tower, tower if same else FrozenTower(theirs, capacity)
+    if theirs is None or student.family.tower_settings != teacher.family.tower_settings:
+        return tower, teacher_tower
+    return tower, tower if same_weights(ours, theirs) else teacher_tower
 
 
 def _has_bfloat16(device: torch.device) -> bool:

@@ -1,120 +1,102 @@
-"""Reads the data, and checks every row against both models before any weights load."""
+"""Decides from the checked rows what a run trains and evaluates on, and says what was done to them."""
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
-import torch
+import numpy as np
 
 from opsd.config.schema import Config
-from opsd.data.charts import BUILTIN_CHARTS, Split, write_chart_task
-from opsd.data.images import load_image
-from opsd.data.rows import blame, read_examples
+from opsd.data.held_out import choose_held_out
+from opsd.data.source import Source
+from opsd.dataset import Split
 from opsd.errors import UserError
 from opsd.models.checkpoint import Checkpoint
-from opsd.models.encoding import prompt_length
-from opsd.runtime.world import World
-from opsd.storage import writing_to
-from opsd.teacher.context import add_privilege
-from opsd.types import Example, ImageSource, Size
+from opsd.scanning import Findings, Scanner
+from opsd.teacher.context import compile_template
 
 log = logging.getLogger(__name__)
+
+_BAD_ROWS_SHOWN = 5
 
 
 @dataclass(frozen=True)
 class Dataset:
-    train: list[Example]
-    prompt_lengths: list[int]  # of each training row's longer prompt
-    held_out: list[Example]
-
-
-def read_split(split: Split, config: Config, world: World) -> list[Example]:
-    source: str | None = getattr(config.data, split)
-    if source is None:
-        return []
-    path = Path(source).expanduser()
-    media_root = Path(config.data.media_root).expanduser() if config.data.media_root else None
-    if source == BUILTIN_CHARTS:
-        path, media_root = Path(config.output_dir, "charts", f"{split}.jsonl"), None
-        with world.together(), writing_to(path.parent):
-            if world.is_main:
-                write_chart_task(path, split, config.seed)
-    with world.together():
-        if media_root is not None and not media_root.is_dir():
-            raise UserError(f"data.media_root: {media_root} is not a folder.")
-        examples = add_privilege(read_examples(path, f"data.{split}", media_root), config.teacher)
-        if split == "eval" and (unscored := [example for example in examples if not example.answers]):
-            raise UserError(f"{unscored[0].origin}: a row of data.eval needs an `answer`")
-    return examples
+    train: Split
+    held_out: Split
+    skipped: list[str]  # each bad row, with its cause
+    counts: dict[str, int]  # metrics of what the settings allowed to be done to rows
 
 
 def check_dataset(
-    train: list[Example],
-    held_out: list[Example],
-    student: Checkpoint,
-    teacher: Checkpoint,
-    config: Config,
-    world: World,
+    train_sources: Sequence[Source],
+    eval_sources: Sequence[Source],
+    scanner: Scanner,
+    on_bad: Callable[[list[str], Config], None],
 ) -> Dataset:
-    """Each rank checks a share of the rows."""
-    log.info(f"Checking {len(train)} training and {len(held_out)} held-out rows.")
-    share = world.share_of(train + held_out)
-    with world.together():
-        size_of = _image_sizes(share).__getitem__
-        lengths = [
-            max(_checked_length(example, checkpoint, size_of, config) for checkpoint in (student, teacher))
-            for example in share
-        ]
-    lengths = [length for ranks_share in world.gather(lengths) for length in ranks_share][: len(train)]
+    """`on_bad` is given the bad rows, and may raise."""
+    config = scanner.config
+    if config.teacher.prompt_template is not None:
+        compile_template(config.teacher.prompt_template)  # its syntax is no row's fault
+    log.info(f"Checking {sum(map(len, train_sources))} training and {sum(map(len, eval_sources))} held-out rows.")
+    train, found = scanner.scan(train_sources, need_answers=False)
+    held_out, found_in_eval = scanner.scan([] if found.bad and scanner.stop_at_bad else eval_sources, need_answers=True)
+    if bad := found.bad + found_in_eval.bad:
+        on_bad(bad, config)
+    counts = _count_changes(np.concatenate([train.entries, held_out.entries]), len(bad), config)
+    for words, count in (found.overridden + found_in_eval.overridden).items():
+        log.warning(f"{count} row(s) {words}.")
+    _require_examples(train, "data.train")
+    _require_examples(held_out, "data.eval")
 
+    if config.data.eval_fraction:
+        links = np.concatenate(found.links)
+        chosen = choose_held_out(train.entries["answered"], links, config.data.eval_fraction, config.seed)
+        train, held_out = train.where(~chosen), train.where(chosen)
+        log.info(f"Holding out {len(held_out)} of {len(chosen)} examples, none with an image that is trained on.")
+        _require_examples(train, "data.train")
+    _warn_of_idle_work(train, found, scanner.student, scanner.teacher, config)
+    return Dataset(train, held_out, bad, counts)
+
+
+def refuse_or_skip(bad: list[str], config: Config) -> None:
+    shown = "\n".join(bad[:_BAD_ROWS_SHOWN])
+    if not config.data.skip_bad_rows:
+        raise UserError(f"{shown}\n`opsd check` lists every bad row, and data.skip_bad_rows trains without them.")
+    log.warning(f"Skipping {len(bad)} bad row(s); skipped_rows.txt in output_dir lists them all.\n{shown}")
+
+
+def _require_examples(split: Split, setting: str) -> None:
+    for source, size in zip(split.sources, split.sizes, strict=True):
+        if not size:
+            raise UserError(f"{setting}: no usable row of {source.name} is left.")
+
+
+def _count_changes(entries: np.ndarray, bad: int, config: Config) -> dict[str, int]:
+    counts = {"data/skipped_rows": bad} if config.data.skip_bad_rows else {}
+    dropped, shrunk = entries["fit"][:, 0], entries["fit"][:, 1:].any(axis=1)
+    if "drop_turns" in config.data.overlong:
+        counts["data/shortened_examples"] = int(np.count_nonzero(dropped))
+        log.info(
+            f"{counts['data/shortened_examples']} example(s) lose their oldest turns: {dropped.sum()} exchange(s)."
+        )
+    if "shrink_images" in config.data.overlong:
+        counts["data/shrunk_examples"] = int(shrunk.sum())
+        log.info(f"{counts['data/shrunk_examples']} example(s) have their images scaled down to fit.")
+    return counts
+
+
+def _warn_of_idle_work(train: Split, found: Findings, student: Checkpoint, teacher: Checkpoint, config: Config) -> None:
+    lengths = np.maximum(train.entries["student_length"], train.entries["teacher_length"])
     budget = config.train.token_budget
-    if config.train.gradient_accumulation_steps is None and (count := sum(length >= budget for length in lengths)):
+    if config.train.gradient_accumulation_steps is None and (count := (lengths >= budget).sum()):
         log.warning(
-            f"{count} prompt(s) of up to {max(lengths)} tokens fill train.max_tokens_per_micro_batch ({budget}). "
+            f"{count} prompt(s) of up to {lengths.max()} tokens fill train.max_tokens_per_micro_batch ({budget}). "
             "Each of their samples runs alone, and reads the prompt again."
         )
-    same_processor = student.family.processor.image_processor.to_dict() == (
-        teacher.family.processor.image_processor.to_dict()
-    )
-    if student.name == teacher.name and same_processor and all(row.student == row.teacher for row in train):
+    sharper = config.data.image_token_budgets and config.teacher.resolution == "full"
+    if student.name == teacher.name and student.same_media_settings(teacher) and not (found.privileged or sharper):
         log.warning(
             "The teacher is the student and is shown the same prompts and images, so there is nothing to learn. "
             "Set teacher.model, teacher.prompt_template or teacher.crop, or give rows a teacher_prompt."
         )
-    return Dataset(train, lengths, held_out)
-
-
-def _image_sizes(examples: Sequence[Example]) -> dict[ImageSource, Size]:
-    """Decodes each image in full: a cut-off file has a valid header."""
-    first_use: dict[ImageSource, Example] = {}
-    for example in examples:
-        for source in example.student.images + example.teacher.images:
-            first_use.setdefault(source, example)
-
-    def measure(source: ImageSource) -> Size:
-        with blame(first_use[source].origin):
-            image = load_image(source)
-        return image.height, image.width
-
-    with ThreadPoolExecutor(max(4, torch.get_num_threads())) as pool:
-        return dict(zip(first_use, pool.map(measure, first_use), strict=True))
-
-
-def _checked_length(
-    example: Example, checkpoint: Checkpoint, size_of: Callable[[ImageSource], Size], config: Config
-) -> int:
-    view = getattr(example, checkpoint.role)
-    with blame(example.origin):
-        length = prompt_length(checkpoint.family, view, [size_of(source) for source in view.images])
-        found = f"the {checkpoint.role}'s prompt has {length} tokens"
-        cap, new_tokens = config.data.max_prompt_tokens, config.rollout.max_new_tokens
-        if cap is not None and length > cap:
-            raise UserError(f"{found}, more than data.max_prompt_tokens ({cap}); prompts are never cut")
-        if length + new_tokens > checkpoint.context_length:
-            raise UserError(
-                f"{found}; with rollout.max_new_tokens ({new_tokens}) that is past its model's context "
-                f"of {checkpoint.context_length}"
-            )
-    return length

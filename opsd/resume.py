@@ -77,9 +77,9 @@ def find_start(config: Config, world: World) -> Start:
     return Start(world.from_main(lambda: _wandb_id(config, restarted=logged_steps > 0)))
 
 
-def plan_order(config: Config, rows: int, start: Start) -> DataOrder:
+def plan_order(config: Config, sizes: Sequence[int], start: Start) -> DataOrder:
     drawn = start.manifest.rows_drawn if start.manifest else 0
-    order = DataOrder.from_config(config, rows, start.step, drawn)
+    order = DataOrder.from_config(config, sizes, start.step, drawn)
     if order.draws < drawn or (start.finished_at is not None and order.steps <= start.finished_at):
         length = "train.steps" if config.train.epochs is None else "train.epochs"
         raise UserError(

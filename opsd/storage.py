@@ -47,7 +47,7 @@ def publish(path: Path) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    partial_path(path).write_text(text, encoding="utf-8")
+    partial_path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
     publish(path)
 
 

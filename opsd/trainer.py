@@ -5,18 +5,22 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import numpy as np
 
 from opsd.assembly import Run, assemble
 from opsd.checkpoints.hugging_face import write_model
 from opsd.checkpoints.keeper import best_step
 from opsd.config.schema import Config
-from opsd.evaluation.accuracy import accuracy
+from opsd.evaluation.accuracy import score_replies
+from opsd.fitting import at_resolution
 from opsd.reporting.console import set_up_messages
 from opsd.reporting.records import METRICS_FILE, accuracies_in, read_records
 from opsd.reporting.run_log import RunLog, print_outcome
 from opsd.reporting.step_report import Rollout
 from opsd.resume import claim_output_dir, find_start, is_finished, rewind_folder
+from opsd.rollout.sampler import Sampler
 from opsd.runtime.faults import explain_lost_rank, explain_memory
 from opsd.runtime.launcher import reconcile
 from opsd.runtime.world import join_world, leave_world, limit_waiting
@@ -50,6 +54,8 @@ class Job:
         run.world.from_main(lambda: rewind_folder(config, start))
         with run.world.together():
             self._log = RunLog(config, run.order.steps, start.wandb_id, start.history) if run.world.is_main else None
+            if self._log:
+                self._log.record_skipped(run.data.skipped)
         self._run = run
         self._step = start.step  # the last whole one
         self._accuracies = accuracies_in(start.history)
@@ -114,12 +120,11 @@ class Job:
     def _evaluate(self) -> None:
         """The frozen teacher is measured once, at step 0."""
         run, start = self._run, time.perf_counter()
-        task = run.data.held_out, run.config, run.world
         with explain_memory("sample", run.config):
             with run.engine.whole_weights():
-                metrics = {"eval/accuracy": accuracy(run.models.sampler, "student", *task)}
+                metrics = _accuracies(run, run.models.sampler, "student", "eval/accuracy")
             if self._step == 0:
-                metrics["eval/teacher_accuracy"] = accuracy(run.models.teacher_sampler, "teacher", *task)
+                metrics |= _accuracies(run, run.models.teacher_sampler, "teacher", "eval/teacher_accuracy")
         self._accuracies[self._step] = metrics["eval/accuracy"]
         with run.world.together():
             if self._log:
@@ -142,10 +147,27 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
+def _accuracies(run: Run, sampler: Sampler, side: Literal["student", "teacher"], name: str) -> dict[str, float]:
+    """Over all held-out examples and for each source, at the largest image budget that training uses."""
+    split, config = run.data.held_out, run.config
+    budget = max(config.data.image_token_budgets, default=None)
+    correct = np.array(
+        score_replies(
+            sampler, side, lambda index: at_resolution(split[index], budget, config), len(split), config, run.world
+        )
+    )
+    metrics = {name: float(correct.mean())}
+    for index, source in enumerate(split.names if len(split.names) > 1 else ()):
+        if len(own := correct[split.entries["source"] == index]):
+            metrics[f"source/{source}/{name}"] = float(own.mean())
+    return metrics
+
+
 def _rollout_records(run: Run, step: int, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
-    decode = run.models.student.network.family.processor.tokenizer.decode
+    decode = run.base.tokenizer.decode
     return [
         {"step": step, "id": rollout.id, "completion_ids": ids, "text": decode(ids, skip_special_tokens=True)}
+        | ({"source": rollout.source} if len(run.data.train.sources) > 1 else {})
         for rollout in rollouts
         for ids in rollout.completions
     ]

@@ -1,16 +1,19 @@
 """The values that flow through a step: Example -> Prompt -> Group -> PackedRow."""
 
+from __future__ import annotations
+
 import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
-import torch
-from torch import Tensor
+if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
+    from torch import Tensor
 
 Size = tuple[int, int]  # height, width
+VideoShape = tuple[int, int, int]  # frames, height, width
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 Completion = tuple[int, ...]  # sampled ids, with the EOS if one was sampled
 
@@ -19,32 +22,59 @@ Completion = tuple[int, ...]  # sampled ids, with the EOS if one was sampled
 class ImageSlot:
     """The place in a message where the next image goes."""
 
+    kind: ClassVar[str] = "image"
+
+
+@dataclass(frozen=True)
+class VideoSlot:
+    kind: ClassVar[str] = "video"
+
+
+Slot = ImageSlot | VideoSlot
+
 
 @dataclass(frozen=True)
 class Message:
     role: str
-    parts: tuple[str | ImageSlot, ...]
+    parts: tuple[str | Slot, ...]
 
     @property
     def text(self) -> str:
         return "\n".join(part for part in self.parts if isinstance(part, str))
 
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return tuple(part for part in self.parts if not isinstance(part, str))
+
 
 @dataclass(frozen=True)
 class ImageSource:
-    """An image on disk, or a region of one."""
+    """An image file, by its path or its bytes, or a region of one."""
 
-    path: Path
+    path: Path | bytes
     crop: Box | None = None
     crop_scale: float | None = None  # the coordinate of the far edges; None for pixels
 
 
 @dataclass(frozen=True)
+class VideoSource:
+    content: Path | bytes | tuple[Path | bytes, ...]  # a video file, a folder of frames, or the frames' files
+    fps: float
+    max_frames: int
+
+
+@dataclass(frozen=True)
 class View:
-    """All that one model is shown. The messages hold one slot for each image."""
+    """All that one model is shown. The messages hold one slot for each image and video."""
 
     messages: tuple[Message, ...]
     images: tuple[ImageSource, ...]
+    videos: tuple[VideoSource, ...] = ()
+    image_budget: int | None = None  # images are scaled down until none takes more tokens
+
+    @property
+    def media(self) -> tuple[ImageSource | VideoSource, ...]:
+        return self.images + self.videos
 
 
 @dataclass(frozen=True)
@@ -54,20 +84,24 @@ class Example:
     student: View
     teacher: View
     answers: tuple[str, ...]  # any of them is right
-    fields: Mapping[str, Any]  # the row as written, for teacher templates
+    fields: Mapping[str, Any]  # the native row, for teacher templates
+    source: str = ""  # the name of its file or dataset
 
 
 @dataclass(frozen=True, eq=False)
 class EncodedImage:
-    tiles: Tensor  # [tiles, channels, height, width]
+    """A video is one of these too, with its frames for tiles."""
+
+    tiles: Tensor  # what the tower reads; its output has one entry for each
     size: Size  # before tiling
     tokens: int  # how many features the model makes of it
+    grid: tuple[int, ...] = ()  # how the tiles lie, where the tower needs to know
+    is_video: bool = False
 
     @cached_property
     def digest(self) -> bytes:
         """Equal for equal tower inputs, whichever file or processor they came from."""
-        pixels = self.tiles.contiguous().view(torch.uint8).numpy()
-        return hashlib.sha256(pixels.data).digest()
+        return hashlib.sha256(self.tiles.contiguous().numpy().data).digest() + repr(self.grid).encode()
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +109,9 @@ class Prompt:
     """Unpadded ids and the images that fill their placeholders."""
 
     ids: Tensor  # [tokens], on the CPU
-    images: tuple[EncodedImage, ...]
-    image_token_id: int
+    images: tuple[EncodedImage, ...]  # videos last
+    placeholder_ids: tuple[int, ...]  # the images' first
+    grid_positions: Tensor | None = None  # [axes, tokens], where positions do not simply count the tokens
 
     def __post_init__(self) -> None:
         features = sum(image.tokens for image in self.images)
@@ -88,7 +123,13 @@ class Prompt:
 
     @cached_property
     def image_positions(self) -> Tensor:
-        return (self.ids == self.image_token_id).nonzero()[:, 0]
+        """In the order of `images`, whatever the order in the text."""
+        return (self.ids == self.ids.new_tensor(self.placeholder_ids)[:, None]).nonzero()[:, 1]
+
+    @cached_property
+    def next_position(self) -> int:
+        """That of a completion's first token."""
+        return len(self) if self.grid_positions is None else int(self.grid_positions.max()) + 1
 
 
 @dataclass(frozen=True)
@@ -127,7 +168,7 @@ class PackedRow:
     """Several prompts and their completions as one sequence without padding. The tensors are on the CPU."""
 
     ids: Tensor  # [tokens]
-    positions: Tensor  # [tokens]
+    positions: Tensor  # [tokens] or [axes, tokens]
     segments: tuple[Segment, ...]
     images: tuple[EncodedImage, ...]
     image_positions: Tensor  # where the images' features go, in order

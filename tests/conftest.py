@@ -8,6 +8,7 @@ from tests.support.files import write_mixed_rows
 from tests.support.ranks import train
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 
 # A random model seldom samples one given id. With many stop ids, its completions differ in length.
 MANY_STOP_IDS = (checkpoints.EOS, *range(100, 150))

@@ -18,20 +18,21 @@ def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]]) -> PackedRow:
     end = 0
     for prompt, completions in entries:
         ids.append(prompt.ids)
-        positions.append(torch.arange(len(prompt)))
+        positions.append(torch.arange(len(prompt)) if prompt.grid_positions is None else prompt.grid_positions)
+        axes = positions[-1].shape[:-1]
         image_positions.append(prompt.image_positions + end)
         end += len(prompt)
         prompt_end = end - 1
         fed = [completion[:-1] for completion in completions]
         for tokens in fed or [()]:
             ids.append(torch.tensor(tokens, dtype=torch.long))
-            positions.append(torch.arange(len(prompt), len(prompt) + len(tokens)))
+            positions.append((prompt.next_position + torch.arange(len(tokens))).expand(*axes, -1))
             read_at += [prompt_end, *range(end, end + len(tokens))]
             end += len(tokens)
         segments.append(Segment(len(prompt), tuple(map(len, fed))))
     return PackedRow(
         ids=torch.cat(ids),
-        positions=torch.cat(positions),
+        positions=torch.cat(positions, dim=-1),
         segments=tuple(segments),
         images=tuple(image for prompt, _ in entries for image in prompt.images),
         image_positions=torch.cat(image_positions),
@@ -41,4 +42,4 @@ def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]]) -> PackedRow:
 
 def filler_row() -> PackedRow:
     """One token, for a rank that has run out of samples while others still make collective calls."""
-    return pack([(Prompt(torch.zeros(1, dtype=torch.long), images=(), image_token_id=-1), ())])
+    return pack([(Prompt(torch.zeros(1, dtype=torch.long), images=(), placeholder_ids=()), ())])

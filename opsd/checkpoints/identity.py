@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -10,7 +10,6 @@ from torch import nn
 
 from opsd.config.schema import Config
 from opsd.errors import UserError
-from opsd.types import Example
 
 # These change where and how fast a run computes, or what it reports, and never what it learns.
 FREE_SETTINGS = (
@@ -19,6 +18,8 @@ FREE_SETTINGS = (
     "teacher.placement",
     "data.media_root",
     "data.max_prompt_tokens",
+    "data.skip_bad_rows",
+    "data.allow_urls",
     "rollout.max_cache_tokens",
     "loss.chunk_tokens",
     "train.max_tokens_per_micro_batch",
@@ -58,17 +59,10 @@ def refuse_changes(changes: Iterable[str], config: Config) -> None:
 
 def changed_sources(earlier: Mapping[str, str], fingerprints: Mapping[str, str]) -> list[str]:
     return [
-        f"{key} has other {'weights' if key.endswith('model') else 'rows'} than the run began with"
+        f"{key} has other {'weights' if key.endswith('model') else 'rows, columns or weights'} than the run began with"
         for key in fingerprints
         if earlier[key] != fingerprints[key]
     ]
-
-
-def rows_fingerprint(examples: Sequence[Example]) -> str:
-    digest = hashlib.sha256()
-    for example in examples:
-        digest.update(json.dumps([example.id, example.fields], sort_keys=True).encode())
-    return digest.hexdigest()
 
 
 def weights_fingerprint(model: nn.Module) -> str:

@@ -1,6 +1,7 @@
 """Reads a YAML file and `--section.key VALUE` overrides into a `Config`."""
 
-import codecs
+import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +14,7 @@ from pydantic_core import ErrorDetails
 from opsd.config.schema import RIVALS, Config, Name, Section
 from opsd.errors import UserError, nearest_hint
 
+_MAX_BYTES, _MAX_NESTING = 1_000_000, 32
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -62,22 +64,47 @@ def _find(name: str) -> Path:
     raise UserError(f"--config {name}: no such file. The built-in recipes are {recipes}.")
 
 
-class _UniqueKeyLoader(yaml.SafeLoader):
+class _Loader(yaml.SafeLoader):
     """PyYAML keeps the last of two equal keys, which would drop a setting without a word."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
-            if key.value in keys[:index]:
+        first: dict[str, yaml.Node] = {}
+        for key, _ in node.value:
+            if first.setdefault(str(key.value) if isinstance(key, yaml.ScalarNode) else "", key) is not key:
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
 
+# YAML 1.1 reads 1e-5 as text, which a processor's settings would pass on as it is.
+_Loader.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
+)
+
+
+def _require_modest(settings: Any, path: Path) -> None:
+    """With aliases, a few lines can stand for millions of values, or hold themselves."""
+    waiting = [(settings, 0)]
+    for _ in range(_MAX_BYTES // 10):
+        if not waiting:
+            return
+        node, depth = waiting.pop()
+        if depth > _MAX_NESTING:
+            break
+        if isinstance(node, dict | list):
+            waiting += [(child, depth + 1) for child in (node.values() if isinstance(node, dict) else node)]
+    raise UserError(f"{path} is nested too deeply, or its aliases repeat too much.")
+
+
 def _read_yaml(path: Path) -> dict[str, Any]:
     try:
-        raw = path.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        settings = yaml.load(text, _UniqueKeyLoader)
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+        if len(raw) > _MAX_BYTES:
+            raise UserError(f"{path} is larger than a config's limit of {_MAX_BYTES:,} bytes. Is it a data file?")
+        settings = yaml.load(raw.decode(json.detect_encoding(raw)), _Loader)
+        _require_modest(settings, path)
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply.") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: not valid YAML: {error.problem}") from None
@@ -102,14 +129,16 @@ def _parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
             text = remaining.pop(0)
         key = flag.removeprefix("--")
         try:
-            yield key, text if _holds_text(key) and text != "null" else yaml.safe_load(text)
-        except (ValueError, yaml.YAMLError):
+            yield key, text if _holds_text(key, text) else yaml.load(text, _Loader)
+        except (ValueError, RecursionError, yaml.YAMLError):
             raise UserError(f"{flag}: {text!r} is not a valid YAML value.") from None
 
 
-def _holds_text(key: str) -> bool:
+def _holds_text(key: str, text: str) -> bool:
     """Text is taken as typed: YAML would read the template `Hint: {{ hint }}` as a mapping, and `007` as 7."""
-    return key in FIELDS and FIELDS[key].annotation in (str, Name | None)
+    if key in ("data.train", "data.eval"):
+        return text != "null" and not text.startswith(("[", "{"))
+    return text != "null" and key in FIELDS and FIELDS[key].annotation in (str, Name | None)
 
 
 def _drop_displaced_rivals(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
@@ -144,4 +173,4 @@ def _describe(error: ErrorDetails) -> str:
     if error["type"] == "model_type":
         return f"{key} should hold `key: value` settings (got {error['input']!r})."
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
-    return f"{problem}." if key in _SECTIONS else f"{key} {problem} (got {error['input']!r})."
+    return f"{problem}." if key in _SECTIONS or not key else f"{key} {problem} (got {error['input']!r})."

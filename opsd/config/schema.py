@@ -9,12 +9,14 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    field_serializer,
     field_validator,
     model_validator,
 )
 
 DEFAULT_STEPS = 100
 DEFAULT_TOKEN_BUDGET = 16384
+MAX_SAMPLED_FRAMES = 1024
 
 # Pairs of `train` keys of which only one can apply, with the first one's default.
 RIVALS = (
@@ -68,6 +70,7 @@ class TeacherSettings(Section):
     prompt_template: Name | None = None
     crop: Literal["alone", "beside"] | None = None
     bbox_scale: PositiveAmount | None = None
+    resolution: Literal["full", "student"] = "full"
 
     @field_validator("placement")
     @classmethod
@@ -83,13 +86,78 @@ class TeacherSettings(Section):
         return self
 
 
-class DataSettings(Section):
-    train: Name
-    eval: Name | None = None
+class SourceSettings(Section):
+    path: Name
+    name: Name | None = None
+    weight: PositiveAmount | None = None
+    split: Name | None = None
+    subset: Name | None = None
+    columns: dict[Name, Name] = {}
     media_root: Name | None = None
+    encoding: Name | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError("should be a text encoding, such as cp1252") from None
+        return encoding
+
+    @property
+    def label(self) -> str:
+        return self.name or Path(self.path).stem
+
+
+def _as_sources(given: Any) -> Any:
+    """One source needs no list, and one that is only a path needs no mapping."""
+    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
+    return [source if isinstance(source, dict | SourceSettings) else {"path": source} for source in listed]
+
+
+Sources = Annotated[tuple[SourceSettings, ...], BeforeValidator(_as_sources)]
+
+
+class DataSettings(Section):
+    train: Sources
+    eval: Sources = ()
+    eval_fraction: Annotated[float, Field(gt=0, lt=1), _NUMBER] | None = None
+    media_root: Name | None = None
+    columns: dict[Name, Name] = {}
+    turns: Literal["last", "all"] = "last"
+    instruction: Name | None = None
     shuffle: bool = True
+    skip_bad_rows: bool = False
+    allow_urls: bool = False
+    video_fps: PositiveAmount = 2.0
+    max_frames: Annotated[int, Field(gt=0, le=MAX_SAMPLED_FRAMES), _NUMBER] = 32
     max_prompt_tokens: PositiveCount | None = None
+    overlong: tuple[Literal["drop_turns", "shrink_images"], ...] = ()
+    image_token_budgets: tuple[PositiveCount, ...] = ()
     answer_match: Literal["exact", "relaxed"] = "exact"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.train:
+            raise ValueError("data.train is required")
+        if self.eval and self.eval_fraction:
+            raise ValueError("set data.eval or data.eval_fraction, not both")
+        if len({source.weight is None for source in self.train}) > 1:
+            raise ValueError("data.train: give every source a weight, or none")
+        if any(source.weight for source in self.eval):
+            raise ValueError("data.eval takes no weights: each of its rows is scored once")
+        for key, sources in (("train", self.train), ("eval", self.eval)):
+            labels = [source.label for source in sources]
+            if len(set(labels)) < len(labels):
+                raise ValueError(f"data.{key} has two sources called {max(labels, key=labels.count)}; give each a name")
+        return self
+
+    @field_serializer("train", "eval")
+    def _as_briefly_as_possible(self, sources: tuple[SourceSettings, ...]) -> Any:
+        stated = [source.model_dump(exclude_defaults=True) for source in sources]
+        brief = [source["path"] if len(source) == 1 else source for source in stated]
+        return brief if len(brief) > 1 else next(iter(brief), None)
 
 
 class RolloutSettings(Section):
@@ -175,6 +243,12 @@ class Config(Section):
     @classmethod
     def _expand_home(cls, folder: str) -> str:
         return str(Path(folder).expanduser())
+
+    @model_validator(mode="after")
+    def _resolution_needs_budgets(self) -> Self:
+        if self.teacher.resolution == "student" and not self.data.image_token_budgets:
+            raise ValueError("teacher.resolution has no effect without data.image_token_budgets")
+        return self
 
     def resolved(self) -> dict[str, Any]:
         """Every setting as it applies, as plain data that loads again."""

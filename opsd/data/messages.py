@@ -1,47 +1,68 @@
-"""Turns a row's prompt into messages with one slot for each image."""
+"""Messages with one slot for each image and video."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opsd.errors import UserError
-from opsd.types import ImageSlot, Message
+from opsd.types import ImageSlot, Message, Slot, VideoSlot
 
-IMAGE_MARKER = "<image>"
-ROLES = ("system", "user", "assistant")
+_MARKERS: dict[str, Slot] = {"<image>": ImageSlot(), "<video>": VideoSlot()}
+_MARKER = re.compile("(<image>|<video>)")
 
 
-def parse_prompt(prompt: Any, field: str, images: int) -> tuple[Message, ...]:
-    """`prompt` is a string or chat messages; `field` names it in errors."""
-    if isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if not isinstance(prompt, list) or not prompt:
-        raise UserError(f"`{field}` should be a string or a list of chat messages")
-    messages = tuple(_parse_message(message, field) for message in prompt)
+def parse_turns(turns: Sequence[Mapping[str, Any]]) -> tuple[Message, ...]:
+    return tuple(Message(turn["role"], _parts(turn["content"])) for turn in turns)
+
+
+def parse_prompt(turns: Sequence[Mapping[str, Any]], field: str, images: int, videos: int) -> tuple[Message, ...]:
+    """`turns` are native; `field` names them in errors."""
+    messages = parse_turns(turns)
     if messages[-1].role != "user":
-        raise UserError(f"`{field}` should end with a user turn; the reference reply goes in `answer`")
-    if not images and not messages[-1].text.strip():
+        raise UserError(f"`{field}` should end with a user turn, or with one reply to it")
+    if not images and not videos and not messages[-1].text.strip():
         raise UserError(f"`{field}` is empty")
-    slots = _count_slots(messages)
-    if slots not in (0, images):
-        raise UserError(f"`{field}` marks {slots} image(s), but the row has {images}")
-    return with_slots(messages, images)
+    for slot, count in ((ImageSlot(), images), (VideoSlot(), videos)):
+        if (marked := count_slots(messages, slot)) not in (0, count):
+            raise UserError(f"`{field}` marks {marked} {slot.kind}(s), but the row has {count}")
+    return with_slots(messages, images, videos)
 
 
-def with_slots(messages: Sequence[Message], images: int) -> tuple[Message, ...]:
-    """Keeps the slots if there is one an image; otherwise the images open the first user turn."""
-    if _count_slots(messages) == images:
-        return tuple(messages)
-    first_user = next(index for index, message in enumerate(messages) if message.role == "user")
-    return tuple(
-        Message(message.role, (ImageSlot(),) * (images if index == first_user else 0) + _texts(message))
-        for index, message in enumerate(messages)
-    )
+def with_slots(messages: Sequence[Message], images: int, videos: int) -> tuple[Message, ...]:
+    """Keeps each kind's slots if there is one an item; otherwise the items open the first user turn."""
+    for slot, count in ((VideoSlot(), videos), (ImageSlot(), images)):
+        if count_slots(messages, slot) != count:
+            cleared = [replace(each, parts=tuple(part for part in each.parts if part != slot)) for each in messages]
+            messages = _opened_with((slot,) * count, cleared)
+    return tuple(messages)
 
 
 def with_question(messages: Sequence[Message], text: str) -> tuple[Message, ...]:
-    """Replaces the text of the last turn, keeping its images ahead of it."""
-    slots = (ImageSlot(),) * _count_slots(messages[-1:])
-    return (*messages[:-1], Message("user", (*slots, text)))
+    """Replaces the text of the last turn, keeping its media ahead of it."""
+    return (*messages[:-1], Message("user", (*messages[-1].slots, text)))
+
+
+def with_instruction(messages: Sequence[Message], instruction: str) -> tuple[Message, ...]:
+    *parts, last = messages[-1].parts
+    ending = (f"{last}\n{instruction}",) if isinstance(last, str) else (last, instruction)
+    return (*messages[:-1], Message("user", (*parts, *ending)))
+
+
+def earlier_exchanges(messages: Sequence[Message]) -> int:
+    return max(0, len(_exchange_starts(messages)) - 1)
+
+
+def without_oldest(messages: Sequence[Message], exchanges: int) -> tuple[Message, ...]:
+    """Drops whole questions with their replies. The system turn and the last question stay, and so do all media."""
+    starts = _exchange_starts(messages)
+    first, kept = starts[0], starts[min(exchanges, len(starts) - 1)]
+    media = tuple(slot for message in messages[first:kept] for slot in message.slots)
+    return _opened_with(media, [*messages[:first], *messages[kept:]])
+
+
+def count_slots(messages: Sequence[Message], slot: Slot) -> int:
+    return sum(message.parts.count(slot) for message in messages)
 
 
 def as_chat(messages: Sequence[Message]) -> list[dict[str, Any]]:
@@ -50,53 +71,37 @@ def as_chat(messages: Sequence[Message]) -> list[dict[str, Any]]:
         {
             "role": message.role,
             "content": [
-                {"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in message.parts
+                {"type": "text", "text": part} if isinstance(part, str) else {"type": part.kind}
+                for part in message.parts
             ],
         }
         for message in messages
     ]
 
 
-def _texts(message: Message) -> tuple[str, ...]:
-    return tuple(part for part in message.parts if isinstance(part, str))
+def _exchange_starts(messages: Sequence[Message]) -> list[int]:
+    roles = ["", *(message.role for message in messages)]
+    return [index for index, message in enumerate(messages) if message.role == "user" and roles[index] != "user"]
 
 
-def _count_slots(messages: Sequence[Message]) -> int:
-    return sum(isinstance(part, ImageSlot) for message in messages for part in message.parts)
+def _opened_with(slots: tuple[Slot, ...], messages: Sequence[Message]) -> tuple[Message, ...]:
+    first = next(index for index, message in enumerate(messages) if message.role == "user")
+    return (*messages[:first], Message("user", slots + messages[first].parts), *messages[first + 1 :])
 
 
-def _parse_message(message: Any, field: str) -> Message:
-    if not isinstance(message, dict) or message.get("role") not in ROLES:
-        raise UserError(f"each message of `{field}` needs a `role` of {', '.join(ROLES)}")
-    content = message.get("content")
+def _parts(content: str | Sequence[Mapping[str, str]]) -> tuple[str | Slot, ...]:
     if isinstance(content, str):
-        return Message(message["role"], _split_at_markers(content))
-    if not isinstance(content, list) or not content:
-        raise UserError(f"each message of `{field}` needs `content`: a string or a list of typed parts")
-    return Message(message["role"], tuple(piece for part in content for piece in _parse_part(part, field)))
+        return _split_at_markers(content)
+    pieces = (_split_at_markers(part["text"] if part["type"] == "text" else f"<{part['type']}>") for part in content)
+    return tuple(piece for each in pieces for piece in each)
 
 
-def _parse_part(part: Any, field: str) -> tuple[str | ImageSlot, ...]:
-    given = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
-    if given == {"type": "image"}:
-        return (ImageSlot(),)
-    if given.get("type") == "text" and isinstance(given.get("text"), str):
-        return _split_at_markers(given["text"])
-    raise UserError(
-        f'a part of `{field}` should be {{"type": "text", "text": ...}} or {{"type": "image"}}, '
-        f"with the files listed in `images`; got {part!r:.80}"
-    )
-
-
-def _split_at_markers(text: str) -> tuple[str | ImageSlot, ...]:
-    """Markers between stretches of text keep their places. Before or after the only one, they mean images first."""
-    if IMAGE_MARKER not in text:
+def _split_at_markers(text: str) -> tuple[str | Slot, ...]:
+    """Markers between stretches of text keep their places. Before or after the only one, they mean media first."""
+    pieces = _MARKER.split(text)
+    if len(pieces) == 1:
         return (text,)
-    pieces = text.split(IMAGE_MARKER)
-    words = [piece.strip() for piece in pieces if piece.strip()]
+    words = [piece.strip() for piece in pieces[::2] if piece.strip()]
     if len(words) <= 1:
-        return (ImageSlot(),) * (len(pieces) - 1) + tuple(words)
-    parts: list[str | ImageSlot] = [pieces[0]]
-    for piece in pieces[1:]:
-        parts += [ImageSlot(), piece]
-    return tuple(part for part in parts if part != "")
+        return (*(_MARKERS[marker] for marker in pieces[1::2]), *words)
+    return tuple(_MARKERS.get(piece, piece) for piece in pieces if piece)

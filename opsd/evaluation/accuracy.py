@@ -1,6 +1,6 @@
 """Greedy accuracy on held-out examples, each scored by exactly one rank."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Literal
 
 from opsd.config.schema import Config
@@ -14,22 +14,27 @@ from opsd.types import Example
 _BATCH = 32  # bounds the pixels held at once
 
 
-def accuracy(
-    sampler: Sampler, side: Literal["student", "teacher"], examples: Sequence[Example], config: Config, world: World
-) -> float:
-    """Each side is shown its own view."""
+def score_replies(
+    sampler: Sampler,
+    side: Literal["student", "teacher"],
+    example_at: Callable[[int], Example],
+    count: int,
+    config: Config,
+    world: World,
+) -> list[bool]:
+    """Whether each example is answered rightly. Each side is shown its own view."""
     greedy = config.rollout.model_copy(update={"samples_per_prompt": 1, "temperature": 0, "min_new_tokens": 0})
     family = sampler.network.family
-    share = world.share_of(examples)
-    correct = 0
+    share = world.share_of(range(count))
+    correct = []
     with world.disposable_work():
         for start in range(0, len(share), _BATCH):
-            batch, prompts = share[start : start + _BATCH], []
+            batch, prompts = list(map(example_at, share[start : start + _BATCH])), []
             for example in batch:
                 with blame(example.origin):
                     prompts.append(encode(family, getattr(example, side)))
             for example, (completion,) in zip(batch, sampler.sample(prompts, [[0]] * len(batch), greedy), strict=True):
-                reply = family.processor.tokenizer.decode(completion, skip_special_tokens=True)
-                correct += is_correct(reply, example.answers, config.data.answer_match)
+                reply = family.tokenizer.decode(completion, skip_special_tokens=True)
+                correct.append(is_correct(reply, example.answers, config.data.answer_match))
             sampler.network.release_images()
-    return sum(world.gather(correct)) / len(examples)
+    return [each for ranks_share in world.gather(correct) for each in ranks_share]

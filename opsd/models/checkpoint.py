@@ -11,11 +11,11 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import nn
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 
 from opsd.errors import UserError, first_line, is_out_of_memory, nearest_hint
 from opsd.models.attention import ATTENTION_NAME
-from opsd.models.encoding import encode_pictures
+from opsd.models.encoding import encode_media
 from opsd.models.families import FAMILIES
 from opsd.models.families.base import Family
 from opsd.types import ImageSlot, Message
@@ -41,12 +41,17 @@ class Checkpoint:
                 raise UserError("no such folder")
             if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
                 raise UserError("it holds only a LoRA adapter; write whole weights with `opsd export --merge-lora`")
+            # Read as plain data first: transformers would offer to run an unknown architecture's own code.
+            family = _family_of(PreTrainedConfig.get_config_dict(name)[0])
             config = AutoConfig.from_pretrained(name)
-            _check_architecture(config)
+            _check_attention(config.get_text_config())
             processor = AutoProcessor.from_pretrained(name, **processor_settings)
-            _check_processor(processor, config)
-            _reclaim_image_settings(processor)
-            checkpoint = cls(role, name, FAMILIES[config.model_type](config, processor))
+            if family.takes:
+                _check_image_processor(processor, config)
+                _reclaim_image_settings(processor)
+            if not processor.chat_template:
+                raise UserError("its processor has no chat template")
+            checkpoint = cls(role, name, family(config, processor))
         checkpoint._check_processor_keys(processor_settings)
         checkpoint._mend_processor()
         checkpoint._try_processor(processor_settings)
@@ -54,25 +59,25 @@ class Checkpoint:
 
     @property
     def tokenizer(self) -> Any:
-        return self.family.processor.tokenizer
+        return self.family.tokenizer
 
     @property
     def context_length(self) -> int:
-        return self.family.config.text_config.max_position_embeddings
+        return self.family.text_config.max_position_embeddings
 
     @property
     def head_width(self) -> int:
-        return self.family.config.text_config.vocab_size
+        return self.family.text_config.vocab_size
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Any:
         """The transformers model, in evaluation mode so that no dropout applies."""
-        attention = {"": "sdpa", "vision_config": "sdpa", "text_config": ATTENTION_NAME}
+        by_part = {"": "sdpa", "vision_config": "sdpa", "text_config": ATTENTION_NAME}
         with _loading(self.role, self.name):
-            model, report = AutoModelForImageTextToText.from_pretrained(
+            model, report = self.family.model_class.from_pretrained(
                 self.name,
                 dtype=dtype,
                 device_map=device,  # eight ranks' 7B teachers would not all fit in host memory on their way
-                attn_implementation=attention,
+                attn_implementation=by_part if self.family.takes else ATTENTION_NAME,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are reported, and refused below by name
             )
@@ -82,22 +87,34 @@ class Checkpoint:
             log.warning(f"{self.role}.model: {len(unused)} weight(s) in the files are unused, such as {unused[0]}.")
         # Checkpoints carry two tying flags that can disagree. A saved model must state what is true of it.
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        model.config.tie_word_embeddings = model.config.text_config.tie_word_embeddings = tied
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
         return model.eval()
+
+    def same_media_settings(self, other: "Checkpoint") -> bool:
+        ours, theirs = ([part.to_dict() for part in each._media_processors()] for each in (self, other))
+        return ours == theirs
+
+    def _media_processors(self) -> list[Any]:
+        return [getattr(self.family.processor, f"{kind}_processor") for kind in self.family.takes]
 
     def _check_processor_keys(self, settings: Mapping[str, Any]) -> None:
         """transformers ignores a keyword that no part of the processor takes."""
-        processor = self.family.processor
-        known = {*vars(processor), *processor.image_processor.valid_kwargs.__annotations__, *_HUB_ARGUMENTS}
+        taken = (key for part in self._media_processors() for key in part.valid_kwargs.__annotations__)
+        known = {*vars(self.family.processor), *taken, *_HUB_ARGUMENTS}
         for key in settings:
+            if instead := self.family.fixed_processor_settings.get(key):
+                raise UserError(f"{self.role}.processor.{key} has no effect on this model. Use {instead}.")
             if key not in known and not hasattr(self.tokenizer, key):
                 raise UserError(f"Unknown setting {self.role}.processor.{key}.{nearest_hint(key, known)}")
 
     def _mend_processor(self) -> None:
+        said = set()
         for owner, key, required in self.family.required_processor_settings():
             found = getattr(owner, key)
             if found != required:
                 setattr(owner, key, required)
+            if found != required and key not in said:  # one keyword reaches both the image and the video processor
+                said.add(key)
                 log.warning(
                     f"The {self.role}'s processor has {key} = {_brief(found)}, but its model needs "
                     f"{_brief(required)}. Using the model's."
@@ -105,8 +122,9 @@ class Checkpoint:
 
     def _try_processor(self, settings: Mapping[str, Any]) -> None:
         """A processor looks at most of its settings only when it meets an image."""
+        pictures = [Image.new("RGB", (64, 48))] if self.family.takes else []
         try:
-            encode_pictures(self.family, [Message("user", (ImageSlot(), "?"))], [Image.new("RGB", (64, 48))])
+            encode_media(self.family, [Message("user", (*(ImageSlot() for _ in pictures), "?"))], pictures)
         except UserError as error:
             raise UserError(f"{self.role}.processor is {dict(settings)}, and on a trial image {error}") from None
 
@@ -140,19 +158,23 @@ def _loading(role: str, name: str) -> Iterator[None]:
         raise UserError(f"{role}.model: cannot load {name}: {first_line(error)}") from None
 
 
-def _check_architecture(config: Any) -> None:
-    if config.model_type not in FAMILIES:
-        raise UserError(f"its architecture is {config.model_type}, and the supported ones are {', '.join(FAMILIES)}")
-    text = config.text_config
+def _family_of(config: Mapping[str, Any]) -> type[Family]:
+    if (model_type := config.get("model_type")) is None:
+        raise UserError("it has no config.json that names a model_type")
+    if model_type not in FAMILIES:
+        advice = "; use its copy in transformers' own form, named -hf" if model_type == "internvl_chat" else ""
+        raise UserError(f"its architecture is {model_type}, and the supported ones are {', '.join(FAMILIES)}{advice}")
+    return FAMILIES[model_type]
+
+
+def _check_attention(text: Any) -> None:
     if set(getattr(text, "layer_types", None) or ()) - {"full_attention"} or getattr(text, "sliding_window", None):
         raise UserError("its decoder uses sliding-window attention, which is not supported")
 
 
-def _check_processor(processor: Any, config: Any) -> None:
+def _check_image_processor(processor: Any, config: Any) -> None:
     if not hasattr(processor, "image_processor"):
         raise UserError("it has no image processor")
-    if not processor.chat_template:
-        raise UserError("its processor has no chat template")
     if processor.image_token_id != config.image_token_id:
         raise UserError(
             f"its tokenizer gives the image token id {processor.image_token_id}, "
@@ -162,9 +184,16 @@ def _check_processor(processor: Any, config: Any) -> None:
 
 def _reclaim_image_settings(processor: Any) -> None:
     """transformers also files image settings with the tokenizer, from where they would override a mended one."""
-    images, filed = processor.image_processor, processor.tokenizer.init_kwargs
-    if stray := {key: filed.pop(key) for key in images.valid_kwargs.__annotations__ if key in filed}:
-        processor.image_processor = type(images).from_dict(images.to_dict() | stray)
+    filed, claimed = processor.tokenizer.init_kwargs, set[str]()
+    for name in ("image_processor", "video_processor"):
+        part = getattr(processor, name, None)
+        if part is not None and (
+            stray := {key: filed[key] for key in part.valid_kwargs.__annotations__ if key in filed}
+        ):
+            setattr(processor, name, type(part).from_dict(part.to_dict() | stray))
+            claimed.update(stray)
+    for key in claimed:
+        del filed[key]
 
 
 def _brief(value: Any) -> str:

@@ -1,51 +1,131 @@
 """Turns a view into one model's prompt, with that model's own processor and chat template."""
 
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any
 
 import jinja2
+import numpy as np
 from PIL import Image
+from transformers.video_utils import VideoMetadata
 
-from opsd.data.images import load_image
-from opsd.data.messages import as_chat
+from opsd.data.images import load_image, scaled_size
+from opsd.data.video import Clip, load_video
 from opsd.errors import UserError, first_line, is_out_of_memory
-from opsd.models.families.base import Family
-from opsd.types import Message, Prompt, Size, View
+from opsd.models.families.base import Detail, Family
+from opsd.types import Message, Prompt, Size, VideoShape, View
 
 
 def encode(family: Family, view: View) -> Prompt:
-    return encode_pictures(family, view.messages, [load_image(source) for source in view.images])
+    return encode_views([(family, view)])[0]
 
 
-def encode_pictures(family: Family, messages: Sequence[Message], pictures: list[Image.Image]) -> Prompt:
-    try:
-        # One prompt a call, with its images nested: a flat list would be tiled as separate samples.
-        encoded = family.processor(
-            text=[_render(family, messages)],
-            images=[pictures] if pictures else None,
-            add_special_tokens=False,
-            return_tensors="pt",
+def encode_views(views: Sequence[tuple[Family, View]]) -> list[Prompt]:
+    """A file that several views show is decoded once."""
+    pictures = {source: load_image(source) for source in {each for _, view in views for each in view.images}}
+    clips = {source: load_video(source) for source in {each for _, view in views for each in view.videos}}
+    return [
+        encode_media(
+            family,
+            view.messages,
+            [pictures[source] for source in view.images],
+            [clips[source] for source in view.videos],
+            view.image_budget,
         )
-        sizes = [(picture.height, picture.width) for picture in pictures]
-        images = family.split_images(encoded, sizes) if pictures else []
-        return Prompt(encoded["input_ids"][0], tuple(images), family.config.image_token_id)
+        for family, view in views
+    ]
+
+
+def encode_media(
+    family: Family,
+    messages: Sequence[Message],
+    pictures: Sequence[Image.Image],
+    clips: Sequence[Clip] = (),
+    image_budget: int | None = None,
+) -> Prompt:
+    with _processing():
+        sizes = tuple((picture.height, picture.width) for picture in pictures)
+        detail, _ = _detail_for(family, sizes, image_budget)
+        sizes = tuple(scaled_size(size, detail.max_pixels) for size in sizes)
+        media = _video_arguments(clips) if clips else {}
+        if pictures:
+            # One prompt a call, with its images nested: a flat list would be tiled as separate samples.
+            scaled = [picture.resize(size[::-1]) for picture, size in zip(pictures, sizes, strict=True)]
+            media |= {"images": [scaled], "images_kwargs": dict(detail.options)}
+        text = render(family, messages)
+        encoded = family.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
+        images = family.split_images(encoded, sizes, detail.options) if pictures else []
+        videos = family.split_videos(encoded) if clips else []
+        ids = encoded["input_ids"][0]
+        return Prompt(ids, (*images, *videos), family.placeholder_ids, family.grid_positions(encoded))
+
+
+def prompt_length(family: Family, view: View, sizes: Sequence[Size], shapes: Sequence[VideoShape] = ()) -> int:
+    """The length of `encode`'s prompt, from the sizes of its media alone."""
+    text, placeholders = _text_length(family, view.messages)
+    if placeholders != len(sizes) + len(shapes):
+        names = " or ".join(family.tokenizer.convert_ids_to_tokens(list(family.placeholder_ids)))
+        videos = f" and {len(shapes)} video(s)" if shapes else ""
+        raise UserError(f"the rendered prompt holds {placeholders} {names} marker(s) for {len(sizes)} image(s){videos}")
+    with _processing():
+        return text + sum(image_lengths(family, sizes, view.image_budget)) + sum(map(family.video_length, shapes))
+
+
+def image_lengths(family: Family, sizes: Sequence[Size], budget: int | None) -> list[int]:
+    """Within the budget where the family can; otherwise the least that it can."""
+    with _processing():
+        return _detail_for(family, tuple(sizes), budget)[1]
+
+
+def render(family: Family, messages: Sequence[Message]) -> str:
+    try:
+        return family.processor.apply_chat_template(family.chat(messages), add_generation_prompt=True, tokenize=False)
+    except jinja2.TemplateError as error:
+        raise UserError(f"the chat template refuses the prompt: {first_line(error)}") from None
+
+
+@lru_cache(maxsize=8)  # a row is measured once for each budget
+def _text_length(family: Family, messages: tuple[Message, ...]) -> tuple[int, int]:
+    """The ids that are no placeholders, and those that are."""
+    ids = family.tokenizer.encode(render(family, messages), add_special_tokens=False)
+    placeholders = sum(map(ids.count, family.placeholder_ids))
+    return len(ids) - placeholders, placeholders
+
+
+@lru_cache(maxsize=8192)
+def _detail_for(family: Family, sizes: tuple[Size, ...], budget: int | None) -> tuple[Detail, list[int]]:
+    def lengths(detail: Detail) -> list[int]:
+        return family.image_lengths([scaled_size(size, detail.max_pixels) for size in sizes], detail.options)
+
+    full = lengths(Detail())
+    if budget is None or max(full, default=0) <= budget:
+        return Detail(), full
+    details = family.details(sizes)
+    # Coarser is nearly always shorter. Where it is not, the search still ends on a level that it saw fit.
+    fitting = bisect_left(details, True, key=lambda detail: max(lengths(detail)) <= budget)
+    detail = details[min(fitting, len(details) - 1)]
+    return detail, lengths(detail)
+
+
+def _video_arguments(clips: Sequence[Clip]) -> dict[str, Any]:
+    """The frames are already sampled. Their rate decides Qwen2.5-VL's positions in time."""
+    metadata = [
+        VideoMetadata(len(clip.frames), clip.fps, frames_indices=list(range(len(clip.frames)))) for clip in clips
+    ]
+    options = {"do_sample_frames": False, "video_metadata": metadata, "input_data_format": "channels_last"}
+    return {
+        "videos": [np.stack([np.asarray(frame) for frame in clip.frames]) for clip in clips],
+        "videos_kwargs": options,
+    }
+
+
+@contextmanager
+def _processing() -> Iterator[None]:
+    try:
+        yield
     except (ValueError, TypeError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise
         raise UserError(f"the processor fails: {first_line(error)}") from None
-
-
-def prompt_length(family: Family, view: View, sizes: Sequence[Size]) -> int:
-    """The length of `encode`'s prompt, from the images' sizes alone."""
-    ids = family.processor.tokenizer.encode(_render(family, view.messages), add_special_tokens=False)
-    placeholders = sum(ids.count(placeholder) for placeholder in family.placeholder_ids)
-    if placeholders != len(sizes):
-        names = " or ".join(family.processor.tokenizer.convert_ids_to_tokens(list(family.placeholder_ids)))
-        raise UserError(f"the rendered prompt holds {placeholders} {names} marker(s) for {len(sizes)} image(s)")
-    return len(ids) - placeholders + sum(family.image_lengths(sizes))
-
-
-def _render(family: Family, messages: Sequence[Message]) -> str:
-    try:
-        return family.processor.apply_chat_template(as_chat(messages), add_generation_prompt=True, tokenize=False)
-    except jinja2.TemplateError as error:
-        raise UserError(f"the chat template refuses the prompt: {first_line(error)}") from None

@@ -30,7 +30,7 @@ class FrozenTower:
                 features = self._stored[image.digest].to(weight.device)
             else:
                 # One image a call: the output then cannot depend on which others were cached.
-                features = self.module(image.tiles.to(weight.device, weight.dtype))
+                features = self.module(image.tiles.to(weight.device, weight.dtype), images=[image])
             self._in_use[image.digest] = features
         return self._in_use[image.digest]
 

@@ -29,12 +29,12 @@ class Network(nn.Module):
         """The hidden states at `row.read_at`."""
         embeddings = self.decoder.get_input_embeddings()(row.ids.to(self.device))
         # In training every rank must run the same modules and get a gradient for the same weights, images or not.
-        if row.images or torch.is_grad_enabled():
+        if row.images or (torch.is_grad_enabled() and self.projector is not None):
             features = self._image_features(row.images)
             embeddings = embeddings.index_copy(0, row.image_positions.to(self.device), features)
         read_at = row.read_at.to(self.device)
         attention = attention or PackedAttention(row.segments, self.device, self.dtype)
-        return self._decode(embeddings[None], row.positions.to(self.device)[None], attention)[0, read_at]
+        return self._decode(embeddings[None], row.positions.to(self.device).unsqueeze(-2), attention)[0, read_at]
 
     def advance(self, ids: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         """One sampling step: [prompts, samples] ids to [prompts, samples, hidden]."""
@@ -52,6 +52,7 @@ class Network(nn.Module):
 
     def _image_features(self, images: Sequence[EncodedImage]) -> Tensor:
         """[the images' tokens, hidden]. Each module runs exactly once, as ZeRO-3 requires."""
+        assert self.projector is not None
         shown = images or [self.family.blank_image()]
         if self.frozen_tower is None:
             patches = self._run_trained_tower(shown)
@@ -64,8 +65,9 @@ class Network(nn.Module):
 
     def _run_trained_tower(self, images: Sequence[EncodedImage]) -> list[Tensor]:
         assert self.tower is not None
-        distinct = {image.digest: image.tiles for image in images}
-        tiles = list(distinct.values())
-        outputs = self.tower(torch.cat(tiles).to(self.device, self.dtype)).split([len(stack) for stack in tiles])
+        distinct = {image.digest: image for image in images}
+        tiles = [image.tiles for image in distinct.values()]
+        joined = self.tower(torch.cat(tiles).to(self.device, self.dtype), images=list(distinct.values()))
+        outputs = joined.split([len(stack) for stack in tiles])
         by_digest = dict(zip(distinct, outputs, strict=True))
         return [by_digest[image.digest] for image in images]

@@ -13,6 +13,8 @@ from opsd.models.families.base import Family
 
 def freeze_parts(model: Any, family: Family, settings: StudentSettings) -> None:
     parts = family.parts(model)
+    if parts.tower is None or parts.projector is None:
+        return
     parts.tower.requires_grad_("vision_tower" not in settings.freeze)
     parts.projector.requires_grad_("projector" not in settings.freeze)
     if "vision_tower" not in settings.freeze:
@@ -58,6 +60,7 @@ def enable_activation_checkpointing(model: Any) -> None:
 def _freeze_unread_weights(tower: nn.Module, family: Family) -> None:
     """A tower can have layers past the one that is read. They get no gradient, and DDP would wait for one."""
     weights = list(tower.parameters())
-    output = tower(family.blank_image().tiles.to(weights[0].device, weights[0].dtype))
+    blank = family.blank_image()
+    output = tower(blank.tiles.to(weights[0].device, weights[0].dtype), images=[blank])
     for weight, gradient in zip(weights, torch.autograd.grad(output.sum(), weights, allow_unused=True), strict=True):
         weight.requires_grad_(gradient is not None)

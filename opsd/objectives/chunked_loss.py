@@ -16,7 +16,7 @@ from opsd.objectives.divergence import METRICS, divergence
 def distillation_loss(
     hidden: Tensor, head: Tensor, teacher_hidden: Tensor, teacher_head: Tensor, weights: Tensor, settings: LossSettings
 ) -> tuple[Tensor, Tensor]:
-    """The loss and `METRICS`, as sums over tokens weighted by `weights`. Both heads are cut to the narrower."""
+    """The weighted sum over tokens, and `METRICS` as [metrics, tokens]. Both heads are cut to the narrower."""
     return _ChunkedLoss.apply(hidden, head, teacher_hidden, teacher_head, weights, settings)
 
 
@@ -33,7 +33,7 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         width = min(len(head), len(teacher_head))
         cut_head, teacher_head = _operand(head[:width]), _operand(teacher_head[:width])
-        totals = weights.new_zeros(len(METRICS), dtype=torch.float64)
+        by_token = weights.new_empty(len(METRICS), len(hidden), dtype=torch.float64)
         hidden_gradient = torch.empty_like(hidden)
         head_gradient = torch.zeros_like(head, dtype=torch.float32) if ctx.needs_input_grad[1] else None
 
@@ -45,15 +45,15 @@ class _ChunkedLoss(torch.autograd.Function):
                 _logits(_operand(teacher_hidden[chunk]), teacher_head, settings.temperature),
                 settings.beta,
             )
-            totals += metrics.double() @ weights[chunk].double()
+            by_token[:, chunk] = metrics
             gradient = gradient.mul_(weights[chunk, None] / settings.temperature).to(states.dtype)
             hidden_gradient[chunk] = _matmul(gradient, cut_head)
             if head_gradient is not None:
                 _add_product(head_gradient[:width], gradient.T, states)
 
         ctx.save_for_backward(hidden_gradient, None if head_gradient is None else head_gradient.to(head.dtype))
-        ctx.mark_non_differentiable(totals)
-        return totals[0].float(), totals
+        ctx.mark_non_differentiable(by_token)
+        return (by_token[0] @ weights.double()).float(), by_token
 
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:

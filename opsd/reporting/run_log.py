@@ -41,6 +41,11 @@ class RunLog:
         teacher = f", the teacher's {metrics['eval/teacher_accuracy']:.1%}" if step == 0 else ""
         log.info(f"Held-out accuracy at step {step}: {metrics['eval/accuracy']:.1%}{teacher}")
 
+    def record_skipped(self, rows: Sequence[str]) -> None:
+        if rows:
+            with writing_to(self._folder):
+                replace_text(self._folder / "skipped_rows.txt", "".join(f"{row}\n" for row in rows))
+
     def flush(self) -> None:
         """Before a checkpoint: one that outlived its steps' lines would leave a gap in the logs."""
         with writing_to(self._folder):

@@ -50,13 +50,28 @@ class Rollout:
 
     slot: int  # its place among the step's examples
     id: str | int
+    source: str
     prompt_tokens: int
     completions: tuple[Completion, ...]
 
 
-def loss_metrics(shares: Sequence[Sequence[float]]) -> dict[str, float]:
-    """`shares` has each rank's part of the means over the step's tokens."""
-    return dict(zip(METRICS, map(sum, zip(*shares, strict=True)), strict=True))
+def loss_metrics(
+    shares: Sequence[torch.Tensor], sources: Sequence[str], rollouts: Sequence[Rollout]
+) -> dict[str, float]:
+    """`shares` has each rank's part of the means over the step's tokens, as [metrics, sources]."""
+    by_source = torch.stack(list(shares)).sum(0)
+    metrics = dict(zip(METRICS, by_source.sum(1).tolist(), strict=True))
+    for index, source in enumerate(sources if len(sources) > 1 else ()):
+        own = [rollout for rollout in rollouts if rollout.source == source]
+        metrics[f"source/{source}/prompts"] = len(own)
+        if own:
+            means = by_source[:, index] * count_tokens(rollouts) / count_tokens(own)
+            metrics |= {f"source/{source}/{name}": mean for name, mean in zip(METRICS, means.tolist(), strict=True)}
+    return metrics
+
+
+def count_tokens(rollouts: Iterable[Rollout]) -> int:
+    return sum(len(completion) for rollout in rollouts for completion in rollout.completions)
 
 
 def rollout_metrics(rollouts: Sequence[Rollout], stop_ids: Sequence[int]) -> dict[str, float]:

@@ -47,7 +47,7 @@ class Sampler:
         lengths = [len(prompt) for prompt in prompts]
         cache = GroupCache(lengths, samples, settings.max_new_tokens - 1, device, self.network.dtype)
         hidden = self._prefill(prompts, cache).repeat_interleave(samples, dim=0)
-        positions = torch.tensor(lengths).to(device)[:, None].expand(-1, samples)
+        positions = torch.tensor([prompt.next_position for prompt in prompts]).to(device)[:, None].expand(-1, samples)
         biases = {may_stop: self.vocabulary.bias(may_stop, self.head.device) for may_stop in (False, True)}
 
         completions: list[list[int]] = [[] for _ in generators]

@@ -106,6 +106,11 @@ def join_world() -> World:
     return World(rank, size, local_rank, Topology(gpus, students), host_group)
 
 
+def lone_world() -> World:
+    """For a command that trains nothing: it needs no process group, and touches no GPU."""
+    return World(0, 1, 0, Topology(0, (torch.device("cpu"),)), None)
+
+
 def cpu_threads(world: World, environment: Mapping[str, str]) -> int:
     """For a rank that runs a model on the CPU. Launchers allow a rank one thread unless they are told otherwise."""
     if not has_launcher(environment) or environment.get("OMP_NUM_THREADS", "1") != "1":

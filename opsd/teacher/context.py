@@ -1,9 +1,9 @@
 """Adds the config's privileged context, a template and a crop, to the teacher's view of each example."""
 
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -14,39 +14,30 @@ from opsd.data.rows import blame
 from opsd.errors import UserError
 from opsd.types import Box, Example, ImageSource, View
 
-log = logging.getLogger(__name__)
 
-
-def add_privilege(examples: Sequence[Example], settings: TeacherSettings) -> list[Example]:
+def add_privilege(example: Example, settings: TeacherSettings) -> Example:
     """A row's own `teacher_prompt` and `teacher_images` come before the template and the crop."""
-    template = None if settings.prompt_template is None else _compile(settings.prompt_template)
-    privileged = []
-    for example in examples:
-        messages, images = example.teacher.messages, example.teacher.images
-        with blame(example.origin):
-            if template is not None and not _has_own_prompt(example):
-                messages = with_question(messages, _render(template, example))
-            if settings.crop is not None and images and not _has_own_images(example):
-                crop = ImageSource(images[0].path, _bbox(example, settings.bbox_scale), settings.bbox_scale)
-                images = (crop,) if settings.crop == "alone" else (*images, crop)
-        privileged.append(replace(example, teacher=View(with_slots(messages, len(images)), images)))
-
-    if template is not None and (count := sum(map(_has_own_prompt, examples))):
-        log.warning(f"{count} of {len(examples)} rows keep their own teacher_prompt over teacher.prompt_template.")
-    if settings.crop is not None and (count := sum(map(_has_own_images, examples))):
-        log.warning(f"{count} of {len(examples)} rows keep their own teacher_images over teacher.crop.")
-    return privileged
+    if settings.prompt_template is None and settings.crop is None:
+        return example
+    messages, images, videos = example.teacher.messages, example.teacher.images, example.teacher.videos
+    with blame(example.origin):
+        if settings.prompt_template is not None and "teacher_prompt" not in example.fields:
+            messages = with_question(messages, _render(compile_template(settings.prompt_template), example))
+        if settings.crop is not None and images and "teacher_images" not in example.fields:
+            crop = ImageSource(images[0].path, _bbox(example, settings.bbox_scale), settings.bbox_scale)
+            images = (crop,) if settings.crop == "alone" else (*images, crop)
+    return replace(example, teacher=View(with_slots(messages, len(images), len(videos)), images, videos))
 
 
-def _has_own_prompt(example: Example) -> bool:
-    return "teacher_prompt" in example.fields
+def overridden_settings(example: Example, settings: TeacherSettings) -> Iterator[str]:
+    if settings.prompt_template is not None and "teacher_prompt" in example.fields:
+        yield "keep their own teacher_prompt over teacher.prompt_template"
+    if settings.crop is not None and "teacher_images" in example.fields:
+        yield "keep their own teacher_images over teacher.crop"
 
 
-def _has_own_images(example: Example) -> bool:
-    return "teacher_images" in example.fields or "teacher_image" in example.fields
-
-
-def _compile(source: str) -> jinja2.Template:
+@cache
+def compile_template(source: str) -> jinja2.Template:
     try:
         return ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined).from_string(source)
     except jinja2.TemplateSyntaxError as error:

@@ -10,7 +10,7 @@ from opsd.types import Group, Prompt
 
 
 def group(name, prompt, completions, teacher=1):
-    prompts = (Prompt(torch.zeros(length, dtype=torch.long), (), -1) for length in (prompt, teacher))
+    prompts = (Prompt(torch.zeros(length, dtype=torch.long), (), ()) for length in (prompt, teacher))
     return Group(name, *prompts, tuple((index,) * length for index, length in enumerate(completions)))
 
 

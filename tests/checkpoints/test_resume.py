@@ -248,7 +248,7 @@ def script_accuracies(values):
     import opsd.trainer
 
     remaining = list(values)
-    opsd.trainer.accuracy = lambda _, side, *rest: remaining.pop(0) if side == "student" else 1.0
+    opsd.trainer._accuracies = lambda _, __, side, name: {name: remaining.pop(0) if side == "student" else 1.0}
 
 
 @pytest.mark.parametrize(

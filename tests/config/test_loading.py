@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -32,10 +33,25 @@ def test_defaults(load):
     assert (settings["train"]["zero_stage"], settings["loss"]["beta"]) == (2, 0.5)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_files_as_editors_save_them(load, encoding):
     config = load((MINIMAL + "train:\n  learning_rate: 1e-5  # für alle\n").replace("\n", "\r\n"), encoding=encoding)
     assert config.train.learning_rate == 1e-5
+
+
+def test_an_exponent_is_a_number_also_where_no_type_is_declared(load):
+    config = load(MINIMAL + "teacher: {processor: {a: 1e-5}}", "--student.processor.b", "2E3")
+    assert (config.teacher.processor, config.student.processor) == ({"a": 1e-5}, {"b": 2000})
+
+
+@pytest.mark.parametrize("given", ["a.csv", ["a", "b"], {"path": "a", "split": "x"}, [{"path": "a", "name": "n"}, "b"]])
+def test_sources_are_written_back_as_they_were_given(load, given):
+    assert (
+        load(MINIMAL, "--data.train", given if isinstance(given, str) else json.dumps(given)).resolved()["data"][
+            "train"
+        ]
+        == given
+    )
 
 
 def test_overrides(load):
@@ -49,7 +65,7 @@ def test_overrides(load):
     assert (config.train.steps, config.train.epochs, config.train.learning_rate) == (None, 2, 3e-4)
     assert (config.train.max_tokens_per_micro_batch, config.train.gradient_accumulation_steps) == (None, 3)
     assert (config.student.lora.r, config.student.lora.target_modules, config.student.freeze) == (4, ("q_proj",), ())
-    assert (config.teacher.prompt_template, config.output_dir, config.data.eval) == ("Hint: {{ hint }}", "007", None)
+    assert (config.teacher.prompt_template, config.output_dir, config.data.eval) == ("Hint: {{ hint }}", "007", ())
     assert (config.student.processor, config.teacher.processor) == ({"size": {"longest_edge": 512}}, {"a": 1})
 
 
@@ -75,6 +91,17 @@ def test_overrides(load):
         (MINIMAL, ["--teacher.bbox_scale", "1"], "no effect without teacher.crop"),
         (MINIMAL, ["--rollout.min_new_tokens", "300"], "rollout.min_new_tokens (300) is above"),
         (MINIMAL, ["--train.zero_stage", "0", "--train.offload_optimizer", "true"], "needs train.zero_stage"),
+        (MINIMAL + "Train: {steps: 1}", [], "Did you mean train?"),
+        (MINIMAL + "a: " + "[" * 5000, [], "nested too deeply"),
+        (MINIMAL + "a: &a [*a, *a]", [], "nested too deeply"),
+        pytest.param(MINIMAL + "#" * 10**6, [], "larger than a config's limit", id="too large"),
+        (MINIMAL, ["--data.train", "[{path: a, weight: 1}, b]"], "give every source a weight, or none"),
+        (MINIMAL, ["--data.train", "[x/a.json, y/a.json]"], "two sources called a; give each a name"),
+        (MINIMAL, ["--data.train", "{path: a, wieght: 1}"], "Did you mean data.train.weight?"),
+        (MINIMAL, ["--data.eval", "{path: a, weight: 1}"], "data.eval takes no weights"),
+        (MINIMAL, ["--data.eval", "a", "--data.eval_fraction", "0.1"], "not both"),
+        (MINIMAL, ["--data.max_frames", "2000"], "data.max_frames should be less than or equal to 1024"),
+        (MINIMAL, ["--teacher.resolution", "student"], "no effect without data.image_token_budgets"),
         (MINIMAL, ["--train.steps"], "--train.steps needs a value"),
         (MINIMAL, ["train.steps=3"], "Unexpected argument"),
     ],
@@ -95,7 +122,7 @@ def test_a_file_in_the_working_directory_comes_before_a_recipe(tmp_path, monkeyp
 
 def test_the_reference_lists_every_setting_and_no_other():
     listed = set(re.findall(r"^\| `([\w.]+)`", (REPOSITORY / "docs/settings.md").read_text(), re.MULTILINE))
-    assert listed == {key for key in FIELDS if "." in key} | {"output_dir", "seed"}
+    assert listed == {key for key in FIELDS if "." in key and not key.startswith("data.eval.")} | {"output_dir", "seed"}
 
 
 def test_a_tilde_in_output_dir_is_the_home_folder(load, monkeypatch):

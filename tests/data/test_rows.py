@@ -3,19 +3,23 @@ import re
 
 import pytest
 
-from opsd.data.rows import read_examples
 from opsd.errors import UserError
-from opsd.types import ImageSlot, ImageSource, Message, View
+from opsd.types import ImageSlot, ImageSource, Message, VideoSlot, View
+from tests.support.parts import read_examples
 
 SLOT = ImageSlot()
 
 
 @pytest.fixture
 def read(tmp_path):
+    (tmp_path / "media").mkdir()
+    for name in ("a", "b", "c", "a.png", "b.png", "a.mp4", "media/a"):
+        (tmp_path / name).touch()
+
     def examples(*rows, **options):
         lines = [row if isinstance(row, str) else json.dumps(row) for row in rows]
         (tmp_path / "rows.jsonl").write_text("\n".join(lines))
-        return read_examples(tmp_path / "rows.jsonl", "data.train", **options)
+        return read_examples(tmp_path / "rows.jsonl", **options)
 
     return examples
 
@@ -73,16 +77,88 @@ def test_the_teachers_fields_stay_with_the_teacher(read, tmp_path):
 
 def test_ids_answers_and_media_root(read, tmp_path):
     rows = {"prompt": "A", "id": "x", "answer": 0, "image": "a"}, "", {"prompt": "B", "answer": ["3.5", 4]}
-    first, second = read(*rows, media_root=tmp_path / "media")
-    assert (first.id, first.answers, second.id, second.answers) == ("x", ("0",), 3, ("3.5", "4"))
+    first, second = read(*rows, media_root=str(tmp_path / "media"))
+    assert (first.id, first.answers, second.id, second.answers) == ("x", ("0",), 2, ("3.5", "4"))
     assert first.student.images[0].path == tmp_path / "media/a"
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_editors_save_them(tmp_path, encoding):
-    (tmp_path / "rows.jsonl").write_bytes('{"prompt": "Zürich\u2028?"}\r\n\r\n{"prompt": "B"}\r\n'.encode(encoding))
-    examples = read_examples(tmp_path / "rows.jsonl", "data.train")
-    assert [example.student.messages[0].text for example in examples] == ["Zürich\u2028?", "B"]
+def turns(*texts):
+    return [{"from": ("human", "gpt")[index % 2], "value": text} for index, text in enumerate(texts)]
+
+
+def texts(view):
+    return [message.text for message in view.messages]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversations": [{"from": "system", "value": "S"}, *turns("Q1", "A1", "Q2", "A2")]},
+        {"system": "S", "history": [["Q1", "A1"]], "query": "Q2", "response": "A2"},
+        {"system": "S", "conversation": [{"human": "Q1", "assistant": "A1"}, {"human": "Q2", "assistant": "A2"}]},
+        {"System": "S", "Messages": json.dumps(turns("Q1", "A1", "Q2", "A2"))},
+    ],
+)
+def test_the_last_reply_is_the_answer_and_earlier_turns_are_context(read, row):
+    (example,) = read(row | {"teacher_prompt": "Told. Q2"})
+    assert [message.role for message in example.student.messages] == ["system", "user", "assistant", "user"]
+    assert (texts(example.student), example.answers) == (["S", "Q1", "A1", "Q2"], ("A2",))
+    assert texts(example.teacher) == ["S", "Q1", "A1", "Told. Q2"]
+
+
+def test_every_reply_can_be_an_example_that_sees_only_the_images_so_far(read):
+    row = {"id": "x", "conversations": turns("<image>Q1", "A1", "Q2", "A2", "<image>Q3", "A3"), "image": ["a", "b"]}
+    examples = read(row | {"teacher_prompt": "<image>Told"}, turns="all")
+    assert [(each.id, each.answers, each.fields["answer"], len(each.student.images)) for each in examples] == [
+        ("x/1", ("A1",), "A1", 1),
+        ("x/2", ("A2",), "A2", 1),
+        ("x", ("A3",), "A3", 2),
+    ]
+    assert [texts(each.teacher)[-1] for each in examples] == ["Q1", "Q2", "Told"]
+    assert texts(examples[1].student) == ["Q1", "A1", "Q2"]
+
+
+def test_a_column_mapping_covers_other_names_and_nested_fields(read, tmp_path):
+    row = {"Frage": "Why?", "question": "not this", "meta": {"file": "a.png", "gold": 2020.0}, "Tipp": "So."}
+    columns = {"prompt": "frage", "images": "meta.file", "answer": "meta.gold", "hint": "Tipp"}
+    (example,) = read(row, columns=columns)
+    assert example.student == View((Message("user", (SLOT, "Why?")),), (ImageSource(tmp_path / "a.png"),))
+    assert (example.answers, example.fields["hint"]) == (("2020",), "So.")
+    with pytest.raises(UserError, match=r"data\.columns\.hint: no row .* has `Tip`\. Did you mean Tipp\?"):
+        read(row, columns=columns | {"hint": "Tip"})
+
+
+def test_an_instruction_ends_both_sides_last_question(read):
+    (example,) = read({"prompt": "Why?", "teacher_prompt": "So why?"}, instruction="Be brief.")
+    assert (texts(example.student), texts(example.teacher)) == (["Why?\nBe brief."], ["So why?\nBe brief."])
+
+
+@pytest.mark.parametrize(
+    ("row", "frames"),
+    [
+        ({"prompt": "Why?", "video": "a.mp4"}, False),
+        ({"messages": turns("<video>Why?"), "videos": ["a.mp4"]}, False),
+        ({"conversations": turns('<video src="a.mp4">\nWhy?')}, False),
+        (
+            {
+                "prompt": [
+                    {
+                        "role": "user",
+                        "content": [{"type": "video", "video": ["a.png", "b.png"]}, {"type": "text", "text": "Why?"}],
+                    }
+                ]
+            },
+            True,
+        ),
+        ({"prompt": "Why?", "video": ["a.png", "b.png"]}, True),
+        ({"prompt": "Why?", "videos": [["a.png", "b.png"]]}, True),
+    ],
+)
+def test_videos(read, tmp_path, row, frames):
+    (example,) = read(row)
+    assert example.student.messages[0].parts == (VideoSlot(), "Why?") and example.teacher == example.student
+    expected = (tmp_path / "a.png", tmp_path / "b.png") if frames else tmp_path / "a.mp4"
+    assert [video.content for video in example.student.videos] == [expected]
 
 
 @pytest.mark.parametrize(
@@ -91,25 +167,28 @@ def test_files_as_editors_save_them(tmp_path, encoding):
         ('{"prompt": ', "not valid JSON"),
         ("[1]", "not a list"),
         ('{"prompt": "Hi \\ud83d"}', "half of a character"),
-        ({"prompt": "Why?", "image": "https://example.com/a.png"}, "`image` holds a URL"),
+        ({"prompt": "Why?", "image": "https://example.com/a.png"}, "only with data.allow_urls"),
         ('{"prompt": "a", "prompt": "b"}', "`prompt` is given twice"),
-        ({"question": "Why?"}, "no `prompt` (its fields: question)"),
-        ({"prompt": "Why?", "Images": ["a"]}, "unknown field `Images`. Did you mean images?"),
+        ({"frage": "Why?"}, "no `prompt` (its fields: frage)"),
+        ({"question": "Why?", "query": "So?"}, "could be the prompt"),
+        ({"prompt": "Why?", "picture": "a.png"}, "`picture` looks like media"),
+        ({"prompt": "Why?", "Prompt": "So?"}, "given twice, in different spellings"),
         ({"prompt": " "}, "`prompt` is empty"),
         ({"prompt": 3}, "should be a string or a list"),
         ({"prompt": "<image> Why?"}, "marks 1 image(s), but the row has 0"),
         ({"prompt": "Why?", "teacher_prompt": ""}, "`teacher_prompt` is empty"),
         ({"prompt": "Why?", "images": [3]}, "`images` should be a file path"),
         ({"prompt": "Why?", "images": ["a"], "image": "b"}, "not both"),
-        ({"prompt": "Why?", "video": "a.mp4"}, "video is not supported"),
+        ({"prompt": "<video>Why?"}, "marks 1 video(s), but the row has 0"),
+        ({"prompt": "<img>a</img>Why?", "images": ["b"]}, "`images` lists others"),
         ({"prompt": "Why?", "answer": {"a": 1}}, "`answer` should be"),
         ({"prompt": [{"role": "assistant", "content": "So."}]}, "should end with a user turn"),
-        ({"prompt": [{"from": "human", "value": "So?"}]}, "needs a `role`"),
-        ({"prompt": [{"role": "user", "content": [{"type": "image", "url": "a"}]}]}, "files listed in `images`"),
+        ({"prompt": [{"from": "tool", "value": "So?"}]}, "needs a `role`"),
+        ({"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}, "`type` text, image or video"),
     ],
 )
 def test_a_bad_row_names_its_file_and_line(read, row, message):
-    with pytest.raises(UserError, match=rf"rows\.jsonl, line 2: .*{re.escape(message)}"):
+    with pytest.raises(UserError, match=rf"rows\.jsonl, line 2\b.*{re.escape(message)}"):
         read({"prompt": "Fine"}, row)
 
 
@@ -118,4 +197,4 @@ def test_an_empty_or_binary_file(read, tmp_path):
         read("", " ")
     (tmp_path / "rows.jsonl").write_bytes(b'{"prompt": "a"}\n\xfc')
     with pytest.raises(UserError, match="line 2: not UTF-8"):
-        read_examples(tmp_path / "rows.jsonl", "data.train")
+        read_examples(tmp_path / "rows.jsonl")

@@ -40,7 +40,11 @@ def test_an_image_that_is_cut_off(tmp_path, base):
         ({"prompt": "Hm?"}, {"data.max_prompt_tokens": 30}, ["line 1", "student's prompt", "max_prompt_tokens (30)"]),
         ({"prompt": "Hm?", "teacher_prompt": "x" * 300}, {"data.max_prompt_tokens": 200}, ["line 4", "teacher's"]),
         ({"prompt": "x" * 4075}, {}, ["line 4", "rollout.max_new_tokens (8)", "context of 4096"]),
-        ({"prompt": "Is <video> a tag?"}, {}, ["line 4", "1 <image> or <video> marker(s) for 0 image(s)"]),
+        (
+            {"prompt": "Hm?"},
+            {"data.instruction": "<video>"},
+            ["line 1", "2 <image> or <video> marker(s) for 1 image(s)"],
+        ),
         ({"prompt": "Hm?"}, {"teacher.prompt_template": "{{ hint }}"}, ["line 1", "'hint' is undefined"]),
     ],
 )
@@ -80,8 +84,8 @@ def delete_the_image_after_the_checks():
 
     check = opsd.assembly.check_dataset
 
-    def check_then_delete(*arguments):
-        checked = check(*arguments)
+    def check_then_delete(*arguments, **options):
+        checked = check(*arguments, **options)
         Path(os.environ["DOOMED"]).unlink(missing_ok=True)
         return checked
 

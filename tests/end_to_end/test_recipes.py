@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 
 import pytest
 import yaml
@@ -8,7 +6,7 @@ import yaml
 from opsd.config.loading import RECIPES, load_config
 from opsd.data.charts import write_chart_task
 from tests.support.files import read_rows, write_picture, write_rows
-from tests.support.ranks import REPOSITORY, run_ranks
+from tests.support.ranks import SHARED_DATA, needs_shared_data, run_ranks, train
 
 
 @pytest.mark.parametrize("recipe", sorted(path.name for path in RECIPES.glob("*.yaml")))
@@ -34,9 +32,9 @@ def run_recipe(folder, recipe, overrides, ranks=1):
     return run_ranks(folder, ["train", "--config", recipe, *arguments], ranks).succeeded()
 
 
-def test_the_llava_recipe_runs_with_tiny_models_on_prepared_chartqa(tmp_path, student, teacher):
+def test_the_llava_recipe_runs_with_tiny_models_on_chartqas_own_files(tmp_path, monkeypatch, student, teacher):
     for split in ("train", "val"):
-        folder = tmp_path / "release" / split
+        folder = tmp_path / "data/chartqa" / split
         for name in ("png", "tables"):
             (folder / name).mkdir(parents=True)
         (folder / "tables/0.csv").write_text("Year,Sales\n2020,3\n")
@@ -44,14 +42,10 @@ def test_the_llava_recipe_runs_with_tiny_models_on_prepared_chartqa(tmp_path, st
             image = write_picture(folder / f"png/{number}.png", 80, 56, number)
             questions = [{"imgname": image, "query": f"Value {n}?", "label": str(n)} for n in range(10)]
             (folder / f"{split}_{kind}.json").write_text(json.dumps(questions))
-    script = [sys.executable, REPOSITORY / "scripts/prepare_chartqa.py", tmp_path / "release", tmp_path / "data"]
-    subprocess.run(script, check=True, timeout=60)
-    prepared = read_rows(tmp_path / "data/train.jsonl")
-    assert [row.get("table") for row in prepared] == [None] * 10 + ["Year,Sales\n2020,3"] * 10
-
+    monkeypatch.chdir(tmp_path)
     overrides = {"student.model": student, "teacher.model": teacher, "train.epochs": 2}
-    overrides |= {"data.train": tmp_path / "data/train.jsonl", "data.eval": tmp_path / "data/val.jsonl"}
     result = run_recipe(tmp_path, "llava_ov_chartqa.yaml", overrides, ranks=2)
+    assert "source/val_human/eval/accuracy" in result.evaluations[0]
     assert [step["step"] for step in result.steps] == [1, 2] and result.steps[0]["loss"] > 0
     assert [line["step"] for line in result.evaluations] == [0, 2]
 
@@ -65,3 +59,23 @@ def test_the_default_recipe_trains_the_real_smolvlm(tmp_path):
     assert before["eval/teacher_accuracy"] > before["eval/accuracy"]
     assert result.steps[0]["loss"] > 0 and "share its outputs" in result.output
     assert yaml.safe_load((result.folder / "final/adapter_config.json").read_text())["r"] == 16
+
+
+def test_smollm2_trains_as_a_real_text_model(tmp_path):
+    row = {"prompt": "What is my cat called?", "teacher_prompt": "My cat is called Ida. What is my cat called?"}
+    settings = {"student.model": "HuggingFaceTB/SmolLM2-135M-Instruct", "student.lora": {"r": 4}, "train.steps": 10}
+    settings |= {"data.train": write_rows(tmp_path / "rows.jsonl", [row]), "train.prompts_per_step": 1}
+    settings |= {"rollout.max_new_tokens": 8, "rollout.temperature": 0, "train.learning_rate": 1e-3, "loss.beta": 0}
+    result = train(tmp_path, settings | {"train.cpu_threads": 2}).succeeded()
+    assert "Ida" not in result.rollouts[0]["text"] and "Ida" in result.rollouts[-1]["text"]
+
+
+@needs_shared_data
+def test_smolvlm_trains_on_real_chartqa_rows_with_tables_for_the_teacher(tmp_path):
+    overrides = {"data.train": SHARED_DATA / "public/chartqa/test/test_human.json", "data.eval": "null"}
+    overrides |= {"teacher.prompt_template": "{{ table }}\n{{ prompt }}", "data.skip_bad_rows": "true"}
+    overrides |= {"train.steps": 2, "train.prompts_per_step": 1, "train.cpu_threads": 2}
+    result = run_recipe(tmp_path, "opsd.yaml", overrides)
+    assert all(step["loss"] > 0 for step in result.steps) and len(result.steps) == 2
+    skipped = (result.folder / "skipped_rows.txt").read_text().splitlines()
+    assert skipped and all("'table' is undefined" in line for line in skipped)

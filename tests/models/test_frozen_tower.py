@@ -9,13 +9,18 @@ from tests.support.files import copy_checkpoint, edited_json, edited_weights, ke
 from tests.support.parts import count_calls, make_groups, make_models
 
 
+class Tower(torch.nn.Linear):
+    def forward(self, tiles, images=()):
+        return super().forward(tiles)
+
+
 def image(value):
     return EncodedImage(torch.full((1, 3, 2, 2), float(value)), (2, 2), 1)
 
 
 @pytest.mark.parametrize(("images_held", "passes"), [(0, [3, 1, 1, 1, 1]), (2, [3, 0, 1, 0, 1]), (3, [3, 0, 0, 0, 0])])
 def test_the_cache_is_bounded_and_drops_the_least_recently_used(images_held, passes):
-    module = torch.nn.Linear(2, 2)
+    module = Tower(2, 2)
     tower, calls, counted = FrozenTower(module, images_held * 48), count_calls(module), []
     for step in ([0, 1, 2, 0, 1], [1], [0], [1], [2]):
         calls.clear()

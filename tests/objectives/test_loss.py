@@ -38,10 +38,10 @@ def test_value_and_gradients_match_dense_autograd(beta, widths, chunk, temperatu
     hidden, head = torch.randn(11, 8, requires_grad=True), torch.randn(widths[0], 8, requires_grad=True)
     teacher_hidden, teacher_head, weights = torch.randn(11, 12), torch.randn(widths[1], 12), torch.rand(11)
     settings = LossSettings(beta=beta, temperature=temperature, chunk_tokens=chunk)
-    loss, totals = distillation_loss(hidden, head, teacher_hidden, teacher_head, weights, settings)
+    loss, by_token = distillation_loss(hidden, head, teacher_hidden, teacher_head, weights, settings)
     logits = hidden.double() @ head.double().T, teacher_hidden.double() @ teacher_head.double().T
     dense = {name: (values * weights).sum() for name, values in dense_metrics(*logits, beta, temperature).items()}
-    assert totals.tolist() == pytest.approx([dense[name].item() for name in METRICS], rel=1e-5)
+    assert (by_token @ weights.double()).tolist() == pytest.approx([dense[name].item() for name in METRICS], rel=1e-5)
     found, expected = (torch.autograd.grad(3 * value, (hidden, head)) for value in (loss, dense["loss"]))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 

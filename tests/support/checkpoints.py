@@ -8,7 +8,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 CHAT_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message['role'] }} "
     "{% for part in message['content'] if part is mapping %}"
-    "{{ '<image>' if part['type'] == 'image' else part['text'] }}"
+    "{{ part['text'] if part['type'] == 'text' else '<' + part['type'] + '>' }}"
     "{% endfor %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant:{% endif %}"
 )
@@ -17,14 +17,14 @@ SMOL_TOKENS = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"
 PAD, EOS, IMAGE, VIDEO = 256, 258, 259, 260
 
 
-def byte_tokenizer(special_tokens=SPECIAL_TOKENS, words=0, pad_token="<|endoftext|>"):
+def byte_tokenizer(special_tokens=SPECIAL_TOKENS, words=0, pad_token="<|endoftext|>", **named):
     """One id a byte, then the special tokens, then `words` ids that only sampling reaches."""
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *special_tokens, *(f"w{n}" for n in range(words))]
     core = Tokenizer(models.BPE({symbol: index for index, symbol in enumerate(symbols)}, merges=[]))
     core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     core.decoder = decoders.ByteLevel()
     core.add_special_tokens(list(special_tokens))
-    return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", pad_token=pad_token)
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", pad_token=pad_token, **named)
 
 
 def _text_config(model_type, hidden, head, layers, mlp, spread, context):
@@ -99,7 +99,7 @@ def llava_onevision(
         image_processor=hf.LlavaOnevisionImageProcessor(
             size={"height": tile, "width": tile}, image_grid_pinpoints=pinpoints
         ),
-        video_processor=hf.LlavaOnevisionVideoProcessor(),
+        video_processor=hf.LlavaOnevisionVideoProcessor(size={"height": tile, "width": tile}),
         tokenizer=tokenizer or byte_tokenizer(),
         num_image_tokens=(tile // patch) ** 2,
         vision_feature_select_strategy="full",
@@ -128,3 +128,63 @@ def smolvlm(folder, *, seed=0, architecture="Idefics3", stop_ids=(EOS,)):
         **({"video_processor": hf.SmolVLMVideoProcessor()} if architecture == "SmolVLM" else {}),
     )
     return _save(folder, getattr(hf, f"{architecture}ForConditionalGeneration")(config), processor, stop_ids)
+
+
+def template_with(image, video):
+    """The chat template, with a family's own markers."""
+    marker = f"('{image}' if part['type'] == 'image' else '{video}')"
+    return CHAT_TEMPLATE.replace("'<' + part['type'] + '>'", marker)
+
+
+def qwen_vl(folder, *, seed=0, architecture="Qwen2VL", hidden=32, stop_ids=(EOS,)):
+    """`architecture` is Qwen2VL or Qwen2_5_VL. The second has windows smaller than the test images."""
+    tokens = [*SPECIAL_TOKENS[:3], "<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
+    text = _text_config(None, hidden, 272, 2, 2, 0.15, 4096)
+    del text["model_type"]
+    text["rope_parameters"] = {"rope_type": "default", "rope_theta": 100, "mrope_section": [hidden // 8 - 2, 1, 1]}
+    vision = {"depth": 2, "num_heads": 2, "patch_size": 7, "initializer_range": 0.15}
+    if architecture == "Qwen2VL":
+        vision |= {"embed_dim": 16, "hidden_size": hidden}
+    else:
+        vision |= {"hidden_size": 16, "intermediate_size": 32, "out_hidden_size": hidden}
+        vision |= {"window_size": 28, "fullatt_block_indexes": [1]}
+    ids = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": 261, "vision_end_token_id": 262}
+    torch.manual_seed(seed)
+    config = getattr(hf, f"{architecture}Config")(text_config=text, vision_config=vision, **ids)
+    media = {"patch_size": 7, "size": {"shortest_edge": 14 * 14, "longest_edge": 60 * 14 * 14}}
+    processor = getattr(hf, f"{architecture}Processor")(
+        image_processor=hf.Qwen2VLImageProcessor(**media),
+        video_processor=hf.Qwen2VLVideoProcessor(**media),
+        tokenizer=byte_tokenizer(tokens),
+        chat_template=template_with(*(f"<|vision_start|><|{kind}_pad|><|vision_end|>" for kind in ("image", "video"))),
+    )
+    return _save(folder, getattr(hf, f"{architecture}ForConditionalGeneration")(config), processor, stop_ids)
+
+
+def internvl(folder, *, seed=0, hidden=32, stop_ids=(EOS,), **config):
+    named = {"context_image_token": "<IMG_CONTEXT>", "video_token": "<video>"}
+    named |= {"start_image_token": "<img>", "end_image_token": "</img>"}
+    torch.manual_seed(seed)
+    config = hf.InternVLConfig(
+        text_config=_text_config("qwen2", hidden, 272, 2, 2, 0.15, 4096),
+        vision_config=_vision_config(16, 2, (28, 28), (7, 7)) | {"initializer_range": 0.15},
+        image_token_id=IMAGE,
+        image_seq_length=4,
+        **config,
+    )
+    processor = hf.InternVLProcessor(
+        image_processor=hf.GotOcr2ImageProcessor(size={"height": 28, "width": 28}),
+        video_processor=hf.InternVLVideoProcessor(),
+        tokenizer=byte_tokenizer([*SPECIAL_TOKENS[:3], *named.values()], extra_special_tokens=named),
+        image_seq_length=4,
+        chat_template=template_with("<IMG_CONTEXT>", "<video>"),
+    )
+    return _save(folder, hf.InternVLForConditionalGeneration(config), processor, stop_ids)
+
+
+def text_model(folder, *, seed=0, model_type="llama", hidden=32, stop_ids=(EOS,)):
+    template = "{% for m in messages %}<|im_start|>{{ m['role'] + ' ' + m['content'] }}<|im_end|>{% endfor %}assistant:"
+    settings = _text_config(model_type, hidden, 272, 2, 2, 0.15, 4096) | {"sliding_window": None, "head_dim": 8}
+    torch.manual_seed(seed)
+    model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**settings))
+    return _save(folder, model, byte_tokenizer(SPECIAL_TOKENS[:3], chat_template=template), stop_ids)

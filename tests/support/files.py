@@ -5,6 +5,7 @@ import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
+import av
 import numpy as np
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -14,6 +15,21 @@ def write_picture(path, width, height, seed=0):
     """Smooth noise, so that every tile and crop differs."""
     coarse = np.random.default_rng([seed, width, height]).integers(0, 256, (6, 6, 3), dtype=np.uint8)
     Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC).save(path)
+    return Path(path).name
+
+
+def write_video(path, frames, fps, size=(48, 32), codec="mpeg4", rotation=0, **options):
+    """Frame n is a picture whose left half has the grey level 2n, so that a decoded frame tells its number."""
+    with av.open(str(path), "w") as container:
+        stream = container.add_stream(codec, rate=fps, options=options)
+        stream.width, stream.height, stream.bit_rate = *size, 4_000_000
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for number in range(frames):
+            pixels = np.random.default_rng(0).integers(0, 256, (*size[::-1], 3), dtype=np.uint8)
+            pixels[:, : size[0] // 2] = 2 * number
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        container.mux(stream.encode())
     return Path(path).name
 
 
@@ -40,6 +56,19 @@ def write_mixed_rows(folder):
         {"prompt": "And here?", "images": [a]},
     ]
     return write_rows(folder / "rows.jsonl", [{"id": f"r{n}", "answer": "a", **row} for n, row in enumerate(rows)])
+
+
+def write_rows_for(kinds, folder):
+    """The mixed rows, for a family that takes these kinds of media. Videos have 2 frames a second."""
+    rows = read_rows(write_mixed_rows(folder))
+    if "video" in kinds:
+        frames = [write_picture(folder / f"frame{n}.png", 60, 40, seed=n) for n in range(5)]
+        rows[0] |= {"videos": [write_video(folder / "clip.mp4", frames=4, fps=2)], "images": []}
+        rows[3] |= {"videos": [frames[:3]], "teacher_videos": [frames]}
+        rows[5] |= {"teacher_videos": [frames[:2], frames[2:4]]}
+    if "image" not in kinds:
+        rows = [{key: value for key, value in row.items() if "images" not in key} for row in rows]
+    return write_rows(folder / "rows.jsonl", rows)
 
 
 def copy_checkpoint(source, folder):

@@ -2,32 +2,64 @@
 
 from pathlib import Path
 
+import av
+import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.files import read_rows
 
 
 def load_plain(checkpoint, dtype=torch.float64):
-    return AutoModelForImageTextToText.from_pretrained(checkpoint, dtype=dtype).eval()
-
-
-def chat_inputs(processor, text, image_paths):
-    content = [{"type": "image", "image": Image.open(path).convert("RGB")} for path in image_paths]
-    messages = [{"role": "user", "content": [*content, {"type": "text", "text": text}]}]
-    return processor.apply_chat_template(
-        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    is_text = Path(checkpoint, "config.json").exists() and not hasattr(
+        AutoConfig.from_pretrained(checkpoint), "vision_config"
     )
+    loader = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
+    return loader.from_pretrained(checkpoint, dtype=dtype).eval()
+
+
+def all_frames(video):
+    if isinstance(video, list):
+        return np.stack([np.asarray(Image.open(path).convert("RGB")) for path in video])
+    with av.open(str(video)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def chat_inputs(processor, text, image_paths, videos=(), fps=2):
+    """Every frame of each video is shown."""
+    content = [{"type": "image", "image": Image.open(path).convert("RGB")} for path in image_paths]
+    content += [{"type": "video", "video": all_frames(video)} for video in videos]
+    content = [*content, {"type": "text", "text": text}] if hasattr(processor, "tokenizer") else text
+    metadata = [{"total_num_frames": len(all_frames(video)), "fps": fps} for video in videos]
+    return processor.apply_chat_template(
+        [{"role": "user", "content": content}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        **({"processor_kwargs": {"video_metadata": metadata}} if videos else {}),
+    )
+
+
+def row_inputs(processor, row, folder, teacher=False):
+    def field(name, default=None):
+        return row.get(f"teacher_{name}" if teacher else name, row.get(name, default))
+
+    videos = [[folder / f for f in each] if isinstance(each, list) else folder / each for each in field("videos", [])]
+    return chat_inputs(processor, field("prompt"), [folder / name for name in field("images", [])], videos)
 
 
 def completion_logits(model, inputs, completion):
     ids = torch.cat([inputs["input_ids"], torch.tensor([completion])], dim=1)
     media = {
-        name: value.to(model.dtype) if value.is_floating_point() else value
+        name: value.to(model.dtype) if name.startswith("pixel_values") else value
         for name, value in inputs.items()
         if name not in ("input_ids", "attention_mask")
     }
+    if "mm_token_type_ids" in media:
+        media["mm_token_type_ids"] = torch.nn.functional.pad(media["mm_token_type_ids"], (0, len(completion)))
+        model.model.rope_deltas = None  # Qwen-VL would number a text row from the offsets of the row before
     return model(input_ids=ids, **media).logits[0, -len(completion) - 1 : -1]
 
 
@@ -60,10 +92,7 @@ def reference_step(student_path, teacher_path, rows_path, rollouts, beta=0.5, te
     samples = []
     for rollout in rollouts:
         row, ids = rows[rollout["id"]], rollout["completion_ids"]
-        images = row.get("images", [])
-        student_inputs = chat_inputs(ours, row["prompt"], [folder / name for name in images])
-        teacher_images = [folder / name for name in row.get("teacher_images", images)]
-        teacher_inputs = chat_inputs(theirs, row.get("teacher_prompt", row["prompt"]), teacher_images)
+        student_inputs, teacher_inputs = row_inputs(ours, row, folder), row_inputs(theirs, row, folder, teacher=True)
         logits = completion_logits(student, student_inputs, ids), completion_logits(teacher, teacher_inputs, ids)
         samples.append(dense_metrics(*logits, beta, temperature))
     means = {name: torch.cat([sample[name] for sample in samples]).mean() for name in samples[0]}

@@ -1,11 +1,9 @@
 """Builds a run's models inside the test's process, without an engine."""
 
-from pathlib import Path
-
 import torch
 
 from opsd.config.loading import build_config
-from opsd.data.rows import read_examples
+from opsd.data.source import Source
 from opsd.models.encoding import encode
 from opsd.pairing import load_models, open_checkpoints
 from opsd.types import Group
@@ -17,6 +15,14 @@ def make_config(settings=None):
     return build_config({}, {"student.model": "unused", "data.train": "unused"} | (settings or {}))
 
 
+def read_examples(source, **settings):
+    """`source` is a path, or a mapping as in `data.train`; `settings` are keys of `data`."""
+    given = source if isinstance(source, dict) else str(source)
+    data = make_config({"data.train": given} | {f"data.{key}": value for key, value in settings.items()}).data
+    opened = Source(data.train[0], "data.train", data)
+    return [example for index in range(len(opened)) for example in opened.examples(index)]
+
+
 def make_models(student, settings=None, device=CPU, teacher_device=CPU):
     config = make_config({"student.model": student} | (settings or {}))
     return load_models(config, *open_checkpoints(config), device, teacher_device)
@@ -26,7 +32,7 @@ def make_groups(models, rows, completions=((5, 6, 7), (8,), (9, 10, 11, 12, 13))
     ours, theirs = models.student.network.family, models.teacher.network.family
     return [
         Group(example, encode(ours, example.student), encode(theirs, example.teacher), completions)
-        for example in read_examples(Path(rows), "data.train")
+        for example in read_examples(rows)
     ]
 
 

@@ -7,6 +7,8 @@ import os
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 for name in (
     "deepspeed.runtime.zero.muon.muon_optimizer",  # every engine imports it, and it imports torch's compiler
+    "opsd.check",
+    "opsd.data.containers.arrow",
     "opsd.export",
     "opsd.trainer",
     "opsd.runtime.ddp",

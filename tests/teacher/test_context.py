@@ -3,11 +3,11 @@ import re
 import pytest
 
 from opsd.config.schema import TeacherSettings
-from opsd.data.rows import read_examples
 from opsd.errors import UserError
-from opsd.teacher.context import add_privilege
+from opsd.teacher.context import add_privilege, overridden_settings
 from opsd.types import ImageSlot, ImageSource
 from tests.support.files import write_rows
+from tests.support.parts import read_examples
 
 ROW = {"prompt": "<image>\nWhy?", "images": ["a.png"], "hint": "A < B", "bbox": [1, 2, 30, 40]}
 SLOT = ImageSlot()
@@ -16,10 +16,12 @@ SLOT = ImageSlot()
 @pytest.fixture
 def teacher_view(tmp_path):
     def view(row, **settings):
-        write_rows(tmp_path / "rows.jsonl", [row])
-        examples = read_examples(tmp_path / "rows.jsonl", "data.train")
-        (privileged,) = add_privilege(examples, TeacherSettings(**settings))
-        assert privileged.student == examples[0].student
+        for name in ("a.png", "b"):
+            (tmp_path / name).touch()
+        (example,) = read_examples(write_rows(tmp_path / "rows.jsonl", [row]))
+        privileged = add_privilege(example, TeacherSettings(**settings))
+        assert privileged.student == example.student
+        view.overridden = " ".join(overridden_settings(example, TeacherSettings(**settings)))
         return privileged.teacher
 
     return view
@@ -48,10 +50,10 @@ def test_crops(teacher_view, tmp_path):
     assert teacher_view({"prompt": "Text only"}, crop="alone").images == ()
 
 
-def test_a_rows_own_context_comes_first_and_that_is_said(teacher_view, caplog):
+def test_a_rows_own_context_comes_first_and_that_is_said(teacher_view):
     view = teacher_view(ROW | {"teacher_prompt": "Mine", "teacher_images": ["b"]}, prompt_template="x", crop="alone")
     assert (view.messages[0].text, [(image.path.name, image.crop) for image in view.images]) == ("Mine", [("b", None)])
-    assert "own teacher_prompt" in caplog.text and "own teacher_images" in caplog.text
+    assert "own teacher_prompt" in teacher_view.overridden and "own teacher_images" in teacher_view.overridden
 
 
 @pytest.mark.parametrize(

@@ -2,49 +2,91 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from transformers import AutoModelForImageTextToText
 
-from opsd.types import EncodedImage, Size
+from opsd.data.messages import as_chat
+from opsd.types import EncodedImage, Message, Size, VideoShape
+
+_SMALLEST_PIXELS = 28 * 28
+_SHRINK = 0.93  # of an image's area, from one level of detail to the next
 
 
 @dataclass(frozen=True)
 class Parts:
     """A checkpoint's modules by role. They share their parameters with the transformers model."""
 
-    tower: nn.Module  # tiles -> [tiles, patches, width]
-    projector: nn.Module  # (features, images=) -> [the images' tokens, hidden]
+    tower: nn.Module | None  # (tiles, images=) -> [tiles, patches, width]; None in a text model
+    projector: nn.Module | None  # (features, images=) -> [the images' tokens, hidden]
     decoder: Any  # a transformers text model
     head: nn.Linear
+
+
+@dataclass(frozen=True)
+class Detail:
+    """How sharply a prompt's images are shown."""
+
+    max_pixels: int | None = None  # larger images are scaled down before the processor sees them
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the image processor
 
 
 class Family(ABC):
     """Needs a checkpoint's config and processor only, so that data is checked before any weights load."""
 
     model_types: ClassVar[tuple[str, ...]]
+    model_class: ClassVar[Any] = AutoModelForImageTextToText
+    takes: ClassVar[tuple[str, ...]] = ("image",)  # besides text
+    fixed_processor_settings: ClassVar[Mapping[str, str]] = {}  # that the processor overrides, with what to use
 
     def __init__(self, config: Any, processor: Any) -> None:
         self.config = config
+        self.text_config = config.get_text_config()
         self.processor = processor
+        self.tokenizer = getattr(processor, "tokenizer", processor)
 
     @property
     def placeholder_ids(self) -> tuple[int, ...]:
+        """The images' first."""
         return (self.config.image_token_id,)
+
+    def chat(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """In the form that the chat template reads."""
+        return as_chat(messages)
 
     @abstractmethod
     def required_processor_settings(self) -> list[tuple[Any, str, Any]]:
         """(object, attribute, value) for each processor setting that the model's config decides."""
 
     @abstractmethod
-    def image_lengths(self, sizes: Sequence[Size]) -> list[int]:
-        """How many ids each image of one prompt expands to."""
+    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
+        """How many ids each image of one prompt expands to, given a `Detail`'s options."""
+
+    def video_length(self, shape: VideoShape) -> int:
+        raise NotImplementedError("only a family that takes video is asked")
+
+    def details(self, sizes: Sequence[Size]) -> list[Detail]:
+        """Ever coarser. A processor that scales every image up again needs options, and not smaller images."""
+        levels, pixels = [Detail()], max(height * width for height, width in sizes)
+        while (pixels := int(pixels * _SHRINK)) >= _SMALLEST_PIXELS:
+            levels.append(Detail(pixels))
+        return levels
 
     @abstractmethod
-    def split_images(self, encoded: Mapping[str, Tensor], sizes: Sequence[Size]) -> list[EncodedImage]:
+    def split_images(
+        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
+    ) -> list[EncodedImage]:
         """One prompt's processor output, image by image."""
+
+    def split_videos(self, encoded: Mapping[str, Tensor]) -> list[EncodedImage]:
+        raise NotImplementedError("only a family that takes video is asked")
+
+    def grid_positions(self, encoded: Mapping[str, Tensor]) -> Tensor | None:
+        """[axes, tokens] for one prompt, or None where positions count the tokens."""
+        return None
 
     @abstractmethod
     def parts(self, model: Any) -> Parts: ...
@@ -63,4 +105,5 @@ class Family(ABC):
     def blank_image(self) -> EncodedImage:
         """One tile that fills no placeholder. It keeps a rank without images in step with the others."""
         side = self.config.vision_config.image_size
-        return EncodedImage(torch.zeros(1, 3, side, side), (side, side), tokens=0)
+        size = (side, side) if isinstance(side, int) else (side[0], side[1])
+        return EncodedImage(torch.zeros(1, 3, *size), size, tokens=0)

@@ -1,4 +1,4 @@
-"""LLaVA-OneVision. A lone image is tiled ("anyres"); each of several images is one tile."""
+"""LLaVA-OneVision. A lone image is tiled ("anyres"); each of several, or a video's frame, is one tile."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from transformers.models.llava_onevision.modeling_llava_onevision import get_any
 
 from opsd.errors import UserError
 from opsd.models.families.base import Family, Parts
-from opsd.types import EncodedImage, Size
+from opsd.types import EncodedImage, Size, VideoShape
 
 
 class Tower(nn.Module):
@@ -21,7 +21,7 @@ class Tower(nn.Module):
         self.layers = layers
         self.skipped_tokens = skipped_tokens
 
-    def forward(self, tiles: Tensor) -> Tensor:
+    def forward(self, tiles: Tensor, *, images: Sequence[EncodedImage]) -> Tensor:
         states = self.encoder(tiles, output_hidden_states=self.layers).hidden_states
         return torch.cat([states[layer][:, self.skipped_tokens :] for layer in self.layers], dim=-1)
 
@@ -33,16 +33,22 @@ class Projector(nn.Module):
         # ZeRO-3 makes a parameter whole only inside the forward of a module that owns it.
         self.newline = body.image_newline
         self.arrange = body.pack_image_features
+        self.pool = body.apply_pooling
         self.aspect_ratio = body.config.vision_aspect_ratio
 
     def forward(self, features: Tensor, *, images: Sequence[EncodedImage]) -> Tensor:
         by_image = self.mlp(features).split([len(image.tiles) for image in images])
-        arranged, _ = self.arrange(by_image, [image.size for image in images], self.newline, self.aspect_ratio)
-        return torch.cat(arranged)
+        return torch.cat([self._tokens(tiles, image) for tiles, image in zip(by_image, images, strict=True)])
+
+    def _tokens(self, tiles: Tensor, image: EncodedImage) -> Tensor:
+        if image.is_video:
+            return torch.cat([self.pool(tiles).flatten(0, 1), self.newline[None]])
+        return self.arrange([tiles], [image.size], self.newline, self.aspect_ratio)[0][0]
 
 
 class LlavaOnevision(Family):
     model_types = ("llava_onevision",)
+    takes = ("image", "video")
 
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)
@@ -79,12 +85,18 @@ class LlavaOnevision(Family):
             (images, "size", tile),
             (images, "crop_size", images.crop_size and tile),  # if set, it takes the place of the tile size
             (images, "do_resize", True),
+            (self.processor.video_processor, "size", tile),
+            (self.processor.video_processor, "do_resize", True),
         ]
 
-    def image_lengths(self, sizes: Sequence[Size]) -> list[int]:
+    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
         if len(sizes) == 1:
             return [self.side**2 + self._grid_tokens(sizes[0])]
         return [self.side**2 + 1] * len(sizes)
+
+    def video_length(self, shape: VideoShape) -> int:
+        """Each frame is pooled to half its side, and one newline follows the last."""
+        return shape[0] * math.ceil(self.side / 2) ** 2 + 1
 
     def _grid_tokens(self, size: Size) -> int:
         """What the tiles add to the overview: their patches less the padding, shrunk to a cap, and a newline a row."""
@@ -96,9 +108,18 @@ class LlavaOnevision(Family):
             rows, columns = int(rows // excess), int(columns // excess)
         return rows * (columns + 1)
 
-    def split_images(self, encoded: Mapping[str, Tensor], sizes: Sequence[Size]) -> list[EncodedImage]:
-        images = zip(encoded["pixel_values"], sizes, self.image_lengths(sizes), strict=True)
+    def split_images(
+        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
+    ) -> list[EncodedImage]:
+        images = zip(encoded["pixel_values"], sizes, self.image_lengths(sizes, options), strict=True)
         return [EncodedImage(tiles, size, tokens) for tiles, size, tokens in images]
+
+    def split_videos(self, encoded: Mapping[str, Tensor]) -> list[EncodedImage]:
+        size = self.tile, self.tile
+        return [
+            EncodedImage(frames, size, self.video_length((len(frames), *size)), is_video=True)
+            for frames in encoded["pixel_values_videos"]
+        ]
 
     def parts(self, model: Any) -> Parts:
         tower = Tower(model.model.vision_tower, self.layers, self.class_tokens)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opsd.models.families.base import Family, Parts
+from opsd.models.families.base import Detail, Family, Parts
 from opsd.types import EncodedImage, Size
 
 
@@ -14,7 +14,7 @@ class Tower(nn.Module):
         super().__init__()
         self.encoder = encoder
 
-    def forward(self, tiles: Tensor) -> Tensor:
+    def forward(self, tiles: Tensor, *, images: Sequence[EncodedImage]) -> Tensor:
         # The processor stretches every tile to a full square, so no patch is padding.
         return self.encoder(pixel_values=tiles).last_hidden_state
 
@@ -49,16 +49,25 @@ class SmolVLM(Family):
         # transformers predicts a grid from the resized image only.
         return [*settings, (images, "do_resize", True)] if images.do_image_splitting else settings
 
-    def _grid(self, size: Size) -> tuple[int, int]:
+    def details(self, sizes: Sequence[Size]) -> list[Detail]:
+        images, tile = self.processor.image_processor, self.config.vision_config.image_size
+        sides = range(-(-images.size.longest_edge // tile) - 1, 0, -1) if images.do_image_splitting else ()
+        return [Detail(), *(Detail(options={"size": {"longest_edge": side * tile}}) for side in sides)]
+
+    def _grid(self, size: Size, options: Mapping[str, Any]) -> tuple[int, int]:
         """Rows and columns of tiles; both 0 for an image that is not split."""
-        return self.processor.image_processor.get_number_of_image_patches(*size, {})[1:]
+        return self.processor.image_processor.get_number_of_image_patches(*size, dict(options))[1:]
 
-    def image_lengths(self, sizes: Sequence[Size]) -> list[int]:
-        grids = [{"rows": [[rows]], "cols": [[columns]]} for rows, columns in map(self._grid, sizes)]
-        return [len(self.processor.tokenizer.tokenize(self.processor.replace_image_token(grid, 0))) for grid in grids]
+    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
+        grids = [
+            {"rows": [[rows]], "cols": [[columns]]} for rows, columns in (self._grid(size, options) for size in sizes)
+        ]
+        return [len(self.tokenizer.tokenize(self.processor.replace_image_token(grid, 0))) for grid in grids]
 
-    def split_images(self, encoded: Mapping[str, Tensor], sizes: Sequence[Size]) -> list[EncodedImage]:
-        counts = [rows * columns + 1 for rows, columns in map(self._grid, sizes)]
+    def split_images(
+        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
+    ) -> list[EncodedImage]:
+        counts = [rows * columns + 1 for rows, columns in (self._grid(size, options) for size in sizes)]
         images = zip(encoded["pixel_values"][0].split(counts), sizes, strict=True)
         return [EncodedImage(tiles, size, len(tiles) * self._tile_tokens) for tiles, size in images]
 

@@ -1,0 +1,84 @@
+"""A run's checked examples. Memory holds a few numbers for each, and the rest is read when it is needed."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from opsd.config.schema import Config, SourceSettings
+from opsd.data.charts import BUILTIN_CHARTS, write_chart_task
+from opsd.data.charts import Split as SplitName
+from opsd.data.source import Source
+from opsd.fitting import Fit, fitted
+from opsd.runtime.world import World
+from opsd.storage import writing_to
+from opsd.teacher.context import add_privilege
+from opsd.types import Example
+
+ENTRY = np.dtype(
+    [
+        ("source", "u2"),
+        ("row", "u4"),
+        ("turn", "u4"),  # which of the row's examples
+        ("fit", "u4", len(Fit._fields)),
+        ("student_length", "u4"),
+        ("teacher_length", "u4"),
+        ("answered", "?"),
+        ("digest", "<u8"),  # of the row as written
+    ]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    sources: Sequence[Source]
+    entries: np.ndarray  # of `ENTRY`, in the order of the sources and their rows
+    config: Config
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: int) -> Example:
+        entry = self.entries[index]
+        example = self.sources[entry["source"]].examples(int(entry["row"]))[entry["turn"]]
+        return fitted(add_privilege(example, self.config.teacher), Fit(*entry["fit"].tolist()))
+
+    def where(self, mask: np.ndarray) -> "Split":
+        return Split(self.sources, self.entries[mask], self.config)
+
+    @property
+    def names(self) -> list[str]:
+        return [source.name for source in self.sources]
+
+    @property
+    def sizes(self) -> list[int]:
+        """Of each source."""
+        return np.bincount(self.entries["source"], minlength=len(self.sources)).tolist()
+
+    def longer_prompt(self, index: int) -> int:
+        return int(max(self.entries[index]["student_length"], self.entries[index]["teacher_length"]))
+
+    def fingerprint(self) -> str:
+        """Checkpoints store it, so it must stay the same for the same files and settings."""
+        digest = hashlib.sha256(repr([(each.weight, sorted(each.columns.items())) for each in self.sources]).encode())
+        for column in ("source", "turn", "fit", "digest"):
+            digest.update(self.entries[column].tobytes())
+        return digest.hexdigest()
+
+
+def open_sources(split: SplitName, config: Config, charts: Path, world: World) -> list[Source]:
+    """`charts` is the folder in which the built-in task is drawn, if it is used."""
+    sources: list[SourceSettings] = list(getattr(config.data, split))
+    for index, source in enumerate(sources):
+        if source.path == BUILTIN_CHARTS:
+            path = charts / f"{split}.jsonl"
+            with world.together(), writing_to(charts):
+                if world.is_main:
+                    write_chart_task(path, split, config.seed)
+            place = {"path": str(path), "name": source.name or "charts", "media_root": str(charts)}
+            sources[index] = source.model_copy(update=place)
+    with world.together():
+        opened = [Source(source, f"data.{split}", config.data) for source in sources]
+    return opened

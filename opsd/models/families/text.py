@@ -1,0 +1,41 @@
+"""Causal language models that take no images. Each type here has a plain linear head, and no sliding window."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from transformers import AutoModelForCausalLM
+
+from opsd.models.families.base import Family, Parts
+from opsd.types import EncodedImage, Message, Size
+
+
+class Text(Family):
+    model_types = ("llama", "mistral", "qwen2", "qwen3")
+    model_class = AutoModelForCausalLM
+    takes = ()
+
+    @property
+    def placeholder_ids(self) -> tuple[int, ...]:
+        return ()
+
+    @property
+    def tower_output_shape(self) -> tuple[int, int]:
+        return 0, 0
+
+    def chat(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        return [{"role": message.role, "content": message.text} for message in messages]
+
+    def required_processor_settings(self) -> list[tuple[Any, str, Any]]:
+        return []
+
+    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
+        return []
+
+    def split_images(
+        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
+    ) -> list[EncodedImage]:
+        return []
+
+    def parts(self, model: Any) -> Parts:
+        return Parts(None, None, model.model, model.lm_head)

@@ -1,0 +1,169 @@
+"""Checks every row of a split against both models, before any weights load. Each rank takes a share."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from opsd.config.schema import Config
+from opsd.data.images import load_image
+from opsd.data.rows import blame
+from opsd.data.source import Source
+from opsd.data.video import load_video
+from opsd.dataset import ENTRY, Split
+from opsd.errors import UserError
+from opsd.fitting import Fitter
+from opsd.models.checkpoint import Checkpoint
+from opsd.runtime.world import World
+from opsd.teacher.context import add_privilege, overridden_settings
+from opsd.types import Example, ImageSource, VideoSource
+
+_CHUNK_ROWS = 64  # whose media are decoded side by side
+_REMEMBERED_FILES = 100_000
+
+Medium = ImageSource | VideoSource
+Measure = tuple[Any, int]  # a size or a video's shape, and a key that is equal for equal pixels
+
+
+@dataclass
+class Findings:
+    entries: list[np.ndarray] = field(default_factory=list)
+    links: list[np.ndarray] = field(default_factory=list)  # rows of (entry, key), for `choose_held_out`
+    bad: list[str] = field(default_factory=list)
+    overridden: Counter[str] = field(default_factory=Counter)
+    privileged: bool = False  # whether any teacher is shown something else than its student
+
+
+@dataclass(frozen=True)
+class Scanner:
+    student: Checkpoint
+    teacher: Checkpoint
+    config: Config
+    world: World
+    stop_at_bad: bool
+    inspect: Callable[[Example], None] = lambda _: None  # is shown each good example
+
+    def scan(self, sources: Sequence[Source], need_answers: bool) -> tuple[Split, Findings]:
+        whole = Findings([np.empty(0, ENTRY)], [np.empty((0, 2), np.int64)])
+        for number, source in enumerate(sources):
+            for share in self.world.gather(self._scan_share(number, source, need_answers)):
+                earlier = sum(map(len, whole.entries))
+                whole.links += [links + np.array([earlier, 0]) for links in share.links]
+                whole.entries += share.entries
+                whole.bad += share.bad
+                whole.overridden += share.overridden
+                whole.privileged |= share.privileged
+            if whole.bad and self.stop_at_bad:
+                break
+        return Split(sources, np.concatenate(whole.entries), self.config), whole
+
+    def _scan_share(self, number: int, source: Source, need_answers: bool) -> Findings:
+        found, rows, count = Findings(), self.world.share_of(range(len(source))), 0
+        with _Measurer(keyed=self.config.data.eval_fraction is not None) as media:
+            fitter = Fitter(self.student, self.teacher, self.config, media.size_of, media.size_of)
+            for start in range(0, len(rows), _CHUNK_ROWS):
+                chunk = {row: self._read(source, row) for row in rows[start : start + _CHUNK_ROWS]}
+                media.decode([each for read in chunk.values() if not isinstance(read, str) for each in read[0]])
+                entries, links = [], []
+                for row, read in chunk.items():
+                    try:
+                        if isinstance(read, str):
+                            raise UserError(read)
+                        examples, digest = read
+                        fits = [_fit(example, fitter, need_answers) for example in examples]
+                    except UserError as error:
+                        found.bad.append(str(error))
+                        continue
+                    for turn, (example, fit) in enumerate(zip(examples, fits, strict=True)):
+                        links += [(count, key) for key in media.keys_of(example, digest)]
+                        entries.append((number, row, turn, *fit, bool(example.answers), digest))
+                        found.overridden.update(overridden_settings(example, self.config.teacher))
+                        found.privileged |= example.student != example.teacher
+                        self.inspect(example)
+                        count += 1
+                found.entries.append(np.array(entries, ENTRY))
+                found.links.append(np.array(links, np.int64).reshape(-1, 2))
+                if found.bad and self.stop_at_bad:
+                    break
+        return found
+
+    def _read(self, source: Source, row: int) -> tuple[list[Example], int] | str:
+        """The row's examples and digest, or what is wrong with it."""
+        try:
+            written = source.written(row)
+            examples = [add_privilege(example, self.config.teacher) for example in source.examples(row, written)]
+        except UserError as error:
+            return str(error)
+        return examples, _key(json.dumps(written, sort_keys=True, default=_plain_value).encode())
+
+
+def _fit(example: Example, fitter: Fitter, need_answers: bool) -> tuple[Any, ...]:
+    with blame(example.origin):
+        if need_answers and not example.answers:
+            raise UserError("a row of data.eval needs an `answer`")
+        return fitter.fit(example)
+
+
+class _Measurer(ThreadPoolExecutor):
+    """Decodes each medium in full: a cut-off file has a valid header."""
+
+    def __init__(self, keyed: bool) -> None:
+        super().__init__(max(4, torch.get_num_threads()))
+        self._keyed = keyed
+        self._measure_file = lru_cache(_REMEMBERED_FILES)(self._measure)
+        self._chunk: dict[Medium, Measure | str] = {}
+
+    def decode(self, examples: Sequence[Example]) -> None:
+        views = (view for example in examples for view in (example.student, example.teacher))
+        media = list({medium: None for view in views for medium in view.media})
+        self._chunk = dict(zip(media, self.map(self._measure_once, media), strict=True))
+
+    def size_of(self, medium: Medium) -> Any:
+        return self._measured(medium)[0]
+
+    def keys_of(self, example: Example, digest: int) -> Iterator[int]:
+        """Examples that share a key must not be split between training and evaluation."""
+        if self._keyed:
+            view = example.student
+            yield digest
+            yield from (self._measured(medium)[1] for medium in view.media)
+            if not view.media:
+                yield _key(repr(view.messages).encode())
+
+    def _measured(self, medium: Medium) -> Measure:
+        if isinstance(measure := self._chunk[medium], str):
+            raise UserError(measure)
+        return measure
+
+    def _measure_once(self, medium: Medium) -> Measure | str:
+        """Embedded bytes are not remembered, since that would keep them in memory."""
+        files = medium.path if isinstance(medium, ImageSource) else medium.content
+        embedded = any(isinstance(file, bytes) for file in (files if isinstance(files, tuple) else [files]))
+        return self._measure(medium) if embedded else self._measure_file(medium)
+
+    def _measure(self, medium: Medium) -> Measure | str:
+        try:
+            frames = [load_image(medium)] if isinstance(medium, ImageSource) else load_video(medium).frames
+        except UserError as error:
+            return str(error)
+        size = frames[0].height, frames[0].width
+        key = _key(*(frame.tobytes() for frame in frames)) if self._keyed else 0
+        return size if isinstance(medium, ImageSource) else (len(frames), *size), key
+
+
+def _key(*pieces: bytes) -> int:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return int.from_bytes(digest.digest()[:8]) >> 1  # fits a signed integer
+
+
+def _plain_value(value: Any) -> Any:
+    return _key(value) if isinstance(value, bytes) else str(value)
