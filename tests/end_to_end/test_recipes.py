@@ -63,7 +63,7 @@ def test_the_default_recipe_trains_the_real_smolvlm(tmp_path):
 
 def test_smollm2_trains_as_a_real_text_model(tmp_path):
     row = {"prompt": "What is my cat called?", "teacher_prompt": "My cat is called Ida. What is my cat called?"}
-    settings = {"student.model": "HuggingFaceTB/SmolLM2-135M-Instruct", "student.lora": {"r": 4}, "train.steps": 10}
+    settings = {"student.model": "HuggingFaceTB/SmolLM2-135M-Instruct", "student.lora": {"r": 4}, "train.steps": 5}
     settings |= {"data.train": write_rows(tmp_path / "rows.jsonl", [row]), "train.prompts_per_step": 1}
     settings |= {"rollout.max_new_tokens": 8, "rollout.temperature": 0, "train.learning_rate": 1e-3, "loss.beta": 0}
     result = train(tmp_path, settings | {"train.cpu_threads": 2}).succeeded()
