@@ -24,7 +24,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         options.run(options, overrides)
     except Stopped as stop:
-        _fail("", 128 + stop.signal)
+        # The signal may have ended W&B's service too, whose exit hook would then print a traceback.
+        _exit_at_once(128 + stop.signal)
     except UserError as error:
         if os.environ.get("RANK", "0") != "0":
             time.sleep(_GRACE_SECONDS)  # the launcher ends this rank as soon as rank 0 has left
@@ -139,10 +140,12 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    if message:
-        print(message, file=sys.stderr, flush=True)
+    print(message, file=sys.stderr, flush=True)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        # A normal exit can wait for ever on collective calls that other ranks have begun.
-        sys.stdout.flush()
-        os._exit(status)
+        _exit_at_once(status)  # a normal exit can wait for ever on collective calls that other ranks have begun
     sys.exit(status)
+
+
+def _exit_at_once(status: int) -> NoReturn:
+    sys.stdout.flush()
+    os._exit(status)

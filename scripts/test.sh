@@ -4,4 +4,5 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh
 export PATH="$PWD/.venv/bin:$PATH"
-exec python -m pytest "$@"
+# Two at a time, since much of a test is one rank starting up.
+exec python -m pytest --numprocesses 2 --dist loadfile "$@"

@@ -9,6 +9,7 @@ from tests.support.ranks import train
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+torch.set_num_threads(1)  # tests run side by side, and threads that wait for a core slow everything
 
 # A random model seldom samples one given id. With many stop ids, its completions differ in length.
 MANY_STOP_IDS = (checkpoints.EOS, *range(100, 150))

@@ -110,6 +110,6 @@ def test_out_of_memory_names_the_setting(tmp_path, base, target, cuda, settings,
 
 @pytest.mark.parametrize(("stage", "kind"), [(0, "backward"), (2, "inference"), (3, "backward")])
 def test_a_rank_that_falls_silent_ends_the_job(tmp_path, base, stage, kind):
-    settings = base | {"train.zero_stage": stage, "train.rank_timeout": 3}
+    settings = base | {"train.zero_stage": stage, "train.rank_timeout": 5}
     result = train(tmp_path, settings, 2, prepare=partial(arm, tmp_path, (1, kind, 3), signal.SIGSTOP))
-    result.refused("Rank 0 lost touch with another rank", "train.rank_timeout (3 s)")
+    result.refused("Rank 0 lost touch with another rank", "train.rank_timeout (5 s)")

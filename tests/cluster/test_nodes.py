@@ -14,12 +14,12 @@ ACCELERATE = ["accelerate", "launch"]
 
 
 def test_two_launchers_as_two_nodes_train_as_one_process(tmp_path, resumable, unbroken):
-    port = free_port()
+    port, settings = free_port(), resumable | {"train.cpu_threads": 1}
     nodes = [*ACCELERATE, "--use_deepspeed", "--deepspeed_multinode_launcher", "standard", "--num_machines", "2"]
     with ExitStack() as stack:
         jobs = [
             stack.enter_context(
-                launched(tmp_path, [*nodes, "--num_processes", "2", "--machine_rank", rank], resumable, port=port)
+                launched(tmp_path, [*nodes, "--num_processes", "2", "--machine_rank", rank], settings, port=port)
             )
             for rank in "01"
         ]
@@ -35,7 +35,7 @@ def test_two_launchers_as_two_nodes_train_as_one_process(tmp_path, resumable, un
     ids=["Ctrl-C to accelerate", "SIGKILL to torchrun"],
 )
 def test_ranks_save_and_leave_with_their_launcher(tmp_path, base, launcher, number):
-    settings = base | {"train.steps": 100_000, "train.save_every": 0}
+    settings = base | {"train.steps": 100_000, "train.save_every": 0, "train.cpu_threads": 1}
     with launched(tmp_path, launcher, settings) as job:
         output = ""
         while "step 1/" not in output:

@@ -39,7 +39,7 @@ def test_a_job_on_two_nodes_is_signalled_saves_is_requeued_and_finishes(tmp_path
     environment = os.environ | {"OPSD_VENV": sys.prefix, "OPSD_TEACHER_GPUS": "half", "PYTHONPATH": str(tmp_path)}
     environment["OPSD_SETUP"] = "export ACCELERATE_USE_CPU=true"
     slurm = subprocess.run(
-        ["timeout", "500", *command, "--config", write_config(tmp_path, resumable)],
+        ["timeout", "500", *command, "--config", write_config(tmp_path, resumable | {"train.cpu_threads": 1})],
         cwd=tmp_path,
         env=environment,
         capture_output=True,

@@ -54,7 +54,7 @@ def test_the_default_recipe_trains_the_real_smolvlm(tmp_path):
     write_chart_task(tmp_path / "charts/eval.jsonl", "eval", seed=0)
     held_out = write_rows(tmp_path / "charts/few.jsonl", read_rows(tmp_path / "charts/eval.jsonl")[:4])
     overrides = {"train.steps": 1, "train.prompts_per_step": 2, "data.shuffle": "false", "data.eval": held_out}
-    result = run_recipe(tmp_path, "opsd.yaml", overrides | {"train.cpu_threads": 2})
+    result = run_recipe(tmp_path, "opsd.yaml", overrides)
     before = result.evaluations[0]
     assert before["eval/teacher_accuracy"] > before["eval/accuracy"]
     assert result.steps[0]["loss"] > 0 and "share its outputs" in result.output
@@ -66,7 +66,7 @@ def test_smollm2_trains_as_a_real_text_model(tmp_path):
     settings = {"student.model": "HuggingFaceTB/SmolLM2-135M-Instruct", "student.lora": {"r": 4}, "train.steps": 5}
     settings |= {"data.train": write_rows(tmp_path / "rows.jsonl", [row]), "train.prompts_per_step": 1}
     settings |= {"rollout.max_new_tokens": 8, "rollout.temperature": 0, "train.learning_rate": 1e-3, "loss.beta": 0}
-    result = train(tmp_path, settings | {"train.cpu_threads": 2}).succeeded()
+    result = train(tmp_path, settings).succeeded()
     assert "Ida" not in result.rollouts[0]["text"] and "Ida" in result.rollouts[-1]["text"]
 
 
@@ -74,7 +74,7 @@ def test_smollm2_trains_as_a_real_text_model(tmp_path):
 def test_smolvlm_trains_on_real_chartqa_rows_with_tables_for_the_teacher(tmp_path):
     overrides = {"data.train": SHARED_DATA / "public/chartqa/test/test_human.json", "data.eval": "null"}
     overrides |= {"teacher.prompt_template": "{{ table }}\n{{ prompt }}", "data.skip_bad_rows": "true"}
-    overrides |= {"train.steps": 2, "train.prompts_per_step": 1, "train.cpu_threads": 2}
+    overrides |= {"train.steps": 2, "train.prompts_per_step": 1}
     result = run_recipe(tmp_path, "opsd.yaml", overrides)
     assert all(step["loss"] > 0 for step in result.steps) and len(result.steps) == 2
     skipped = (result.folder / "skipped_rows.txt").read_text().splitlines()
