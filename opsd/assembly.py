@@ -16,12 +16,14 @@ from opsd.config.schema import Config
 from opsd.data.order import DataOrder
 from opsd.dataset import open_sources
 from opsd.models.checkpoint import Checkpoint
+from opsd.objectives.grading import Grader
 from opsd.objectives.student import Student
 from opsd.pairing import Models, load_models, open_checkpoints
 from opsd.preflight import Dataset, check_dataset, refuse_or_skip
 from opsd.resume import Start, plan_order
 from opsd.runtime.engine import Engine
 from opsd.runtime.faults import explain_memory
+from opsd.runtime.universal import read_teacher
 from opsd.runtime.world import World, cpu_threads
 from opsd.scanning import Scanner
 from opsd.teacher.placement import place_teacher
@@ -40,6 +42,7 @@ class Run:
     base: Checkpoint  # what the student started from
     start: Start
     keeper: Keeper
+    grader: Grader
 
 
 def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], start: Start) -> Run:
@@ -50,7 +53,8 @@ def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], 
     sources = open_sources("train", config, charts, world), open_sources("eval", config, charts, world)
     with world.together():
         student, teacher = open_checkpoints(config)
-    scanner = Scanner(student, teacher, config, world, stop_at_bad=not config.data.skip_bad_rows)
+        grader = Grader(config, student.tokenizer)
+    scanner = Scanner(student, teacher, grader, config, world, stop_at_bad=not config.data.skip_bad_rows)
     data = check_dataset(*sources, scanner, on_bad=refuse_or_skip)
     fingerprints = {"data.train": data.train.fingerprint(), "data.eval": data.held_out.fingerprint()}
     _refuse_other_sources(start, fingerprints, config)
@@ -60,10 +64,14 @@ def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], 
         _refuse_other_sources(start, models.fingerprints, config)
     _describe(config, models, order, world)
 
+    averages = models.teacher.moving.averages if models.teacher and models.teacher.moving else {}
     with explain_memory("optimizer", config):
         engine = _build_engine(models.student, config, world, launcher_options)
         if start.checkpoint:
             engine.restore(start.checkpoint, start.step)
+            if models.teacher and models.teacher.moving:
+                with engine.whole_weights():
+                    models.teacher.follow({name: read_teacher(start.checkpoint, name) for name in averages})
             log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
     identity = RunIdentity(
         settings=config.resolved(),
@@ -72,8 +80,8 @@ def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], 
         dtype=str(models.student.network.dtype).removeprefix("torch."),
         wandb_id=start.wandb_id,
     )
-    keeper = Keeper(Path(config.output_dir, "checkpoints"), identity, config.train, engine, world)
-    return Run(config, world, data, order, models, engine, student, start, keeper)
+    keeper = Keeper(Path(config.output_dir, "checkpoints"), identity, config.train, engine, world, averages)
+    return Run(config, world, data, order, models, engine, student, start, keeper, grader)
 
 
 def _refuse_other_sources(start: Start, fingerprints: Mapping[str, str], config: Config) -> None:
@@ -82,6 +90,9 @@ def _refuse_other_sources(start: Start, fingerprints: Mapping[str, str], config:
 
 
 def _place_teacher(config: Config, world: World) -> torch.device:
+    if not config.loss.routing.needs_teacher:
+        log.info("\n".join(world.gather(f"Rank {world.rank}: student on {world.device}, and no teacher.")))
+        return world.device
     with world.together():
         placement = place_teacher(config.teacher.placement, world.topology, world.local_rank, config.train.zero_stage)
     line = f"Rank {world.rank}: student on {world.device}, teacher on {placement.device} ({placement.reason})."
@@ -109,7 +120,11 @@ def _describe(config: Config, models: Models, order: DataOrder, world: World) ->
         f"Training {trained:,} {str(network.dtype).removeprefix('torch.')} weights for {order.steps} steps "
         f"on {world.size} rank(s), under {engine}{offload}."
     )
-    if network.frozen_tower is not None and network.frozen_tower is models.teacher.network.frozen_tower:
+    if (
+        models.teacher
+        and network.frozen_tower is not None
+        and network.frozen_tower is models.teacher.network.frozen_tower
+    ):
         log.info("Student and teacher have the same frozen vision tower, and share its outputs.")
     if train.warmup_steps > order.steps:
         log.warning(f"The run ends before train.warmup_steps ({train.warmup_steps}), below train.learning_rate.")

@@ -15,6 +15,7 @@ from opsd.errors import UserError
 from opsd.fitting import at_resolution
 from opsd.models.checkpoint import Checkpoint
 from opsd.models.encoding import encode
+from opsd.objectives.grading import Grader
 from opsd.pairing import open_checkpoints
 from opsd.preflight import Dataset, check_dataset
 from opsd.reporting.console import set_up_messages
@@ -49,11 +50,13 @@ def check(config: Config) -> None:
     with tempfile.TemporaryDirectory() as charts:
         sources = open_sources("train", config, Path(charts), world), open_sources("eval", config, Path(charts), world)
         student, teacher = open_checkpoints(config)
-        scanner = Scanner(student, teacher, config, world, stop_at_bad=False, inspect=leaks)
+        scanner = Scanner(
+            student, teacher, Grader(config, student.tokenizer), config, world, stop_at_bad=False, inspect=leaks
+        )
         data = check_dataset(*sources, scanner, on_bad=lambda bad, _: log.info("\n".join(bad)))
         _show_figures(data, config)
         first = at_resolution(data.train[0], image_budget_at(1, config), config)
-        for side in (student, teacher):
+        for side in (student, teacher) if config.loss.routing.needs_teacher else (student,):
             _show_prompt(first, side)
     if leaks.count:
         log.warning(

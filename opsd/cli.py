@@ -1,6 +1,7 @@
 """The `opsd` command. Heavy imports wait until the settings are known to be valid."""
 
 import argparse
+import importlib
 import os
 import signal
 import sys
@@ -15,6 +16,12 @@ from opsd.signals import Stopped, has_launcher, stop_with_launcher
 
 # How long other ranks leave rank 0 to report an error that they share.
 _GRACE_SECONDS = 5
+_CONFIG_COMMANDS = {
+    "train": ("opsd.trainer", "train"),
+    "check": ("opsd.check", "check"),
+    "probe": ("opsd.probe", "probe"),
+    "eval": ("opsd.evaluate", "evaluate"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -36,24 +43,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         _fail(traceback.format_exc(), 1)
 
 
-def _train(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+def _run_config(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     from opsd.config.loading import load_config
 
     config = load_config(options.config, overrides)
-
-    from opsd.trainer import train
-
-    train(config)
-
-
-def _check(options: argparse.Namespace, overrides: Sequence[str]) -> None:
-    from opsd.config.loading import load_config
-
-    config = load_config(options.config, overrides)
-
-    from opsd.check import check
-
-    check(config)
+    module, function = _CONFIG_COMMANDS[options.command]
+    arguments = (options.checkpoint,) if options.command == "eval" else ()
+    getattr(importlib.import_module(module), function)(config, *arguments)
 
 
 def _convert(options: argparse.Namespace, overrides: Sequence[str]) -> None:
@@ -87,27 +83,45 @@ def _export(options: argparse.Namespace, overrides: Sequence[str]) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="opsd", description="On-policy self-distillation for vision-language models.")
     commands = parser.add_subparsers(dest="command", required=True)
-    train = commands.add_parser(
-        "train",
-        allow_abbrev=False,
-        usage="opsd train --config FILE [--section.key VALUE ...]",
-        help="train a student on its own samples, scored by a teacher",
-        description="Train a student on its own samples, scored by a frozen teacher. "
-        "The same command resumes a run that was stopped.",
-        epilog="Any setting can follow, as in: --train.steps 20 --student.lora.r 8 --output_dir runs/trial",
-    )
-    check = commands.add_parser(
-        "check",
-        allow_abbrev=False,
-        usage="opsd check --config FILE [--section.key VALUE ...]",
-        help="validate a run's settings and data, without loading weights",
-        description="List every bad row, give token lengths, and show the first prompts as both models will see them.",
-    )
-    for command, run in ((train, _train), (check, _check)):
+
+    def with_config(name: str, summary: str, description: str, own_flags: str = "") -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name,
+            allow_abbrev=False,
+            usage=f"opsd {name} --config FILE {own_flags}[--section.key VALUE ...]",
+            help=summary,
+            description=description,
+            epilog="Any setting can follow, as in: --train.steps 20 --student.lora.r 8 --output_dir runs/trial",
+        )
         command.add_argument(
             "--config", required=True, metavar="FILE", help="a YAML file, or a recipe such as opsd.yaml"
         )
-        command.set_defaults(run=run)
+        command.set_defaults(run=_run_config)
+        return command
+
+    with_config(
+        "train",
+        "train a student on its own samples, scored by a teacher",
+        "Train a student on its own samples, scored by a teacher. The same command resumes a run that was stopped.",
+    )
+    with_config(
+        "check",
+        "validate a run's settings and data, without loading weights",
+        "List every bad row, give token lengths, and show the first prompts as both models will see them.",
+    )
+    with_config(
+        "probe",
+        "tell whether a teacher will help, before any training",
+        "Compare the student's accuracy with the teacher's and with three controls, and give a verdict.",
+    )
+    with_config(
+        "eval",
+        "score a model or a checkpoint on the held-out rows",
+        "Report accuracy with its interval, and pass@k if --eval.samples is given. Writes predictions.jsonl.",
+        "[--checkpoint PATH] ",
+    ).add_argument(
+        "--checkpoint", metavar="PATH", help="a run's folder, a checkpoint or a model; default: student.model"
+    )
 
     convert = commands.add_parser(
         "convert",

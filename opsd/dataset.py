@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +11,11 @@ from opsd.config.schema import Config, SourceSettings
 from opsd.data.charts import BUILTIN_CHARTS, write_chart_task
 from opsd.data.charts import Split as SplitName
 from opsd.data.source import Source
-from opsd.fitting import Fit, fitted
+from opsd.fitting import Fit, at_resolution, fitted
 from opsd.runtime.world import World
 from opsd.storage import writing_to
 from opsd.teacher.context import add_privilege
+from opsd.teacher.shuffling import choose_donors, with_privilege_of
 from opsd.types import Example
 
 ENTRY = np.dtype(
@@ -25,7 +26,7 @@ ENTRY = np.dtype(
         ("fit", "u4", len(Fit._fields)),
         ("student_length", "u4"),
         ("teacher_length", "u4"),
-        ("answered", "?"),
+        ("answered", "?"),  # whether it could be held out
         ("digest", "<u8"),  # of the row as written
     ]
 )
@@ -36,14 +37,27 @@ class Split:
     sources: Sequence[Source]
     entries: np.ndarray  # of `ENTRY`, in the order of the sources and their rows
     config: Config
+    donors: np.ndarray | None = None  # whose privilege each example gets, in the shuffled control
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __getitem__(self, index: int) -> Example:
+        example, fit = self._plain(index), Fit(*self.entries[index]["fit"].tolist())
+        if self.donors is None:
+            return fitted(with_teachers_view(example, self.config), fit)
+        return fitted(with_privilege_of(self._plain(self.donors[index]), example, self.config.teacher), fit)
+
+    def at_sharpest(self, index: int) -> Example:
+        """As evaluation shows it: at the largest image budget that training uses."""
+        return at_resolution(self[index], max(self.config.data.image_token_budgets, default=None), self.config)
+
+    def shuffled(self) -> "Split":
+        return replace(self, donors=choose_donors(len(self), self.config.seed))
+
+    def _plain(self, index: int) -> Example:
         entry = self.entries[index]
-        example = self.sources[entry["source"]].examples(int(entry["row"]))[entry["turn"]]
-        return fitted(add_privilege(example, self.config.teacher), Fit(*entry["fit"].tolist()))
+        return self.sources[entry["source"]].examples(int(entry["row"]))[entry["turn"]]
 
     def where(self, mask: np.ndarray) -> "Split":
         return Split(self.sources, self.entries[mask], self.config)
@@ -66,6 +80,13 @@ class Split:
         for column in ("source", "turn", "fit", "digest"):
             digest.update(self.entries[column].tobytes())
         return digest.hexdigest()
+
+
+def with_teachers_view(example: Example, config: Config) -> Example:
+    """Without a teacher, a row's privilege is never read, so it cannot be at fault."""
+    if config.loss.routing.needs_teacher:
+        return add_privilege(example, config.teacher)
+    return replace(example, teacher=example.student)
 
 
 def open_sources(split: SplitName, config: Config, charts: Path, world: World) -> list[Source]:

@@ -1,6 +1,9 @@
 """Loads a student and its teacher, sharing what the two have in common."""
 
-from dataclasses import dataclass
+import hashlib
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +11,7 @@ from torch import nn
 
 from opsd.checkpoints.identity import weights_fingerprint
 from opsd.config.schema import Config, Dtype
+from opsd.errors import UserError
 from opsd.models.checkpoint import Checkpoint, check_same_tokenizer, frozen_copy
 from opsd.models.frozen_tower import FrozenTower, same_weights
 from opsd.models.network import Network
@@ -15,22 +19,35 @@ from opsd.models.trainable import add_lora, enable_activation_checkpointing, fre
 from opsd.objectives.student import Student
 from opsd.rollout.sampler import Sampler
 from opsd.rollout.token_choice import Vocabulary
+from opsd.runtime.universal import trained_weights
+from opsd.teacher.moving import MovingAverage
 from opsd.teacher.scoring import Teacher
 
 
 @dataclass(frozen=True)
 class Models:
     student: Student
-    teacher: Teacher
     sampler: Sampler
-    teacher_sampler: Sampler
     exported: Any  # the transformers or PEFT model over the student's weights
-    fingerprints: dict[str, str]  # of both models' initial weights, by setting
+    fingerprints: dict[str, str]  # of the models' initial weights, by setting
+    teacher: Teacher | None = None  # None where no objective reads one
+    teacher_sampler: Sampler | None = None
+
+    @property
+    def devices(self) -> list[torch.device]:
+        return [each.network.device for each in (self.student, self.teacher) if each]
+
+    def release_images(self) -> None:
+        for each in (self.student, self.teacher):
+            if each:
+                each.network.release_images()
 
 
 def open_checkpoints(config: Config) -> tuple[Checkpoint, Checkpoint]:
     student = Checkpoint.open("student", config.student.model, config.student.processor)
-    if config.teacher.model == "self":
+    if not config.loss.routing.needs_teacher:
+        return student, replace(student, role="teacher")
+    if config.teacher.model == "self" or config.teacher.follow_rate:
         return student, Checkpoint.open("teacher", student.name, config.student.processor | config.teacher.processor)
     teacher = Checkpoint.open("teacher", config.teacher.model, config.teacher.processor)
     check_same_tokenizer(student, teacher)
@@ -40,53 +57,90 @@ def open_checkpoints(config: Config) -> tuple[Checkpoint, Checkpoint]:
 def load_models(
     config: Config, student: Checkpoint, teacher: Checkpoint, device: torch.device, teacher_device: torch.device
 ) -> Models:
-    dtype = _resolve_dtype(config.student.dtype, torch.bfloat16 if _has_bfloat16(device) else torch.float32)
-    teacher_dtype = _resolve_dtype(config.teacher.dtype, dtype)
-    model = student.load_model(dtype, device)
+    model = student.load_model(student_dtype(config, device), device)
+    fingerprints = {"student.model": weights_fingerprint(model)}
     freeze_parts(model, student.family, config.student)
     if lora := config.student.lora:
         targets = lora_targets(model, student.family, lora)
         model.requires_grad_(False)
 
-    # The teacher is made before adapters or an engine touch the student, and neither ever sees it.
-    if teacher.name == student.name and teacher_dtype == dtype:
-        teacher_model = frozen_copy(model, teacher_device)
-    else:
-        teacher_model = teacher.load_model(teacher_dtype, teacher_device).requires_grad_(False)
-    fingerprints = {"student.model": weights_fingerprint(model), "teacher.model": weights_fingerprint(teacher_model)}
+    # A frozen teacher is made before adapters touch the student, and a moving one after. No engine sees either.
+    teacher_model, rate = None, config.teacher.follow_rate
+    if config.loss.routing.needs_teacher and not rate:
+        teacher_model = _frozen_teacher(model, student, teacher, teacher_device, config)
+        fingerprints["teacher.model"] = weights_fingerprint(teacher_model)
     torch.manual_seed(config.seed)
     exported = add_lora(model, targets, lora) if lora else model
+    if config.loss.routing.needs_teacher and rate:
+        if _resolve_dtype(config.teacher.dtype, model.dtype) != model.dtype:
+            raise UserError(f"teacher.dtype: a teacher.model of {config.teacher.model} has the student's dtype.")
+        teacher_model = frozen_copy(model, teacher_device)
     if config.train.activation_checkpointing:
         enable_activation_checkpointing(model)
 
-    ours, theirs = student.family.parts(model), teacher.family.parts(teacher_model)
-    tower, teacher_tower = _frozen_towers(ours.tower, theirs.tower, student, teacher, config)
-    network = Network(student.family, ours, tower)
-    teacher_head = theirs.head.weight.detach()[: student.head_width].to(device)
-    scorer = Teacher(Network(teacher.family, theirs, teacher_tower), teacher_head)
-    vocabulary = _vocabulary(student, teacher, model.generation_config)
-    return Models(
-        student=Student(network, ours.head.weight, config.loss),
-        teacher=scorer,
-        sampler=Sampler(network, ours.head.weight, vocabulary, config.train.token_budget),
-        teacher_sampler=Sampler(scorer.network, scorer.head, vocabulary, config.train.token_budget),
-        exported=exported,
-        fingerprints=fingerprints,
-    )
+    ours = student.family.parts(model)
+    theirs = None if teacher_model is None else teacher.family.parts(teacher_model)
+    tower, teacher_tower = _frozen_towers(ours.tower, theirs.tower if theirs else None, student, teacher, config)
+    learner = Student(Network(student.family, ours, tower), ours.head.weight, config.loss)
+    vocabulary, budget = _vocabulary(student, teacher, model.generation_config), config.train.token_budget
+    models = Models(learner, Sampler(learner.network, ours.head.weight, vocabulary, budget), exported, fingerprints)
+    if theirs is None:
+        return models
+    head = theirs.head.weight.detach()[: student.head_width]
+    scorer = Teacher(Network(teacher.family, theirs, teacher_tower), head.to(device))
+    if rate:
+        scorer = replace(scorer, moving=_moving_average(learner, model, teacher_model, rate), own_head=head)
+    return replace(models, teacher=scorer, teacher_sampler=Sampler(scorer.network, scorer.head, vocabulary, budget))
+
+
+def lone_sampler(model: Any, checkpoint: Checkpoint, config: Config) -> Sampler:
+    """For a model that is only asked, and not trained."""
+    parts = checkpoint.family.parts(model)
+    tower = _cached_tower(parts.tower, checkpoint, config)
+    vocabulary = _vocabulary(checkpoint, checkpoint, model.generation_config)
+    return Sampler(Network(checkpoint.family, parts, tower), parts.head.weight, vocabulary, config.train.token_budget)
+
+
+def student_dtype(config: Config, device: torch.device) -> torch.dtype:
+    return _resolve_dtype(config.student.dtype, torch.bfloat16 if _has_bfloat16(device) else torch.float32)
+
+
+def _frozen_teacher(model: Any, student: Checkpoint, teacher: Checkpoint, device: torch.device, config: Config) -> Any:
+    dtype = _resolve_dtype(config.teacher.dtype, model.dtype)
+    if teacher.name == student.name and dtype == model.dtype:
+        return frozen_copy(model, device)
+    return teacher.load_model(dtype, device).requires_grad_(False)
+
+
+def _moving_average(learner: Student, model: Any, copy: Any, rate: float) -> MovingAverage:
+    twins = dict(zip(model.parameters(), copy.parameters(), strict=True))
+    return MovingAverage({name: (weight, twins[weight]) for name, weight in trained_weights(learner).items()}, rate)
 
 
 def _frozen_towers(
     ours: nn.Module | None, theirs: nn.Module | None, student: Checkpoint, teacher: Checkpoint, config: Config
 ) -> tuple[FrozenTower | None, FrozenTower | None]:
     """The student's, unless it trains, and the teacher's. They are one object if they compute the same."""
-    capacity = config.train.vision_cache_mb * 2**20
-    teacher_tower = None if theirs is None else FrozenTower(theirs, capacity)
-    if ours is None or any(weight.requires_grad for weight in ours.parameters()):
-        return None, teacher_tower
-    tower = FrozenTower(ours, capacity)
-    if theirs is None or student.family.tower_settings != teacher.family.tower_settings:
-        return tower, teacher_tower
-    return tower, tower if same_weights(ours, theirs) else teacher_tower
+    trains = ours is not None and any(weight.requires_grad for weight in ours.parameters())
+    if theirs is not None and trains and config.teacher.follow_rate:
+        return None, FrozenTower(theirs, 0)  # it follows the student's, so its outputs last for one step
+    tower = None if trains else _cached_tower(ours, student, config)
+    alike = tower and theirs and student.family.tower_settings == teacher.family.tower_settings
+    if tower and theirs and alike and same_weights(tower.module, theirs):
+        return tower, tower
+    return tower, _cached_tower(theirs, teacher, config)
+
+
+def _cached_tower(tower: nn.Module | None, checkpoint: Checkpoint, config: Config) -> FrozenTower | None:
+    if tower is None:
+        return None
+    folder = None
+    if config.train.vision_cache_dir:
+        weight = next(tower.parameters())
+        identity = weights_fingerprint(tower), checkpoint.family.tower_settings, weight.dtype, weight.device.type
+        name = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
+        folder = Path(config.train.vision_cache_dir).expanduser() / name
+    return FrozenTower(tower, config.train.vision_cache_mb * 2**20, folder)
 
 
 def _has_bfloat16(device: torch.device) -> bool:

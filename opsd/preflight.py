@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opsd.config.schema import Config
+from opsd.config.schema import Config, TeacherSettings
 from opsd.data.held_out import choose_held_out
 from opsd.data.source import Source
 from opsd.dataset import Split
@@ -26,6 +26,7 @@ class Dataset:
     held_out: Split
     skipped: list[str]  # each bad row, with its cause
     counts: dict[str, int]  # metrics of what the settings allowed to be done to rows
+    privileged: bool  # whether any row shows its teacher something else than its student
 
 
 def check_dataset(
@@ -39,8 +40,8 @@ def check_dataset(
     if config.teacher.prompt_template is not None:
         compile_template(config.teacher.prompt_template)  # its syntax is no row's fault
     log.info(f"Checking {sum(map(len, train_sources))} training and {sum(map(len, eval_sources))} held-out rows.")
-    train, found = scanner.scan(train_sources, need_answers=False)
-    held_out, found_in_eval = scanner.scan([] if found.bad and scanner.stop_at_bad else eval_sources, need_answers=True)
+    train, found = scanner.scan(train_sources, held_out=False)
+    held_out, found_in_eval = scanner.scan([] if found.bad and scanner.stop_at_bad else eval_sources, held_out=True)
     if bad := found.bad + found_in_eval.bad:
         on_bad(bad, config)
     counts = _count_changes(np.concatenate([train.entries, held_out.entries]), len(bad), config)
@@ -55,15 +56,22 @@ def check_dataset(
         train, held_out = train.where(~chosen), train.where(chosen)
         log.info(f"Holding out {len(held_out)} of {len(chosen)} examples, none with an image that is trained on.")
         _require_examples(train, "data.train")
-    _warn_of_idle_work(train, found, scanner.student, scanner.teacher, config)
-    return Dataset(train, held_out, bad, counts)
+    if len(train):
+        _warn_of_idle_work(train, found, scanner.student, scanner.teacher, config)
+    privileged = found.privileged or found_in_eval.privileged
+    if config.teacher.shuffle_privilege and config.loss.routing.needs_teacher and len(train):
+        if not found.privileged or len(train) < 2:
+            raise UserError("teacher.shuffle_privilege needs two or more rows with a hint, a crop or teacher images.")
+        log.info("This is the shuffled control: each teacher gets another row's privilege.")
+        train, held_out = train.shuffled(), held_out.shuffled()
+    return Dataset(train, held_out, bad, counts, privileged)
 
 
 def refuse_or_skip(bad: list[str], config: Config) -> None:
     shown = "\n".join(bad[:_BAD_ROWS_SHOWN])
     if not config.data.skip_bad_rows:
         raise UserError(f"{shown}\n`opsd check` lists every bad row, and data.skip_bad_rows trains without them.")
-    log.warning(f"Skipping {len(bad)} bad row(s); skipped_rows.txt in output_dir lists them all.\n{shown}")
+    log.warning(f"Skipping {len(bad)} bad row(s); `opsd check` lists them all.\n{shown}")
 
 
 def _require_examples(split: Split, setting: str) -> None:
@@ -94,6 +102,13 @@ def _warn_of_idle_work(train: Split, found: Findings, student: Checkpoint, teach
             f"{count} prompt(s) of up to {lengths.max()} tokens fill train.max_tokens_per_micro_batch ({budget}). "
             "Each of their samples runs alone, and reads the prompt again."
         )
+    routing = config.loss.routing
+    if config.reward.functions and not routing.needs_rewards:
+        log.warning("reward.functions is not used: loss.routing has neither grpo nor rlsd.")
+    if not routing.needs_teacher and config.teacher != TeacherSettings():
+        log.warning("The teacher's settings are not used: loss.routing has neither distil nor rlsd.")
+    if routing.objectives != {"distil"}:
+        return
     sharper = config.data.image_token_budgets and config.teacher.resolution == "full"
     if student.name == teacher.name and student.same_media_settings(teacher) and not (found.privileged or sharper):
         log.warning(

@@ -5,6 +5,7 @@ import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -17,12 +18,14 @@ from opsd.data.images import load_image
 from opsd.data.rows import blame
 from opsd.data.source import Source
 from opsd.data.video import load_video
-from opsd.dataset import ENTRY, Split
+from opsd.dataset import ENTRY, Split, with_teachers_view
 from opsd.errors import UserError
 from opsd.fitting import Fitter
 from opsd.models.checkpoint import Checkpoint
+from opsd.models.encoding import reference_ids
+from opsd.objectives.grading import Grader
 from opsd.runtime.world import World
-from opsd.teacher.context import add_privilege, overridden_settings
+from opsd.teacher.context import overridden_settings
 from opsd.types import Example, ImageSource, VideoSource
 
 _CHUNK_ROWS = 64  # whose media are decoded side by side
@@ -45,15 +48,16 @@ class Findings:
 class Scanner:
     student: Checkpoint
     teacher: Checkpoint
+    grader: Grader
     config: Config
     world: World
     stop_at_bad: bool
     inspect: Callable[[Example], None] = lambda _: None  # is shown each good example
 
-    def scan(self, sources: Sequence[Source], need_answers: bool) -> tuple[Split, Findings]:
+    def scan(self, sources: Sequence[Source], held_out: bool) -> tuple[Split, Findings]:
         whole = Findings([np.empty(0, ENTRY)], [np.empty((0, 2), np.int64)])
         for number, source in enumerate(sources):
-            for share in self.world.gather(self._scan_share(number, source, need_answers)):
+            for share in self.world.gather(self._scan_share(number, source, held_out)):
                 earlier = sum(map(len, whole.entries))
                 whole.links += [links + np.array([earlier, 0]) for links in share.links]
                 whole.entries += share.entries
@@ -64,7 +68,7 @@ class Scanner:
                 break
         return Split(sources, np.concatenate(whole.entries), self.config), whole
 
-    def _scan_share(self, number: int, source: Source, need_answers: bool) -> Findings:
+    def _scan_share(self, number: int, source: Source, held_out: bool) -> Findings:
         found, rows, count = Findings(), self.world.share_of(range(len(source))), 0
         with _Measurer(keyed=self.config.data.eval_fraction is not None) as media:
             fitter = Fitter(self.student, self.teacher, self.config, media.size_of, media.size_of)
@@ -77,13 +81,13 @@ class Scanner:
                         if isinstance(read, str):
                             raise UserError(read)
                         examples, digest = read
-                        fits = [_fit(example, fitter, need_answers) for example in examples]
+                        fits = [self._fit(example, fitter, held_out) for example in examples]
                     except UserError as error:
                         found.bad.append(str(error))
                         continue
                     for turn, (example, fit) in enumerate(zip(examples, fits, strict=True)):
                         links += [(count, key) for key in media.keys_of(example, digest)]
-                        entries.append((number, row, turn, *fit, bool(example.answers), digest))
+                        entries.append((number, row, turn, *fit, self._can_be_held_out(example), digest))
                         found.overridden.update(overridden_settings(example, self.config.teacher))
                         found.privileged |= example.student != example.teacher
                         self.inspect(example)
@@ -98,17 +102,38 @@ class Scanner:
         """The row's examples and digest, or what is wrong with it."""
         try:
             written = source.written(row)
-            examples = [add_privilege(example, self.config.teacher) for example in source.examples(row, written)]
+            examples = [with_teachers_view(example, self.config) for example in source.examples(row, written)]
         except UserError as error:
             return str(error)
         return examples, _key(json.dumps(written, sort_keys=True, default=_plain_value).encode())
 
+    def _fit(self, example: Example, fitter: Fitter, held_out: bool) -> tuple[Any, ...]:
+        routing = self.config.loss.routing
+        with blame(example.origin):
+            check, rewards = held_out or routing.depends_on_outcome, not held_out and routing.needs_rewards
+            self.grader.require_gradable(example, check, rewards)
+            fit = fitter.fit(example)
+            if not held_out and "sft" in routing.objectives:
+                self._require_reference(example, prompt_length=fit[1])
+        return fit
 
-def _fit(example: Example, fitter: Fitter, need_answers: bool) -> tuple[Any, ...]:
-    with blame(example.origin):
-        if need_answers and not example.answers:
-            raise UserError("a row of data.eval needs an `answer`")
-        return fitter.fit(example)
+    def _require_reference(self, example: Example, prompt_length: int) -> None:
+        if not example.answers:
+            raise UserError("the row needs an `answer`, since loss.routing has sft")
+        ids, context = reference_ids(self.student.family, example), self.student.context_length
+        if set(ids) & set(self.student.family.placeholder_ids):
+            raise UserError("`answer` holds an image or video marker")
+        if prompt_length + len(ids) > context:
+            raise UserError(
+                f"with its answer's {len(ids)} tokens, the prompt is past the student's context of {context}"
+            )
+
+    def _can_be_held_out(self, example: Example) -> bool:
+        if self.config.data.eval_fraction:
+            with suppress(UserError):
+                self.grader.require_gradable(example, check=True, rewards=False)
+                return True
+        return False
 
 
 class _Measurer(ThreadPoolExecutor):

@@ -1,64 +1,72 @@
 """One optimizer step. Every rank makes the same collective calls, whatever its share of the work."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 
 from opsd.assembly import Run
-from opsd.batching.packing import filler_row, pack
 from opsd.batching.plan import MicroBatch, balance, micro_batches_needed, plan_micro_batches
 from opsd.data.order import image_budget_at
 from opsd.data.rows import blame
 from opsd.errors import UserError
 from opsd.fitting import at_resolution
-from opsd.models.encoding import encode_views
-from opsd.reporting.step_report import Rollout, StepMeter, count_tokens, loss_metrics, rollout_metrics, worst_rank
+from opsd.models.encoding import encode_views, reference_ids
+from opsd.objectives.routing import averaged, route
+from opsd.objectives.targets import for_teacher, lay_out
+from opsd.reporting.step_report import (
+    Rollout,
+    StepMeter,
+    cites_hint,
+    loss_metrics,
+    rollout_metrics,
+    token_sums,
+    worst_rank,
+)
 from opsd.rollout.token_choice import sample_seed
 from opsd.runtime.engine import learning_rate_at
 from opsd.runtime.faults import explain_memory
-from opsd.types import Example, Group, Prompt
+from opsd.types import Example, Group
 
 
 def train_step(run: Run, step: int) -> tuple[dict[str, float], list[Rollout]]:
     """The step's metrics and samples, over all ranks."""
     config, world, models = run.config, run.world, run.models
-    meter = StepMeter([world.device, models.teacher.network.device])
+    meter = StepMeter(models.devices)
 
     rows = run.order.rows_of(step)
     slots, budget = _own_slots(run, rows), image_budget_at(step, config)
     with _phase("data", run, meter), world.disposable_work():
         examples = [at_resolution(run.data.train[row], budget, config) for row in rows]
-        prompts = [_encode_both(run, examples[slot]) for slot in slots]
+        groups = [_encode(run, examples[slot]) for slot in slots]
+    if config.loss.routing.needs_samples:
+        with _phase("sample", run, meter), run.engine.whole_weights(), world.disposable_work():
+            groups = _sample(run, groups, [_seeds(run, step, examples, slot) for slot in slots])
+    with _phase("reward", run, meter), world.disposable_work():
+        routed = [_route(run, step, slot, group) for slot, group in zip(slots, groups, strict=True)]
 
-    with _phase("sample", run, meter), run.engine.whole_weights(), world.disposable_work():
-        seeds = [_seeds(run, step, examples, slot) for slot in slots]
-        samples = models.sampler.sample([student for student, _ in prompts], seeds, config.rollout)
-    groups = [Group(examples[slot], *pair, own) for slot, pair, own in zip(slots, prompts, samples, strict=True)]
-
-    rollouts = _gather_rollouts(run, slots, groups)
-    tokens = count_tokens(rollouts)
-    count = max(world.gather(micro_batches_needed(groups, config.train)))
-    # A lone rank can drop a backward pass, and must: `accelerate launch` gives it five seconds to stop.
-    with world.stop.interrupting() if world.size == 1 else nullcontext():
-        shares = [
-            _accumulate(run, batch, tokens, meter, last=number == count)
-            for number, batch in enumerate(plan_micro_batches(groups, config.train, count), start=1)
-        ]
-    metrics = loss_metrics(world.gather(torch.stack(shares).sum(0).cpu()), run.data.train.names, rollouts)
+    shares = world.gather([rollout for _, rollout in routed])
+    rollouts = sorted((rollout for share in shares for rollout in share), key=lambda each: each.slot)
+    tokens = sum((rollout.routed_tokens for rollout in rollouts), Counter[str]())
+    metrics = _backward(run, step, [averaged(group, tokens) for group, _ in routed if group.completions], meter)
     _require_finite(metrics["loss"], "loss", step, examples)
 
     learning_rate = learning_rate_at(step, run.order.steps, config.train)
     with _phase("optimizer", run, meter):
         grad_norm = run.engine.step(learning_rate)
-    _require_finite(grad_norm, "gradient", step, examples)
-    models.student.network.release_images()
-    models.teacher.network.release_images()
+        _require_finite(grad_norm, "gradient", step, examples)
+        if models.teacher and models.teacher.moving:
+            with run.engine.whole_weights():
+                models.teacher.follow()
+    models.release_images()
 
-    metrics |= {"grad_norm": grad_norm, "learning_rate": learning_rate, "micro_batches": count}
-    metrics |= rollout_metrics(rollouts, models.sampler.vocabulary.stop_ids)
-    metrics |= run.data.counts | ({"image_token_budget": budget} if budget else {})
+    metrics |= {"grad_norm": grad_norm, "learning_rate": learning_rate} | run.data.counts
+    stop_ids = models.sampler.vocabulary.stop_ids
+    metrics |= rollout_metrics(rollouts, run.data.train.names, stop_ids, config.rollout.max_new_tokens)
+    metrics |= {"image_token_budget": budget} if budget else {}
     return metrics | worst_rank(world.gather(meter.read())), rollouts
 
 
@@ -75,11 +83,14 @@ def _own_slots(run: Run, rows: Sequence[int]) -> list[int]:
     return balance(range(len(rows)), costs.__getitem__, run.world.size)[run.world.rank]
 
 
-def _encode_both(run: Run, example: Example) -> tuple[Prompt, Prompt]:
-    student, teacher = run.models.student.network.family, run.models.teacher.network.family
+def _encode(run: Run, example: Example) -> Group:
+    """Without a teacher, the student's prompt stands in for its."""
+    views = [(run.base.family, example.student)]
+    if run.models.teacher:
+        views.append((run.models.teacher.network.family, example.teacher))
     with blame(example.origin):
-        ours, theirs = encode_views([(student, example.student), (teacher, example.teacher)])
-    return ours, theirs
+        prompts = encode_views(views)
+    return Group(example, prompts[0], prompts[-1], ())
 
 
 def _seeds(run: Run, step: int, examples: Sequence[Example], slot: int) -> list[int]:
@@ -89,27 +100,57 @@ def _seeds(run: Run, step: int, examples: Sequence[Example], slot: int) -> list[
     return [sample_seed(run.config.seed, step, identifier, repeat, sample) for sample in samples]
 
 
-def _gather_rollouts(run: Run, slots: Sequence[int], groups: Sequence[Group]) -> list[Rollout]:
-    own = [
-        Rollout(slot, group.example.id, group.example.source, len(group.student), group.completions)
-        for slot, group in zip(slots, groups, strict=True)
-    ]
-    return sorted((rollout for share in run.world.gather(own) for rollout in share), key=lambda each: each.slot)
+def _sample(run: Run, groups: Sequence[Group], seeds: Sequence[Sequence[int]]) -> list[Group]:
+    samples = run.models.sampler.sample([group.student for group in groups], seeds, run.config.rollout)
+    return [replace(group, completions=own) for group, own in zip(groups, samples, strict=True)]
 
 
-def _accumulate(run: Run, batch: MicroBatch, step_tokens: int, meter: StepMeter, last: bool) -> torch.Tensor:
-    """Adds the batch's share of the step's loss to the gradients. Returns its share of the metrics, by source."""
-    teacher = run.models.teacher
+def _route(run: Run, step: int, slot: int, group: Group) -> tuple[Group, Rollout]:
+    """What of the group is trained, and what the other ranks are told of it."""
+    routing, example, samples = run.config.loss.routing, group.example, group.completions
+    grades = run.grader.grade(example, samples, step, routing.depends_on_outcome, routing.needs_rewards)
+    reference = reference_ids(run.base.family, example) if "sft" in routing.objectives else ()
+    routed = route(group, grades, reference, routing)
+    texts = [run.base.tokenizer.decode(ids, skip_special_tokens=True) for ids in samples]
+    prompt = "\n".join(message.text for message in example.student.messages)
+    cited = [cites_hint(text, prompt) for text in texts]
+    return routed.group, Rollout(
+        slot,
+        example.id,
+        example.source,
+        len(group.student),
+        samples,
+        texts,
+        cited,
+        grades,
+        routed.outcomes,
+        routed.tokens,
+    )
+
+
+def _backward(run: Run, step: int, groups: Sequence[Group], meter: StepMeter) -> dict[str, float]:
+    """Adds up the step's gradient, and returns the loss's metrics."""
+    world, settings = run.world, run.config.train
+    count = max(1, *world.gather(micro_batches_needed(groups, settings)))
+    # A lone rank can drop a backward pass, and must: `accelerate launch` gives it five seconds to stop.
+    with world.stop.interrupting() if world.size == 1 else nullcontext():
+        shares = [
+            _accumulate(run, step, batch, meter, last=number == count)
+            for number, batch in enumerate(plan_micro_batches(groups, settings, count), start=1)
+        ]
+    sums = torch.stack(world.gather(torch.stack(shares).sum(0).cpu())).sum(0)
+    return loss_metrics(sums, run.data.train.names, run.config.loss.routing) | {"micro_batches": count}
+
+
+def _accumulate(run: Run, step: int, batch: MicroBatch, meter: StepMeter, last: bool) -> torch.Tensor:
+    teacher, scored = run.models.teacher, for_teacher(batch)
     with _phase("teacher", run, meter):
-        teacher_hidden = teacher.score(batch)
+        teacher_hidden = teacher.score(scored) if teacher and scored else None
     with _phase("student", run, meter):
-        row = pack([(group.student, group.completions) for group in batch]) if batch else filler_row()
-        weights = torch.full((len(teacher_hidden),), 1 / step_tokens if batch else 0.0, device=run.world.device)
-        inputs = {"row": row, "teacher_hidden": teacher_hidden, "teacher_head": teacher.head, "weights": weights}
-        by_token = run.engine.accumulate(inputs, last) * weights
-        names = run.data.train.names
-        sources = [names.index(group.example.source) for group in batch for _ in range(group.completion_tokens)]
-        return by_token @ torch.eye(len(names), dtype=by_token.dtype)[sources or [0]].to(by_token.device)
+        row, targets, sources = lay_out(batch, step, run.config)
+        head = teacher.head if teacher else None
+        inputs = {"row": row, "targets": targets, "teacher_hidden": teacher_hidden, "teacher_head": head}
+        return token_sums(run.engine.accumulate(inputs, last), targets, sources, run.data.train.names)
 
 
 def _require_finite(value: float, name: str, step: int, examples: Sequence[Example]) -> None:

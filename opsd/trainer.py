@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -13,8 +13,7 @@ from opsd.assembly import Run, assemble
 from opsd.checkpoints.hugging_face import write_model
 from opsd.checkpoints.keeper import best_step
 from opsd.config.schema import Config
-from opsd.evaluation.accuracy import score_replies
-from opsd.fitting import at_resolution
+from opsd.evaluation.accuracy import Examiner, Side
 from opsd.reporting.console import set_up_messages
 from opsd.reporting.records import METRICS_FILE, accuracies_in, read_records
 from opsd.reporting.run_log import RunLog, print_outcome
@@ -82,7 +81,7 @@ class Job:
     def _loop(self) -> None:
         run, log = self._run, self._log
         self._after_step()
-        while self._step < run.order.steps:
+        while self._step < run.order.steps and not self._out_of_patience():
             metrics, rollouts = train_step(run, self._step + 1)
             self._step += 1
             with run.world.together():
@@ -106,6 +105,16 @@ class Job:
             if keeps_best and best_step([*run.keeper.saved(), step], self._accuracies) == step:
                 self._save()
 
+    def _out_of_patience(self) -> bool:
+        settings, accuracies = self._run.config.train, self._accuracies
+        best = best_step(sorted(accuracies), accuracies) or 0
+        if not settings.patience or sum(step > best for step in accuracies) < settings.patience:
+            return False
+        messages.info(f"Stopping early: {settings.patience} evaluation(s) have not beaten that of step {best}.")
+        if settings.save_every:
+            self._save()
+        return True
+
     def _save(self) -> Path:
         run = self._run
         if (folder := run.keeper.saved().get(self._step)) is None:
@@ -118,12 +127,12 @@ class Job:
         return folder
 
     def _evaluate(self) -> None:
-        """The frozen teacher is measured once, at step 0."""
+        """The teacher is measured once, at step 0."""
         run, start = self._run, time.perf_counter()
         with explain_memory("sample", run.config):
             with run.engine.whole_weights():
                 metrics = _accuracies(run, run.models.sampler, "student", "eval/accuracy")
-            if self._step == 0:
+            if self._step == 0 and run.models.teacher_sampler:
                 metrics |= _accuracies(run, run.models.teacher_sampler, "teacher", "eval/teacher_accuracy")
         self._accuracies[self._step] = metrics["eval/accuracy"]
         with run.world.together():
@@ -147,15 +156,11 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _accuracies(run: Run, sampler: Sampler, side: Literal["student", "teacher"], name: str) -> dict[str, float]:
-    """Over all held-out examples and for each source, at the largest image budget that training uses."""
-    split, config = run.data.held_out, run.config
-    budget = max(config.data.image_token_budgets, default=None)
-    correct = np.array(
-        score_replies(
-            sampler, side, lambda index: at_resolution(split[index], budget, config), len(split), config, run.world
-        )
-    )
+def _accuracies(run: Run, sampler: Sampler, side: Side, name: str) -> dict[str, float]:
+    """Over all held-out examples, and for each source."""
+    split = run.data.held_out
+    replies = Examiner(run.grader, run.config, run.world).replies(sampler, side, split.at_sharpest, len(split))
+    correct = np.array([reply.correct for reply in replies])
     metrics = {name: float(correct.mean())}
     for index, source in enumerate(split.names if len(split.names) > 1 else ()):
         if len(own := correct[split.entries["source"] == index]):
@@ -164,10 +169,16 @@ def _accuracies(run: Run, sampler: Sampler, side: Literal["student", "teacher"],
 
 
 def _rollout_records(run: Run, step: int, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
-    decode = run.base.tokenizer.decode
-    return [
-        {"step": step, "id": rollout.id, "completion_ids": ids, "text": decode(ids, skip_special_tokens=True)}
-        | ({"source": rollout.source} if len(run.data.train.sources) > 1 else {})
-        for rollout in rollouts
-        for ids in rollout.completions
-    ]
+    records = []
+    for rollout in rollouts:
+        grades = rollout.grades
+        optional: dict[str, Sequence[Any]] = {
+            "correct": grades.correct,
+            "reward": grades.totals,
+            "route": rollout.outcomes,
+        }
+        for sample, (ids, text) in enumerate(zip(rollout.completions, rollout.texts, strict=True)):
+            record: dict[str, Any] = {"step": step, "id": rollout.id, "completion_ids": ids, "text": text}
+            record |= {"source": rollout.source} if len(run.data.train.sources) > 1 else {}
+            records.append(record | {name: values[sample] for name, values in optional.items() if values})
+    return records

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
     from torch import Tensor
@@ -132,6 +132,19 @@ class Prompt:
         return len(self) if self.grid_positions is None else int(self.grid_positions.max()) + 1
 
 
+class Weights(NamedTuple):
+    """What each token of one completion counts for, in each objective. A reward's advantage is part of it."""
+
+    distil: float = 0.0
+    grpo: float = 0.0
+    sft: float = 0.0
+    rlsd: float = 0.0
+
+    @property
+    def needs_teacher(self) -> bool:
+        return bool(self.distil or self.rlsd)
+
+
 @dataclass(frozen=True)
 class Group:
     """One example's prompts, and completions that the student sampled for it."""
@@ -140,6 +153,11 @@ class Group:
     student: Prompt
     teacher: Prompt
     completions: tuple[Completion, ...]
+    weights: tuple[Weights, ...] = ()  # one for each completion, once they are routed
+
+    def part(self, indices: Sequence[int]) -> Group:
+        weights = tuple(self.weights[index] for index in indices) if self.weights else ()
+        return replace(self, completions=tuple(self.completions[index] for index in indices), weights=weights)
 
     @property
     def completion_tokens(self) -> int:

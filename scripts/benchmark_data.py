@@ -33,7 +33,7 @@ def write_data(path: Path, count: int) -> None:
 
 
 def start_up(folder: Path, data: Path) -> tuple[float, float]:
-    """Seconds, and peak GB of memory."""
+    """Seconds, and peak GB of memory. Linux starts a child's peak at its parent's, so that is an upper bound."""
     settings = {
         "output_dir": str(folder / f"run-{data.stem}"),
         "student": {"model": str(folder / "model")},

@@ -1,11 +1,10 @@
 """Pure functions that divide work among ranks and micro-batches."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from opsd.config.schema import TrainSettings
-from opsd.types import Completion, Group
+from opsd.types import Group
 
 T = TypeVar("T")
 MicroBatch = list[Group]  # an empty one is filler
@@ -62,9 +61,9 @@ def _tokens(group: Group) -> int:
 
 def _split_to_budget(groups: Sequence[Group], budget: int) -> list[Group]:
     return [
-        piece
+        group.part(share)
         for group in groups
-        for piece in _pieces(group, fill(group.completions, len, budget - group.prompt_tokens))
+        for share in fill(range(len(group.completions)), _lengths(group), budget - group.prompt_tokens)
     ]
 
 
@@ -76,11 +75,11 @@ def _split_to_count(groups: Sequence[Group], count: int) -> list[Group]:
         if divisible:
             shares[max(divisible, key=lambda index: groups[index].completion_tokens / shares[index])] += 1
     return [
-        piece
+        group.part(indices)
         for group, share in zip(groups, shares, strict=True)
-        for piece in _pieces(group, balance(group.completions, len, share))
+        for indices in balance(range(len(group.completions)), _lengths(group), share)
     ]
 
 
-def _pieces(group: Group, shares: Sequence[Sequence[Completion]]) -> Iterator[Group]:
-    return (replace(group, completions=tuple(share)) for share in shares)
+def _lengths(group: Group) -> Callable[[int], int]:
+    return lambda index: len(group.completions[index])

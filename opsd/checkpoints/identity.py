@@ -28,12 +28,15 @@ FREE_SETTINGS = (
     "train.offload_optimizer",
     "train.activation_checkpointing",
     "train.vision_cache_mb",
+    "train.vision_cache_dir",
     "train.cpu_threads",
     "train.save_every",
     "train.keep_checkpoints",
     "train.keep_best",
     "train.eval_every",
+    "train.patience",
     "train.rank_timeout",
+    "eval",
     "logging",
 )
 # A checkpoint knows these by their content, so the files can move.
@@ -61,7 +64,7 @@ def changed_sources(earlier: Mapping[str, str], fingerprints: Mapping[str, str])
     return [
         f"{key} has other {'weights' if key.endswith('model') else 'rows, columns or weights'} than the run began with"
         for key in fingerprints
-        if earlier[key] != fingerprints[key]
+        if earlier.get(key) != fingerprints[key]
     ]
 
 

@@ -12,7 +12,7 @@ from opsd.checkpoints.manifest import MANIFEST, Manifest, RunIdentity, Seal, fol
 from opsd.config.schema import TrainSettings
 from opsd.errors import UserError
 from opsd.runtime.engine import Engine
-from opsd.runtime.universal import MASTER, MOMENTS, optimizer_file, weight_files
+from opsd.runtime.universal import MASTER, MOMENTS, optimizer_file, teacher_file, weight_files
 from opsd.runtime.world import World
 from opsd.storage import discard, flush, partial_path, publish, writing_to
 
@@ -33,6 +33,7 @@ class Keeper:
     settings: TrainSettings
     engine: Engine
     world: World
+    teacher: Mapping[str, Tensor]  # an EMA teacher's weights, which every rank has whole
 
     def saved(self) -> dict[int, Path]:
         return self.world.from_main(lambda: list_checkpoints(self.root))
@@ -77,6 +78,7 @@ class Keeper:
             with self.world.together(), writing_to(folder):
                 for name, states in own.items():
                     seals |= _write(folder, weight_files(name, states, step))
+                    seals |= _write(folder, teacher_file(name, self.teacher[name]) if self.teacher else {})
         with self.world.together(), writing_to(folder), ThreadPoolExecutor(_FLUSH_THREADS) as pool:
             paths = [folder / name for name in seals]
             list(pool.map(flush, {*paths, *(path.parent for path in paths)}))

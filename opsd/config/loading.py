@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from opsd.config.schema import RIVALS, Config, Name, Section
+from opsd.config.schema import RIVALS, Config, Name, Pattern, Section
 from opsd.errors import UserError, nearest_hint
 
 _MAX_BYTES, _MAX_NESTING = 1_000_000, 32
@@ -138,7 +138,7 @@ def _holds_text(key: str, text: str) -> bool:
     """Text is taken as typed: YAML would read the template `Hint: {{ hint }}` as a mapping, and `007` as 7."""
     if key in ("data.train", "data.eval"):
         return text != "null" and not text.startswith(("[", "{"))
-    return text != "null" and key in FIELDS and FIELDS[key].annotation in (str, Name | None)
+    return text != "null" and key in FIELDS and FIELDS[key].annotation in (str, Name | None, Pattern | None)
 
 
 def _drop_displaced_rivals(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:

@@ -1,10 +1,12 @@
 """Every setting, with its default. docs/settings.md describes them."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -14,6 +16,10 @@ from pydantic import (
     model_validator,
 )
 
+from opsd.config.routes import OUTCOMES, PRESETS
+
+BUILTIN_REWARDS = ("exact", "relaxed", "choice", "click", "format")
+DEFAULT_EMA_RATE = 0.01
 DEFAULT_STEPS = 100
 DEFAULT_TOKEN_BUDGET = 16384
 MAX_SAMPLED_FRAMES = 1024
@@ -41,6 +47,25 @@ Decay = Annotated[float, Field(ge=0, lt=1), _NUMBER]
 Name = Annotated[str, Field(min_length=1)]
 Dtype = Literal["auto", "float32", "bfloat16"]
 Part = Literal["vision_tower", "projector"]
+
+
+def _known_reward(name: str) -> str:
+    if name not in BUILTIN_REWARDS and not re.fullmatch(r"\w+(\.\w+)*[.:]\w+", name):
+        raise ValueError(f"should be one of {', '.join(BUILTIN_REWARDS)}, or an import path such as module:function")
+    return name
+
+
+def _valid_pattern(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        raise ValueError(f"should be a regular expression: {error}") from None
+    return pattern
+
+
+RewardName = Annotated[str, AfterValidator(_known_reward)]
+Pattern = Annotated[str, Field(min_length=1), AfterValidator(_valid_pattern)]
+Objective = Literal["distil", "grpo", "sft", "rlsd"]
 
 
 class Section(BaseModel):
@@ -71,6 +96,13 @@ class TeacherSettings(Section):
     crop: Literal["alone", "beside"] | None = None
     bbox_scale: PositiveAmount | None = None
     resolution: Literal["full", "student"] = "full"
+    ema_rate: Annotated[float, Field(gt=0, lt=1), _NUMBER] | None = None
+    shuffle_privilege: bool = False
+
+    @property
+    def follow_rate(self) -> float | None:
+        """How far the teacher moves towards the student after each step; None for a frozen one."""
+        return {"live": 1.0, "ema": self.ema_rate or DEFAULT_EMA_RATE}.get(self.model)
 
     @field_validator("placement")
     @classmethod
@@ -80,9 +112,11 @@ class TeacherSettings(Section):
         return placement
 
     @model_validator(mode="after")
-    def _scale_needs_crop(self) -> Self:
+    def _all_have_an_effect(self) -> Self:
         if self.bbox_scale is not None and self.crop is None:
             raise ValueError("teacher.bbox_scale has no effect without teacher.crop")
+        if self.ema_rate is not None and self.model != "ema":
+            raise ValueError("teacher.ema_rate has no effect unless teacher.model is ema")
         return self
 
 
@@ -135,7 +169,7 @@ class DataSettings(Section):
     max_prompt_tokens: PositiveCount | None = None
     overlong: tuple[Literal["drop_turns", "shrink_images"], ...] = ()
     image_token_budgets: tuple[PositiveCount, ...] = ()
-    answer_match: Literal["exact", "relaxed"] = "exact"
+    answer_match: RewardName = "exact"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -165,6 +199,9 @@ class RolloutSettings(Section):
     max_new_tokens: PositiveCount = 256
     min_new_tokens: Count = 0
     temperature: Amount = 1.0
+    top_p: Annotated[float, Field(gt=0, le=1), _NUMBER] = 1.0
+    top_k: PositiveCount | None = None
+    stop: tuple[Name, ...] = ()
     max_cache_tokens: PositiveCount = 131072
 
     @model_validator(mode="after")
@@ -177,10 +214,94 @@ class RolloutSettings(Section):
         return self
 
 
+def _as_weighted(given: Any) -> Any:
+    """One objective needs no list, and a list has weights of 1."""
+    listed = [] if given is None else [given] if isinstance(given, str) else given
+    return dict.fromkeys(map(str, listed), 1.0) if isinstance(listed, list) else listed
+
+
+Route = Annotated[dict[Objective, PositiveAmount], BeforeValidator(_as_weighted)]
+
+
+class Routing(Section):
+    right: Route
+    wrong: Route
+    all_wrong: Route
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_preset(cls, given: Any) -> Any:
+        if isinstance(given, str) and given not in PRESETS:
+            raise ValueError(f"should be a table, or one of {', '.join(PRESETS)}")
+        return PRESETS[given] if isinstance(given, str) else given
+
+    def of(self, outcome: str) -> dict[str, float]:
+        return getattr(self, outcome)
+
+    @property
+    def objectives(self) -> set[str]:
+        return {objective for outcome in OUTCOMES for objective in self.of(outcome)}
+
+    @property
+    def depends_on_outcome(self) -> bool:
+        return not self.right == self.wrong == self.all_wrong
+
+    @property
+    def needs_samples(self) -> bool:
+        return self.depends_on_outcome or self.objectives != {"sft"}
+
+    @property
+    def needs_rewards(self) -> bool:
+        return bool(self.objectives & {"grpo", "rlsd"})
+
+    @property
+    def needs_teacher(self) -> bool:
+        return bool(self.objectives & {"distil", "rlsd"})
+
+
 class LossSettings(Section):
+    routing: Routing = Routing.model_validate("opsd")
     beta: Annotated[float, Field(ge=0, le=1), _NUMBER] = 0.5
     temperature: PositiveAmount = 1.0
+    clip: PositiveAmount | None = None
+    top_k: PositiveCount | None = None
+    sampled_token: bool = False
+    rlsd_lambda: Annotated[float, Field(ge=0, le=1), _NUMBER] = 0.5
+    rlsd_steps: PositiveCount = 60
+    rlsd_clip: Decay = 0.2
     chunk_tokens: PositiveCount = 256
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.routing.objectives:
+            raise ValueError("loss.routing has no objective")
+        if self.sampled_token and (self.clip or self.top_k):
+            raise ValueError("loss.sampled_token reads one token, so loss.clip and loss.top_k cannot apply")
+        return self
+
+
+class RewardFunction(Section):
+    name: RewardName
+    weight: Annotated[float, _NUMBER] = 1.0
+    arguments: dict[str, Any] | None = None
+
+
+def _as_functions(given: Any) -> Any:
+    listed = given if isinstance(given, list | tuple) else [given]
+    return [{"name": each} if isinstance(each, str) else each for each in listed]
+
+
+class RewardSettings(Section):
+    functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(_as_functions)] = ()
+    extract: Pattern | None = None
+    format: Pattern | None = None
+    click_scale: PositiveAmount | Literal["pixels"] | None = None
+    bbox_scale: PositiveAmount | None = None
+
+
+class EvalSettings(Section):
+    samples: Count = 0
+    limit: PositiveCount | None = None
 
 
 class TrainSettings(Section):
@@ -200,11 +321,13 @@ class TrainSettings(Section):
     offload_optimizer: bool = False
     activation_checkpointing: bool = False
     vision_cache_mb: Count = 2048
+    vision_cache_dir: Name | None = None
     cpu_threads: PositiveCount | None = None
     save_every: Count = 50
     keep_checkpoints: PositiveCount = 2
     keep_best: bool = True
     eval_every: Count = 50
+    patience: PositiveCount | None = None
     rank_timeout: Annotated[float, Field(ge=1, le=1e6), _NUMBER] = 600
 
     @model_validator(mode="after")
@@ -236,6 +359,8 @@ class Config(Section):
     data: DataSettings
     rollout: RolloutSettings = RolloutSettings()
     loss: LossSettings = LossSettings()
+    reward: RewardSettings = RewardSettings()
+    eval: EvalSettings = EvalSettings()
     train: TrainSettings = TrainSettings()
     logging: LoggingSettings = LoggingSettings()
 
@@ -245,10 +370,32 @@ class Config(Section):
         return str(Path(folder).expanduser())
 
     @model_validator(mode="after")
-    def _resolution_needs_budgets(self) -> Self:
-        if self.teacher.resolution == "student" and not self.data.image_token_budgets:
-            raise ValueError("teacher.resolution has no effect without data.image_token_budgets")
+    def _can_work(self) -> Self:
+        if problem := next(self._problems(), None):
+            raise ValueError(problem)
         return self
+
+    def _problems(self) -> Iterator[str]:
+        """Of settings in different sections."""
+        data, rollout, routing = self.data, self.rollout, self.loss.routing
+        if self.teacher.resolution == "student" and not data.image_token_budgets:
+            yield "teacher.resolution has no effect without data.image_token_budgets"
+        if routing.needs_rewards and rollout.samples_per_prompt < 2:
+            yield "loss.routing compares a group's rewards, which needs rollout.samples_per_prompt of 2 or more"
+        if routing.needs_rewards and (rollout.temperature == 0 or rollout.top_k == 1):
+            yield "loss.routing compares a group's rewards, but with a greedy rollout its samples are all the same"
+        rewards = [function.name for function in self.reward.functions]
+        if len(set(rewards)) < len(rewards):
+            yield f"reward.functions lists {max(rewards, key=rewards.count)} twice"
+        for function in self.reward.functions:
+            if function.arguments is not None and function.name in BUILTIN_REWARDS:
+                yield f"reward.functions: {function.name} takes no arguments"
+        if "format" in (*rewards, data.answer_match) and self.reward.format is None:
+            yield "the format reward needs reward.format, a regular expression"
+        if "click" in (*rewards, data.answer_match) and self.reward.click_scale is None:
+            yield "the click reward needs reward.click_scale: 1 for SeeClick, 1000 for OS-Atlas, or pixels"
+        if self.train.patience and not ((data.eval or data.eval_fraction) and self.train.eval_every):
+            yield "train.patience needs held-out rows, and a train.eval_every above 0"
 
     def resolved(self) -> dict[str, Any]:
         """Every setting as it applies, as plain data that loads again."""

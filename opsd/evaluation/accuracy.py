@@ -1,40 +1,66 @@
-"""Greedy accuracy on held-out examples, each scored by exactly one rank."""
+"""Answers held-out examples, each on exactly one rank."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Literal
 
-from opsd.config.schema import Config
+from opsd.config.schema import Config, RolloutSettings
 from opsd.data.rows import blame
-from opsd.evaluation.matching import is_correct
 from opsd.models.encoding import encode
+from opsd.objectives.grading import Grader
 from opsd.rollout.sampler import Sampler
+from opsd.rollout.token_choice import sample_seed
 from opsd.runtime.world import World
 from opsd.types import Example
 
 _BATCH = 32  # bounds the pixels held at once
 
+Side = Literal["student", "teacher"]
 
-def score_replies(
-    sampler: Sampler,
-    side: Literal["student", "teacher"],
-    example_at: Callable[[int], Example],
-    count: int,
-    config: Config,
-    world: World,
-) -> list[bool]:
-    """Whether each example is answered rightly. Each side is shown its own view."""
-    greedy = config.rollout.model_copy(update={"samples_per_prompt": 1, "temperature": 0, "min_new_tokens": 0})
-    family = sampler.network.family
-    share = world.share_of(range(count))
-    correct = []
-    with world.disposable_work():
-        for start in range(0, len(share), _BATCH):
-            batch, prompts = list(map(example_at, share[start : start + _BATCH])), []
-            for example in batch:
-                with blame(example.origin):
-                    prompts.append(encode(family, getattr(example, side)))
-            for example, (completion,) in zip(batch, sampler.sample(prompts, [[0]] * len(batch), greedy), strict=True):
-                reply = family.tokenizer.decode(completion, skip_special_tokens=True)
-                correct.append(is_correct(reply, example.answers, config.data.answer_match))
-            sampler.network.release_images()
-    return [each for ranks_share in world.gather(correct) for each in ranks_share]
+
+@dataclass(frozen=True)
+class Reply:
+    id: str | int
+    source: str
+    text: str  # the greedy one
+    correct: bool
+    samples_correct: list[bool]  # of further, sampled ones
+
+
+@dataclass(frozen=True)
+class Examiner:
+    grader: Grader
+    config: Config
+    world: World
+
+    def replies(
+        self, sampler: Sampler, side: Side, example_at: Callable[[int], Example], count: int, samples: int = 0
+    ) -> list[Reply]:
+        """Each side is shown its own view. Every rank gets all replies, in the examples' order."""
+        share, own = self.world.share_of(range(count)), []
+        with self.world.disposable_work():
+            for start in range(0, len(share), _BATCH):
+                own += self._answer(sampler, side, list(map(example_at, share[start : start + _BATCH])), samples)
+                sampler.network.release_images()
+        return [reply for ranks_share in self.world.gather(own) for reply in ranks_share]
+
+    def _answer(self, sampler: Sampler, side: Side, batch: list[Example], samples: int) -> list[Reply]:
+        family, prompts = sampler.network.family, []
+        for example in batch:
+            with blame(example.origin):
+                prompts.append(encode(family, getattr(example, side)))
+        drawn = sampler.sample(prompts, [[0]] * len(batch), self._rollout(1, temperature=0))
+        if samples:
+            seeds = [[sample_seed(self.config.seed, 0, each.id, 0, n) for n in range(samples)] for each in batch]
+            more = sampler.sample(prompts, seeds, self._rollout(samples, self.config.rollout.temperature))
+            drawn = [first + rest for first, rest in zip(drawn, more, strict=True)]
+        replies = []
+        for example, completions in zip(batch, drawn, strict=True):
+            correct, *others = self.grader.correct(example, completions)
+            text = family.tokenizer.decode(completions[0], skip_special_tokens=True)
+            replies.append(Reply(example.id, example.source, text, correct, others))
+        return replies
+
+    def _rollout(self, samples: int, temperature: float) -> RolloutSettings:
+        changes = {"samples_per_prompt": samples, "temperature": temperature, "min_new_tokens": 0}
+        return self.config.rollout.model_copy(update=changes)

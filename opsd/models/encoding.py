@@ -15,7 +15,7 @@ from opsd.data.images import load_image, scaled_size
 from opsd.data.video import Clip, load_video
 from opsd.errors import UserError, first_line, is_out_of_memory
 from opsd.models.families.base import Detail, Family
-from opsd.types import Message, Prompt, Size, VideoShape, View
+from opsd.types import Completion, Example, Message, Prompt, Size, VideoShape, View
 
 
 def encode(family: Family, view: View) -> Prompt:
@@ -79,9 +79,26 @@ def image_lengths(family: Family, sizes: Sequence[Size], budget: int | None) -> 
         return _detail_for(family, tuple(sizes), budget)[1]
 
 
-def render(family: Family, messages: Sequence[Message]) -> str:
+def reference_ids(family: Family, example: Example) -> Completion:
+    """The first answer as the chat template writes a reply, up to the token that ends the turn."""
+    messages, tokenizer = example.student.messages, family.tokenizer
+    prompt = render(family, messages)
+    whole = render(family, (*messages, Message("assistant", (example.answers[0],))), invite_reply=False)
+    # Some templates open a written reply otherwise than they invite one.
+    reply = whole[len(prompt) :] if whole.startswith(prompt) else whole[whole.rfind(example.answers[0]) :]
+    reply = reply.rstrip()
+    ids = tokenizer.encode(
+        reply if example.answers[0].strip() in reply else example.answers[0], add_special_tokens=False
+    )
+    ends_turn = ids and ids[-1] in tokenizer.added_tokens_decoder
+    return (*ids,) if ends_turn else (*ids, tokenizer.eos_token_id)
+
+
+def render(family: Family, messages: Sequence[Message], invite_reply: bool = True) -> str:
     try:
-        return family.processor.apply_chat_template(family.chat(messages), add_generation_prompt=True, tokenize=False)
+        return family.processor.apply_chat_template(
+            family.chat(messages), add_generation_prompt=invite_reply, tokenize=False
+        )
     except jinja2.TemplateError as error:
         raise UserError(f"the chat template refuses the prompt: {first_line(error)}") from None
 

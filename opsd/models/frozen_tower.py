@@ -1,10 +1,16 @@
 """A frozen vision tower that remembers its outputs."""
 
 from collections import OrderedDict
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
 
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from opsd.errors import UserError
 from opsd.types import EncodedImage
 
 
@@ -15,7 +21,9 @@ class FrozenTower:
     move to a least-recently-used store in host memory.
     """
 
-    def __init__(self, tower: nn.Module, capacity_bytes: int) -> None:
+    def __init__(self, tower: nn.Module, capacity_bytes: int, folder: Path | None = None) -> None:
+        """`folder` keeps outputs for other ranks and runs. It must be this tower's alone."""
+        self._folder = folder
         self.module = tower
         self.capacity_bytes = capacity_bytes
         self.stored_bytes = 0
@@ -29,10 +37,25 @@ class FrozenTower:
             if image.digest in self._stored:
                 features = self._stored[image.digest].to(weight.device)
             else:
-                # One image a call: the output then cannot depend on which others were cached.
-                features = self.module(image.tiles.to(weight.device, weight.dtype), images=[image])
+                features = self._read_or_compute(image, weight)
             self._in_use[image.digest] = features
         return self._in_use[image.digest]
+
+    def _read_or_compute(self, image: EncodedImage, like: Tensor) -> Tensor:
+        path = self._folder and self._folder / f"{image.digest.hex()}.safetensors"
+        if path:
+            with suppress(OSError, SafetensorError):  # one that is cut off is computed again
+                return load(path.read_bytes())["features"].to(like.device)
+        # One image a call: the output then cannot depend on which others were cached.
+        features: Tensor = self.module(image.tiles.to(like.device, like.dtype), images=[image])
+        if path:
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                (partial := path.with_suffix(f".{uuid4().hex}")).write_bytes(save({"features": features.contiguous()}))
+                partial.rename(path)
+            except OSError as error:
+                raise UserError(f"train.vision_cache_dir: cannot write to {path.parent}: {error.strerror}.") from None
+        return features
 
     def release(self) -> None:
         for digest, features in self._in_use.items():

@@ -4,7 +4,8 @@ from torch import Tensor, nn
 
 from opsd.config.schema import LossSettings
 from opsd.models.network import Network
-from opsd.objectives.chunked_loss import distillation_loss
+from opsd.objectives.chunked_loss import token_loss
+from opsd.objectives.targets import Targets
 from opsd.types import PackedRow
 
 
@@ -17,9 +18,9 @@ class LossHead(nn.Module):
         self.settings = settings
 
     def forward(
-        self, hidden: Tensor, *, teacher_hidden: Tensor, teacher_head: Tensor, weights: Tensor
+        self, hidden: Tensor, *, targets: Targets, teacher_hidden: Tensor | None, teacher_head: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        return distillation_loss(hidden, self.weight, teacher_hidden, teacher_head, weights, self.settings)
+        return token_loss(hidden, self.weight, teacher_hidden, teacher_head, targets, self.settings)
 
 
 class Student(nn.Module):
@@ -29,7 +30,7 @@ class Student(nn.Module):
         self.head = LossHead(head, settings)
 
     def forward(
-        self, *, row: PackedRow, teacher_hidden: Tensor, teacher_head: Tensor, weights: Tensor
+        self, *, row: PackedRow, targets: Targets, teacher_hidden: Tensor | None, teacher_head: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         hidden = self.network(row=row)
-        return self.head(hidden, teacher_hidden=teacher_hidden, teacher_head=teacher_head, weights=weights)
+        return self.head(hidden, targets=targets, teacher_hidden=teacher_hidden, teacher_head=teacher_head)

@@ -56,10 +56,12 @@ class ProgressBar:
     def update(self, step: int, metrics: Mapping[str, float]) -> None:
         self._recent_seconds.append(metrics["time/step"])
         left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
-        text = (
-            f"loss {metrics['loss']:.4f}  KL fwd {metrics['kl/forward']:.4f} rev {metrics['kl/reverse']:.4f}  "
-            f"{left} left"
-        )
+        text = f"loss {metrics['loss']:.4f}  "
+        if "kl/forward" in metrics:
+            text += f"KL fwd {metrics['kl/forward']:.4f} rev {metrics['kl/reverse']:.4f}  "
+        if "reward/total" in metrics:
+            text += f"reward {metrics['reward/total']:.3f}  "
+        text += f"{left} left"
         if self._bar is not None:
             self._bar.start()
             self._bar.update(self._task, completed=step, description=text)

@@ -8,6 +8,7 @@ import yaml
 
 from opsd.config.schema import Config
 from opsd.reporting.console import ProgressBar
+from opsd.reporting.health import Health
 from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, append_records
 from opsd.reporting.wandb_run import WandbRun
 from opsd.storage import flush, replace_text, writing_to
@@ -28,17 +29,25 @@ class RunLog:
         self._wandb = WandbRun(config, wandb_id, history)
         self._bar = ProgressBar(steps)
         self._history = list(history)
+        self._health = Health(config)
+        for line in history:
+            if "loss" in line:
+                self._health.new_warnings(line)  # an earlier job has said these
 
     def record_step(self, step: int, metrics: Mapping[str, float], rollouts: Iterable[Record]) -> None:
         with writing_to(self._folder):
             append_records(self._folder / ROLLOUTS_FILE, rollouts)
         self._record(step, metrics)
         self._bar.update(step, metrics)
+        for warning in self._health.new_warnings(metrics):
+            log.warning(warning)
 
     def record_evaluation(self, step: int, metrics: Mapping[str, float]) -> None:
         self._record(step, metrics)
         self._history.append({"step": step, **metrics})
-        teacher = f", the teacher's {metrics['eval/teacher_accuracy']:.1%}" if step == 0 else ""
+        teacher = (
+            f", the teacher's {metrics['eval/teacher_accuracy']:.1%}" if "eval/teacher_accuracy" in metrics else ""
+        )
         log.info(f"Held-out accuracy at step {step}: {metrics['eval/accuracy']:.1%}{teacher}")
 
     def record_skipped(self, rows: Sequence[str]) -> None:
@@ -70,5 +79,7 @@ def print_outcome(folder: Path, history: Sequence[Record]) -> None:
         before, after = evaluations[0], evaluations[-1]
         start = ""
         if before["step"] == 0:  # not so in a folder that was given only a checkpoint
-            start = f"before {before['eval/accuracy']:.1%}, teacher {before['eval/teacher_accuracy']:.1%}, "
+            start = f"before {before['eval/accuracy']:.1%}, "
+        if "eval/teacher_accuracy" in before:
+            start += f"teacher {before['eval/teacher_accuracy']:.1%}, "
         log.info(f"Held-out accuracy: {start}after {after['eval/accuracy']:.1%}")

@@ -1,19 +1,31 @@
 """What each rank measured in a step, and the metrics that they make together."""
 
+import re
 import resource
 import sys
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
+from typing import Any
 
 import torch
 
+from opsd.config.routes import OUTCOMES
+from opsd.config.schema import Routing
+from opsd.objectives.chunked_loss import ROWS
 from opsd.objectives.divergence import METRICS
-from opsd.types import Completion
+from opsd.objectives.grading import Grades
+from opsd.objectives.targets import Targets
+from opsd.types import Completion, Weights
 
-PHASES = ("data", "sample", "teacher", "student", "optimizer")
+PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
+
+# The last three count the tokens that the teacher scored, that were sampled, and that went through the student.
+_SUMS = (*ROWS, "scored", "sampled", "trained")
+_HINT = re.compile(r"\b(hint|(?:reference|provided|given) (?:answer|solution|table)|ground truth)", re.IGNORECASE)
 
 
 class StepMeter:
@@ -52,38 +64,91 @@ class Rollout:
     id: str | int
     source: str
     prompt_tokens: int
-    completions: tuple[Completion, ...]
+    completions: tuple[Completion, ...]  # the samples; none where only references are trained
+    texts: list[str]
+    cites_hint: list[bool]
+    grades: Grades
+    outcomes: list[str]
+    routed_tokens: Counter[str]  # by objective
 
 
-def loss_metrics(
-    shares: Sequence[torch.Tensor], sources: Sequence[str], rollouts: Sequence[Rollout]
-) -> dict[str, float]:
-    """`shares` has each rank's part of the means over the step's tokens, as [metrics, sources]."""
-    by_source = torch.stack(list(shares)).sum(0)
-    metrics = dict(zip(METRICS, by_source.sum(1).tolist(), strict=True))
-    for index, source in enumerate(sources if len(sources) > 1 else ()):
-        own = [rollout for rollout in rollouts if rollout.source == source]
-        metrics[f"source/{source}/prompts"] = len(own)
-        if own:
-            means = by_source[:, index] * count_tokens(rollouts) / count_tokens(own)
-            metrics |= {f"source/{source}/{name}": mean for name, mean in zip(METRICS, means.tolist(), strict=True)}
+def cites_hint(text: str, prompt: str) -> bool:
+    return any(found.casefold() not in prompt.casefold() for found in _HINT.findall(text))
+
+
+def token_sums(by_token: torch.Tensor, targets: Targets, sources: Sequence[str], names: Sequence[str]) -> torch.Tensor:
+    """A micro-batch's `_SUMS` by source, from the loss's [rows, tokens]. Filler has no source, and adds nothing."""
+    distil, _, sft, rlsd = targets.weights.T != 0
+    counts = torch.stack([distil | rlsd, ~sft, torch.ones_like(sft)]).to(by_token)
+    member = torch.tensor([[source == name for name in names] for source in sources] or [[False] * len(names)])
+    return torch.cat([by_token, counts]) @ member.to(by_token)
+
+
+def loss_metrics(sums: torch.Tensor, sources: Sequence[str], routing: Routing) -> dict[str, float]:
+    """`sums` is of `token_sums`, over the whole step."""
+    whole = dict(zip(_SUMS, sums.sum(1).tolist(), strict=True))
+    metrics = {"loss": sum(whole[objective] for objective in Weights._fields), **_means(whole)}
+    if len(routing.objectives) > 1:
+        metrics |= {
+            f"loss/{objective}": whole[objective] for objective in Weights._fields if objective in routing.objectives
+        }
+    for source, column in zip(sources, sums.T.tolist(), strict=True):
+        own = dict(zip(_SUMS, column, strict=True))
+        if len(sources) > 1 and own["trained"]:
+            loss = sum(own[objective] for objective in Weights._fields) * whole["trained"] / own["trained"]
+            metrics |= {f"source/{source}/{name}": value for name, value in {"loss": loss, **_means(own)}.items()}
     return metrics
 
 
-def count_tokens(rollouts: Iterable[Rollout]) -> int:
-    return sum(len(completion) for rollout in rollouts for completion in rollout.completions)
+def _means(sums: Mapping[str, float]) -> dict[str, float]:
+    counts = {name: sums["sampled" if name == "entropy/student" else "scored"] for name in METRICS[1:]}
+    return {name: sums[name] / count for name, count in counts.items() if count}
 
 
-def rollout_metrics(rollouts: Sequence[Rollout], stop_ids: Sequence[int]) -> dict[str, float]:
+def rollout_metrics(
+    rollouts: Sequence[Rollout], sources: Sequence[str], stop_ids: Sequence[int], cap: int
+) -> dict[str, float]:
+    metrics = {"prompt/mean_length": fmean(rollout.prompt_tokens for rollout in rollouts)}
+    for source in sources if len(sources) > 1 else ():
+        metrics[f"source/{source}/prompts"] = sum(rollout.source == source for rollout in rollouts)
     completions = [completion for rollout in rollouts for completion in rollout.completions]
+    if not completions:
+        return metrics
     lengths = [len(completion) for completion in completions]
-    return {
+    metrics |= {
         "completion/mean_length": fmean(lengths),
         "completion/max_length": max(lengths),
         "completion/tokens": sum(lengths),
         "completion/eos_rate": fmean(completion[-1] in stop_ids for completion in completions),
-        "prompt/mean_length": fmean(rollout.prompt_tokens for rollout in rollouts),
+        "completion/cap_rate": fmean(len(each) == cap and each[-1] not in stop_ids for each in completions),
+        "completion/repetition_rate": fmean(map(_is_repetitive, completions)),
+        "completion/hint_rate": fmean(each for rollout in rollouts for each in rollout.cites_hint),
     }
+    if len(completions) > len(rollouts):
+        metrics["completion/identical_rate"] = fmean(len(set(rollout.completions)) == 1 for rollout in rollouts)
+    return metrics | _outcome_metrics(rollouts, lengths)
+
+
+def _outcome_metrics(rollouts: Sequence[Rollout], lengths: Sequence[int]) -> dict[str, float]:
+    grades = [rollout.grades for rollout in rollouts]
+    series: dict[str, list[Any]] = {
+        "reward/accuracy": [each for group in grades for each in group.correct],
+        "reward/total": [each for group in grades for each in group.totals],
+    }
+    for name in grades[0].rewards:
+        series[f"reward/{name}"] = [each for group in grades for each in group.rewards[name] if each is not None]
+    metrics = {name: fmean(values) for name, values in series.items() if values}
+    outcomes = [outcome for rollout in rollouts for outcome in rollout.outcomes]
+    for route in OUTCOMES if outcomes else ():
+        tokens = sum(length for length, outcome in zip(lengths, outcomes, strict=True) if outcome == route)
+        metrics[f"route/{route}"] = tokens / sum(lengths)
+    return metrics
+
+
+def _is_repetitive(completion: Completion) -> bool:
+    """Most of its runs of four tokens have come before."""
+    runs = [completion[start : start + 4] for start in range(len(completion) - 3)]
+    return len(runs) >= 12 and len(set(runs)) < len(runs) / 2
 
 
 def worst_rank(readings: Sequence[dict[str, float]]) -> dict[str, float]:

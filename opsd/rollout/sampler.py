@@ -13,7 +13,7 @@ from opsd.config.schema import RolloutSettings
 from opsd.errors import UserError
 from opsd.models.network import Network
 from opsd.rollout.kv_cache import GroupCache
-from opsd.rollout.token_choice import Vocabulary, draw_tokens
+from opsd.rollout.token_choice import Vocabulary, draw_tokens, truncate
 from opsd.types import Completion, Prompt
 
 _NOT_FINITE = -1  # stands in for the token of a row whose logits are broken
@@ -53,13 +53,15 @@ class Sampler:
         completions: list[list[int]] = [[] for _ in generators]
         running = list(range(len(generators)))
         for step in range(settings.max_new_tokens):
-            tokens = self._choose(hidden, biases[step >= settings.min_new_tokens], generators, settings.temperature)
+            tokens = self._choose(hidden, biases[step >= settings.min_new_tokens], generators, settings)
             chosen = tokens.tolist()
             if _NOT_FINITE in chosen:
                 raise UserError("A model's logits are not finite. Check its weights, or lower train.learning_rate.")
             for row in running:
                 completions[row].append(chosen[row])
             running = [row for row in running if chosen[row] not in self.vocabulary.stop_ids]
+            if settings.stop and step + 1 >= settings.min_new_tokens:
+                running = [row for row in running if not self._has_just_said(completions[row], settings.stop)]
             if not running or step + 1 == settings.max_new_tokens:
                 break
             ids = tokens.to(device).view(len(prompts), samples)
@@ -75,12 +77,20 @@ class Sampler:
         return torch.stack([states[index] for index in range(len(prompts))])
 
     def _choose(
-        self, hidden: Tensor, bias: Tensor, generators: Sequence[np.random.Generator], temperature: float
+        self, hidden: Tensor, bias: Tensor, generators: Sequence[np.random.Generator], settings: RolloutSettings
     ) -> Tensor:
         logits = (hidden.to(self.head.device) @ self.head[: self.vocabulary.width].T).float() + bias
-        best, greedy = logits.max(-1)
-        tokens = greedy if temperature == 0 else draw_tokens((logits - best[:, None]) / temperature, generators)
+        best, tokens = logits.max(-1)
+        if settings.temperature:
+            scaled = (logits - best[:, None]) / settings.temperature
+            tokens = draw_tokens(truncate(scaled, settings.top_k, settings.top_p), generators)
         return tokens.where(best.isfinite(), _NOT_FINITE)
+
+    def _has_just_said(self, completion: Sequence[int], stops: Sequence[str]) -> bool:
+        """A token holds at least a byte, so only the last few need decoding. One more keeps a leading space."""
+        recent = completion[-1 - max(len(stop.encode()) for stop in stops) :]
+        now, before = (self.network.family.tokenizer.decode(ids) for ids in (recent, recent[:-1]))
+        return any(now.count(stop) > before.count(stop) for stop in stops)
 
 
 def _cache_batches(lengths: Sequence[int], settings: RolloutSettings) -> Iterator[list[int]]:

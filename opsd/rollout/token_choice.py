@@ -30,6 +30,17 @@ def sample_seed(seed: int, step: int, example_id: str | int, repeat: int, sample
     return int.from_bytes(hashlib.sha256(repr((seed, step, example_id, repeat, sample)).encode()).digest()[:16])
 
 
+def truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
+    """Keeps the likeliest `top_k`, and of those the fewest that hold `top_p` of their mass. Ties all stay."""
+    if top_k is None and top_p == 1:
+        return logits
+    ranked = logits.topk(min(top_k or logits.shape[1], logits.shape[1])).values
+    if top_p < 1:
+        shares = ranked.softmax(-1)
+        ranked = ranked.masked_fill(shares.cumsum(-1) - shares >= top_p, torch.inf)
+    return logits.masked_fill(logits < ranked.amin(-1, keepdim=True), -torch.inf)
+
+
 def draw_tokens(logits: Tensor, generators: Sequence[np.random.Generator]) -> Tensor:
     """One id a row from softmax(logits), by the Gumbel-max trick: first a block of ids, then an id in the block.
 

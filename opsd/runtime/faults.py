@@ -31,6 +31,7 @@ def _remedies(config: Config) -> dict[str, str]:
         f"train.vision_cache_mb ({train.vision_cache_mb})",
         "sample": f"while sampling. Lower rollout.max_cache_tokens ({config.rollout.max_cache_tokens}) or "
         f"train.max_tokens_per_micro_batch ({train.token_budget})",
+        "reward": "in a reward function",
         "teacher": f"in the teacher's pass. {batch}, or move the teacher with teacher.placement",
         "student": f"in the student's pass. {batch}, lower loss.chunk_tokens ({config.loss.chunk_tokens}), or {last}",
         "optimizer": f"in the optimizer. Use more ranks, a higher train.zero_stage ({train.zero_stage}), "

@@ -36,6 +36,14 @@ def optimizer_file(step: int) -> dict[str, bytes]:
     return {"zero/optimizer_state.pt": _serialize(state)}
 
 
+def teacher_file(name: str, average: Tensor) -> dict[str, bytes]:
+    return {f"teacher/{name}.pt": _serialize(average.to("cpu", copy=True))}
+
+
+def read_teacher(folder: Path, name: str) -> Tensor:
+    return torch.load(folder / f"teacher/{name}.pt", weights_only=True, mmap=True)
+
+
 def read_state(folder: Path, name: str, key: str) -> Tensor:
     return torch.load(folder / f"zero/{name}/{key}.pt", weights_only=True)["param"]
 

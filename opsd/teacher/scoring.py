@@ -1,6 +1,6 @@
-"""The frozen teacher."""
+"""The teacher."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opsd.batching.packing import pack
 from opsd.models.network import Network
+from opsd.teacher.moving import MovingAverage
 from opsd.types import Group
 
 
@@ -15,11 +16,22 @@ from opsd.types import Group
 class Teacher:
     network: Network
     head: Tensor  # on the student's device, so that hidden states cross devices and logits never do
+    moving: MovingAverage | None = None
+    own_head: Tensor | None = None  # the weight that `head` was taken from, where that moves
+
+    @torch.no_grad()
+    def follow(self, averages: Mapping[str, Tensor] | None = None) -> None:
+        """Moves towards the student, whose weights must be whole. With `averages`, goes back to a checkpoint's."""
+        assert self.moving is not None
+        if averages is None:
+            self.moving.follow()
+        else:
+            self.moving.restore(averages)
+        if self.own_head is not None and self.own_head.device != self.head.device:
+            self.head.copy_(self.own_head)
 
     @torch.no_grad()
     def score(self, groups: Sequence[Group]) -> Tensor:
-        """[completion tokens, hidden] on the student's device; one row of zeros for a filler micro-batch."""
-        if not groups:
-            return self.head.new_zeros(1, self.head.shape[1])
+        """[completion tokens, hidden] on the student's device."""
         row = pack([(group.teacher, group.completions) for group in groups])
         return self.network(row=row).to(self.head.device)

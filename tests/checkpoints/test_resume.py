@@ -15,7 +15,7 @@ from opsd.checkpoints.identity import FREE_SETTINGS, LENGTH_SETTINGS, SOURCE_SET
 from opsd.config.loading import FIELDS
 from opsd.storage import exclusive_use
 from tests.support.files import copy_checkpoint, edited_weights, key_ending, read_rows, write_rows
-from tests.support.interruptions import train_until
+from tests.support.interruptions import script_accuracies, train_until
 from tests.support.parts import make_config
 from tests.support.ranks import REPOSITORY, Result, run_ranks, train
 from tests.support.runs import assert_close, assert_identical, checkpoint_names, final_weights, snapshot
@@ -242,13 +242,6 @@ def try_the_lock_after_each_step():
 
 def test_a_job_holds_its_folder_while_it_trains(tmp_path, base):
     assert train(tmp_path, base, prepare=try_the_lock_after_each_step).succeeded().steps
-
-
-def script_accuracies(values):
-    import opsd.trainer
-
-    remaining = list(values)
-    opsd.trainer._accuracies = lambda _, __, side, name: {name: remaining.pop(0) if side == "student" else 1.0}
 
 
 @pytest.mark.parametrize(

@@ -94,13 +94,14 @@ def test_a_blend_has_each_sources_own_metrics(tmp_path, base, student, teacher, 
 
 
 def record_held_out(folder):
-    import opsd.trainer
+    from opsd.evaluation.accuracy import Examiner
 
-    def score(sampler, side, example_at, count, *rest, real=opsd.trainer.score_replies):
-        (folder / "held").write_text(" ".join(str(example_at(index).id) for index in range(count)))
-        return real(sampler, side, example_at, count, *rest)
+    def replies(*arguments, real=Examiner.replies):
+        answered = real(*arguments)
+        (folder / "held").write_text(" ".join(str(reply.id) for reply in answered))
+        return answered
 
-    opsd.trainer.score_replies = score
+    Examiner.replies = replies
 
 
 def test_a_held_out_share_keeps_each_picture_on_one_side_on_any_number_of_ranks(tmp_path, base):

@@ -1,5 +1,6 @@
 """A teacher that can see lifts a fresh student. One that is shown other rows' pictures does not."""
 
+import json
 import random
 
 import numpy as np
@@ -11,7 +12,7 @@ from transformers import AutoProcessor
 from tests.support import checkpoints
 from tests.support.files import write_rows
 from tests.support.oracle import chat_inputs, load_plain
-from tests.support.ranks import train
+from tests.support.ranks import run_ranks, train, write_config
 
 COLOURS = {"r": (200, 40, 40), "g": (40, 200, 40), "b": (40, 40, 200), "y": (200, 200, 40)}
 CHANCE = 1 / len(COLOURS)
@@ -57,9 +58,9 @@ def trained_teacher(task):
     return path
 
 
-def distil(folder, task, teacher, rows):
+def settings_for(folder, task, teacher, rows):
     media, _, held_out = task
-    settings = {
+    return {
         "student.model": checkpoints.llava_onevision(folder / "student", seed=2, spread=0.05),
         "teacher.model": teacher,
         "data.train": write_rows(folder / "train.jsonl", rows),
@@ -73,7 +74,10 @@ def distil(folder, task, teacher, rows):
         "train.lr_schedule": "linear",
         "train.eval_every": 0,
     }
-    result = train(folder, settings).succeeded()
+
+
+def distil(folder, task, teacher, rows):
+    result = train(folder, settings_for(folder, task, teacher, rows)).succeeded()
     before, after = result.evaluations
     assert before["eval/teacher_accuracy"] >= 0.95 and before["eval/accuracy"] <= CHANCE + 0.1
     return result, before["eval/teacher_accuracy"], after["eval/accuracy"]
@@ -91,3 +95,19 @@ def test_shuffled_teacher_images_lower_the_loss_but_teach_nothing(tmp_path, task
     result, _, accuracy = distil(tmp_path, task, trained_teacher, rows)
     assert result.steps[-1]["loss"] < result.steps[0]["loss"] / 2
     assert accuracy <= CHANCE + 0.15
+
+
+def test_the_probe_and_the_control_tell_that_a_teachers_lead_is_its_picture(tmp_path, task, trained_teacher):
+    """The student is the same model, shown a grey picture."""
+    Image.new("RGB", (28, 28), "grey").save(task[0] / "grey.png")
+    rows = [row | {"images": ["grey.png"], "teacher_images": row["images"]} for row in task[2]]
+    settings = settings_for(tmp_path, task, "self", rows) | {"student.model": trained_teacher, "data.eval": None}
+    probed = run_ranks(tmp_path, ["probe", "--config", write_config(tmp_path, settings)]).succeeded()
+    found = json.loads((probed.folder / "probe.json").read_text())
+    assert found["teacher"] >= 0.95 and found["teacher_with_shuffled_privilege"] <= CHANCE + 0.1
+    assert found["student"] == found["teacher_without_privilege"] == found["student_on_blank_image"] == CHANCE
+    assert "should help" in probed.output and "hardly using the picture" in probed.output
+
+    settings |= {"data.eval": settings["data.train"], "teacher.shuffle_privilege": True, "train.steps": 1}
+    before, _ = train(tmp_path, settings).succeeded().evaluations
+    assert before["eval/teacher_accuracy"] == found["teacher_with_shuffled_privilege"]

@@ -1,10 +1,13 @@
 import json
+from functools import partial
 
 import pytest
 import yaml
 
 from opsd.config.loading import RECIPES, load_config
 from opsd.data.charts import write_chart_task
+from scripts.compare_methods import METHODS, table_row
+from tests.support import checkpoints
 from tests.support.files import read_rows, write_picture, write_rows
 from tests.support.ranks import SHARED_DATA, needs_shared_data, run_ranks, train
 
@@ -32,7 +35,8 @@ def run_recipe(folder, recipe, overrides, ranks=1):
     return run_ranks(folder, ["train", "--config", recipe, *arguments], ranks).succeeded()
 
 
-def test_the_llava_recipe_runs_with_tiny_models_on_chartqas_own_files(tmp_path, monkeypatch, student, teacher):
+@pytest.mark.parametrize("recipe", ["llava_ov_chartqa.yaml", "chartqa_tables.yaml"])
+def test_the_chartqa_recipes_run_with_tiny_models(tmp_path, monkeypatch, student, teacher, recipe):
     for split in ("train", "val"):
         folder = tmp_path / "data/chartqa" / split
         for name in ("png", "tables"):
@@ -43,11 +47,49 @@ def test_the_llava_recipe_runs_with_tiny_models_on_chartqas_own_files(tmp_path, 
             questions = [{"imgname": image, "query": f"Value {n}?", "label": str(n)} for n in range(10)]
             (folder / f"{split}_{kind}.json").write_text(json.dumps(questions))
     monkeypatch.chdir(tmp_path)
-    overrides = {"student.model": student, "teacher.model": teacher, "train.epochs": 2}
-    result = run_recipe(tmp_path, "llava_ov_chartqa.yaml", overrides, ranks=2)
+    overrides = {"student.model": student, "train.epochs": 2} | (
+        {"teacher.model": teacher} if "llava" in recipe else {}
+    )
+    result = run_recipe(tmp_path, recipe, overrides, ranks=2)
     assert "source/val_human/eval/accuracy" in result.evaluations[0]
     assert [step["step"] for step in result.steps] == [1, 2] and result.steps[0]["loss"] > 0
     assert [line["step"] for line in result.evaluations] == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "file", "build", "row"),
+    [
+        (
+            "crop_teacher.yaml",
+            "crops",
+            partial(checkpoints.qwen_vl, architecture="Qwen2_5_VL"),
+            {"question": "What?", "bbox": [5, 5, 35, 30], "answer": "a"},
+        ),
+        ("gui_grounding.yaml", "screens", checkpoints.qwen_vl, {"instruction": "Save", "bbox": [0.1, 0.2, 0.3, 0.4]}),
+        ("text_maths.yaml", "maths", checkpoints.text_model, {"solution": "Count on.", "answer": 4}),
+    ],
+)
+def test_the_other_recipes_run_with_tiny_models(tmp_path, monkeypatch, recipe, file, build, row):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    own = [
+        {"image": write_picture(tmp_path / f"data/{n}.png", 60, 40, n)} if "bbox" in row else {"problem": f"{n}+2?"}
+        for n in range(5)
+    ]
+    write_rows(tmp_path / f"data/{file}.jsonl", [row | each for each in own])
+    overrides = {"student.model": build(tmp_path / "model"), "train.steps": 2, "train.prompts_per_step": 2}
+    result = run_recipe(tmp_path, recipe, overrides | {"rollout.max_new_tokens": 6})
+    assert [step["kl/forward"] > 0 for step in result.steps] == [True, True] and len(result.evaluations) == 2
+
+
+def test_the_comparison_reads_accuracy_and_time_from_its_runs(tmp_path):
+    for seed, after in enumerate((0.5, 0.7)):
+        (tmp_path / str(seed)).mkdir()
+        lines = [{"step": 0, "eval/accuracy": 0.2}, {"step": 1, "time/step": 90}, {"step": 1, "eval/accuracy": after}]
+        write_rows(tmp_path / f"{seed}/metrics.jsonl", lines)
+    row = table_row("A", [tmp_path / "0", tmp_path / "1"], questions=50)
+    assert row == "| A | 20.0% | 60.0% (50.2% to 69.1%) | 50.0%, 70.0% | 90.0 |"
+    assert all(load_config("opsd.yaml", arguments) for _, arguments in METHODS.values())
 
 
 def test_the_default_recipe_trains_the_real_smolvlm(tmp_path):

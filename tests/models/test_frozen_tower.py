@@ -50,3 +50,16 @@ def test_the_tower_is_shared_only_when_it_is_the_same(tmp_path, student, differe
         config["vision_feature_layer"] = -2 if difference == "layer" else -1
     models = make_models(student, {"teacher.model": twin} | ({"student.freeze": []} if difference == "trained" else {}))
     assert (models.student.network.frozen_tower is models.teacher.network.frozen_tower) == (difference is None)
+
+
+def test_a_folder_serves_the_next_run_of_the_same_tower_only(tmp_path, student, teacher, rows):
+    def scores_and_passes(model, folder=str(tmp_path)):
+        models = make_models(model, {"train.vision_cache_dir": folder})
+        calls = count_calls(models.teacher.network.frozen_tower.module)
+        return models.teacher.score(make_groups(models, rows)).tolist(), len(calls)
+
+    expected, passes = scores_and_passes(student, None)
+    assert [scores_and_passes(student) for _ in range(2)] == [(expected, passes), (expected, 0)]
+    next(tmp_path.glob("*/*")).write_bytes(b"cut")
+    assert scores_and_passes(student) == (expected, 1)
+    assert scores_and_passes(teacher) == scores_and_passes(teacher, None)

@@ -1,4 +1,5 @@
 from math import log
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,14 +7,27 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opsd.batching.packing import pack
 from opsd.config.schema import LossSettings
-from opsd.objectives.chunked_loss import distillation_loss
+from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.divergence import METRICS, divergence
+from opsd.objectives.targets import Targets, lay_out
+from opsd.types import Group, Prompt, Weights
 from tests.support import checkpoints
+from tests.support.objectives import dense_divergence
 from tests.support.oracle import dense_metrics
-from tests.support.parts import make_groups, make_models
+from tests.support.parts import make_config, make_groups, make_models
 
 FORWARD = 0.5 * log(0.5 / 0.2) + 0.25 * log(0.25 / 0.2) + 0.25 * log(0.25 / 0.6)
 REVERSE = 0.2 * log(0.2 / 0.5) + 0.2 * log(0.2 / 0.25) + 0.6 * log(0.6 / 0.25)
+
+
+def distilling(weights, ids=None):
+    ids = torch.zeros(len(weights), dtype=torch.long) if ids is None else ids
+    return Targets(ids, torch.nn.functional.pad(weights[:, None].cpu(), (0, 3)), torch.ones(len(weights)))
+
+
+def distillation_loss(hidden, head, teacher_hidden, teacher_head, weights, settings, ids=None):
+    loss, by_token = token_loss(hidden, head, teacher_hidden, teacher_head, distilling(weights, ids), settings)
+    return loss, by_token[: len(METRICS)]
 
 
 def on_paper(beta, m1, m2, m3):
@@ -44,6 +58,39 @@ def test_value_and_gradients_match_dense_autograd(beta, widths, chunk, temperatu
     assert (by_token @ weights.double()).tolist() == pytest.approx([dense[name].item() for name in METRICS], rel=1e-5)
     found, expected = (torch.autograd.grad(3 * value, (hidden, head)) for value in (loss, dense["loss"]))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+@pytest.mark.parametrize(
+    "variant",
+    [{"clip": 0.05}, {"top_k": 5}, {"top_k": 49}, {"top_k": 99}, {"top_k": 5, "clip": 0.05}, {"sampled_token": True}],
+    ids=str,
+)
+def test_each_variant_matches_dense_autograd(beta, variant):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(11, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+    teacher_hidden, teacher_head, weights, ids = (
+        torch.randn(11, 4),
+        torch.randn(50, 4),
+        torch.rand(11),
+        torch.randint(50, (11,)),
+    )
+    options = {"beta": beta, "temperature": 1.5, **variant}
+    loss, _ = distillation_loss(
+        hidden, head, teacher_hidden, teacher_head, weights, LossSettings(chunk_tokens=4, **options), ids
+    )
+    logits = hidden.double() @ head.double().T, teacher_hidden.double() @ teacher_head.double().T
+    dense = dense_divergence(*logits, ids, **options) @ weights.double()
+    assert loss.item() == pytest.approx(dense.item(), rel=1e-4)
+    found, expected = (torch.autograd.grad(value, (hidden, head)) for value in (loss, dense))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("step", "expected"), [(1, 0.5), (31, 0.25), (61, 0), (99, 0)])
+def test_rlsd_leans_on_the_teacher_less_and_less(step, expected):
+    prompt = Prompt(torch.zeros(2, dtype=torch.long), (), ())
+    group = Group(SimpleNamespace(source=""), prompt, prompt, ((1,),), (Weights(rlsd=1),))
+    assert lay_out([group], step, make_config())[1].rlsd_lambda == expected
 
 
 @pytest.mark.parametrize("beta", [0, 0.5, 1])
@@ -85,7 +132,7 @@ def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_
     with ShapeLog() as seen:
         scores = models.teacher.score(groups)
         loss, _ = models.student(
-            row=row, teacher_hidden=scores, teacher_head=models.teacher.head, weights=torch.ones(63)
+            row=row, teacher_hidden=scores, teacher_head=models.teacher.head, targets=distilling(torch.ones(63))
         )
         loss.backward()
     beside_the_vocabulary = {size for shape in seen.shapes if 152000 in shape for size in shape} - {152000}

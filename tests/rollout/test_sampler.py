@@ -3,9 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from opsd.config.schema import RolloutSettings
-from opsd.rollout.token_choice import draw_tokens, sample_seed
+from opsd.rollout.token_choice import draw_tokens, sample_seed, truncate
 from tests.support.checkpoints import EOS, IMAGE, VIDEO
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
 from tests.support.parts import count_calls, make_groups, make_models
@@ -92,6 +93,31 @@ def test_draws_follow_the_softmax():
     draws = draw_tokens(logits.expand(40000, -1), [np.random.default_rng(0)] * 40000)
     share, expected = draws.bincount(minlength=8) / 40000, logits.softmax(0)
     assert ((share - expected).abs() <= 4 * (expected * (1 - expected) / 40000).sqrt()).all()
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1), (None, 0.7), (20, 0.5), (999, 0.01), (None, 1)])
+def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
+    expected = logits = 2 * torch.randn(30, 100, generator=torch.Generator().manual_seed(0))
+    for warper in (TopKLogitsWarper(top_k or 100), TopPLogitsWarper(top_p)):
+        expected = warper(None, expected)
+    assert torch.equal(truncate(logits, top_k, top_p), expected)
+
+
+def test_a_top_k_of_one_is_greedy_and_a_stop_string_ends_a_completion_with_its_last_token(teacher, rows):
+    models = make_models(teacher)
+    groups, decode = make_groups(models, rows), models.student.network.family.tokenizer.decode
+    assert sample(models.sampler, groups, top_k=1) == sample(models.sampler, groups, temperature=0)
+    free = [ids for group in sample(models.sampler, groups, max_new_tokens=30) for ids in group]
+    stops = sorted(
+        {text[at : at + 2] for text in map(decode, free[:4]) for at in (3, 9) if text[at : at + 2].isascii()} - {""}
+    )
+    stopped = [ids for group in sample(models.sampler, groups, max_new_tokens=30, stop=stops) for ids in group]
+    prefixes = [[ids[:end] for end in range(1, len(ids) + 1)] for ids in free]
+    assert (
+        stopped
+        == [next((p for p in each if any(s in decode(p) for s in stops)), each[-1]) for each in prefixes]
+        != free
+    )
 
 
 def test_each_part_of_the_seed_matters():

@@ -73,3 +73,10 @@ def train_until(step, folder, settings, ranks=1, number=signal.SIGTERM):
     result = train(folder, settings, ranks, prepare=partial(signal_after, step, ranks - 1, number))
     assert result.status in (128 + number, -number), result.output
     return result
+
+
+def script_accuracies(values):
+    import opsd.trainer
+
+    remaining = list(values)
+    opsd.trainer._accuracies = lambda _, __, side, name: {name: remaining.pop(0) if side == "student" else 1.0}

@@ -9,7 +9,9 @@ for name in (
     "deepspeed.runtime.zero.muon.muon_optimizer",  # every engine imports it, and it imports torch's compiler
     "opsd.check",
     "opsd.data.containers.arrow",
+    "opsd.evaluate",
     "opsd.export",
+    "opsd.probe",
     "opsd.trainer",
     "opsd.runtime.ddp",
     "opsd.runtime.zero",

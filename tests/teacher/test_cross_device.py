@@ -9,9 +9,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsd import pairing
-from opsd.batching.packing import pack
+from opsd.config.schema import RolloutSettings
 from opsd.models.checkpoint import Checkpoint
+from opsd.objectives.targets import lay_out
 from opsd.rollout.kv_cache import GroupCache
+from opsd.types import Weights
 from tests.support.parts import CPU, make_config, make_groups, make_models
 
 GPU = torch.device("cuda:0")
@@ -56,11 +58,11 @@ def test_a_forward_crosses_devices_and_reads_nothing_back(fake_run, teacher, sep
     settings = {"teacher.model": teacher if separate else "self", "student.dtype": dtype}
     mode, models, groups = fake_run(settings, teacher_device)
     assert {weight.device for weight in models.teacher.network.parameters()} == {teacher_device}
+    weights = (Weights(distil=1, grpo=1, rlsd=1),) * 3
+    row, targets, _ = lay_out([replace(group, weights=weights) for group in groups], 1, make_config())
     with mode:
         scores = models.teacher.score(groups)
-        row = pack([(group.student, group.completions) for group in groups])
-        weights = torch.ones(63, device=GPU)
-        loss, _ = models.student(row=row, teacher_hidden=scores, teacher_head=models.teacher.head, weights=weights)
+        loss, _ = models.student(row=row, targets=targets, teacher_hidden=scores, teacher_head=models.teacher.head)
     assert (scores.device, scores.shape) == (GPU, (63, 48 if separate else 32))
     assert (loss.device, loss.dtype, loss.requires_grad) == (GPU, torch.float32, True)
 
@@ -74,5 +76,10 @@ def test_a_sampling_step_on_another_device_than_the_head_reads_nothing_back(fake
         assert sampler._prefill(prompts, cache).shape == (7, 48)
         ids = torch.zeros(7, 2, dtype=torch.long, device=other)
         hidden = sampler.network.advance(ids, ids, cache.step_attention(0)).flatten(0, 1)
-        tokens = sampler._choose(hidden, sampler.vocabulary.bias(True, GPU), [np.random.default_rng(0)] * 14, 1.0)
+        tokens = sampler._choose(
+            hidden,
+            sampler.vocabulary.bias(True, GPU),
+            [np.random.default_rng(0)] * 14,
+            RolloutSettings(top_k=5, top_p=0.9),
+        )
     assert (tokens.device, tokens.shape) == (GPU, (14,))

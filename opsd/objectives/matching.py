@@ -2,16 +2,15 @@
 
 import re
 from collections.abc import Sequence
-from typing import Literal
 
 RELAXED_TOLERANCE = 0.05  # ChartQA's
 
 _NUMBER = re.compile(r"[-+]?(\d{1,3}(,\d{3})+|\d+|(?=\.\d))(\.\d+)?")
 
 
-def is_correct(reply: str, answers: Sequence[str], match: Literal["exact", "relaxed"]) -> bool:
+def is_correct(reply: str, answers: Sequence[str], relaxed: bool) -> bool:
     """Text is compared without case or a closing full stop, and numbers by value."""
-    tolerance = RELAXED_TOLERANCE if match == "relaxed" else 0.0
+    tolerance = RELAXED_TOLERANCE if relaxed else 0.0
     return any(_matches(_plain(reply), _plain(answer), tolerance) for answer in answers)
 
 

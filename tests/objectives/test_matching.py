@@ -1,6 +1,6 @@
 import pytest
 
-from opsd.evaluation.matching import is_correct
+from opsd.objectives.matching import is_correct
 
 
 @pytest.mark.parametrize(
@@ -22,8 +22,8 @@ from opsd.evaluation.matching import is_correct
     ],
 )
 def test_matches(reply, answer, exact, relaxed):
-    assert (is_correct(reply, [answer], "exact"), is_correct(reply, [answer], "relaxed")) == (exact, relaxed)
+    assert (is_correct(reply, [answer], False), is_correct(reply, [answer], True)) == (exact, relaxed)
 
 
 def test_any_listed_answer_counts():
-    assert is_correct("grey", ["gray", "grey"], "exact")
+    assert is_correct("grey", ["gray", "grey"], False)

@@ -1,0 +1,32 @@
+"""Intervals and pass@k."""
+
+import math
+from collections.abc import Sequence
+from statistics import fmean, pvariance
+
+_Z = 1.959964  # for 95%
+
+
+def wilson_interval(correct: Sequence[bool]) -> tuple[float, float]:
+    """Unlike the normal interval, it stays within 0 and 1, and is not empty at either end."""
+    count, share = len(correct), fmean(correct)
+    centre = share + _Z**2 / (2 * count)
+    half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
+    return max(0.0, (centre - half) / (1 + _Z**2 / count)), min(1.0, (centre + half) / (1 + _Z**2 / count))
+
+
+def describe_accuracy(correct: Sequence[bool]) -> str:
+    low, high = wilson_interval(correct)
+    return f"{fmean(correct):.1%} ({low:.1%} to {high:.1%})"
+
+
+def paired_lead(first: Sequence[bool], second: Sequence[bool]) -> tuple[float, float]:
+    """The difference in accuracy on the same examples, and its interval's half-width."""
+    differences = [int(a) - int(b) for a, b in zip(first, second, strict=True)]
+    # One imagined disagreement each way keeps a handful of examples from looking certain.
+    return fmean(differences), _Z * math.sqrt(pvariance([*differences, 1, -1]) / len(differences))
+
+
+def pass_at(k: int, groups: Sequence[Sequence[bool]]) -> float:
+    """The chance that k of a group's samples hold a right one (Chen et al. 2021), averaged over the groups."""
+    return fmean(1 - math.comb(len(group) - sum(group), k) / math.comb(len(group), k) for group in groups)

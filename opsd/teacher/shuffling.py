@@ -1,0 +1,43 @@
+"""The control: each teacher is given another row's privilege. If that teaches as well, the content did not matter."""
+
+from dataclasses import replace
+from typing import TypeVar
+
+import numpy as np
+
+from opsd.config.schema import TeacherSettings
+from opsd.data.messages import with_slots
+from opsd.teacher.context import add_privilege
+from opsd.types import Example, Message, View
+
+T = TypeVar("T")
+
+
+def choose_donors(count: int, seed: int) -> np.ndarray:
+    """One cycle through all rows, so that none keeps its own."""
+    order = np.random.default_rng([seed, count, 0, 2]).permutation(count)
+    return np.roll(order, 1)[np.argsort(order)]
+
+
+def with_privilege_of(donor: Example, example: Example, settings: TeacherSettings) -> Example:
+    """Neither has its privilege yet. The teacher keeps the student's question and media, where the donor's does."""
+    own, lender = example.student, add_privilege(donor, settings)
+    if "teacher_prompt" in donor.fields:
+        theirs, ours = donor.student.messages[-1].text, own.messages[-1].text
+        messages = tuple(_replace_text(message, theirs, ours) for message in lender.teacher.messages)
+    else:
+        hybrid = replace(example, teacher=own, fields=donor.fields)
+        messages = add_privilege(hybrid, settings.model_copy(update={"crop": None})).teacher.messages
+    images = _lent(own.images, donor.student.images, lender.teacher.images)
+    videos = _lent(own.videos, donor.student.videos, lender.teacher.videos)
+    return replace(example, teacher=View(with_slots(messages, len(images), len(videos)), images, videos))
+
+
+def _lent(own: tuple[T, ...], donors: tuple[T, ...], shown: tuple[T, ...]) -> tuple[T, ...]:
+    extra = tuple(medium for medium in shown if medium not in donors)
+    return (own if len(extra) < len(shown) or not donors else ()) + extra
+
+
+def _replace_text(message: Message, old: str, new: str) -> Message:
+    parts = (part.replace(old, new) if old and isinstance(part, str) else part for part in message.parts)
+    return Message(message.role, tuple(parts))
