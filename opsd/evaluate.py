@@ -8,7 +8,7 @@ from typing import Any
 
 from opsd.checkpoints.manifest import list_checkpoints, read_manifest
 from opsd.checkpoints.trained import is_checkpoint, with_trained_weights
-from opsd.config.schema import Config
+from opsd.config.schema import Config, Routing
 from opsd.errors import UserError, first_line
 from opsd.evaluation.accuracy import Reply
 from opsd.evaluation.statistics import describe_accuracy, pass_at
@@ -28,6 +28,9 @@ def evaluate(config: Config, checkpoint: str | None) -> None:
     name = _choose(checkpoint or config.student.model)
     base, finish = _base_of(name)
     config = config.model_copy(update={"student": config.student.model_copy(update={"model": base})})
+    if config.data.eval:  # a share of data.train must be chosen among the rows that training would accept
+        without_teacher = config.loss.model_copy(update={"routing": Routing.model_validate("sft")})
+        config = config.model_copy(update={"loss": without_teacher})
     with examination(config) as exam:
         world, split = exam.world, exam.split
         with world.together():

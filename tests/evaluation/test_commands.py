@@ -56,6 +56,7 @@ def test_a_run_its_final_model_and_its_checkpoint_answer_as_generate_does(tmp_pa
 
 def test_accuracy_and_pass_at_k_are_the_same_on_any_number_of_ranks(tmp_path, base, rows):
     settings = base | {"data.eval": rows, "data.answer_match": "tests.support.rewards:lucky", "eval.samples": 3}
+    settings |= {"teacher.model": "/no/such/model", "teacher.prompt_template": "{{ gone }}"}  # neither is read
     results = [command("eval", tmp_path / str(ranks), settings, ranks=ranks).succeeded() for ranks in (1, 3)]
     one, three = (read_rows(result.folder / "predictions.jsonl") for result in results)
     assert one == three and [each["id"] for each in one] == [f"r{n}" for n in range(7)]
