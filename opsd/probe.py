@@ -1,4 +1,4 @@
-"""`opsd probe`: will this teacher help? A student gains about as much as its teacher leads it by."""
+"""`opsd probe`: will this teacher help? What a student can gain follows its teacher's lead over it."""
 
 import io
 import json
