@@ -71,7 +71,7 @@ def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], 
             engine.restore(start.checkpoint, start.step)
             if models.teacher and models.teacher.moving:
                 with engine.whole_weights():
-                    models.teacher.follow({name: read_teacher(start.checkpoint, name) for name in averages})
+                    models.teacher.restore({name: read_teacher(start.checkpoint, name) for name in averages})
             log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
     identity = RunIdentity(
         settings=config.resolved(),

@@ -13,7 +13,7 @@ from opsd.errors import UserError, first_line
 from opsd.evaluation.accuracy import Reply
 from opsd.evaluation.statistics import describe_accuracy, pass_at
 from opsd.examination import examination
-from opsd.models.checkpoint import Checkpoint
+from opsd.models.checkpoint import Checkpoint, is_adapter
 from opsd.pairing import lone_sampler, student_dtype
 from opsd.storage import replace_text, writing_to
 
@@ -61,7 +61,7 @@ def _base_of(name: str) -> tuple[str, Finish]:
     if is_checkpoint(folder):
         manifest = read_manifest(folder)
         return manifest.run.base_model, lambda model, base: with_trained_weights(model, base, folder, manifest)
-    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+    if is_adapter(folder):
         from peft import PeftConfig, PeftModel  # slow to import
 
         def adapt(model: Any, _: Checkpoint) -> Any:

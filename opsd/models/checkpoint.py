@@ -39,7 +39,7 @@ class Checkpoint:
         with _loading(role, name):
             if not folder.is_dir() and (name.count("/") > 1 or name.startswith(("/", ".", "~"))):
                 raise UserError("no such folder")
-            if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+            if is_adapter(folder):
                 raise UserError("it holds only a LoRA adapter; write whole weights with `opsd export --merge-lora`")
             # Read as plain data first: transformers would offer to run an unknown architecture's own code.
             family = _family_of(PreTrainedConfig.get_config_dict(name)[0])
@@ -127,6 +127,10 @@ class Checkpoint:
             encode_media(self.family, [Message("user", (*(ImageSlot() for _ in pictures), "?"))], pictures)
         except UserError as error:
             raise UserError(f"{self.role}.processor is {dict(settings)}, and on a trial image {error}") from None
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
 
 
 def check_same_tokenizer(student: Checkpoint, teacher: Checkpoint) -> None:

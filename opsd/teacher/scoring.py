@@ -19,14 +19,20 @@ class Teacher:
     moving: MovingAverage | None = None
     own_head: Tensor | None = None  # the weight that `head` was taken from, where that moves
 
-    @torch.no_grad()
-    def follow(self, averages: Mapping[str, Tensor] | None = None) -> None:
-        """Moves towards the student, whose weights must be whole. With `averages`, goes back to a checkpoint's."""
+    def follow(self) -> None:
+        """Moves towards the student, whose weights must be whole."""
         assert self.moving is not None
-        if averages is None:
-            self.moving.follow()
-        else:
-            self.moving.restore(averages)
+        self.moving.follow()
+        self._refresh_head()
+
+    def restore(self, averages: Mapping[str, Tensor]) -> None:
+        """Goes back to a checkpoint's weights. The student's must be whole, and already restored."""
+        assert self.moving is not None
+        self.moving.restore(averages)
+        self._refresh_head()
+
+    @torch.no_grad()
+    def _refresh_head(self) -> None:
         if self.own_head is not None and self.own_head.device != self.head.device:
             self.head.copy_(self.own_head)
 
