@@ -15,6 +15,7 @@ from opsd.checkpoints.manifest import RunIdentity
 from opsd.config.schema import Config
 from opsd.data.order import DataOrder
 from opsd.dataset import open_sources
+from opsd.feed import Feed
 from opsd.models.checkpoint import Checkpoint
 from opsd.objectives.grading import Grader
 from opsd.objectives.student import Student
@@ -23,6 +24,7 @@ from opsd.preflight import Dataset, check_dataset, refuse_or_skip
 from opsd.resume import Start, plan_order
 from opsd.runtime.engine import Engine
 from opsd.runtime.faults import explain_memory
+from opsd.runtime.ulysses import check_sequence_size, with_sequence_groups
 from opsd.runtime.universal import read_teacher
 from opsd.runtime.world import World, cpu_threads
 from opsd.scanning import Scanner
@@ -43,6 +45,7 @@ class Run:
     start: Start
     keeper: Keeper
     grader: Grader
+    feed: Feed
 
 
 def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], start: Start) -> Run:
@@ -54,13 +57,15 @@ def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], 
     with world.together():
         student, teacher = open_checkpoints(config)
         grader = Grader(config, student.tokenizer)
+        check_sequence_size(config.train.sequence_parallel_size, world.size, (student, teacher))
     scanner = Scanner(student, teacher, grader, config, world, stop_at_bad=not config.data.skip_bad_rows)
     data = check_dataset(*sources, scanner, on_bad=refuse_or_skip)
     fingerprints = {"data.train": data.train.fingerprint(), "data.eval": data.held_out.fingerprint()}
     _refuse_other_sources(start, fingerprints, config)
     order = plan_order(config, data.train.sizes, start)
+    world = with_sequence_groups(world, config.train.sequence_parallel_size)
     with world.together(), explain_memory("load", config):
-        models = load_models(config, student, teacher, world.device, teacher_device)
+        models = load_models(config, student, teacher, world.device, teacher_device, world.sequence)
         _refuse_other_sources(start, models.fingerprints, config)
     _describe(config, models, order, world)
 
@@ -81,7 +86,8 @@ def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], 
         wandb_id=start.wandb_id,
     )
     keeper = Keeper(Path(config.output_dir, "checkpoints"), identity, config.train, engine, world, averages)
-    return Run(config, world, data, order, models, engine, student, start, keeper, grader)
+    feed = Feed(data.train, order, [each.family for each in models.networks], config, world)
+    return Run(config, world, data, order, models, engine, student, start, keeper, grader, feed)
 
 
 def _refuse_other_sources(start: Start, fingerprints: Mapping[str, str], config: Config) -> None:
@@ -120,6 +126,8 @@ def _describe(config: Config, models: Models, order: DataOrder, world: World) ->
         f"Training {trained:,} {str(network.dtype).removeprefix('torch.')} weights for {order.steps} steps "
         f"on {world.size} rank(s), under {engine}{offload}."
     )
+    if world.sequence.size > 1:
+        log.info(f"Each row is divided among {world.sequence.size} ranks, in {world.replicas} group(s).")
     if (
         models.teacher
         and network.frozen_tower is not None

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from opsd.errors import UserError
+from opsd.errors import UserError, as_plain_text
 from opsd.signals import Stopped, has_launcher, stop_with_launcher
 
 # How long other ranks leave rank 0 to report an error that they share.
@@ -78,6 +78,22 @@ def _export(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     from opsd.export import export_checkpoint
 
     export_checkpoint(options.source, options.destination, options.best, options.merge_lora, options.base_model)
+
+
+def _report(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+    _refuse_overrides(options, overrides)
+
+    from opsd.reporting.page.render import write_report
+
+    print(as_plain_text(str(write_report(options.runs, options.output))))
+
+
+def _dashboard(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+    _refuse_overrides(options, overrides)
+
+    from opsd.reporting.dashboard import dashboard
+
+    dashboard(options.entity, options.project, options.name, options.dry_run)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -150,11 +166,35 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--merge-lora", action="store_true", help="write whole weights in place of an adapter")
     export.add_argument("--base-model", metavar="MODEL", help="where student.model is now, if it has moved")
     export.set_defaults(run=_export)
+
+    report = commands.add_parser(
+        "report",
+        allow_abbrev=False,
+        help="write a run's curves and samples as one HTML page",
+        description="Write a page that needs no account and no network: curves, accuracy, warnings, settings, and "
+        "samples with each token's divergence. The job may still be running. Several runs' curves are overlaid.",
+    )
+    report.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run's output_dir")
+    report.add_argument("--output", type=Path, metavar="FILE", help="default: report.html in the first RUN_DIR")
+    report.set_defaults(run=_report)
+
+    dashboard = commands.add_parser(
+        "dashboard",
+        allow_abbrev=False,
+        help="save opsd's dashboard to a W&B project",
+        description="Save a new view to a W&B project, with panels for KL, accuracy, samples, rewards and speed. "
+        "It needs `wandb login`, and prints the view's address.",
+    )
+    dashboard.add_argument("--entity", help="a W&B user or team; default: $WANDB_ENTITY, or your default one")
+    dashboard.add_argument("--project", help="default: $WANDB_PROJECT, or opsd")
+    dashboard.add_argument("--name", default="opsd", help="of the view; default: opsd")
+    dashboard.add_argument("--dry-run", action="store_true", help="print the sections and panels, and save nothing")
+    dashboard.set_defaults(run=_dashboard)
     return parser
 
 
 def _fail(message: str, status: int) -> NoReturn:
-    print(message, file=sys.stderr, flush=True)
+    print(as_plain_text(message), file=sys.stderr, flush=True)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         _exit_at_once(status)  # a normal exit can wait for ever on collective calls that other ranks have begun
     sys.exit(status)

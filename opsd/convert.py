@@ -10,7 +10,7 @@ from typing import Any
 from opsd.config.schema import DataSettings
 from opsd.data.messages import as_chat
 from opsd.data.source import Source
-from opsd.errors import UserError
+from opsd.errors import UserError, as_plain_text
 from opsd.types import Example, ImageSlot, VideoSlot, View
 
 
@@ -24,7 +24,7 @@ def convert(settings: DataSettings) -> None:
                 line = json.dumps(_native_row(example), ensure_ascii=False, default=_as_text) + "\n"
                 sys.stdout.buffer.write(line.encode(errors="backslashreplace"))
         except UserError as error:
-            print(error, file=sys.stderr)
+            print(as_plain_text(str(error)), file=sys.stderr)
             bad += 1
     sys.stdout.flush()
     if bad:

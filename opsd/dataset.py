@@ -71,8 +71,9 @@ class Split:
         """Of each source."""
         return np.bincount(self.entries["source"], minlength=len(self.sources)).tolist()
 
-    def longer_prompt(self, index: int) -> int:
-        return int(max(self.entries[index]["student_length"], self.entries[index]["teacher_length"]))
+    def prompt_lengths(self, index: int) -> tuple[int, int]:
+        """The student's and the teacher's."""
+        return int(self.entries[index]["student_length"]), int(self.entries[index]["teacher_length"])
 
     def fingerprint(self) -> str:
         """Checkpoints store it, so it must stay the same for the same files and settings."""

@@ -1,11 +1,19 @@
 """Errors that the command line prints as one message, without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 class UserError(Exception):
     """Something that the user can mend. The message names the setting, or the file and row."""
+
+
+def as_plain_text(message: str) -> str:
+    """Messages quote users' and models' text, which must not steer a terminal."""
+    return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
 
 
 def nearest_hint(name: str, valid: Iterable[str]) -> str:

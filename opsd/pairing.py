@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from opsd.checkpoints.identity import weights_fingerprint
 from opsd.config.schema import Config, Dtype
@@ -15,8 +15,10 @@ from opsd.errors import UserError
 from opsd.models.checkpoint import Checkpoint, check_same_tokenizer, frozen_copy
 from opsd.models.frozen_tower import FrozenTower, same_weights
 from opsd.models.network import Network
+from opsd.models.sequence import ALONE, SequenceGroup
 from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts, lora_targets
 from opsd.objectives.student import Student
+from opsd.rollout.decoding import Graphs
 from opsd.rollout.sampler import Sampler
 from opsd.rollout.token_choice import Vocabulary
 from opsd.runtime.universal import trained_weights
@@ -34,13 +36,13 @@ class Models:
     teacher_sampler: Sampler | None = None
 
     @property
-    def devices(self) -> list[torch.device]:
-        return [each.network.device for each in (self.student, self.teacher) if each]
+    def networks(self) -> list[Network]:
+        """The student's first."""
+        return [each.network for each in (self.student, self.teacher) if each]
 
     def release_images(self) -> None:
-        for each in (self.student, self.teacher):
-            if each:
-                each.network.release_images()
+        for network in self.networks:
+            network.release_images()
 
 
 def open_checkpoints(config: Config) -> tuple[Checkpoint, Checkpoint]:
@@ -55,7 +57,12 @@ def open_checkpoints(config: Config) -> tuple[Checkpoint, Checkpoint]:
 
 
 def load_models(
-    config: Config, student: Checkpoint, teacher: Checkpoint, device: torch.device, teacher_device: torch.device
+    config: Config,
+    student: Checkpoint,
+    teacher: Checkpoint,
+    device: torch.device,
+    teacher_device: torch.device,
+    sequence: SequenceGroup = ALONE,
 ) -> Models:
     model = student.load_model(student_dtype(config, device), device)
     fingerprints = {"student.model": weights_fingerprint(model)}
@@ -81,16 +88,16 @@ def load_models(
     ours = student.family.parts(model)
     theirs = None if teacher_model is None else teacher.family.parts(teacher_model)
     tower, teacher_tower = _frozen_towers(ours.tower, theirs.tower if theirs else None, student, teacher, config)
-    learner = Student(Network(student.family, ours, tower), ours.head.weight, config.loss)
-    vocabulary, budget = _vocabulary(student, teacher, model.generation_config), config.train.token_budget
-    models = Models(learner, Sampler(learner.network, ours.head.weight, vocabulary, budget), exported, fingerprints)
+    learner = Student(Network(student.family, ours, tower, sequence), ours.head.weight, config.loss)
+    vocabulary = _vocabulary(student, teacher, model.generation_config)
+    models = Models(learner, _sampler(learner.network, ours.head.weight, vocabulary, config), exported, fingerprints)
     if theirs is None:
         return models
     head = theirs.head.weight.detach()[: student.head_width]
-    scorer = Teacher(Network(teacher.family, theirs, teacher_tower), head.to(device))
+    scorer = Teacher(Network(teacher.family, theirs, teacher_tower, sequence), head.to(device))
     if rate:
         scorer = replace(scorer, moving=_moving_average(learner, model, teacher_model, rate), own_head=head)
-    return replace(models, teacher=scorer, teacher_sampler=Sampler(scorer.network, scorer.head, vocabulary, budget))
+    return replace(models, teacher=scorer, teacher_sampler=_sampler(scorer.network, scorer.head, vocabulary, config))
 
 
 def lone_sampler(model: Any, checkpoint: Checkpoint, config: Config) -> Sampler:
@@ -98,11 +105,16 @@ def lone_sampler(model: Any, checkpoint: Checkpoint, config: Config) -> Sampler:
     parts = checkpoint.family.parts(model)
     tower = _cached_tower(parts.tower, checkpoint, config)
     vocabulary = _vocabulary(checkpoint, checkpoint, model.generation_config)
-    return Sampler(Network(checkpoint.family, parts, tower), parts.head.weight, vocabulary, config.train.token_budget)
+    return _sampler(Network(checkpoint.family, parts, tower), parts.head.weight, vocabulary, config)
 
 
 def student_dtype(config: Config, device: torch.device) -> torch.dtype:
     return _resolve_dtype(config.student.dtype, torch.bfloat16 if _has_bfloat16(device) else torch.float32)
+
+
+def _sampler(network: Network, head: Tensor, vocabulary: Vocabulary, config: Config) -> Sampler:
+    graphs = Graphs.for_network(network, config.rollout.cuda_graphs)
+    return Sampler(network, head, vocabulary, config.train.token_budget, graphs)
 
 
 def _frozen_teacher(model: Any, student: Checkpoint, teacher: Checkpoint, device: torch.device, config: Config) -> Any:

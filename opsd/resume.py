@@ -16,6 +16,7 @@ from opsd.config.schema import Config
 from opsd.data.order import DataOrder
 from opsd.errors import UserError
 from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, read_records, rewind_records
+from opsd.reporting.sample_files import rewind_samples
 from opsd.runtime.world import World
 from opsd.storage import PARTIAL, exclusive_use, replace_text, writing_to
 
@@ -102,6 +103,7 @@ def rewind_folder(config: Config, start: Start) -> None:
             log.info(f"The earlier result is now {_set_aside(folder / 'final', f'step-{start.finished_at}')}.")
         for name in (METRICS_FILE, ROLLOUTS_FILE):
             rewind_records(folder / name, start.step if start.manifest else -1)
+        rewind_samples(folder, start.step)
         if config.logging.wandb != "disabled":
             (folder / _WANDB_ID_FILE).parent.mkdir(exist_ok=True)
             replace_text(folder / _WANDB_ID_FILE, start.wandb_id)

@@ -4,19 +4,21 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from itertools import repeat
 
 import torch
 
 from opsd.assembly import Run
-from opsd.batching.plan import MicroBatch, balance, micro_batches_needed, plan_micro_batches
+from opsd.batching.plan import MicroBatch, first_micro_batch, micro_batches_needed, plan_micro_batches
 from opsd.data.order import image_budget_at
-from opsd.data.rows import blame
 from opsd.errors import UserError
-from opsd.fitting import at_resolution
-from opsd.models.encoding import encode_views, reference_ids
+from opsd.feed import Draw
+from opsd.models.encoding import reference_ids
+from opsd.models.network import PromptPass
 from opsd.objectives.routing import averaged, route
 from opsd.objectives.targets import for_teacher, lay_out
+from opsd.reporting.sample_files import is_explained
 from opsd.reporting.step_report import (
     Rollout,
     StepMeter,
@@ -26,71 +28,147 @@ from opsd.reporting.step_report import (
     token_sums,
     worst_rank,
 )
+from opsd.reporting.token_details import TokenDetails
 from opsd.rollout.token_choice import sample_seed
 from opsd.runtime.engine import learning_rate_at
 from opsd.runtime.faults import explain_memory
-from opsd.types import Example, Group
+from opsd.types import Completion, Example, Group, Weights
 
 
-def train_step(run: Run, step: int) -> tuple[dict[str, float], list[Rollout]]:
-    """The step's metrics and samples, over all ranks."""
-    config, world, models = run.config, run.world, run.models
-    meter = StepMeter(models.devices)
+@dataclass(frozen=True)
+class Outcome:
+    """Of all ranks."""
 
-    rows = run.order.rows_of(step)
-    slots, budget = _own_slots(run, rows), image_budget_at(step, config)
-    with _phase("data", run, meter), world.disposable_work():
-        examples = [at_resolution(run.data.train[row], budget, config) for row in rows]
-        groups = [_encode(run, examples[slot]) for slot in slots]
-    if config.loss.routing.needs_samples:
-        with _phase("sample", run, meter), run.engine.whole_weights(), world.disposable_work():
-            groups = _sample(run, groups, [_seeds(run, step, examples, slot) for slot in slots])
-    with _phase("reward", run, meter), world.disposable_work():
-        routed = [_route(run, step, slot, group) for slot, group in zip(slots, groups, strict=True)]
-
-    shares = world.gather([rollout for _, rollout in routed])
-    rollouts = sorted((rollout for share in shares for rollout in share), key=lambda each: each.slot)
-    tokens = sum((rollout.routed_tokens for rollout in rollouts), Counter[str]())
-    metrics = _backward(run, step, [averaged(group, tokens) for group, _ in routed if group.completions], meter)
-    _require_finite(metrics["loss"], "loss", step, examples)
-
-    learning_rate = learning_rate_at(step, run.order.steps, config.train)
-    with _phase("optimizer", run, meter):
-        grad_norm = run.engine.step(learning_rate)
-        _require_finite(grad_norm, "gradient", step, examples)
-        if models.teacher and models.teacher.moving:
-            with run.engine.whole_weights():
-                models.teacher.follow()
-    models.release_images()
-
-    metrics |= {"grad_norm": grad_norm, "learning_rate": learning_rate} | run.data.counts
-    stop_ids = models.sampler.vocabulary.stop_ids
-    metrics |= rollout_metrics(rollouts, run.data.train.names, stop_ids, config.rollout.max_new_tokens)
-    metrics |= {"image_token_budget": budget} if budget else {}
-    return metrics | worst_rank(world.gather(meter.read())), rollouts
+    metrics: dict[str, float]
+    examples: list[Example]
+    rollouts: list[Rollout]  # one for each example
+    details: TokenDetails | None  # on the steps that the report explains
 
 
-@contextmanager
-def _phase(name: str, run: Run, meter: StepMeter) -> Iterator[None]:
-    with explain_memory(name, run.config), meter.phase(name):
-        yield
+def train_step(run: Run, step: int) -> Outcome:
+    return _Step(run, step).take()
 
 
-def _own_slots(run: Run, rows: Sequence[int]) -> list[int]:
-    """Which of the step's examples this rank takes. Each stays with the rank that opened its images."""
-    completion_tokens = run.config.rollout.samples_per_prompt * run.config.rollout.max_new_tokens
-    costs = [run.data.train.longer_prompt(row) + completion_tokens for row in rows]
-    return balance(range(len(rows)), costs.__getitem__, run.world.size)[run.world.rank]
+class _Step:
+    def __init__(self, run: Run, number: int) -> None:
+        self._run, self._number = run, number
+        self._explained = is_explained(number, run.order.steps, run.config.logging)
+        self._meter = StepMeter([network.device for network in run.models.networks])
+        self._kept: PromptPass | None = None  # the pass that sampling began with, until a backward has used it
+        self._details: TokenDetails | None = None
 
+    def take(self) -> Outcome:
+        run, world = self._run, self._run.world
+        with self._phase("data"), world.disposable_work():
+            draw = run.feed.take(self._number)
+        if run.config.loss.routing.needs_samples:
+            with self._phase("sample"), run.engine.whole_weights(), world.sampling():
+                draw = self._sample(draw)
+        groups, rollouts = self._route(draw)
+        if self._explained:
+            self._details = TokenDetails.of(draw.examples[: run.config.logging.explained_prompts])
+        metrics = self._backward(groups)
+        self._require_finite(metrics["loss"], "loss", draw.examples)
+        metrics |= self._update(draw.examples)
+        run.models.release_images()
+        return self._outcome(metrics, draw.examples, rollouts)
 
-def _encode(run: Run, example: Example) -> Group:
-    """Without a teacher, the student's prompt stands in for its."""
-    views = [(run.base.family, example.student)]
-    if run.models.teacher:
-        views.append((run.models.teacher.network.family, example.teacher))
-    with blame(example.origin):
-        prompts = encode_views(views)
-    return Group(example, prompts[0], prompts[-1], ())
+    @contextmanager
+    def _phase(self, name: str) -> Iterator[None]:
+        with explain_memory(name, self._run.config), self._meter.phase(name):
+            yield
+
+    def _sample(self, draw: Draw) -> Draw:
+        config, sampler = self._run.config, self._run.models.sampler
+        most = config.rollout.samples_per_prompt * config.rollout.max_new_tokens
+        if config.train.keeps_prompt_pass and (first := first_micro_batch(draw.groups, most, config.train)):
+            self._kept = sampler.read([group.student for group in first])
+        seeds = [_seeds(self._run, self._number, draw.examples, slot) for slot in draw.slots]
+        samples = sampler.sample([group.student for group in draw.groups], seeds, config.rollout, self._kept)
+        return replace(draw, groups=[replace(g, completions=own) for g, own in zip(draw.groups, samples, strict=True)])
+
+    def _route(self, draw: Draw) -> tuple[list[Group], list[Rollout]]:
+        """This rank's groups that are trained, with their weights, and all ranks' rollouts."""
+        world, own = self._run.world, list(zip(draw.slots, draw.groups, strict=True))
+        with self._phase("reward"), world.disposable_work():
+            # A sequence group must train on the same tokens, so its first rank decides.
+            graded = [_grade(self._run, self._number, *each) for each in own] if world.sequence.rank == 0 else []
+        shares = world.gather_replicas(graded)
+        rollouts = sorted((rollout for share in shares for rollout, _, _ in share), key=lambda each: each.slot)
+        tokens = sum((rollout.routed_tokens for rollout in rollouts), Counter[str]())
+        groups = [
+            averaged(replace(group, completions=completions, weights=weights), tokens)
+            for group, (_, completions, weights) in zip(draw.groups, shares[world.replica], strict=True)
+            if completions
+        ]
+        return groups, rollouts
+
+    def _backward(self, groups: Sequence[Group]) -> dict[str, float]:
+        """Adds up the step's gradient, and returns the loss's metrics."""
+        run, world, teacher = self._run, self._run.world, self._run.models.teacher
+        batches, shares = self._plan(groups), []
+        scores = teacher.score_each([for_teacher(batch) for batch in batches]) if teacher else repeat(None)
+        # A lone rank can drop a backward pass, and must: `accelerate launch` gives it five seconds to stop.
+        with world.stop.interrupting() if world.size == 1 else nullcontext():
+            for number, batch in enumerate(batches, start=1):
+                with self._phase("teacher"):
+                    teacher_hidden = next(scores)
+                with self._phase("student"):
+                    shares.append(self._accumulate(batch, teacher_hidden, last=number == len(batches)))
+        sums = torch.stack(world.gather(torch.stack(shares).sum(0).cpu())).sum(0)
+        return loss_metrics(sums, run.data.train.names, run.config.loss.routing) | {"micro_batches": len(batches)}
+
+    def _plan(self, groups: Sequence[Group]) -> list[MicroBatch]:
+        """As many on every rank. The first follows the kept pass, if that still pays."""
+        settings, kept = self._run.config.train, self._kept.prompts if self._kept else ()
+        first = [group for group in groups if group.student in kept]
+        # Routing can leave few of its prompts anything to learn. A backward over all costs two forwards of each.
+        pays = 3 * sum(len(group.student) for group in first) >= 2 * sum(map(len, kept))
+        # All ranks or none: the pass changes the order in which gradients arrive, and ZeRO-2 reduces in that order.
+        if not all(self._run.world.gather(pays and micro_batches_needed(first, settings) == 1)):
+            self._kept, first = None, []
+        rest = [group for group in groups if not first or group.student not in kept]
+        head = [first] if first else []
+        count = max(1, *self._run.world.gather(len(head) + micro_batches_needed(rest, settings)))
+        return head + plan_micro_batches(rest, settings, count - len(head))
+
+    def _accumulate(self, batch: MicroBatch, teacher_hidden: torch.Tensor | None, last: bool) -> torch.Tensor:
+        run, teacher = self._run, self._run.models.teacher
+        earlier, self._kept = self._kept, None
+        row, targets, places = lay_out(batch, self._number, run.config, earlier.prompts if earlier else ())
+        inputs = {"row": row, "earlier": earlier, "targets": replace(targets, explained=self._explained)}
+        inputs |= {"teacher_hidden": teacher_hidden, "teacher_head": teacher.head if teacher else None}
+        by_token, own = run.engine.accumulate(inputs, last), places[run.world.sequence.own_tokens]
+        if self._details and own:
+            self._details.add(by_token, own)
+        return token_sums(by_token, own, run.data.train.names)
+
+    def _update(self, examples: Sequence[Example]) -> dict[str, float]:
+        run, teacher = self._run, self._run.models.teacher
+        learning_rate = learning_rate_at(self._number, run.order.steps, run.config.train)
+        with self._phase("optimizer"):
+            grad_norm = run.engine.step(learning_rate)
+            self._require_finite(grad_norm, "gradient", examples)
+            if teacher and teacher.moving:
+                with run.engine.whole_weights():
+                    teacher.follow()
+        return {"grad_norm": grad_norm, "learning_rate": learning_rate}
+
+    def _outcome(self, metrics: dict[str, float], examples: list[Example], rollouts: list[Rollout]) -> Outcome:
+        run, budget = self._run, image_budget_at(self._number, self._run.config)
+        stop_ids, cap = run.models.sampler.vocabulary.stop_ids, run.config.rollout.max_new_tokens
+        metrics = metrics | run.data.counts | rollout_metrics(rollouts, run.data.train.names, stop_ids, cap)
+        metrics |= {"image_token_budget": budget} if budget else {}
+        details = TokenDetails.merged(run.world.gather(self._details)) if self._details else None
+        return Outcome(metrics | worst_rank(run.world.gather(self._meter.read())), examples, rollouts, details)
+
+    def _require_finite(self, value: float, name: str, examples: Sequence[Example]) -> None:
+        if not math.isfinite(value):
+            ids = ", ".join(str(example.id) for example in examples)
+            raise UserError(
+                f"The {name} of step {self._number} is not finite, so it was not applied and the run stops. "
+                f"Check both models' weights, or lower train.learning_rate. The step's rows: {ids}."
+            )
 
 
 def _seeds(run: Run, step: int, examples: Sequence[Example], slot: int) -> list[int]:
@@ -100,63 +178,26 @@ def _seeds(run: Run, step: int, examples: Sequence[Example], slot: int) -> list[
     return [sample_seed(run.config.seed, step, identifier, repeat, sample) for sample in samples]
 
 
-def _sample(run: Run, groups: Sequence[Group], seeds: Sequence[Sequence[int]]) -> list[Group]:
-    samples = run.models.sampler.sample([group.student for group in groups], seeds, run.config.rollout)
-    return [replace(group, completions=own) for group, own in zip(groups, samples, strict=True)]
-
-
-def _route(run: Run, step: int, slot: int, group: Group) -> tuple[Group, Rollout]:
-    """What of the group is trained, and what the other ranks are told of it."""
+def _grade(run: Run, step: int, slot: int, group: Group) -> tuple[Rollout, tuple[Completion, ...], tuple[Weights, ...]]:
+    """What the other ranks are told of a group: its rollout, and the completions that are trained."""
     routing, example, samples = run.config.loss.routing, group.example, group.completions
     grades = run.grader.grade(example, samples, step, routing.depends_on_outcome, routing.needs_rewards)
     reference = reference_ids(run.base.family, example) if "sft" in routing.objectives else ()
     routed = route(group, grades, reference, routing)
     texts = [run.base.tokenizer.decode(ids, skip_special_tokens=True) for ids in samples]
     prompt = "\n".join(message.text for message in example.student.messages)
-    cited = [cites_hint(text, prompt) for text in texts]
-    return routed.group, Rollout(
-        slot,
-        example.id,
-        example.source,
-        len(group.student),
-        samples,
-        texts,
-        cited,
-        grades,
-        routed.outcomes,
-        routed.tokens,
+    rollout = Rollout(
+        slot=slot,
+        id=example.id,
+        source=example.source,
+        prompt_tokens=len(group.student),
+        teacher_tokens=len(group.teacher),
+        completions=samples,
+        reference=reference if "sft" in routed.tokens else (),
+        texts=texts,
+        cites_hint=[cites_hint(text, prompt) for text in texts],
+        grades=grades,
+        outcomes=routed.outcomes,
+        routed_tokens=routed.tokens,
     )
-
-
-def _backward(run: Run, step: int, groups: Sequence[Group], meter: StepMeter) -> dict[str, float]:
-    """Adds up the step's gradient, and returns the loss's metrics."""
-    world, settings = run.world, run.config.train
-    count = max(1, *world.gather(micro_batches_needed(groups, settings)))
-    # A lone rank can drop a backward pass, and must: `accelerate launch` gives it five seconds to stop.
-    with world.stop.interrupting() if world.size == 1 else nullcontext():
-        shares = [
-            _accumulate(run, step, batch, meter, last=number == count)
-            for number, batch in enumerate(plan_micro_batches(groups, settings, count), start=1)
-        ]
-    sums = torch.stack(world.gather(torch.stack(shares).sum(0).cpu())).sum(0)
-    return loss_metrics(sums, run.data.train.names, run.config.loss.routing) | {"micro_batches": count}
-
-
-def _accumulate(run: Run, step: int, batch: MicroBatch, meter: StepMeter, last: bool) -> torch.Tensor:
-    teacher, scored = run.models.teacher, for_teacher(batch)
-    with _phase("teacher", run, meter):
-        teacher_hidden = teacher.score(scored) if teacher and scored else None
-    with _phase("student", run, meter):
-        row, targets, sources = lay_out(batch, step, run.config)
-        head = teacher.head if teacher else None
-        inputs = {"row": row, "targets": targets, "teacher_hidden": teacher_hidden, "teacher_head": head}
-        return token_sums(run.engine.accumulate(inputs, last), targets, sources, run.data.train.names)
-
-
-def _require_finite(value: float, name: str, step: int, examples: Sequence[Example]) -> None:
-    if not math.isfinite(value):
-        ids = ", ".join(str(example.id) for example in examples)
-        raise UserError(
-            f"The {name} of step {step} is not finite, so it was not applied and the run stops. "
-            f"Check both models' weights, or lower train.learning_rate. The step's rows: {ids}."
-        )
+    return rollout, routed.group.completions, routed.group.weights

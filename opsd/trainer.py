@@ -17,6 +17,7 @@ from opsd.evaluation.accuracy import Examiner, Side
 from opsd.reporting.console import set_up_messages
 from opsd.reporting.records import METRICS_FILE, accuracies_in, read_records
 from opsd.reporting.run_log import RunLog, print_outcome
+from opsd.reporting.samples import describe_step
 from opsd.reporting.step_report import Rollout
 from opsd.resume import claim_output_dir, find_start, is_finished, rewind_folder
 from opsd.rollout.sampler import Sampler
@@ -24,7 +25,7 @@ from opsd.runtime.faults import explain_lost_rank, explain_memory
 from opsd.runtime.launcher import reconcile
 from opsd.runtime.world import join_world, leave_world, limit_waiting
 from opsd.signals import Stopped
-from opsd.step import train_step
+from opsd.step import Outcome, train_step
 
 messages = logging.getLogger(__name__)
 
@@ -62,7 +63,8 @@ class Job:
     def run(self) -> None:
         world = self._run.world
         # Only now: at start-up, ranks wait for each other's downloads and checks.
-        limit_waiting([None, world.host_group, self._run.engine.process_group], self._run.config.train.rank_timeout)
+        groups = [None, world.host_group, world.sequence.process_group, self._run.engine.process_group]
+        limit_waiting(groups, self._run.config.train.rank_timeout)
         stop, finished = None, False
         try:
             self._loop()
@@ -82,12 +84,11 @@ class Job:
         run, log = self._run, self._log
         self._after_step()
         while self._step < run.order.steps and not self._out_of_patience():
-            metrics, rollouts = train_step(run, self._step + 1)
+            outcome = train_step(run, self._step + 1)
             self._step += 1
             with run.world.together():
                 if log:
-                    logged = rollouts if _is_due(self._step, run.config.logging.rollouts_every) else []
-                    log.record_step(self._step, metrics, _rollout_records(run, self._step, logged))
+                    _record(run, log, self._step, outcome)
             self._after_step()
         self._write_final()
 
@@ -166,6 +167,15 @@ def _accuracies(run: Run, sampler: Sampler, side: Side, name: str) -> dict[str, 
         if len(own := correct[split.entries["source"] == index]):
             metrics[f"source/{source}/{name}"] = float(own.mean())
     return metrics
+
+
+def _record(run: Run, log: RunLog, step: int, outcome: Outcome) -> None:
+    settings, samples = run.config.logging, None
+    if outcome.details:
+        examples, has_teacher = outcome.examples[: settings.explained_prompts], run.models.teacher is not None
+        samples = describe_step(step, examples, outcome.rollouts, outcome.details, run.base.tokenizer, has_teacher)
+    logged = outcome.rollouts if _is_due(step, settings.rollouts_every) else []
+    log.record_step(step, outcome.metrics, _rollout_records(run, step, logged), samples)
 
 
 def _rollout_records(run: Run, step: int, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:

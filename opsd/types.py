@@ -95,13 +95,29 @@ class EncodedImage:
     tiles: Tensor  # what the tower reads; its output has one entry for each
     size: Size  # before tiling
     tokens: int  # how many features the model makes of it
-    grid: tuple[int, ...] = ()  # how the tiles lie, where the tower needs to know
+    grid: tuple[int, ...] = ()  # how the tiles lie, where the tower reads several together; frames first
     is_video: bool = False
 
     @cached_property
     def digest(self) -> bytes:
         """Equal for equal tower inputs, whichever file or processor they came from."""
         return hashlib.sha256(self.tiles.contiguous().numpy().data).digest() + repr(self.grid).encode()
+
+    def cut(self, count: int) -> list[EncodedImage]:
+        """`count` runs of tiles that a tower can read apart. Some may be empty."""
+        units = self.grid[0] if self.grid else len(self.tiles)
+        shares = self.tiles.unflatten(0, (units, -1)).tensor_split(count)
+        return [
+            replace(self, tiles=share.flatten(0, 1), grid=self.grid and (len(share), *self.grid[1:]))
+            for share in shares
+        ]
+
+
+class Stem(NamedTuple):
+    """A prompt up to the end of its last image. Questions about one image have equal stems."""
+
+    length: int
+    digest: bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +146,13 @@ class Prompt:
     def next_position(self) -> int:
         """That of a completion's first token."""
         return len(self) if self.grid_positions is None else int(self.grid_positions.max()) + 1
+
+    @cached_property
+    def stem(self) -> Stem:
+        length = int(self.image_positions.max()) + 1 if self.images else 0
+        numbered = [each[..., :length].tolist() for each in (self.ids, self.grid_positions) if each is not None]
+        shown = [(image.digest, image.size, image.is_video) for image in self.images]
+        return Stem(length, hashlib.sha256(repr((numbered, shown)).encode()).digest())
 
 
 class Weights(NamedTuple):
@@ -177,8 +200,10 @@ class Group:
 class Segment:
     """One prompt's stretch of a packed row: the prompt, then the tokens fed for each completion."""
 
-    prompt: int
+    prompt: int  # without those that it borrows
     completions: tuple[int, ...]
+    borrowed: int = 0  # the prompt's first tokens, whose keys and values another prompt has computed
+    lender: int = 0  # that prompt, counted over those of an earlier pass and then the row's
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from opsd.batching.packing import shareable_stem
 from opsd.config.schema import TrainSettings
-from opsd.types import Group
+from opsd.types import Group, Prompt, Stem
 
 T = TypeVar("T")
 MicroBatch = list[Group]  # an empty one is filler
@@ -33,6 +34,33 @@ def fill(items: Sequence[T], cost: Callable[[T], int], budget: int) -> list[list
         contents[index].append(item)
         room[index] -= cost(item)
     return contents
+
+
+def prompt_rows(prompts: Sequence[Prompt], budget: int) -> list[list[Prompt]]:
+    """Rows within the budget, in which prompts of one stem lie together and pay for it once."""
+    related: dict[Stem | Prompt, list[Prompt]] = {}
+    for prompt in prompts:
+        related.setdefault(shareable_stem(prompt) or prompt, []).append(prompt)
+    runs: list[list[Prompt]] = []
+    for first, *others in related.values():
+        runs.append([first])
+        for prompt in others:
+            if _run_tokens([*runs[-1], prompt]) > budget:
+                runs.append([])
+            runs[-1].append(prompt)
+    return [[prompt for run in row for prompt in run] for row in fill(runs, _run_tokens, budget)]
+
+
+def _run_tokens(run: Sequence[Prompt]) -> int:
+    return len(run[0]) + sum(len(prompt) - prompt.stem.length for prompt in run[1:])
+
+
+def first_micro_batch(groups: Sequence[Group], completion_tokens: int, settings: TrainSettings) -> list[Group]:
+    """Groups, not yet sampled, that will fit one micro-batch even if each gets all of `completion_tokens`."""
+    if settings.gradient_accumulation_steps is not None:
+        return list(groups) if settings.gradient_accumulation_steps == 1 else []
+    fitting = [group for group in groups if group.prompt_tokens + completion_tokens <= settings.token_budget]
+    return next(iter(fill(fitting, lambda group: group.prompt_tokens + completion_tokens, settings.token_budget)), [])
 
 
 def micro_batches_needed(groups: Sequence[Group], settings: TrainSettings) -> int:

@@ -1,5 +1,6 @@
 """The named routing tables: for each outcome of a sample, the objectives that it is trained with."""
 
+OBJECTIVES = ("distil", "grpo", "sft", "rlsd")
 OUTCOMES = ("right", "wrong", "all_wrong")  # a wrong sample's group has a right one; an all_wrong sample's has none
 
 

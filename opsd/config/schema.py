@@ -170,6 +170,7 @@ class DataSettings(Section):
     overlong: tuple[Literal["drop_turns", "shrink_images"], ...] = ()
     image_token_budgets: tuple[PositiveCount, ...] = ()
     answer_match: RewardName = "exact"
+    workers: Count | None = None
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -203,6 +204,7 @@ class RolloutSettings(Section):
     top_k: PositiveCount | None = None
     stop: tuple[Name, ...] = ()
     max_cache_tokens: PositiveCount = 131072
+    cuda_graphs: bool = True
 
     @model_validator(mode="after")
     def _lengths_in_order(self) -> Self:
@@ -270,6 +272,7 @@ class LossSettings(Section):
     rlsd_steps: PositiveCount = 60
     rlsd_clip: Decay = 0.2
     chunk_tokens: PositiveCount = 256
+    compile: bool = False
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -319,7 +322,9 @@ class TrainSettings(Section):
     max_grad_norm: Amount = 1.0
     zero_stage: Annotated[int, Field(ge=0, le=3), _NUMBER] = 2
     offload_optimizer: bool = False
+    sequence_parallel_size: PositiveCount = 1
     activation_checkpointing: bool = False
+    reuse_prompt_pass: bool = True
     vision_cache_mb: Count = 2048
     vision_cache_dir: Name | None = None
     cpu_threads: PositiveCount | None = None
@@ -343,12 +348,18 @@ class TrainSettings(Section):
     def token_budget(self) -> int:
         return self.max_tokens_per_micro_batch or DEFAULT_TOKEN_BUDGET
 
+    @property
+    def keeps_prompt_pass(self) -> bool:
+        """ZeRO-3 frees the weights that the pass would need for its backward."""
+        return self.reuse_prompt_pass and self.zero_stage < 3
+
 
 class LoggingSettings(Section):
     wandb: Literal["auto", "online", "offline", "disabled"] = "auto"
     project: Name | None = None
     run_name: Name | None = None
     rollouts_every: Count = 10
+    explained_prompts: Annotated[int, Field(ge=0, le=64), _NUMBER] = 4
 
 
 class Config(Section):

@@ -1,4 +1,4 @@
-"""Answers held-out examples, each on exactly one rank."""
+"""Answers held-out examples, each on exactly one rank or sequence group."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,11 +38,11 @@ class Examiner:
     ) -> list[Reply]:
         """Each side is shown its own view. Every rank gets all replies, in the examples' order."""
         share, own = self.world.share_of(range(count)), []
-        with self.world.disposable_work():
+        with self.world.sampling():
             for start in range(0, len(share), _BATCH):
                 own += self._answer(sampler, side, list(map(example_at, share[start : start + _BATCH])), samples)
                 sampler.network.release_images()
-        return [reply for ranks_share in self.world.gather(own) for reply in ranks_share]
+        return [reply for ranks_share in self.world.gather_replicas(own) for reply in ranks_share]
 
     def _answer(self, sampler: Sampler, side: Side, batch: list[Example], samples: int) -> list[Reply]:
         family, prompts = sampler.network.family, []

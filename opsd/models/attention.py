@@ -4,11 +4,11 @@ The prefix is shared here, and not through a KV cache, because activation checkp
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from opsd.types import Segment
@@ -18,6 +18,9 @@ ATTENTION_NAME = "opsd_packed"
 # Completions attend in bundles of about this many tokens: few kernel calls for short completions, and for long ones
 # no work spent on masked pairs.
 BUNDLE_TOKENS = 1024
+
+KeysAndValues = tuple[Tensor, Tensor]  # each [1, heads, tokens, dim]
+PromptStates = dict[int, list[KeysAndValues]]  # by layer, for each prompt
 
 
 class Attention(Protocol):
@@ -47,27 +50,57 @@ AttentionInterface.register(ATTENTION_NAME, _dispatch)
 class PackedAttention:
     """Built once for a row and used by every layer. All sizes are Python integers, so nothing waits on the device."""
 
-    def __init__(self, segments: Sequence[Segment], device: torch.device, dtype: torch.dtype) -> None:
-        self._lengths: list[int] = []
-        self._masks: list[Tensor | None] = []  # None marks a prompt
+    def __init__(
+        self,
+        segments: Sequence[Segment],
+        last_layer: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        earlier: PromptStates | None = None,
+        record: PromptStates | None = None,
+    ) -> None:
+        """`earlier` has the prompts of an earlier pass, and `record` receives this row's."""
+        self._last_layer, self._earlier, self._record = last_layer, earlier, record
+        self._pieces: list[_Piece] = []
         for segment in segments:
-            self._lengths.append(segment.prompt)
-            self._masks.append(None)
+            mask = _mask(segment.borrowed, [segment.prompt], device, dtype) if segment.borrowed else None
+            self._pieces.append(_Piece(segment.prompt, mask, segment))
             for bundle in _bundles(segment.completions):
-                self._lengths.append(sum(bundle))
-                self._masks.append(_bundle_mask(segment.prompt, bundle, device, dtype))
+                mask = _mask(segment.borrowed + segment.prompt, bundle, device, dtype)
+                self._pieces.append(_Piece(sum(bundle), mask))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        prompts = list(self._earlier[layer]) if self._earlier else []
         # One split has one backward, where each slice would fill a gradient as long as the row.
-        pieces = zip(*(states.split(self._lengths, dim=2) for states in (query, key, value)), self._masks, strict=True)
+        lengths = [piece.length for piece in self._pieces]
+        split = (states.split(lengths, dim=2) for states in (query, key, value))
         outputs = []
-        for queries, keys, values, mask in pieces:
-            if mask is None:
-                prompt_keys, prompt_values = keys, values
+        for (length, mask, prompt), queries, keys, values in zip(self._pieces, *split, strict=True):
+            if prompt is None:
+                keys, values = _after(prompts[-1], None, keys, values)
             else:
-                keys, values = torch.cat([prompt_keys, keys], dim=2), torch.cat([prompt_values, values], dim=2)
-            outputs.append(_fused_attention(queries, keys, values, mask, scale).transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+                if prompt.borrowed:
+                    keys, values = _after(prompts[prompt.lender], prompt.borrowed, keys, values)
+                prompts.append((keys, values))
+            if prompt is not None and layer == self._last_layer:
+                # Of the last layer's output, only a prompt's last position is read.
+                last = _fused_attention(queries[:, :, -1:], keys, values, None, scale, causal=False)
+                outputs.append(pad(last.transpose(1, 2), (0, 0, 0, 0, length - 1, 0)))
+            else:
+                outputs.append(_fused_attention(queries, keys, values, mask, scale, mask is None).transpose(1, 2))
+        if self._record is not None:
+            self._record.setdefault(layer, prompts)  # activation checkpointing comes by again
+        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+
+
+class _Piece(NamedTuple):
+    length: int
+    mask: Tensor | None  # None is plainly causal
+    prompt: Segment | None = None  # None for completions, which follow the last prompt
+
+
+def _after(prefix: KeysAndValues, length: int | None, keys: Tensor, values: Tensor) -> KeysAndValues:
+    return torch.cat([prefix[0][:, :, :length], keys], dim=2), torch.cat([prefix[1][:, :, :length], values], dim=2)
 
 
 def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
@@ -88,14 +121,15 @@ def _bundles(completions: Sequence[int]) -> Iterator[list[int]]:
         yield bundle
 
 
-def _bundle_mask(prompt: int, bundle: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:
-    """[the bundle's tokens, the prompt's and the bundle's tokens]"""
+def _mask(prefix: int, bundle: Sequence[int], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[the bundle's tokens, the prefix's and the bundle's tokens]"""
     own = torch.block_diag(*(torch.ones(length, length, dtype=torch.bool, device=device).tril() for length in bundle))
-    return additive_mask(torch.cat([own.new_ones(len(own), prompt), own], dim=1), dtype)
+    return additive_mask(torch.cat([own.new_ones(len(own), prefix), own], dim=1), dtype)
 
 
-def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    """Causal without a mask."""
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool
+) -> Tensor:
     # On CUDA only the flash kernel takes grouped heads, and it takes neither a mask nor float32. Grouped heads would
     # send those cases to the unfused kernel, whose memory is quadratic.
     grouped = not query.is_cuda or (mask is None and query.dtype != torch.float32)
@@ -103,5 +137,5 @@ def _fused_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
         repeats = query.shape[1] // key.shape[1]
         key, value = key.repeat_interleave(repeats, dim=1), value.repeat_interleave(repeats, dim=1)
     return scaled_dot_product_attention(
-        query, key, value, attn_mask=mask, is_causal=mask is None, scale=scale, enable_gqa=grouped
+        query, key, value, attn_mask=mask, is_causal=causal, scale=scale, enable_gqa=grouped
     )

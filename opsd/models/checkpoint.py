@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 
 from opsd.errors import UserError, first_line, is_out_of_memory, nearest_hint
 from opsd.models.attention import ATTENTION_NAME
+from opsd.models.cpu_matmul import speed_up_linear_layers
 from opsd.models.encoding import encode_media
 from opsd.models.families import FAMILIES
 from opsd.models.families.base import Family
@@ -88,6 +89,7 @@ class Checkpoint:
         # Checkpoints carry two tying flags that can disagree. A saved model must state what is true of it.
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+        speed_up_linear_layers(model)
         return model.eval()
 
     def same_media_settings(self, other: "Checkpoint") -> bool:

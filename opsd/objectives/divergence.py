@@ -4,6 +4,9 @@ With M = beta * T + (1 - beta) * S, it is beta * KL(T || M) + (1 - beta) * KL(S 
 ends, so beta = 0 is defined as KL(T || S) and beta = 1 as KL(S || T).
 """
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -36,6 +39,12 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor, beta: float) -> t
         gradient = _through_softmax(student, slope)
     metrics = (loss, forward_kl, reverse_kl, student_entropy, teacher_entropy, agreement.to(loss.dtype))
     return torch.stack(metrics), gradient
+
+
+@cache
+def compiled_divergence() -> Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]:
+    """Fuses some thirty passes over the logits into a few."""
+    return torch.compile(divergence, fullgraph=True)
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from opsd.config.schema import LossSettings
-from opsd.models.network import Network
+from opsd.models.network import Network, PromptPass
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.targets import Targets
 from opsd.types import PackedRow
@@ -30,7 +30,16 @@ class Student(nn.Module):
         self.head = LossHead(head, settings)
 
     def forward(
-        self, *, row: PackedRow, targets: Targets, teacher_hidden: Tensor | None, teacher_head: Tensor | None
+        self,
+        *,
+        row: PackedRow,
+        targets: Targets,
+        teacher_hidden: Tensor | None,
+        teacher_head: Tensor | None,
+        earlier: PromptPass | None = None,
     ) -> tuple[Tensor, Tensor]:
-        hidden = self.network(row=row)
-        return self.head(hidden, targets=targets, teacher_hidden=teacher_hidden, teacher_head=teacher_head)
+        """Of this rank's `own_tokens`."""
+        own = self.network.sequence.own_tokens
+        hidden = self.network(row=row, earlier=earlier)[own]
+        teacher_hidden = None if teacher_hidden is None else teacher_hidden[own]
+        return self.head(hidden, targets=targets[own], teacher_hidden=teacher_hidden, teacher_head=teacher_head)

@@ -1,7 +1,6 @@
 """What a run prints. Only the main rank prints."""
 
 import logging
-import re
 import sys
 import time
 from collections import deque
@@ -12,19 +11,16 @@ from statistics import fmean
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from opsd.errors import as_plain_text
+
 _PLAIN_LINE_SECONDS = 10
-_CONTROL = re.compile(
-    r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]"
-)  # messages quote users' text, which must not steer a terminal
 
 
 class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looks up sys.stdout each time: the bar redirects it, so that messages land above the bar.
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(
-            prefix + _CONTROL.sub(lambda found: ascii(found[0])[1:-1], record.getMessage()), file=sys.stdout, flush=True
-        )
+        print(prefix + as_plain_text(record.getMessage()), file=sys.stdout, flush=True)
 
 
 def set_up_messages(is_main: bool) -> None:

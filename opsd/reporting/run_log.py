@@ -7,9 +7,12 @@ from pathlib import Path
 import yaml
 
 from opsd.config.schema import Config
+from opsd.errors import UserError
 from opsd.reporting.console import ProgressBar
 from opsd.reporting.health import Health
+from opsd.reporting.page.render import REPORT_FILE, write_report
 from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, append_records
+from opsd.reporting.sample_files import SampleRecord, write_samples
 from opsd.reporting.wandb_run import WandbRun
 from opsd.storage import flush, replace_text, writing_to
 
@@ -26,6 +29,7 @@ class RunLog:
             settings = yaml.safe_dump(config.resolved(), sort_keys=False, allow_unicode=True)
             replace_text(self._folder / "config.yaml", settings)
             (self._folder / METRICS_FILE).touch()
+        self._rollouts_every = config.logging.rollouts_every
         self._wandb = WandbRun(config, wandb_id, history)
         self._bar = ProgressBar(steps)
         self._history = list(history)
@@ -34,10 +38,16 @@ class RunLog:
             if "loss" in line:
                 self._health.new_warnings(line)  # an earlier job has said these
 
-    def record_step(self, step: int, metrics: Mapping[str, float], rollouts: Iterable[Record]) -> None:
+    def record_step(
+        self, step: int, metrics: Mapping[str, float], rollouts: Iterable[Record], samples: SampleRecord | None
+    ) -> None:
         with writing_to(self._folder):
             append_records(self._folder / ROLLOUTS_FILE, rollouts)
+            if samples:
+                write_samples(self._folder, samples, self._rollouts_every)
         self._record(step, metrics)
+        if samples:
+            self._wandb.log_samples(samples)
         self._bar.update(step, metrics)
         for warning in self._health.new_warnings(metrics):
             log.warning(warning)
@@ -65,6 +75,10 @@ class RunLog:
         self._bar.close()
         self._wandb.finish(failed)
         if not failed:
+            try:
+                write_report([self._folder])
+            except UserError as error:  # the model is whole, and `opsd report` can try again
+                log.warning(f"The report was not written. {error}")
             print_outcome(self._folder, self._history)
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:
@@ -75,6 +89,8 @@ class RunLog:
 
 def print_outcome(folder: Path, history: Sequence[Record]) -> None:
     log.info(f"The model is in {folder / 'final'}")
+    if (folder / REPORT_FILE).exists():
+        log.info(f"The report is {folder / REPORT_FILE}")
     if evaluations := [line for line in history if "eval/accuracy" in line]:
         before, after = evaluations[0], evaluations[-1]
         start = ""

@@ -4,24 +4,27 @@ import re
 import resource
 import sys
 import time
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
 import torch
+from torch.nn.functional import one_hot
 
 from opsd.config.routes import OUTCOMES
 from opsd.config.schema import Routing
 from opsd.objectives.chunked_loss import ROWS
 from opsd.objectives.divergence import METRICS
 from opsd.objectives.grading import Grades
-from opsd.objectives.targets import Targets
+from opsd.objectives.targets import Place
+from opsd.reporting.panels import PHASES, POSITIONS
 from opsd.types import Completion, Weights
 
-PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
+_SPAN_ENDS = [int(span.rpartition("-")[2]) for span in POSITIONS[:-1]]
 
 # The last three count the tokens that the teacher scored, that were sampled, and that went through the student.
 _SUMS = (*ROWS, "scored", "sampled", "trained")
@@ -31,7 +34,9 @@ _HINT = re.compile(r"\b(hint|(?:reference|provided|given) (?:answer|solution|tab
 class StepMeter:
     """Times a step's phases, and reads its peak memory."""
 
-    def __init__(self, devices: Iterable[torch.device]) -> None:
+    def __init__(self, devices: Sequence[torch.device]) -> None:
+        """The student's comes first. Phases wait for it alone, so that a teacher elsewhere can work ahead."""
+        self._timed = devices[0]
         self._gpus = {device for device in devices if device.type == "cuda"}
         self._start = time.perf_counter()
         self._seconds = dict.fromkeys(PHASES, 0.0)
@@ -42,8 +47,8 @@ class StepMeter:
     def phase(self, name: str) -> Iterator[None]:
         start = time.perf_counter()
         yield
-        for gpu in self._gpus:
-            torch.cuda.synchronize(gpu)
+        if self._timed in self._gpus:
+            torch.cuda.synchronize(self._timed)
         self._seconds[name] += time.perf_counter() - start
 
     def read(self) -> dict[str, float]:
@@ -64,7 +69,9 @@ class Rollout:
     id: str | int
     source: str
     prompt_tokens: int
+    teacher_tokens: int
     completions: tuple[Completion, ...]  # the samples; none where only references are trained
+    reference: Completion  # empty unless it is trained
     texts: list[str]
     cites_hint: list[bool]
     grades: Grades
@@ -76,16 +83,20 @@ def cites_hint(text: str, prompt: str) -> bool:
     return any(found.casefold() not in prompt.casefold() for found in _HINT.findall(text))
 
 
-def token_sums(by_token: torch.Tensor, targets: Targets, sources: Sequence[str], names: Sequence[str]) -> torch.Tensor:
-    """A micro-batch's `_SUMS` by source, from the loss's [rows, tokens]. Filler has no source, and adds nothing."""
-    distil, _, sft, rlsd = targets.weights.T != 0
-    counts = torch.stack([distil | rlsd, ~sft, torch.ones_like(sft)]).to(by_token)
-    member = torch.tensor([[source == name for name in names] for source in sources] or [[False] * len(names)])
-    return torch.cat([by_token, counts]) @ member.to(by_token)
+def token_sums(by_token: torch.Tensor, places: Sequence[Place], sources: Sequence[str]) -> torch.Tensor:
+    """A micro-batch's `_SUMS` for each source and then each of `POSITIONS`, from the loss's [rows, tokens]."""
+    if not places:
+        return by_token.new_zeros(len(_SUMS), len(sources) + len(POSITIONS))
+    counts = torch.tensor([(place.weights.needs_teacher, not place.weights.sft, True) for place in places]).T
+    source = one_hot(torch.tensor([sources.index(place.example.source) for place in places]), len(sources))
+    spans = torch.tensor([bisect_left(_SPAN_ENDS, place.position + 1) for place in places])
+    member = torch.cat([source, one_hot(spans, len(POSITIONS))], dim=1)
+    return torch.cat([by_token[: len(ROWS)], counts.to(by_token)]) @ member.to(by_token)
 
 
-def loss_metrics(sums: torch.Tensor, sources: Sequence[str], routing: Routing) -> dict[str, float]:
-    """`sums` is of `token_sums`, over the whole step."""
+def loss_metrics(all_sums: torch.Tensor, sources: Sequence[str], routing: Routing) -> dict[str, float]:
+    """`all_sums` is of `token_sums`, over the whole step."""
+    sums, by_position = all_sums.split([len(sources), len(POSITIONS)], dim=1)
     whole = dict(zip(_SUMS, sums.sum(1).tolist(), strict=True))
     metrics = {"loss": sum(whole[objective] for objective in Weights._fields), **_means(whole)}
     if len(routing.objectives) > 1:
@@ -97,6 +108,9 @@ def loss_metrics(sums: torch.Tensor, sources: Sequence[str], routing: Routing) -
         if len(sources) > 1 and own["trained"]:
             loss = sum(own[objective] for objective in Weights._fields) * whole["trained"] / own["trained"]
             metrics |= {f"source/{source}/{name}": value for name, value in {"loss": loss, **_means(own)}.items()}
+    for span, column in zip(POSITIONS, by_position.T.tolist(), strict=True):
+        means = _means(dict(zip(_SUMS, column, strict=True)))
+        metrics |= {f"position/{span}/{name}": value for name, value in means.items() if name.startswith("kl/")}
     return metrics
 
 

@@ -1,17 +1,20 @@
 """Samples completions, reading each prompt once however many follow it. No generation config applies."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from opsd.batching.packing import pack
-from opsd.batching.plan import fill
+from opsd.batching.plan import prompt_rows
 from opsd.config.schema import RolloutSettings
 from opsd.errors import UserError
-from opsd.models.network import Network
+from opsd.models.attention import PromptStates
+from opsd.models.cpu_matmul import times_transposed
+from opsd.models.network import Network, PromptPass
+from opsd.rollout.decoding import DecodeStep, Graphs
 from opsd.rollout.kv_cache import GroupCache
 from opsd.rollout.token_choice import Vocabulary, draw_tokens, truncate
 from opsd.types import Completion, Prompt
@@ -25,66 +28,96 @@ class Sampler:
     head: Tensor  # [vocabulary, hidden]; may be on another device than the network
     vocabulary: Vocabulary
     prefill_tokens: int
+    graphs: Graphs = field(default_factory=Graphs)
+
+    def read(self, prompts: Sequence[Prompt]) -> PromptPass:
+        states: PromptStates = {}
+        hidden = self.network(row=pack([(prompt, ()) for prompt in prompts]), record=states)
+        return PromptPass(tuple(prompts), hidden, states)
 
     @torch.no_grad()
     def sample(
-        self, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]], settings: RolloutSettings
+        self,
+        prompts: Sequence[Prompt],
+        seeds: Sequence[Sequence[int]],
+        settings: RolloutSettings,
+        earlier: PromptPass | None = None,
     ) -> list[tuple[Completion, ...]]:
-        """`seeds` has, for each prompt, one seed for each of its samples."""
+        """`seeds` has, for each prompt, one seed for each of its samples. Prompts in `earlier` are not read again."""
         results: dict[int, tuple[Completion, ...]] = {}
         for batch in _cache_batches([len(prompt) for prompt in prompts], settings):
             generators = [np.random.default_rng(seed) for index in batch for seed in seeds[index]]
-            completions = self._sample_batch([prompts[index] for index in batch], generators, settings)
+            completions = self._sample_batch([prompts[index] for index in batch], generators, settings, earlier)
             for row, index in enumerate(batch):
                 first = row * settings.samples_per_prompt
                 results[index] = tuple(completions[first : first + settings.samples_per_prompt])
         return [results[index] for index in range(len(prompts))]
 
     def _sample_batch(
-        self, prompts: Sequence[Prompt], generators: Sequence[np.random.Generator], settings: RolloutSettings
+        self,
+        prompts: Sequence[Prompt],
+        generators: Sequence[np.random.Generator],
+        settings: RolloutSettings,
+        earlier: PromptPass | None,
     ) -> list[Completion]:
-        samples, device = settings.samples_per_prompt, self.network.device
-        lengths = [len(prompt) for prompt in prompts]
-        cache = GroupCache(lengths, samples, settings.max_new_tokens - 1, device, self.network.dtype)
-        hidden = self._prefill(prompts, cache).repeat_interleave(samples, dim=0)
-        positions = torch.tensor([prompt.next_position for prompt in prompts]).to(device)[:, None].expand(-1, samples)
+        samples, steps, network = settings.samples_per_prompt, settings.max_new_tokens - 1, self.network
+        cache = GroupCache([len(prompt) for prompt in prompts], samples, steps, network.device, network.dtype)
+        hidden = self._prefill(prompts, cache, earlier).repeat_interleave(samples, dim=0)
+        positions = torch.tensor([prompt.next_position for prompt in prompts]).repeat_interleave(samples)
         biases = {may_stop: self.vocabulary.bias(may_stop, self.head.device) for may_stop in (False, True)}
 
         completions: list[list[int]] = [[] for _ in generators]
-        running = list(range(len(generators)))
+        running, decode = list(range(len(generators))), None
         for step in range(settings.max_new_tokens):
-            tokens = self._choose(hidden, biases[step >= settings.min_new_tokens], generators, settings)
-            chosen = tokens.tolist()
+            bias = biases[step >= settings.min_new_tokens]
+            chosen = self._choose(hidden, bias, [generators[row] for row in running], settings).tolist()
             if _NOT_FINITE in chosen:
                 raise UserError("A model's logits are not finite. Check its weights, or lower train.learning_rate.")
-            for row in running:
-                completions[row].append(chosen[row])
-            running = [row for row in running if chosen[row] not in self.vocabulary.stop_ids]
-            if settings.stop and step + 1 >= settings.min_new_tokens:
-                running = [row for row in running if not self._has_just_said(completions[row], settings.stop)]
-            if not running or step + 1 == settings.max_new_tokens:
+            for row, token in zip(running, chosen, strict=True):
+                completions[row].append(token)
+            running = [row for row in running if not self._has_ended(completions[row], settings)]
+            if not running:
                 break
-            ids = tokens.to(device).view(len(prompts), samples)
-            hidden = self.network.advance(ids, positions + step, cache.step_attention(step)).flatten(0, 1)
+            if decode is None or not decode.suits(len(running)):
+                decode = DecodeStep(network, cache, running, positions, self.graphs, steps - step)
+            hidden = decode([completions[row][-1] for row in decode.rows], step)
+            if len(running) < len(decode.rows):
+                hidden = hidden[np.searchsorted(decode.rows, running).tolist()]
         return [tuple(completion) for completion in completions]
 
-    def _prefill(self, prompts: Sequence[Prompt], cache: GroupCache) -> Tensor:
-        """The hidden state at the end of each prompt."""
-        states: dict[int, Tensor] = {}
-        for indices in fill(range(len(prompts)), lambda index: len(prompts[index]), self.prefill_tokens):
-            row = pack([(prompts[index], ()) for index in indices])
-            states.update(zip(indices, self.network(row=row, attention=cache.prefill_attention(indices)), strict=True))
-        return torch.stack([states[index] for index in range(len(prompts))])
+    def _prefill(self, prompts: Sequence[Prompt], cache: GroupCache, earlier: PromptPass | None = None) -> Tensor:
+        """Fills the cache, and returns the hidden state at the end of each prompt."""
+        hidden = self._store(earlier, prompts, cache) if earlier else {}
+        unread = list(dict.fromkeys(prompt for index, prompt in enumerate(prompts) if index not in hidden))
+        for row in prompt_rows(unread, self.prefill_tokens):
+            hidden |= self._store(self.read(row), prompts, cache)
+        return torch.stack([hidden[index] for index in range(len(prompts))])
+
+    def _store(self, passed: PromptPass, prompts: Sequence[Prompt], cache: GroupCache) -> dict[int, Tensor]:
+        """Of those `prompts` that the pass has read, by their index."""
+        numbers = {prompt: number for number, prompt in enumerate(passed.prompts)}
+        found = {index: numbers[prompt] for index, prompt in enumerate(prompts) if prompt in numbers}
+        sequence, heads = self.network.sequence, self.network.family.key_heads
+        for layer, states in passed.states.items():
+            for index, number in found.items():
+                cache.store(layer, index, *(sequence.with_all_heads(each[0], heads) for each in states[number]))
+        return {index: passed.hidden[number] for index, number in found.items()}
 
     def _choose(
         self, hidden: Tensor, bias: Tensor, generators: Sequence[np.random.Generator], settings: RolloutSettings
     ) -> Tensor:
-        logits = (hidden.to(self.head.device) @ self.head[: self.vocabulary.width].T).float() + bias
+        logits = times_transposed(hidden.to(self.head.device), self.head[: self.vocabulary.width]).float() + bias
         best, tokens = logits.max(-1)
         if settings.temperature:
             scaled = (logits - best[:, None]) / settings.temperature
             tokens = draw_tokens(truncate(scaled, settings.top_k, settings.top_p), generators)
         return tokens.where(best.isfinite(), _NOT_FINITE)
+
+    def _has_ended(self, completion: Sequence[int], settings: RolloutSettings) -> bool:
+        if completion[-1] in self.vocabulary.stop_ids or len(completion) == settings.max_new_tokens:
+            return True
+        may_stop = bool(settings.stop) and len(completion) >= settings.min_new_tokens
+        return may_stop and self._has_just_said(completion, settings.stop)
 
     def _has_just_said(self, completion: Sequence[int], stops: Sequence[str]) -> bool:
         """A token holds at least a byte, so only the last few need decoding. One more keeps a leading space."""

@@ -25,15 +25,17 @@ def _remedies(config: Config) -> dict[str, str]:
     if train.gradient_accumulation_steps is not None:
         batch = f"Raise train.gradient_accumulation_steps ({train.gradient_accumulation_steps})"
     last = "use student.lora" if train.activation_checkpointing else "set train.activation_checkpointing"
+    unkept = ". It also helps to turn off train.reuse_prompt_pass" if train.keeps_prompt_pass else ""
     return {
         "load": "while loading the models. Move the teacher with teacher.placement, or set student.dtype to bfloat16",
         "data": f"while reading images. Lower train.prompts_per_step ({train.prompts_per_step}) or "
         f"train.vision_cache_mb ({train.vision_cache_mb})",
         "sample": f"while sampling. Lower rollout.max_cache_tokens ({config.rollout.max_cache_tokens}) or "
-        f"train.max_tokens_per_micro_batch ({train.token_budget})",
+        f"train.max_tokens_per_micro_batch ({train.token_budget}){unkept}",
         "reward": "in a reward function",
-        "teacher": f"in the teacher's pass. {batch}, or move the teacher with teacher.placement",
-        "student": f"in the student's pass. {batch}, lower loss.chunk_tokens ({config.loss.chunk_tokens}), or {last}",
+        "teacher": f"in the teacher's pass. {batch}, or move the teacher with teacher.placement{unkept}",
+        "student": f"in the student's pass. {batch}, lower loss.chunk_tokens ({config.loss.chunk_tokens}), or {last}. "
+        "For one very long prompt, raise train.sequence_parallel_size",
         "optimizer": f"in the optimizer. Use more ranks, a higher train.zero_stage ({train.zero_stage}), "
         "train.offload_optimizer or student.lora",
     }

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from opsd.errors import UserError
+from opsd.models.sequence import ALONE, SequenceGroup
 from opsd.signals import Stopped, StopRequest, has_launcher
 from opsd.teacher.placement import Topology
 
@@ -26,6 +27,7 @@ class World:
     topology: Topology
     host_group: Any  # gloo, so that plans and metrics never wait on a GPU
     stop: StopRequest = field(default_factory=StopRequest)
+    sequence: SequenceGroup = ALONE  # this rank and its neighbours that read the same rows
 
     @property
     def device(self) -> torch.device:
@@ -35,6 +37,15 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def replica(self) -> int:
+        """Which sequence group this rank is in. Examples are divided among these."""
+        return self.rank // self.sequence.size
+
+    @property
+    def replicas(self) -> int:
+        return self.size // self.sequence.size
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         if self.size == 1:
@@ -43,9 +54,13 @@ class World:
         dist.all_gather_object(values, value, group=self.host_group)
         return values
 
+    def gather_replicas(self, value: T) -> list[T]:
+        """The value of each sequence group's first rank, on every rank."""
+        return self.gather(value)[:: self.sequence.size]
+
     def share_of(self, items: Sequence[T]) -> Sequence[T]:
-        """This rank's run of `items`. A run, because neighbouring rows often have the same image."""
-        return items[len(items) * self.rank // self.size : len(items) * (self.rank + 1) // self.size]
+        """This replica's run of `items`. A run, because neighbouring rows often have the same image."""
+        return items[len(items) * self.replica // self.replicas : len(items) * (self.replica + 1) // self.replicas]
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -66,6 +81,10 @@ class World:
         """Like `together`, for work that a request to stop may cut short."""
         with self.together(), self.stop.interrupting():
             yield
+
+    def sampling(self) -> AbstractContextManager[None]:
+        """Disposable, unless the ranks of a sequence group wait for each other in it."""
+        return self.disposable_work() if self.sequence.size == 1 else nullcontext()
 
     def stop_if_asked(self) -> None:
         if number := next(filter(None, self.gather(self.stop.signal)), None):

@@ -49,16 +49,22 @@ def deepspeed_config(
     return config
 
 
+def start_deepspeed(world: World) -> None:
+    """On the process group that is already there."""
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # DeepSpeed's calls to torch, which users cannot change.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    if world.device.type == "cpu":
+        # Saves compiling a shared-memory all-reduce for 90 s; gloo does the same job.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
+
+
 class ZeroEngine:
     def __init__(
         self, student: nn.Module, settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]
     ) -> None:
-        logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
-        # DeepSpeed's calls to torch, which users cannot change.
-        warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
-        if world.device.type == "cpu":
-            # Saves compiling a shared-memory all-reduce for 90 s; gloo does the same job.
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        start_deepspeed(world)
         self.weights = trained_weights(student)
         weights = list(self.weights.values())
         elements = sum(weight.numel() for weight in weights)

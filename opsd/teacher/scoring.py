@@ -1,6 +1,7 @@
 """The teacher."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -36,8 +37,29 @@ class Teacher:
         if self.own_head is not None and self.own_head.device != self.head.device:
             self.head.copy_(self.own_head)
 
-    @torch.no_grad()
     def score(self, groups: Sequence[Group]) -> Tensor:
         """[completion tokens, hidden] on the student's device."""
-        row = pack([(group.teacher, group.completions) for group in groups])
-        return self.network(row=row).to(self.head.device)
+        return self._hidden(groups).to(self.head.device)
+
+    def score_each(self, batches: Sequence[Sequence[Group]]) -> Generator[Tensor | None, None, None]:
+        """None for an empty batch. On a device of its own, the teacher reads the next while the caller trains."""
+        if not self.works_ahead:
+            yield from (self.score(groups) if groups else None for groups in batches)
+            return
+        with ThreadPoolExecutor(1) as pool:
+            started = (pool.submit(self._hidden, groups) if groups else None for groups in batches)
+            pending = next(started, None)
+            for _ in batches:
+                # The copy is queued first, or it would wait for the next batch's kernels.
+                hidden = pending.result().to(self.head.device) if pending else None
+                pending = next(started, None)
+                yield hidden
+
+    @property
+    def works_ahead(self) -> bool:
+        """Not under sequence parallelism, where its exchanges and the student's must keep one order."""
+        return self.network.device != self.head.device and self.network.sequence.size == 1
+
+    @torch.no_grad()
+    def _hidden(self, groups: Sequence[Group]) -> Tensor:
+        return self.network(row=pack([(group.teacher, group.completions) for group in groups]))

@@ -50,12 +50,14 @@ def test_a_prompt_refuses_features_that_do_not_fit_its_placeholders(student, row
         replace(prompt, images=prompt.images[:1])
 
 
-def test_the_decoder_reads_each_prompt_once_and_no_padding(student, rows):
+def test_the_decoder_reads_each_prompt_and_each_stem_once_and_no_padding(student, rows):
     models = make_models(student)
     groups, calls = make_groups(models, rows), count_calls(models.teacher.network.decoder)
     models.teacher.score(groups)
     ((_, arguments),) = calls
-    assert arguments["inputs_embeds"].shape[:2] == (1, sum(len(group.teacher) + 2 + 0 + 4 for group in groups))
+    shared = groups[6].teacher.stem.length  # the first and the last row have one image
+    assert shared > 100
+    assert arguments["inputs_embeds"].shape[:2] == (1, sum(len(g.teacher) + 2 + 0 + 4 for g in groups) - shared)
 
 
 def test_a_trained_tower_sees_a_repeated_image_once(student, rows):

@@ -136,5 +136,5 @@ def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_
         )
         loss.backward()
     beside_the_vocabulary = {size for shape in seen.shapes if 152000 in shape for size in shape} - {152000}
-    assert beside_the_vocabulary == {16, 10, 3}  # the heads, a full chunk, and the last chunk
+    assert beside_the_vocabulary == {16, 10, 3, 1}  # the heads, a full chunk, the last chunk, and a CPU's piece
     assert all(shape.count(len(row.ids)) < 2 for shape in seen.shapes)

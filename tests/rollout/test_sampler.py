@@ -63,7 +63,8 @@ def test_activation_checkpointing_changes_neither_the_samples_nor_the_cache(teac
     groups, calls = make_groups(models, rows), count_calls(models.student.network.decoder)
     assert sample(models.sampler, groups, min_new_tokens=10) == sample(plain.sampler, groups, min_new_tokens=10)
     fed = [tuple(arguments["inputs_embeds"].shape[:2]) for _, arguments in calls]
-    assert fed == [(1, sum(len(group.student) for group in groups))] + [(7, 3)] * 9
+    shared = groups[6].student.stem.length  # the first and the last row have one image
+    assert fed == [(1, sum(len(group.student) for group in groups) - shared)] + [(1, 21)] * 9
 
 
 def favouring(sampler, tokens):

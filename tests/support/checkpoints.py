@@ -79,21 +79,26 @@ def llava_onevision(
     context=4096,
     stop_ids=(EOS,),
     tokenizer=None,
+    text_changes=None,
+    vision_changes=None,
+    dtype=torch.float32,
     **config,
 ):
     pinpoints = [[tile * down, tile * across] for down in range(1, 7) for across in range(1, 7)]
     text = _text_config("qwen2", hidden, head, layers, mlp, spread, context) | {"tie_word_embeddings": tied}
     vision = _vision_config(tower_hidden, tower_layers, tile, patch)
     torch.manual_seed(seed)
-    model = hf.LlavaOnevisionForConditionalGeneration(
+    vision |= {"model_type": "siglip_vision_model", "vision_use_head": False}
+    model = hf.AutoModelForImageTextToText.from_config(
         hf.LlavaOnevisionConfig(
-            text_config=text,
-            vision_config=vision | {"model_type": "siglip_vision_model", "vision_use_head": False},
+            text_config=text | (text_changes or {}),
+            vision_config=vision | (vision_changes or {}),
             image_token_index=IMAGE,
             video_token_index=VIDEO,
             image_grid_pinpoints=pinpoints,
             **config,
-        )
+        ),
+        dtype=dtype,
     )
     processor = hf.LlavaOnevisionProcessor(
         image_processor=hf.LlavaOnevisionImageProcessor(

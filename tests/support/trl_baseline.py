@@ -1,6 +1,7 @@
 """TRL's DistillationTrainer on native single-image rows, for the parity test and the benchmark."""
 
 import time
+from collections import Counter
 from pathlib import Path
 
 import torch
@@ -9,27 +10,51 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer
 
-from tests.support.checkpoints import IMAGE, VIDEO
 from tests.support.files import read_rows
+
+
+def _now():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 class _StepTimer(TrainerCallback):
     def __init__(self):
-        self.seconds = []
+        self.steps, self._phases = [], Counter()
+
+    def time_calls(self, phase, owner, method):
+        def timed(*arguments, call=getattr(owner, method), **named):
+            start = _now()
+            result = call(*arguments, **named)
+            self._phases[f"time/{phase}"] += _now() - start
+            return result
+
+        setattr(owner, method, timed)
 
     def on_train_begin(self, *_, **__):
-        self._last = time.perf_counter()
+        self._last = _now()
 
     def on_step_end(self, *_, **__):
-        if torch.cuda.is_available():
-            torch.cuda.synchronize()
-        now = time.perf_counter()
-        self.seconds.append(now - self._last)
-        self._last = now
+        seconds, self._last = _now() - self._last, _now()
+        self.steps.append({"time/step": seconds, **self._phases, "time/rest": seconds - self._phases.total()})
+        self._phases.clear()
 
 
-def train_with_trl(folder, student, teacher, rows_path, *, prompts_per_step, samples=1, generation=None, **arguments):
-    """One pass over the rows in float32, with the tower frozen. Returns each step's log, with its `seconds`.
+def train_with_trl(
+    folder,
+    student,
+    teacher,
+    rows_path,
+    *,
+    prompts_per_step,
+    samples=1,
+    generation=None,
+    dtype=torch.float32,
+    processor_settings=None,
+    **arguments,
+):
+    """One pass over the rows, with the tower frozen. Returns each step's log, with its times.
 
     TRL has no sample groups, so each row is repeated `samples` times in its batch.
     """
@@ -41,12 +66,13 @@ def train_with_trl(folder, student, teacher, rows_path, *, prompts_per_step, sam
         for row in read_rows(rows_path)
         for _ in range(samples)
     ]
-    processor = AutoProcessor.from_pretrained(student, padding_side="left")
+    processor = AutoProcessor.from_pretrained(student, padding_side="left", **processor_settings or {})
     model, teacher_model = (
-        AutoModelForImageTextToText.from_pretrained(path, dtype=torch.float32) for path in (student, teacher)
+        AutoModelForImageTextToText.from_pretrained(path, dtype=dtype) for path in (student, teacher)
     )
-    model.model.vision_tower.requires_grad_(False)
-    barred = [IMAGE, VIDEO, *range(len(processor.tokenizer), model.config.text_config.vocab_size)]
+    model.get_encoder("image").requires_grad_(False)
+    barred = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
+    barred = [*filter(None, barred), *range(len(processor.tokenizer), model.config.text_config.vocab_size)]
     settings = DistillationConfig(
         output_dir=str(folder),
         per_device_train_batch_size=prompts_per_step * samples,
@@ -54,18 +80,19 @@ def train_with_trl(folder, student, teacher, rows_path, *, prompts_per_step, sam
         num_train_epochs=1,
         shuffle_dataset=False,
         generation_kwargs={"suppress_tokens": barred, **(generation or {})},
-        gradient_checkpointing=False,
-        bf16=False,
+        bf16=False,  # this would autocast; the weights have their dtype already
         logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **arguments,
+        **{"gradient_checkpointing": False} | arguments,
     )
     timer = _StepTimer()
     trainer = DistillationTrainer(
         model, teacher_model, settings, Dataset.from_list(rows), processing_class=processor, callbacks=[timer]
     )
+    timer.time_calls("sample", model, "generate")
+    timer.time_calls("teacher", teacher_model.base_model, "forward")
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
-    return [entry | {"seconds": seconds} for entry, seconds in zip(logs, timer.seconds, strict=True)]
+    return [entry | times for entry, times in zip(logs, timer.steps, strict=True)]

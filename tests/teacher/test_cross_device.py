@@ -35,7 +35,7 @@ def fake_run(student, rows, monkeypatch):
 
     def build(settings, teacher_device):
         groups = make_groups(make_models(student, settings), rows)
-        assert all(image.digest for group in groups for image in group.student.images + group.teacher.images)
+        assert all(group.student.stem and group.teacher.stem for group in groups)  # digests need the values
         config = make_config({"student.model": student} | settings)
         checkpoints = pairing.open_checkpoints(config)
         loaded = {each.role: each.load_model(getattr(torch, config.student.dtype), CPU) for each in checkpoints}
@@ -74,8 +74,8 @@ def test_a_sampling_step_on_another_device_than_the_head_reads_nothing_back(fake
     with mode, torch.no_grad():
         cache = GroupCache([len(prompt) for prompt in prompts], 2, 4, other, torch.bfloat16)
         assert sampler._prefill(prompts, cache).shape == (7, 48)
-        ids = torch.zeros(7, 2, dtype=torch.long, device=other)
-        hidden = sampler.network.advance(ids, ids, cache.step_attention(0)).flatten(0, 1)
+        ids = torch.zeros(14, dtype=torch.long, device=other)
+        hidden = sampler.network.advance(ids, ids, cache.step_attention(0, None))
         tokens = sampler._choose(
             hidden,
             sampler.vocabulary.bias(True, GPU),

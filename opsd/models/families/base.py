@@ -53,6 +53,18 @@ class Family(ABC):
         """The images' first."""
         return (self.config.image_token_id,)
 
+    @property
+    def key_heads(self) -> int:
+        return getattr(self.text_config, "num_key_value_heads", None) or self.text_config.num_attention_heads
+
+    def decoder_flops(self, tokens: int) -> int:
+        """Of a forward over one causal sequence, without the head. Attention grows with the square of its length."""
+        text = self.text_config
+        dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        queries = text.num_attention_heads * dim
+        weights = text.hidden_size * (2 * queries + 2 * self.key_heads * dim + 3 * text.intermediate_size)
+        return 2 * text.num_hidden_layers * tokens * (weights + queries * tokens)
+
     def chat(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """In the form that the chat template reads."""
         return as_chat(messages)

@@ -1,0 +1,32 @@
+"""Spares a decoder's last layer the MLP at positions that nothing reads, which is nearly all of a prompt."""
+
+from functools import cache
+from typing import Any
+
+from torch import Tensor
+
+# Layers that are known to be attention and then an MLP, each after a norm and added to its input.
+_PLAIN_LAYERS = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen2VL", "Qwen2_5_VL")}
+
+
+def narrow_last_layer(decoder: Any) -> bool:
+    """If true, the decoder now takes `opsd_read_at`, and gives the hidden states at those positions alone."""
+    layer = decoder.layers[-1]
+    if type(layer).__name__ not in _PLAIN_LAYERS:
+        return False
+    if type(layer).__module__ != __name__:
+        layer.__class__ = _narrowing(type(layer))
+    return True
+
+
+@cache
+def _narrowing(plain: type) -> type:
+    """A subclass, since transformers wraps a layer class's `forward` for activation checkpointing."""
+    return type(plain.__name__, (plain,), {"forward": _forward, "__module__": __name__})
+
+
+def _forward(layer: Any, hidden_states: Tensor, *, opsd_read_at: Tensor | None = None, **arguments: Any) -> Tensor:
+    states = hidden_states + layer.self_attn(hidden_states=layer.input_layernorm(hidden_states), **arguments)[0]
+    if opsd_read_at is not None:
+        states = states[:, opsd_read_at]
+    return states + layer.mlp(layer.post_attention_layernorm(states))

@@ -1,0 +1,70 @@
+"""Reads what the page shows of a run, finished or not."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from opsd.config.loading import load_config
+from opsd.config.schema import Config
+from opsd.errors import UserError
+from opsd.reporting.health import Health
+from opsd.reporting.records import METRICS_FILE, Record, read_records
+from opsd.reporting.sample_files import SampleRecord, read_samples
+
+_HEAVIEST_SHOWN = 15
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    finished: bool
+    config: Config
+    lines: list[Record]
+    samples: list[SampleRecord]
+
+    @classmethod
+    def read(cls, folder: Path, name: str) -> "RunRecord":
+        for file in (METRICS_FILE, "config.yaml"):
+            if not (folder / file).is_file():
+                raise UserError(f"{folder} has no {file}. Give the output_dir of a run that has begun to train.")
+        config = load_config(str((folder / "config.yaml").absolute()))
+        return cls(name, (folder / "final").is_dir(), config, read_records(folder / METRICS_FILE), read_samples(folder))
+
+    def series(self, metric: str) -> list[tuple[int, float]]:
+        points = ((line["step"], line.get(metric)) for line in self.lines)
+        return [(step, value) for step, value in points if isinstance(value, int | float) and math.isfinite(value)]
+
+    @property
+    def steps(self) -> int:
+        return max((line["step"] for line in self.lines), default=0)
+
+    @property
+    def warnings(self) -> list[tuple[int, str]]:
+        """As the console gave them, with their steps."""
+        health = Health(self.config)
+        return [(line["step"], each) for line in self.lines if "loss" in line for each in health.new_warnings(line)]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(_flattened(self.config.resolved()))
+
+    @property
+    def heaviest(self) -> list[dict[str, Any]]:
+        """Tokens by their share of the loss, summed over the explained steps."""
+        whole = sum(record["loss"] for record in self.samples)
+        tokens: dict[int, dict[str, Any]] = {}
+        for token in (token for record in self.samples for token in record["heaviest"] if token["loss"]):
+            summed = tokens.setdefault(token["id"], {"text": token["text"], "share": 0.0, "count": 0})
+            summed["share"] += token["loss"] / whole
+            summed["count"] += token["count"]
+        return sorted(tokens.values(), key=lambda token: -token["share"])[:_HEAVIEST_SHOWN]
+
+
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value

@@ -1,0 +1,119 @@
+// Shows one explained step at a time. Text enters the page through append() only, so none of it is read as markup.
+"use strict";
+
+const runs = JSON.parse(document.getElementById("data").textContent);
+const [runChoice, stepChoice, examples, tooltip] = ["run", "steps", "examples", "tooltip"].map(id => document.getElementById(id));
+
+function element(tag, className, ...children) {
+  const made = document.createElement(tag);
+  made.className = className;
+  made.append(...children);
+  return made;
+}
+
+const percent = share => (share > 0 && share < 0.001 ? "<0.1" : (100 * share).toFixed(1)) + "%";
+const visible = text => JSON.stringify(text).slice(1, -1).replaceAll('\\"', '"').replaceAll(" ", "␣");
+
+function explain(token, anchor) {
+  const divergence = "divergence" in token ? ` divergence ${token.divergence}` : "";
+  tooltip.replaceChildren(element("p", "", element("code", "", visible(token.text)), element("b", "", divergence)));
+  const chances = ["student", "teacher"].filter(side => side in token).map(side => `${side} ${percent(token[side])}`);
+  tooltip.append(element("p", "muted", chances.length ? `Its probability: ${chances.join(", ")}` : "It was not trained on."));
+  if (token.preferred) {
+    const rows = token.preferred.map(([text, share]) => {
+      const bar = element("i", "");
+      bar.style.width = `${100 * share}%`;
+      const name = element("td", "", element("code", "", visible(text)));
+      return element("tr", "", name, element("td", "bar", bar), element("td", "number", percent(share)));
+    });
+    tooltip.append(element("p", "", "The teacher prefers"), element("table", "", ...rows));
+  }
+  tooltip.hidden = false;
+  const box = anchor.getBoundingClientRect();
+  const below = box.bottom + 8 + tooltip.offsetHeight < innerHeight;
+  tooltip.style.left = `${scrollX + Math.max(0, Math.min(box.left, innerWidth - tooltip.offsetWidth - 24))}px`;
+  tooltip.style.top = `${scrollY + (below ? box.bottom + 8 : box.top - 8 - tooltip.offsetHeight)}px`;
+}
+
+function tokenView(token, darkest) {
+  const view = element("span", "token", token.text.replaceAll("\n", "↵\n"));
+  const heat = Math.min(1, Math.sqrt(Math.abs(token.divergence ?? 0) / darkest));
+  view.style.backgroundColor = `rgb(var(--heat) / ${0.75 * heat})`;
+  view.tabIndex = 0;
+  view.onmouseenter = view.onfocus = () => explain(token, view);
+  view.onmouseleave = view.onblur = () => (tooltip.hidden = true);
+  return view;
+}
+
+function completionView(completion, darkest) {
+  const facts = element("div", "muted", completion.reference ? "Reference" : "Sample");
+  if ("correct" in completion) {
+    const verdict = completion.correct ? "right" : "wrong";
+    facts.append(" · ", element("span", verdict, verdict));
+  }
+  if ("reward" in completion) facts.append(` · reward ${+completion.reward.toPrecision(3)}`);
+  if (completion.route) facts.append(` · route ${completion.route}`);
+  if (completion.length > completion.tokens.length) {
+    facts.append(` · the first ${completion.tokens.length} of ${completion.length} tokens`);
+  }
+  const tokens = completion.tokens.map(token => tokenView(token, darkest));
+  return element("div", "reply", facts, element("div", "completion", ...tokens));
+}
+
+// Marks what lies between the start and the end that both prompts share.
+function promptView(text, other) {
+  const [ours, theirs] = [text, other].map(each => each.split(/(\s+)/));
+  const most = Math.min(ours.length, theirs.length);
+  let start = 0, end = 0;
+  while (start < most && ours[start] === theirs[start]) start++;
+  while (end < most - start && ours.at(-1 - end) === theirs.at(-1 - end)) end++;
+  const [before, own, after] = [[0, start], [start, ours.length - end], [ours.length - end]].map(span => ours.slice(...span).join(""));
+  return element("div", "prompt", before, element("mark", "", own), after);
+}
+
+function sideView(name, side, student, pictures) {
+  const images = side.pictures.map(number => {
+    const image = element("img", "");
+    image.src = `data:image/jpeg;base64,${pictures[number]}`;
+    image.alt = `What the ${name.toLowerCase()} was shown`;
+    image.onclick = () => image.classList.toggle("large");
+    return image;
+  });
+  const more = side.media > images.length ? `, ${side.media} images and videos` : "";
+  const heading = element("div", "", element("b", "", name), element("span", "muted", ` · ${side.tokens} tokens${more}`));
+  return element("div", "side", ...images, element("div", "", heading, promptView(side.prompt, student.prompt)));
+}
+
+function exampleView(example, pictures, darkest) {
+  const sides = element("div", "sides", sideView("Student", example.student, example.student, pictures));
+  if (example.teacher) sides.append(sideView("Teacher", example.teacher, example.student, pictures));
+  const answer = element("span", "muted", example.answer ? ` · answer: ${example.answer}` : "");
+  const completions = example.completions.map(completion => completionView(completion, darkest));
+  return element("article", "card example", element("b", "", example.id), answer, sides, ...completions);
+}
+
+function showRun() {
+  const steps = runs[runChoice.selectedIndex].steps;
+  // One scale for the whole run, so that later steps look paler as the student learns. Outliers do not set it.
+  const divergences = steps
+    .flatMap(step => step.examples.flatMap(example => example.completions.flatMap(completion => completion.tokens)))
+    .map(token => Math.abs(token.divergence ?? 0))
+    .filter(Boolean)
+    .sort((first, second) => first - second);
+  const darkest = divergences[Math.floor(0.98 * divergences.length)] ?? 1;
+  document.getElementById("darkest").replaceChildren(`${+darkest.toPrecision(2)}`);
+  const buttons = steps.map(step => {
+    const button = element("button", "", `${step.step}`);
+    button.onclick = () => {
+      buttons.forEach(each => each.setAttribute("aria-pressed", each === button));
+      examples.replaceChildren(...step.examples.map(example => exampleView(example, step.pictures, darkest)));
+    };
+    return button;
+  });
+  stepChoice.replaceChildren(...buttons);
+  buttons.at(-1).click();
+}
+
+runChoice.append(...runs.map(run => element("option", "", run.name)));
+runChoice.onchange = showRun;
+showRun();

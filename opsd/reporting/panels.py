@@ -1,0 +1,60 @@
+"""The plots of a run, section by section. The W&B dashboard and the HTML report both draw these."""
+
+from typing import NamedTuple
+
+from opsd.config.routes import OBJECTIVES, OUTCOMES
+
+PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
+POSITIONS = ("1", "2-4", "5-16", "17-64", "65-256", "257-end")  # spans of a completion's tokens
+SAMPLES_TABLE = "samples"
+
+
+class Panel(NamedTuple):
+    title: str
+    lines: dict[str, str]  # each metric's label
+    is_share: bool = False
+
+
+def _named(prefix: str, names: tuple[str, ...], suffix: str = "") -> dict[str, str]:
+    return {f"{prefix}/{name}{suffix}": name.replace("_", " ") for name in names}
+
+
+SECTIONS: dict[str, list[Panel]] = {
+    "Teacher and student": [
+        Panel("KL divergence", {"kl/forward": "teacher‖student", "kl/reverse": "student‖teacher"}),
+        Panel("Entropy", _named("entropy", ("student", "teacher"))),
+        Panel("Same likeliest token", {"agreement/top1": "agreement"}, is_share=True),
+        Panel("Forward KL by position", _named("position", POSITIONS, "/kl/forward")),
+        Panel("Reverse KL by position", _named("position", POSITIONS, "/kl/reverse")),
+        Panel("Loss", {"loss": "loss"}),
+        Panel("Gradient norm", {"grad_norm": "before clipping"}),
+        Panel("Learning rate", {"learning_rate": "rate"}),
+    ],
+    "Accuracy": [
+        Panel("Held-out accuracy", {"eval/accuracy": "student", "eval/teacher_accuracy": "teacher"}, is_share=True),
+    ],
+    "Samples": [
+        Panel("Completion length", _named("completion", ("mean_length", "max_length"))),
+        Panel("How completions end", {"completion/eos_rate": "EOS", "completion/cap_rate": "cut off"}, is_share=True),
+        Panel(
+            "Signs of trouble",
+            {
+                "completion/repetition_rate": "repetitive",
+                "completion/hint_rate": "cites a hint",
+                "completion/identical_rate": "identical group",
+            },
+            is_share=True,
+        ),
+    ],
+    "Routing and rewards": [
+        Panel("Share of tokens by route", _named("route", OUTCOMES), is_share=True),
+        Panel("Loss by objective", _named("loss", OBJECTIVES)),
+        Panel("Reward", {"reward/total": "mean"}),
+        Panel("Right samples", {"reward/accuracy": "share"}, is_share=True),
+    ],
+    "Speed and memory": [
+        Panel("Seconds a step", {"time/step": "step"}),
+        Panel("Seconds by phase", _named("time", PHASES)),
+        Panel("Peak memory (GB)", {"memory/peak_gb": "peak"}),
+    ],
+}

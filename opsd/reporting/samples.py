@@ -1,0 +1,134 @@
+"""Describes a step's first examples: what each side saw, and each token's divergence. All sizes are capped."""
+
+import base64
+import io
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+from PIL import Image
+
+from opsd.data.images import load_image
+from opsd.data.rows import blame
+from opsd.data.video import load_video
+from opsd.reporting.sample_files import SampleRecord
+from opsd.reporting.step_report import Rollout
+from opsd.reporting.token_details import TokenDetail, TokenDetails
+from opsd.types import Completion, Example, ImageSource, VideoSource, View
+
+MOST_COMPLETIONS = 2  # of a prompt's samples
+MOST_TOKENS = 512  # of a completion
+MOST_CHARACTERS = 4000  # of a prompt or an answer
+MOST_PICTURES = 4  # of a side
+PICTURE_SIDE = 448
+HEAVIEST = 100  # ids
+
+_CONTEXT = 4  # tokens that can decide how the next one is written
+
+
+def describe_step(
+    step: int,
+    examples: Sequence[Example],
+    rollouts: Sequence[Rollout],
+    details: TokenDetails,
+    tokenizer: Any,
+    has_teacher: bool,
+) -> SampleRecord:
+    describer = _Describer(details, tokenizer, has_teacher)
+    described = [describer.example(*each) for each in zip(examples, rollouts, strict=False)]
+    heaviest = sorted(details.loss, key=lambda token: (-details.loss[token], token))[:HEAVIEST]
+    return {
+        "step": step,
+        "examples": described,
+        "pictures": describer.pictures,
+        "loss": sum(details.loss.values()),
+        "heaviest": [
+            {"id": token, "text": tokenizer.decode([token]), "loss": details.loss[token], "count": details.count[token]}
+            for token in heaviest
+        ],
+    }
+
+
+@dataclass
+class _Describer:
+    details: TokenDetails
+    tokenizer: Any
+    has_teacher: bool
+    pictures: list[str] = field(default_factory=list)  # JPEG files in base 64. Both sides often see the same.
+    _numbers: dict[ImageSource | VideoSource, list[int]] = field(default_factory=dict)
+
+    def example(self, example: Example, rollout: Rollout) -> dict[str, Any]:
+        def completion(ids: Completion, **facts: Any) -> dict[str, Any]:
+            tokens = self._tokens(ids, self.details.tokens.get(((example.source, example.id), ids), {}))
+            return {"tokens": list(islice(tokens, MOST_TOKENS)), "length": len(ids), **facts}
+
+        graded = {"correct": rollout.grades.correct, "reward": rollout.grades.totals, "route": rollout.outcomes}
+        # Equal samples have equal tokens.
+        distinct = [rollout.completions.index(ids) for ids in dict.fromkeys(rollout.completions)]
+        completions = [
+            completion(rollout.completions[number], **{name: each[number] for name, each in graded.items() if each})
+            for number in distinct[:MOST_COMPLETIONS]
+        ]
+        with blame(example.origin):
+            return {
+                "id": _shortened(str(example.id)),
+                "answer": _shortened(" | ".join(example.answers)),
+                "student": self._side(example.student, rollout.prompt_tokens),
+                "teacher": self._side(example.teacher, rollout.teacher_tokens) if self.has_teacher else None,
+                "completions": completions
+                + ([completion(rollout.reference, reference=True)] if rollout.reference else []),
+            }
+
+    def _side(self, view: View, tokens: int) -> dict[str, Any]:
+        turns = [
+            (message.role, "".join(part if isinstance(part, str) else f"[{part.kind}]\n" for part in message.parts))
+            for message in view.messages
+        ]
+        prompt = turns[0][1] if len(turns) == 1 else "\n\n".join(f"{role}: {text}" for role, text in turns)
+        pictures = islice((number for source in view.media for number in self._pictures_of(source)), MOST_PICTURES)
+        return {"prompt": _shortened(prompt), "tokens": tokens, "pictures": list(pictures), "media": len(view.media)}
+
+    def _pictures_of(self, source: ImageSource | VideoSource) -> list[int]:
+        """A video is shown by frames from its whole length."""
+        if source not in self._numbers:
+            frames = [load_image(source)] if isinstance(source, ImageSource) else load_video(source).frames
+            chosen = frames[:: -(-len(frames) // MOST_PICTURES)]
+            self._numbers[source] = [len(self.pictures) + number for number in range(len(chosen))]
+            self.pictures += map(_thumbnail, chosen)
+        return self._numbers[source]
+
+    def _tokens(self, ids: Completion, details: Mapping[int, TokenDetail]) -> Iterator[dict[str, Any]]:
+        """A character that takes several tokens is written with the last of them."""
+        decode, written = self.tokenizer.decode, 0
+        for position in range(len(ids)):
+            start = max(0, written - _CONTEXT)
+            text = decode(ids[start : position + 1])[len(decode(ids[start:written])) :]
+            if text.endswith("\ufffd") and position - written < _CONTEXT - 1 and position + 1 < len(ids):
+                text = ""
+            else:
+                written = position + 1
+            token: dict[str, Any] = {"text": text}
+            if detail := details.get(position):
+                token["student"] = _brief(detail.student)
+                if detail.teacher is not None and detail.divergence is not None:
+                    token |= {"teacher": _brief(detail.teacher), "divergence": _brief(detail.divergence)}
+                    token["preferred"] = [[decode([each]), _brief(share)] for each, share in detail.preferred]
+            yield token
+
+
+def _brief(number: float) -> float:
+    return float(f"{number:.4g}")
+
+
+def _shortened(text: str) -> str:
+    """From the middle, since the question is often last."""
+    half, excess = MOST_CHARACTERS // 2, len(text) - MOST_CHARACTERS
+    return text if excess <= 0 else f"{text[:half]}\n[… {excess:,} characters …]\n{text[-half:]}"
+
+
+def _thumbnail(picture: Image.Image) -> str:
+    small = picture.copy()
+    small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    small.save(file := io.BytesIO(), "JPEG", quality=80)
+    return base64.b64encode(file.getvalue()).decode()

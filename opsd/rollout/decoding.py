@@ -1,0 +1,98 @@
+"""The decoder's step in sampling, for a fixed set of samples: run as it comes, or replayed as a CUDA graph."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from opsd.errors import first_line, is_out_of_memory
+from opsd.models.network import Network
+from opsd.rollout.kv_cache import GroupCache
+
+log = logging.getLogger(__name__)
+
+Work = Callable[[], Tensor]
+Recorder = Callable[[Work, torch.device], Work]  # gives what repeats the work's kernels, on the same memory
+
+# A recording costs about as much as two or three plain steps.
+_FEWEST_STEPS_TO_RECORD = 8
+
+
+def record_cuda_graph(work: Work, device: torch.device) -> Work:
+    with torch.cuda.device(device):
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            work()  # libraries set up their handles on first use, which cannot be recorded
+        # Other threads, NCCL's among them, may use CUDA meanwhile.
+        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+            output = work()
+
+    def replay() -> Tensor:
+        with torch.cuda.device(device):
+            graph.replay()
+        return output
+
+    return replay
+
+
+@dataclass
+class Graphs:
+    """A small model's step is hundreds of short kernels, which Python launches slower than a GPU runs them."""
+
+    recorder: Recorder | None = None  # None once recording has failed
+
+    @classmethod
+    def for_network(cls, network: Network, wanted: bool) -> "Graphs":
+        rope = getattr(network.family.text_config, "rope_parameters", None) or {}
+        reads_positions = rope.get("rope_type") in ("dynamic", "longrope")  # on the host, in every step
+        return cls(record_cuda_graph if wanted and network.device.type == "cuda" and not reads_positions else None)
+
+    def record(self, work: Work, device: torch.device) -> Work:
+        assert self.recorder is not None
+        try:
+            return self.recorder(work, device)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            log.warning(f"Sampling goes on without CUDA graphs (rollout.cuda_graphs): {first_line(error)}")
+            self.recorder = None
+            return work
+
+
+class DecodeStep:
+    def __init__(
+        self, network: Network, cache: GroupCache, rows: list[int], positions: Tensor, graphs: Graphs, steps_left: int
+    ) -> None:
+        """`rows` are the samples that it feeds, and `positions` those of all samples' first tokens."""
+        self.rows = rows
+        self._network, self._cache, self._graphs = network, cache, graphs
+        self._places = cache.places_of(rows)
+        self._positions = positions[rows].to(network.device)
+        self._recorded = graphs.recorder is not None and steps_left >= _FEWEST_STEPS_TO_RECORD
+        self._inputs = self._positions.new_zeros(len(rows) + 1)  # a graph's ids, then its step
+        self._replay: Work | None = None
+
+    def suits(self, running: int) -> bool:
+        """A graph carries ended samples along until they are half of its rows."""
+        return running > len(self.rows) / 2 if self._recorded else running == len(self.rows)
+
+    def __call__(self, ids: list[int], step: int) -> Tensor:
+        """[rows, hidden]"""
+        self._inputs.copy_(torch.tensor([*ids, step]))
+        advance = partial(_advance, self._network, self._cache, self._places, self._positions, self._inputs[:-1])
+        if not self._recorded:
+            return advance(step)
+        if self._replay is None:
+            self._replay = self._graphs.record(partial(advance, self._inputs[-1]), self._network.device)
+        return self._replay()
+
+
+def _advance(
+    network: Network, cache: GroupCache, places: Tensor | None, positions: Tensor, ids: Tensor, step: int | Tensor
+) -> Tensor:
+    """Running a step twice does no harm: it writes the same slots."""
+    return network.advance(ids, positions + step, cache.step_attention(step, places))

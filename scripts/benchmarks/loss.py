@@ -1,0 +1,49 @@
+"""The loss alone, forward and backward, beside TRL's ChunkedDivergenceFunction. Heads and states are random."""
+
+from collections.abc import Iterator
+from statistics import median
+
+import torch
+
+from opsd.config.schema import LossSettings
+from opsd.objectives.chunked_loss import token_loss
+from opsd.objectives.targets import Targets
+from scripts.benchmarks.measuring import DEVICE, added_memory, apart, now
+
+HEAD, STUDENT_HIDDEN, TEACHER_HIDDEN, TOKENS = 152000, 896, 3584, 512
+
+
+def time_loss(side: str, tokens: int, repeats: int) -> tuple[float, float, float]:
+    """Median seconds, GB above the inputs, and the value. The head's gradient is part of both costs."""
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+
+    torch.manual_seed(0)
+    dtype = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32
+    hidden, head, teacher_hidden, teacher_head = (
+        torch.empty(rows, width, dtype=dtype, device=DEVICE).normal_(std=spread)
+        for width in (STUDENT_HIDDEN, TEACHER_HIDDEN)
+        for rows, spread in ((tokens, 1.0), (HEAD, width**-0.5))
+    )
+    trained = hidden.requires_grad_(), head.requires_grad_()
+    weights = torch.tensor([[1 / tokens, 0, 0, 0]]).expand(tokens, -1)
+    targets, seconds = Targets(torch.zeros(tokens, dtype=torch.long), weights, torch.ones(tokens)), []
+    with added_memory() as added:
+        for _ in range(repeats + (DEVICE.type == "cuda")):  # there, the first compiles TRL's kernels
+            start = now()
+            if side == "TRL":
+                loss = ChunkedDivergenceFunction.apply(*trained, None, teacher_hidden, teacher_head, None, 0.5)[
+                    0
+                ].mean()
+            else:
+                loss = token_loss(*trained, teacher_hidden, teacher_head, targets, LossSettings(beta=0.5))[0]
+            torch.autograd.grad(loss, trained)
+            seconds.append(now() - start)
+        return median(seconds[-repeats:]), added(), loss.item()
+
+
+def compare_losses(repeats: int) -> Iterator[str]:
+    seconds = {}
+    for side, tokens, times in (("opsd", TOKENS, repeats), ("TRL", TOKENS, repeats), ("opsd", 4 * TOKENS, 1)):
+        seconds[side, tokens], memory, value = apart(time_loss, side, tokens, times)
+        yield f"{side}, {tokens} tokens: {seconds[side, tokens]:.3f} s, {memory:.2f} GB above its inputs, loss {value:.6f}"
+    yield f"opsd is {seconds['TRL', TOKENS] / seconds['opsd', TOKENS]:.2f} times as fast."

@@ -1,0 +1,93 @@
+"""A step of opsd beside one of TRL's DistillationTrainer."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+
+from scripts.benchmarks.measuring import DEVICE, FlopCount, apart, matmul_rate, peak_gb
+from scripts.benchmarks.workloads import Workload, write_charts
+from tests.support.files import read_rows
+
+WARM_UP_STEPS = 1
+
+
+@dataclass(frozen=True)
+class Timing:
+    steps: list[dict[str, float]]  # after the warm-up
+    peak_gb: float
+    flops: float = 0.0  # of a step
+
+    def median(self, phase: str = "step") -> float:
+        return median(step[f"time/{phase}"] for step in self.steps)
+
+    def __str__(self) -> str:
+        seconds = [step["time/step"] for step in self.steps]
+        phases = [name.removeprefix("time/") for name in self.steps[0] if name.startswith("time/")]
+        parts = ", ".join(f"{phase} {self.median(phase):.2f}" for phase in phases if phase != "step")
+        return f"{self.median():.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), peak {self.peak_gb:.2f} GB; {parts}"
+
+
+def around_each_step(wrapper: Callable[[int, Callable[[], Any]], Any]) -> None:
+    """For the rest of this process. `wrapper` gets a step's number and what takes it."""
+    import opsd.trainer
+
+    take = opsd.trainer.train_step
+    opsd.trainer.train_step = lambda run, step: wrapper(step, lambda: take(run, step))
+
+
+def run_opsd(settings: dict[str, Any]) -> list[dict[str, float]]:
+    from opsd.config.loading import build_config
+    from opsd.trainer import train
+
+    train(build_config({}, settings))
+    return read_rows(Path(settings["output_dir"], "metrics.jsonl"))
+
+
+def time_opsd(settings: dict[str, Any]) -> Timing:
+    flops = FlopCount()
+
+    def counting_the_first(step: int, take: Callable[[], Any]) -> Any:
+        if step > 1:
+            return take()
+        with flops:
+            return take()
+
+    around_each_step(counting_the_first)
+    steps = run_opsd(settings)
+    return Timing(steps[WARM_UP_STEPS:], max(peak_gb(), *(step["memory/peak_gb"] for step in steps)), flops.total)
+
+
+def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
+    from tests.support.trl_baseline import train_with_trl
+
+    steps = train_with_trl(
+        folder,
+        workload.student,
+        workload.teacher,
+        rows,
+        prompts_per_step=1,
+        samples=workload.samples,
+        generation={"min_new_tokens": workload.new_tokens},
+        dtype=getattr(torch, workload.dtype),
+        processor_settings=workload.processor,
+        max_completion_length=workload.new_tokens,
+        gradient_checkpointing=workload.checkpointing,
+        beta=0.5,
+        use_cpu=DEVICE.type == "cpu",
+    )
+    return Timing(steps[WARM_UP_STEPS:], peak_gb())
+
+
+def compare(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
+    rows = write_charts(folder, WARM_UP_STEPS + steps)
+    ours = apart(time_opsd, workload.settings(folder / "opsd", rows))
+    rate, best = ours.flops / ours.median(), apart(matmul_rate, getattr(torch, workload.dtype))
+    yield f"opsd: {ours}"
+    yield f"      {rate / 1e9:,.0f} GFLOPS, which is {rate / best:.0%} of the matmul rate of {best / 1e9:,.0f}"
+    theirs = apart(time_trl, workload, folder / "trl", rows)
+    yield f"TRL:  {theirs}"
+    yield f"opsd is {theirs.median() / ours.median():.2f} times as fast, in {ours.peak_gb / theirs.peak_gb:.0%} of the memory."

@@ -1,0 +1,82 @@
+"""The models and rows that the trainers are timed on. Every row has a new image, so no cache across steps can help."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scripts.benchmarks.measuring import DEVICE
+from tests.support import checkpoints
+from tests.support.files import write_picture, write_rows
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_LLAVA_GEOMETRY = {"tile": 384, "patch": 14, "spread": 0.02, "context": 32768}
+
+
+@dataclass(frozen=True)
+class Workload:
+    student: str
+    teacher: str
+    samples: int = 8
+    new_tokens: int = 32
+    dtype: str = "float32"
+    checkpointing: bool = False
+    processor: dict[str, Any] = field(default_factory=dict)
+
+    def settings(self, folder: Path, rows: str) -> dict[str, Any]:
+        """opsd's defaults apply to the rest, ZeRO-2 among them."""
+        return {
+            "output_dir": str(folder),
+            "student.model": self.student,
+            "student.dtype": self.dtype,
+            "student.processor": self.processor,
+            "teacher.model": "self" if self.teacher == self.student else self.teacher,
+            "data.train": rows,
+            "rollout.samples_per_prompt": self.samples,
+            "rollout.min_new_tokens": self.new_tokens,
+            "rollout.max_new_tokens": self.new_tokens,
+            "train.activation_checkpointing": self.checkpointing,
+            "train.prompts_per_step": 1,
+            "train.epochs": 1,
+            "train.save_every": 0,
+            "logging.wandb": "disabled",
+        }
+
+
+def write_charts(folder: Path, count: int, images_in_a_row: int = 1, size: tuple[int, int] = (800, 557)) -> str:
+    names = [write_picture(folder / f"{number}.png", *size, seed=number) for number in range(count * images_in_a_row)]
+    rows = [{"prompt": "Which is tallest?", "images": names[number::count]} for number in range(count)]
+    return write_rows(folder / "rows.jsonl", rows)
+
+
+def narrow_pair(folder: Path) -> tuple[str, str]:
+    shapes = {"layers": 4, "mlp": 5, "tower_hidden": 128, "tower_layers": 4, **_with_head(32000), **_LLAVA_GEOMETRY}
+    student = checkpoints.llava_onevision(folder / "student", seed=0, hidden=128, **shapes)
+    return student, checkpoints.llava_onevision(folder / "teacher", seed=1, hidden=256, **shapes)
+
+
+def full_size_pair(folder: Path, layers: int | None) -> tuple[str, str]:
+    """LLaVA-OneVision 0.5B and 7B with random weights. Both have the student's head, since TRL needs one width."""
+    vision = {"intermediate_size": 4304, "num_attention_heads": 16}
+    shapes = {"tower_hidden": 1152, "tower_layers": layers or 26, "vision_changes": vision, "dtype": torch.bfloat16}
+    shapes |= _with_head(152000) | _LLAVA_GEOMETRY
+
+    def build(name: str, seed: int, hidden: int, mlp: int, depth: int, heads: int, key_heads: int) -> str:
+        text = {"intermediate_size": mlp, "num_attention_heads": heads, "num_key_value_heads": key_heads}
+        with DEVICE:  # a CPU takes minutes to draw 7 billion numbers
+            return checkpoints.llava_onevision(
+                folder / name,
+                seed=seed,
+                hidden=hidden,
+                layers=depth,
+                tied=name == "student",
+                text_changes=text,
+                **shapes,
+            )
+
+    return build("student", 0, 896, 4864, layers or 24, 14, 2), build("teacher", 1, 3584, 18944, layers or 28, 28, 4)
+
+
+def _with_head(width: int) -> dict[str, Any]:
+    return {"head": width, "tokenizer": checkpoints.byte_tokenizer(words=width - 256 - len(checkpoints.SPECIAL_TOKENS))}
