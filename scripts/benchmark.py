@@ -4,14 +4,15 @@ Run it from the checkout: python -m scripts.benchmark [WORKLOAD ...]. docs/perfo
 
   llava-g8   LLaVA-OneVision's token geometry on narrow random models: an 800x557 image, 8 samples of 32 tokens
   llava-g1   the same with one sample
-  smolvlm    the real SmolVLM-256M as its own teacher, on one tile, with 4 samples. It is downloaded.
+  smolvlm    the real SmolVLM-256M as its own teacher, with 4 samples. It is downloaded, and cuts the image in 13 tiles.
+  one-tile   the same with image splitting off
   loss       the loss alone, at the real heads' sizes
   full-size  the real 0.5B and 7B shapes with random weights, in bfloat16: 8 samples of 128 tokens
   prompts    llava-g8 with ten times the prompts a step
   long-run   memory over 500 steps
   sequence   memory with a long prompt divided between two CPU ranks
 
-The default is the first four on a CPU, and full-size on a GPU.
+The default is the first five on a CPU, and full-size on a GPU.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-CPU_WORKLOADS = ("llava-g8", "llava-g1", "smolvlm", "loss")
+CPU_WORKLOADS = ("llava-g8", "llava-g1", "smolvlm", "one-tile", "loss")
 WORKLOADS = (*CPU_WORKLOADS, "full-size", "prompts", "long-run", "sequence")
 
 
@@ -31,8 +32,8 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[st
 
     if name == "loss":
         return loss.compare_losses(options.steps)
-    if name == "smolvlm":
-        one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    if name in ("smolvlm", "one-tile"):
+        one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}} if name == "one-tile" else {}
         return compare(Workload(SMOLVLM, SMOLVLM, samples=4, processor=one_tile), folder, options.steps)
     if name == "full-size":
         pair = apart(workloads.full_size_pair, folder, options.layers)

@@ -91,6 +91,7 @@ class DecodeStep:
         return self._replay()
 
 
+@torch.inference_mode()  # spares each of a step's many small operations some bookkeeping
 def _advance(
     network: Network, cache: GroupCache, places: Tensor | None, positions: Tensor, ids: Tensor, step: int | Tensor
 ) -> Tensor:
