@@ -1,7 +1,6 @@
 """Builds a run's parts from its settings. The cheap checks come first, so that a mistake shows in seconds."""
 
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,20 +13,19 @@ from opsd.checkpoints.keeper import Keeper
 from opsd.checkpoints.manifest import RunIdentity
 from opsd.config.schema import Config
 from opsd.data.order import DataOrder
-from opsd.dataset import open_sources
 from opsd.feed import Feed
+from opsd.inputs import open_inputs
 from opsd.models.checkpoint import Checkpoint
 from opsd.objectives.grading import Grader
 from opsd.objectives.student import Student
-from opsd.pairing import Models, load_models, open_checkpoints
-from opsd.preflight import Dataset, check_dataset, refuse_or_skip
+from opsd.pairing import Models, load_models
+from opsd.preflight import Dataset
 from opsd.resume import Start, plan_order
 from opsd.runtime.engine import Engine
 from opsd.runtime.faults import explain_memory
-from opsd.runtime.ulysses import check_sequence_size, with_sequence_groups
+from opsd.runtime.ulysses import with_sequence_groups
 from opsd.runtime.universal import read_teacher
-from opsd.runtime.world import World, cpu_threads
-from opsd.scanning import Scanner
+from opsd.runtime.world import World, set_cpu_threads
 from opsd.teacher.placement import place_teacher
 
 log = logging.getLogger(__name__)
@@ -50,22 +48,15 @@ class Run:
 
 def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], start: Start) -> Run:
     teacher_device = _place_teacher(config, world)
-    if config.train.cpu_threads or "cpu" in (world.device.type, teacher_device.type):
-        torch.set_num_threads(config.train.cpu_threads or cpu_threads(world, os.environ))
-    charts = Path(config.output_dir, "charts")
-    sources = open_sources("train", config, charts, world), open_sources("eval", config, charts, world)
-    with world.together():
-        student, teacher = open_checkpoints(config)
-        grader = Grader(config, student.tokenizer)
-        check_sequence_size(config.train.sequence_parallel_size, world.size, (student, teacher))
-    scanner = Scanner(student, teacher, grader, config, world, stop_at_bad=not config.data.skip_bad_rows)
-    data = check_dataset(*sources, scanner, on_bad=refuse_or_skip)
+    set_cpu_threads(config.train.cpu_threads, world, teacher_device)
+    inputs = open_inputs(config, world, Path(config.output_dir, "charts"), training_ranks=world.size)
+    student, data = inputs.student, inputs.data
     fingerprints = {"data.train": data.train.fingerprint(), "data.eval": data.held_out.fingerprint()}
     _refuse_other_sources(start, fingerprints, config)
     order = plan_order(config, data.train.sizes, start)
     world = with_sequence_groups(world, config.train.sequence_parallel_size)
     with world.together(), explain_memory("load", config):
-        models = load_models(config, student, teacher, world.device, teacher_device, world.sequence)
+        models = load_models(config, student, inputs.teacher, world.device, teacher_device, world.sequence)
         _refuse_other_sources(start, models.fingerprints, config)
     _describe(config, models, order, world)
 
@@ -87,7 +78,7 @@ def assemble(config: Config, world: World, launcher_options: Mapping[str, Any], 
     )
     keeper = Keeper(Path(config.output_dir, "checkpoints"), identity, config.train, engine, world, averages)
     feed = Feed(data.train, order, [each.family for each in models.networks], config, world)
-    return Run(config, world, data, order, models, engine, student, start, keeper, grader, feed)
+    return Run(config, world, data, order, models, engine, student, start, keeper, inputs.grader, feed)
 
 
 def _refuse_other_sources(start: Start, fingerprints: Mapping[str, str], config: Config) -> None:

@@ -10,17 +10,15 @@ import numpy as np
 
 from opsd.config.schema import Config
 from opsd.data.order import DataOrder, image_budget_at
-from opsd.dataset import Split, open_sources
+from opsd.dataset import Split
 from opsd.errors import UserError
 from opsd.fitting import at_resolution
+from opsd.inputs import open_inputs
 from opsd.models.checkpoint import Checkpoint
 from opsd.models.encoding import encode
-from opsd.objectives.grading import Grader
-from opsd.pairing import open_checkpoints
-from opsd.preflight import Dataset, check_dataset
+from opsd.preflight import Dataset
 from opsd.reporting.console import set_up_messages
 from opsd.runtime.world import lone_world
-from opsd.scanning import Scanner
 from opsd.types import Example
 
 log = logging.getLogger(__name__)
@@ -48,12 +46,15 @@ def check(config: Config) -> None:
     set_up_messages(is_main=True)
     world, leaks = lone_world(), _LeakCounter()
     with tempfile.TemporaryDirectory() as charts:
-        sources = open_sources("train", config, Path(charts), world), open_sources("eval", config, Path(charts), world)
-        student, teacher = open_checkpoints(config)
-        scanner = Scanner(
-            student, teacher, Grader(config, student.tokenizer), config, world, stop_at_bad=False, inspect=leaks
+        inputs = open_inputs(
+            config,
+            world,
+            Path(charts),
+            training_ranks=config.train.sequence_parallel_size,  # the fewest that could run it
+            on_bad=lambda bad, _: log.info("\n".join(bad)),
+            inspect=leaks,
         )
-        data = check_dataset(*sources, scanner, on_bad=lambda bad, _: log.info("\n".join(bad)))
+        student, teacher, data = inputs.student, inputs.teacher, inputs.data
         _show_figures(data, config)
         first = at_resolution(data.train[0], image_budget_at(1, config), config)
         for side in (student, teacher) if config.loss.routing.needs_teacher else (student,):

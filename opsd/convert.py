@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from opsd.config.schema import DataSettings
+from opsd.config.data import DataSettings
 from opsd.data.messages import as_chat
 from opsd.data.source import Source
 from opsd.errors import UserError, as_plain_text

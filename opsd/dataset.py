@@ -7,7 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from opsd.config.schema import Config, SourceSettings
+from opsd.config.data import SourceSettings
+from opsd.config.schema import Config
 from opsd.data.charts import BUILTIN_CHARTS, write_chart_task
 from opsd.data.charts import Split as SplitName
 from opsd.data.source import Source

@@ -8,7 +8,8 @@ from typing import Any
 
 from opsd.checkpoints.manifest import list_checkpoints, read_manifest
 from opsd.checkpoints.trained import is_checkpoint, with_trained_weights
-from opsd.config.schema import Config, Routing
+from opsd.config.routes import Routing
+from opsd.config.schema import Config
 from opsd.errors import UserError, first_line
 from opsd.evaluation.accuracy import Reply
 from opsd.evaluation.statistics import describe_accuracy, pass_at

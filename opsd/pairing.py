@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from opsd.checkpoints.identity import weights_fingerprint
-from opsd.config.schema import Config, Dtype
+from opsd.config.fields import Dtype
+from opsd.config.schema import Config
 from opsd.errors import UserError
 from opsd.models.checkpoint import Checkpoint, check_same_tokenizer, frozen_copy
 from opsd.models.frozen_tower import FrozenTower, same_weights

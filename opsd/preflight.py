@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opsd.config.schema import Config, TeacherSettings
+from opsd.config.models import TeacherSettings
+from opsd.config.schema import Config
 from opsd.data.held_out import choose_held_out
 from opsd.data.source import Source
 from opsd.dataset import Split

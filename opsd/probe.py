@@ -11,7 +11,8 @@ from statistics import fmean
 import torch
 from PIL import Image
 
-from opsd.config.schema import Config, Routing
+from opsd.config.routes import Routing
+from opsd.config.schema import Config
 from opsd.data.images import load_image
 from opsd.data.rows import blame
 from opsd.data.video import load_video

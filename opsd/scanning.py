@@ -52,7 +52,7 @@ class Scanner:
     config: Config
     world: World
     stop_at_bad: bool
-    inspect: Callable[[Example], None] = lambda _: None  # is shown each good example
+    inspect: Callable[[Example], None]  # is shown each good example
 
     def scan(self, sources: Sequence[Source], held_out: bool) -> tuple[Split, Findings]:
         whole = Findings([np.empty(0, ENTRY)], [np.empty((0, 2), np.int64)])

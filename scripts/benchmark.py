@@ -18,6 +18,7 @@ The default is the first five on a CPU, and full-size on a GPU.
 import argparse
 import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 CPU_WORKLOADS = ("llava-g8", "llava-g1", "smolvlm", "one-tile", "loss")
@@ -28,18 +29,20 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[st
     from scripts.benchmarks import growth, loss, workloads
     from scripts.benchmarks.measuring import apart
     from scripts.benchmarks.trainers import compare
-    from scripts.benchmarks.workloads import SMOLVLM, Workload
 
+    workload = partial(workloads.Workload, zero_stage=options.zero_stage)
     if name == "loss":
         return loss.compare_losses(options.steps)
     if name in ("smolvlm", "one-tile"):
         one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}} if name == "one-tile" else {}
-        return compare(Workload(SMOLVLM, SMOLVLM, samples=4, processor=one_tile), folder, options.steps)
+        return compare(
+            workload(workloads.SMOLVLM, workloads.SMOLVLM, samples=4, processor=one_tile), folder, options.steps
+        )
     if name == "full-size":
         pair = apart(workloads.full_size_pair, folder, options.layers)
         # Without checkpointing, TRL's eight copies of the prompt would not leave room for the teacher in 80 GB.
-        return compare(Workload(*pair, new_tokens=128, dtype="bfloat16", checkpointing=True), folder, options.steps)
-    narrow = Workload(*apart(workloads.narrow_pair, folder), samples=1 if name == "llava-g1" else 8)
+        return compare(workload(*pair, new_tokens=128, dtype="bfloat16", checkpointing=True), folder, options.steps)
+    narrow = workload(*apart(workloads.narrow_pair, folder), samples=1 if name == "llava-g1" else 8)
     if name == "prompts":
         return growth.more_prompts(narrow, folder, options.steps, options.prompts)
     if name == "long-run":
@@ -51,6 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
+    parser.add_argument("--zero-stage", type=int, default=2, help="opsd's; TRL runs without DeepSpeed, as stage 0 does")
     parser.add_argument("--prompts", type=int, default=3, help="for prompts: the smaller number")
     parser.add_argument("--layers", type=int, help="for full-size: fewer layers, so that a small machine can run it")
     options = parser.parse_args()
@@ -59,9 +63,8 @@ def main() -> None:
     import torch
 
     on_gpu = torch.cuda.is_available()
-    print(
-        f"torch {torch.__version__} on {torch.cuda.get_device_name() if on_gpu else f'{torch.get_num_threads()} CPU threads'}"
-    )
+    machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
+    print(f"torch {torch.__version__} on {machine}")
     for name in options.workloads or (["full-size"] if on_gpu else CPU_WORKLOADS):
         print(f"\n{name}", flush=True)
         with tempfile.TemporaryDirectory() as folder:

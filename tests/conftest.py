@@ -1,4 +1,6 @@
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from tests.support.files import write_mixed_rows
 from tests.support.ranks import train
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
+os.environ["WANDB_DATA_DIR"] = str(Path(tempfile.gettempdir(), "opsd-tests-wandb"))  # tables are staged there
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 torch.set_num_threads(1)  # tests run side by side, and threads that wait for a core slow everything
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from opsd.batching.packing import shareable_stem
-from opsd.config.schema import TrainSettings
+from opsd.config.running import TrainSettings
 from opsd.types import Group, Prompt, Stem
 
 T = TypeVar("T")

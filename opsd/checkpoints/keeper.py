@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from opsd.checkpoints.manifest import MANIFEST, Manifest, RunIdentity, Seal, folder_name, list_checkpoints, seal
-from opsd.config.schema import TrainSettings
+from opsd.config.running import TrainSettings
 from opsd.errors import UserError
 from opsd.runtime.engine import Engine
 from opsd.runtime.universal import MASTER, MOMENTS, optimizer_file, teacher_file, weight_files

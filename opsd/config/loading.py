@@ -11,7 +11,9 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from opsd.config.schema import RIVALS, Config, Name, Pattern, Section
+from opsd.config.fields import Name, Pattern, Section
+from opsd.config.running import RIVALS
+from opsd.config.schema import Config
 from opsd.errors import UserError, nearest_hint
 
 _MAX_BYTES, _MAX_NESTING = 1_000_000, 32

@@ -8,7 +8,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from opsd.config.schema import DEFAULT_STEPS, Config
+from opsd.config.running import DEFAULT_STEPS
+from opsd.config.schema import Config
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from opsd.config.schema import DataSettings
+from opsd.config.data import DataSettings
 from opsd.data.messages import count_slots, parse_prompt, parse_turns, with_instruction, with_slots
 from opsd.data.turns import LastQuestion
 from opsd.errors import UserError

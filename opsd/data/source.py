@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from opsd.config.schema import DataSettings, SourceSettings
+from opsd.config.data import DataSettings, SourceSettings
 from opsd.data.containers import open_rows
 from opsd.data.downloads import download, refuse_url
 from opsd.data.layouts import has_column, to_native

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from opsd.config.schema import Config, RolloutSettings
+from opsd.config.methods import RolloutSettings
+from opsd.config.schema import Config
 from opsd.data.rows import blame
 from opsd.models.encoding import encode
 from opsd.objectives.grading import Grader

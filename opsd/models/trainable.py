@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from opsd.config.schema import LoraSettings, StudentSettings
+from opsd.config.models import LoraSettings, StudentSettings
 from opsd.errors import UserError, nearest_hint
 from opsd.models.families.base import Family
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsd.config.schema import LossSettings
+from opsd.config.methods import LossSettings
 from opsd.models.cpu_matmul import times_transposed
 from opsd.objectives.divergence import METRICS, compiled_divergence, divergence
 from opsd.objectives.targets import Targets

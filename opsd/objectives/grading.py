@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opsd.config.schema import BUILTIN_REWARDS, Config
+from opsd.config.fields import BUILTIN_REWARDS
+from opsd.config.schema import Config
 from opsd.data.images import load_image
 from opsd.data.rows import blame
 from opsd.errors import UserError

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 
-from opsd.config.routes import OUTCOMES
-from opsd.config.schema import Routing
+from opsd.config.routes import OUTCOMES, Routing
 from opsd.objectives.grading import Grades
 from opsd.types import Completion, Group, Weights
 

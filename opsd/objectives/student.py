@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from opsd.config.schema import LossSettings
+from opsd.config.methods import LossSettings
 from opsd.models.network import Network, PromptPass
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.targets import Targets

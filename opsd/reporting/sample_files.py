@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from opsd.config.schema import LoggingSettings
+from opsd.config.running import LoggingSettings
 from opsd.errors import UserError
 from opsd.storage import replace_text
 

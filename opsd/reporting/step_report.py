@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch.nn.functional import one_hot
 
-from opsd.config.routes import OUTCOMES
-from opsd.config.schema import Routing
+from opsd.config.routes import OUTCOMES, Routing
 from opsd.objectives.chunked_loss import ROWS
 from opsd.objectives.divergence import METRICS
 from opsd.objectives.grading import Grades

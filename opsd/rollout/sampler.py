@@ -9,7 +9,7 @@ from torch import Tensor
 
 from opsd.batching.packing import pack
 from opsd.batching.plan import prompt_rows
-from opsd.config.schema import RolloutSettings
+from opsd.config.methods import RolloutSettings
 from opsd.errors import UserError
 from opsd.models.attention import PromptStates
 from opsd.models.cpu_matmul import times_transposed

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
-from opsd.config.schema import TrainSettings
+from opsd.config.running import TrainSettings
 from opsd.runtime.engine import build_optimizer
 from opsd.runtime.universal import MASTER, MOMENTS, read_state, trained_weights
 from opsd.runtime.world import World

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
-from opsd.config.schema import TrainSettings
+from opsd.config.running import TrainSettings
 
 
 class Engine(Protocol):

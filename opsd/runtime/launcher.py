@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from opsd.config.loading import build_config
-from opsd.config.schema import RIVALS, Config
+from opsd.config.running import RIVALS
+from opsd.config.schema import Config
 from opsd.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -130,6 +130,11 @@ def lone_world() -> World:
     return World(0, 1, 0, Topology(0, (torch.device("cpu"),)), None)
 
 
+def set_cpu_threads(setting: int | None, world: World, *other_devices: torch.device) -> None:
+    if setting or any(device.type == "cpu" for device in (world.device, *other_devices)):
+        torch.set_num_threads(setting or cpu_threads(world, os.environ))
+
+
 def cpu_threads(world: World, environment: Mapping[str, str]) -> int:
     """For a rank that runs a model on the CPU. Launchers allow a rank one thread unless they are told otherwise."""
     if not has_launcher(environment) or environment.get("OMP_NUM_THREADS", "1") != "1":

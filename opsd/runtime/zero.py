@@ -15,21 +15,22 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from opsd.config.loading import with_value
-from opsd.config.schema import TrainSettings
+from opsd.config.running import TrainSettings
 from opsd.errors import UserError
 from opsd.runtime.engine import build_optimizer
 from opsd.runtime.universal import MASTER, trained_weights
 from opsd.runtime.world import World
 
 # DeepSpeed's default of 5e8 elements would set aside gigabytes for even the smallest model.
-_MAX_BUCKET = 200_000_000
+# A CPU's allocator reuses blocks under 32 MB, and has the kernel clear each larger one anew.
+_MAX_BUCKET = {"cuda": 200_000_000, "cpu": 4_000_000}
 
 
 def deepspeed_config(
-    settings: TrainSettings, dtype: torch.dtype, trained_elements: int, launcher_options: Mapping[str, Any]
+    settings: TrainSettings, dtype: torch.dtype, bucket_elements: int, launcher_options: Mapping[str, Any]
 ) -> dict[str, Any]:
     defaults: dict[str, Any] = {
-        "zero_optimization.reduce_bucket_size": min(_MAX_BUCKET, trained_elements),
+        "zero_optimization.reduce_bucket_size": bucket_elements,
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU, and needs no compiler
     }
     if settings.offload_optimizer:
@@ -67,12 +68,12 @@ class ZeroEngine:
         start_deepspeed(world)
         self.weights = trained_weights(student)
         weights = list(self.weights.values())
-        elements = sum(weight.numel() for weight in weights)
+        bucket = min(_MAX_BUCKET[world.device.type], sum(weight.numel() for weight in weights))
         try:
             self._engine, *_ = deepspeed.initialize(
                 model=student,
                 optimizer=build_optimizer(weights, settings),
-                config=deepspeed_config(settings, weights[0].dtype, elements, launcher_options),
+                config=deepspeed_config(settings, weights[0].dtype, bucket, launcher_options),
             )
         except ValidationError as error:
             problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())

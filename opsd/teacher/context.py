@@ -8,7 +8,7 @@ from functools import cache
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from opsd.config.schema import TeacherSettings
+from opsd.config.models import TeacherSettings
 from opsd.data.messages import with_question, with_slots
 from opsd.data.rows import blame
 from opsd.errors import UserError

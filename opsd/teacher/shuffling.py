@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from opsd.config.schema import TeacherSettings
+from opsd.config.models import TeacherSettings
 from opsd.data.messages import with_slots
 from opsd.teacher.context import add_privilege
 from opsd.types import Example, Message, View

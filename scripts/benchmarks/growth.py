@@ -1,7 +1,6 @@
 """How opsd's costs grow: with the prompts of a step, with the steps of a run, and with a row divided among ranks."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +13,7 @@ from scripts.benchmarks.workloads import Workload, write_charts
 from tests.support.files import read_rows
 
 LONG_RUN = 500
-LONG_ROW_IMAGES = 16
+LONG_ROW_IMAGES = 32
 
 
 def more_prompts(workload: Workload, folder: Path, steps: int, prompts: int) -> Iterator[str]:
@@ -24,7 +23,7 @@ def more_prompts(workload: Workload, folder: Path, steps: int, prompts: int) -> 
         timings.append(apart(time_opsd, settings | {"train.prompts_per_step": count}))
         yield f"{count} prompt(s) a step: {timings[-1]}"
     few, many = timings
-    yield f"Time grows {many.median() / few.median():.2f} times, and peak memory {many.peak_gb / few.peak_gb:.2f} times."
+    yield f"Time grows {many.median() / few.median():.2f} times, peak memory {many.peak_gb / few.peak_gb:.2f} times."
 
 
 def long_run(workload: Workload, folder: Path) -> Iterator[str]:
@@ -40,7 +39,7 @@ def long_run(workload: Workload, folder: Path) -> Iterator[str]:
 def _memory_after_each_step(settings: dict[str, Any]) -> list[float]:
     memory = []
 
-    def reading_memory(step: int, take: Callable[[], Any]) -> Any:
+    def reading_memory(run: Any, take: Callable[[], Any], _: int) -> Any:
         outcome = take()
         memory.append(outcome.metrics["memory/peak_gb"] if DEVICE.type == "cuda" else resident_gb())
         return outcome
@@ -58,22 +57,22 @@ def divided_row(workload: Workload, folder: Path) -> Iterator[str]:
     for size in (1, 2):
         own = folder / str(size)
         layout = {"output_dir": str(own / "run"), "train.sequence_parallel_size": size}
-        train(own, settings | layout, ranks=2, prepare=partial(_record_added_memory, own)).succeeded()
+        train(own, settings | layout, ranks=2, prepare=partial(_record_memory, own)).succeeded()
         (step,) = read_rows(own / "run/metrics.jsonl")
-        added = [json.loads(path.read_text()) for path in sorted(own.glob("memory-*.json"))]
-        most[size] = max(added)
-        yield (
-            f"Size {size}, {step['prompt/mean_length']:.0f} tokens: the step adds {added[0]:.2f} and {added[1]:.2f} GB, "
-            f"in {step['time/step']:.1f} s; loss {step['loss']:.6f}"
-        )
-    yield f"The busiest rank needs {1 - most[2] / most[1]:.0%} less."
+        most[size] = max(json.loads(path.read_text()) for path in own.glob("memory-*.json"))
+        yield f"Size {size}: {step['prompt/mean_length']:.0f} ids, {step['time/step']:.1f} s, loss {step['loss']:.6f}"
+        yield "  the busiest rank keeps {:.2f} GB of activations, and its process grows {:.2f} GB".format(*most[size])
+    saved = (1 - divided / whole for divided, whole in zip(most[2], most[1], strict=True))
+    yield "Activations fall by {:.0%}, and the process's growth by {:.0%}.".format(*saved)
 
 
-def _record_added_memory(folder: Path) -> None:
-    def recording(step: int, take: Callable[[], Any]) -> Any:
-        with added_memory() as added:
+def _record_memory(folder: Path) -> None:
+    from tests.support.activations import kept_activations
+
+    def recording(run: Any, take: Callable[[], Any], _: int) -> Any:
+        with added_memory() as added, kept_activations(run.engine.weights.values()) as kept:
             outcome = take()
-            (folder / f"memory-{os.environ['RANK']}.json").write_text(json.dumps(added()))
+            (folder / f"memory-{run.world.rank}.json").write_text(json.dumps([kept() / 1e9, added()]))
         return outcome
 
     around_each_step(recording)

@@ -5,7 +5,7 @@ from statistics import median
 
 import torch
 
-from opsd.config.schema import LossSettings
+from opsd.config.methods import LossSettings
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.targets import Targets
 from scripts.benchmarks.measuring import DEVICE, added_memory, apart, now
@@ -45,5 +45,5 @@ def compare_losses(repeats: int) -> Iterator[str]:
     seconds = {}
     for side, tokens, times in (("opsd", TOKENS, repeats), ("TRL", TOKENS, repeats), ("opsd", 4 * TOKENS, 1)):
         seconds[side, tokens], memory, value = apart(time_loss, side, tokens, times)
-        yield f"{side}, {tokens} tokens: {seconds[side, tokens]:.3f} s, {memory:.2f} GB above its inputs, loss {value:.6f}"
+        yield f"{side}, {tokens} tokens: {seconds[side, tokens]:.3f} s, {memory:.2f} GB added, loss {value:.6f}"
     yield f"opsd is {seconds['TRL', TOKENS] / seconds['opsd', TOKENS]:.2f} times as fast."

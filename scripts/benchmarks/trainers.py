@@ -31,12 +31,12 @@ class Timing:
         return f"{self.median():.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), peak {self.peak_gb:.2f} GB; {parts}"
 
 
-def around_each_step(wrapper: Callable[[int, Callable[[], Any]], Any]) -> None:
-    """For the rest of this process. `wrapper` gets a step's number and what takes it."""
+def around_each_step(wrapper: Callable[[Any, Callable[[], Any], int], Any]) -> None:
+    """For the rest of this process. `wrapper` gets the run, what takes its step, and the step's number."""
     import opsd.trainer
 
     take = opsd.trainer.train_step
-    opsd.trainer.train_step = lambda run, step: wrapper(step, lambda: take(run, step))
+    opsd.trainer.train_step = lambda run, step: wrapper(run, lambda: take(run, step), step)
 
 
 def run_opsd(settings: dict[str, Any]) -> list[dict[str, float]]:
@@ -50,7 +50,7 @@ def run_opsd(settings: dict[str, Any]) -> list[dict[str, float]]:
 def time_opsd(settings: dict[str, Any]) -> Timing:
     flops = FlopCount()
 
-    def counting_the_first(step: int, take: Callable[[], Any]) -> Any:
+    def counting_the_first(_: Any, take: Callable[[], Any], step: int) -> Any:
         if step > 1:
             return take()
         with flops:
@@ -75,7 +75,7 @@ def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
         dtype=getattr(torch, workload.dtype),
         processor_settings=workload.processor,
         max_completion_length=workload.new_tokens,
-        gradient_checkpointing=workload.checkpointing,
+        activation_checkpointing=workload.checkpointing,
         beta=0.5,
         use_cpu=DEVICE.type == "cpu",
     )
@@ -90,4 +90,5 @@ def compare(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
     yield f"      {rate / 1e9:,.0f} GFLOPS, which is {rate / best:.0%} of the matmul rate of {best / 1e9:,.0f}"
     theirs = apart(time_trl, workload, folder / "trl", rows)
     yield f"TRL:  {theirs}"
-    yield f"opsd is {theirs.median() / ours.median():.2f} times as fast, in {ours.peak_gb / theirs.peak_gb:.0%} of the memory."
+    speed, memory = theirs.median() / ours.median(), ours.peak_gb / theirs.peak_gb
+    yield f"opsd is {speed:.2f} times as fast, in {memory:.0%} of the memory."

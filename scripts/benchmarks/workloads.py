@@ -22,10 +22,11 @@ class Workload:
     new_tokens: int = 32
     dtype: str = "float32"
     checkpointing: bool = False
+    zero_stage: int = 2
     processor: dict[str, Any] = field(default_factory=dict)
 
     def settings(self, folder: Path, rows: str) -> dict[str, Any]:
-        """opsd's defaults apply to the rest, ZeRO-2 among them."""
+        """opsd's defaults apply to the rest."""
         return {
             "output_dir": str(folder),
             "student.model": self.student,
@@ -37,6 +38,7 @@ class Workload:
             "rollout.min_new_tokens": self.new_tokens,
             "rollout.max_new_tokens": self.new_tokens,
             "train.activation_checkpointing": self.checkpointing,
+            "train.zero_stage": self.zero_stage,
             "train.prompts_per_step": 1,
             "train.epochs": 1,
             "train.save_every": 0,

@@ -3,9 +3,8 @@ import re
 
 import pytest
 
-from opsd.config.loading import FIELDS, load_config
+from opsd.config.loading import load_config
 from opsd.errors import UserError
-from tests.support.ranks import REPOSITORY
 
 MINIMAL = "student: {model: m}\ndata: {train: t.jsonl}\n"
 
@@ -118,11 +117,6 @@ def test_a_file_in_the_working_directory_comes_before_a_recipe(tmp_path, monkeyp
     assert load_config("opsd.yaml").student.model == "m"
     with pytest.raises(UserError, match=r"no such file. The built-in recipes are .*opsd\.yaml"):
         load_config("elsewhere/opsd.yaml")
-
-
-def test_the_reference_lists_every_setting_and_no_other():
-    listed = set(re.findall(r"^\| `([\w.]+)`", (REPOSITORY / "docs/settings.md").read_text(), re.MULTILINE))
-    assert listed == {key for key in FIELDS if "." in key and not key.startswith("data.eval.")} | {"output_dir", "seed"}
 
 
 def test_a_tilde_in_output_dir_is_the_home_folder(load, monkeypatch):

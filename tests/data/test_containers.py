@@ -10,7 +10,7 @@ import tracemalloc
 import datasets
 import pytest
 
-from opsd.config.schema import SourceSettings
+from opsd.config.data import SourceSettings
 from opsd.data.containers import delimited, json_text, open_rows
 from opsd.data.images import load_image
 from opsd.data.names import PROMPT_KEYS

@@ -12,8 +12,8 @@ from tests.support.files import copy_checkpoint, read_rows, write_picture, write
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
 from tests.support.interruptions import train_until
 from tests.support.oracle import reference_step
-from tests.support.ranks import REPOSITORY, run_ranks, train, write_config
-from tests.support.runs import final_weights
+from tests.support.ranks import run_ranks, train, write_config
+from tests.support.runs import final_weights, undocumented
 
 
 def check(folder, settings):
@@ -21,8 +21,7 @@ def check(folder, settings):
 
 
 def assert_documented(result):
-    manual = (REPOSITORY / "docs/outputs.md").read_text()
-    assert [name for name in result.steps[0] if f"`{name}`" not in manual] == []
+    assert undocumented(result.steps[0]) == []
 
 
 @pytest.fixture

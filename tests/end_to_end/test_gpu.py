@@ -38,6 +38,15 @@ def test_float32_matches_the_reference(
     assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
 
 
+@TWO
+@pytest.mark.parametrize("stage", [2, 3])
+def test_sequence_parallelism_matches_the_reference(tmp_path, monkeypatch, base, student, teacher, rows, stage):
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    settings = {"student.dtype": "float32", "train.zero_stage": stage, "train.sequence_parallel_size": 2}
+    result = on_gpus(tmp_path, base | REVEALING_STEP | settings, 2)
+    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (2, True), (3, False)])
 def test_bfloat16_is_close_to_the_reference(tmp_path, base, student, teacher, rows, stage, offload):

@@ -12,8 +12,8 @@ from tests.support.gradients import REVEALING_STEP, assert_step_matches
 from tests.support.interruptions import script_accuracies, train_until
 from tests.support.objectives import reference_objectives
 from tests.support.oracle import reference_step
-from tests.support.ranks import REPOSITORY, train
-from tests.support.runs import assert_identical, checkpoint_names
+from tests.support.ranks import train
+from tests.support.runs import assert_identical, checkpoint_names, undocumented
 
 LAYOUTS = [(1, 0, 16384), (2, 2, 125), (2, 3, 400)]
 LUCKY = {"data.answer_match": "tests.support.rewards:lucky"}
@@ -65,8 +65,7 @@ def test_an_objective_is_the_references_on_every_layout(tmp_path, base, student,
     if len({str(route) for route in table.values()}) > 1:
         shares = [step[f"route/{outcome}"] for outcome in table]
         assert min(shares) > 0 and sum(shares) == pytest.approx(1)
-    manual = (REPOSITORY / "docs/outputs.md").read_text()
-    assert [name for name in step if f"`{name}`" not in manual and "tests.support" not in name] == []
+    assert undocumented(name for name in step if "tests.support" not in name) == []
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -10,7 +10,8 @@ from opsd.config.loading import load_config
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_json, edited_weights, key_ending, write_rows
 from tests.support.oracle import load_plain
-from tests.support.ranks import REPOSITORY, train
+from tests.support.ranks import train
+from tests.support.runs import undocumented
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +41,7 @@ def test_metrics_describe_the_samples_of_all_ranks(run, student):
 
 
 def test_every_metric_is_documented(run):
-    manual = (REPOSITORY / "docs/outputs.md").read_text()
-    assert [name for name in run.steps[0] | run.evaluations[0] if f"`{name}`" not in manual] == []
+    assert undocumented(run.steps[0] | run.evaluations[0]) == []
 
 
 def test_the_console_shows_progress(run):

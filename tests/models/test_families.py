@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from opsd.config.schema import RolloutSettings
+from opsd.config.methods import RolloutSettings
 from opsd.data.video import Clip
 from opsd.errors import UserError
 from opsd.models.checkpoint import Checkpoint

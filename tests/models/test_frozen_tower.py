@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from opsd.batching.packing import pack
-from opsd.config.schema import RolloutSettings
+from opsd.config.methods import RolloutSettings
 from opsd.models.frozen_tower import FrozenTower
 from opsd.types import EncodedImage
 from tests.support.files import copy_checkpoint, edited_json, edited_weights, key_ending

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from opsd.batching.packing import pack
-from opsd.batching.plan import balance
-from opsd.models import attention
+from opsd.batching.plan import balance, prompt_rows
+from opsd.models import attention, last_layer
 from tests.support import checkpoints
 from tests.support.files import read_rows, write_picture, write_rows
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
@@ -89,3 +89,36 @@ def test_other_feature_layers(tmp_path, rows, layer):
     torch.testing.assert_close(logits.double(), completion_logits(load_plain(path), inputs, (5, 6)), rtol=0, atol=1e-4)
     logits.sum().backward()
     assert all((weight.grad is not None) == weight.requires_grad for weight in models.student.parameters())
+
+
+@pytest.mark.parametrize("known", [True, False])
+def test_the_last_layers_mlp_runs_where_it_is_read_unless_the_layer_is_unknown(teacher, rows, monkeypatch, known):
+    if not known:
+        monkeypatch.setattr(last_layer, "_PLAIN_LAYERS", set())
+    models = make_models(teacher)
+    group, calls = make_groups(models, rows)[0], count_calls(models.teacher.network.decoder.layers[-1].mlp)
+    logits = models.teacher.score([group]) @ models.teacher.head.T
+    assert [states.shape[1] for (states,), _ in calls] == [9 if known else len(group.teacher) + 6]
+    view, plain = group.example.teacher, load_plain(teacher)
+    inputs = chat_inputs(models.teacher.network.family.processor, view.messages[0].text, [view.images[0].path])
+    expected = torch.cat([completion_logits(plain, inputs, ids) for ids in group.completions])
+    torch.testing.assert_close(logits.double(), expected, rtol=0, atol=1e-4)
+
+
+def test_only_the_same_text_and_pixels_make_the_same_stem(tmp_path, student):
+    first, copy, other = (write_picture(tmp_path / f"{n}.png", 50, 40, seed=seed) for n, seed in enumerate((0, 0, 1)))
+    system = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "A?"}]
+    shown = [("A?", first), ("And B?", copy), ("A?", other), (system, first)]
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt, "images": [image]} for prompt, image in shown])
+    prompts = [group.student for group in make_groups(make_models(student), rows)]
+    segments = pack([(prompt, ()) for prompt in prompts]).segments
+    assert [segment.borrowed for segment in segments] == [0, prompts[0].stem.length, 0, 0]
+    budget = len(prompts[3]) + 30
+    assert prompt_rows(prompts[::-1], budget) == [[prompts[3]], [prompts[1], prompts[0]], [prompts[2]]]
+
+
+def test_a_rank_with_one_long_prompt_gets_fewer_tokens_than_one_with_short_prompts(student):
+    cost = make_models(student).student.network.family.decoder_flops
+    weights = 32 * (32 + 16 + 16 + 32 + 3 * 64)  # of a layer's attention and MLP
+    assert cost(100) == 2 * 2 * (100 * weights + 2 * 32 * 100 * 100 // 2)
+    assert balance([4000, *[1000] * 8], cost, 2) == [[4000], [1000] * 8]

@@ -1,3 +1,4 @@
+from functools import partial
 from math import log
 from types import SimpleNamespace
 
@@ -6,9 +7,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opsd.batching.packing import pack
-from opsd.config.schema import LossSettings
+from opsd.config.methods import LossSettings
 from opsd.objectives.chunked_loss import token_loss
-from opsd.objectives.divergence import METRICS, divergence
+from opsd.objectives.divergence import METRICS, compiled_divergence, divergence
 from opsd.objectives.targets import Targets, lay_out
 from opsd.types import Group, Prompt, Weights
 from tests.support import checkpoints
@@ -138,3 +139,20 @@ def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_
     beside_the_vocabulary = {size for shape in seen.shapes if 152000 in shape for size in shape} - {152000}
     assert beside_the_vocabulary == {16, 10, 3, 1}  # the heads, a full chunk, the last chunk, and a CPU's piece
     assert all(shape.count(len(row.ids)) < 2 for shape in seen.shapes)
+
+
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_compiled_divergence_equals_the_plain_one(monkeypatch, beta, device):
+    if device == "cpu":  # traced and rewritten in the same way, without half a minute in a C++ compiler
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    compiled_divergence.cache_clear()
+    torch.manual_seed(0)
+    hidden, head, *teacher = (torch.randn(rows, 8, device=device, requires_grad=True) for rows in (11, 50, 11, 50))
+    results = []
+    for compiled in (True, False):
+        settings = LossSettings(beta=beta, compile=compiled, chunk_tokens=7)
+        loss, metrics = distillation_loss(hidden, head, *teacher, torch.ones(11), settings)
+        results.append((metrics, torch.autograd.grad(loss, (hidden, head))))
+    assert compiled_divergence.cache_info().currsize == 1
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

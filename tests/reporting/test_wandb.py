@@ -1,38 +1,14 @@
-import json
 import signal
-import struct
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import wandb
-from wandb.proto.wandb_internal_pb2 import Record
 
 from opsd.reporting import wandb_run
 from opsd.reporting.wandb_run import WandbRun
 from tests.support.interruptions import train_until
 from tests.support.parts import make_config
 from tests.support.ranks import train
-
-BLOCK, HEADER = 32768, 7
-
-
-def history(path):
-    """A .wandb file is a log of protobuf records, cut into pieces at block boundaries."""
-    data, offset, pending = path.read_bytes(), HEADER, b""
-    while offset + HEADER <= len(data):
-        if BLOCK - offset % BLOCK < HEADER:
-            offset += BLOCK - offset % BLOCK
-            continue
-        _, length, kind = struct.unpack_from("<IHB", data, offset)
-        pending += data[offset + HEADER : offset + HEADER + length]
-        offset += HEADER + length
-        if kind in (1, 4):  # a whole record, or its last piece
-            record, pending = Record.FromString(pending), b""
-            if record.HasField("history"):
-                yield {
-                    item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in record.history.item
-                }
+from tests.support.wandb_files import history
 
 
 def test_an_offline_run_holds_every_line_of_the_metrics_file(tmp_path, base, rows):
@@ -103,22 +79,6 @@ def test_the_mode(monkeypatch, setting, variable, logged_in, reachable, attempts
     monkeypatch.setattr(wandb_run, "_logged_in", lambda: logged_in)
     WandbRun(make_config({"logging.wandb": setting}), "id")
     assert modes == attempts
-
-
-@pytest.fixture
-def refusing_server():
-    """Stands in for W&B on loopback, and rejects every request."""
-    requests = []
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_POST(self):
-            requests.append(self.path)
-            self.send_error(401)
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", requests
-        server.shutdown()
 
 
 @pytest.mark.parametrize("key", [None, "0" * 40], ids=["no login", "a rejected key"])

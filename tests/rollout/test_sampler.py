@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from opsd.config.schema import RolloutSettings
+from opsd.config.methods import RolloutSettings
 from opsd.rollout.token_choice import draw_tokens, sample_seed, truncate
 from tests.support.checkpoints import EOS, IMAGE, VIDEO
 from tests.support.oracle import chat_inputs, completion_logits, load_plain

@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from opsd.config.schema import TrainSettings
+from opsd.config.running import TrainSettings
 from opsd.runtime.engine import learning_rate_at
 from opsd.runtime.world import World, cpu_threads
 from opsd.teacher.placement import Topology

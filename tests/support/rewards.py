@@ -1,5 +1,7 @@
 """Reward functions that a random model earns some of the time."""
 
+import os
+
 
 def lucky(completion_ids, id, **_):
     """No sample of r1 or r3 is right."""
@@ -30,3 +32,8 @@ async def echoes_what_it_is_given(prompts, completions, completion_ids, solution
     assert prompts[0] == [{"role": "user", "content": "Q"}] and (solution[0], hint[0]) == ("A", "H")
     assert trainer_state.global_step == 4 and len(completion_ids) == len(completions)
     return [None if each[0]["content"] == "skip" else len(each[0]["content"]) for each in completions]
+
+
+def of_this_rank(completions, **_):
+    """Unlike on each rank, as a judge that samples would be."""
+    return [float(number == int(os.environ.get("RANK", 0))) for number in range(len(completions))]

@@ -1,8 +1,12 @@
 """Comparisons of whole run folders."""
 
+import re
+
 import pytest
 
+from opsd.reporting.sample_files import read_samples
 from tests.support.files import read_rows
+from tests.support.ranks import REPOSITORY
 
 
 def without_timings(folder):
@@ -19,6 +23,11 @@ def checkpoint_names(result):
     return sorted(path.name for path in result.folder.glob("checkpoints/*"))
 
 
+def undocumented(metrics):
+    manual = (REPOSITORY / "docs/outputs.md").read_text()
+    return [name for name in metrics if f"`{re.sub('^position/[^/]+', 'position/SPAN', name)}`" not in manual]
+
+
 def snapshot(folder):
     return {path: (path.stat().st_mtime_ns, path.is_file() and path.read_bytes()) for path in folder.rglob("*")}
 
@@ -26,6 +35,7 @@ def snapshot(folder):
 def assert_identical(result, unbroken):
     assert without_timings(result.folder) == without_timings(unbroken.folder)
     assert result.rollouts == unbroken.rollouts
+    assert read_samples(result.folder) == read_samples(unbroken.folder)
     assert final_weights(result.folder) == final_weights(unbroken.folder)
 
 

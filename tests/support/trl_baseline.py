@@ -24,7 +24,9 @@ class _StepTimer(TrainerCallback):
         self.steps, self._phases = [], Counter()
 
     def time_calls(self, phase, owner, method):
-        def timed(*arguments, call=getattr(owner, method), **named):
+        call = getattr(owner, method)
+
+        def timed(*arguments, **named):
             start = _now()
             result = call(*arguments, **named)
             self._phases[f"time/{phase}"] += _now() - start
@@ -85,7 +87,7 @@ def train_with_trl(
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
-        **{"gradient_checkpointing": False} | arguments,
+        **{"activation_checkpointing": False} | arguments,
     )
     timer = _StepTimer()
     trainer = DistillationTrainer(

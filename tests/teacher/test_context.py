@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from opsd.config.schema import TeacherSettings
+from opsd.config.models import TeacherSettings
 from opsd.errors import UserError
 from opsd.teacher.context import add_privilege, overridden_settings
 from opsd.types import ImageSlot, ImageSource

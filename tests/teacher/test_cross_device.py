@@ -1,6 +1,7 @@
 """The CUDA code paths without a GPU. Fake tensors hold no data: mixing devices, or reading a value back, raises."""
 
 import copy
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +10,11 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsd import pairing
-from opsd.config.schema import RolloutSettings
+from opsd.config.methods import RolloutSettings
 from opsd.models.checkpoint import Checkpoint
 from opsd.objectives.targets import lay_out
 from opsd.rollout.kv_cache import GroupCache
+from opsd.teacher.scoring import Teacher
 from opsd.types import Weights
 from tests.support.parts import CPU, make_config, make_groups, make_models
 
@@ -83,3 +85,17 @@ def test_a_sampling_step_on_another_device_than_the_head_reads_nothing_back(fake
             RolloutSettings(top_k=5, top_p=0.9),
         )
     assert (tokens.device, tokens.shape) == (GPU, (14,))
+
+
+def test_a_teacher_elsewhere_starts_on_the_next_batch_before_it_is_asked(student, teacher, rows, monkeypatch):
+    models = make_models(student, {"teacher.model": teacher})
+    assert not models.teacher.works_ahead and replace(models.teacher, head=models.teacher.head.to("meta")).works_ahead
+    monkeypatch.setattr(Teacher, "works_ahead", True)
+    groups, passes = make_groups(models, rows), threading.Semaphore(0)
+    batches = [groups[:2], groups[2:3], [], groups[3:]]
+    expected = [models.teacher.score(batch) if batch else None for batch in batches]
+    models.teacher.network.register_forward_hook(lambda *_: passes.release())
+    scores = models.teacher.score_each(batches)
+    first = next(scores)
+    assert passes.acquire(timeout=60) and passes.acquire(timeout=60) and not passes.acquire(blocking=False)
+    torch.testing.assert_close([first, *scores], expected, rtol=0, atol=0)

@@ -1,6 +1,6 @@
 import pytest
 
-from opsd.config.schema import TeacherSettings
+from opsd.config.models import TeacherSettings
 from opsd.teacher.shuffling import choose_donors, with_privilege_of
 from tests.support.files import write_rows
 from tests.support.parts import read_examples

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Protocol
 
-from opsd.config.schema import SourceSettings
+from opsd.config.data import SourceSettings
 from opsd.data.containers.delimited import delimited_rows
 from opsd.data.containers.json_text import json_rows
 from opsd.data.containers.spool import Spool, open_text

@@ -8,7 +8,7 @@ from typing import Any
 
 import datasets
 
-from opsd.config.schema import SourceSettings
+from opsd.config.data import SourceSettings
 from opsd.errors import UserError, first_line
 
 _PARQUET_BATCH = 64  # rows converted at a time; each may hold megabytes of image

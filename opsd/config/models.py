@@ -1,0 +1,89 @@
+"""The `student` and `teacher` settings."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    Field,
+    field_validator,
+    model_validator,
+)
+
+from opsd.config.fields import (
+    NUMBER,
+    Dtype,
+    Name,
+    Part,
+    PositiveAmount,
+    PositiveCount,
+    Section,
+)
+
+DEFAULT_EMA_RATE = 0.01
+
+
+class LoraSettings(Section):
+    r: PositiveCount = 16
+    """The adapters' rank."""
+    alpha: PositiveAmount = 32
+    """Adapters are scaled by `alpha / r`."""
+    target_modules: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
+    """Layer names, such as `[q_proj, v_proj]`. `null` is every linear layer that is not frozen, except the head."""
+    merge: bool = False
+    """Writes `final/` as whole weights with the adapters merged in."""
+
+
+class StudentSettings(Section):
+    model: Name
+    """A Hugging Face name or folder, of a [supported type](models.md)."""
+    dtype: Dtype = "auto"
+    """`float32` or `bfloat16`. `auto` is bfloat16 on a GPU that has it, and otherwise float32."""
+    freeze: tuple[Part, ...] = ("vision_tower",)
+    """Any of `vision_tower` and `projector`. LLaVA's newline embedding counts as projector."""
+    lora: LoraSettings | None = None
+    """`null` trains all that is not frozen. `{}` turns LoRA on with its defaults."""
+    processor: dict[str, Any] = Field(default={})
+    """Passed to `AutoProcessor.from_pretrained`."""
+
+
+class TeacherSettings(Section):
+    model: Name = "self"
+    """`self`, `live`, `ema`, or a name or folder. See [teachers](methods.md#teachers)."""
+    placement: str = "auto"
+    """`auto`, `colocate`, `complement`, `cuda:N` or `cpu`. See [placement](training.md#teacher-placement)."""
+    dtype: Dtype = "auto"
+    """`auto` is the student's."""
+    processor: dict[str, Any] = Field(default={})
+    """Passed to the teacher's processor. For `self`, it is laid over `student.processor`."""
+    prompt_template: Name | None = None
+    """A Jinja template over the row's fields. See [privileged context](data.md#privileged-context)."""
+    crop: Literal["alone", "beside"] | None = None
+    """Shows the teacher the row's `bbox`: `alone`, or `beside` the full image."""
+    bbox_scale: PositiveAmount | None = None
+    """The coordinate of an image's far edges, such as `1` or `1000`. `null` means pixels."""
+    resolution: Literal["full", "student"] = "full"
+    """`student` gives the teacher the step's [image budget](data.md#variable-resolution) too."""
+    ema_rate: Annotated[float, Field(gt=0, lt=1), NUMBER] | None = None
+    """How far an `ema` teacher moves each step. `null` is 0.01."""
+    shuffle_privilege: bool = False
+    """The control: each teacher gets another row's privilege."""
+
+    @property
+    def follow_rate(self) -> float | None:
+        """How far the teacher moves towards the student after each step; None for a frozen one."""
+        return {"live": 1.0, "ema": self.ema_rate or DEFAULT_EMA_RATE}.get(self.model)
+
+    @field_validator("placement")
+    @classmethod
+    def _known_placement(cls, placement: str) -> str:
+        if not re.fullmatch(r"auto|colocate|complement|cpu|cuda:[0-9]+", placement):
+            raise ValueError("should be auto, colocate, complement, cuda:N or cpu")
+        return placement
+
+    @model_validator(mode="after")
+    def _all_have_an_effect(self) -> Self:
+        if self.bbox_scale is not None and self.crop is None:
+            raise ValueError("teacher.bbox_scale has no effect without teacher.crop")
+        if self.ema_rate is not None and self.model != "ema":
+            raise ValueError("teacher.ema_rate has no effect unless teacher.model is ema")
+        return self

@@ -1,0 +1,82 @@
+"""Writes docs/settings.md from the config classes: python -m scripts.write_settings"""
+
+import ast
+import inspect
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from opsd.config.fields import Section
+from opsd.config.routes import PRESETS, Routing
+from opsd.config.schema import Config
+
+PAGE = Path(__file__).parents[1] / "docs/settings.md"
+_OPENING = """\
+<!-- Generated from opsd/config/ by `python -m scripts.write_settings`. Edit the classes, and run that. -->
+
+# Settings
+
+`--config` takes a YAML file. A bare name that is not in the working directory is looked up among the recipes in
+`configs/`. Any key can be overridden after it, with a YAML value:
+
+```bash
+opsd train --config opsd.yaml --train.steps 20 --student.freeze "[]" --student.lora null
+```
+
+Only `student.model` and `data.train` are required. An unknown key is refused, with the nearest valid one. Relative
+paths start at the working directory.
+"""
+_HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
+
+
+def reference() -> str:
+    sections = {name: kind for name, field in Config.model_fields.items() if (kind := _section_in(field.annotation))}
+    parts = [_OPENING, _HEADER + "".join(_rows(Config, "", skipped=set(sections)))]
+    for name, section in sections.items():
+        introduction = [inspect.cleandoc(section.__doc__) + "\n"] if section.__doc__ else []
+        parts += [f"## {name}\n", *introduction, _HEADER + "".join(_rows(section, f"{name}.", skipped=set()))]
+    return "\n".join(parts)
+
+
+def _rows(section: type[Section], prefix: str, skipped: set[str]) -> Iterator[str]:
+    meanings, listed = _meanings(section), set()
+    for name, field in section.model_fields.items():
+        if name in skipped:
+            continue
+        yield f"| `{prefix}{name}` | {_default(field)} | {meanings[name]} |\n"
+        if (inner := _section_in(field.annotation)) and inner not in listed:  # data.eval has data.train's keys
+            listed.add(inner)
+            yield from _rows(inner, f"{prefix}{name}.", skipped=set())
+
+
+def _section_in(annotation: Any) -> type[Section] | None:
+    kinds = (annotation, *get_args(annotation))
+    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+
+
+def _meanings(section: type[Section]) -> dict[str, str]:
+    """The string under each field. pydantic can read these too, but would at every start."""
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    assert isinstance(definition, ast.ClassDef)
+    return {
+        ast.unparse(field.target): " ".join(ast.literal_eval(below.value).split())
+        for field, below in itertools.pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    value = field.default
+    if isinstance(value, Routing):
+        value = next(name for name in PRESETS if Routing.model_validate(name) == value)
+    return f"`{yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]}`"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(reference(), encoding="utf-8")

@@ -1,0 +1,106 @@
+"""Ended samples leave the decoder, and a recorded step samples what a plain one does."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
+
+from opsd.config.methods import RolloutSettings
+from opsd.rollout.decoding import Graphs
+from tests.conftest import MANY_STOP_IDS
+from tests.support import checkpoints
+from tests.support.files import write_rows_for
+from tests.support.parts import count_calls, make_groups, make_models
+
+
+def sample(sampler, groups):
+    seeds = [[3 * number + n for n in range(3)] for number in range(len(groups))]
+    settings = RolloutSettings(max_new_tokens=30, samples_per_prompt=3)
+    return sampler.sample([group.student for group in groups], seeds, settings)
+
+
+class Tape(TorchDispatchMode):
+    """Stands in for a CUDA graph: it repeats the recorded operations on the same memory, and runs no Python between."""
+
+    def __init__(self):
+        super().__init__()
+        self.operations = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        assert all(isinstance(each, torch.Tensor | None) for each in tree_leaves(result)), f"{function} reads a value"
+        assert "lift_fresh" not in str(function), "a tensor is made from Python's numbers, so on the host"
+        self.operations.append((function, args, kwargs or {}, result))
+        return result
+
+    @torch.inference_mode()
+    def replay(self, output):
+        fresh = {}
+
+        def current(each):
+            return fresh.get(id(each), each)
+
+        for function, args, kwargs, result in self.operations:
+            args, kwargs = tree_map(current, (args, kwargs))
+            made = zip(tree_leaves(result), tree_leaves(function(*args, **kwargs)), strict=True)
+            fresh.update({id(old): new for old, new in made if old is not None})
+        return output.copy_(fresh[id(output)])
+
+
+def record_on_tape(work, device):
+    work()
+    with Tape() as tape:
+        output = work()
+    return lambda: tape.replay(output)
+
+
+def test_the_decoder_is_fed_only_samples_that_go_on(student, rows):
+    models = make_models(student)
+    groups, calls = make_groups(models, rows), count_calls(models.student.network.decoder)
+    lengths = [len(ids) for group in sample(models.sampler, groups) for ids in group]
+    fed = [arguments["inputs_embeds"].shape[1] for _, arguments in calls[1:]]
+    assert fed == [sum(length > step for length in lengths) for step in range(1, max(lengths))] and fed[-1] < 3
+
+
+@pytest.mark.parametrize(
+    ("build", "takes", "settings"),
+    [
+        (checkpoints.llava_onevision, ("image",), {"student.lora": {"r": 2}}),
+        (checkpoints.qwen_vl, ("image", "video"), {}),
+        (checkpoints.text_model, (), {}),
+    ],
+    ids=["LLaVA-OV with LoRA", "Qwen2-VL", "Llama"],
+)
+def test_a_recorded_step_samples_the_same(tmp_path, build, takes, settings):
+    models = make_models(build(tmp_path / "model", stop_ids=MANY_STOP_IDS), settings)
+    groups = make_groups(models, write_rows_for(takes, tmp_path))
+    expected, calls = sample(models.sampler, groups), count_calls(models.student.network.decoder)
+    assert sample(replace(models.sampler, graphs=Graphs(record_on_tape)), groups) == expected
+    # After the prompts, Python runs the decoder twice for each recording, which comes when half of the rows have ended.
+    recorded = [arguments["inputs_embeds"].shape[1] for _, arguments in calls[1:7]]
+    assert recorded[::2] == recorded[1::2] and recorded[0] >= 2 * recorded[2] >= 4 * recorded[4]
+
+
+def test_sampling_goes_on_when_a_graph_cannot_be_recorded(student, rows, caplog):
+    def refuse(work, device):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    models = make_models(student)
+    groups = make_groups(models, rows)
+    assert sample(replace(models.sampler, graphs=Graphs(refuse)), groups) == sample(models.sampler, groups)
+    assert caplog.text.count("without CUDA graphs") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_cuda_graph_samples_the_same(student, rows, dtype):
+    gpu = torch.device("cuda:0")
+    models = make_models(student, {"student.dtype": dtype}, gpu, gpu)
+    groups = make_groups(models, rows)
+    recorded, plain = sample(models.sampler, groups), sample(replace(models.sampler, graphs=Graphs()), groups)
+    assert models.sampler.graphs.recorder is not None
+    # Kernels of other shapes round bfloat16 otherwise, which can turn a close draw.
+    same = [first == second for pair in zip(recorded, plain, strict=True) for first, second in zip(*pair, strict=True)]
+    assert sum(same) >= (21 if dtype == "float32" else 14)
