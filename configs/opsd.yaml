@@ -13,6 +13,7 @@ student:
 
 teacher:
   model: self
+  prefix_cache_mb: 256   # holds all 48 charts
 
 data:
   train: builtin:charts

@@ -15,6 +15,7 @@ from opsd.config.schema import Config
 from opsd.errors import UserError
 from opsd.models.checkpoint import Checkpoint, check_same_tokenizer, frozen_copy
 from opsd.models.frozen_tower import FrozenTower, same_weights
+from opsd.models.host_store import HostStore
 from opsd.models.network import Network
 from opsd.models.sequence import ALONE, SequenceGroup
 from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts, lora_targets
@@ -95,7 +96,8 @@ def load_models(
     if theirs is None:
         return models
     head = theirs.head.weight.detach()[: student.head_width]
-    scorer = Teacher(Network(teacher.family, theirs, teacher_tower, sequence), head.to(device))
+    stems = HostStore(config.teacher.prefix_cache_mb * 2**20) if config.teacher.prefix_cache_mb and not rate else None
+    scorer = Teacher(Network(teacher.family, theirs, teacher_tower, sequence), head.to(device), stems=stems)
     if rate:
         scorer = replace(scorer, moving=_moving_average(learner, model, teacher_model, rate), own_head=head)
     return replace(models, teacher=scorer, teacher_sampler=_sampler(scorer.network, scorer.head, vocabulary, config))

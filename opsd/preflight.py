@@ -108,6 +108,8 @@ def _warn_of_idle_work(train: Split, found: Findings, student: Checkpoint, teach
         log.warning("reward.functions is not used: loss.routing has neither grpo nor rlsd.")
     if not routing.needs_teacher and config.teacher != TeacherSettings():
         log.warning("The teacher's settings are not used: loss.routing has neither distil nor rlsd.")
+    if routing.needs_teacher and config.teacher.prefix_cache_mb and config.teacher.follow_rate:
+        log.warning(f"teacher.prefix_cache_mb is not used: a teacher.model of {config.teacher.model} keeps changing.")
     if routing.objectives != {"distil"}:
         return
     sharper = config.data.image_token_budgets and config.teacher.resolution == "full"

@@ -136,8 +136,13 @@ class _Step:
         run, teacher = self._run, self._run.models.teacher
         earlier, self._kept = self._kept, None
         row, targets, places = lay_out(batch, self._number, run.config, earlier.prompts if earlier else ())
-        inputs = {"row": row, "earlier": earlier, "targets": replace(targets, explained=self._explained)}
-        inputs |= {"teacher_hidden": teacher_hidden, "teacher_head": teacher.head if teacher else None}
+        inputs = {
+            "row": row,
+            "earlier": earlier,
+            "targets": replace(targets, explained=self._explained),
+            "teacher_hidden": teacher_hidden,
+            "teacher_head": teacher.head if teacher else None,
+        }
         by_token, own = run.engine.accumulate(inputs, last), places[run.world.sequence.own_tokens]
         if self._details and own:
             self._details.add(by_token, own)

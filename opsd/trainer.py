@@ -3,9 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,7 +16,6 @@ from opsd.reporting.console import set_up_messages
 from opsd.reporting.records import METRICS_FILE, accuracies_in, read_records
 from opsd.reporting.run_log import RunLog, print_outcome
 from opsd.reporting.samples import describe_step
-from opsd.reporting.step_report import Rollout
 from opsd.resume import claim_output_dir, find_start, is_finished, rewind_folder
 from opsd.rollout.sampler import Sampler
 from opsd.runtime.faults import explain_lost_rank, explain_memory
@@ -175,20 +172,5 @@ def _record(run: Run, log: RunLog, step: int, outcome: Outcome) -> None:
         examples, has_teacher = outcome.examples[: settings.explained_prompts], run.models.teacher is not None
         samples = describe_step(step, examples, outcome.rollouts, outcome.details, run.base.tokenizer, has_teacher)
     logged = outcome.rollouts if _is_due(step, settings.rollouts_every) else []
-    log.record_step(step, outcome.metrics, _rollout_records(run, step, logged), samples)
-
-
-def _rollout_records(run: Run, step: int, rollouts: Sequence[Rollout]) -> list[dict[str, Any]]:
-    records = []
-    for rollout in rollouts:
-        grades = rollout.grades
-        optional: dict[str, Sequence[Any]] = {
-            "correct": grades.correct,
-            "reward": grades.totals,
-            "route": rollout.outcomes,
-        }
-        for sample, (ids, text) in enumerate(zip(rollout.completions, rollout.texts, strict=True)):
-            record: dict[str, Any] = {"step": step, "id": rollout.id, "completion_ids": ids, "text": text}
-            record |= {"source": rollout.source} if len(run.data.train.sources) > 1 else {}
-            records.append(record | {name: values[sample] for name, values in optional.items() if values})
-    return records
+    records = [record for rollout in logged for record in rollout.records(step, len(run.data.train.sources) > 1)]
+    log.record_step(step, outcome.metrics, records, samples)

@@ -16,7 +16,7 @@ from opsd.reporting.records import METRICS_FILE, accuracies_in, read_records
 
 METHODS = {
     "frozen": ("OPSD, frozen teacher", []),
-    "ema": ("OPSD, EMA teacher", ["--teacher.model=ema", "--teacher.ema_rate=0.05"]),
+    "ema": ("OPSD, EMA teacher", ["--teacher.model=ema", "--teacher.ema_rate=0.05", "--teacher.prefix_cache_mb=0"]),
     "shuffled": ("Shuffled control", ["--teacher.shuffle_privilege=true"]),
     "grpo": ("GRPO, 8 samples", ["--loss.routing=grpo", "--rollout.samples_per_prompt=8"]),
     "sft": ("SFT", ["--loss.routing=sft"]),

@@ -16,7 +16,8 @@ def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]], earlier: Sequen
     The prompt's last position predicts every completion's first token, and a completion's last token predicts
     nothing, so it is not fed. An entry without completions reads the prompt's last position.
 
-    A stem is fed once. Of a prompt that an `earlier` pass has read, only the last token is fed.
+    A stem is fed once, or not at all if it is an `earlier` prompt's. Of a prompt that is itself among
+    those, only the last token is fed.
     """
     ids, positions, image_positions, segments = [], [], [], []
     images: list[EncodedImage] = []
@@ -55,7 +56,7 @@ def shareable_stem(prompt: Prompt) -> Stem | None:
 def _loans(prompts: Sequence[Prompt], earlier: Sequence[Prompt]) -> Iterator[tuple[int, int]]:
     """For each prompt, how many tokens it borrows, and from which."""
     already_read = {prompt: number for number, prompt in enumerate(earlier)}
-    lenders: dict[Stem, int] = {}
+    lenders = {prompt.stem: number for number, prompt in enumerate(earlier)}
     for number, prompt in enumerate(prompts, start=len(earlier)):
         if prompt in already_read and prompt.stem.length < len(prompt):
             yield len(prompt) - 1, already_read[prompt]

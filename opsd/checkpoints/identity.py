@@ -16,6 +16,7 @@ FREE_SETTINGS = (
     "output_dir",
     "student.lora.merge",
     "teacher.placement",
+    "teacher.prefix_cache_mb",
     "data.media_root",
     "data.max_prompt_tokens",
     "data.skip_bad_rows",

@@ -11,6 +11,7 @@ from pydantic import (
 
 from opsd.config.fields import (
     NUMBER,
+    Count,
     Dtype,
     Name,
     Part,
@@ -67,6 +68,9 @@ class TeacherSettings(Section):
     """How far an `ema` teacher moves each step. `null` is 0.01."""
     shuffle_privilege: bool = False
     """The control: each teacher gets another row's privilege."""
+    prefix_cache_mb: Count = 0
+    """Host memory, for each rank, that keeps a frozen teacher's keys and values up to the end of a prompt's images. It
+    pays where images come back often. A chart takes 3 MB in SmolVLM-256M, and 290 MB in LLaVA-OneVision 7B."""
 
     @property
     def follow_rate(self) -> float | None:

@@ -1,6 +1,5 @@
 """A frozen vision tower that remembers its outputs."""
 
-from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 from uuid import uuid4
@@ -11,6 +10,7 @@ from safetensors.torch import load, save
 from torch import Tensor, nn
 
 from opsd.errors import UserError
+from opsd.models.host_store import HostStore
 from opsd.types import EncodedImage
 
 
@@ -25,19 +25,15 @@ class FrozenTower:
         """`folder` keeps outputs for other ranks and runs. It must be this tower's alone."""
         self._folder = folder
         self.module = tower
-        self.capacity_bytes = capacity_bytes
-        self.stored_bytes = 0
+        self.store = HostStore(capacity_bytes)
         self._in_use: dict[bytes, Tensor] = {}
-        self._stored: OrderedDict[bytes, Tensor] = OrderedDict()
 
     @torch.no_grad()
     def __call__(self, image: EncodedImage) -> Tensor:
         if image.digest not in self._in_use:
             weight = next(self.module.parameters())
-            if image.digest in self._stored:
-                features = self._stored[image.digest].to(weight.device)
-            else:
-                features = self._read_or_compute(image, weight)
+            stored = self.store.get(image.digest)
+            features = self._read_or_compute(image, weight) if stored is None else stored.to(weight.device)
             self._in_use[image.digest] = features
         return self._in_use[image.digest]
 
@@ -58,15 +54,8 @@ class FrozenTower:
         return features
 
     def release(self) -> None:
-        for digest, features in self._in_use.items():
-            if digest in self._stored:
-                self._stored.move_to_end(digest)
-            elif features.nbytes <= self.capacity_bytes:
-                self._stored[digest] = features.cpu()
-                self.stored_bytes += features.nbytes
+        self.store.keep(self._in_use)
         self._in_use.clear()
-        while self.stored_bytes > self.capacity_bytes:
-            self.stored_bytes -= self._stored.popitem(last=False)[1].nbytes
 
 
 def same_weights(first: nn.Module, second: nn.Module) -> bool:

@@ -15,7 +15,7 @@ def narrow_last_layer(decoder: Any) -> bool:
     if type(layer).__name__ not in _PLAIN_LAYERS:
         return False
     if type(layer).__module__ != __name__:
-        layer.__class__ = _narrowing(type(layer))
+        layer.__class__ = _narrowing(layer.__class__)
     return True
 
 

@@ -15,12 +15,18 @@ from opsd.types import EncodedImage, PackedRow, Prompt
 
 
 @dataclass(frozen=True, eq=False)
-class PromptPass:
-    """What a pass over prompts leaves for their completions. Taken with gradients on, it also serves training."""
+class EarlierPrompts:
+    """Prompts that a row can borrow from."""
 
     prompts: tuple[Prompt, ...]
-    hidden: Tensor  # [prompts, hidden], at the end of each
     states: PromptStates
+
+
+@dataclass(frozen=True, eq=False)
+class PromptPass(EarlierPrompts):
+    """What a pass over prompts leaves for their completions. Taken with gradients on, it also serves training."""
+
+    hidden: Tensor  # [prompts, hidden], at the end of each
 
 
 class Network(nn.Module):
@@ -42,9 +48,9 @@ class Network(nn.Module):
         self.dtype: torch.dtype = weight.dtype
 
     def forward(
-        self, *, row: PackedRow, earlier: PromptPass | None = None, record: PromptStates | None = None
+        self, *, row: PackedRow, earlier: EarlierPrompts | None = None, record: PromptStates | None = None
     ) -> Tensor:
-        """The hidden states at `row.read_at`. `earlier` is the pass that the row was packed to follow."""
+        """The hidden states at `row.read_at`. The row must have been packed with `earlier`."""
         own = self.sequence.share_of(row)
         embeddings = self.decoder.get_input_embeddings()(own.ids.to(self.device))
         # In training every rank must run the same modules and get a gradient for the same weights, images or not.

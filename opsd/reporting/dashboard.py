@@ -44,7 +44,9 @@ def dashboard(entity: str | None, project: str | None, name: str, dry_run: bool)
             raise UserError(f"WANDB_MODE is {os.environ['WANDB_MODE']}. Unset it to save the view, or add --dry-run.")
         if not wandb.login(prompt=False, verify=False):
             raise UserError("W&B is not logged in. Run `wandb login`, or add --dry-run.")
-        print(build_workspace(entity or wandb.Api().default_entity, project, name).save().url)
+        if not (entity := entity or wandb.Api().default_entity):
+            raise UserError("Your W&B account has no default entity. Name one with --entity.")
+        print(build_workspace(entity, project, name).save().url)
     except UserError:
         raise
     except Exception as error:  # the two libraries pass on their transport's errors as they are

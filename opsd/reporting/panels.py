@@ -15,8 +15,12 @@ class Panel(NamedTuple):
     is_share: bool = False
 
 
-def _named(prefix: str, names: tuple[str, ...], suffix: str = "") -> dict[str, str]:
-    return {f"{prefix}/{name}{suffix}": name.replace("_", " ") for name in names}
+def _named(prefix: str, names: tuple[str, ...]) -> dict[str, str]:
+    return {f"{prefix}/{name}": name.replace("_", " ") for name in names}
+
+
+def _by_position(metric: str) -> dict[str, str]:
+    return {f"position/{span}/{metric}": f"token{'s' if '-' in span else ''} {span}" for span in POSITIONS}
 
 
 SECTIONS: dict[str, list[Panel]] = {
@@ -24,8 +28,8 @@ SECTIONS: dict[str, list[Panel]] = {
         Panel("KL divergence", {"kl/forward": "teacher‖student", "kl/reverse": "student‖teacher"}),
         Panel("Entropy", _named("entropy", ("student", "teacher"))),
         Panel("Same likeliest token", {"agreement/top1": "agreement"}, is_share=True),
-        Panel("Forward KL by position", _named("position", POSITIONS, "/kl/forward")),
-        Panel("Reverse KL by position", _named("position", POSITIONS, "/kl/reverse")),
+        Panel("Forward KL by position", _by_position("kl/forward")),
+        Panel("Reverse KL by position", _by_position("kl/reverse")),
         Panel("Loss", {"loss": "loss"}),
         Panel("Gradient norm", {"grad_norm": "before clipping"}),
         Panel("Learning rate", {"learning_rate": "rate"}),

@@ -63,13 +63,8 @@ class _Describer:
             tokens = self._tokens(ids, self.details.tokens.get(((example.source, example.id), ids), {}))
             return {"tokens": list(islice(tokens, MOST_TOKENS)), "length": len(ids), **facts}
 
-        graded = {"correct": rollout.grades.correct, "reward": rollout.grades.totals, "route": rollout.outcomes}
-        # Equal samples have equal tokens.
         distinct = [rollout.completions.index(ids) for ids in dict.fromkeys(rollout.completions)]
-        completions = [
-            completion(rollout.completions[number], **{name: each[number] for name, each in graded.items() if each})
-            for number in distinct[:MOST_COMPLETIONS]
-        ]
+        completions = [completion(rollout.completions[n], **rollout.verdict(n)) for n in distinct[:MOST_COMPLETIONS]]
         with blame(example.origin):
             return {
                 "id": _shortened(str(example.id)),

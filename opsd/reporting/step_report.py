@@ -77,6 +77,23 @@ class Rollout:
     outcomes: list[str]
     routed_tokens: Counter[str]  # by objective
 
+    def verdict(self, sample: int) -> dict[str, Any]:
+        """As far as the run's routing needed it."""
+        known: dict[str, Sequence[Any]] = {
+            "correct": self.grades.correct,
+            "reward": self.grades.totals,
+            "route": self.outcomes,
+        }
+        return {name: values[sample] for name, values in known.items() if values}
+
+    def records(self, step: int, with_source: bool) -> list[dict[str, Any]]:
+        """Its lines of rollouts.jsonl."""
+        source = {"source": self.source} if with_source else {}
+        return [
+            {"step": step, "id": self.id, "completion_ids": ids, "text": text, **source, **self.verdict(sample)}
+            for sample, (ids, text) in enumerate(zip(self.completions, self.texts, strict=True))
+        ]
+
 
 def cites_hint(text: str, prompt: str) -> bool:
     return any(found.casefold() not in prompt.casefold() for found in _HINT.findall(text))

@@ -91,7 +91,7 @@ def _table(record: SampleRecord) -> Any:
         wandb.Image(Image.open(io.BytesIO(base64.b64decode(each))), file_type="jpg") for each in record["pictures"]
     ]
     sides = [f"{side}_{part}" for side in ("student", "teacher") for part in ("images", "prompt")]
-    columns = ["step", "id", *sides, "completion", "answer", "correct", "mean_divergence"]
+    columns: list[str | int] = ["step", "id", *sides, "completion", "answer", "correct", "mean_divergence"]
     table = wandb.Table(columns=columns, allow_mixed_types=True)
     for example in record["examples"]:
         seen: list[Any] = []

@@ -33,7 +33,7 @@ class Sampler:
     def read(self, prompts: Sequence[Prompt]) -> PromptPass:
         states: PromptStates = {}
         hidden = self.network(row=pack([(prompt, ()) for prompt in prompts]), record=states)
-        return PromptPass(tuple(prompts), hidden, states)
+        return PromptPass(tuple(prompts), states, hidden)
 
     @torch.no_grad()
     def sample(

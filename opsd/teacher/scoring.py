@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from opsd.batching.packing import pack
+from opsd.models.host_store import HostStore
 from opsd.models.network import Network
 from opsd.teacher.moving import MovingAverage
+from opsd.teacher.stems import known_stems
 from opsd.types import Group
 
 
@@ -19,6 +21,7 @@ class Teacher:
     head: Tensor  # on the student's device, so that hidden states cross devices and logits never do
     moving: MovingAverage | None = None
     own_head: Tensor | None = None  # the weight that `head` was taken from, where that moves
+    stems: HostStore | None = None
 
     def follow(self) -> None:
         """Moves towards the student, whose weights must be whole."""
@@ -62,4 +65,6 @@ class Teacher:
 
     @torch.no_grad()
     def _hidden(self, groups: Sequence[Group]) -> Tensor:
-        return self.network(row=pack([(group.teacher, group.completions) for group in groups]))
+        known = known_stems([group.teacher for group in groups], self.network, self.stems) if self.stems else None
+        row = pack([(group.teacher, group.completions) for group in groups], known.prompts if known else ())
+        return self.network(row=row, earlier=known)

@@ -5,11 +5,14 @@ import threading
 from functools import partial
 
 import pytest
+import torch
 
 from opsd.teacher.scoring import Teacher
-from tests.support.files import read_rows, write_picture, write_rows
+from tests.support import checkpoints
+from tests.support.files import read_rows, write_picture, write_rows, write_rows_for
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
 from tests.support.oracle import reference_step
+from tests.support.parts import count_calls, make_groups, make_models
 from tests.support.ranks import train
 from tests.support.runs import assert_identical
 
@@ -64,6 +67,37 @@ def test_questions_about_one_image_share_it(tmp_path, base, student, teacher, ra
     assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts), frozen=())
     if ranks == 1:
         assert json.loads((tmp_path / "fed.json").read_text()) < 0.7 * 7 * result.steps[0]["prompt/mean_length"]
+
+
+@pytest.mark.parametrize("ranks", [1, 2], ids=["alone", "divided among ranks"])
+def test_a_teachers_kept_prefixes_give_the_reference(tmp_path, base, ranks):
+    student, teacher = checkpoints.qwen_vl(tmp_path / "a"), checkpoints.qwen_vl(tmp_path / "b", seed=1)
+    rows = write_rows_for(("image", "video"), tmp_path)
+    settings = {"student.model": student, "teacher.model": teacher, "data.train": rows, "teacher.prefix_cache_mb": 1}
+    settings |= {"train.max_tokens_per_micro_batch": 100, "train.sequence_parallel_size": ranks}
+    result = train(tmp_path, base | REVEALING_STEP | settings, ranks).succeeded()
+    reference = reference_step(student, teacher, rows, result.rollouts)
+    assert_step_matches(result, student, reference, frozen=("visual.patch_embed", "visual.blocks"))
+
+
+def test_a_kept_prefix_is_not_read_again_and_gives_the_same_bits(student, rows):
+    models = make_models(student, {"teacher.prefix_cache_mb": 1})
+    groups, calls = make_groups(models, rows), count_calls(models.teacher.network.decoder)
+    first = models.teacher.score(groups)
+    calls.clear()
+    assert torch.equal(models.teacher.score(groups), first)
+    questions = sum(len(group.teacher) - group.teacher.stem.length + 6 for group in groups)
+    assert [arguments["inputs_embeds"].shape[1] for _, arguments in calls] == [questions]
+    other = make_models(student, {"teacher.prefix_cache_mb": 1}).teacher
+    other.score(groups[2:4])  # as a resumed job would have others stored
+    assert torch.equal(other.score(groups), first)
+
+
+def test_a_teacher_that_changes_keeps_no_prefix_and_says_so(tmp_path, resumable):
+    settings = resumable | {"teacher.model": "live", "train.steps": 3, "data.eval": None}
+    result = train(tmp_path, settings | {"teacher.prefix_cache_mb": 1}).succeeded()
+    assert "warning: teacher.prefix_cache_mb is not used" in result.output
+    assert_identical(result, train(tmp_path / "without", settings).succeeded())
 
 
 def let_the_teacher_work_ahead(folder):

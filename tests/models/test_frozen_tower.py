@@ -28,7 +28,7 @@ def test_the_cache_is_bounded_and_drops_the_least_recently_used(images_held, pas
         counted.append(len(calls))
         tower.release()
         assert all(torch.equal(output, module(image(value).tiles)) for output, value in zip(outputs, step, strict=True))
-        assert tower.stored_bytes <= images_held * 48
+        assert tower.store.stored_bytes <= images_held * 48
     assert counted == passes
 
 

@@ -139,7 +139,7 @@ def test_a_job_that_has_logged_nothing_and_a_run_of_the_first_format(browser, co
     (copied / "metrics.jsonl").write_text("")
     with opened(browser, write_report([copied])) as page:
         assert "No step has been logged yet" in page.inner_text("#curves")
-    (old,) = REPOSITORY.glob("tests/fixtures/format-1/**/metrics.jsonl")
+    old = min(REPOSITORY.glob("tests/fixtures/format-1/**/config.yaml"))
     with opened(browser, write_report([old.parent], tmp_path / "old.html")) as page:
         assert page.locator("#curves figure", has_text="KL divergence").count() == 1
 

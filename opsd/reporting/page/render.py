@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -62,11 +63,12 @@ def _render(runs: Sequence[RunRecord]) -> str:
 def _summary(run: RunRecord) -> dict[str, Any]:
     accuracies, teacher, kl = (run.series(name) for name in ("eval/accuracy", "eval/teacher_accuracy", "kl/forward"))
     seconds = sum(value for name in ("time/step", "time/eval") for _, value in run.series(name))
+    ends = max(1, len(kl) // 10)  # single steps are noisy
     return {
         "before": dict(accuracies).get(0),
         "after": accuracies[-1] if accuracies and accuracies[-1][0] else None,
         "teacher": teacher[0][1] if teacher else None,
-        "kl": (kl[0][1], kl[-1][1]) if kl else None,
+        "kl": [fmean(value for _, value in part) for part in (kl[:ends], kl[-ends:])] if kl else None,
         "time": timedelta(seconds=round(seconds)),
     }
 

@@ -18,7 +18,7 @@ function explain(token, anchor) {
   const divergence = "divergence" in token ? ` divergence ${token.divergence}` : "";
   tooltip.replaceChildren(element("p", "", element("code", "", visible(token.text)), element("b", "", divergence)));
   const chances = ["student", "teacher"].filter(side => side in token).map(side => `${side} ${percent(token[side])}`);
-  tooltip.append(element("p", "muted", chances.length ? `Its probability: ${chances.join(", ")}` : "It was not trained on."));
+  tooltip.append(element("p", "muted", chances.length ? chances.join(" · ") : "It was not trained on."));
   if (token.preferred) {
     const rows = token.preferred.map(([text, share]) => {
       const bar = element("i", "");
@@ -36,7 +36,9 @@ function explain(token, anchor) {
 }
 
 function tokenView(token, darkest) {
-  const view = element("span", "token", token.text.replaceAll("\n", "↵\n"));
+  // Control characters have no width to shade or to point at.
+  const text = token.text.replace(/[\x00-\x08\x0b-\x1f]/g, each => String.fromCharCode(0x2400 + each.charCodeAt(0)));
+  const view = element("span", "token", text.replaceAll("\n", "↵\n"));
   const heat = Math.min(1, Math.sqrt(Math.abs(token.divergence ?? 0) / darkest));
   view.style.backgroundColor = `rgb(var(--heat) / ${0.75 * heat})`;
   view.tabIndex = 0;
