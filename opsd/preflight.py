@@ -28,6 +28,7 @@ class Dataset:
     skipped: list[str]  # each bad row, with its cause
     counts: dict[str, int]  # metrics of what the settings allowed to be done to rows
     privileged: bool  # whether any row shows its teacher something else than its student
+    teaches_nothing: bool  # the teacher is the student, and sees the same
 
 
 def check_dataset(
@@ -57,15 +58,16 @@ def check_dataset(
         train, held_out = train.where(~chosen), train.where(chosen)
         log.info(f"Holding out {len(held_out)} of {len(chosen)} examples, none with an image that is trained on.")
         _require_examples(train, "data.train")
+    teaches_nothing = len(train) > 0 and _teaches_nothing(found, scanner.student, scanner.teacher, config)
     if len(train):
-        _warn_of_idle_work(train, found, scanner.student, scanner.teacher, config)
+        _warn_of_idle_work(train, teaches_nothing, config)
     privileged = found.privileged or found_in_eval.privileged
     if config.teacher.shuffle_privilege and config.loss.routing.needs_teacher and len(train):
         if not found.privileged or len(train) < 2:
             raise UserError("teacher.shuffle_privilege needs two or more rows with a hint, a crop or teacher images.")
         log.info("This is the shuffled control: each teacher gets another row's privilege.")
         train, held_out = train.shuffled(), held_out.shuffled()
-    return Dataset(train, held_out, bad, counts, privileged)
+    return Dataset(train, held_out, bad, counts, privileged, teaches_nothing)
 
 
 def refuse_or_skip(bad: list[str], config: Config) -> None:
@@ -95,7 +97,13 @@ def _count_changes(entries: np.ndarray, bad: int, config: Config) -> dict[str, i
     return counts
 
 
-def _warn_of_idle_work(train: Split, found: Findings, student: Checkpoint, teacher: Checkpoint, config: Config) -> None:
+def _teaches_nothing(found: Findings, student: Checkpoint, teacher: Checkpoint, config: Config) -> bool:
+    sharper = config.data.image_token_budgets and config.teacher.resolution == "full"
+    alike = student.name == teacher.name and student.same_media_settings(teacher)
+    return config.loss.routing.objectives == {"distil"} and alike and not (found.privileged or sharper)
+
+
+def _warn_of_idle_work(train: Split, teaches_nothing: bool, config: Config) -> None:
     lengths = np.maximum(train.entries["student_length"], train.entries["teacher_length"])
     budget = config.train.token_budget
     if config.train.gradient_accumulation_steps is None and (count := (lengths >= budget).sum()):
@@ -110,10 +118,7 @@ def _warn_of_idle_work(train: Split, found: Findings, student: Checkpoint, teach
         log.warning("The teacher's settings are not used: loss.routing has neither distil nor rlsd.")
     if routing.needs_teacher and config.teacher.prefix_cache_mb and config.teacher.follow_rate:
         log.warning(f"teacher.prefix_cache_mb is not used: a teacher.model of {config.teacher.model} keeps changing.")
-    if routing.objectives != {"distil"}:
-        return
-    sharper = config.data.image_token_budgets and config.teacher.resolution == "full"
-    if student.name == teacher.name and student.same_media_settings(teacher) and not (found.privileged or sharper):
+    if teaches_nothing:
         log.warning(
             "The teacher is the student and is shown the same prompts and images, so there is nothing to learn. "
             "Set teacher.model, teacher.prompt_template or teacher.crop, or give rows a teacher_prompt."

@@ -81,7 +81,9 @@ class _Step:
     def _sample(self, draw: Draw) -> Draw:
         config, sampler = self._run.config, self._run.models.sampler
         most = config.rollout.samples_per_prompt * config.rollout.max_new_tokens
-        if config.train.keeps_prompt_pass and (first := first_micro_batch(draw.groups, most, config.train)):
+        # A teacher that is the student must also round as it does, or Adam would magnify the gap into real steps.
+        keeps = config.train.keeps_prompt_pass and not self._run.data.teaches_nothing
+        if keeps and (first := first_micro_batch(draw.groups, most, config.train)):
             self._kept = sampler.read([group.student for group in first])
         seeds = [_seeds(self._run, self._number, draw.examples, slot) for slot in draw.slots]
         samples = sampler.sample([group.student for group in draw.groups], seeds, config.rollout, self._kept)
