@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -15,7 +16,7 @@ from opsd.data.images import load_image, scaled_size
 from opsd.data.video import Clip, load_video
 from opsd.errors import UserError, first_line, is_out_of_memory
 from opsd.models.families.base import Detail, Family
-from opsd.types import Completion, Example, Message, Prompt, Size, VideoShape, View
+from opsd.types import Completion, EncodedImage, Example, Message, Prompt, Size, VideoShape, View
 
 
 def encode(family: Family, view: View) -> Prompt:
@@ -23,10 +24,10 @@ def encode(family: Family, view: View) -> Prompt:
 
 
 def encode_views(views: Sequence[tuple[Family, View]]) -> list[Prompt]:
-    """A file that several views show is decoded once."""
+    """A file that several views show is decoded once, and equal tiles are held once."""
     pictures = {source: load_image(source) for source in {each for _, view in views for each in view.images}}
     clips = {source: load_video(source) for source in {each for _, view in views for each in view.videos}}
-    return [
+    prompts = [
         encode_media(
             family,
             view.messages,
@@ -36,6 +37,13 @@ def encode_views(views: Sequence[tuple[Family, View]]) -> list[Prompt]:
         )
         for family, view in views
     ]
+    tiles = {image.digest: image for prompt in prompts for image in prompt.images}
+
+    def shared(image: EncodedImage) -> EncodedImage:
+        held = tiles[image.digest]
+        return held if (held.size, held.tokens, held.is_video) == (image.size, image.tokens, image.is_video) else image
+
+    return [replace(prompt, images=tuple(map(shared, prompt.images))) for prompt in prompts]
 
 
 def encode_media(

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 
 import torch
 from torch import Tensor
@@ -21,12 +21,17 @@ Recorder = Callable[[Work, torch.device], Work]  # gives what repeats the work's
 _FEWEST_STEPS_TO_RECORD = 8
 
 
+@lru_cache
+def _recording_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 def record_cuda_graph(work: Work, device: torch.device) -> Work:
-    with torch.cuda.device(device):
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            work()  # libraries set up their handles on first use, which cannot be recorded
+    graph, stream = torch.cuda.CUDAGraph(), _recording_stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+    with torch.cuda.device(device), torch.cuda.stream(stream):
+        work()  # libraries set up their handles on first use, which cannot be recorded
         # Other threads, NCCL's among them, may use CUDA meanwhile.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             output = work()

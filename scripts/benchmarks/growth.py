@@ -57,6 +57,7 @@ def divided_row(workload: Workload, folder: Path) -> Iterator[str]:
     for size in (1, 2):
         own = folder / str(size)
         layout = {"output_dir": str(own / "run"), "train.sequence_parallel_size": size}
+        layout["train.max_tokens_per_micro_batch"] = 32768  # the whole group
         train(own, settings | layout, ranks=2, prepare=partial(_record_memory, own)).succeeded()
         (step,) = read_rows(own / "run/metrics.jsonl")
         most[size] = max(json.loads(path.read_text()) for path in own.glob("memory-*.json"))

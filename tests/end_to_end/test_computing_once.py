@@ -1,5 +1,6 @@
 """The savings of a step really happen, and change neither its samples nor its gradient."""
 
+import gc
 import json
 import threading
 from functools import partial
@@ -135,3 +136,26 @@ def test_a_workers_error_names_its_row_and_waits_for_its_step(tmp_path, base):
         tmp_path, base | settings | {"train.steps": 2}, prepare=partial(spoil_after_the_check, tmp_path / "1.png")
     )
     assert len(result.refused("line 2", "1.png").steps) == 1
+
+
+def count_live_tensors(folder):
+    import opsd.trainer
+
+    def train_step(run, step, take=opsd.trainer.train_step):
+        if step % 14 == 0:  # the same rows each time
+            gc.collect()
+            tensors = [each for each in gc.get_objects() if isinstance(each, torch.Tensor)]
+            with (folder / "live.jsonl").open("a") as file:
+                print(json.dumps([len(tensors), sum(each.nbytes for each in tensors)]), file=file)
+        return take(run, step)
+
+    opsd.trainer.train_step = train_step
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_step_leaves_no_tensor_behind(tmp_path, base, stage):
+    settings = {"train.steps": 42, "train.prompts_per_step": 2, "train.zero_stage": stage, "data.shuffle": False}
+    settings |= {"rollout.min_new_tokens": 2, "rollout.max_new_tokens": 2, "teacher.prefix_cache_mb": 1}
+    train(tmp_path, base | settings, prepare=partial(count_live_tensors, tmp_path)).succeeded()
+    first, *later = read_rows(tmp_path / "live.jsonl")
+    assert later == [first, first] and first[0] > 50

@@ -6,10 +6,11 @@ import torch
 from opsd.batching.packing import pack
 from opsd.batching.plan import balance, prompt_rows
 from opsd.models import attention, last_layer
+from opsd.models.encoding import encode_views
 from tests.support import checkpoints
 from tests.support.files import read_rows, write_picture, write_rows
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
-from tests.support.parts import count_calls, make_groups, make_models
+from tests.support.parts import count_calls, make_groups, make_models, read_examples
 
 
 @pytest.mark.parametrize("bundle_tokens", [1024, 3])
@@ -122,3 +123,11 @@ def test_a_rank_with_one_long_prompt_gets_fewer_tokens_than_one_with_short_promp
     weights = 32 * (32 + 16 + 16 + 32 + 3 * 64)  # of a layer's attention and MLP
     assert cost(100) == 2 * 2 * (100 * weights + 2 * 32 * 100 * 100 // 2)
     assert balance([4000, *[1000] * 8], cost, 2) == [[4000], [1000] * 8]
+
+
+def test_both_sides_hold_equal_tiles_once(student, rows):
+    family, examples = make_models(student).student.network.family, read_examples(rows)
+    ours, theirs = encode_views([(family, examples[0].student), (family, examples[0].teacher)])
+    assert ours.images[0].tiles is theirs.images[0].tiles and len(ours) < len(theirs)
+    ours, theirs = encode_views([(family, examples[3].student), (family, examples[3].teacher)])
+    assert len(ours.images[0].tiles) > len(theirs.images[0].tiles)  # one file, tiled only where it is alone
