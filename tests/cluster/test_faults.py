@@ -70,7 +70,8 @@ def limit_file_size(rank, size):
 def test_a_save_that_fails_on_one_rank_leaves_the_last_checkpoint_whole(tmp_path, resumable, wholes, rank):
     settings = resumable | {"train.zero_stage": 3, "train.keep_checkpoints": 1, "train.keep_best": False}
     before = snapshot(train_until(2, tmp_path, settings, 2).folder / "checkpoints")
-    full = train(tmp_path, settings, 2, prepare=partial(limit_file_size, rank, 8_000))
+    unexplained = settings | {"logging.explained_prompts": 0}  # the samples' file would meet the limit first
+    full = train(tmp_path, unexplained, 2, prepare=partial(limit_file_size, rank, 8_000))
     full.refused("output_dir: cannot write to", "step-000004", "File too large", "Earlier checkpoints are whole")
     assert snapshot(full.folder / "checkpoints") == before
     assert_identical(train(tmp_path, settings, 2).succeeded(), wholes[2][0])
@@ -97,7 +98,7 @@ def exhaust_memory(target, cuda):
     ("target", "cuda", "settings", "advice"),
     [
         ("transformers.AutoModelForImageTextToText.from_pretrained", True, {}, "teacher.placement"),
-        ("opsd.rollout.kv_cache.GroupCache.prefill_attention", False, {}, "Lower rollout.max_cache_tokens (131072)"),
+        ("opsd.rollout.kv_cache.GroupCache.store", False, {}, "Lower rollout.max_cache_tokens (131072)"),
         ("opsd.teacher.scoring.Teacher.score", True, {}, "Lower train.max_tokens_per_micro_batch (16384)"),
         ("opsd.objectives.chunked_loss._ChunkedLoss.backward", False, {}, "lower loss.chunk_tokens (256)"),
         ("opsd.teacher.scoring.Teacher.score", False, {"train.gradient_accumulation_steps": 2}, "Raise train.grad"),

@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -137,6 +138,11 @@ def free_port():
         return str(probe.getsockname()[1])
 
 
+def _hear_ctrl_c():
+    """A shell has a job in the background ignore it, and the job's children inherit that."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 @contextmanager
 def launched(folder, launcher, settings, cpu=True, port=None):
     """Starts train.py under a real launcher, such as `["torchrun", "--nproc_per_node", "2"]`."""
@@ -146,7 +152,13 @@ def launched(folder, launcher, settings, cpu=True, port=None):
     command += ["train.py", "--config", write_config(folder, settings)]
     environment = os.environ | _strict_partitioning(folder, settings) | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
     with subprocess.Popen(
-        command, cwd=REPOSITORY, env=environment, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command,
+        cwd=REPOSITORY,
+        env=environment,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        preexec_fn=_hear_ctrl_c,
     ) as process:
         try:
             yield process
