@@ -50,7 +50,7 @@ def _memory_after_each_step(settings: dict[str, Any]) -> list[float]:
 
 
 def divided_row(workload: Workload, folder: Path) -> Iterator[str]:
-    """On two CPU ranks, one prompt a step. Undivided, one rank has it and the other runs filler."""
+    """One step of one prompt, on one CPU rank and then divided between two. Each rank has one thread."""
     from tests.support.ranks import train
 
     settings, most = workload.settings(folder, write_charts(folder, 1, LONG_ROW_IMAGES)), {}
@@ -58,7 +58,7 @@ def divided_row(workload: Workload, folder: Path) -> Iterator[str]:
         own = folder / str(size)
         layout = {"output_dir": str(own / "run"), "train.sequence_parallel_size": size}
         layout["train.max_tokens_per_micro_batch"] = 32768  # the whole group
-        train(own, settings | layout, ranks=2, prepare=partial(_record_memory, own)).succeeded()
+        train(own, settings | layout, ranks=size, prepare=partial(_record_memory, own)).succeeded()
         (step,) = read_rows(own / "run/metrics.jsonl")
         most[size] = max(json.loads(path.read_text()) for path in own.glob("memory-*.json"))
         yield f"Size {size}: {step['prompt/mean_length']:.0f} ids, {step['time/step']:.1f} s, loss {step['loss']:.6f}"
