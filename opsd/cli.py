@@ -7,7 +7,7 @@ import signal
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -52,8 +52,7 @@ def _run_config(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     getattr(importlib.import_module(module), function)(config, *arguments)
 
 
-def _convert(options: argparse.Namespace, overrides: Sequence[str]) -> None:
-    _refuse_overrides(options, overrides)
+def _convert(options: argparse.Namespace) -> None:
     if unpaired := [pair for pair in options.column if "=" not in pair]:
         raise UserError(f"--column {unpaired[0]}: write FIELD=COLUMN, such as prompt=Question.")
 
@@ -67,30 +66,19 @@ def _convert(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     convert(build_config({"student": {"model": "unused"}, "data": data}, {}).data)
 
 
-def _refuse_overrides(options: argparse.Namespace, overrides: Sequence[str]) -> None:
-    if overrides:
-        raise UserError(f"opsd {options.command} does not take {overrides[0]}. See opsd {options.command} --help.")
-
-
-def _export(options: argparse.Namespace, overrides: Sequence[str]) -> None:
-    _refuse_overrides(options, overrides)
-
+def _export(options: argparse.Namespace) -> None:
     from opsd.export import export_checkpoint
 
     export_checkpoint(options.source, options.destination, options.best, options.merge_lora, options.base_model)
 
 
-def _report(options: argparse.Namespace, overrides: Sequence[str]) -> None:
-    _refuse_overrides(options, overrides)
-
+def _report(options: argparse.Namespace) -> None:
     from opsd.reporting.page.render import write_report
 
     print(as_plain_text(str(write_report(options.runs, options.output))))
 
 
-def _dashboard(options: argparse.Namespace, overrides: Sequence[str]) -> None:
-    _refuse_overrides(options, overrides)
-
+def _dashboard(options: argparse.Namespace) -> None:
     from opsd.reporting.dashboard import dashboard
 
     dashboard(options.entity, options.project, options.name, options.dry_run)
@@ -113,6 +101,18 @@ def _parser() -> argparse.ArgumentParser:
             "--config", required=True, metavar="FILE", help="a YAML file, or a recipe such as opsd.yaml"
         )
         command.set_defaults(run=_run_config)
+        return command
+
+    def without_config(
+        name: str, action: Callable[[argparse.Namespace], None], summary: str, description: str
+    ) -> argparse.ArgumentParser:
+        def run(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+            if overrides:
+                raise UserError(f"opsd {name} does not take {overrides[0]}. See opsd {name} --help.")
+            action(options)
+
+        command = commands.add_parser(name, allow_abbrev=False, help=summary, description=description)
+        command.set_defaults(run=run)
         return command
 
     with_config(
@@ -139,11 +139,11 @@ def _parser() -> argparse.ArgumentParser:
         "--checkpoint", metavar="PATH", help="a run's folder, a checkpoint or a model; default: student.model"
     )
 
-    convert = commands.add_parser(
+    convert = without_config(
         "convert",
-        allow_abbrev=False,
-        help="print a data file as native JSONL",
-        description="Print a file or dataset as native JSONL, with absolute media paths. Training does not need this.",
+        _convert,
+        "print a data file as native JSONL",
+        "Print a file or dataset as native JSONL, with absolute media paths. Training does not need this.",
     )
     convert.add_argument("file", help="JSON, JSONL, CSV, TSV, Parquet, or a Hugging Face dataset's name or folder")
     convert.add_argument("--media-root", metavar="DIR", help="where media paths start")
@@ -152,44 +152,40 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--split", help="of a dataset")
     convert.add_argument("--subset", help="of a dataset")
     convert.add_argument("--encoding", help="of a text file that is not Unicode, such as cp1252")
-    convert.set_defaults(run=_convert)
 
-    export = commands.add_parser(
+    export = without_config(
         "export",
-        allow_abbrev=False,
-        help="write a checkpoint as a plain Hugging Face folder",
-        description="Write a checkpoint as a folder that plain transformers loads. It needs no GPU and no launcher.",
+        _export,
+        "write a checkpoint as a plain Hugging Face folder",
+        "Write a checkpoint as a folder that plain transformers loads. It needs no GPU and no launcher.",
     )
     export.add_argument("source", type=Path, help="a checkpoint's folder, or a run's folder for its newest checkpoint")
     export.add_argument("destination", type=Path, help="a folder that does not exist yet")
     export.add_argument("--best", action="store_true", help="take the run's checkpoint of best held-out accuracy")
     export.add_argument("--merge-lora", action="store_true", help="write whole weights in place of an adapter")
     export.add_argument("--base-model", metavar="MODEL", help="where student.model is now, if it has moved")
-    export.set_defaults(run=_export)
 
-    report = commands.add_parser(
+    report = without_config(
         "report",
-        allow_abbrev=False,
-        help="write a run's curves and samples as one HTML page",
-        description="Write a page that needs no account and no network: curves, accuracy, warnings, settings, and "
+        _report,
+        "write a run's curves and samples as one HTML page",
+        "Write a page that needs no account and no network: curves, accuracy, warnings, settings, and "
         "samples with each token's divergence. The job may still be running. Several runs' curves are overlaid.",
     )
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run's output_dir")
     report.add_argument("--output", type=Path, metavar="FILE", help="default: report.html in the first RUN_DIR")
-    report.set_defaults(run=_report)
 
-    dashboard = commands.add_parser(
+    dashboard = without_config(
         "dashboard",
-        allow_abbrev=False,
-        help="save opsd's dashboard to a W&B project",
-        description="Save a new view to a W&B project, with panels for KL, accuracy, samples, rewards and speed. "
+        _dashboard,
+        "save opsd's dashboard to a W&B project",
+        "Save a new view to a W&B project, with panels for KL, accuracy, samples, rewards and speed. "
         "It needs `wandb login`, and prints the view's address.",
     )
     dashboard.add_argument("--entity", help="a W&B user or team; default: $WANDB_ENTITY, or your default one")
     dashboard.add_argument("--project", help="default: $WANDB_PROJECT, or opsd")
     dashboard.add_argument("--name", default="opsd", help="of the view; default: opsd")
     dashboard.add_argument("--dry-run", action="store_true", help="print the sections and panels, and save nothing")
-    dashboard.set_defaults(run=_dashboard)
     return parser
 
 

@@ -52,7 +52,6 @@ def train_step(run: Run, step: int) -> Outcome:
 class _Step:
     def __init__(self, run: Run, number: int) -> None:
         self._run, self._number = run, number
-        self._explained = is_explained(number, run.order.steps, run.config.logging)
         self._meter = StepMeter([network.device for network in run.models.networks])
         self._kept: PromptPass | None = None  # the pass that sampling began with, until a backward has used it
         self._details: TokenDetails | None = None
@@ -65,7 +64,7 @@ class _Step:
             with self._phase("sample"), run.engine.whole_weights(), world.sampling():
                 draw = self._sample(draw)
         groups, rollouts = self._route(draw)
-        if self._explained:
+        if is_explained(self._number, run.order.steps, run.config.logging):
             self._details = TokenDetails.of(draw.examples[: run.config.logging.explained_prompts])
         metrics = self._backward(groups)
         self._require_finite(metrics["loss"], "loss", draw.examples)
@@ -141,7 +140,7 @@ class _Step:
         inputs = {
             "row": row,
             "earlier": earlier,
-            "targets": replace(targets, explained=self._explained),
+            "targets": replace(targets, explained=self._details is not None),
             "teacher_hidden": teacher_hidden,
             "teacher_head": teacher.head if teacher else None,
         }

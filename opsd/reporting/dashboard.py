@@ -10,6 +10,7 @@ import wandb_workspaces.workspaces as workspaces
 
 from opsd.errors import UserError, first_line
 from opsd.reporting.panels import SAMPLES_TABLE, SECTIONS
+from opsd.reporting.wandb_run import LOCAL_MODES, project_name
 
 
 def build_workspace(entity: str, project: str, name: str) -> Any:
@@ -35,12 +36,12 @@ def describe(workspace: Any) -> Iterator[str]:
 
 
 def dashboard(entity: str | None, project: str | None, name: str, dry_run: bool) -> None:
-    entity, project = entity or os.environ.get("WANDB_ENTITY"), project or os.environ.get("WANDB_PROJECT", "opsd")
+    entity, project = entity or os.environ.get("WANDB_ENTITY"), project_name(project)
     try:
         if dry_run:
             print(*describe(build_workspace(entity or "YOUR-DEFAULT-ENTITY", project, name)), sep="\n")
             return
-        if os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
+        if os.environ.get("WANDB_MODE") in LOCAL_MODES:
             raise UserError(f"WANDB_MODE is {os.environ['WANDB_MODE']}. Unset it to save the view, or add --dry-run.")
         if not wandb.login(prompt=False, verify=False):
             raise UserError("W&B is not logged in. Run `wandb login`, or add --dry-run.")

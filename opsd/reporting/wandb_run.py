@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # How long an unreachable server may hold up the start or the end of a job.
 PATIENCE_SECONDS = 60
+LOCAL_MODES = ("offline", "dryrun", "disabled")
 
 
 class WandbRun:
@@ -32,7 +33,7 @@ class WandbRun:
         mode: str = config.logging.wandb
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or mode
-        if mode not in ("offline", "dryrun", "disabled"):
+        if mode not in LOCAL_MODES:
             with self._survive("cannot go online", "Logging offline"):
                 if _logged_in():
                     self._run = _start(config, "online", run_id)
@@ -74,6 +75,10 @@ class WandbRun:
         except Exception as error:  # whatever is wrong with the dashboard, the training is worth more
             self._run = None
             log.warning(f"W&B {failure}: {first_line(error)}. {consequence}.")
+
+
+def project_name(given: str | None) -> str:
+    return given or os.environ.get("WANDB_PROJECT", "opsd")
 
 
 def _earlier_samples(folder: Path) -> dict[int, SampleRecord]:
@@ -123,7 +128,7 @@ def _start(config: Config, mode: Any, run_id: str) -> Any:
         # Each job's offline folder holds the whole run so far, so it replaces the one before.
         resume="allow" if mode == "online" else None,
         dir=config.output_dir,
-        project=config.logging.project or os.environ.get("WANDB_PROJECT", "opsd"),
+        project=project_name(config.logging.project),
         name=config.logging.run_name or os.environ.get("WANDB_NAME", Path(config.output_dir).name),
         config=config.resolved(),
         settings=wandb.Settings(

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class RunRecord:
     def steps(self) -> int:
         return max((line["step"] for line in self.lines), default=0)
 
-    @property
+    @cached_property
     def warnings(self) -> list[tuple[int, str]]:
         """As the console gave them, with their steps."""
         health = Health(self.config)
@@ -50,7 +51,7 @@ class RunRecord:
     def settings(self) -> dict[str, Any]:
         return dict(_flattened(self.config.resolved()))
 
-    @property
+    @cached_property
     def heaviest(self) -> list[dict[str, Any]]:
         """Tokens by their share of the loss, summed over the explained steps."""
         whole = sum(record["loss"] for record in self.samples)
