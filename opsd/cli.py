@@ -18,14 +18,8 @@ from typing import NoReturn
 from opsd.errors import UserError, as_plain_text
 from opsd.signals import Stopped, has_launcher, stop_with_launcher
 
-# How long other ranks leave rank 0 to report an error that they share.
+# How long the other ranks wait, so that only rank 0 prints an error that they all have.
 _GRACE_SECONDS = 5
-_CONFIG_COMMANDS = {
-    "train": ("opsd.trainer", "train"),
-    "check": ("opsd.check", "check"),
-    "probe": ("opsd.probe", "probe"),
-    "eval": ("opsd.evaluate", "evaluate"),
-}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -50,17 +44,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _run_config(options: argparse.Namespace, overrides: Sequence[str]) -> None:
-    from opsd.config.loading import load_config
+    from opsd.config import load_config
 
     config = load_config(options.config, overrides)
-    module, function = _CONFIG_COMMANDS[options.command]
-    arguments = (options.checkpoint,) if options.command == "eval" else ()
-    getattr(importlib.import_module(module), function)(config, *arguments)
+    name, arguments = ("evaluate", [options.checkpoint]) if options.command == "eval" else (options.command, [])
+    _command(name)(config, *arguments)
 
 
 def _grade(options: argparse.Namespace, overrides: Sequence[str]) -> None:
-    from opsd.config.loading import load_partial_config
-    from opsd.grade import grade
+    from opsd.commands.grade import grade
+    from opsd.config import load_config
 
     # argparse cannot know that `--reward.extract boxed` takes a value, so the file is picked out here.
     words, files, settings = iter(overrides), list[str](), list[str]()
@@ -69,7 +62,7 @@ def _grade(options: argparse.Namespace, overrides: Sequence[str]) -> None:
             settings += [word] if "=" in word else [word, *itertools.islice(words, 1)]
         else:
             files.append(word)
-    config = load_partial_config(options.config, settings)
+    config = load_config(options.config or None, settings, needs_run=False)
     if len(files) != 1 or not files[0]:
         raise UserError(f"opsd grade takes one FILE of replies, and got {', '.join(files) or 'none'}.")
     try:
@@ -84,11 +77,11 @@ def _convert(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     if foreign := [word for word in overrides if word.startswith("--") and not word.startswith("--data.")]:
         raise UserError(f"opsd convert does not take {foreign[0]}. See opsd convert --help.")
 
-    from opsd.config.loading import build_config, load_partial_config
-    from opsd.convert import convert
+    from opsd.commands.convert import convert
+    from opsd.config import build_config, load_config
 
     source = {"path": options.file, "split": options.split, "subset": options.subset, "encoding": options.encoding}
-    data = load_partial_config(options.config, overrides).data.model_dump()
+    data = load_config(options.config or None, overrides, needs_run=False).data.model_dump()
     data["columns"] |= dict(pair.split("=", 1) for pair in options.column)
     data |= {key: getattr(options, key) for key in ("media_root", "turns") if getattr(options, key)}
     data |= {"train": source, "answer_match": "exact"}
@@ -96,22 +89,15 @@ def _convert(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     convert(build_config({"student": {"model": "unused"}, "data": data}, {}).data)
 
 
-def _export(options: argparse.Namespace) -> None:
-    from opsd.export import export_checkpoint
-
-    export_checkpoint(options.source, options.destination, options.best, options.merge_lora, options.base_model)
-
-
-def _report(options: argparse.Namespace) -> None:
-    from opsd.reporting.page.render import write_report
-
-    print(as_plain_text(str(write_report(options.runs, options.output))))
+def _run_plain(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+    """The command's function takes the parser's options by their names."""
+    if overrides:
+        raise UserError(f"opsd {options.command} does not take {overrides[0]}. See opsd {options.command} --help.")
+    _command(options.command)(**{key: value for key, value in vars(options).items() if key not in ("command", "run")})
 
 
-def _dashboard(options: argparse.Namespace) -> None:
-    from opsd.reporting.dashboard import dashboard
-
-    dashboard(options.entity, options.project, options.name, options.dry_run)
+def _command(name: str) -> Callable[..., None]:
+    return getattr(importlib.import_module(f"opsd.commands.{name}"), name)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -133,16 +119,9 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(run=_run_config)
         return command
 
-    def without_config(
-        name: str, action: Callable[[argparse.Namespace], None], summary: str, description: str
-    ) -> argparse.ArgumentParser:
-        def run(options: argparse.Namespace, overrides: Sequence[str]) -> None:
-            if overrides:
-                raise UserError(f"opsd {name} does not take {overrides[0]}. See opsd {name} --help.")
-            action(options)
-
+    def without_config(name: str, summary: str, description: str) -> argparse.ArgumentParser:
         command = commands.add_parser(name, allow_abbrev=False, help=summary, description=description)
-        command.set_defaults(run=run)
+        command.set_defaults(run=_run_plain)
         return command
 
     with_config(
@@ -201,7 +180,6 @@ def _parser() -> argparse.ArgumentParser:
 
     export = without_config(
         "export",
-        _export,
         "write a checkpoint as a plain Hugging Face folder",
         "Write a checkpoint as a folder that plain transformers loads. It needs no GPU and no launcher.",
     )
@@ -213,7 +191,6 @@ def _parser() -> argparse.ArgumentParser:
 
     report = without_config(
         "report",
-        _report,
         "write a run's curves and samples as one HTML page",
         "Write a page that needs no account and no network: curves, accuracy, warnings, settings, and "
         "samples with each token's divergence. The job may still be running. Several runs' curves are overlaid.",
@@ -223,7 +200,6 @@ def _parser() -> argparse.ArgumentParser:
 
     dashboard = without_config(
         "dashboard",
-        _dashboard,
         "save opsd's dashboard to a W&B project",
         "Save a new view to a W&B project, with panels for KL, accuracy, samples, rewards and speed. "
         "It needs `wandb login`, and prints the view's address.",
@@ -236,7 +212,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _running() -> set[threading.Thread | BaseProcess]:
-    """What a normal exit waits for."""
+    """The threads and processes that a normal exit would wait for."""
     return {*(thread for thread in threading.enumerate() if not thread.daemon), *multiprocessing.active_children()}
 
 

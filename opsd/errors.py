@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -12,11 +13,31 @@ class UserError(Exception):
 
 
 class SharedError(UserError):
-    """One that every rank raises at the same point, so that they can still save together."""
+    """A `UserError` that every rank raises at the same point, so that they can still save a checkpoint."""
+
+
+@contextmanager
+def blame(origin: str) -> Iterator[None]:
+    """Puts a row's file and line in front of any `UserError` raised inside."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{origin}: {error}") from None
+
+
+@contextmanager
+def as_user_error(prefix: str, *kinds: type[Exception]) -> Iterator[None]:
+    """Rewords a library's error. Without `kinds` it takes any, since some readers raise a bare `Exception`."""
+    try:
+        yield
+    except kinds or Exception as error:  # noqa: B030
+        if is_out_of_memory(error):
+            raise
+        raise UserError(f"{prefix}: {first_line(error)}") from None
 
 
 def as_plain_text(message: str) -> str:
-    """Messages quote users' and models' text, which must not steer a terminal."""
+    """Escapes control characters, since messages quote users' and models' text to a terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
 
 
@@ -32,6 +53,6 @@ def first_line(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """torch has a class for a GPU's allocator only. The CPU's, and CUDA's own, differ from other errors in words."""
+    """By its words, since the CPU's allocator and CUDA's own libraries raise a plain RuntimeError."""
     words = str(error).lower()
     return isinstance(error, MemoryError) or "out of memory" in words or "can't allocate memory" in words

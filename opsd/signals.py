@@ -47,7 +47,7 @@ class StopRequest:
             self._may_interrupt = False
 
     def _receive(self, number: int, _: FrameType | None) -> None:
-        # Only Ctrl-C can insist: under Slurm, every rank gets SIGTERM twice.
+        # A second Ctrl-C exits at once. A second SIGTERM must not, since Slurm sends every rank two.
         if number == self.signal == signal.SIGINT:
             os._exit(128 + number)
         self.signal = self.signal or number

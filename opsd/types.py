@@ -1,13 +1,19 @@
-"""The values that flow through a step: Example -> Prompt -> Group -> PackedRow."""
+"""The values that flow through a step, in the order in which it makes them.
+
+Example (a row) -> EncodedExample (both models' prompts) -> Rollout (graded samples) -> Group (what is trained on)
+-> PackedSequence (what a model reads)
+"""
 
 from __future__ import annotations
 
 import hashlib
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum, auto
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
     from torch import Tensor
@@ -66,7 +72,7 @@ class VideoSource:
 
 @dataclass(frozen=True)
 class View:
-    """All that one model is shown. The messages hold one slot for each image and video."""
+    """What one model is shown. The messages hold one slot for each image and video."""
 
     messages: tuple[Message, ...]
     images: tuple[ImageSource, ...]
@@ -80,6 +86,30 @@ class View:
         return self.images + self.videos
 
 
+class ColumnRole(StrEnum):
+    """What a row's column was taken for. The roles of media have the names of their fields."""
+
+    UNREAD = auto()
+    OTHER = auto()  # read, in a way that no later stage asks about
+    PROMPT = auto()
+    SYSTEM = auto()
+    TEMPLATE = auto()  # read by `data.prompt_template`
+    TOOLS = auto()
+    OPTIONS = auto()
+    ANSWER = auto()
+    PREFERRED_ANSWER = auto()  # chosen from several columns that could be the answer
+    LISTED_ANSWERS = auto()  # a list that was written as text
+    REJECTION = auto()  # says that the row's reply is wrong
+    IMAGES = auto()
+    VIDEOS = auto()
+    TEACHER_IMAGES = auto()
+    TEACHER_VIDEOS = auto()
+    NUMBERED_IMAGES = auto()
+    IMAGE_ID = auto()
+    BOX_BY_SIZE = auto()
+    OBJECTS = auto()  # ms-swift's
+
+
 @dataclass(frozen=True)
 class Example:
     id: str | int
@@ -91,16 +121,7 @@ class Example:
     source: str = ""  # the name of its file or dataset
     options: tuple[str, ...] = ()  # of a multiple-choice question, from A on. Its first answer is then the letter.
     tool_call: Message | None = None  # the reference reply, where that calls a tool
-    roles: Mapping[str, str] = field(default_factory=dict, compare=False)  # what each column was taken for
-
-
-@dataclass(frozen=True)
-class Replies:
-    """What a model answered to one prompt."""
-
-    texts: Sequence[str]  # as the model's users would read them
-    ids: Sequence[Completion]
-    image_size: Size | None = None  # of the first image, as it was resized for the model
+    roles: Mapping[str, ColumnRole] = field(default_factory=dict, compare=False)  # by column
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,7 +140,7 @@ class EncodedImage:
         return hashlib.sha256(self.tiles.contiguous().numpy().data).digest() + repr(self.grid).encode()
 
     def cut(self, count: int) -> list[EncodedImage]:
-        """`count` runs of tiles that a tower can read apart. Some may be empty."""
+        """Splits the tiles into `count` parts that a tower can read separately. Some may be empty."""
         units = self.grid[0] if self.grid else len(self.tiles)
         shares = self.tiles.unflatten(0, (units, -1)).tensor_split(count)
         return [
@@ -128,8 +149,8 @@ class EncodedImage:
         ]
 
 
-class Stem(NamedTuple):
-    """A prompt up to the end of its last image. Questions about one image have equal stems."""
+class ImagePrefix(NamedTuple):
+    """A prompt up to the end of its last image. Questions about one image have equal prefixes."""
 
     length: int
     digest: bytes
@@ -142,7 +163,7 @@ class Prompt:
     ids: Tensor  # [tokens], on the CPU
     images: tuple[EncodedImage, ...]  # videos last
     placeholder_ids: tuple[int, ...]  # the images' first
-    grid_positions: Tensor | None = None  # [axes, tokens], where positions do not simply count the tokens
+    grid_positions: Tensor | None = None  # [axes, tokens], for a model whose positions have several axes
 
     def __post_init__(self) -> None:
         features = sum(image.tokens for image in self.images)
@@ -159,15 +180,46 @@ class Prompt:
 
     @cached_property
     def next_position(self) -> int:
-        """That of a completion's first token."""
+        """The position of a completion's first token."""
         return len(self) if self.grid_positions is None else int(self.grid_positions.max()) + 1
 
     @cached_property
-    def stem(self) -> Stem:
+    def image_prefix(self) -> ImagePrefix:
         length = int(self.image_positions.max()) + 1 if self.images else 0
         numbered = [each[..., :length].tolist() for each in (self.ids, self.grid_positions) if each is not None]
         shown = [(image.digest, image.size, image.is_video) for image in self.images]
-        return Stem(length, hashlib.sha256(repr((numbered, shown)).encode()).digest())
+        return ImagePrefix(length, hashlib.sha256(repr((numbered, shown)).encode()).digest())
+
+
+@dataclass(frozen=True)
+class EncodedExample:
+    example: Example
+    student: Prompt
+    teacher: Prompt  # the student's, in a run without a teacher
+
+    @property
+    def prompt_tokens(self) -> int:
+        """The longer of the two prompts, since both models must fit the token budget."""
+        return max(len(self.student), len(self.teacher))
+
+
+@dataclass(frozen=True)
+class Replies:
+    """What a model answered to one prompt."""
+
+    texts: Sequence[str]  # as the model's users would read them
+    ids: Sequence[Completion]
+    image_size: Size | None = None  # of the first image, as it was resized for the model
+
+
+@dataclass(frozen=True)
+class Grades:
+    """For each of one prompt's replies. A list that was not asked for is empty."""
+
+    correct: list[bool]
+    rewards: dict[str, list[float | None]]  # by function
+    totals: list[float]  # their weighted sums
+    scores: list[float] = field(default_factory=list)  # `correct` as 0 or 1, or a benchmark's partial credit
 
 
 class Weights(NamedTuple):
@@ -184,50 +236,103 @@ class Weights(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Group:
-    """One example's prompts, and completions that the student sampled for it."""
+class Routed:
+    """Which objectives train on one prompt's samples, and on its reference answer."""
 
-    example: Example
-    student: Prompt
-    teacher: Prompt
+    completions: tuple[Completion, ...]  # only those that need a forward
+    weights: tuple[Weights, ...]  # for each of them, not yet divided by the step's token counts
+    outcomes: list[str]  # of each sample; empty where routing does not depend on them
+    tokens: Counter[str]  # by objective. A sample of zero advantage counts, though it needs no forward.
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One example's graded samples. It has no pixels, so it is small enough to send to every rank."""
+
+    id: str | int
+    source: str
+    prompt_tokens: int
+    teacher_tokens: int
+    completions: tuple[Completion, ...]  # the samples; none where only references are trained
+    reference: Completion  # empty unless it is trained
+    texts: list[str]
+    cites_hint: list[bool]
+    grades: Grades
+    routed: Routed
+
+    def verdict(self, sample: int) -> dict[str, Any]:
+        """A sample's grades under their names in the logs. Only those that routing needed are known."""
+        known: dict[str, Sequence[Any]] = {
+            "correct": self.grades.correct,
+            "reward": self.grades.totals,
+            "route": self.routed.outcomes,
+        }
+        return {name: values[sample] for name, values in known.items() if values}
+
+
+@dataclass(frozen=True)
+class Group(EncodedExample):
+    """An example's two prompts, and the completions that are trained behind them."""
+
     completions: tuple[Completion, ...]
-    weights: tuple[Weights, ...] = ()  # one for each completion, once they are routed
+    weights: tuple[Weights, ...] = ()  # one for each completion
 
     def part(self, indices: Sequence[int]) -> Group:
         weights = tuple(self.weights[index] for index in indices) if self.weights else ()
         return replace(self, completions=tuple(self.completions[index] for index in indices), weights=weights)
 
     @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    @property
     def completion_tokens(self) -> int:
         return sum(map(len, self.completions))
 
-    @property
-    def prompt_tokens(self) -> int:
-        """The longer of the two prompts, since both models must fit the token budget."""
-        return max(len(self.student), len(self.teacher))
 
-    @property
-    def tokens(self) -> int:
-        return self.prompt_tokens + self.completion_tokens
+MicroBatch = list[Group]  # an empty one runs a dummy token
+KeysAndValues = tuple["Tensor", "Tensor"]  # each [1, heads, tokens, dim]
+KVStates = dict[int, list[KeysAndValues]]  # by layer, for each prompt
+
+
+@dataclass(frozen=True, eq=False)
+class PrefixCache:
+    """Prompts that a model has already read. A packed sequence can start from their keys and values."""
+
+    prompts: tuple[Prompt, ...]
+    states: KVStates
+
+
+@dataclass(frozen=True, eq=False)
+class Prefill(PrefixCache):
+    """A pass over whole prompts, from which sampling starts. Taken with gradients on, it also serves training."""
+
+    hidden: Tensor  # [prompts, hidden], at the end of each
 
 
 @dataclass(frozen=True)
 class Segment:
-    """One prompt's stretch of a packed row: the prompt, then the tokens fed for each completion."""
+    """One prompt's stretch of a packed sequence: the prompt, then the tokens fed for each completion."""
 
-    prompt: int  # without those that it borrows
+    prompt: int  # the tokens that are fed, so without the shared prefix
     completions: tuple[int, ...]
-    borrowed: int = 0  # the prompt's first tokens, whose keys and values another prompt has computed
-    lender: int = 0  # that prompt, counted over those of an earlier pass and then the row's
+    prefix_length: int = 0  # the prompt's first tokens, whose keys and values another prompt has computed
+    prefix_owner: int = 0  # that prompt's index, counting the prefix cache's prompts and then the sequence's
 
 
 @dataclass(frozen=True, eq=False)
-class PackedRow:
-    """Several prompts and their completions as one sequence without padding. The tensors are on the CPU."""
+class PackedSequence:
+    """Several prompts and their completions, end to end without padding. Its own tensors are on the CPU."""
 
     ids: Tensor  # [tokens]
     positions: Tensor  # [tokens] or [axes, tokens]
     segments: tuple[Segment, ...]
     images: tuple[EncodedImage, ...]
     image_positions: Tensor  # where the images' features go, in order
-    read_at: Tensor  # the positions whose hidden states are wanted
+    logits_indices: Tensor  # the positions whose hidden states are wanted
+    prefix_cache: PrefixCache | None = None
+
+
+class Attention(Protocol):
+    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        """Inputs are [batch, heads, tokens, dim]. The result is [batch, tokens, heads, dim]."""

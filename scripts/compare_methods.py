@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 from opsd.evaluation.statistics import describe_accuracy
-from opsd.reporting.records import METRICS_FILE, accuracies_in, read_records
+from opsd.reporting.records import accuracies_in, read_metrics
 
 METHODS = {
     "frozen": ("OPSD, frozen teacher", []),
@@ -25,7 +25,7 @@ METHODS = {
 
 def table_row(title: str, folders: Sequence[Path], questions: int) -> str:
     """The interval is over all seeds' held-out questions, so it leaves out the variation between seeds."""
-    histories = [read_records(folder / METRICS_FILE) for folder in folders]
+    histories = [read_metrics(folder) for folder in folders]
     accuracies = [list(accuracies_in(history).values()) for history in histories]
     right = sum(round(each[-1] * questions) for each in accuracies)
     pooled = describe_accuracy([question < right for question in range(questions * len(folders))])

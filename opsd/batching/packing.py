@@ -1,71 +1,73 @@
-"""Joins prompts and completions into one row. This is the only place where samples' tensors meet."""
+"""Joins prompts and completions into one sequence. This is the only place where samples' tensors meet."""
 
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from opsd.types import Completion, EncodedImage, PackedRow, Prompt, Segment, Stem
+from opsd.types import Completion, EncodedImage, ImagePrefix, PackedSequence, PrefixCache, Prompt, Segment
 
-# What follows a borrowed stem attends through a mask, which is slower than the causal kernel and takes memory.
-_LONGEST_BORROWER = 1024
+# What follows a shared prefix attends through a mask, which is slower than the causal kernel and takes memory.
+_LONGEST_SUFFIX = 1024
 
 
-def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]], earlier: Sequence[Prompt] = ()) -> PackedRow:
+def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]], cache: PrefixCache | None = None) -> PackedSequence:
     """Lays out `[prompt, c1, ..., cG]` for each entry, and reads one hidden state for each completion token.
 
     The prompt's last position predicts every completion's first token, and a completion's last token predicts
     nothing, so it is not fed. An entry without completions reads the prompt's last position.
 
-    A stem is fed once, or not at all if it is an `earlier` prompt's. Of a prompt that is itself among
-    those, only the last token is fed.
+    An image prefix that several prompts share is fed once, or not at all if `cache` has it. Of a prompt that `cache`
+    has whole, only the last token is fed.
     """
     ids, positions, image_positions, segments = [], [], [], []
     images: list[EncodedImage] = []
-    read_at: list[int] = []
+    logits_indices: list[int] = []
     end = 0
-    prompts = [prompt for prompt, _ in entries]
-    for (prompt, completions), (borrowed, lender) in zip(entries, _loans(prompts, earlier), strict=True):
+    prefixes = _shared_prefixes([prompt for prompt, _ in entries], cache.prompts if cache else ())
+    for (prompt, completions), (prefix_length, prefix_owner) in zip(entries, prefixes, strict=True):
         numbering = torch.arange(len(prompt)) if prompt.grid_positions is None else prompt.grid_positions
-        ids.append(prompt.ids[borrowed:])
-        positions.append(numbering[..., borrowed:])
-        images += () if borrowed else prompt.images
-        image_positions.append(prompt.image_positions[: 0 if borrowed else None] + end)
-        end += len(prompt) - borrowed
+        ids.append(prompt.ids[prefix_length:])
+        positions.append(numbering[..., prefix_length:])
+        images += () if prefix_length else prompt.images
+        image_positions.append(prompt.image_positions[: 0 if prefix_length else None] + end)
+        end += len(prompt) - prefix_length
         prompt_end = end - 1
         fed = [completion[:-1] for completion in completions]
         for tokens in fed or [()]:
             ids.append(torch.tensor(tokens, dtype=torch.long))
             positions.append((prompt.next_position + torch.arange(len(tokens))).expand(*numbering.shape[:-1], -1))
-            read_at += [prompt_end, *range(end, end + len(tokens))]
+            logits_indices += [prompt_end, *range(end, end + len(tokens))]
             end += len(tokens)
-        segments.append(Segment(len(prompt) - borrowed, tuple(map(len, fed)), borrowed, lender))
-    return PackedRow(
+        segments.append(Segment(len(prompt) - prefix_length, tuple(map(len, fed)), prefix_length, prefix_owner))
+    return PackedSequence(
         ids=torch.cat(ids),
         positions=torch.cat(positions, dim=-1),
         segments=tuple(segments),
         images=tuple(images),
         image_positions=torch.cat(image_positions),
-        read_at=torch.tensor(read_at),
+        logits_indices=torch.tensor(logits_indices),
+        prefix_cache=cache,
     )
 
 
-def shareable_stem(prompt: Prompt) -> Stem | None:
-    return prompt.stem if prompt.images and 0 < len(prompt) - prompt.stem.length <= _LONGEST_BORROWER else None
+def shareable_prefix(prompt: Prompt) -> ImagePrefix | None:
+    worth_sharing = prompt.images and 0 < len(prompt) - prompt.image_prefix.length <= _LONGEST_SUFFIX
+    return prompt.image_prefix if worth_sharing else None
 
 
-def _loans(prompts: Sequence[Prompt], earlier: Sequence[Prompt]) -> Iterator[tuple[int, int]]:
-    """For each prompt, how many tokens it borrows, and from which."""
-    already_read = {prompt: number for number, prompt in enumerate(earlier)}
-    lenders = {prompt.stem: number for number, prompt in enumerate(earlier)}
-    for number, prompt in enumerate(prompts, start=len(earlier)):
-        if prompt in already_read and prompt.stem.length < len(prompt):
-            yield len(prompt) - 1, already_read[prompt]
-        elif (stem := shareable_stem(prompt)) and lenders.setdefault(stem, number) != number:
-            yield stem.length, lenders[stem]
+def _shared_prefixes(prompts: Sequence[Prompt], cached: Sequence[Prompt]) -> Iterator[tuple[int, int]]:
+    """For each prompt, its segment's `prefix_length` and `prefix_owner`."""
+    whole = {prompt: index for index, prompt in enumerate(cached)}
+    owners = {prompt.image_prefix: index for index, prompt in enumerate(cached)}
+    for index, prompt in enumerate(prompts, start=len(cached)):
+        if prompt in whole and prompt.image_prefix.length < len(prompt):
+            yield len(prompt) - 1, whole[prompt]
+        elif (prefix := shareable_prefix(prompt)) and owners.setdefault(prefix, index) != index:
+            yield prefix.length, owners[prefix]
         else:
             yield 0, 0
 
 
-def filler_row() -> PackedRow:
+def dummy_sequence() -> PackedSequence:
     """One token, for a rank that has run out of samples while others still make collective calls."""
     return pack([(Prompt(torch.zeros(1, dtype=torch.long), images=(), placeholder_ids=()), ())])

@@ -3,16 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from opsd.batching.packing import shareable_stem
-from opsd.config.running import TrainSettings
-from opsd.types import Group, Prompt, Stem
+from opsd.batching.packing import shareable_prefix
+from opsd.config import TrainSettings
+from opsd.types import EncodedExample, Group, ImagePrefix, MicroBatch, Prompt
 
 T = TypeVar("T")
-MicroBatch = list[Group]  # an empty one is filler
 
 
 def balance(items: Sequence[T], cost: Callable[[T], int], bins: int) -> list[list[T]]:
-    """Gives each item, dearest first, to the bin that holds least."""
+    """Gives each item, costliest first, to the bin that holds least."""
     contents: list[list[T]] = [[] for _ in range(bins)]
     loads = [0] * bins
     for item in sorted(items, key=cost, reverse=True):
@@ -23,7 +22,7 @@ def balance(items: Sequence[T], cost: Callable[[T], int], bins: int) -> list[lis
 
 
 def fill(items: Sequence[T], cost: Callable[[T], int], budget: int) -> list[list[T]]:
-    """Gives each item, dearest first, to the first bin with room. An item over the budget is alone in its bin."""
+    """Gives each item, costliest first, to the first bin with room. An item over the budget is alone in its bin."""
     contents: list[list[T]] = []
     room: list[int] = []
     for item in sorted(items, key=cost, reverse=True):
@@ -36,11 +35,11 @@ def fill(items: Sequence[T], cost: Callable[[T], int], budget: int) -> list[list
     return contents
 
 
-def prompt_rows(prompts: Sequence[Prompt], budget: int) -> list[list[Prompt]]:
-    """Rows within the budget, in which prompts of one stem lie together and pay for it once."""
-    related: dict[Stem | Prompt, list[Prompt]] = {}
+def prefill_batches(prompts: Sequence[Prompt], budget: int) -> list[list[Prompt]]:
+    """Batches within the budget. Prompts with the same image prefix lie together, and count it once."""
+    related: dict[ImagePrefix | Prompt, list[Prompt]] = {}
     for prompt in prompts:
-        related.setdefault(shareable_stem(prompt) or prompt, []).append(prompt)
+        related.setdefault(shareable_prefix(prompt) or prompt, []).append(prompt)
     runs: list[list[Prompt]] = []
     for first, *others in related.values():
         runs.append([first])
@@ -48,19 +47,21 @@ def prompt_rows(prompts: Sequence[Prompt], budget: int) -> list[list[Prompt]]:
             if _run_tokens([*runs[-1], prompt]) > budget:
                 runs.append([])
             runs[-1].append(prompt)
-    return [[prompt for run in row for prompt in run] for row in fill(runs, _run_tokens, budget)]
+    return [[prompt for run in batch for prompt in run] for batch in fill(runs, _run_tokens, budget)]
 
 
 def _run_tokens(run: Sequence[Prompt]) -> int:
-    return len(run[0]) + sum(len(prompt) - prompt.stem.length for prompt in run[1:])
+    return len(run[0]) + sum(len(prompt) - prompt.image_prefix.length for prompt in run[1:])
 
 
-def first_micro_batch(groups: Sequence[Group], completion_tokens: int, settings: TrainSettings) -> list[Group]:
-    """Groups, not yet sampled, that will fit one micro-batch even if each gets all of `completion_tokens`."""
+def first_micro_batch(
+    examples: Sequence[EncodedExample], reserved: int, settings: TrainSettings
+) -> list[EncodedExample]:
+    """Examples that will fit one micro-batch, even if each one's completions take all of the `reserved` tokens."""
     if settings.gradient_accumulation_steps is not None:
-        return list(groups) if settings.gradient_accumulation_steps == 1 else []
-    fitting = [group for group in groups if group.prompt_tokens + completion_tokens <= settings.token_budget]
-    return next(iter(fill(fitting, lambda group: group.prompt_tokens + completion_tokens, settings.token_budget)), [])
+        return list(examples) if settings.gradient_accumulation_steps == 1 else []
+    fitting = [each for each in examples if each.prompt_tokens + reserved <= settings.token_budget]
+    return next(iter(fill(fitting, lambda each: each.prompt_tokens + reserved, settings.token_budget)), [])
 
 
 def micro_batches_needed(groups: Sequence[Group], settings: TrainSettings) -> int:

@@ -1,1 +1,14 @@
-"""Saved training state, and models exported from it."""
+"""What is saved of a model: training state to resume from, and Hugging Face folders exported from it."""
+
+from opsd.checkpoints.hugging_face import write_model
+from opsd.checkpoints.manager import CheckpointManager, best_step
+from opsd.checkpoints.manifest import (
+    Damaged,
+    Manifest,
+    RunIdentity,
+    folder_name,
+    list_checkpoints,
+    newest_whole_checkpoint,
+    read_manifest,
+)
+from opsd.checkpoints.trained import is_checkpoint, load_trained

@@ -15,7 +15,7 @@ from transformers import AutoConfig, GenerationConfig
 from opsd.checkpoints.json_files import edited_json, read_json
 from opsd.checkpoints.processor_files import name_video_processor, patch_processor
 from opsd.errors import UserError, first_line
-from opsd.models.checkpoint import Checkpoint, is_adapter
+from opsd.models import PretrainedModel, is_adapter
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _PATTERNS = (
@@ -27,8 +27,8 @@ _PATTERNS = (
 _TIED = "tie_word_embeddings"
 
 
-def use_base_files(base: Checkpoint, model: Any, folder: Path) -> None:
-    """`folder` is as transformers 5 saved it. After a `UserError`, it still is."""
+def use_base_files(base: PretrainedModel, model: Any, folder: Path) -> None:
+    """`folder` holds the model as transformers 5 saved it. A `UserError` leaves it unchanged."""
     with TemporaryDirectory(dir=folder) as scratch:
         staged = Path(scratch, "base")
         try:
@@ -48,7 +48,7 @@ def use_base_files(base: Checkpoint, model: Any, folder: Path) -> None:
             path.replace(folder / path.name)
 
 
-def _base_folder(base: Checkpoint) -> Path:
+def _base_folder(base: PretrainedModel) -> Path:
     if Path(base.name).is_absolute():
         config = Path(base.name, _CONFIG)
     else:
@@ -64,14 +64,14 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """The bytes alone: in the hub's cache, each file is a link."""
+    """Copies contents, since each file in the hub's cache is a link."""
     for path in _files_in(source):
         copied = target / path.relative_to(source)
         copied.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copied)
 
 
-def _require_same_model(staged: Path, base: Checkpoint, model: Any) -> None:
+def _require_same_model(staged: Path, base: PretrainedModel, model: Any) -> None:
     now = AutoConfig.from_pretrained(staged, trust_remote_code=False)
     if _public(now.to_dict()) != _public(base.family.config.to_dict()):
         raise UserError(f"its {_CONFIG} has changed since the model was loaded")
@@ -84,7 +84,7 @@ def _require_same_model(staged: Path, base: Checkpoint, model: Any) -> None:
 
 
 def _public(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without what says where they were read."""
+    """Drops private keys, which record where the settings were loaded from."""
     return {
         key: _public(value) if isinstance(value, dict) else value
         for key, value in settings.items()

@@ -3,28 +3,30 @@
 import copy
 import logging
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 from transformers import GenerationConfig
 
+from opsd.atomic_io import flush, partial_path, publish
 from opsd.checkpoints.base_files import use_base_files
 from opsd.checkpoints.lora import merged_state, save_adapter
-from opsd.errors import UserError, first_line, is_out_of_memory
-from opsd.models.checkpoint import Checkpoint
-from opsd.storage import flush, partial_path, publish
+from opsd.errors import UserError, as_user_error
+from opsd.models import PretrainedModel
 
 log = logging.getLogger(__name__)
 
 
-def write_model(model: Any, base: Checkpoint, folder: Path, merge_lora: bool) -> None:
+def write_model(model: Any, base: PretrainedModel, folder: Path, merge_lora: bool) -> None:
     """`model` is a transformers or PEFT model with whole weights. `folder` appears only once it is complete."""
     partial = partial_path(folder)
     plain = model.get_base_model() if hasattr(model, "peft_config") else model
-    try:
+    with as_user_error(f"Cannot write the model to {folder}"), ExitStack() as cleanup:
         shutil.rmtree(partial, ignore_errors=True)
-        # First a whole folder from memory alone, so that nothing which befell the base can cost the trained weights.
+        cleanup.callback(shutil.rmtree, partial, ignore_errors=True)  # finds nothing, unless the writing fails
+        # A whole folder is written from memory first, so that a lost or changed base cannot cost the trained weights.
         if plain is model:
             _save_weights(model, _state(model), partial)
         elif merge_lora:
@@ -46,11 +48,6 @@ def write_model(model: Any, base: Checkpoint, folder: Path, merge_lora: bool) ->
                 path.chmod(partial.stat().st_mode & 0o666)
             flush(path)
         publish(folder)
-    except Exception as error:  # on a full disk, safetensors raises its own kind, and tokenizers a bare Exception
-        shutil.rmtree(partial, ignore_errors=True)
-        if is_out_of_memory(error):
-            raise
-        raise UserError(f"Cannot write the model to {folder}: {first_line(error)}") from None
 
 
 def _state(model: Any) -> dict[str, Tensor]:

@@ -7,13 +7,13 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from opsd.checkpoints.json_files import edited_json
-from opsd.models.checkpoint import Checkpoint
+from opsd.models import PretrainedModel
 
 # In transformers 4, these keep their layers one level down, in `vision_model`.
 _FLATTENED_TOWERS = ("CLIPVisionModel", "SiglipVisionModel")
 
 
-def save_adapter(model: Any, state: dict[str, Tensor], base: Checkpoint, folder: Path) -> None:
+def save_adapter(model: Any, state: dict[str, Tensor], base: PretrainedModel, folder: Path) -> None:
     model.active_peft_config.revision = base.revision
     # Left to decide about the embeddings, PEFT would read the base's config again, from the hub if need be.
     model.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
@@ -23,7 +23,7 @@ def save_adapter(model: Any, state: dict[str, Tensor], base: Checkpoint, folder:
 
 
 def merged_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """`state`, of a transformers model with adapters in it, as that of a plain one.
+    """Turns the `state` of a model with adapters into that of a plain one.
 
     PEFT's own merge works in place, on weights that the teacher may share.
     """

@@ -1,6 +1,7 @@
-"""checkpoint.json: what a checkpoint is of, and how to tell that it is whole."""
+"""checkpoint.json: which run and step a checkpoint belongs to, and how to tell that it is whole."""
 
 import json
+import logging
 import re
 import zlib
 from collections.abc import Iterable
@@ -9,7 +10,10 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from opsd.distributed import World
 from opsd.errors import UserError
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -46,7 +50,7 @@ class Manifest(BaseModel, frozen=True, extra="forbid"):
     rows_drawn: int
     run: RunIdentity
     files: dict[str, Seal]
-    checksum: int | None = None  # of all the rest. Version 0.1.0 wrote none.
+    checksum: int | None = None  # of the other fields. Version 0.1.0 wrote none.
 
     def sealed(self) -> "Manifest":
         return self.model_copy(update={"checksum": _checksum(json.loads(self.model_dump_json()))})
@@ -89,6 +93,29 @@ def verify_files(folder: Path, files: Iterable[tuple[str, Seal]]) -> None:
             raise Damaged(folder, f"{name} {problem}")
 
 
+def newest_whole_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
+    """Damaged ones are passed over, with a warning. Each rank verifies a share of the files."""
+    saved = world.run_on_main(lambda: list_checkpoints(root))
+    for step, folder in reversed(saved.items()):
+        damage = None
+        with world.sync_errors():
+            try:
+                manifest = read_manifest(folder)
+                if manifest.step != step:
+                    raise Damaged(folder, f"{MANIFEST} is of step {manifest.step}")
+                verify_files(folder, world.shard(list(manifest.files.items())))
+            except Damaged as error:
+                damage = str(error)
+        if (damage := next(filter(None, world.all_gather(damage)), None)) is None:
+            return folder, manifest
+        log.warning(damage)
+    if saved:
+        raise UserError(
+            f"No checkpoint in {root} is whole. Restore one, or delete that folder to train from the start."
+        )
+    return None
+
+
 def _checksum(document: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(document | {"checksum": None}, sort_keys=True).encode())
 
@@ -98,5 +125,5 @@ def _read(folder: Path, name: str) -> bytes:
         return (folder / name).read_bytes()
     except FileNotFoundError:
         raise Damaged(folder, f"{name} is missing") from None
-    except OSError as error:  # this may pass, so it is no reason to give up the checkpoint's steps
+    except OSError as error:  # it may be temporary, so the checkpoint does not count as damaged
         raise UserError(f"Cannot read {folder / name}: {error.strerror}.") from None

@@ -40,7 +40,7 @@ def patch_processor(folder: Path, processor: Any, scratch: Path) -> None:
 
 
 def name_video_processor(folder: Path, processor: Any) -> None:
-    """For a folder without config.json, which transformers 4 asks if the image processor's name does not tell."""
+    """transformers 4 finds the video processor by the image processor's name, or in config.json. Adapters lack it."""
     if videos := getattr(processor, "video_processor", None):
         images = read_json(folder / _MEDIA["image_processor"]).get("image_processor_type", "")
         if images.replace("ImageProcessor", "VideoProcessor") != type(videos).__name__:
@@ -57,7 +57,7 @@ def _changes(folder: Path, wanted: dict[str, Settings], scratch: Path) -> dict[s
 
 
 def _settings(processor: Any, scratch: Path) -> dict[str, Settings]:
-    """Of each part, as JSON would hold them."""
+    """The settings of each part of the processor, as it would save them."""
     tokenizer = getattr(processor, "tokenizer", processor)
     with TemporaryDirectory(dir=scratch) as saved:
         processor.save_pretrained(saved)
@@ -66,7 +66,7 @@ def _settings(processor: Any, scratch: Path) -> dict[str, Settings]:
         core = [path.read_bytes().partition(b'"added_tokens"')[2] for path in Path(saved).glob("tokenizer.json")]
     parts = {part: own.pop(part) for part in _MEDIA if part in own}
     parts["processor"] = own | ({"chat_template": processor.chat_template} if processor is not tokenizer else {})
-    # A tokenizer also files keywords that were meant for other parts.
+    # A tokenizer also saves keywords that were meant for other parts.
     parts["tokenizer"] = {key: value for key, value in filed.items() if hasattr(tokenizer, key)}
     parts["tokenizer"] |= {
         "chat_template": tokenizer.chat_template,
@@ -96,13 +96,13 @@ def _patch_media(folder: Path, processor: Any, changes: dict[str, Settings]) -> 
         with edited_json(folder / _MEDIA[part]) as own, edited_json(folder / _PROCESSOR) as nested:
             for content in filter(None, (own, nested.get(part))):
                 content.update(_in_both_forms(changes[part], content, owner))
-        with edited_json(folder / _TOKENIZER) as content:  # filed here, a media setting would override the patch
+        with edited_json(folder / _TOKENIZER) as content:  # saved here, a media setting would override the patch
             for key in content.keys() & owner.valid_kwargs.__annotations__.keys():
                 del content[key]
 
 
 def _give_videos_a_file(folder: Path, processor: Any) -> None:
-    """If the image processor's has served both."""
+    """Copies the image processor's file, where that has served the video processor too."""
     images, videos = (folder / name for name in _MEDIA.values())
     if images.exists() and not videos.exists():
         with edited_json(videos) as content:

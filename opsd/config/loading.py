@@ -12,8 +12,8 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from opsd.config.fields import Name, Pattern, Section
-from opsd.config.running import RIVALS
 from opsd.config.schema import Config
+from opsd.config.training import EXCLUSIVE_PAIRS
 from opsd.errors import UserError, nearest_hint
 
 _MAX_BYTES, _MAX_NESTING = 1_000_000, 32
@@ -22,19 +22,12 @@ _PACKAGE = Path(__file__).parents[1]
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-def load_config(name: str, arguments: Sequence[str] = ()) -> Config:
-    settings = _read_yaml(_find(name))
-    overrides = dict(_parse_overrides(arguments))
-    _drop_displaced_rivals(settings, overrides)
-    return build_config(settings, overrides)
-
-
-def load_partial_config(name: str | None, arguments: Sequence[str]) -> Config:
-    """For a command that reads no model and no training rows, so that neither need be named."""
-    settings = _read_yaml(_find(name)) if name else {}
-    overrides = dict(_parse_overrides(arguments))
-    _drop_displaced_rivals(settings, overrides)
-    return build_config(settings, {"student.model": "unused", "data.train": "unused"} | overrides)
+def load_config(name: str | None, arguments: Sequence[str] = (), *, needs_run: bool = True) -> Config:
+    """Without `needs_run`, for a command that trains nothing, no model and no training rows need be named."""
+    settings, overrides = {} if name is None else _read_yaml(_find(name)), dict(_parse_overrides(arguments))
+    _drop_displaced_settings(settings, overrides)
+    stand_ins = {} if needs_run else {"student.model": "unused", "data.train": "unused"}
+    return build_config(settings, stand_ins | overrides)
 
 
 def build_config(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
@@ -151,11 +144,11 @@ def _holds_text(key: str, text: str) -> bool:
     return text != "null" and key in FIELDS and FIELDS[key].annotation in (str, Name | None, Pattern | None)
 
 
-def _drop_displaced_rivals(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
+def _drop_displaced_settings(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     """`--train.epochs 2` takes the place of the file's `steps`, and likewise for the other pairs."""
     train = settings.get("train")
     if isinstance(train, dict):
-        for first, second, _ in RIVALS:
+        for first, second, _ in EXCLUSIVE_PAIRS:
             for given, displaced in ((first, second), (second, first)):
                 if overrides.get(f"train.{given}") is not None:
                     train.pop(displaced, None)
@@ -168,6 +161,15 @@ def with_value(node: Any, path: Sequence[str], value: Any) -> Any:
     children = dict(node) if isinstance(node, Mapping) else {}
     children[path[0]] = with_value(children.get(path[0]), path[1:], value)
     return children
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Nested mappings under dotted keys. An empty one is a value."""
+    for key, value in settings.items():
+        if isinstance(value, dict) and value:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _describe(error: ErrorDetails) -> str:

@@ -3,22 +3,9 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, field_validator, model_validator
 
-from opsd.config.fields import (
-    NUMBER,
-    Count,
-    Dtype,
-    Name,
-    Part,
-    PositiveAmount,
-    PositiveCount,
-    Section,
-)
+from opsd.config.fields import NUMBER, Count, Dtype, Name, Part, PositiveAmount, PositiveCount, Section
 
 DEFAULT_EMA_RATE = 0.01
 
@@ -81,7 +68,7 @@ class TeacherSettings(Section):
     pays where images come back often. A chart takes 3 MB in SmolVLM-256M, and 290 MB in LLaVA-OneVision 7B."""
 
     @property
-    def follow_rate(self) -> float | None:
+    def update_rate(self) -> float | None:
         """How far the teacher moves towards the student after each step; None for a frozen one."""
         return {"live": 1.0, "ema": self.ema_rate or DEFAULT_EMA_RATE}.get(self.model)
 
@@ -96,7 +83,7 @@ class TeacherSettings(Section):
     def _all_have_an_effect(self) -> Self:
         if self.bbox_scale is not None and self.crop is None:
             raise ValueError("teacher.bbox_scale has no effect without teacher.crop")
-        if self.revision is not None and self.follow_rate:
+        if self.revision is not None and self.update_rate:
             raise ValueError(f"teacher.revision has no effect: a teacher.model of {self.model} follows the student")
         if self.ema_rate is not None and self.model != "ema":
             raise ValueError("teacher.ema_rate has no effect unless teacher.model is ema")

@@ -10,7 +10,7 @@ from opsd.config.data import DataSettings
 from opsd.config.fields import BUILTIN_REWARDS, NUMBER, Name, Section
 from opsd.config.methods import LossSettings, RewardSettings, RolloutSettings
 from opsd.config.models import StudentSettings, TeacherSettings
-from opsd.config.running import RIVALS, EvalSettings, LoggingSettings, TrainSettings
+from opsd.config.training import EXCLUSIVE_PAIRS, EvalSettings, LoggingSettings, TrainSettings
 
 
 class Config(Section):
@@ -71,7 +71,7 @@ class Config(Section):
     def resolved(self) -> dict[str, Any]:
         """Every setting as it applies, as plain data that loads again."""
         settings = self.model_dump(mode="json")
-        for first, second, default in RIVALS:
+        for first, second, default in EXCLUSIVE_PAIRS:
             if settings["train"][first] is None and settings["train"][second] is None:
                 settings["train"][first] = default
         return settings

@@ -1,1 +1,21 @@
-"""Rows, images, their order, and the built-in chart task."""
+"""From users' files to examples, their media and their order. It knows no model, and imports no torch."""
+
+from opsd.data.charts import BUILTIN_CHARTS, Split, write_chart_task
+from opsd.data.columns import describe_unread, unread_columns
+from opsd.data.held_out import choose_held_out
+from opsd.data.images import load_image, scaled_size
+from opsd.data.messages import (
+    as_chat,
+    earlier_exchanges,
+    media_come_first,
+    with_another_image,
+    with_slots,
+    without_oldest,
+)
+from opsd.data.names import plain_name
+from opsd.data.order import DataOrder, image_budget_at
+from opsd.data.reply_files import read_reply_file
+from opsd.data.source import Source
+from opsd.data.templates import Template, compile_template, question_of
+from opsd.data.video import Clip, load_video
+from opsd.data.writing import as_native_json

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from opsd.data.columns import Columns, is_blank, parsed
 from opsd.data.names import ANSWER_KEYS, NAMES, REPLY_KEYS, SHORT_ANSWER_KEYS
 from opsd.data.turns import Turn, is_chat, parsed_chat, read_chat, reply_text
+from opsd.types import ColumnRole
 
 # Where verl, SQuAD, TriviaQA and VQA keep the accepted texts of an answer that is a mapping.
 _INNER_KEYS = ("target", "text", "aliases", "answer")
@@ -22,7 +23,7 @@ def take_answer(row: Columns, reply: Turn | None, is_table: bool) -> Answer | No
     """`reply` is the conversation's last turn. If it is not the answer, it stays as `response`."""
     answer = _choose(row, reply, is_table)
     if answer and answer.field not in ("answer", "reply") and (row.among(ANSWER_KEYS) or reply):
-        row.roles[answer.column] = "preferred answer"
+        row.roles[answer.column] = ColumnRole.PREFERRED_ANSWER
     if reply is not None and (answer is None or answer.field != "reply") and (text := reply_text(reply)):
         row.fields.setdefault("response", text)
     return answer
@@ -49,22 +50,23 @@ def _choose(row: Columns, reply: Turn | None, is_table: bool) -> Answer | None:
             return spoken
     given = row.left[name]
     value = _value(given, name, is_table)
-    row.take(name, "listed answers" if isinstance(given, str) and isinstance(value, list) else "answer")
+    is_listed = isinstance(given, str) and isinstance(value, list)
+    row.take(name, ColumnRole.LISTED_ANSWERS if is_listed else ColumnRole.ANSWER)
     return Answer(value, name, row.written_as(name))
 
 
 def _take_rejection(row: Columns, has_reply: bool) -> bool:
-    """As in KTO's data. Beside anything but a completion, 0 may be a class."""
+    """Whether a label marks the reply as wrong, as in KTO's data. 0 does so only beside `completion`."""
     verdicts = {"true": False, "false": True} | ({"1": False, "0": True} if "completion" in row else {})
     for name in row.among(NAMES["verdict"]) if has_reply else ():
         if (rejected := verdicts.get(str(row.left[name]).lower())) is not None:
-            row.take(name, "rejection" if rejected else "verdict")
+            row.take(name, ColumnRole.REJECTION if rejected else ColumnRole.OTHER)
             return rejected
     return False
 
 
 def _take_ground_truth(row: Columns) -> Answer | None:
-    """verl's. One that holds no texts is for a reward function to read."""
+    """verl's `reward_model.ground_truth`. If it holds no texts, it is left for a reward function to read."""
     graded = parsed(row.left.get("reward_model"))
     if not isinstance(graded, dict) or is_blank(truth := graded.get("ground_truth")):
         return None
@@ -72,7 +74,7 @@ def _take_ground_truth(row: Columns) -> Answer | None:
         row.fields.setdefault("ground_truth", truth)
     if isinstance(value := _unwrapped(truth), dict):
         return None
-    row.take("reward_model", "ground truth")
+    row.take("reward_model", ColumnRole.OTHER)
     return Answer(value, "answer", row.written_as("reward_model"))
 
 

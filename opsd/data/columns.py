@@ -9,10 +9,9 @@ from typing import Any
 
 from opsd.data.names import KNOWN_KEYS, NAMES, PUBLIC_SETS, plain_name
 from opsd.errors import UserError
+from opsd.types import ColumnRole
 
 ColumnMap = Mapping[str, str | None]  # `data.columns`
-
-UNREAD = "unread"
 
 _LONGEST_LITERAL = 100_000  # Python's parser needs a hundred times a text's size
 _QUOTED = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
@@ -24,7 +23,7 @@ class Columns:
         given = {key: value for key, value in written.items() if value is not None}  # null is an empty cell
         self.mapping = _with_public_set(written, mapping)
         self.fields = dict(given)  # what templates and rewards read
-        self.roles = {key: UNREAD for key, value in given.items() if not is_blank(value)}
+        self.roles = {key: ColumnRole.UNREAD for key, value in given.items() if not is_blank(value)}
         self.left: dict[str, Any] = {}  # what no layout has taken yet
         self._written_as: dict[str, str] = {}
         mapped = {plain_name(column) for column in self.mapping.values() if column}
@@ -47,7 +46,7 @@ class Columns:
     def is_off(self, field: str) -> bool:
         return self.mapping.get(field, "") is None
 
-    def take(self, name: str, role: str) -> Any:
+    def take(self, name: str, role: ColumnRole) -> Any:
         if (key := self._written_as[name]) in self.roles:
             self.roles[key] = role
         return self.left.pop(name)
@@ -55,8 +54,8 @@ class Columns:
     def take_for_template(self, variables: Collection[str]) -> None:
         wanted = set(map(plain_name, variables))
         for name, key in self._written_as.items():
-            if plain_name(name) in wanted and self.roles.get(key) == UNREAD:
-                self.roles[key] = "template"
+            if plain_name(name) in wanted and self.roles.get(key) == ColumnRole.UNREAD:
+                self.roles[key] = ColumnRole.TEMPLATE
 
     def written_as(self, name: str) -> str:
         return self._written_as[name]
@@ -111,9 +110,9 @@ def as_text(value: Any) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def unread_columns(roles: Mapping[str, str]) -> dict[str, None]:
-    """An ordered set. A box is for a crop or a click, so it counts."""
-    return dict.fromkeys(key for key, role in roles.items() if role in (UNREAD, "box by size"))
+def unread_columns(roles: Mapping[str, ColumnRole]) -> dict[str, None]:
+    """As an ordered set. A box counts as unread, since it reaches neither the prompt nor the answer."""
+    return dict.fromkeys(key for key, role in roles.items() if role in (ColumnRole.UNREAD, ColumnRole.BOX_BY_SIZE))
 
 
 def describe_unread(unread: Collection[str], for_teacher: Collection[str] = ()) -> str:

@@ -3,12 +3,12 @@
 import hashlib
 import os
 import tempfile
-import urllib.request
-from http.client import HTTPException
 from pathlib import Path
 
+import httpx2
+
 from opsd.data.limits import MAX_DOWNLOAD_BYTES
-from opsd.errors import UserError, first_line
+from opsd.errors import UserError, as_user_error
 
 _TIMEOUT_SECONDS = 30
 
@@ -22,23 +22,18 @@ def download(url: str) -> Path:
     path = cache / hashlib.sha256(url.encode()).hexdigest()
     if path.exists():
         return path
-    try:
+    with as_user_error(f"{url:.200} cannot be fetched", OSError, ValueError, httpx2.HTTPError, httpx2.InvalidURL):
         cache.mkdir(parents=True, exist_ok=True)
         # A folder of its own, since several ranks can want one URL at once.
         with tempfile.TemporaryDirectory(dir=cache) as scratch:
             _save(url, Path(scratch, "partial"))
             Path(scratch, "partial").rename(path)
-    except (OSError, ValueError, HTTPException) as error:
-        raise UserError(f"{url:.200} cannot be fetched: {first_line(error)}") from None
     return path
 
 
 def _save(url: str, path: Path) -> None:
-    with urllib.request.urlopen(url, timeout=_TIMEOUT_SECONDS) as response, path.open("wb") as file:
-        promised = int(response.headers.get("Content-Length") or 0)
-        while max(promised, file.tell()) <= MAX_DOWNLOAD_BYTES and (block := response.read(1 << 20)):
+    with httpx2.stream("GET", url, timeout=_TIMEOUT_SECONDS, follow_redirects=True) as reply, path.open("wb") as file:
+        for block in reply.raise_for_status().iter_bytes():
+            if file.tell() + len(block) > MAX_DOWNLOAD_BYTES:
+                raise ValueError(f"it is larger than the limit of {MAX_DOWNLOAD_BYTES:,} bytes")
             file.write(block)
-        if max(promised, file.tell()) > MAX_DOWNLOAD_BYTES:
-            raise ValueError(f"it is larger than the limit of {MAX_DOWNLOAD_BYTES:,} bytes")
-        if file.tell() < promised:
-            raise ValueError(f"the server sent {file.tell()} of {promised} bytes")

@@ -8,6 +8,7 @@ from opsd.data.columns import Columns, parsed
 from opsd.data.names import PROMPT_KEYS, plain_name
 from opsd.data.turns import Turn
 from opsd.errors import UserError
+from opsd.types import ColumnRole
 
 
 def split_elements(written: Mapping[str, Any]) -> list[Mapping[str, Any]] | None:
@@ -26,7 +27,7 @@ def read_bbox(row: Columns) -> Any:
     """As left, top, right, bottom."""
     if "bbox_xywh" not in row:
         return parsed(row.left.get("bbox"))
-    box = parsed(row.take("bbox_xywh", "box by size"))
+    box = parsed(row.take("bbox_xywh", ColumnRole.BOX_BY_SIZE))
     if not isinstance(box, list) or len(box) != 4 or not all(type(each) in (int, float) for each in box):
         raise UserError(f"`{row.written_as('bbox_xywh')}` should be [left, top, width, height]; got {box!r:.80}")
     return [*box[:2], box[0] + box[2], box[1] + box[3]]
@@ -38,7 +39,7 @@ def fill_objects(row: Columns, turns: list[Turn]) -> Any:
     spoken = [turn for turn in turns if isinstance(turn["content"], str)]
     if not isinstance(objects, dict) or not any(re.search("<ref-object>|<bbox>", turn["content"]) for turn in spoken):
         return None
-    row.take("objects", "objects")
+    row.take("objects", ColumnRole.OBJECTS)
     names, boxes = (list(each) if isinstance(each, list) else [] for each in map(objects.get, ("ref", "bbox")))
     if sum(turn["content"].count("<ref-object>") for turn in spoken) != len(names):
         raise UserError(

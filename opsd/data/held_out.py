@@ -27,7 +27,7 @@ def choose_held_out(answered: np.ndarray, links: np.ndarray, fraction: float, se
 
 
 def _groups(count: int, links: np.ndarray) -> np.ndarray:
-    """Each example's lowest-numbered relative."""
+    """For each example, the lowest index among those that it is linked to, directly or not."""
     leader = list(range(count))
 
     def find(example: int) -> int:

@@ -12,6 +12,7 @@ from opsd.data.names import CONVERSATION_KEYS, MEDIA_KEYS, NAMES, QUESTION_KEYS,
 from opsd.data.options import Options, take_options
 from opsd.data.turns import Chat, LastQuestion, Turn, is_chat, parsed_chat, read_chat, reply_text
 from opsd.errors import UserError
+from opsd.types import ColumnRole
 
 # Later steps trust these, so a column of the same name that is turned off must not fill them.
 _NATIVE_FIELDS = ("answer", "bbox", "teacher_prompt", *MEDIA_KEYS)
@@ -31,7 +32,7 @@ class Layout:
 @dataclass(frozen=True)
 class NativeRow:
     fields: dict[str, Any]  # every column, under the native fields. Media are lists of names or bytes.
-    roles: dict[str, str]  # what each column was taken for
+    roles: dict[str, ColumnRole]  # what each column was taken for
     options: Options | None
     answer: Answer | None
     prefill: str
@@ -57,7 +58,7 @@ def to_native(written: Mapping[str, Any], layout: Layout) -> NativeRow:
 
     teacher_prefill = prefill
     if "teacher_prompt" in row:
-        given = parsed_chat(row.take("teacher_prompt", "teacher"))
+        given = parsed_chat(row.take("teacher_prompt", ColumnRole.OTHER))
         told = read_chat(given, "teacher_prompt", layout.markers)
         add_inline_media(media, told, "teacher_")
         teacher_prefill = reply_text(begun) if (begun := _pop_reply(told)) else prefill
@@ -68,7 +69,7 @@ def to_native(written: Mapping[str, Any], layout: Layout) -> NativeRow:
     if (box := read_bbox(row) or box) is not None:
         native["bbox"] = box
     if "id" in row:
-        row.take("id", "id")
+        row.take("id", ColumnRole.OTHER)
     refuse_audio(row)
     native |= media or take_implied_media(row)
     row.take_for_template(layout.template_variables or ())
@@ -77,13 +78,13 @@ def to_native(written: Mapping[str, Any], layout: Layout) -> NativeRow:
 
 
 def _prompt_key(row: Columns, layout: Layout) -> str | None:
-    """None where a template needs no such column."""
+    """The column that holds the prompt. None if a template builds the prompt without one."""
     given = next(filter(None, ([key for key in tier if key in row] for tier in _PROMPT_TIERS)), [])
     if given == ["chosen"] and not is_chat(parsed_chat(row.left["chosen"])):
         given = []
     if given and all(_turns_of(row, key) == _turns_of(row, given[0]) for key in given[1:]):
         for twin in given[1:]:
-            row.take(twin, "prompt")
+            row.take(twin, ColumnRole.PROMPT)
         if layout.template_variables is None or "prompt" in layout.template_variables:
             return given[0]
         return given[0] if is_chat(parsed_chat(row.left[given[0]])) else None
@@ -110,13 +111,13 @@ def _turns_of(row: Columns, key: str) -> list[Turn]:
 def _take_chat(row: Columns, key: str | None, markers: bool) -> Chat:
     if key is None:
         return Chat([{"role": "user", "content": ""}])
-    prompt = parsed_chat(row.take(key, "prompt"))
+    prompt = parsed_chat(row.take(key, ColumnRole.PROMPT))
     if key == "instruction" and isinstance(prompt, str) and isinstance(row.left.get("input"), str):
-        prompt = f"{prompt}\n{row.take('input', 'prompt')}".strip()
+        prompt = f"{prompt}\n{row.take('input', ColumnRole.PROMPT)}".strip()
     if key in CONVERSATION_KEYS and isinstance(prompt, str):
         raise UserError(f"`{key}` should be a list of turns")
     chat = read_chat(prompt, key, markers)
-    if key != "prompt" and "history" in row and (history := parsed(row.take("history", "prompt") or [])):
+    if key != "prompt" and "history" in row and (history := parsed(row.take("history", ColumnRole.PROMPT) or [])):
         if not isinstance(history, list):
             raise UserError("`history` should be a list of [question, answer] pairs")
         chat = read_chat(history, "history", markers) + chat
@@ -128,19 +129,19 @@ def _pop_reply(chat: Chat) -> Turn | None:
 
 
 def _take_system(row: Columns, chat: Chat, key: str | None) -> list[Turn]:
-    """No turn, if the conversation already opens with it."""
+    """The system column as a turn, unless the conversation already opens with the same one."""
     for name in row.among(NAMES["system"]):
-        role = "prompt" if name == "system" and key != "prompt" else "system"
+        role = ColumnRole.PROMPT if name == "system" and key != "prompt" else ColumnRole.SYSTEM
         turns = read_chat([{"role": "system", "content": row.take(name, role)}], name, markers=False).turns
         if turns != chat.turns[:1]:
             return turns
-        row.roles[row.written_as(name)] = "system"
+        row.roles[row.written_as(name)] = ColumnRole.SYSTEM
         break
     return []
 
 
 def _take_tools(row: Columns) -> list[Any]:
-    tools = parsed(row.take("tools", "tools")) if row.among(["tools"]) else []
+    tools = parsed(row.take("tools", ColumnRole.TOOLS)) if row.among(["tools"]) else []
     tools = list(map(parsed, tools)) if isinstance(tools, list) else [tools]
     if not all(isinstance(tool, dict) for tool in tools):
         raise UserError("`tools` should be a list of JSON schemas; if it holds none, set data.columns to {tools: null}")

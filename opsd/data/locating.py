@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from opsd.data.names import IMAGE_SUFFIXES
+from opsd.data.readers.folders import walk
 from opsd.errors import UserError
 
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
@@ -90,21 +91,15 @@ class MediaLocator:
 
     @cached_property
     def _folders_by_name(self) -> dict[str, list[str]]:
-        """Of all below the first root. The parent may be a whole disk, so only its folders named for media count."""
+        """Searches all of the first root. Its parent may be a whole disk, so there only media folders are searched."""
         trees = [self._roots[0]]
         if len(self._roots) == 2 and os.access(self._roots[1], os.R_OK):
             trees += [each for each in self._roots[1].iterdir() if _MEDIA_FOLDER.match(each.name) and each != trees[0]]
         folders: dict[str, list[str]] = defaultdict(list)
-        seen, count = set(), 0
-        for tree in trees:
-            for folder, children, names in os.walk(tree, followlinks=True):
-                if (real := os.path.realpath(folder)) in seen:
-                    children.clear()
-                    continue
-                seen.add(real)
-                children[:] = sorted(child for child in children if not child.startswith("."))
-                for name in names:
-                    folders[name].append(folder)
-                if (count := count + len(names)) > _MOST_FILES:
-                    return {}  # a part of the tree could not show that a file is the only one
+        count = 0
+        for folder, names in walk(trees, skipped=(".",)):
+            for name in names:
+                folders[name].append(folder)
+            if (count := count + len(names)) > _MOST_FILES:
+                return {}  # a part of the tree could not show that a file is the only one
         return folders

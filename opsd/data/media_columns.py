@@ -9,6 +9,7 @@ from opsd.data.locating import is_embedded
 from opsd.data.names import AUDIO_SUFFIXES, IMAGE_SUFFIXES, MEDIA_KEYS, NAMES, VIDEO_SUFFIXES, plain_name
 from opsd.data.turns import Chat
 from opsd.errors import UserError
+from opsd.types import ColumnRole
 
 Media = dict[str, list[Any]]  # names or bytes, by field
 
@@ -30,12 +31,12 @@ def add_inline_media(media: Media, chat: Chat, prefix: str) -> None:
 
 
 def take_implied_media(row: Columns) -> Media:
-    """For a row without any. A column of an unknown name would make it text-only, and nobody would notice."""
+    """For a row with no known media column. One under another name must not leave it text-only unnoticed."""
     if row.is_off("images"):
         return {}
     for field, suffixes in (("images", IMAGE_SUFFIXES), ("videos", VIDEO_SUFFIXES)):
         if _names_a_file(row.left.get("file_name"), suffixes):  # as in the metadata of a Hugging Face image folder
-            return {field: [_item(row.take("file_name", field), "file_name", may_nest=False)]}
+            return {field: [_item(row.take("file_name", ColumnRole(field)), "file_name", may_nest=False)]}
     for key, value in row.left.items():
         if _names_a_file(value, IMAGE_SUFFIXES + VIDEO_SUFFIXES) or isinstance(_first_item(value), bytes):
             raise UserError(
@@ -44,7 +45,9 @@ def take_implied_media(row: Columns) -> Media:
             )
     if row.among(["image_id"]):
         return {
-            "images": [_item(each, "image_id", may_nest=False) for each in _items(row.take("image_id", "image id"))]
+            "images": [
+                _item(each, "image_id", may_nest=False) for each in _items(row.take("image_id", ColumnRole.IMAGE_ID))
+            ]
         }
     return {}
 
@@ -60,7 +63,7 @@ def refuse_audio(row: Columns) -> None:
 
 def _take(row: Columns, keys: Sequence[str], field: str) -> list[Any] | None:
     """None when the row has none of `keys`."""
-    given = {key: _items(row.take(key, field)) for key in keys if key in row}
+    given = {key: _items(row.take(key, ColumnRole(field))) for key in keys if key in row}
     # Beside embedded images, another of these is often their file names.
     embedded = [key for key, items in given.items() if any(map(_is_whole, items))]
     if len(given) > 1 and not embedded and len({repr(items) for items in given.values()}) > 1:
@@ -76,7 +79,7 @@ def _take_numbered(row: Columns) -> list[Any]:
     """`image_1`, `image_2` and so on, as in MMMU."""
     found = {key: re.fullmatch(r"image_?([0-9]{1,2})", plain_name(key)) for key in row.among(row.left)}
     keys = [key for _, key in sorted((int(match[1]), key) for key, match in found.items() if match)]
-    return [_item(row.take(key, "numbered images"), key, may_nest=False) for key in keys]
+    return [_item(row.take(key, ColumnRole.NUMBERED_IMAGES), key, may_nest=False) for key in keys]
 
 
 def _items(value: Any) -> list[Any]:

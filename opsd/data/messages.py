@@ -52,7 +52,7 @@ def with_slots(messages: Sequence[Message], images: int, videos: int) -> tuple[M
 
 
 def with_another_image(messages: Sequence[Message]) -> tuple[Message, ...]:
-    """Its slot follows the last image's."""
+    """Adds an image slot right after the last one."""
     at = max(index for index, message in enumerate(messages) if ImageSlot() in message.parts)
     parts = messages[at].parts
     end = len(parts) - parts[::-1].index(ImageSlot())
@@ -85,7 +85,7 @@ def with_numbered_images(messages: Sequence[Message], count: int) -> tuple[Seque
 
 
 def last_question(messages: Sequence[Message]) -> int:
-    """Its index. A tool's result may follow it."""
+    """The index of the last user turn. A tool's result may follow it."""
     asked = [index for index, message in enumerate(messages) if message.role == "user"]
     if not asked:
         raise UserError("the prompt should end with a user turn, or with one reply to it")
@@ -97,7 +97,7 @@ def media_come_first(parts: Sequence[str | Slot]) -> bool:
 
 
 def text_with_slots(parts: Sequence[str | Slot]) -> str:
-    """For a template. `with_question` finds the slots again, unless they simply come first."""
+    """Text for a template. Slots inside it become characters that `with_question` turns back into slots."""
     if media_come_first(parts):
         return "\n".join(part for part in parts if isinstance(part, str))
     carriers = {slot: carrier for carrier, slot in _CARRIERS.items()}

@@ -10,6 +10,7 @@ from typing import Any
 from opsd.data.columns import Columns, as_text, is_blank, parsed
 from opsd.data.names import NAMES, REPLY_KEYS, plain_name
 from opsd.errors import UserError
+from opsd.types import ColumnRole
 
 _ONE_OPTION = re.compile(r"(?P<stem>option_?|choice_?|op|)(?P<place>[a-z]|(?<=[a-z_])[0-9]{1,2})")
 _NUMBER = re.compile(r"[0-9]{1,2}(\.0+)?([eE]\+?0+)?")
@@ -114,7 +115,7 @@ def take_options(row: Columns) -> Options | None:
     names = [name for name in row.among(NAMES["options"]) if _could_list_options(parsed(row.left[name]))]
     if len(names) > 1 and parsed(row.left[names[0]]) != parsed(row.left[names[1]]):
         raise UserError(f"`{names[0]}` or `{names[1]}` could be the options; name one in data.columns")
-    labels, given = _listed(parsed(row.take(names[0], "options"))) if names else ((), _take_apart(row))
+    labels, given = _listed(parsed(row.take(names[0], ColumnRole.OPTIONS))) if names else ((), _take_apart(row))
     while given and is_blank(given[-1]):
         given.pop()
     if any(is_blank(each) or isinstance(each, dict | list | bytes) for each in given) or len(given) > len(LETTERS):
@@ -128,7 +129,7 @@ def lettered(options: Sequence[str]) -> str:
 
 
 def is_listed(options: Sequence[str], question: str) -> bool:
-    """Each behind its letter. A question that only mentions them does not tell which letter is which."""
+    """Whether the question shows each option after its letter. Merely mentioning them does not give the letters."""
     question = _plain(question)
     return all(
         re.search(rf"(?<![a-z0-9]){letter}\W{{1,5}}{re.escape(_plain(option))}", question)
@@ -141,12 +142,12 @@ def _plain(text: str) -> str:
 
 
 def _could_list_options(value: Any) -> bool:
-    """A mapping of anything else is some program's settings."""
+    """A mapping lists options only if it has `text` or one-letter keys. Any other is some program's settings."""
     return not isinstance(value, dict) or "text" in value or all(len(str(key)) == 1 for key in value)
 
 
 def _listed(value: Any) -> tuple[tuple[str, ...], list[Any]]:
-    """Labels, and options."""
+    """The file's own labels, if it has any, and the options."""
     if isinstance(value, str):
         first, *pieces = re.split(r"(?:^|(?<=[\s,;]))\(?([A-Za-z]) ?[).:]\s*", value.strip())
         if not first and len(pieces) > 2 and LETTERS.startswith("".join(pieces[::2]).upper()):
@@ -173,7 +174,9 @@ def _take_apart(row: Columns) -> list[Any]:
         end = next(place for place in range(first, 101) if place not in names and place + 1 not in names)
         # `a` and `b` alone are more often a sum's terms.
         if {first, first + 1} <= names.keys() and (stem or names[first].isupper() or end > 3):
-            return [row.take(names[place], "options") if place in names else None for place in range(first, end)]
+            return [
+                row.take(names[place], ColumnRole.OPTIONS) if place in names else None for place in range(first, end)
+            ]
     return []
 
 

@@ -8,8 +8,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from opsd.config.running import DEFAULT_STEPS
-from opsd.config.schema import Config
+from opsd.config import DEFAULT_STEPS, Config
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,12 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
 from decimal import Decimal
 from typing import Any
 
-from opsd.config.data import DataSettings
+from opsd.config import DataSettings
 from opsd.data.columns import as_text
 from opsd.data.layouts import NativeRow
 from opsd.data.messages import (
@@ -25,16 +24,7 @@ from opsd.data.options import Letter, is_listed, lettered
 from opsd.data.templates import Template, question_of
 from opsd.data.turns import LastQuestion
 from opsd.errors import UserError
-from opsd.types import Example, ImageSlot, ImageSource, Message, VideoSlot, VideoSource, View
-
-
-@contextmanager
-def blame(origin: str) -> Iterator[None]:
-    """Puts a row's file and line in front of any `UserError` raised inside."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{origin}: {error}") from None
+from opsd.types import ColumnRole, Example, ImageSlot, ImageSource, Message, VideoSlot, VideoSource, View
 
 
 def parse_row(
@@ -63,9 +53,8 @@ def _student_view(row: NativeRow, options: Sequence[str], settings: DataSettings
     if template:
         messages = template.ask(messages, row.fields, question_of(messages), row.roles)
         messages = with_markers_read(messages) if settings.media_markers else messages
-        if any(template.reads(key) for key, role in row.roles.items() if role == "options") or template.reads(
-            "options"
-        ):
+        columns = [key for key, role in row.roles.items() if role == ColumnRole.OPTIONS]
+        if any(map(template.reads, ["options", *columns])):
             options = ()  # it lists them in its own way
     view = _view(_with_options(messages, options), "prompt", images or (), videos or (), settings)
     return replace(view, prefill=row.prefill, tools=json.dumps(row.tools, default=str) if row.tools else "")

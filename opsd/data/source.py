@@ -8,19 +8,19 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from opsd.config.data import DataSettings, SourceSettings
+from opsd.config import DataSettings, SourceSettings
 from opsd.data.columns import has_column
-from opsd.data.containers import File, open_rows
 from opsd.data.downloads import download, refuse_url
 from opsd.data.grounding import split_elements
 from opsd.data.layouts import Layout, NativeRow, to_native
 from opsd.data.locating import MediaLocator
 from opsd.data.messages import MARKERS_ADVICE
 from opsd.data.names import MEDIA_KEYS, ROW_KEYS, plain_name
-from opsd.data.rows import blame, parse_row
+from opsd.data.readers import File, open_rows
+from opsd.data.rows import parse_row
 from opsd.data.templates import compile_template
-from opsd.errors import UserError, nearest_hint
-from opsd.types import Example
+from opsd.errors import UserError, blame, nearest_hint
+from opsd.types import ColumnRole, Example
 
 
 class Source:
@@ -72,7 +72,7 @@ class Source:
         return to_native(written, replace(self._layout, is_table=file.is_table))
 
     def _answer(self, row: NativeRow, file: File) -> dict[str, Any]:
-        """Also the options, where they were in a column of another name."""
+        """The `answer` field, and the `options` field too if the row had them under another name."""
         listed = {"options": list(row.options.texts)} if row.options and "options" not in row.fields else {}
         if row.answer is None:
             return listed
@@ -143,11 +143,15 @@ def _rows_by_index(file: File) -> dict[str, int]:
 
 
 def _other_reading(row: NativeRow, field: str) -> str:
-    """For media that cannot be found, and that the row may not have meant."""
+    """Advice for a medium that was not found, in case the row never meant to name one."""
     roles = row.roles.values()
-    if "image id" in roles:
+    if ColumnRole.IMAGE_ID in roles:
         return ". The name is the row's `image_id`; for text alone, set data.columns to {images: null}"
-    return "" if field in roles or "numbered images" in roles else f". The prompt's text names it; {MARKERS_ADVICE}"
+    return (
+        ""
+        if field in roles or ColumnRole.NUMBERED_IMAGES in roles
+        else f". The prompt's text names it; {MARKERS_ADVICE}"
+    )
 
 
 def _chartqa_table(image: Any) -> dict[str, str]:

@@ -11,7 +11,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from opsd.data.messages import last_question, split_at_markers, text_with_slots, with_question
 from opsd.data.names import plain_name
 from opsd.errors import UserError
-from opsd.types import Message
+from opsd.types import ColumnRole, Message
 
 _ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 
@@ -30,11 +30,13 @@ class Template:
         return plain_name(column) in map(plain_name, self.variables)
 
     def ask(
-        self, messages: Sequence[Message], fields: Mapping[str, Any], asked: Message, roles: Mapping[str, str]
+        self, messages: Sequence[Message], fields: Mapping[str, Any], asked: Message, roles: Mapping[str, ColumnRole]
     ) -> tuple[Message, ...]:
         """Replaces the last question of `messages`. `asked` is what `prompt` stands for."""
         values = {plain_name(key): value for key, value in fields.items()} | dict(fields)
-        for key in {name for each, role in roles.items() if role == "prompt" for name in (each, plain_name(each))}:
+        for key in {
+            name for each, role in roles.items() if role == ColumnRole.PROMPT for name in (each, plain_name(each))
+        }:
             # The markers in the column that the question came from are its media, and not text.
             if asked.slots and isinstance(values.get(key), str) and values[key] not in asked.text:
                 values[key] = text_with_slots(split_at_markers(values[key]))

@@ -14,18 +14,14 @@ from PIL import Image
 from opsd.data.images import describe, load_image, require_pixels
 from opsd.data.limits import MAX_VIDEO_FRAMES, MAX_VIDEO_PIXELS
 from opsd.data.names import IMAGE_SUFFIXES
-from opsd.errors import UserError, first_line
-from opsd.types import ImageSource, VideoShape, VideoSource
+from opsd.errors import UserError, as_user_error
+from opsd.types import ImageSource, VideoSource
 
 
 @dataclass(frozen=True)
 class Clip:
     frames: list[Image.Image]
     fps: float  # of these frames, which the cap can make lower than was asked
-
-    @property
-    def shape(self) -> VideoShape:
-        return len(self.frames), self.frames[0].height, self.frames[0].width
 
 
 def load_video(source: VideoSource) -> Clip:
@@ -65,12 +61,10 @@ def _from_file(file: Path | bytes, source: VideoSource) -> Clip:
     import av  # slow to import
 
     def opened() -> Any:
-        # A playlist could name URLs.
-        return av.open(
-            str(file) if isinstance(file, Path) else io.BytesIO(file), options={"protocol_whitelist": "file"}
-        )
+        options = {"protocol_whitelist": "file"}  # a playlist could name URLs
+        return av.open(str(file) if isinstance(file, Path) else io.BytesIO(file), options=options)
 
-    try:
+    with as_user_error(f"video {describe(file)} cannot be read", av.FFmpegError, OSError, ValueError):
         with opened() as container:
             if not container.streams.video:
                 raise ValueError("it has no video stream")
@@ -92,8 +86,6 @@ def _from_file(file: Path | bytes, source: VideoSource) -> Clip:
                 frames = [_upright(frame) for number, frame in decoded if number in chosen]
         if len(frames) < len(chosen):
             raise ValueError("it is cut off")
-    except (av.FFmpegError, OSError, ValueError) as error:
-        raise UserError(f"video {describe(file)} cannot be read: {first_line(error)}") from None
     return Clip(frames, len(chosen) / seconds)
 
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from opsd.atomic_io import replace_text
 from opsd.evaluation.accuracy import Reply
-from opsd.storage import replace_text
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,13 @@
-"""Checkpoints, and running them on packed rows."""
+"""Pretrained models: opening them, encoding their prompts, and running them on packed sequences."""
+
+from opsd.models.attention import additive_mask
+from opsd.models.backbone import PackedBackbone
+from opsd.models.chat import TRIAL_VIEW, end_of_turn, end_of_turn_ids, read_replies, reference_ids, render, takes_tools
+from opsd.models.encoding import encode, encode_views, image_lengths, prompt_length
+from opsd.models.families.base import Family
+from opsd.models.frozen_tower import cached_tower, frozen_towers
+from opsd.models.host_cache import HostCache
+from opsd.models.pair import open_pretrained
+from opsd.models.pretrained import PretrainedModel, is_adapter
+from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts
+from opsd.models.weights import frozen_copy, weights_fingerprint

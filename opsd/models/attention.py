@@ -1,31 +1,23 @@
-"""Attention over a packed row, in which each completion sees its prompt and itself.
+"""Attention over a packed sequence, in which each completion sees its prompt and itself.
 
 The prefix is shared here, and not through a KV cache, because activation checkpointing discards a cache.
 """
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from opsd.types import Segment
+from opsd.types import Attention, KeysAndValues, KVStates, PrefixCache, Segment
 
 ATTENTION_NAME = "opsd_packed"
 
 # Completions attend in bundles of about this many tokens: few kernel calls for short completions, and for long ones
 # no work spent on masked pairs.
 BUNDLE_TOKENS = 1024
-
-KeysAndValues = tuple[Tensor, Tensor]  # each [1, heads, tokens, dim]
-PromptStates = dict[int, list[KeysAndValues]]  # by layer, for each prompt
-
-
-class Attention(Protocol):
-    def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        """Inputs are [batch, heads, tokens, dim]. The result is [batch, tokens, heads, dim]."""
 
 
 def _dispatch(
@@ -48,7 +40,7 @@ AttentionInterface.register(ATTENTION_NAME, _dispatch)
 
 
 class PackedAttention:
-    """Built once for a row and used by every layer. All sizes are Python integers, so nothing waits on the device."""
+    """Built once for a sequence and used by every layer. Sizes are Python integers, so nothing waits on the GPU."""
 
     def __init__(
         self,
@@ -56,22 +48,23 @@ class PackedAttention:
         last_layer: int,
         device: torch.device,
         dtype: torch.dtype,
-        earlier: PromptStates | None = None,
-        record: PromptStates | None = None,
+        cache: PrefixCache | None = None,
+        record: KVStates | None = None,
     ) -> None:
-        """`earlier` has the prompts of an earlier pass, and `record` receives this row's."""
-        self._last_layer, self._earlier, self._record = last_layer, earlier, record
+        """`record` receives the keys and values of each of the sequence's prompts."""
+        self._last_layer, self._cache, self._record = last_layer, cache, record
         self._pieces: list[_Piece] = []
         for segment in segments:
-            mask = _mask(segment.borrowed, [segment.prompt], device, dtype) if segment.borrowed else None
+            mask = _mask(segment.prefix_length, [segment.prompt], device, dtype) if segment.prefix_length else None
             self._pieces.append(_Piece(segment.prompt, mask, segment))
             for bundle in _bundles(segment.completions):
-                mask = _mask(segment.borrowed + segment.prompt, bundle, device, dtype)
+                mask = _mask(segment.prefix_length + segment.prompt, bundle, device, dtype)
                 self._pieces.append(_Piece(sum(bundle), mask))
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        prompts = list(self._earlier[layer]) if self._earlier else []
-        # One split has one backward, where each slice would fill a gradient as long as the row.
+        # Under sequence parallelism, a cache also has the states of its padding, which are cut off here.
+        prompts = self._cache.states[layer][: len(self._cache.prompts)] if self._cache else []
+        # Split, and not sliced: the backward of each slice would allocate a gradient as long as the sequence.
         lengths = [piece.length for piece in self._pieces]
         split = (states.split(lengths, dim=2) for states in (query, key, value))
         outputs = []
@@ -79,8 +72,8 @@ class PackedAttention:
             if prompt is None:
                 keys, values = _after(prompts[-1], None, keys, values)
             else:
-                if prompt.borrowed:
-                    keys, values = _after(prompts[prompt.lender], prompt.borrowed, keys, values)
+                if prompt.prefix_length:
+                    keys, values = _after(prompts[prompt.prefix_owner], prompt.prefix_length, keys, values)
                 prompts.append((keys, values))
             if prompt is not None and layer == self._last_layer:
                 # Of the last layer's output, only a prompt's last position is read.

@@ -1,16 +1,17 @@
-"""Writes a view, and a reference reply to it, with the model's own chat template."""
+"""Writes prompts and reference replies with the model's own chat template, and reads its replies."""
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import jinja2
 
-from opsd.errors import UserError, first_line
+from opsd.errors import as_user_error
 from opsd.models.families.base import Family
-from opsd.types import Completion, Example, Message, View
+from opsd.types import Completion, Example, Message, Prompt, Replies, View
 
 _OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 _EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*\Z")
@@ -29,13 +30,15 @@ def render(family: Family, view: View) -> str:
     return _apply(family, _with_reply(view, Message("assistant", (view.prefill,))), continue_final_message=True)
 
 
-def opened_thought(family: Family, view: View) -> str:
-    """What some templates write at the start of each reply."""
-    return "" if view.prefill else _opened_thought(family)
+def read_replies(family: Family, view: View, prompt: Prompt, completions: Sequence[Completion]) -> Replies:
+    """Sampled ids as graders and logs see them: with their tags, and with the start that the prompt gave them."""
+    begun, unwritten = view.prefill or _opened_thought(family), family.control_tokens.ids
+    texts = [begun + family.tokenizer.decode([each for each in ids if each not in unwritten]) for ids in completions]
+    return Replies(texts, completions, prompt.images[0].size if view.images else None)
 
 
 def tokenize(family: Family, text: str) -> list[int]:
-    """A text that is far past the model's context gives only as many ids as show that."""
+    """Stops early on a text that is far past the model's context, with enough ids to show that it is."""
     most = family.text_config.max_position_embeddings + 1000  # each cut between pieces can add an id or two
     ids: list[int] = []
     for start in range(0, len(text), _PIECE) if len(text) > _PIECE else ():
@@ -71,6 +74,11 @@ def end_of_turn(family: Family) -> str:
     return ending.rstrip() if found else ""
 
 
+def end_of_turn_ids(family: Family) -> list[int]:
+    """The first control token that follows a reply, if there is one."""
+    return [each for each in tokenize(family, end_of_turn(family)) if each in family.control_tokens.ids][:1]
+
+
 @lru_cache(maxsize=16)
 def takes_tools(family: Family) -> bool:
     tool = {"type": "function", "function": {"name": "opsd_trial", "description": "", "parameters": {}}}
@@ -79,6 +87,7 @@ def takes_tools(family: Family) -> bool:
 
 @lru_cache(maxsize=16)
 def _opened_thought(family: Family) -> str:
+    """What some templates write at the start of each reply."""
     opened = _OPEN_THOUGHT.search(render(family, TRIAL_VIEW))
     return opened[0] if opened else ""
 
@@ -120,7 +129,5 @@ def _with_tools_as_text(view: View) -> View:
 
 
 def _call_template(family: Family, chat: list[dict[str, Any]], **options: Any) -> str:
-    try:
+    with as_user_error("the chat template refuses the prompt", jinja2.TemplateError, TypeError, ValueError):
         return family.processor.apply_chat_template(chat, **{**family.template_kwargs, **options, "tokenize": False})
-    except (jinja2.TemplateError, TypeError, ValueError) as error:
-        raise UserError(f"the chat template refuses the prompt: {first_line(error)}") from None

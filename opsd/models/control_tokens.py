@@ -11,8 +11,8 @@ from typing import Any
 
 from tokenizers import normalizers
 
-# A noncharacter, which no text holds. Special tokens are matched before the normalizer runs, so with this inside one
-# is not matched, and the normalizer then deletes it. transformers' own way does not reach all processors.
+# A noncharacter, which no text holds. Put inside a special token, it keeps the tokenizer from matching that token, and
+# the normalizer deletes it afterwards. transformers' `split_special_tokens` does not reach all processors.
 _BREAK = "\ufdd0"
 
 

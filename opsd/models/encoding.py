@@ -1,22 +1,22 @@
 """Turns a view into one model's prompt, with that model's own processor and chat template."""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from opsd.data.images import load_image, scaled_size
-from opsd.data.video import Clip, load_video
-from opsd.errors import UserError, first_line, is_out_of_memory
+from opsd.data import Clip, load_image, load_video, scaled_size
+from opsd.errors import UserError, as_user_error
 from opsd.models.chat import render, tokenize
 from opsd.models.families.base import Detail, Family
 from opsd.types import EncodedImage, Prompt, Size, VideoShape, View
+
+_processing = partial(as_user_error, "the processor fails", ValueError, TypeError, RuntimeError)
 
 
 def encode(family: Family, view: View) -> Prompt:
@@ -71,14 +71,14 @@ def prompt_length(family: Family, view: View, sizes: Sequence[Size], shapes: Seq
 
 
 def image_lengths(family: Family, sizes: Sequence[Size], budget: int | None) -> list[int]:
-    """Within the budget where the family can; otherwise the least that it can."""
+    """Each image's tokens, scaled down to `budget`, or as near to it as the family can get."""
     with _processing():
         return _detail_for(family, tuple(sizes), budget)[1]
 
 
 @lru_cache(maxsize=8)  # a row is measured once for each budget
 def _text_length(family: Family, view: View) -> tuple[int, int]:
-    """The ids that are no placeholders, and those that are."""
+    """Counts the prompt's text ids, and its placeholders."""
     ids = tokenize(family, render(family, view))
     placeholders = sum(map(ids.count, family.placeholder_ids))
     return len(ids) - placeholders, placeholders
@@ -109,13 +109,3 @@ def _video_arguments(clips: Sequence[Clip]) -> dict[str, Any]:
         "videos": [np.stack([np.asarray(frame) for frame in clip.frames]) for clip in clips],
         "videos_kwargs": options,
     }
-
-
-@contextmanager
-def _processing() -> Iterator[None]:
-    try:
-        yield
-    except (ValueError, TypeError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
-        raise UserError(f"the processor fails: {first_line(error)}") from None

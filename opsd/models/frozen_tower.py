@@ -1,5 +1,7 @@
-"""A frozen vision tower that remembers its outputs."""
+"""Frozen vision towers, which cache their outputs and which a student and its teacher can share."""
 
+import hashlib
+import json
 import logging
 import re
 import zlib
@@ -11,8 +13,11 @@ import torch
 from safetensors.torch import load, save
 from torch import Tensor, nn
 
+from opsd.config import Config
 from opsd.errors import UserError
-from opsd.models.host_store import HostStore
+from opsd.models.host_cache import HostCache
+from opsd.models.pretrained import PretrainedModel
+from opsd.models.weights import same_weights, weights_fingerprint
 from opsd.types import EncodedImage
 
 log = logging.getLogger(__name__)
@@ -21,7 +26,7 @@ _CHECKSUM = re.compile(rb'(?<="crc32":")[0-9a-f]{8}')  # in an entry's header
 
 
 class FrozenTower:
-    """Not a module, so that no engine partitions it: ranks miss the cache at different times.
+    """Not an `nn.Module`, so that ZeRO-3 cannot partition it: ranks miss the cache, and run it, at different times.
 
     Outputs stay on the device until `release`, whatever the capacity, so an image is encoded once a step. They then
     move to a least-recently-used store in host memory.
@@ -31,7 +36,7 @@ class FrozenTower:
         """`folder` keeps outputs for other ranks and runs. It must be this tower's alone."""
         self._folder = folder
         self.module = tower
-        self.store = HostStore(capacity_bytes)
+        self.store = HostCache(capacity_bytes)
         self._in_use: dict[bytes, Tensor] = {}
         self._has_warned = False
 
@@ -75,16 +80,34 @@ class FrozenTower:
         self._in_use.clear()
 
 
-def same_weights(first: nn.Module, second: nn.Module) -> bool:
-    ours, theirs = first.state_dict(), second.state_dict()
-    return ours.keys() == theirs.keys() and all(
-        weight.dtype == theirs[name].dtype and torch.equal(weight, theirs[name].to(weight.device))
-        for name, weight in ours.items()
-    )
+def frozen_towers(
+    ours: nn.Module | None, theirs: nn.Module | None, student: PretrainedModel, teacher: PretrainedModel, config: Config
+) -> tuple[FrozenTower | None, FrozenTower | None]:
+    """The student's tower (None if it trains) and the teacher's. They are one object if they compute the same."""
+    trains = ours is not None and any(weight.requires_grad for weight in ours.parameters())
+    if theirs is not None and trains and config.teacher.update_rate:
+        return None, FrozenTower(theirs, 0)  # it follows the student's, so its outputs last for one step
+    tower = None if trains else cached_tower(ours, student, config)
+    alike = tower and theirs and student.family.tower_settings == teacher.family.tower_settings
+    if tower and theirs and alike and same_weights(tower.module, theirs):
+        return tower, tower
+    return tower, cached_tower(theirs, teacher, config)
+
+
+def cached_tower(tower: nn.Module | None, pretrained: PretrainedModel, config: Config) -> FrozenTower | None:
+    if tower is None:
+        return None
+    folder = None
+    if config.train.vision_cache_dir:
+        weight = next(tower.parameters())
+        identity = weights_fingerprint(tower), pretrained.family.tower_settings, weight.dtype, weight.device.type
+        name = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
+        folder = Path(config.train.vision_cache_dir).expanduser() / name
+    return FrozenTower(tower, config.train.vision_cache_mb * 2**20, folder)
 
 
 def _sealed(entry: bytes, image: EncodedImage) -> bytes:
-    """With the checksum of its other bytes and of its image, so that a file under another's name fails too."""
+    """`entry` with its checksum filled in. That covers the image's digest too, so a misnamed file fails."""
     checksum = zlib.crc32(_CHECKSUM.sub(b"", entry, count=1), zlib.crc32(image.digest))
     return _CHECKSUM.sub(b"%08x" % checksum, entry, count=1)
 

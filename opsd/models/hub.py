@@ -16,7 +16,7 @@ _PATIENCE_SECONDS = 5
 
 
 def pin(name: str, revision: str | None, cache_dir: str | None, local_files_only: bool) -> dict[str, Any]:
-    """Arguments for `from_pretrained`. Without them, each file would wait out its own retries for an absent hub."""
+    """Arguments for `from_pretrained`. If the hub is down, they keep each file from retrying it in turn."""
     fault = "offline mode is on" if local_files_only or is_offline_mode() else _hub_fault(name, revision)
     arguments: dict[str, Any] = {"cache_dir": cache_dir, "local_files_only": fault is not None}
     try:

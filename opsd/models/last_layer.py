@@ -1,4 +1,4 @@
-"""Spares a decoder's last layer the MLP at positions that nothing reads, which is nearly all of a prompt."""
+"""Skips the last layer's MLP at positions whose output nothing reads, which are nearly all of a prompt's."""
 
 from functools import cache
 from typing import Any
@@ -10,7 +10,7 @@ _PLAIN_LAYERS = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2",
 
 
 def narrow_last_layer(decoder: Any) -> bool:
-    """If true, the decoder now takes `opsd_read_at`, and gives the hidden states at those positions alone."""
+    """Returns whether it could. The decoder then takes `opsd_logits_indices`, and gives only those positions."""
     layer = decoder.layers[-1]
     if type(layer).__name__ not in _PLAIN_LAYERS:
         return False
@@ -25,8 +25,10 @@ def _narrowing(plain: type) -> type:
     return type(plain.__name__, (plain,), {"forward": _forward, "__module__": __name__})
 
 
-def _forward(layer: Any, hidden_states: Tensor, *, opsd_read_at: Tensor | None = None, **arguments: Any) -> Tensor:
+def _forward(
+    layer: Any, hidden_states: Tensor, *, opsd_logits_indices: Tensor | None = None, **arguments: Any
+) -> Tensor:
     states = hidden_states + layer.self_attn(hidden_states=layer.input_layernorm(hidden_states), **arguments)[0]
-    if opsd_read_at is not None:
-        states = states[:, opsd_read_at]
+    if opsd_logits_indices is not None:
+        states = states[:, opsd_logits_indices]
     return states + layer.mlp(layer.post_attention_layernorm(states))

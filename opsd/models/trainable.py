@@ -6,19 +6,24 @@ import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from opsd.config.models import LoraSettings, StudentSettings
+from opsd.config import LoraSettings, StudentSettings
 from opsd.errors import UserError, nearest_hint
 from opsd.models.families.base import Family
 
 
-def freeze_parts(model: Any, family: Family, settings: StudentSettings) -> None:
+def freeze_parts(model: Any, family: Family, settings: StudentSettings) -> list[str]:
+    """Under LoRA it freezes everything, and returns the layers that `add_lora` should adapt."""
     parts = family.parts(model)
-    if parts.tower is None or parts.projector is None:
-        return
-    parts.tower.requires_grad_("vision_tower" not in settings.freeze)
-    parts.projector.requires_grad_("projector" not in settings.freeze)
-    if "vision_tower" not in settings.freeze:
-        _freeze_unread_weights(parts.tower, family)
+    if parts.tower is not None and parts.projector is not None:
+        parts.tower.requires_grad_("vision_tower" not in settings.freeze)
+        parts.projector.requires_grad_("projector" not in settings.freeze)
+        if "vision_tower" not in settings.freeze:
+            _freeze_unread_weights(parts.tower, family)
+    if settings.lora is None:
+        return []
+    targets = lora_targets(model, family, settings.lora)
+    model.requires_grad_(False)
+    return targets
 
 
 def lora_targets(model: Any, family: Family, settings: LoraSettings) -> list[str]:

@@ -6,15 +6,21 @@ ends, so beta = 0 is defined as KL(T || S) and beta = 1 as KL(S || T).
 
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-METRICS = ("loss", "kl/forward", "kl/reverse", "entropy/student", "entropy/teacher", "agreement/top1")
+METRICS = ("kl/forward", "kl/reverse", "entropy/student", "entropy/teacher", "agreement/top1")
 
 
-def divergence(student_logits: Tensor, teacher_logits: Tensor, beta: float) -> tuple[Tensor, Tensor]:
-    """For [tokens, vocabulary] logits: `METRICS` as [metrics, tokens], and the loss's gradient in the student's."""
+class Divergence(NamedTuple):
+    loss: Tensor  # [tokens]
+    gradient: Tensor  # [tokens, vocabulary], of the loss in the student's logits
+    metrics: dict[str, Tensor]  # [tokens] for each of `METRICS`
+
+
+def divergence(student_logits: Tensor, teacher_logits: Tensor, beta: float) -> Divergence:
     agreement = student_logits.argmax(-1) == teacher_logits.argmax(-1)
     log_student, log_teacher = student_logits.log_softmax(-1), teacher_logits.log_softmax(-1)
     student, teacher = log_student.exp(), log_teacher.exp()
@@ -37,12 +43,18 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor, beta: float) -> t
         teacher_terms = log_ratio.clamp_(max=0).sub_(shortfall).mul_(teacher).mul_(beta)  # beta * T * log(T / M)
         loss = teacher_terms.addcmul_(student, slope).sum(-1)
         gradient = _through_softmax(student, slope)
-    metrics = (loss, forward_kl, reverse_kl, student_entropy, teacher_entropy, agreement.to(loss.dtype))
-    return torch.stack(metrics), gradient
+    metrics = {
+        "kl/forward": forward_kl,
+        "kl/reverse": reverse_kl,
+        "entropy/student": student_entropy,
+        "entropy/teacher": teacher_entropy,
+        "agreement/top1": agreement.to(loss.dtype),
+    }
+    return Divergence(loss, gradient, metrics)
 
 
 @cache
-def compiled_divergence() -> Callable[[Tensor, Tensor, float], tuple[Tensor, Tensor]]:
+def compiled_divergence() -> Callable[[Tensor, Tensor, float], Divergence]:
     """Fuses some thirty passes over the logits into a few."""
     return torch.compile(divergence, fullgraph=True)
 

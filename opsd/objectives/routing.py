@@ -1,32 +1,23 @@
 """Turns outcomes into per-token weights. Each objective is a stream, averaged over its own tokens in the whole step."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
 from statistics import fmean, stdev
 
-from opsd.config.routes import OUTCOMES, Routing
-from opsd.objectives.grading import Grades
-from opsd.types import Completion, Group, Weights
+from opsd.config import OUTCOMES, Routing
+from opsd.types import Completion, Grades, Routed, Weights
 
 _ADVANTAGE_EPSILON = 1e-4  # TRL's
 
 
-@dataclass(frozen=True)
-class Routed:
-    group: Group  # only the completions that need a forward, with weights that are not yet divided by the token counts
-    outcomes: list[str]  # of each sample; empty where routing does not depend on them
-    tokens: Counter[str]  # by objective. A sample of zero advantage counts, though it needs no forward.
-
-
-def route(group: Group, grades: Grades, reference: Completion, routing: Routing) -> Routed:
+def route(samples: Sequence[Completion], grades: Grades, reference: Completion, routing: Routing) -> Routed:
     """`reference` is the answer's ids. It is trained once for the group, if any sample's route has `sft`."""
     outcomes = _outcomes(grades.correct) if routing.depends_on_outcome else []
-    routes = [routing.of(outcome) for outcome in outcomes] or [routing.of("right")] * len(group.completions)
+    routes = [routing.of(outcome) for outcome in outcomes] or [routing.of("right")] * len(samples)
     advantages = _advantages(grades.totals) if grades.totals else [0.0] * len(routes)
     trained: list[tuple[Completion, Weights]] = []
     tokens: Counter[str] = Counter()
-    for completion, objectives, advantage in zip(group.completions, routes, advantages, strict=True):
+    for completion, objectives, advantage in zip(samples, routes, advantages, strict=True):
         tokens.update(dict.fromkeys(objectives.keys() - {"sft"}, len(completion)))
         weights = Weights(
             distil=objectives.get("distil", 0.0),
@@ -39,14 +30,13 @@ def route(group: Group, grades: Grades, reference: Completion, routing: Routing)
         trained.append((reference, Weights(sft=sft)))
         tokens["sft"] = len(reference)
     completions, weighted = tuple(each for each, _ in trained), tuple(each for _, each in trained)
-    return Routed(replace(group, completions=completions, weights=weighted), outcomes, tokens)
+    return Routed(completions, weighted, outcomes, tokens)
 
 
-def averaged(group: Group, tokens: Mapping[str, int]) -> Group:
-    """`tokens` is the sum of every rank's `Routed.tokens`."""
+def per_token(weights: Sequence[Weights], tokens: Mapping[str, int]) -> tuple[Weights, ...]:
+    """Divides each objective's weight by its tokens in the whole step: the sum of every rank's `Routed.tokens`."""
     counts = [tokens.get(objective) or 1 for objective in Weights._fields]
-    weights = (Weights(*(weight / count for weight, count in zip(each, counts, strict=True))) for each in group.weights)
-    return replace(group, weights=tuple(weights))
+    return tuple(Weights(*(weight / count for weight, count in zip(each, counts, strict=True))) for each in weights)
 
 
 def _outcomes(correct: list[bool]) -> list[str]:

@@ -1,12 +1,13 @@
-"""The module that an engine trains: one forward from a packed row to the loss."""
+"""The module that an engine trains: one forward from a packed sequence to the loss."""
 
 from torch import Tensor, nn
 
-from opsd.config.methods import LossSettings
-from opsd.models.network import Network, PromptPass
+from opsd.config import LossSettings
+from opsd.models import PackedBackbone
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.targets import Targets
-from opsd.types import PackedRow
+from opsd.objectives.token_stats import TokenStats
+from opsd.types import PackedSequence
 
 
 class LossHead(nn.Module):
@@ -19,27 +20,23 @@ class LossHead(nn.Module):
 
     def forward(
         self, hidden: Tensor, *, targets: Targets, teacher_hidden: Tensor | None, teacher_head: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, TokenStats]:
         return token_loss(hidden, self.weight, teacher_hidden, teacher_head, targets, self.settings)
 
 
 class Student(nn.Module):
-    def __init__(self, network: Network, head: Tensor, settings: LossSettings) -> None:
+    """A checkpoint names weights by these attributes, so `network` and `head` cannot be renamed."""
+
+    def __init__(self, backbone: PackedBackbone, head: Tensor, settings: LossSettings) -> None:
         super().__init__()
-        self.network = network
+        self.network = backbone
         self.head = LossHead(head, settings)
 
     def forward(
-        self,
-        *,
-        row: PackedRow,
-        targets: Targets,
-        teacher_hidden: Tensor | None,
-        teacher_head: Tensor | None,
-        earlier: PromptPass | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """Of this rank's `own_tokens`."""
-        own = self.network.sequence.own_tokens
-        hidden = self.network(row=row, earlier=earlier)[own]
+        self, *, packed: PackedSequence, targets: Targets, teacher_hidden: Tensor | None, teacher_head: Tensor | None
+    ) -> tuple[Tensor, TokenStats]:
+        """Under sequence parallelism, the result covers this rank's `own_tokens` only."""
+        own = self.network.sequence_group.own_tokens
+        hidden = self.network(packed=packed)[own]
         teacher_hidden = None if teacher_hidden is None else teacher_hidden[own]
         return self.head(hidden, targets=targets[own], teacher_hidden=teacher_hidden, teacher_head=teacher_head)

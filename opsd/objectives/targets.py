@@ -1,15 +1,15 @@
-"""Lays a micro-batch out for the loss, token by token."""
+"""Collates a micro-batch for the loss, token by token."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from opsd.batching.packing import filler_row, pack
-from opsd.config.schema import Config
-from opsd.types import Completion, Example, Group, PackedRow, Prompt, Weights
+from opsd.batching import dummy_sequence, pack
+from opsd.config import Config
+from opsd.types import Completion, Example, Group, PackedSequence, PrefixCache, Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,21 +17,24 @@ class Targets:
     """The tokens that the teacher scores come first, in its order."""
 
     ids: Tensor  # [tokens]
-    weights: Tensor  # [tokens, the fields of Weights]
+    weights: dict[str, Tensor]  # [tokens] for each objective
     temperatures: Tensor  # [tokens], of the log-probability that a reward or a reference acts on
     rlsd_lambda: float = 0.0
     uses_log_probabilities: bool = False  # whether any weight but `distil` is set
     explained: bool = False  # whether the loss also reports probabilities, for the run's report
 
     def __getitem__(self, tokens: slice) -> Self:
-        return replace(self, ids=self.ids[tokens], weights=self.weights[tokens], temperatures=self.temperatures[tokens])
+        return self._map(lambda tensor: tensor[tokens])
 
     def to(self, device: torch.device) -> Self:
-        ids, weights, temperatures = (each.to(device) for each in (self.ids, self.weights, self.temperatures))
-        return replace(self, ids=ids, weights=weights, temperatures=temperatures)
+        return self._map(lambda tensor: tensor.to(device))
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        weights = {name: change(each) for name, each in self.weights.items()}
+        return replace(self, ids=change(self.ids), weights=weights, temperatures=change(self.temperatures))
 
 
-class Place(NamedTuple):
+class TokenOrigin(NamedTuple):
     """Where a target token comes from."""
 
     example: Example
@@ -40,37 +43,43 @@ class Place(NamedTuple):
     weights: Weights
 
 
-def lay_out(
-    batch: Sequence[Group], step: int, config: Config, earlier: Sequence[Prompt] = ()
-) -> tuple[PackedRow, Targets, list[Place]]:
-    """The student's row, read in the order of its targets. An empty batch gives filler, whose token has no place."""
+def collate(
+    batch: Sequence[Group], step: int, config: Config, prefix_cache: PrefixCache | None = None
+) -> tuple[PackedSequence, Targets, list[TokenOrigin]]:
+    """The student's sequence, whose outputs are in the order of the targets. An empty batch gives a dummy token."""
     if not batch:
-        return filler_row(), Targets(torch.zeros(1, dtype=torch.long), torch.zeros(1, 4), torch.ones(1)), []
+        dummy = Targets(torch.zeros(1, dtype=torch.long), _by_objective([Weights()]), torch.ones(1))
+        return dummy_sequence(), dummy, []
     tokens = [
-        Place(group.example, completion, position, weights)
+        TokenOrigin(group.example, completion, position, weights)
         for group in batch
         for completion, weights in zip(group.completions, group.weights, strict=True)
         for position in range(len(completion))
     ]
     order = sorted(range(len(tokens)), key=lambda index: not tokens[index].weights.needs_teacher)
-    places = [tokens[index] for index in order]
-    weights = [place.weights for place in places]
+    origins = [tokens[index] for index in order]
+    weights = [origin.weights for origin in origins]
     targets = Targets(
-        ids=torch.tensor([place.completion[place.position] for place in places]),
-        weights=torch.tensor(weights, dtype=torch.float32),
+        ids=torch.tensor([origin.completion[origin.position] for origin in origins]),
+        weights=_by_objective(weights),
         temperatures=torch.tensor([_temperature(each, config) for each in weights]),
         rlsd_lambda=config.loss.rlsd_lambda * max(0.0, 1 - (step - 1) / config.loss.rlsd_steps),
-        uses_log_probabilities=any(any(each[1:]) for each in set(weights)),
+        uses_log_probabilities=any(each.grpo or each.sft or each.rlsd for each in set(weights)),
     )
-    row = pack([(group.student, group.completions) for group in batch], earlier)
-    return replace(row, read_at=row.read_at[order]), targets, places
+    packed = pack([(group.student, group.completions) for group in batch], prefix_cache)
+    return replace(packed, logits_indices=packed.logits_indices[order]), targets, origins
 
 
 def for_teacher(batch: Sequence[Group]) -> list[Group]:
+    """Only the completions that some objective needs the teacher for."""
     scored = (group.part([n for n, weights in enumerate(group.weights) if weights.needs_teacher]) for group in batch)
     return [group for group in scored if group.completions]
 
 
+def _by_objective(weights: Sequence[Weights]) -> dict[str, Tensor]:
+    return dict(zip(Weights._fields, torch.tensor(weights, dtype=torch.float32).T, strict=True))
+
+
 def _temperature(weights: Weights, config: Config) -> float:
-    """A policy gradient is of the distribution that was sampled."""
+    """A policy gradient must use the distribution that was sampled from. A reference answer was not sampled."""
     return 1.0 if weights.sft else config.rollout.temperature or 1.0

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from opsd.config.methods import LossSettings
+from opsd.config import LossSettings
 
 
 def variant_divergence(

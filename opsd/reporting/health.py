@@ -1,10 +1,9 @@
 """Signs that a run is going wrong, read from its step metrics. Each is said once, with what to try."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from opsd.config.routes import OUTCOMES
-from opsd.config.schema import Config
+from opsd.config import OUTCOMES, Config
 
 WINDOW = 5  # steps that a sign must last
 ROUTE_WINDOW = 20
@@ -22,7 +21,7 @@ class Health:
     def new_warnings(self, metrics: Step) -> list[str]:
         self._first = [*self._first, metrics][:WINDOW]
         self._recent = [*self._recent, metrics][-ROUTE_WINDOW:]
-        signs = dict(_signs(self._first, self._recent, self._config)) if len(self._recent) >= WINDOW else {}
+        signs = _signs(self._first, self._recent, self._config) if len(self._recent) >= WINDOW else {}
         fresh = [message for sign, message in signs.items() if sign not in self._said]
         self._said.update(signs)
         return fresh
@@ -34,62 +33,44 @@ def _mean(steps: Sequence[Step], name: str) -> float:
     return fmean(values) if values else float("nan")
 
 
-def _signs(first: Sequence[Step], recent: Sequence[Step], config: Config) -> Iterator[tuple[str, str]]:
-    last, rollout = recent[-WINDOW:], config.rollout
+def _signs(first: Sequence[Step], recent: Sequence[Step], config: Config) -> dict[str, str]:
+    last, rollout, signs = recent[-WINDOW:], config.rollout, {}
     before, now = _mean(first, "completion/mean_length"), _mean(last, "completion/mean_length")
     if before >= 8 and now < before / 2:
-        yield (
-            "shrinking",
-            (
-                f"Completions have shrunk from {before:.0f} to {now:.0f} tokens. A teacher that knows the answer skips "
-                "the reasoning: try a weaker hint, loss.clip, or a lower train.learning_rate."
-            ),
+        signs["shrinking"] = (
+            f"Completions have shrunk from {before:.0f} to {now:.0f} tokens. A teacher that knows the answer skips "
+            "the reasoning: try a weaker hint, loss.clip, or a lower train.learning_rate."
         )
     if (share := _mean(last, "completion/cap_rate")) > 0.5 and rollout.min_new_tokens < rollout.max_new_tokens:
-        yield (
-            "cap",
-            (
-                f"{share:.0%} of completions are cut off at rollout.max_new_tokens ({rollout.max_new_tokens}). "
-                "Raise it, or ask for short replies with data.instruction."
-            ),
+        signs["cap"] = (
+            f"{share:.0%} of completions are cut off at rollout.max_new_tokens ({rollout.max_new_tokens}). "
+            "Raise it, or ask for short replies with data.instruction."
         )
     if (share := _mean(last, "completion/repetition_rate")) > 0.25:
-        yield (
-            "repetition",
-            (f"{share:.0%} of completions repeat themselves. Lower train.learning_rate, or raise rollout.temperature."),
+        signs["repetition"] = (
+            f"{share:.0%} of completions repeat themselves. Lower train.learning_rate, or raise rollout.temperature."
         )
     if (share := _mean(last, "completion/identical_rate")) > 0.8:
-        yield (
-            "identical",
-            (
-                f"In {share:.0%} of groups all samples are the same, so the extra ones teach nothing. "
-                "Raise rollout.temperature, or lower rollout.samples_per_prompt."
-            ),
+        signs["identical"] = (
+            f"In {share:.0%} of groups all samples are the same, so the extra ones teach nothing. "
+            "Raise rollout.temperature, or lower rollout.samples_per_prompt."
         )
     before, now = _mean(first, "entropy/student"), _mean(last, "entropy/student")
     if now < before / 10:
-        yield (
-            "entropy",
-            (
-                f"The student's entropy has collapsed from {before:.2g} to {now:.2g}. "
-                "Lower train.learning_rate, or move loss.beta towards 0."
-            ),
+        signs["entropy"] = (
+            f"The student's entropy has collapsed from {before:.2g} to {now:.2g}. "
+            "Lower train.learning_rate, or move loss.beta towards 0."
         )
     if (share := _mean(last, "completion/hint_rate")) > 0.1:
-        yield (
-            "hint",
-            (
-                f"{share:.0%} of completions cite a hint that the student was not given. Tell the teacher not to "
-                "mention it in teacher.prompt_template, give it evidence and not the answer, or set train.patience."
-            ),
+        signs["hint"] = (
+            f"{share:.0%} of completions cite a hint that the student was not given. Tell the teacher not to "
+            "mention it in teacher.prompt_template, give it evidence and not the answer, or set train.patience."
         )
     for outcome in OUTCOMES if len(recent) == ROUTE_WINDOW else ():
         possible = outcome != "wrong" or rollout.samples_per_prompt > 1
         if possible and config.loss.routing.of(outcome) and _mean(recent, f"route/{outcome}") == 0:
-            yield (
-                outcome,
-                (
-                    f"The route `{outcome}` has had no tokens for {ROUTE_WINDOW} steps. Look at rollouts.jsonl, check "
-                    "data.answer_match and reward.extract, or raise rollout.samples_per_prompt."
-                ),
+            signs[outcome] = (
+                f"The route `{outcome}` has had no tokens for {ROUTE_WINDOW} steps. Look at rollouts.jsonl, check "
+                "data.answer_match and reward.extract, or raise rollout.samples_per_prompt."
             )
+    return signs

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from opsd.config.routes import OBJECTIVES, OUTCOMES
+from opsd.config import OBJECTIVES, OUTCOMES
 
 PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
 POSITIONS = ("1", "2-4", "5-16", "17-64", "65-256", "257-end")  # spans of a completion's tokens

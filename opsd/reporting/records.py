@@ -19,8 +19,8 @@ def append_records(path: Path, records: Iterable[Record]) -> None:
             file.write(lines)
 
 
-def read_records(path: Path) -> list[Record]:
-    return [record for record, _ in _scan(path)]
+def read_metrics(run_folder: Path) -> list[Record]:
+    return [record for record, _ in _scan(run_folder / METRICS_FILE)]
 
 
 def rewind_records(path: Path, step: int) -> None:

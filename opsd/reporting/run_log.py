@@ -1,12 +1,13 @@
 """The run folder's records, mirrored to the console and W&B."""
 
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import yaml
 
-from opsd.config.schema import Config
+from opsd.atomic_io import flush, replace_text, writing_to
+from opsd.config import Config
 from opsd.errors import UserError
 from opsd.reporting.console import ProgressBar
 from opsd.reporting.health import Health
@@ -14,7 +15,7 @@ from opsd.reporting.page.render import REPORT_FILE, write_report
 from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, append_records
 from opsd.reporting.sample_files import SampleRecord, write_samples
 from opsd.reporting.wandb_run import WandbRun
-from opsd.storage import flush, replace_text, writing_to
+from opsd.types import Rollout
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ class RunLog:
             settings = yaml.safe_dump(config.resolved(), sort_keys=False, allow_unicode=True)
             replace_text(self._folder / "config.yaml", settings)
             (self._folder / METRICS_FILE).touch()
-        self._rollouts_every = config.logging.rollouts_every
+        self._rollouts_every, self._has_several_sources = config.logging.rollouts_every, len(config.data.train) > 1
         self._wandb = WandbRun(config, wandb_id, history, steps)
         self._bar = ProgressBar(steps)
         self._history = list(history)
@@ -39,10 +40,10 @@ class RunLog:
                 self._health.new_warnings(line)  # an earlier job has said these
 
     def record_step(
-        self, step: int, metrics: Mapping[str, float], rollouts: Iterable[Record], samples: SampleRecord | None
+        self, step: int, metrics: Mapping[str, float], rollouts: Sequence[Rollout], samples: SampleRecord | None
     ) -> None:
         with writing_to(self._folder):
-            append_records(self._folder / ROLLOUTS_FILE, rollouts)
+            append_records(self._folder / ROLLOUTS_FILE, self._rollout_records(step, rollouts))
             if samples:
                 write_samples(self._folder, samples, self._rollouts_every)
         self._record(step, metrics)
@@ -66,7 +67,7 @@ class RunLog:
                 replace_text(self._folder / "skipped_rows.txt", "".join(f"{row}\n" for row in rows))
 
     def flush(self) -> None:
-        """Before a checkpoint: one that outlived its steps' lines would leave a gap in the logs."""
+        """Call before saving, or a power cut could keep the checkpoint and lose the lines of its steps."""
         with writing_to(self._folder):
             for path in self._folder.glob("*.jsonl"):
                 flush(path)
@@ -80,6 +81,13 @@ class RunLog:
             except UserError as error:  # the model is whole, and `opsd report` can try again
                 log.warning(f"The report was not written. {error}")
             print_outcome(self._folder, self._history)
+
+    def _rollout_records(self, step: int, rollouts: Sequence[Rollout]) -> Iterator[Record]:
+        for rollout in rollouts:
+            source = {"source": rollout.source} if self._has_several_sources else {}
+            for sample, (ids, text) in enumerate(zip(rollout.completions, rollout.texts, strict=True)):
+                line = {"step": step, "id": rollout.id, "completion_ids": ids, "text": text}
+                yield line | source | rollout.verdict(sample)
 
     def _record(self, step: int, metrics: Mapping[str, float]) -> None:
         with writing_to(self._folder):

@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from opsd.config.running import LoggingSettings
+from opsd.atomic_io import replace_text
+from opsd.config import LoggingSettings
 from opsd.errors import UserError
-from opsd.storage import replace_text
 
 SAMPLES_FOLDER = "samples"
 FORMAT = 1

@@ -8,14 +8,13 @@ from itertools import islice
 from typing import Any
 
 from PIL import Image
+from tokenizers.decoders import DecodeStream
 
-from opsd.data.images import load_image
-from opsd.data.rows import blame
-from opsd.data.video import load_video
+from opsd.data import load_image, load_video
+from opsd.errors import blame
 from opsd.reporting.sample_files import SampleRecord
-from opsd.reporting.step_report import Rollout
 from opsd.reporting.token_details import TokenDetail, TokenDetails
-from opsd.types import Completion, Example, ImageSource, VideoSource, View
+from opsd.types import Completion, Example, ImageSource, Rollout, VideoSource, View
 
 MOST_COMPLETIONS = 2  # of a prompt's samples
 MOST_TOKENS = 512  # of a completion
@@ -23,8 +22,6 @@ MOST_CHARACTERS = 4000  # of a prompt or an answer
 MOST_PICTURES = 4  # of a side
 PICTURE_SIDE = 448
 HEAVIEST = 100  # ids
-
-_CONTEXT = 4  # tokens that can decide how the next one is written
 
 
 def describe_step(
@@ -95,22 +92,24 @@ class _Describer:
         return self._numbers[source]
 
     def _tokens(self, ids: Completion, details: Mapping[int, TokenDetail]) -> Iterator[dict[str, Any]]:
-        """A character that takes several tokens is written with the last of them."""
-        decode, written = self.tokenizer.decode, 0
-        for position in range(len(ids)):
-            start = max(0, written - _CONTEXT)
-            text = decode(ids[start : position + 1])[len(decode(ids[start:written])) :]
-            if text.endswith("\ufffd") and position - written < _CONTEXT - 1 and position + 1 < len(ids):
-                text = ""
-            else:
-                written = position + 1
+        for position, text in enumerate(token_texts(self.tokenizer, ids)):
             token: dict[str, Any] = {"text": text}
             if detail := details.get(position):
                 token["student"] = _brief(detail.student)
                 if detail.teacher is not None and detail.divergence is not None:
                     token |= {"teacher": _brief(detail.teacher), "divergence": _brief(detail.divergence)}
-                    token["preferred"] = [[decode([each]), _brief(share)] for each, share in detail.preferred]
+                    token["preferred"] = [
+                        [self.tokenizer.decode([each]), _brief(share)] for each, share in detail.preferred
+                    ]
             yield token
+
+
+def token_texts(tokenizer: Any, ids: Completion) -> list[str]:
+    """A character that takes several tokens is written with the last of them."""
+    stream = DecodeStream(skip_special_tokens=False)
+    texts = [stream.step(tokenizer.backend_tokenizer, each) or "" for each in ids[:-1]]
+    # The stream would hold back a character that the completion ends in the middle of.
+    return [*texts, tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)[sum(map(len, texts)) :]]
 
 
 def _brief(number: float) -> float:

@@ -3,14 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor
-
-from opsd.objectives.chunked_loss import PREFERRED, ROWS
-from opsd.objectives.divergence import METRICS
-from opsd.objectives.targets import Place
 from opsd.types import Completion, Example
+
+if TYPE_CHECKING:  # `opsd report` needs no torch
+    from opsd.objectives import TokenOrigin, TokenStats
 
 Name = tuple[str, str | int]  # an example's source and id
 
@@ -33,17 +31,19 @@ class TokenDetails:
     def of(cls, examples: Sequence[Example]) -> "TokenDetails":
         return cls({(example.source, example.id) for example in examples})
 
-    def add(self, by_token: Tensor, places: Sequence[Place]) -> None:
-        """`by_token` is the loss's, for explained targets."""
-        for column, place in zip(by_token.T.tolist(), places, strict=True):
-            token, name = place.completion[place.position], (place.example.source, place.example.id)
-            self.loss[token] = self.loss.get(token, 0.0) + sum(map(abs, column[len(METRICS) : len(ROWS)]))
+    def add(self, stats: "TokenStats", origins: Sequence["TokenOrigin"]) -> None:
+        assert stats.probabilities is not None
+        losses = zip(*(each.abs().tolist() for each in stats.losses.values()), strict=True)
+        student, teacher, top_ids, top_probabilities = (each.tolist() for each in stats.probabilities)
+        divergence = stats.divergence.tolist()
+        for at, (origin, loss) in enumerate(zip(origins, losses, strict=True)):
+            token, name = origin.completion[origin.position], (origin.example.source, origin.example.id)
+            self.loss[token] = self.loss.get(token, 0.0) + sum(loss)
             self.count[token] += 1
             if name in self.shown:
-                student, teacher, *rest = column[len(ROWS) :]
-                preferred = list(zip(map(int, rest[:PREFERRED]), rest[PREFERRED:], strict=True))
-                scored = (teacher, column[0], preferred) if place.weights.needs_teacher else (None, None, [])
-                self._note((name, place.completion), place.position, TokenDetail(student, *scored))
+                preferred = list(zip(top_ids[at], top_probabilities[at], strict=True))
+                scored = (teacher[at], divergence[at], preferred) if origin.weights.needs_teacher else (None, None, [])
+                self._note((name, origin.completion), origin.position, TokenDetail(student[at], *scored))
 
     @classmethod
     def merged(cls, shares: Sequence["TokenDetails"]) -> "TokenDetails":
@@ -58,6 +58,6 @@ class TokenDetails:
         return whole
 
     def _note(self, key: tuple[Name, Completion], position: int, detail: TokenDetail) -> None:
-        """A sample can equal the reference, which the teacher does not score."""
+        """A sample can have the same ids as the reference answer. The sample's detail wins: the teacher scored it."""
         if detail.teacher is not None or position not in self.tokens.get(key, {}):
             self.tokens.setdefault(key, {})[position] = detail

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from opsd.config.schema import Config
+from opsd.config import Config
 from opsd.errors import UserError, first_line
 from opsd.reporting.sample_files import SampleRecord, read_samples
 from opsd.reporting.wandb_samples import as_artifact, as_run_files

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from opsd.errors import first_line, is_out_of_memory
-from opsd.models.network import Network
-from opsd.rollout.kv_cache import GroupCache
+from opsd.models import PackedBackbone
+from opsd.rollout.kv_cache import KVCache
 
 log = logging.getLogger(__name__)
 
 Work = Callable[[], Tensor]
-Recorder = Callable[[Work, torch.device], Work]  # gives what repeats the work's kernels, on the same memory
+Recorder = Callable[[Work, torch.device], Work]  # returns a replay of the work's kernels, on the same memory
 
 # A recording costs about as much as two or three plain steps.
 _FEWEST_STEPS_TO_RECORD = 8
@@ -23,7 +23,7 @@ _FEWEST_STEPS_TO_RECORD = 8
 
 @lru_cache
 def _recording_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, since cuBLAS keeps a workspace for each stream that it has seen."""
+    """One for each device, since cuBLAS keeps a workspace for every stream that it has seen."""
     return torch.cuda.Stream(device)
 
 
@@ -45,16 +45,17 @@ def record_cuda_graph(work: Work, device: torch.device) -> Work:
 
 
 @dataclass
-class Graphs:
+class CudaGraphs:
     """A small model's step is hundreds of short kernels, which Python launches slower than a GPU runs them."""
 
     recorder: Recorder | None = None  # None once recording has failed
 
     @classmethod
-    def for_network(cls, network: Network, wanted: bool) -> "Graphs":
-        rope = getattr(network.family.text_config, "rope_parameters", None) or {}
-        reads_positions = rope.get("rope_type") in ("dynamic", "longrope")  # on the host, in every step
-        return cls(record_cuda_graph if wanted and network.device.type == "cuda" and not reads_positions else None)
+    def for_backbone(cls, backbone: PackedBackbone, wanted: bool) -> "CudaGraphs":
+        rope = getattr(backbone.family.text_config, "rope_parameters", None) or {}
+        # These kinds of RoPE read the positions on the host in every step, which a graph cannot record.
+        reads_positions = rope.get("rope_type") in ("dynamic", "longrope")
+        return cls(record_cuda_graph if wanted and backbone.device.type == "cuda" and not reads_positions else None)
 
     def record(self, work: Work, device: torch.device) -> Work:
         assert self.recorder is not None
@@ -70,35 +71,41 @@ class Graphs:
 
 class DecodeStep:
     def __init__(
-        self, network: Network, cache: GroupCache, rows: list[int], positions: Tensor, graphs: Graphs, steps_left: int
+        self,
+        backbone: PackedBackbone,
+        cache: KVCache,
+        rows: list[int],
+        positions: Tensor,
+        graphs: CudaGraphs,
+        steps_left: int,
     ) -> None:
-        """`rows` are the samples that it feeds, and `positions` those of all samples' first tokens."""
+        """`rows` are the samples that it feeds. `positions` has the position of every sample's first token."""
         self.rows = rows
-        self._network, self._cache, self._graphs = network, cache, graphs
+        self._backbone, self._cache, self._graphs = backbone, cache, graphs
         self._places = cache.places_of(rows)
-        self._positions = positions[rows].to(network.device)
+        self._positions = positions[rows].to(backbone.device)
         self._recorded = graphs.recorder is not None and steps_left >= _FEWEST_STEPS_TO_RECORD
         self._inputs = self._positions.new_zeros(len(rows) + 1)  # a graph's ids, then its step
         self._replay: Work | None = None
 
     def suits(self, running: int) -> bool:
-        """A graph carries ended samples along until they are half of its rows."""
+        """Whether it can serve this many samples. A graph keeps feeding ended ones until they are half of its rows."""
         return running > len(self.rows) / 2 if self._recorded else running == len(self.rows)
 
     def __call__(self, ids: list[int], step: int) -> Tensor:
         """[rows, hidden]"""
         self._inputs.copy_(torch.tensor([*ids, step]))
-        advance = partial(_advance, self._network, self._cache, self._places, self._positions, self._inputs[:-1])
+        advance = partial(_advance, self._backbone, self._cache, self._places, self._positions, self._inputs[:-1])
         if not self._recorded:
             return advance(step)
         if self._replay is None:
-            self._replay = self._graphs.record(partial(advance, self._inputs[-1]), self._network.device)
+            self._replay = self._graphs.record(partial(advance, self._inputs[-1]), self._backbone.device)
         return self._replay()
 
 
 @torch.inference_mode()  # spares each of a step's many small operations some bookkeeping
 def _advance(
-    network: Network, cache: GroupCache, places: Tensor | None, positions: Tensor, ids: Tensor, step: int | Tensor
+    backbone: PackedBackbone, cache: KVCache, places: Tensor | None, positions: Tensor, ids: Tensor, step: int | Tensor
 ) -> Tensor:
     """Running a step twice does no harm: it writes the same slots."""
-    return network.advance(ids, positions + step, cache.step_attention(step, places))
+    return backbone.advance(ids, positions + step, cache.step_attention(step, places))

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from opsd.models.attention import Attention, additive_mask
+from opsd.models import additive_mask
+from opsd.types import Attention
 
 
-class GroupCache:
+class KVCache:
     """One row of slots for each prompt, set aside at the start: the prompt, then a slot for each sample at each step.
 
     A prompt's samples attend to its row together, and a mask hides each from the others. A step is therefore one
@@ -37,9 +38,9 @@ class GroupCache:
         self._layers[layer][1, prompt, :, :length] = values
 
     def places_of(self, rows: Sequence[int]) -> Tensor | None:
-        """Where these samples, counted over all prompts, lie among those of the prompts held; None if they are all.
+        """Each of these samples' index among those of the prompts still held. None if that is all of them.
 
-        Prompts without any of them are let go once they are half of the cache, which is when a copy pays.
+        Prompts with no sample left are dropped once they fill half of the cache. Before that, the copy does not pay.
         """
         needed = sorted({row // self._samples for row in rows})
         if len(needed) <= len(self._held) / 2:

@@ -4,11 +4,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from opsd.config.models import TeacherSettings
-from opsd.data.messages import with_another_image, with_slots
-from opsd.data.rows import blame
-from opsd.data.templates import Template, compile_template, question_of
-from opsd.errors import UserError
+from opsd.config import TeacherSettings
+from opsd.data import Template, compile_template, question_of, with_another_image, with_slots
+from opsd.errors import UserError, blame
 from opsd.types import Box, Example, ImageSource
 
 

@@ -4,15 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from opsd.distributed import Topology
 from opsd.errors import UserError
-
-
-@dataclass(frozen=True)
-class Topology:
-    """One node."""
-
-    gpus: int
-    students: tuple[torch.device, ...]  # by local rank
 
 
 @dataclass(frozen=True)

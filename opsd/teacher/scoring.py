@@ -1,44 +1,25 @@
-"""The teacher."""
+"""The teacher's pass over the student's completions."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from opsd.batching.packing import pack
-from opsd.models.host_store import HostStore
-from opsd.models.network import Network
-from opsd.teacher.moving import MovingAverage
-from opsd.teacher.stems import known_stems
+from opsd.batching import pack
+from opsd.models import HostCache, PackedBackbone
+from opsd.teacher.ema import EMA
+from opsd.teacher.prefix_cache import cached_prefixes
 from opsd.types import Group
 
 
 @dataclass(frozen=True)
 class Teacher:
-    network: Network
+    backbone: PackedBackbone
     head: Tensor  # on the student's device, so that hidden states cross devices and logits never do
-    moving: MovingAverage | None = None
-    own_head: Tensor | None = None  # the weight that `head` was taken from, where that moves
-    stems: HostStore | None = None
-
-    def follow(self) -> None:
-        """Moves towards the student, whose weights must be whole."""
-        assert self.moving is not None
-        self.moving.follow()
-        self._refresh_head()
-
-    def restore(self, averages: Mapping[str, Tensor]) -> None:
-        """Goes back to a checkpoint's weights. The student's must be whole, and already restored."""
-        assert self.moving is not None
-        self.moving.restore(averages)
-        self._refresh_head()
-
-    @torch.no_grad()
-    def _refresh_head(self) -> None:
-        if self.own_head is not None and self.own_head.device != self.head.device:
-            self.head.copy_(self.own_head)
+    ema: EMA | None = None
+    prefixes: HostCache | None = None
 
     def score(self, groups: Sequence[Group]) -> Tensor:
         """[completion tokens, hidden] on the student's device."""
@@ -60,11 +41,11 @@ class Teacher:
 
     @property
     def works_ahead(self) -> bool:
-        """Not under sequence parallelism, where its exchanges and the student's must keep one order."""
-        return self.network.device != self.head.device and self.network.sequence.size == 1
+        """Never under sequence parallelism: all ranks must interleave its collective calls with the student's alike."""
+        return self.backbone.device != self.head.device and self.backbone.sequence_group.size == 1
 
     @torch.no_grad()
     def _hidden(self, groups: Sequence[Group]) -> Tensor:
-        known = known_stems([group.teacher for group in groups], self.network, self.stems) if self.stems else None
-        row = pack([(group.teacher, group.completions) for group in groups], known.prompts if known else ())
-        return self.network(row=row, earlier=known)
+        prompts = [group.teacher for group in groups]
+        cache = cached_prefixes(prompts, self.backbone, self.prefixes) if self.prefixes else None
+        return self.backbone(packed=pack([(group.teacher, group.completions) for group in groups], cache))

@@ -5,14 +5,14 @@ from typing import TypeVar
 
 import numpy as np
 
-from opsd.config.models import TeacherSettings
-from opsd.data.messages import with_slots
-from opsd.data.names import plain_name
-from opsd.data.templates import question_of
+from opsd.config import TeacherSettings
+from opsd.data import plain_name, question_of, with_slots
 from opsd.teacher.context import add_privilege
-from opsd.types import Example, Message
+from opsd.types import ColumnRole, Example, Message
 
 T = TypeVar("T")
+
+_SHOWN_TO_THE_STUDENT = (ColumnRole.PROMPT, ColumnRole.TEMPLATE, ColumnRole.OPTIONS, ColumnRole.SYSTEM)
 
 
 def choose_donors(count: int, seed: int) -> np.ndarray:
@@ -22,13 +22,13 @@ def choose_donors(count: int, seed: int) -> np.ndarray:
 
 
 def with_privilege_of(donor: Example, example: Example, settings: TeacherSettings) -> Example:
-    """Neither has its privilege yet. The teacher keeps the student's question and media, where the donor's does."""
+    """Both come without privilege. The question and the student's media stay those of `example`."""
     own, lender = example.student, add_privilege(donor, settings)
     if "teacher_prompt" in donor.fields:
         theirs, ours = question_of(donor.student.messages).text, question_of(own.messages).text
         messages = tuple(_replace_text(message, theirs, ours) for message in lender.teacher.messages)
     else:
-        seen = [key for key, role in example.roles.items() if role in ("prompt", "template", "options", "system")]
+        seen = [key for key, role in example.roles.items() if role in _SHOWN_TO_THE_STUDENT]
         asked = {name: example.fields[key] for key in seen for name in (key, plain_name(key))}
         hybrid = replace(example, teacher=own, fields={**donor.fields, **asked})
         messages = add_privilege(hybrid, settings.model_copy(update={"crop": None})).teacher.messages

@@ -25,7 +25,7 @@ def time_loss(side: str, tokens: int, repeats: int) -> tuple[float, float, float
         for rows, spread in ((tokens, 1.0), (HEAD, width**-0.5))
     )
     trained = hidden.requires_grad_(), head.requires_grad_()
-    weights = torch.tensor([[1 / tokens, 0, 0, 0]]).expand(tokens, -1)
+    weights = {"distil": torch.full((tokens,), 1 / tokens)}
     targets, seconds = Targets(torch.zeros(tokens, dtype=torch.long), weights, torch.ones(tokens)), []
     with added_memory() as added:
         for _ in range(repeats + (DEVICE.type == "cuda")):  # there, the first compiles TRL's kernels

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -32,16 +33,18 @@ class Timing:
 
 
 def around_each_step(wrapper: Callable[[Any, Callable[[], Any], int], Any]) -> None:
-    """For the rest of this process. `wrapper` gets the run, what takes its step, and the step's number."""
-    import opsd.trainer
+    """For the rest of this process. `wrapper` gets the components, what takes its step, and the step's number."""
+    import opsd.training.trainer
 
-    take = opsd.trainer.train_step
-    opsd.trainer.train_step = lambda run, step: wrapper(run, lambda: take(run, step), step)
+    take = opsd.training.trainer.train_step
+    opsd.training.trainer.train_step = lambda components, step: wrapper(
+        components, partial(take, components, step), step
+    )
 
 
 def run_opsd(settings: dict[str, Any]) -> list[dict[str, float]]:
     from opsd.config.loading import build_config
-    from opsd.trainer import train
+    from opsd.commands.train import train
 
     train(build_config({}, settings))
     return read_rows(Path(settings["output_dir"], "metrics.jsonl"))

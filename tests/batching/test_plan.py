@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from opsd.batching.plan import balance, micro_batches_needed, plan_micro_batches
-from opsd.config.running import TrainSettings
+from opsd.config.training import TrainSettings
 from opsd.types import Group, Prompt
 
 

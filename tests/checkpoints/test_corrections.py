@@ -4,8 +4,8 @@ import shutil
 
 import pytest
 
-from opsd import corrections
-from opsd.models.checkpoint import Checkpoint
+from opsd.training import corrections
+from opsd.models.pretrained import PretrainedModel
 from opsd.teacher.context import add_privilege
 from tests.support.files import write_rows
 from tests.support.parts import make_config, read_examples
@@ -49,7 +49,7 @@ def test_it_goes_on_without_an_image_that_has_gone_bad(tmp_path):
 
 @pytest.fixture(scope="module")
 def notices(student):
-    family = Checkpoint.open("student", student, {}).family
+    family = PretrainedModel.open("student", student, {}).family
 
     def of(path, settings=None):
         config = make_config(settings)

@@ -79,14 +79,14 @@ def test_any_changed_byte_of_a_manifest_is_noticed(tmp_path, stopped):
 
 
 def spoil_after(step, path):
-    import opsd.trainer
+    import opsd.training.trainer
 
-    def train_step(run, current, take=opsd.trainer.train_step):
+    def train_step(run, current, take=opsd.training.trainer.train_step):
         if current == step + 1:
             Path(path).write_bytes(b"no image")
         return take(run, current)
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 @pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 3)])

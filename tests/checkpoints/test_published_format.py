@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from opsd.checkpoints.hugging_face import write_model
 from opsd.config.models import LoraSettings
-from opsd.models.checkpoint import Checkpoint
+from opsd.models.pretrained import PretrainedModel
 from opsd.models.trainable import add_lora, lora_targets
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_json, write_picture, write_rows
@@ -36,7 +36,7 @@ def warnings(monkeypatch):
 
 
 def load(name, settings=None, lora=None, dtype=torch.float32):
-    base = Checkpoint.open("student", str(name), settings or {})
+    base = PretrainedModel.open("student", str(name), settings or {})
     model = base.load_model(dtype, CPU)
     if lora:
         settings = LoraSettings(r=2, **lora)

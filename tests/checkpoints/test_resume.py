@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from opsd.checkpoints.identity import FREE_SETTINGS, LENGTH_SETTINGS, SOURCE_SETTINGS, changed_settings
 from opsd.config.loading import FIELDS
-from opsd.storage import exclusive_use
+from opsd.atomic_io import exclusive_use
 from tests.support.files import copy_checkpoint, edited_weights, key_ending, read_rows, write_rows
 from tests.support.interruptions import script_accuracies, train_until
 from tests.support.parts import make_config
@@ -60,19 +60,19 @@ def test_bfloat16_resumes_from_its_float32_masters(tmp_path, resumable, stage, o
 def also_convert_deepspeeds_own_checkpoint(folder):
     from deepspeed.checkpoint import ds_to_universal
 
-    from opsd.checkpoints.keeper import Keeper
+    from opsd.checkpoints.manager import CheckpointManager
 
-    def save(keeper, *arguments, ours=Keeper.save):
-        keeper.engine._engine.save_checkpoint(folder, "shards")
-        if keeper.world.is_main:
+    def save(checkpoints, *arguments, ours=CheckpointManager.save):
+        checkpoints.engine._engine.save_checkpoint(folder, "shards")
+        if checkpoints.world.is_main:
             paths = ["--input_folder", f"{folder}/shards", "--output_folder", f"{folder}/universal"]
             workers = ["--num_extract_workers", "1", "--num_merge_workers", "1"]
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr("sys.argv", ["", *paths, *workers, "--inject_missing_state"])
                 ds_to_universal.main(ds_to_universal.parse_arguments())
-        return ours(keeper, *arguments)
+        return ours(checkpoints, *arguments)
 
-    Keeper.save = save
+    CheckpointManager.save = save
 
 
 def test_a_checkpoint_equals_the_one_that_deepspeeds_converter_makes(tmp_path, base):
@@ -229,15 +229,15 @@ def test_two_jobs_cannot_share_a_folder(tmp_path, killed, resumable):
 
 
 def try_the_lock_after_each_step():
-    import opsd.trainer
+    import opsd.training.trainer
     from opsd.errors import UserError
 
-    def train_step(run, step, take=opsd.trainer.train_step):
+    def train_step(run, step, take=opsd.training.trainer.train_step):
         with pytest.raises(UserError, match="in use"), exclusive_use(Path(run.config.output_dir, ".lock")):
             pass
         return take(run, step)
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 def test_a_job_holds_its_folder_while_it_trains(tmp_path, base):

@@ -40,7 +40,7 @@ def test_the_kit_is_pinned_and_has_all_that_its_packages_need():
 IMPORT_WITHOUT = """
 import sys
 sys.modules.update({name: None for name in sys.argv[1:] if name not in sys.modules})
-import opsd.runtime.ddp, opsd.runtime.zero, opsd.trainer, scripts.benchmarks.trainers, tests.support.trl_baseline
+import opsd.distributed.ddp, opsd.distributed.zero, opsd.training.trainer, scripts.benchmarks.trainers, tests.support.trl_baseline
 import pytest
 sys.exit(pytest.main(["-p", "timeout", "-p", "no:cacheprovider", "-m", "gpu", "--collect-only", "--quiet"]))
 """

@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch.distributed as dist
 
-from opsd.runtime.interfaces import gloo_interface
+from opsd.distributed.gloo import gloo_interface
 from tests.support.ranks import train
 
 

@@ -11,7 +11,7 @@ import datasets
 import pytest
 
 from opsd.config.data import SourceSettings
-from opsd.data.containers import delimited, json_text, open_rows
+from opsd.data.readers import delimited, json_text, open_rows
 from opsd.data.images import load_image
 from opsd.data.names import PROMPT_KEYS
 from opsd.errors import UserError

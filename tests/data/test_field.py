@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from opsd.config.loading import load_config
-from opsd.convert import convert
+from opsd.commands.convert import convert
 from opsd.errors import UserError
-from opsd.objectives.grading import Grader
+from opsd.rewards.grader import Grader
 from opsd.teacher.context import add_privilege
 from opsd.types import ImageSlot, Replies
 from tests.support.files import write_rows

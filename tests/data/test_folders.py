@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from opsd.config.data import SourceSettings
-from opsd.data.containers import folders, open_rows
+from opsd.data.readers import folders, open_rows
 from opsd.data.names import ROW_KEYS
 from opsd.errors import UserError
 from tests.support.files import write_rows

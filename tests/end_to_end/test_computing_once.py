@@ -19,9 +19,9 @@ from tests.support.runs import assert_identical
 
 
 def count_the_students_tokens(folder):
-    import opsd.trainer
+    import opsd.training.trainer
 
-    def train_step(run, step, take=opsd.trainer.train_step):
+    def train_step(run, step, take=opsd.training.trainer.train_step):
         fed = []
         run.models.student.network.decoder.register_forward_pre_hook(
             lambda _, __, given: fed.append(given["inputs_embeds"].shape[1]), with_kwargs=True
@@ -30,7 +30,7 @@ def count_the_students_tokens(folder):
         (folder / "fed.json").write_text(json.dumps(sum(fed)))
         return outcome
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 @pytest.mark.parametrize(
@@ -83,11 +83,11 @@ def test_a_teachers_kept_prefixes_give_the_reference(tmp_path, base, ranks):
 
 def test_a_kept_prefix_is_not_read_again_and_gives_the_same_bits(student, rows):
     models = make_models(student, {"teacher.prefix_cache_mb": 1})
-    groups, calls = make_groups(models, rows), count_calls(models.teacher.network.decoder)
+    groups, calls = make_groups(models, rows), count_calls(models.teacher.backbone.decoder)
     first = models.teacher.score(groups)
     calls.clear()
     assert torch.equal(models.teacher.score(groups), first)
-    questions = sum(len(group.teacher) - group.teacher.stem.length + 6 for group in groups)
+    questions = sum(len(group.teacher) - group.teacher.image_prefix.length + 6 for group in groups)
     assert [arguments["inputs_embeds"].shape[1] for _, arguments in calls] == [questions]
     other = make_models(student, {"teacher.prefix_cache_mb": 1}).teacher
     other.score(groups[2:4])  # as a resumed job would have others stored
@@ -119,13 +119,13 @@ def test_workers_and_a_teacher_that_works_ahead_change_no_bit(tmp_path, resumabl
 
 
 def spoil_after_the_check(path):
-    import opsd.trainer
+    import opsd.training.trainer
 
-    def train_step(run, step, take=opsd.trainer.train_step):
+    def train_step(run, step, take=opsd.training.trainer.train_step):
         path.write_bytes(b"no picture")
         return take(run, step)
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 def test_a_workers_error_names_its_row_and_waits_for_its_step(tmp_path, base):
@@ -139,9 +139,9 @@ def test_a_workers_error_names_its_row_and_waits_for_its_step(tmp_path, base):
 
 
 def count_live_tensors(folder):
-    import opsd.trainer
+    import opsd.training.trainer
 
-    def train_step(run, step, take=opsd.trainer.train_step):
+    def train_step(run, step, take=opsd.training.trainer.train_step):
         if step % 14 == 0:  # the same rows each time
             gc.collect()
             tensors = [each for each in gc.get_objects() if isinstance(each, torch.Tensor)]
@@ -149,7 +149,7 @@ def count_live_tensors(folder):
                 print(json.dumps([len(tensors), sum(each.nbytes for each in tensors)]), file=file)
         return take(run, step)
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -93,14 +93,14 @@ def test_a_blend_has_each_sources_own_metrics(tmp_path, base, student, teacher, 
 
 
 def record_held_out(folder):
-    from opsd.evaluation.accuracy import Examiner
+    from opsd.evaluation.accuracy import Evaluator
 
-    def replies(*arguments, real=Examiner.replies):
+    def replies(*arguments, real=Evaluator.replies):
         answered = real(*arguments)
         (folder / "held").write_text(" ".join(str(reply.id) for reply in answered))
         return answered
 
-    Examiner.replies = replies
+    Evaluator.replies = replies
 
 
 def test_a_held_out_share_keeps_each_picture_on_one_side_on_any_number_of_ranks(tmp_path, base):

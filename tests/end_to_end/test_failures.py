@@ -76,16 +76,16 @@ def test_different_tokenizers(tmp_path, base):
 
 
 def delete_the_image_after_the_checks():
-    import opsd.inputs
+    import opsd.preprocessing.inputs
 
-    check = opsd.inputs.check_dataset
+    check = opsd.preprocessing.inputs.check_dataset
 
     def check_then_delete(*arguments, **options):
         checked = check(*arguments, **options)
         Path(os.environ["DOOMED"]).unlink(missing_ok=True)
         return checked
 
-    opsd.inputs.check_dataset = check_then_delete
+    opsd.preprocessing.inputs.check_dataset = check_then_delete
 
 
 def test_an_image_that_vanishes_under_one_rank_ends_both(tmp_path, base):

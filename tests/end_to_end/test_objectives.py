@@ -95,7 +95,7 @@ def test_the_kls_stay_unclipped(tmp_path, base, student, teacher, rows):
 
 
 def forbid_sampling():
-    pytest.MonkeyPatch().delattr("opsd.rollout.sampler.Sampler.sample")
+    pytest.MonkeyPatch().delattr("opsd.rollout.native_engine.Sampler.sample")
 
 
 def test_sft_loads_no_teacher_and_samples_nothing(tmp_path, base):
@@ -128,11 +128,11 @@ def test_rows_without_answers_are_refused_at_the_start(tmp_path, base, routing):
 
 
 def save_the_students_weights(folder):
-    import opsd.trainer
+    import opsd.training.trainer
 
-    def train_step(run, step, take=opsd.trainer.train_step):
+    def train_step(run, step, take=opsd.training.trainer.train_step):
         def record(at):
-            with run.engine.whole_weights():
+            with run.engine.gathered_parameters():
                 torch.save({name: weight.clone() for name, weight in run.engine.weights.items()}, folder / f"{at}.pt")
 
         if step == 1:
@@ -141,7 +141,7 @@ def save_the_students_weights(folder):
         record(f"{run.world.rank}-{step}")
         return result
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2}], ids=["full", "LoRA"])

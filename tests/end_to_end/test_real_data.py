@@ -37,14 +37,14 @@ def test_a_teacher_with_more_tokens_at_the_end_teaches(tmp_path, quick):
 
 
 def show_what_is_sampled():
-    from opsd.rollout.sampler import Sampler
+    from opsd.rollout.native_engine import NativeEngine
 
-    def sample(sampler, prompts, seeds, rollout, *rest, take=Sampler.sample):
-        ending = sampler.network.family.tokenizer.decode(prompts[0].ids[-4:])
+    def sample(rollout_engine, prompts, seeds, rollout, *rest, take=NativeEngine.sample):
+        ending = rollout_engine.backbone.family.tokenizer.decode(prompts[0].ids[-4:])
         print("sampling", rollout.max_new_tokens, ending, flush=True)
-        return take(sampler, prompts, seeds, rollout, *rest)
+        return take(rollout_engine, prompts, seeds, rollout, *rest)
 
-    Sampler.sample = sample
+    NativeEngine.sample = sample
 
 
 def test_the_student_the_teacher_and_evaluation_each_have_their_own_switch(tmp_path, quick, student):

@@ -101,18 +101,18 @@ def test_a_groups_first_rank_decides_the_rewards(tmp_path, base):
 
 def record_the_work(folder):
     """The bytes that autograd keeps for the backward pass, and the tiles that the towers read."""
-    import opsd.trainer
+    import opsd.training.trainer
 
-    def train_step(run, step, take=opsd.trainer.train_step):
+    def train_step(run, step, take=opsd.training.trainer.train_step):
         tiles = []
-        for network in run.models.networks:
-            network.frozen_tower.module.register_forward_pre_hook(lambda _, given: tiles.append(len(given[0])))
+        for backbone in run.models.backbones:
+            backbone.frozen_tower.module.register_forward_pre_hook(lambda _, given: tiles.append(len(given[0])))
         with kept_activations(run.engine.weights.values()) as saved:
             outcome = take(run, step)
         (folder / f"{run.world.rank}.json").write_text(json.dumps([saved(), sum(tiles)]))
         return outcome
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 def test_a_rank_keeps_about_half_of_the_activations_and_reads_half_of_the_tiles(tmp_path, base):

@@ -11,7 +11,7 @@ from transformers import AutoProcessor
 
 from opsd.data.images import load_image
 from opsd.evaluation.statistics import pass_at, wilson_interval
-from opsd.probe import verdict
+from opsd.commands.probe import verdict
 from tests.support.checkpoints import IMAGE, VIDEO
 from tests.support.files import read_rows, write_rows
 from tests.support.oracle import chat_inputs, load_plain, row_inputs

@@ -7,7 +7,7 @@ from functools import cache
 import pytest
 
 from opsd.models.chat import reference_ids, render
-from opsd.models.checkpoint import Checkpoint
+from opsd.models.pretrained import PretrainedModel
 from opsd.models.encoding import encode, prompt_length
 from opsd.models.replies import read_replies
 from opsd.types import Example, ImageSlot, ImageSource, Message, View
@@ -28,7 +28,7 @@ CALL = Message("assistant", ("",), json.dumps({"tool_calls": [{"function": {"nam
 
 @pytest.fixture(scope="module")
 def family_of(published):
-    return cache(lambda name: Checkpoint.open("student", published(name), {}).family)
+    return cache(lambda name: PretrainedModel.open("student", published(name), {}).family)
 
 
 def target(family, answer, view=QUESTION, **fields):
@@ -62,7 +62,7 @@ def test_control_tokens_in_a_users_text_stay_text(family_of, tmp_path, name):
 
 
 def test_and_so_they_do_in_smolvlm(smol, tmp_path):
-    assert_control_tokens_stay_text(Checkpoint.open("student", smol, {}).family, tmp_path)
+    assert_control_tokens_stay_text(PretrainedModel.open("student", smol, {}).family, tmp_path)
 
 
 def test_such_text_has_the_ids_of_its_letters(family_of):
@@ -86,7 +86,7 @@ def test_an_sft_target_is_the_answer_and_the_end_of_its_turn(family_of, student,
 
 @pytest.mark.parametrize("answer", ["d", "e"])
 def test_and_so_it_is_under_any_template_that_invites_a_reply_otherwise(student, answer):
-    assert target(Checkpoint.open("student", student, {}).family, answer) == f"{answer}<|im_end|>"
+    assert target(PretrainedModel.open("student", student, {}).family, answer) == f"{answer}<|im_end|>"
 
 
 @pytest.mark.parametrize("answer", ["d", "<think>x</think>d", "<think>\nx\n</think>\n\nd", "<think>x"])
@@ -103,7 +103,7 @@ def test_each_side_has_its_own_switch(published):
     switches = {"student.chat_template_kwargs.enable_thinking": False}
     for teachers, ending in (({}, "</think>\n\n"), ({"enable_thinking": True}, "assistant\n")):
         models = make_models(published(QWEN3), switches | {"teacher.chat_template_kwargs": teachers})
-        ours, theirs = (render(network.family, QUESTION) for network in models.networks)
+        ours, theirs = (render(backbone.family, QUESTION) for backbone in models.backbones)
         assert ours.endswith("<think>\n\n</think>\n\n") and theirs.endswith(ending)
 
 
@@ -117,7 +117,7 @@ def test_a_reply_begins_with_what_the_prompt_has_said_of_it(family_of):
 
 def test_a_tag_that_is_a_special_token_shows_in_a_reply(tmp_path):
     tokenizer = checkpoints.byte_tokenizer([*checkpoints.SPECIAL_TOKENS, "<answer>", "</answer>"])
-    family = Checkpoint.open("student", checkpoints.llava_onevision(tmp_path, tokenizer=tokenizer), {}).family
+    family = PretrainedModel.open("student", checkpoints.llava_onevision(tmp_path, tokenizer=tokenizer), {}).family
     ids = [tuple(tokenizer.encode("<answer>4</answer><|im_end|>"))]
     assert read_replies(family, QUESTION, encode(family, QUESTION), ids).texts == ["<answer>4</answer>"]
 
@@ -148,18 +148,18 @@ def test_sampling_stops_at_either_models_end_of_turn(tmp_path):
     with edited_json(f"{base}/tokenizer_config.json") as settings:
         settings["eos_token"] = "<|endoftext|>"
     instruct = checkpoints.text_model(tmp_path / "instruct", stop_ids=(checkpoints.EOS, 7))
-    assert make_models(base, {"teacher.model": instruct}).sampler.vocabulary.stop_ids == (7, 256, 258)
-    assert make_models(base).sampler.vocabulary.stop_ids == (256, 258)  # the template's own
+    assert make_models(base, {"teacher.model": instruct}).rollout_engine.vocabulary.stop_ids == (7, 256, 258)
+    assert make_models(base).rollout_engine.vocabulary.stop_ids == (256, 258)  # the template's own
 
 
 def test_a_teacher_may_have_more_tokens_at_the_end(published):
     models = make_models(published("Qwen2.5-1.5B-Instruct"), {"teacher.model": published(QWEN3)})
-    ours, theirs = (network.family.tokenizer for network in models.networks)
-    assert models.sampler.vocabulary.width == len(ours) < len(theirs)
+    ours, theirs = (backbone.family.tokenizer for backbone in models.backbones)
+    assert models.rollout_engine.vocabulary.width == len(ours) < len(theirs)
 
 
 def test_only_a_part_of_a_huge_text_is_tokenized(student, tmp_path, monkeypatch):
-    family, read = Checkpoint.open("student", copy_checkpoint(student, tmp_path / "own"), {}).family, []
+    family, read = PretrainedModel.open("student", copy_checkpoint(student, tmp_path / "own"), {}).family, []
     tokenize = family.tokenizer.encode
     monkeypatch.setattr(
         family.tokenizer, "encode", lambda text, **options: read.append(len(text)) or tokenize(text, **options)

@@ -7,7 +7,7 @@ from PIL import Image
 
 from opsd.batching.packing import pack
 from opsd.errors import UserError
-from opsd.models.checkpoint import Checkpoint
+from opsd.models.pretrained import PretrainedModel
 from opsd.models.encoding import encode, prompt_length
 from opsd.types import ImageSlot, ImageSource, Message, View
 from tests.support import checkpoints
@@ -24,15 +24,15 @@ def blank_view(folder, sizes):
 
 
 def assert_counts_agree_on_odd_sizes(folder, checkpoint):
-    rng, network = random.Random(0), make_models(checkpoint).student.network
+    rng, backbone = random.Random(0), make_models(checkpoint).student.network
     cases = [[(rng.randint(3, 260), rng.randint(3, 260)) for _ in range(rng.choice([1, 1, 2]))] for _ in range(80)]
     for sizes in [*cases, [(1, 1)], [(3, 3)], [(2, 300)], [(300, 2)], [(28, 28)], []]:
         view = blank_view(folder, sizes)
-        prompt = encode(network.family, view)
-        expected = chat_inputs(network.family.processor, "Why?", [image.path for image in view.images])
+        prompt = encode(backbone.family, view)
+        expected = chat_inputs(backbone.family.processor, "Why?", [image.path for image in view.images])
         assert torch.equal(prompt.ids, expected["input_ids"][0]), sizes
-        assert prompt_length(network.family, view, sizes) == len(prompt), sizes
-        assert len(network._image_features(prompt.images)) == len(prompt.image_positions), sizes
+        assert prompt_length(backbone.family, view, sizes) == len(prompt), sizes
+        assert len(backbone._image_features(prompt.images)) == len(prompt.image_positions), sizes
 
 
 def test_llava_counts_agree_on_odd_sizes(tmp_path, student):
@@ -44,7 +44,7 @@ def test_smolvlm_counts_agree_on_odd_sizes(tmp_path, smol):
 
 
 def test_the_real_token_geometry(tmp_path):
-    family = Checkpoint.open("student", checkpoints.llava_onevision(tmp_path, tile=384, patch=14), {}).family
+    family = PretrainedModel.open("student", checkpoints.llava_onevision(tmp_path, tile=384, patch=14), {}).family
     (image,) = encode(family, blank_view(tmp_path, [(557, 800)])).images
     assert (len(image.tiles), image.tokens) == (7, 729 + 54 * (77 + 1))
 
@@ -63,9 +63,9 @@ def test_the_real_token_geometry(tmp_path):
 )
 def test_a_llava_processor_that_disagrees_with_its_model_is_mended(tmp_path, student, caplog, settings):
     view = blank_view(tmp_path, [(150, 200)])
-    expected = encode(Checkpoint.open("student", student, {}).family, view)
+    expected = encode(PretrainedModel.open("student", student, {}).family, view)
     assert not caplog.messages
-    mended = encode(Checkpoint.open("student", student, settings).family, view)
+    mended = encode(PretrainedModel.open("student", student, settings).family, view)
     assert torch.equal(mended.ids, expected.ids) and mended.images[0].digest == expected.images[0].digest
     assert len(caplog.messages) == 1 and f"processor has {next(iter(settings))} = " in caplog.text
 
@@ -73,13 +73,13 @@ def test_a_llava_processor_that_disagrees_with_its_model_is_mended(tmp_path, stu
 @pytest.mark.parametrize("settings", [{"image_seq_len": 9}, {"max_image_size": {"longest_edge": 16}}])
 def test_a_smolvlm_processor_is_mended_too(tmp_path, smol, caplog, settings):
     view = blank_view(tmp_path, [(50, 70)])
-    expected, mended = (encode(Checkpoint.open("student", smol, each).family, view) for each in ({}, settings))
+    expected, mended = (encode(PretrainedModel.open("student", smol, each).family, view) for each in ({}, settings))
     assert torch.equal(mended.ids, expected.ids) and len(caplog.messages) == 1
 
 
 def test_a_misspelt_processor_setting(smol):
     with pytest.raises(UserError, match=r"student\.processor\.do_image_split\. Did you mean do_image_splitting\?"):
-        Checkpoint.open("student", smol, {"do_image_split": False})
+        PretrainedModel.open("student", smol, {"do_image_split": False})
 
 
 @pytest.mark.parametrize("damage", ["missing", "reshaped", "cut off"])
@@ -94,13 +94,13 @@ def test_damaged_weights_are_fatal(tmp_path, teacher, damage):
         file.write_bytes(file.read_bytes()[:-100])
     cause = "" if damage == "cut off" else r".*lm_head\.weight"
     with pytest.raises(UserError, match=rf"teacher\.model: cannot load .*broken{cause}"):
-        Checkpoint.open("teacher", broken, {}).load_model(torch.float32, torch.device("cpu"))
+        PretrainedModel.open("teacher", broken, {}).load_model(torch.float32, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("settings", [{"image_mean": "x"}, {"size": {"height": 3, "width": 3}}])
 def test_a_processor_setting_of_the_wrong_form_shows_before_training(smol, settings):
     with pytest.raises(UserError, match=r"teacher\.processor is .* on a trial image"):
-        Checkpoint.open("teacher", smol, settings)
+        PretrainedModel.open("teacher", smol, settings)
 
 
 @pytest.mark.parametrize(
@@ -110,19 +110,19 @@ def test_a_processor_setting_of_the_wrong_form_shows_before_training(smol, setti
 def test_other_damaged_files(tmp_path, student, name, content):
     Path(copy_checkpoint(student, tmp_path / "broken"), name).write_text(content)
     with pytest.raises(UserError, match=r"student\.model: cannot load .*broken"):
-        Checkpoint.open("student", str(tmp_path / "broken"), {})
+        PretrainedModel.open("student", str(tmp_path / "broken"), {})
 
 
 def test_unsupported_checkpoints(tmp_path, student):
     (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
     with pytest.raises(UserError, match="gpt2, and the supported ones are llava_onevision, idefics3"):
-        Checkpoint.open("student", str(tmp_path), {})
+        PretrainedModel.open("student", str(tmp_path), {})
     windowed = copy_checkpoint(student, tmp_path / "windowed")
     with edited_json(f"{windowed}/config.json") as config:
         config["text_config"] |= {"use_sliding_window": True, "sliding_window": 8}
         config["text_config"]["layer_types"][1] = "sliding_attention"
     with pytest.raises(UserError, match="sliding-window"):
-        Checkpoint.open("student", windowed, {})
+        PretrainedModel.open("student", windowed, {})
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2}])
@@ -136,4 +136,4 @@ def test_a_self_teacher_keeps_the_initial_weights_and_copies_only_what_trains(st
     row = pack([(group.teacher, group.completions) for group in groups])
     assert not torch.allclose(models.student.network(row=row), before)
     ours = {weight.data_ptr() for weight in models.student.parameters()}
-    assert {weight.data_ptr() in ours for weight in models.teacher.network.parameters()} == {lora is not None}
+    assert {weight.data_ptr() in ours for weight in models.teacher.backbone.parameters()} == {lora is not None}

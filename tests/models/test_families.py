@@ -13,7 +13,7 @@ from PIL import Image
 from opsd.config.methods import RolloutSettings
 from opsd.data.video import Clip
 from opsd.errors import UserError
-from opsd.models.checkpoint import Checkpoint
+from opsd.models.pretrained import PretrainedModel
 from opsd.models.encoding import encode_media, image_lengths, prompt_length
 from opsd.models.families import FAMILIES
 from opsd.types import ImageSlot, Message, VideoSlot, View
@@ -62,9 +62,9 @@ def test_a_step_matches_the_reference(tmp_path, base, family, ranks, stage, trai
 
 def assert_greedy_samples_follow_lone_forwards(checkpoint, rows):
     models, plain = make_models(checkpoint), load_plain(checkpoint)
-    groups, vocabulary = make_groups(models, rows), models.sampler.vocabulary
+    groups, vocabulary = make_groups(models, rows), models.rollout_engine.vocabulary
     settings = RolloutSettings(max_new_tokens=6, temperature=0, samples_per_prompt=2)
-    samples = models.sampler.sample([group.student for group in groups], [[0, 1]] * len(groups), settings)
+    samples = models.rollout_engine.sample([group.student for group in groups], [[0, 1]] * len(groups), settings)
     for row, group, (completion, _) in zip(read_rows(rows), groups, samples, strict=True):
         inputs = row_inputs(models.student.network.family.processor, row, Path(rows).parent)
         assert torch.equal(group.student.ids, inputs["input_ids"][0])
@@ -87,7 +87,7 @@ def test_an_internvl_that_reads_an_earlier_layer(tmp_path, rows):
 
 
 def test_lengths_are_predicted_and_budgets_kept_on_odd_sizes(family):
-    rng, opened = random.Random(0), Checkpoint.open("student", family.student, {}).family
+    rng, opened = random.Random(0), PretrainedModel.open("student", family.student, {}).family
     reduced = 0
     for _ in range(40 * bool(family.takes)):
         sizes = [(rng.randint(9, 260), rng.randint(9, 260)) for _ in range(rng.choice([0, 1, 1, 2]))]
@@ -106,14 +106,14 @@ def test_lengths_are_predicted_and_budgets_kept_on_odd_sizes(family):
 
 
 def test_a_smaller_budget_keeps_the_aspect_ratio_and_uses_most_of_the_budget(tmp_path):
-    opened = Checkpoint.open("student", checkpoints.qwen_vl(tmp_path), {"max_pixels": 10**6}).family
+    opened = PretrainedModel.open("student", checkpoints.qwen_vl(tmp_path), {"max_pixels": 10**6}).family
     messages, picture = [Message("user", (ImageSlot(), "?"))], Image.new("RGB", (840, 420))
     (image,) = encode_media(opened, View(messages, (), image_budget=205), [picture]).images
     assert image.grid == (1, 20, 40)
 
 
 def test_qwen_counts_a_videos_time_by_its_sampled_rate(tmp_path):
-    opened = Checkpoint.open("student", checkpoints.qwen_vl(tmp_path, architecture="Qwen2_5_VL"), {}).family
+    opened = PretrainedModel.open("student", checkpoints.qwen_vl(tmp_path, architecture="Qwen2_5_VL"), {}).family
     clip = Clip([Image.new("RGB", (14, 14))] * 6, fps=2)
     for fps, step in ((2, 4), (0.5, 16)):
         prompt = encode_media(opened, View((Message("user", (VideoSlot(), "?")),), ()), [], [replace(clip, fps=fps)])
@@ -122,7 +122,7 @@ def test_qwen_counts_a_videos_time_by_its_sampled_rate(tmp_path):
 
 def test_a_setting_that_internvls_processor_would_ignore(tmp_path):
     with pytest.raises(UserError, match=r"crop_to_patches has no effect on this model\. Use max_patches"):
-        Checkpoint.open("student", checkpoints.internvl(tmp_path), {"crop_to_patches": False})
+        PretrainedModel.open("student", checkpoints.internvl(tmp_path), {"crop_to_patches": False})
 
 
 @pytest.mark.parametrize(("build", "kind"), [(checkpoints.text_model, "image"), (checkpoints.internvl, "video")])

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opsd.batching.packing import pack
-from opsd.batching.plan import balance, prompt_rows
+from opsd.batching.plan import balance, prefill_batches
 from opsd.models import attention, last_layer
 from opsd.models.encoding import encode_views
 from tests.support import checkpoints
@@ -21,7 +21,7 @@ def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows, monkeypat
     for group in groups:
         view = group.example.teacher
         paths = [image.path for image in view.images]
-        inputs = chat_inputs(models.teacher.network.family.processor, view.messages[0].text, paths)
+        inputs = chat_inputs(models.teacher.backbone.family.processor, view.messages[0].text, paths)
         assert torch.equal(group.teacher.ids, inputs["input_ids"][0])
         expected += [completion_logits(plain, inputs, ids)[:, :272] for ids in group.completions]
     found = models.teacher.score(groups) @ models.teacher.head.T
@@ -53,10 +53,10 @@ def test_a_prompt_refuses_features_that_do_not_fit_its_placeholders(student, row
 
 def test_the_decoder_reads_each_prompt_and_each_stem_once_and_no_padding(student, rows):
     models = make_models(student)
-    groups, calls = make_groups(models, rows), count_calls(models.teacher.network.decoder)
+    groups, calls = make_groups(models, rows), count_calls(models.teacher.backbone.decoder)
     models.teacher.score(groups)
     ((_, arguments),) = calls
-    shared = groups[6].teacher.stem.length  # the first and the last row have one image
+    shared = groups[6].teacher.image_prefix.length  # the first and the last row have one image
     assert shared > 100
     assert arguments["inputs_embeds"].shape[:2] == (1, sum(len(g.teacher) + 2 + 0 + 4 for g in groups) - shared)
 
@@ -72,9 +72,9 @@ def test_a_trained_tower_sees_a_repeated_image_once(student, rows):
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_activation_checkpointing_runs_layers_again_in_the_backward_pass(student, rows, checkpointing):
     models = make_models(student, {"train.activation_checkpointing": checkpointing})
-    network, (group, *_) = models.student.network, make_groups(models, rows)
-    calls = count_calls(network.decoder.layers[0].self_attn)
-    network(row=pack([(group.student, group.completions)])).sum().backward()
+    backbone, (group, *_) = models.student.network, make_groups(models, rows)
+    calls = count_calls(backbone.decoder.layers[0].self_attn)
+    backbone(row=pack([(group.student, group.completions)])).sum().backward()
     assert len(calls) == 1 + checkpointing
 
 
@@ -86,7 +86,7 @@ def test_other_feature_layers(tmp_path, rows, layer):
     inputs = chat_inputs(
         models.student.network.family.processor, "Which is tallest?", [group.example.student.images[0].path]
     )
-    logits = models.student.network(row=pack([(group.student, [(5, 6)])])) @ models.sampler.head.T
+    logits = models.student.network(row=pack([(group.student, [(5, 6)])])) @ models.rollout_engine.head.T
     torch.testing.assert_close(logits.double(), completion_logits(load_plain(path), inputs, (5, 6)), rtol=0, atol=1e-4)
     logits.sum().backward()
     assert all((weight.grad is not None) == weight.requires_grad for weight in models.student.parameters())
@@ -97,11 +97,11 @@ def test_the_last_layers_mlp_runs_where_it_is_read_unless_the_layer_is_unknown(t
     if not known:
         monkeypatch.setattr(last_layer, "_PLAIN_LAYERS", set())
     models = make_models(teacher)
-    group, calls = make_groups(models, rows)[0], count_calls(models.teacher.network.decoder.layers[-1].mlp)
+    group, calls = make_groups(models, rows)[0], count_calls(models.teacher.backbone.decoder.layers[-1].mlp)
     logits = models.teacher.score([group]) @ models.teacher.head.T
     assert [states.shape[1] for (states,), _ in calls] == [9 if known else len(group.teacher) + 6]
     view, plain = group.example.teacher, load_plain(teacher)
-    inputs = chat_inputs(models.teacher.network.family.processor, view.messages[0].text, [view.images[0].path])
+    inputs = chat_inputs(models.teacher.backbone.family.processor, view.messages[0].text, [view.images[0].path])
     expected = torch.cat([completion_logits(plain, inputs, ids) for ids in group.completions])
     torch.testing.assert_close(logits.double(), expected, rtol=0, atol=1e-4)
 
@@ -113,9 +113,9 @@ def test_only_the_same_text_and_pixels_make_the_same_stem(tmp_path, student):
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": prompt, "images": [image]} for prompt, image in shown])
     prompts = [group.student for group in make_groups(make_models(student), rows)]
     segments = pack([(prompt, ()) for prompt in prompts]).segments
-    assert [segment.borrowed for segment in segments] == [0, prompts[0].stem.length, 0, 0]
+    assert [segment.prefix_length for segment in segments] == [0, prompts[0].image_prefix.length, 0, 0]
     budget = len(prompts[3]) + 30
-    assert prompt_rows(prompts[::-1], budget) == [[prompts[3]], [prompts[1], prompts[0]], [prompts[2]]]
+    assert prefill_batches(prompts[::-1], budget) == [[prompts[3]], [prompts[1], prompts[0]], [prompts[2]]]
 
 
 def test_a_rank_with_one_long_prompt_gets_fewer_tokens_than_one_with_short_prompts(student):

@@ -13,8 +13,8 @@ from opsd.errors import UserError
 from opsd.models.encoding import encode
 from opsd.models.replies import read_replies
 from opsd.objectives import mathematics
-from opsd.objectives.grading import Grader
-from opsd.pairing import open_checkpoints
+from opsd.rewards.grader import Grader
+from opsd.training.model_loading import open_pretrained
 from opsd.types import Example, Replies, View
 from tests.support.checkpoints import qwen_vl
 from tests.support.files import write_rows
@@ -285,7 +285,7 @@ def test_qwen2_5_vl_clicks_in_pixels_of_the_image_that_it_was_shown(tmp_path):
     settings = {"student.model": qwen_vl(tmp_path / "model", architecture="Qwen2_5_VL"), "data.answer_match": "click"}
     for scale, expected in (("resized", [True, False]), ("pixels", [False, True])):
         config = make_config(settings | {"reward.click_scale": scale})
-        family = open_checkpoints(config)[0].family
+        family = open_pretrained(config)[0].family
         ids = [tuple(family.tokenizer.encode(text)) for text in ("(119,49)", "(340,140)")]
         replies = read_replies(family, example.student, encode(family, example.student), ids)
         Grader(config).require_gradable(example, check=True, rewards=True)

@@ -5,9 +5,9 @@ import pytest
 from PIL import Image
 
 from opsd.errors import UserError
-from opsd.objectives.answers import extract
-from opsd.objectives.choices import choice_in
-from opsd.objectives.grading import Grader
+from opsd.rewards.answers import extract
+from opsd.rewards.choices import choice_in
+from opsd.rewards.grader import Grader
 from opsd.types import Replies
 from tests.support.checkpoints import byte_tokenizer
 from tests.support.files import write_rows

@@ -10,7 +10,7 @@ from opsd.batching.packing import pack
 from opsd.config.methods import LossSettings
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.divergence import METRICS, compiled_divergence, divergence
-from opsd.objectives.targets import Targets, lay_out
+from opsd.objectives.targets import Targets, collate
 from opsd.types import Group, Prompt, Weights
 from tests.support import checkpoints
 from tests.support.objectives import dense_divergence
@@ -93,7 +93,7 @@ def test_each_variant_matches_dense_autograd(beta, variant):
 def test_rlsd_leans_on_the_teacher_less_and_less(step, expected):
     prompt = Prompt(torch.zeros(2, dtype=torch.long), (), ())
     group = Group(SimpleNamespace(source=""), prompt, prompt, ((1,),), (Weights(rlsd=1),))
-    assert lay_out([group], step, make_config())[1].rlsd_lambda == expected
+    assert collate([group], step, make_config())[1].rlsd_lambda == expected
 
 
 @pytest.mark.parametrize("beta", [0, 0.5, 1])

@@ -1,6 +1,6 @@
 import pytest
 
-from opsd.objectives.matching import is_correct
+from opsd.rewards.matching import is_correct
 
 
 @pytest.mark.parametrize(

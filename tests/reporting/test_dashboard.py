@@ -5,7 +5,7 @@ import wandb
 import wandb_workspaces.workspaces as workspaces
 
 from opsd.errors import UserError
-from opsd.reporting.dashboard import build_workspace, dashboard
+from opsd.commands.dashboard import build_workspace, dashboard
 from tests.support import checkpoints
 from tests.support.ranks import run_ranks, train
 from tests.support.wandb_files import history

@@ -1,7 +1,7 @@
 import pytest
 
 from opsd.reporting.health import Health
-from opsd.reporting.step_report import _is_repetitive, cites_hint
+from opsd.training.metrics import _is_repetitive, cites_hint
 from tests.support.parts import make_config
 
 HEALTHY = {"completion/mean_length": 40, "entropy/student": 1.0, "route/right": 0.3, "route/wrong": 0.3}

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 from transformers import AutoProcessor
 
-from opsd.config.running import LoggingSettings
+from opsd.config.training import LoggingSettings
 from opsd.errors import UserError
 from opsd.reporting import samples
 from opsd.reporting.sample_files import MOST_STEPS, is_explained, read_samples, rewind_samples, write_samples
@@ -63,18 +63,18 @@ def test_each_tokens_details_and_the_kl_by_position_match_the_reference(
 
 
 def count_forwards(folder):
-    import opsd.trainer
+    import opsd.training.trainer
 
-    def train_step(run, step, take=opsd.trainer.train_step):
+    def train_step(run, step, take=opsd.training.trainer.train_step):
         def note(*_):
             with (folder / "forwards").open("a") as file:
                 file.write(".")
 
-        for network in run.models.networks:
-            network.decoder.register_forward_hook(note)
+        for backbone in run.models.backbones:
+            backbone.decoder.register_forward_hook(note)
         return take(run, step)
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 def test_recording_takes_no_forward_and_changes_no_weight(tmp_path, base):

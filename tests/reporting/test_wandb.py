@@ -141,9 +141,9 @@ def test_a_stop_between_a_step_and_its_evaluation_loses_neither(tmp_path, resuma
 
 def fill_wandbs_disk_after_step_1():
     """Files that are open in wandb/ now fail as on a full disk, and so do new temporary ones."""
-    import opsd.trainer
+    import opsd.training.trainer
 
-    def train_step(run, step, take=opsd.trainer.train_step):
+    def train_step(run, step, take=opsd.training.trainer.train_step):
         if step == 2:
             full = os.open("/dev/full", os.O_WRONLY)
             for link in Path("/proc/self/fd").iterdir():
@@ -152,7 +152,7 @@ def fill_wandbs_disk_after_step_1():
             wandb_run.TemporaryFile = lambda **_: Path("/dev/full").open("wb")  # noqa: SIM115
         return take(run, step)
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 def test_a_full_disk_is_one_message_and_training_goes_on(tmp_path, base):

@@ -8,10 +8,10 @@ def test_a_pass_that_no_backward_uses_is_freed_under_activation_checkpointing(st
     """GRPO drops it when no group's rewards differ."""
     models = make_models(student, {"train.activation_checkpointing": True})
     prompts = [group.student for group in make_groups(models, rows)]
-    models.sampler.read(prompts)  # the first call imports modules, whose frames linger
+    models.rollout_engine.read(prompts)  # the first call imports modules, whose frames linger
     gc.disable()
     try:
-        passed = models.sampler.read(prompts)
+        passed = models.rollout_engine.read(prompts)
         states = [weakref.ref(each) for layer in passed.states.values() for pair in layer for each in pair]
         assert passed.hidden.requires_grad and len(states) == 2 * 2 * len(prompts)
         del passed

@@ -6,16 +6,16 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from opsd.config.methods import RolloutSettings
-from opsd.rollout.token_choice import draw_tokens, sample_seed, truncate
+from opsd.rollout.sampling import draw_tokens, sample_seed, truncate
 from tests.support.checkpoints import EOS, IMAGE, VIDEO
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
 from tests.support.parts import count_calls, make_groups, make_models
 
 
-def sample(sampler, groups, **settings):
+def sample(rollout_engine, groups, **settings):
     settings = RolloutSettings(**{"max_new_tokens": 10, "samples_per_prompt": 3} | settings)
     seeds = [[sample_seed(0, 1, g.example.id, 0, n) for n in range(settings.samples_per_prompt)] for g in groups]
-    return sampler.sample([group.student for group in groups], seeds, settings)
+    return rollout_engine.sample([group.student for group in groups], seeds, settings)
 
 
 def plain_inputs(models, group):
@@ -25,9 +25,9 @@ def plain_inputs(models, group):
 
 def assert_greedy_equals_generate(checkpoint, rows):
     models, plain = make_models(checkpoint), load_plain(checkpoint, torch.float32)
-    groups, vocabulary = make_groups(models, rows), models.sampler.vocabulary
+    groups, vocabulary = make_groups(models, rows), models.rollout_engine.vocabulary
     barred = [*vocabulary.placeholder_ids, *range(vocabulary.width, 272)]
-    for group, completions in zip(groups, sample(models.sampler, groups, temperature=0), strict=True):
+    for group, completions in zip(groups, sample(models.rollout_engine, groups, temperature=0), strict=True):
         ids = plain.generate(**plain_inputs(models, group), max_new_tokens=10, do_sample=False, suppress_tokens=barred)
         assert set(completions) == {tuple(ids[0, len(group.student) :].tolist())}
 
@@ -43,7 +43,7 @@ def test_greedy_smolvlm_equals_generate(smol, rows):
 def test_cached_group_sampling_equals_drawing_from_lone_forwards(teacher, rows):
     models, plain = make_models(teacher), load_plain(teacher)
     groups = make_groups(models, rows)
-    for group, completions in zip(groups, sample(models.sampler, groups, temperature=0.8), strict=True):
+    for group, completions in zip(groups, sample(models.rollout_engine, groups, temperature=0.8), strict=True):
         assert len(set(completions)) == 3
         for index, completion in enumerate(completions):
             logits = completion_logits(plain, plain_inputs(models, group), completion)[:, :261].detach() / 0.8
@@ -55,37 +55,39 @@ def test_cached_group_sampling_equals_drawing_from_lone_forwards(teacher, rows):
 def test_a_row_samples_the_same_alone_and_beside_longer_ones(student, rows):
     models = make_models(student)
     groups = make_groups(models, rows)
-    assert sample(models.sampler, groups) == [sample(models.sampler, [group])[0] for group in groups]
+    assert sample(models.rollout_engine, groups) == [sample(models.rollout_engine, [group])[0] for group in groups]
 
 
 def test_activation_checkpointing_changes_neither_the_samples_nor_the_cache(teacher, rows):
     plain, models = make_models(teacher), make_models(teacher, {"train.activation_checkpointing": True})
     groups, calls = make_groups(models, rows), count_calls(models.student.network.decoder)
-    assert sample(models.sampler, groups, min_new_tokens=10) == sample(plain.sampler, groups, min_new_tokens=10)
+    assert sample(models.rollout_engine, groups, min_new_tokens=10) == sample(
+        plain.rollout_engine, groups, min_new_tokens=10
+    )
     fed = [tuple(arguments["inputs_embeds"].shape[:2]) for _, arguments in calls]
-    shared = groups[6].student.stem.length  # the first and the last row have one image
+    shared = groups[6].student.image_prefix.length  # the first and the last row have one image
     assert fed == [(1, sum(len(group.student) for group in groups) - shared)] + [(1, 21)] * 9
 
 
-def favouring(sampler, tokens):
+def favouring(rollout_engine, tokens):
     """Gives the tokens huge logits, whatever the prompt."""
-    sampler.network.decoder.norm.register_forward_hook(lambda _, __, states: states.abs())
-    head = sampler.head.detach().clone()
+    rollout_engine.backbone.decoder.norm.register_forward_hook(lambda _, __, states: states.abs())
+    head = rollout_engine.head.detach().clone()
     head[tokens] = 100
-    return replace(sampler, head=head)
+    return replace(rollout_engine, head=head)
 
 
 @pytest.mark.parametrize("temperature", [0, 1, 50])
 def test_placeholders_and_ids_past_the_tokenizer_are_never_sampled(teacher, rows, temperature):
     models, barred = make_models(teacher), [IMAGE, VIDEO, 261, 287]
-    samples = sample(favouring(models.sampler, barred), make_groups(models, rows), temperature=temperature)
+    samples = sample(favouring(models.rollout_engine, barred), make_groups(models, rows), temperature=temperature)
     assert not {token for group in samples for ids in group for token in ids} & set(barred)
 
 
 @pytest.mark.parametrize("least", [0, 4])
 def test_the_eos_waits_for_min_new_tokens_and_ends_the_completion(teacher, rows, least):
     models = make_models(teacher)
-    samples = sample(favouring(models.sampler, [EOS]), make_groups(models, rows), min_new_tokens=least)
+    samples = sample(favouring(models.rollout_engine, [EOS]), make_groups(models, rows), min_new_tokens=least)
     assert {(len(ids), ids.index(EOS)) for group in samples for ids in group} == {(least + 1, least)}
 
 
@@ -107,12 +109,12 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
 def test_a_top_k_of_one_is_greedy_and_a_stop_string_ends_a_completion_with_its_last_token(teacher, rows):
     models = make_models(teacher)
     groups, decode = make_groups(models, rows), models.student.network.family.tokenizer.decode
-    assert sample(models.sampler, groups, top_k=1) == sample(models.sampler, groups, temperature=0)
-    free = [ids for group in sample(models.sampler, groups, max_new_tokens=30) for ids in group]
+    assert sample(models.rollout_engine, groups, top_k=1) == sample(models.rollout_engine, groups, temperature=0)
+    free = [ids for group in sample(models.rollout_engine, groups, max_new_tokens=30) for ids in group]
     stops = sorted(
         {text[at : at + 2] for text in map(decode, free[:4]) for at in (3, 9) if text[at : at + 2].isascii()} - {""}
     )
-    stopped = [ids for group in sample(models.sampler, groups, max_new_tokens=30, stop=stops) for ids in group]
+    stopped = [ids for group in sample(models.rollout_engine, groups, max_new_tokens=30, stop=stops) for ids in group]
     prefixes = [[ids[:end] for end in range(1, len(ids) + 1)] for ids in free]
     assert (
         stopped

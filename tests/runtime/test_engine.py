@@ -4,9 +4,9 @@ import psutil
 import pytest
 import torch
 
-from opsd.config.running import TrainSettings
-from opsd.runtime.engine import learning_rate_at
-from opsd.runtime.world import World, cpu_threads
+from opsd.config.training import TrainSettings
+from opsd.distributed.engine import learning_rate_at
+from opsd.distributed.world import World, cpu_threads
 from opsd.teacher.placement import Topology
 
 

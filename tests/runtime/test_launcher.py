@@ -4,7 +4,7 @@ import re
 import pytest
 
 from opsd.errors import UserError
-from opsd.runtime.launcher import reconcile
+from opsd.distributed.launcher import reconcile
 from tests.support.parts import make_config
 
 STAGE, OFFLOAD = "ACCELERATE_DEEPSPEED_ZERO_STAGE", "ACCELERATE_DEEPSPEED_OFFLOAD_OPTIMIZER_DEVICE"

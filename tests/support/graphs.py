@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opsd.cli import main
-from opsd.rollout.decoding import Graphs, record_cuda_graph
+from opsd.rollout.decoding import CudaGraphs, record_cuda_graph
 
 
 class Tape(TorchDispatchMode):
@@ -71,13 +71,13 @@ class CountedRecorder:
 
 
 def train_and_count():
-    choose, recorders = Graphs.for_network, []
+    choose, recorders = CudaGraphs.for_backbone, []
 
-    def counting(network, wanted):
-        recorders.append(CountedRecorder.of(choose(network, wanted), network.device))
-        return Graphs(recorders[-1])
+    def counting(backbone, wanted):
+        recorders.append(CountedRecorder.of(choose(backbone, wanted), backbone.device))
+        return CudaGraphs(recorders[-1])
 
-    Graphs.for_network = counting
+    CudaGraphs.for_backbone = counting
     main(["train", *sys.argv[1:]])
     print(f"Graphs: {sum(r.recordings for r in recorders)} recorded, {sum(r.replays for r in recorders)} replayed")
 

@@ -16,7 +16,7 @@ from tests.support.ranks import train
 
 def arm(folder, moment=None, number=signal.SIGKILL):
     """`moment` is (rank, kind, n). Without one, the rank counts its events into a file."""
-    import opsd.trainer
+    import opsd.training.trainer
 
     rank, counts = int(os.environ.get("RANK", 0)), Counter()
 
@@ -42,14 +42,14 @@ def arm(folder, moment=None, number=signal.SIGKILL):
         if isinstance(output, torch.Tensor) and output.requires_grad:
             output.register_hook(lambda _: event("backward"))
 
-    def leave_world(leave=opsd.trainer.leave_world):
+    def leave_world(leave=opsd.training.trainer.leave_world):
         (folder / f"events-{rank}.json").write_text(json.dumps(counts))
         leave()
 
     sys.addaudithook(on_file)
     torch.nn.modules.module.register_module_forward_hook(on_module)
     register_optimizer_step_post_hook(lambda *_: event("optimizer"))
-    opsd.trainer.leave_world = leave_world
+    opsd.training.trainer.leave_world = leave_world
 
 
 def event_counts(folder, rank):
@@ -57,15 +57,15 @@ def event_counts(folder, rank):
 
 
 def signal_after(step, rank, number):
-    import opsd.trainer
+    import opsd.training.trainer
 
-    def train_step(run, current, take=opsd.trainer.train_step):
+    def train_step(run, current, take=opsd.training.trainer.train_step):
         result = take(run, current)
         if current == step and run.world.rank == rank:
             os.kill(os.getpid(), number)
         return result
 
-    opsd.trainer.train_step = train_step
+    opsd.training.trainer.train_step = train_step
 
 
 def train_until(step, folder, settings, ranks=1, number=signal.SIGTERM):
@@ -76,7 +76,7 @@ def train_until(step, folder, settings, ranks=1, number=signal.SIGTERM):
 
 
 def script_accuracies(values):
-    import opsd.trainer
+    import opsd.training.trainer
 
     remaining = list(values)
-    opsd.trainer._accuracies = lambda _, __, side, name: {name: remaining.pop(0) if side == "student" else 1.0}
+    opsd.training.trainer._accuracies = lambda _, __, side, name: {name: remaining.pop(0) if side == "student" else 1.0}

@@ -5,7 +5,7 @@ import torch
 from opsd.config.loading import build_config
 from opsd.data.source import Source
 from opsd.models.encoding import encode
-from opsd.pairing import load_models, open_checkpoints
+from opsd.training.model_loading import load_models, open_pretrained
 from opsd.types import Group
 
 CPU = torch.device("cpu")
@@ -25,11 +25,11 @@ def read_examples(source, **settings):
 
 def make_models(student, settings=None, device=CPU, teacher_device=CPU):
     config = make_config({"student.model": student} | (settings or {}))
-    return load_models(config, *open_checkpoints(config), device, teacher_device)
+    return load_models(config, *open_pretrained(config), device, teacher_device)
 
 
 def make_groups(models, rows, completions=((5, 6, 7), (8,), (9, 10, 11, 12, 13))):
-    ours, theirs = models.student.network.family, models.teacher.network.family
+    ours, theirs = models.student.network.family, models.teacher.backbone.family
     return [
         Group(example, encode(ours, example.student), encode(theirs, example.teacher), completions)
         for example in read_examples(rows)

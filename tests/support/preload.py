@@ -7,14 +7,14 @@ import os
 os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 for name in (
     "deepspeed.runtime.zero.muon.muon_optimizer",  # every engine imports it, and it imports torch's compiler
-    "opsd.check",
-    "opsd.data.containers.arrow",
-    "opsd.evaluate",
-    "opsd.export",
-    "opsd.probe",
-    "opsd.trainer",
-    "opsd.runtime.ddp",
-    "opsd.runtime.zero",
+    "opsd.commands.check",
+    "opsd.data.readers.arrow",
+    "opsd.commands.evaluate",
+    "opsd.commands.export",
+    "opsd.commands.probe",
+    "opsd.training.trainer",
+    "opsd.distributed.ddp",
+    "opsd.distributed.zero",
     "peft",
     "pytest",
     "tests.support.ranks",

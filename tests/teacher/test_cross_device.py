@@ -11,9 +11,9 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsd import pairing
 from opsd.config.methods import RolloutSettings
-from opsd.models.checkpoint import Checkpoint
-from opsd.objectives.targets import lay_out
-from opsd.rollout.kv_cache import GroupCache
+from opsd.models.pretrained import PretrainedModel
+from opsd.objectives.targets import collate
+from opsd.rollout.kv_cache import KVCache
 from opsd.teacher.scoring import Teacher
 from opsd.types import Weights
 from tests.support.parts import CPU, make_config, make_groups, make_models
@@ -37,12 +37,14 @@ def fake_run(student, rows, monkeypatch):
 
     def build(settings, teacher_device):
         groups = make_groups(make_models(student, settings), rows)
-        assert all(group.student.stem and group.teacher.stem for group in groups)  # digests need the values
+        assert all(
+            group.student.image_prefix and group.teacher.image_prefix for group in groups
+        )  # digests need the values
         config = make_config({"student.model": student} | settings)
-        checkpoints = pairing.open_checkpoints(config)
+        checkpoints = pairing.open_pretrained(config)
         loaded = {each.role: each.load_model(getattr(torch, config.student.dtype), CPU) for each in checkpoints}
         twin = copy.deepcopy(loaded["student"]).requires_grad_(False)
-        monkeypatch.setattr(Checkpoint, "load_model", lambda each, _, device: move(loaded[each.role], device))
+        monkeypatch.setattr(PretrainedModel, "load_model", lambda each, _, device: move(loaded[each.role], device))
         # These need the weights' values.
         monkeypatch.setattr(pairing, "weights_fingerprint", lambda _: "")
         monkeypatch.setattr(pairing, "frozen_copy", lambda _, device: move(twin, device))
@@ -59,9 +61,9 @@ def fake_run(student, rows, monkeypatch):
 def test_a_forward_crosses_devices_and_reads_nothing_back(fake_run, teacher, separate, teacher_device, dtype):
     settings = {"teacher.model": teacher if separate else "self", "student.dtype": dtype}
     mode, models, groups = fake_run(settings, teacher_device)
-    assert {weight.device for weight in models.teacher.network.parameters()} == {teacher_device}
+    assert {weight.device for weight in models.teacher.backbone.parameters()} == {teacher_device}
     weights = (Weights(distil=1, grpo=1, rlsd=1),) * 3
-    row, targets, _ = lay_out([replace(group, weights=weights) for group in groups], 1, make_config())
+    row, targets, _ = collate([replace(group, weights=weights) for group in groups], 1, make_config())
     with mode:
         scores = models.teacher.score(groups)
         loss, _ = models.student(row=row, targets=targets, teacher_hidden=scores, teacher_head=models.teacher.head)
@@ -72,15 +74,18 @@ def test_a_forward_crosses_devices_and_reads_nothing_back(fake_run, teacher, sep
 def test_a_sampling_step_on_another_device_than_the_head_reads_nothing_back(fake_run, teacher):
     other = torch.device("cuda:1")
     mode, models, groups = fake_run({"teacher.model": teacher, "student.dtype": "bfloat16"}, other)
-    sampler, prompts = replace(models.teacher_sampler, prefill_tokens=200), [group.teacher for group in groups]
+    rollout_engine, prompts = (
+        replace(models.teacher_rollout_engine, prefill_tokens=200),
+        [group.teacher for group in groups],
+    )
     with mode, torch.no_grad():
-        cache = GroupCache([len(prompt) for prompt in prompts], 2, 4, other, torch.bfloat16)
-        assert sampler._prefill(prompts, cache).shape == (7, 48)
+        cache = KVCache([len(prompt) for prompt in prompts], 2, 4, other, torch.bfloat16)
+        assert rollout_engine._prefill(prompts, cache).shape == (7, 48)
         ids = torch.zeros(14, dtype=torch.long, device=other)
-        hidden = sampler.network.advance(ids, ids, cache.step_attention(0, None))
-        tokens = sampler._choose(
+        hidden = rollout_engine.backbone.advance(ids, ids, cache.step_attention(0, None))
+        tokens = rollout_engine._choose(
             hidden,
-            sampler.vocabulary.bias(True, GPU),
+            rollout_engine.vocabulary.bias(True, GPU),
             [np.random.default_rng(0)] * 14,
             RolloutSettings(top_k=5, top_p=0.9),
         )
@@ -94,7 +99,7 @@ def test_a_teacher_elsewhere_starts_on_the_next_batch_before_it_is_asked(student
     groups, passes = make_groups(models, rows), threading.Semaphore(0)
     batches = [groups[:2], groups[2:3], [], groups[3:]]
     expected = [models.teacher.score(batch) if batch else None for batch in batches]
-    models.teacher.network.register_forward_hook(lambda *_: passes.release())
+    models.teacher.backbone.register_forward_hook(lambda *_: passes.release())
     scores = models.teacher.score_each(batches)
     first = next(scores)
     assert passes.acquire(timeout=60) and passes.acquire(timeout=60) and not passes.acquire(blocking=False)

@@ -10,17 +10,20 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText
 
-from opsd.data.messages import as_chat
+from opsd.data import as_chat
 from opsd.models.control_tokens import ControlTokens
 from opsd.types import EncodedImage, ImageSlot, Message, Size, VideoShape
 
 _SMALLEST_PIXELS = 28 * 28
 _SHRINK = 0.93  # of an image's area, from one level of detail to the next
 
+Encoded = Mapping[str, Tensor]  # the processor's output for one prompt
+ImageOptions = Mapping[str, Any]  # for the image processor
+
 
 @dataclass(frozen=True)
 class Parts:
-    """A checkpoint's modules by role. They share their parameters with the transformers model."""
+    """A model's modules by role. They share their parameters with the transformers model."""
 
     tower: nn.Module | None  # (tiles, images=) -> [tiles, patches, width]; None in a text model
     projector: nn.Module | None  # (features, images=) -> [the images' tokens, hidden]
@@ -33,16 +36,16 @@ class Detail:
     """How sharply a prompt's images are shown."""
 
     max_pixels: int | None = None  # larger images are scaled down before the processor sees them
-    options: Mapping[str, Any] = field(default_factory=dict)  # for the image processor
+    options: ImageOptions = field(default_factory=dict)
 
 
 class Family(ABC):
-    """Needs a checkpoint's config and processor only, so that data is checked before any weights load."""
+    """Needs a model's config and processor only, so that data is checked before any weights load."""
 
     model_types: ClassVar[tuple[str, ...]]
     model_class: ClassVar[Any] = AutoModelForImageTextToText
     takes: ClassVar[tuple[str, ...]] = ("image",)  # besides text
-    fixed_processor_settings: ClassVar[Mapping[str, str]] = {}  # that the processor overrides, with what to use
+    fixed_processor_settings: ClassVar[Mapping[str, str]] = {}  # those that the processor ignores, with what to set
 
     def __init__(self, config: Any, processor: Any) -> None:
         self.config = config
@@ -62,7 +65,7 @@ class Family(ABC):
     @property
     def placeholder_ids(self) -> tuple[int, ...]:
         """The images' first."""
-        return (self.config.image_token_id,)
+        return tuple(getattr(self.config, f"{kind}_token_id") for kind in self.takes)
 
     def find_control_tokens(self) -> None:
         """Once, after a subclass has set itself up."""
@@ -95,7 +98,7 @@ class Family(ABC):
         """(object, attribute, value) for each processor setting that the model's config decides."""
 
     @abstractmethod
-    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
+    def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
         """How many ids each image of one prompt expands to, given a `Detail`'s options."""
 
     def video_length(self, shape: VideoShape) -> int:
@@ -109,15 +112,13 @@ class Family(ABC):
         return levels
 
     @abstractmethod
-    def split_images(
-        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
-    ) -> list[EncodedImage]:
+    def split_images(self, encoded: Encoded, sizes: Sequence[Size], options: ImageOptions) -> list[EncodedImage]:
         """One prompt's processor output, image by image."""
 
-    def split_videos(self, encoded: Mapping[str, Tensor]) -> list[EncodedImage]:
+    def split_videos(self, encoded: Encoded) -> list[EncodedImage]:
         raise NotImplementedError("only a family that takes video is asked")
 
-    def grid_positions(self, encoded: Mapping[str, Tensor]) -> Tensor | None:
+    def grid_positions(self, encoded: Encoded) -> Tensor | None:
         """[axes, tokens] for one prompt, or None where positions count the tokens."""
         return None
 

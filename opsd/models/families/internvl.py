@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers.image_utils import SizeDict
 
 from opsd.errors import UserError
-from opsd.models.families.base import Detail, Family, Parts
+from opsd.models.families.base import Detail, Encoded, Family, ImageOptions, Parts
 from opsd.types import EncodedImage, Size
 
 
@@ -72,15 +72,13 @@ class InternVL(Family):
         most = self.processor.image_processor.max_patches
         return [Detail(), *(Detail(options={"min_patches": 1, "max_patches": n}) for n in range(most - 1, 0, -1))]
 
-    def _tiles(self, size: Size, options: Mapping[str, Any]) -> int:
+    def _tiles(self, size: Size, options: ImageOptions) -> int:
         return self.processor.image_processor.get_number_of_image_patches(*size, {"crop_to_patches": True, **options})
 
-    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
+    def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
         return [self._tiles(size, options) * self.tile_tokens + 2 for size in sizes]  # between <img> and </img>
 
-    def split_images(
-        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
-    ) -> list[EncodedImage]:
+    def split_images(self, encoded: Encoded, sizes: Sequence[Size], options: ImageOptions) -> list[EncodedImage]:
         images = zip(encoded["pixel_values"].split([self._tiles(size, options) for size in sizes]), sizes, strict=True)
         return [EncodedImage(tiles, size, len(tiles) * self.tile_tokens) for tiles, size in images]
 

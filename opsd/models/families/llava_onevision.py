@@ -10,7 +10,7 @@ from transformers.image_utils import SizeDict
 from transformers.models.llava_onevision.modeling_llava_onevision import get_anyres_image_grid_shape, unpad_image
 
 from opsd.errors import UserError
-from opsd.models.families.base import Family, Parts
+from opsd.models.families.base import Encoded, Family, ImageOptions, Parts
 from opsd.types import EncodedImage, Size, VideoShape
 
 
@@ -64,10 +64,6 @@ class LlavaOnevision(Family):
             )
 
     @property
-    def placeholder_ids(self) -> tuple[int, ...]:
-        return (self.config.image_token_id, self.config.video_token_id)
-
-    @property
     def tower_output_shape(self) -> tuple[int, int]:
         return self.side**2, self.config.vision_config.hidden_size * len(self.layers)
 
@@ -94,7 +90,7 @@ class LlavaOnevision(Family):
         encoded = self.processor(text=[text], add_special_tokens=False, **media)
         return encoded.convert_to_tensors("pt", skip_tensor_conversion=["pixel_values_videos"])
 
-    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
+    def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
         if len(sizes) == 1:
             return [self.side**2 + self._grid_tokens(sizes[0])]
         return [self.side**2 + 1] * len(sizes)
@@ -113,13 +109,11 @@ class LlavaOnevision(Family):
             rows, columns = int(rows // excess), int(columns // excess)
         return rows * (columns + 1)
 
-    def split_images(
-        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
-    ) -> list[EncodedImage]:
+    def split_images(self, encoded: Encoded, sizes: Sequence[Size], options: ImageOptions) -> list[EncodedImage]:
         images = zip(encoded["pixel_values"], sizes, self.image_lengths(sizes, options), strict=True)
         return [EncodedImage(tiles, size, tokens) for tiles, size, tokens in images]
 
-    def split_videos(self, encoded: Mapping[str, Tensor]) -> list[EncodedImage]:
+    def split_videos(self, encoded: Encoded) -> list[EncodedImage]:
         size = self.tile, self.tile
         return [
             EncodedImage(frames, size, self.video_length((len(frames), *size)), is_video=True)

@@ -1,7 +1,7 @@
 """Qwen2-VL and Qwen2.5-VL. An image keeps its shape, and a token's position has three axes: time, row and column."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.vision_utils import get_vision_position_ids
 
-from opsd.models.families.base import Family, Parts
+from opsd.models.families.base import Encoded, Family, ImageOptions, Parts
 from opsd.types import EncodedImage, Size, VideoShape
 
 
@@ -48,10 +48,6 @@ class QwenVL(Family):
         self.merged = self.vision.spatial_merge_size**2
 
     @property
-    def placeholder_ids(self) -> tuple[int, ...]:
-        return (self.config.image_token_id, self.config.video_token_id)
-
-    @property
     def tower_output_shape(self) -> tuple[int, int]:
         return self.merged, getattr(self.vision, "embed_dim", self.vision.hidden_size)
 
@@ -62,7 +58,7 @@ class QwenVL(Family):
         owners = self.processor.image_processor, self.processor.video_processor
         return [(owner, key, value) for owner in owners for key, value in needed.items()]
 
-    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
+    def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
         return [self.processor.image_processor.get_number_of_image_patches(*size) // self.merged for size in sizes]
 
     def video_length(self, shape: VideoShape) -> int:
@@ -73,12 +69,10 @@ class QwenVL(Family):
         resized = videos.resize(empty, videos.size, None, side, span, videos.cap_pixels_per_frame)
         return -(-frames // span) * (resized.shape[-2] // side) * (resized.shape[-1] // side)
 
-    def split_images(
-        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
-    ) -> list[EncodedImage]:
+    def split_images(self, encoded: Encoded, sizes: Sequence[Size], options: ImageOptions) -> list[EncodedImage]:
         return self._split(encoded["pixel_values"], encoded["image_grid_thw"], is_video=False)
 
-    def split_videos(self, encoded: Mapping[str, Tensor]) -> list[EncodedImage]:
+    def split_videos(self, encoded: Encoded) -> list[EncodedImage]:
         return self._split(encoded["pixel_values_videos"], encoded["video_grid_thw"], is_video=True)
 
     def _split(self, patches: Tensor, grids: Tensor, is_video: bool) -> list[EncodedImage]:
@@ -89,7 +83,7 @@ class QwenVL(Family):
             for tiles, (times, rows, columns) in zip(pieces, grids.tolist(), strict=True)
         ]
 
-    def grid_positions(self, encoded: Mapping[str, Tensor]) -> Tensor:
+    def grid_positions(self, encoded: Encoded) -> Tensor:
         names = ("input_ids", "mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
         return self._skeleton.get_rope_index(**{name: encoded[name] for name in names if name in encoded})[0][:, 0]
 

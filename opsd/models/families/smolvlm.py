@@ -1,11 +1,11 @@
 """SmolVLM and Idefics3. An image is an overview tile, after a grid of tiles if splitting is on."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from opsd.models.families.base import Detail, Family, Parts
+from opsd.models.families.base import Detail, Encoded, Family, ImageOptions, Parts
 from opsd.types import EncodedImage, Size
 
 
@@ -54,19 +54,17 @@ class SmolVLM(Family):
         sides = range(-(-images.size.longest_edge // tile) - 1, 0, -1) if images.do_image_splitting else ()
         return [Detail(), *(Detail(options={"size": {"longest_edge": side * tile}}) for side in sides)]
 
-    def _grid(self, size: Size, options: Mapping[str, Any]) -> tuple[int, int]:
+    def _grid(self, size: Size, options: ImageOptions) -> tuple[int, int]:
         """Rows and columns of tiles; both 0 for an image that is not split."""
         return self.processor.image_processor.get_number_of_image_patches(*size, dict(options))[1:]
 
-    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
+    def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
         grids = [
             {"rows": [[rows]], "cols": [[columns]]} for rows, columns in (self._grid(size, options) for size in sizes)
         ]
         return [len(self.tokenizer.tokenize(self.processor.replace_image_token(grid, 0))) for grid in grids]
 
-    def split_images(
-        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
-    ) -> list[EncodedImage]:
+    def split_images(self, encoded: Encoded, sizes: Sequence[Size], options: ImageOptions) -> list[EncodedImage]:
         counts = [rows * columns + 1 for rows, columns in (self._grid(size, options) for size in sizes)]
         images = zip(encoded["pixel_values"][0].split(counts), sizes, strict=True)
         return [EncodedImage(tiles, size, len(tiles) * self._tile_tokens) for tiles, size in images]

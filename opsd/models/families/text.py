@@ -1,12 +1,11 @@
 """Causal language models that take no images. Each type here has a plain linear head, and no sliding window."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from opsd.models.families.base import Family, Parts
+from opsd.models.families.base import Encoded, Family, ImageOptions, Parts
 from opsd.types import EncodedImage, Message, Size
 
 
@@ -14,10 +13,6 @@ class Text(Family):
     model_types = ("llama", "mistral", "qwen2", "qwen3")
     model_class = AutoModelForCausalLM
     takes = ()
-
-    @property
-    def placeholder_ids(self) -> tuple[int, ...]:
-        return ()
 
     @property
     def tower_output_shape(self) -> tuple[int, int]:
@@ -29,12 +24,10 @@ class Text(Family):
     def required_processor_settings(self) -> list[tuple[Any, str, Any]]:
         return []
 
-    def image_lengths(self, sizes: Sequence[Size], options: Mapping[str, Any]) -> list[int]:
+    def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
         return []
 
-    def split_images(
-        self, encoded: Mapping[str, Tensor], sizes: Sequence[Size], options: Mapping[str, Any]
-    ) -> list[EncodedImage]:
+    def split_images(self, encoded: Encoded, sizes: Sequence[Size], options: ImageOptions) -> list[EncodedImage]:
         return []
 
     def parts(self, model: Any) -> Parts:

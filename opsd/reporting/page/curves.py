@@ -38,7 +38,7 @@ Series = tuple[str, int, Sequence[Point]]  # label, colour, values by step
 
 
 def charts_by_section(runs: Sequence[RunRecord]) -> dict[str, list[Chart]]:
-    """Only what the runs have. With several, each metric gets its own chart and each run its own colour."""
+    """Leaves out metrics that no run has. With several runs, each metric gets a chart and each run a colour."""
     steps = max(1, *(run.steps for run in runs))
     sections = {
         name: [

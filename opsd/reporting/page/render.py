@@ -12,10 +12,10 @@ from typing import Any
 
 import jinja2
 
+from opsd.atomic_io import replace_text
 from opsd.errors import UserError
 from opsd.reporting.page import curves
 from opsd.reporting.page.runs import RunRecord
-from opsd.storage import replace_text
 
 REPORT_FILE = "report.html"
 _FOLDER = Path(__file__).parent

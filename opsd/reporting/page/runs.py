@@ -1,17 +1,15 @@
 """Reads what the page shows of a run, finished or not."""
 
 import math
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from opsd.config.loading import load_config
-from opsd.config.schema import Config
+from opsd.config import Config, flatten, load_config
 from opsd.errors import UserError
 from opsd.reporting.health import Health
-from opsd.reporting.records import METRICS_FILE, Record, read_records
+from opsd.reporting.records import METRICS_FILE, Record, read_metrics
 from opsd.reporting.sample_files import SampleRecord, read_samples
 
 _HEAVIEST_SHOWN = 15
@@ -31,7 +29,7 @@ class RunRecord:
             if not (folder / file).is_file():
                 raise UserError(f"{folder} has no {file}. Give the output_dir of a run that has begun to train.")
         config = load_config(str((folder / "config.yaml").absolute()))
-        return cls(name, (folder / "final").is_dir(), config, read_records(folder / METRICS_FILE), read_samples(folder))
+        return cls(name, (folder / "final").is_dir(), config, read_metrics(folder), read_samples(folder))
 
     def series(self, metric: str) -> list[tuple[int, float]]:
         points = ((line["step"], line.get(metric)) for line in self.lines)
@@ -49,7 +47,7 @@ class RunRecord:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return dict(_flattened(self.config.resolved()))
+        return dict(flatten(self.config.resolved()))
 
     @cached_property
     def heaviest(self) -> list[dict[str, Any]]:
@@ -61,11 +59,3 @@ class RunRecord:
             summed["share"] += token["loss"] / whole
             summed["count"] += token["count"]
         return sorted(tokens.values(), key=lambda token: -token["share"])[:_HEAVIEST_SHOWN]
-
-
-def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        if isinstance(value, dict) and value:
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

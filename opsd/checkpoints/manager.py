@@ -1,0 +1,101 @@
+"""Writes a run's checkpoints, and deletes those that it no longer needs."""
+
+import shutil
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from opsd.atomic_io import discard, flush, partial_path, publish, writing_to
+from opsd.checkpoints.manifest import MANIFEST, Manifest, RunIdentity, Seal, folder_name, list_checkpoints, seal
+from opsd.config import TrainSettings
+from opsd.distributed import Engine, World, universal
+from opsd.errors import UserError
+
+_FLUSH_THREADS = 16  # a disk commits waiting flushes together, and there are four files for each weight
+
+
+def best_step(steps: Iterable[int], accuracies: Mapping[int, float]) -> int | None:
+    """The step of highest accuracy, among those that were evaluated. The earliest wins a tie."""
+    return max((step for step in steps if step in accuracies), key=accuracies.__getitem__, default=None)
+
+
+@dataclass(frozen=True)
+class CheckpointManager:
+    """Every rank must make the same calls."""
+
+    root: Path
+    identity: RunIdentity
+    settings: TrainSettings
+    engine: Engine
+    world: World
+    teacher: Mapping[str, Tensor]  # an EMA teacher's weights, which every rank has whole
+    files: Mapping[str, bytes]  # further files, which every checkpoint gets a copy of
+
+    def saved(self) -> dict[int, Path]:
+        return self.world.run_on_main(lambda: list_checkpoints(self.root))
+
+    def save(self, step: int, rows_drawn: int) -> Path:
+        folder = self.root / folder_name(step)
+        partial = partial_path(folder)
+        try:
+            shares = self.world.all_gather(self._write_share(partial, step))
+            files = {name: each for share in shares for name, each in share.items()}
+            manifest = Manifest(step=step, rows_drawn=rows_drawn, run=self.identity, files=files)
+            self.world.run_on_main(lambda: _commit(folder, manifest))
+        except UserError as error:
+            if self.world.is_main:
+                shutil.rmtree(partial, ignore_errors=True)
+            raise UserError(f"{error} Earlier checkpoints are whole, and the same command resumes.") from None
+        return folder
+
+    def prune(self, accuracies: Mapping[int, float]) -> None:
+        def delete_old() -> None:
+            saved = list_checkpoints(self.root)
+            best = best_step(saved, accuracies) if self.settings.keep_best else None
+            with writing_to(self.root):
+                for step in list(saved)[: -self.settings.keep_checkpoints]:
+                    if step != best:
+                        discard(saved[step])
+
+        self.world.run_on_main(delete_old)
+
+    def _write_share(self, folder: Path, step: int) -> dict[str, Seal]:
+        """Works in rounds: the ranks gather as many weights as there are ranks, and each then writes one."""
+        names = list(self.engine.weights)
+        with self.world.sync_errors(), writing_to(folder):
+            seals = _write(folder, {**universal.optimizer_file(step), **self.files} if self.world.is_main else {})
+        for start in range(0, len(names), self.world.size):
+            own: dict[str, dict[str, Tensor]] = {}
+            for writer, name in enumerate(names[start : start + self.world.size]):
+                for key in (universal.MASTER, *universal.MOMENTS):
+                    state = self.engine.gathered_state(name, key)
+                    if writer == self.world.rank:
+                        own.setdefault(name, {})[key] = state.to("cpu", copy=True)  # a view would save its base
+            with self.world.sync_errors(), writing_to(folder):
+                for name, states in own.items():
+                    seals |= _write(folder, universal.weight_files(name, states, step))
+                    seals |= _write(folder, universal.teacher_file(name, self.teacher[name]) if self.teacher else {})
+        with self.world.sync_errors(), writing_to(folder), ThreadPoolExecutor(_FLUSH_THREADS) as pool:
+            paths = [folder / name for name in seals]
+            list(pool.map(flush, {*paths, *(path.parent for path in paths)}))
+        return seals
+
+
+def _write(folder: Path, files: Mapping[str, bytes]) -> dict[str, Seal]:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return {name: seal(content) for name, content in files.items()}
+
+
+def _commit(folder: Path, manifest: Manifest) -> None:
+    partial = partial_path(folder)
+    if unseen := [name for name in manifest.files if not (partial / name).is_file()]:
+        raise UserError(f"output_dir: rank 0 cannot see {partial / unseen[0]}. All nodes must share the folder.")
+    with writing_to(folder):
+        (partial / MANIFEST).write_text(manifest.sealed().model_dump_json(), encoding="utf-8")
+        flush(partial / MANIFEST)
+        publish(folder)

@@ -1,0 +1,84 @@
+"""`opsd eval`: scores a model, an adapter or a training checkpoint on the held-out rows."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from opsd.atomic_io import writing_to
+from opsd.checkpoints import is_checkpoint, list_checkpoints, load_trained, read_manifest
+from opsd.commands.eval_setup import eval_setup
+from opsd.config import Config, Routing
+from opsd.errors import UserError, as_user_error
+from opsd.evaluation import Reply, describe_accuracy, pass_at, write_predictions
+from opsd.models import PretrainedModel, is_adapter
+from opsd.training import inference_engine, student_dtype
+
+log = logging.getLogger(__name__)
+
+Finish = Callable[[Any, PretrainedModel], Any]  # puts what was trained into the loaded base model
+
+
+def evaluate(config: Config, checkpoint: str | None) -> None:
+    if config.eval.samples and config.rollout.temperature == 0:
+        raise UserError("eval.samples needs a rollout.temperature above 0, or all samples would be the same.")
+    name = _choose(checkpoint or config.student.model)
+    base, revision, finish = _base_of(name)
+    place = {"model": base, "revision": revision or (config.student.revision if base == config.student.model else None)}
+    config = config.model_copy(update={"student": config.student.model_copy(update=place)})
+    if config.data.eval:  # a share of data.train must be chosen among the rows that training would accept
+        without_teacher = config.loss.model_copy(update={"routing": Routing.model_validate("sft")})
+        config = config.model_copy(update={"loss": without_teacher})
+    with eval_setup(config) as setup:
+        world, split = setup.world, setup.split
+        with world.sync_errors():
+            model = setup.student.load_model(student_dtype(config, world.device), world.device)
+            finish(model, setup.student)
+        log.info(f"Scoring {name} on {len(split)} examples, on {world.size} rank(s).")
+        rollout_engine = inference_engine(model.requires_grad_(False), setup.student, config)
+        replies = setup.evaluator.replies(rollout_engine, "student", split.at_sharpest, len(split), config.eval.samples)
+        path = Path(config.output_dir, "predictions.jsonl")
+        with world.sync_errors(), writing_to(path.parent):
+            if world.is_main:
+                write_predictions(path, replies, name, len(split.names) > 1)
+        _report(replies, split.names, config.eval.samples)
+        log.info(f"The replies are in {path}")
+
+
+def _choose(name: str) -> str:
+    """A run's folder stands for its final model, or else for its newest checkpoint."""
+    folder = Path(name).expanduser()
+    if (folder / "final").is_dir():
+        return str(folder / "final")
+    saved = list_checkpoints(folder / "checkpoints")
+    return str(saved[max(saved)]) if saved else name
+
+
+def _base_of(name: str) -> tuple[str, str | None, Finish]:
+    """Its name, its revision, and what makes it the model that `name` holds."""
+    folder = Path(name).expanduser()
+    if is_checkpoint(folder):
+        manifest = read_manifest(folder)
+        finish = partial(load_trained, folder=folder, manifest=manifest)
+        return manifest.run.base_model, manifest.run.base_revision, finish
+    if is_adapter(folder):
+        from peft import PeftConfig, PeftModel  # slow to import
+
+        def adapt(model: Any, _: PretrainedModel) -> Any:
+            with as_user_error(f"Cannot load the adapter {folder}"):
+                return PeftModel.from_pretrained(model, folder, torch_device="cpu", autocast_adapter_dtype=False)
+
+        with as_user_error(f"Cannot read {folder / 'adapter_config.json'}", OSError, ValueError, KeyError, TypeError):
+            settings = PeftConfig.from_pretrained(folder)
+            return settings.base_model_name_or_path, settings.revision, adapt
+    return name, None, lambda model, _: model
+
+
+def _report(replies: Sequence[Reply], sources: Sequence[str], samples: int) -> None:
+    log.info(f"Accuracy, with its 95% interval: {describe_accuracy([reply.score for reply in replies])}")
+    for source in sources if len(sources) > 1 else ():
+        if own := [reply.score for reply in replies if reply.source == source]:
+            log.info(f"  {source}: {describe_accuracy(own)}")
+    for k in sorted({samples, *(2**power for power in range(samples.bit_length()))} - {0}):
+        log.info(f"pass@{k}: {pass_at(k, [reply.samples_correct for reply in replies]):.1%}")

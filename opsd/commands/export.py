@@ -1,0 +1,51 @@
+"""`opsd export`: a training checkpoint, laid over its base model, as a plain Hugging Face folder."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from opsd.checkpoints import best_step, is_checkpoint, list_checkpoints, load_trained, read_manifest, write_model
+from opsd.config import build_config
+from opsd.errors import UserError
+from opsd.models import PretrainedModel
+from opsd.reporting import accuracies_in, read_metrics, set_up_messages
+
+log = logging.getLogger(__name__)
+
+
+def export(source: Path, destination: Path, best: bool, merge_lora: bool, base_model: str | None) -> None:
+    set_up_messages(is_main=True)
+    folder, destination = _choose(source, best), destination.absolute()
+    if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
+        raise UserError(f"{destination} exists. Name a new folder.")
+    manifest = read_manifest(folder)
+    config = build_config(manifest.run.settings, {})
+    if merge_lora and not config.student.lora:
+        raise UserError(f"--merge-lora: {folder} was trained without LoRA, so there is nothing to merge.")
+
+    revision = None if base_model else manifest.run.base_revision
+    try:
+        base = PretrainedModel.open(
+            "student", base_model or manifest.run.base_model, config.student.processor, revision
+        )
+    except UserError as error:
+        raise UserError(f"{error}. If the model has moved, give its place with --base-model.") from None
+    model = base.load_model(getattr(torch, manifest.run.dtype), torch.device("cpu"))
+    exported = load_trained(model, base, folder, manifest)
+    write_model(exported, base, destination, merge_lora)
+    log.info(f"Step {manifest.step} is in {destination}")
+
+
+def _choose(source: Path, best: bool) -> Path:
+    if is_checkpoint(source):
+        if best:
+            raise UserError(f"--best chooses among a run's checkpoints, and {source} is one checkpoint.")
+        return source
+    saved = list_checkpoints(source / "checkpoints")
+    if not saved:
+        raise UserError(f"{source} is neither a checkpoint nor a run folder that holds one.")
+    step = best_step(saved, accuracies_in(read_metrics(source))) if best else max(saved)
+    if step is None:
+        raise UserError(f"--best: no checkpoint of {source} was evaluated. That needs data.eval.")
+    return saved[step]

@@ -1,0 +1,157 @@
+"""`opsd probe`: will this teacher help? What a student can gain follows its teacher's lead over it."""
+
+import io
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+import torch
+from PIL import Image
+
+from opsd.atomic_io import replace_text, writing_to
+from opsd.commands.eval_setup import EvalSetup, eval_setup
+from opsd.config import Config, Routing
+from opsd.data import load_image, load_video
+from opsd.errors import blame
+from opsd.evaluation import Side, describe_accuracy, paired_lead
+from opsd.models import encode_views
+from opsd.objectives import collate
+from opsd.rollout import NativeEngine, sample_seed
+from opsd.teacher import place_teacher
+from opsd.training import Models, load_models
+from opsd.types import Example, Group, ImageSource, Weights
+
+log = logging.getLogger(__name__)
+
+_KL_EXAMPLES = 32
+_ROWS = {
+    "student": "Student",
+    "teacher": "Teacher",
+    "teacher_without_privilege": "Teacher without privilege",
+    "teacher_with_shuffled_privilege": "Teacher with shuffled privilege",
+    "student_on_blank_image": "Student on a blank image",
+}
+
+Scores = Mapping[str, Sequence[float]]
+
+
+def probe(config: Config) -> None:
+    config = _as_plain_distillation(config)
+    with eval_setup(config) as setup:
+        world = setup.world
+        with world.sync_errors():
+            place = place_teacher(config.teacher.placement, world.topology, world.local_rank, config.train.zero_stage)
+            models = load_models(config, setup.student, setup.teacher, world.device, place.device)
+        scores = _scores(setup, models)
+        forward, reverse = _starting_kl(setup, models, config)
+        log.info(f"\n{f'On {len(setup.split)} examples':<34}Accuracy (95% interval)")
+        for key, title in _ROWS.items():
+            log.info(f"{title:<34}{describe_accuracy(scores[key]) if key in scores else 'does not apply'}")
+        log.info(f"{'Starting KL, in nats a token':<34}forward {forward:.4f}, reverse {reverse:.4f}")
+        log.info(f"\nVerdict: {verdict(scores)}")
+        result = {key: fmean(own) for key, own in scores.items()}
+        result |= {"kl/forward": forward, "kl/reverse": reverse, "examples": len(setup.split)}
+        with world.sync_errors(), writing_to(Path(config.output_dir)):
+            if world.is_main:
+                replace_text(Path(config.output_dir, "probe.json"), json.dumps(result | {"verdict": verdict(scores)}))
+
+
+def verdict(scores: Scores) -> str:
+    def leads(first: str, second: str) -> bool:
+        lead, margin = paired_lead(scores[first], scores[second])
+        return lead > margin
+
+    lead, margin = paired_lead(scores["teacher"], scores["student"])
+    gap = f"{abs(lead) * 100:.0f} points (give or take {margin * 100:.0f})"
+    if lead > margin:
+        words = f"this teacher should help. It leads the student by {gap}."
+        if "teacher_with_shuffled_privilege" in scores and not leads("teacher", "teacher_with_shuffled_privilege"):
+            words += " It does about as well with another row's privilege, so the lead is not from the content."
+    elif lead < -margin:
+        words = f"this teacher is likely to harm. It trails the student by {gap}."
+    else:
+        words = (
+            f"no evidence that this teacher helps. It differs from the student by {gap}. "
+            "Try a stronger teacher or privilege, or more examples."
+        )
+    if "student_on_blank_image" in scores and any(scores["student"]) and not leads("student", "student_on_blank_image"):
+        words += " The student does about as well on a blank image, so it is hardly using the picture."
+    return words
+
+
+def _as_plain_distillation(config: Config) -> Config:
+    """The probe measures any teacher as it is before step 1. Without held-out rows, the training rows serve."""
+    data = config.data
+    if not data.eval and not data.eval_fraction:
+        data = data.model_copy(update={"eval": tuple(each.model_copy(update={"weight": None}) for each in data.train)})
+    loss = config.loss.model_copy(update={"routing": Routing.model_validate("opsd")})
+    teacher = config.teacher.model_copy(update={"shuffle_privilege": False})
+    limit = config.eval.model_copy(update={"limit": config.eval.limit or 256})
+    return config.model_copy(update={"data": data, "loss": loss, "teacher": teacher, "eval": limit})
+
+
+def _scores(setup: EvalSetup, models: Models) -> Scores:
+    split, teacher = setup.split, models.teacher_rollout_engine
+    assert teacher is not None
+
+    def score(key: str, rollout_engine: NativeEngine, side: Side, example_at: Callable[[int], Example]) -> None:
+        log.info(f"Scoring: {_ROWS[key].lower()}")
+        scores[key] = [reply.score for reply in setup.evaluator.replies(rollout_engine, side, example_at, len(split))]
+
+    scores: dict[str, list[float]] = {}
+    score("student", models.rollout_engine, "student", split.at_sharpest)
+    score("teacher", teacher, "teacher", split.at_sharpest)
+    asked = setup.student.family.with_template_kwargs(setup.evaluator.config.eval.chat_template_kwargs)
+    if setup.student.same_weights(setup.teacher) and asked.template_kwargs == setup.teacher.family.template_kwargs:
+        scores["teacher_without_privilege"] = scores["student"]
+    else:
+        score("teacher_without_privilege", teacher, "student", split.at_sharpest)
+    if setup.data.privileged and len(split) > 1:
+        score("teacher_with_shuffled_privilege", teacher, "teacher", split.shuffled().at_sharpest)
+    if any(split[index].student.media for index in range(len(split))):
+        score(
+            "student_on_blank_image", models.rollout_engine, "student", lambda index: _blanked(split.at_sharpest(index))
+        )
+    return scores
+
+
+def _blanked(example: Example) -> Example:
+    """White, and of the same size."""
+
+    def white(like: Image.Image) -> bytes:
+        Image.new("1", like.size, 1).save(file := io.BytesIO(), "PNG")
+        return file.getvalue()
+
+    view = example.student
+    with blame(example.origin):
+        images = tuple(ImageSource(white(load_image(image))) for image in view.images)
+        videos = tuple(replace(video, content=tuple(map(white, load_video(video).frames))) for video in view.videos)
+    return replace(example, student=replace(view, images=images, videos=videos))
+
+
+@torch.no_grad()
+def _starting_kl(setup: EvalSetup, models: Models, config: Config) -> tuple[float, float]:
+    """Over one sample for each of a few examples, as a training step measures it."""
+    teacher, world, count = models.teacher, setup.world, min(_KL_EXAMPLES, len(setup.split))
+    assert teacher is not None
+    rollout, measured = config.rollout.model_copy(update={"samples_per_prompt": 1}), list[tuple[float, float]]()
+    with world.sync_errors():
+        for number in world.shard(range(count)):
+            example = setup.split.at_sharpest(number * len(setup.split) // count)
+            with blame(example.origin):
+                views = [(setup.student.family, example.student), (setup.teacher.family, example.teacher)]
+                ours, theirs = encode_views(views)
+            (samples,) = models.rollout_engine.sample(
+                [ours], [[sample_seed(config.seed, 1, example.id, 0, 0)]], rollout
+            )
+            group = Group(example, ours, theirs, samples, (Weights(distil=1.0),))
+            packed, targets, _ = collate([group], 1, config)
+            inputs = {"teacher_hidden": teacher.score([group]), "teacher_head": teacher.head}
+            _, stats = models.student(packed=packed, targets=targets, **inputs)
+            measured += zip(stats.metrics["kl/forward"].tolist(), stats.metrics["kl/reverse"].tolist(), strict=True)
+            models.release_images()
+    forward, reverse = zip(*(token for shard in world.all_gather(measured) for token in shard), strict=True)
+    return fmean(forward), fmean(reverse)

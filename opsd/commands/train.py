@@ -1,0 +1,29 @@
+"""`opsd train`: starts a run, or resumes the one that its folder holds."""
+
+import logging
+import os
+from pathlib import Path
+
+from opsd.config import Config
+from opsd.distributed import explain_lost_rank, join_world, leave_world, reconcile
+from opsd.reporting import print_outcome, read_metrics, set_up_messages, with_sweep_folder
+from opsd.training import Trainer, build_components, claim_output_dir, find_resume_point, is_finished
+
+log = logging.getLogger(__name__)
+
+
+def train(config: Config) -> None:
+    world = join_world()
+    set_up_messages(world.is_main)
+    config = with_sweep_folder(config)
+    config, launcher_options = reconcile(config, os.environ)
+    with explain_lost_rank(world.rank, config), claim_output_dir(config, world):
+        if world.run_on_main(lambda: is_finished(config)):
+            folder = Path(config.output_dir)
+            log.info(f"The run in {folder} has already finished. Nothing was changed.")
+            print_outcome(folder, read_metrics(folder))
+        else:
+            trainer = Trainer(build_components(config, world, launcher_options, find_resume_point(config, world)))
+            with world.stop.listening():
+                trainer.train()
+    leave_world()

@@ -1,0 +1,122 @@
+"""The `eval`, `train` and `logging` settings."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from opsd.config.fields import NUMBER, Amount, Count, Decay, Name, PositiveAmount, PositiveCount, Section
+
+DEFAULT_STEPS = 100
+DEFAULT_TOKEN_BUDGET = 16384
+
+# Pairs of `train` keys of which only one can apply, with the first one's default.
+EXCLUSIVE_PAIRS = (
+    ("steps", "epochs", DEFAULT_STEPS),
+    ("max_tokens_per_micro_batch", "gradient_accumulation_steps", DEFAULT_TOKEN_BUDGET),
+)
+
+
+class EvalSettings(Section):
+    """`samples` and `limit` are for [`opsd eval` and `opsd probe`](evaluation.md) only."""
+
+    max_new_tokens: PositiveCount | None = None
+    """The longest held-out reply. `null` is `rollout.max_new_tokens`."""
+    chat_template_kwargs: dict[Name, Any] = Field(default={})
+    """Laid over `student.chat_template_kwargs` for held-out rows."""
+    samples: Count = 0
+    """Sampled replies for each example, for pass@k."""
+    limit: PositiveCount | None = None
+    """Scores a seeded sample of this size. `null` is all rows, and for the probe 256."""
+
+
+class TrainSettings(Section):
+    """`steps` and `epochs` exclude each other, as do `max_tokens_per_micro_batch` and `gradient_accumulation_steps`.
+    One given on the command line replaces the other in the file."""
+
+    steps: PositiveCount | None = None
+    """Optimizer steps. `null` is 100, unless `epochs` is set."""
+    epochs: PositiveAmount | None = None
+    """Passes over the data, whole or fractional. The last step may be short."""
+    prompts_per_step: PositiveCount = 8
+    """Over all ranks. It need not divide evenly."""
+    max_tokens_per_micro_batch: PositiveCount | None = None
+    """The [token budget](training.md#micro-batches). `null` is 16384, unless `gradient_accumulation_steps` is set."""
+    gradient_accumulation_steps: PositiveCount | None = None
+    """A fixed number of micro-batches for each rank and step."""
+    learning_rate: Amount = 1e-5
+    """AdamW's peak rate."""
+    lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """After warm-up: `constant`, or `linear` or `cosine` decay to zero one step past the last."""
+    warmup_steps: Count = 0
+    """The rate rises linearly, and reaches its peak on this step."""
+    weight_decay: Amount = 0.0
+    """Applies to matrices, and not to biases or norms."""
+    adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
+    """AdamW's betas."""
+    adam_epsilon: PositiveAmount = 1e-8
+    """AdamW's epsilon."""
+    max_grad_norm: Amount = 1.0
+    """Clips the gradient's norm. `0` turns clipping off."""
+    zero_stage: Annotated[int, Field(ge=0, le=3), NUMBER] = 2
+    """`1` to `3` use DeepSpeed, in one process too. `0` is plain data parallelism."""
+    offload_optimizer: bool = False
+    """Keeps the optimizer's state on the CPU. Needs stage 1, 2 or 3."""
+    sequence_parallel_size: PositiveCount = 1
+    """How many ranks [divide each row](scale.md#long-sequences) among them."""
+    activation_checkpointing: bool = False
+    """Runs each layer again in the backward pass, to save memory."""
+    reuse_prompt_pass: bool = True
+    """Keeps the activations of sampling's pass over the first micro-batch's prompts, so that training need not repeat
+    it. They stay in memory beside the KV cache and the teacher's pass. ZeRO-3 never keeps them."""
+    vision_cache_mb: Count = 2048
+    """Host memory, for each rank and frozen tower, that keeps the tower's outputs between steps."""
+    vision_cache_dir: Name | None = None
+    """A folder that keeps those outputs between runs, for sweeps over a small dataset. Nothing is deleted from it. A
+    tower is known by [a sample of its weights](scale.md#settings-that-may-change)."""
+    cpu_threads: PositiveCount | None = None
+    """Threads for each rank. By default, ranks that run a model on the CPU share the node's cores, though a launcher
+    would allow each only one."""
+    save_every: Count = 50
+    """Steps between [checkpoints](scale.md#checkpoints). With `0`, one is written only on a request to stop
+    or at a fault."""
+    keep_checkpoints: PositiveCount = 2
+    """How many of the newest checkpoints stay. With `1`, a damaged one has none to fall back to."""
+    keep_best: bool = True
+    """Also saves and keeps the checkpoint of best held-out accuracy. The earliest wins a tie."""
+    eval_every: Count = 50
+    """Steps between evaluations. With `0`, they run only before and after training."""
+    patience: PositiveCount | None = None
+    """Ends the run after this many evaluations without a new best."""
+    rank_timeout: Annotated[float, Field(ge=1, le=1e6), NUMBER] = 600
+    """Seconds that a rank waits for a [silent one](scale.md#faults) before it ends the job."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for first, second, _ in EXCLUSIVE_PAIRS:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise ValueError(f"set train.{first} or train.{second}, not both")
+        if self.offload_optimizer and self.zero_stage == 0:
+            raise ValueError("train.offload_optimizer needs train.zero_stage 1, 2 or 3")
+        return self
+
+    @property
+    def token_budget(self) -> int:
+        return self.max_tokens_per_micro_batch or DEFAULT_TOKEN_BUDGET
+
+    @property
+    def reuses_prefill(self) -> bool:
+        """ZeRO-3 frees the weights that the pass would need for its backward."""
+        return self.reuse_prompt_pass and self.zero_stage < 3
+
+
+class LoggingSettings(Section):
+    wandb: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """`auto`, `online`, `offline` or `disabled`. See [W&B](outputs.md#wb)."""
+    project: Name | None = None
+    """The W&B project. `null` is `$WANDB_PROJECT`, or else `opsd`."""
+    run_name: Name | None = None
+    """The W&B run's name. `null` is `$WANDB_NAME`, or else the run folder's name."""
+    rollouts_every: Count = 10
+    """Steps between writes to `rollouts.jsonl` and `samples/`. `0` writes neither."""
+    explained_prompts: Annotated[int, Field(ge=0, le=64), NUMBER] = 4
+    """How many of a step's prompts the [report](report.md) and W&B's table show. `0` records none. Up to 64."""

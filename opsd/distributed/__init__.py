@@ -1,0 +1,8 @@
+"""Ranks and their collective calls, the launcher's config, sequence parallelism, and the DDP and ZeRO engines."""
+
+from opsd.distributed import universal
+from opsd.distributed.engine import Engine, build_engine, join_sequence_group, learning_rate_at
+from opsd.distributed.faults import explain_lost_rank, explain_memory
+from opsd.distributed.launcher import reconcile
+from opsd.distributed.sequence_parallel import ALONE, SequenceGroup
+from opsd.distributed.world import Topology, World, join_world, leave_world, set_cpu_threads, single_process_world

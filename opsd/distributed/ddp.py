@@ -1,0 +1,95 @@
+"""Stage 0: plain data parallelism through Accelerate."""
+
+import math
+import os
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor, nn
+
+from opsd.config import TrainSettings
+from opsd.distributed.engine import build_optimizer
+from opsd.distributed.universal import MASTER, MOMENTS, read_state, trained_weights
+from opsd.distributed.world import World
+
+
+class _Replica(nn.Module):
+    """The student as DDP sees it. Called without inputs, it only touches each weight that trains, in order."""
+
+    def __init__(self, student: nn.Module) -> None:
+        super().__init__()
+        self.student = student
+
+    def forward(self, **inputs: Any) -> Any:
+        if inputs:
+            return self.student(**inputs)
+        return sum(weight.sum() for weight in self.parameters() if weight.requires_grad)
+
+
+class DdpEngine:
+    def __init__(self, student: nn.Module, settings: TrainSettings, world: World) -> None:
+        # `--use_deepspeed` is also how Accelerate starts CPU ranks. The stage is already settled.
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "false"
+        self._accelerator = Accelerator(cpu=world.device.type == "cpu", mixed_precision="no")
+        self._module = self._replicate(student, world.size) if world.size > 1 else student
+        self._ranks = world.size
+        self._max_norm = settings.max_grad_norm or math.inf
+        self.weights = trained_weights(student)
+        self.process_group = None
+        # An update of 1e-5 rounds to nothing in bfloat16, so the optimizer has float32 copies, as ZeRO's does.
+        # For a float32 weight, the master is the same memory.
+        self._masters = {name: weight.detach().float() for name, weight in self.weights.items()}
+        self._optimizer = build_optimizer(list(self._masters.values()), settings)
+
+    def accumulate(self, last: bool, **inputs: Any) -> Any:
+        with nullcontext() if last else self._accelerator.no_sync(self._module):
+            loss, stats = self._module(**inputs)
+            (loss * self._ranks).backward()  # DDP averages over ranks
+        return stats
+
+    @torch.no_grad()
+    def step(self, learning_rate: float) -> float:
+        for name, weight in self.weights.items():
+            assert weight.grad is not None
+            self._masters[name].grad, weight.grad = weight.grad.float(), None
+        norm = nn.utils.clip_grad_norm_(self._masters.values(), self._max_norm).item()
+        if math.isfinite(norm):
+            for group in self._optimizer.param_groups:
+                group["lr"] = learning_rate
+            self._optimizer.step()
+            self._round_masters_into_weights()
+        self._optimizer.zero_grad()
+        return norm
+
+    def gathered_parameters(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def gathered_state(self, name: str, key: str) -> Tensor:
+        master = self._masters[name]
+        return master if key == MASTER else self._optimizer.state[master][key]
+
+    @torch.no_grad()
+    def restore(self, folder: Path, step: int) -> None:
+        for name, master in self._masters.items():
+            master.copy_(read_state(folder, name, MASTER))
+            moments = {key: read_state(folder, name, key).to(master.device) for key in MOMENTS}
+            self._optimizer.state[master] = {"step": master.new_tensor(step), **moments}
+        self._round_masters_into_weights()
+
+    def _replicate(self, student: nn.Module, ranks: int) -> nn.Module:
+        module: nn.Module = self._accelerator.prepare_model(_Replica(student))
+        if not isinstance(module, nn.parallel.DistributedDataParallel):
+            raise RuntimeError(f"Accelerate did not set up DDP over {ranks} ranks: {self._accelerator.state}")
+        # DDP lays its buckets out anew after a job's first backward pass, and a gradient's place in its bucket decides
+        # the order in which ranks are added. With the same first pass in every job, a resumed one rounds alike.
+        module().backward()
+        module.zero_grad()
+        return module
+
+    def _round_masters_into_weights(self) -> None:
+        for name, weight in self.weights.items():
+            if weight.dtype != torch.float32:
+                weight.copy_(self._masters[name])

@@ -1,0 +1,83 @@
+"""What a step asks of a training engine, how one is set up, and the optimizer and schedule that both use."""
+
+import math
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from opsd.config import TrainSettings
+from opsd.distributed.sequence_parallel import SequenceGroup
+from opsd.distributed.world import World
+
+
+class Engine(Protocol):
+    weights: dict[str, nn.Parameter]  # those that train
+    process_group: Any
+
+    def accumulate(self, last: bool, **inputs: Any) -> Any:
+        """One forward and backward, summed over ranks. Returns what the student gives beside its loss."""
+
+    def step(self, learning_rate: float) -> float:
+        """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
+
+    def gathered_parameters(self) -> AbstractContextManager[None]:
+        """Inside, the student runs without collective calls, so each rank can sample at its own pace."""
+
+    def gathered_state(self, name: str, key: str) -> Tensor:
+        """A weight's float32 master or one of its moments. Every rank must ask for the same."""
+
+    def restore(self, folder: Path, step: int) -> None:
+        """Takes weights and moments from a universal checkpoint."""
+
+
+def build_engine(
+    student: nn.Module, settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]
+) -> Engine:
+    # Imported here, so that stage 0 does not wait for DeepSpeed to import.
+    if settings.zero_stage == 0:
+        from opsd.distributed.ddp import DdpEngine
+
+        return DdpEngine(student, settings, world)
+    from opsd.distributed.zero import ZeroEngine
+
+    return ZeroEngine(student, settings, world, launcher_options)
+
+
+def join_sequence_group(world: World, size: int) -> World:
+    """A group's ranks are neighbours, so that they share a node where they can."""
+    if size == 1:
+        return world
+    from opsd.distributed.zero import start_deepspeed  # slow to import
+
+    start_deepspeed(world)
+    group, _ = torch.distributed.new_subgroups(size)
+    return replace(world, sequence_group=SequenceGroup(world.rank % size, size, group, world.device))
+
+
+def build_optimizer(weights: Sequence[Tensor], settings: TrainSettings) -> torch.optim.AdamW:
+    """Biases and norms do not decay."""
+    groups = [
+        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
+        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(
+        [group for group in groups if group["params"]],
+        lr=settings.learning_rate,
+        betas=settings.adam_betas,
+        eps=settings.adam_epsilon,
+        fused=True,
+    )
+
+
+def learning_rate_at(step: int, steps: int, settings: TrainSettings) -> float:
+    """Steps count from 1, and none has a rate of zero: warm-up ends at the peak, and decay ends a step past the run."""
+    if step <= settings.warmup_steps:
+        return settings.learning_rate * step / settings.warmup_steps
+    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
+    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return settings.learning_rate * factors[settings.lr_schedule]

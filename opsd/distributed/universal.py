@@ -1,0 +1,55 @@
+"""DeepSpeed's universal checkpoint layout: each trained weight and its two Adam moments, whole and in float32.
+
+It is written directly, where DeepSpeed would write shards and convert them later. Every checkpoint then opens on any
+number of ranks and at any stage.
+"""
+
+import io
+from collections.abc import Mapping
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+MASTER = "fp32"
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def trained_weights(student: nn.Module) -> dict[str, nn.Parameter]:
+    """A checkpoint stores each weight under this name, so the names are part of its format."""
+    return {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
+
+
+def weight_files(name: str, state: Mapping[str, Tensor], step: int) -> dict[str, bytes]:
+    files = {f"zero/{name}/{key}.pt": _serialize({"param": tensor}) for key, tensor in state.items()}
+    return files | {f"zero/{name}/step.pt": _serialize(step)}
+
+
+def optimizer_file(step: int) -> dict[str, bytes]:
+    # The groups are empty, since the settings decide them. ZeRO-3 would also give every group the first one's decay.
+    state = {
+        "ds_version": version("deepspeed"),
+        "param_groups": [{}, {}],
+        "optimizer_state_dict": {"state": {0: {"step": step}}, "param_groups": [{}]},
+    }
+    return {"zero/optimizer_state.pt": _serialize(state)}
+
+
+def teacher_file(name: str, average: Tensor) -> dict[str, bytes]:
+    return {f"teacher/{name}.pt": _serialize(average.to("cpu", copy=True))}
+
+
+def read_teacher(folder: Path, name: str) -> Tensor:
+    return torch.load(folder / f"teacher/{name}.pt", weights_only=True, mmap=True)
+
+
+def read_state(folder: Path, name: str, key: str) -> Tensor:
+    return torch.load(folder / f"zero/{name}/{key}.pt", weights_only=True)["param"]
+
+
+def _serialize(value: object) -> bytes:
+    """Into memory first, since `torch.save` to a file reports a full disk only as an "unexpected pos"."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()

@@ -1,0 +1,131 @@
+"""Stages 1 to 3: the DeepSpeed engine."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
+from pydantic import ValidationError
+from torch import Tensor, nn
+
+from opsd.config import TrainSettings, with_value
+from opsd.distributed.engine import build_optimizer
+from opsd.distributed.universal import MASTER, trained_weights
+from opsd.distributed.world import World
+from opsd.errors import UserError
+
+# DeepSpeed's default of 5e8 elements would set aside gigabytes for even the smallest model.
+# A CPU's allocator reuses blocks under 32 MB, and has the kernel clear each larger one anew.
+_MAX_BUCKET = {"cuda": 200_000_000, "cpu": 4_000_000}
+
+
+def deepspeed_config(
+    settings: TrainSettings, dtype: torch.dtype, bucket_elements: int, launcher_options: Mapping[str, Any]
+) -> dict[str, Any]:
+    defaults: dict[str, Any] = {
+        "zero_optimization.reduce_bucket_size": bucket_elements,
+        "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU, and needs no compiler
+    }
+    if settings.offload_optimizer:
+        defaults["zero_optimization.offload_optimizer.device"] = "cpu"
+    required = {
+        "zero_optimization.stage": settings.zero_stage,
+        "gradient_clipping": settings.max_grad_norm,
+        "bf16.enabled": dtype == torch.bfloat16,
+        "bf16.check_grad_overflow": True,  # otherwise stages 1 and 2 apply a non-finite bfloat16 gradient
+        # The loop marks where a step ends, and the loss is already a share of the whole step's.
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_accumulation_steps": 1,
+    }
+    config: dict[str, Any] = {}
+    for key, value in {**defaults, **launcher_options, **required}.items():
+        config = with_value(config, key.split("."), value)
+    return config
+
+
+def start_deepspeed(world: World) -> None:
+    """Reuses the process group that `join_world` started."""
+    logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    # DeepSpeed's calls to torch, which users cannot change.
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)
+    if world.device.type == "cpu":
+        # Saves compiling a shared-memory all-reduce for 90 s; gloo does the same job.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
+
+
+class ZeroEngine:
+    def __init__(
+        self, student: nn.Module, settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]
+    ) -> None:
+        start_deepspeed(world)
+        self.weights = trained_weights(student)
+        weights = list(self.weights.values())
+        bucket = min(_MAX_BUCKET[world.device.type], sum(weight.numel() for weight in weights))
+        try:
+            self._engine, *_ = deepspeed.initialize(
+                model=student,
+                optimizer=build_optimizer(weights, settings),
+                config=deepspeed_config(settings, weights[0].dtype, bucket, launcher_options),
+            )
+        except ValidationError as error:
+            problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+            raise UserError(f"DeepSpeed refuses its config: {problems}") from None
+        if self._engine.dp_world_size != world.size:
+            raise UserError(f"DeepSpeed divides the data among {self._engine.dp_world_size} of {world.size} ranks.")
+        self.process_group = self._engine.seq_data_parallel_group
+        self._ranks = world.size
+        self._partitioned = settings.zero_stage == 3
+        self._moments_linked = self._partitioned
+
+    def accumulate(self, last: bool, **inputs: Any) -> Any:
+        self._engine.set_gradient_accumulation_boundary(last)
+        loss, stats = self._engine(**inputs)
+        self._engine.backward(loss * self._ranks, scale_wrt_gas=False)  # DeepSpeed averages over ranks
+        return stats
+
+    def step(self, learning_rate: float) -> float:
+        for group in self._engine.optimizer.param_groups:
+            group["lr"] = learning_rate
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
+
+    @contextmanager
+    def gathered_parameters(self) -> Iterator[None]:
+        if not self._partitioned:
+            yield
+            return
+        from trl.models.utils import add_hooks, remove_hooks  # slow to import
+
+        # One gather serves a whole rollout. The hooks would gather and free each weight again for every token.
+        with deepspeed.zero.GatheredParameters(list(self._engine.module.parameters())):
+            remove_hooks(self._engine)
+            try:
+                yield
+            finally:
+                add_hooks(self._engine)
+
+    def gathered_state(self, name: str, key: str) -> Tensor:
+        if not self._moments_linked:
+            # Stages 1 and 2 link weights to their moments as soon as the first group has stepped, and miss the second.
+            self._engine.optimizer._relink_hp_params_optimizer_state()
+            self._moments_linked = True
+        weight = self.weights[name]
+        return safe_get_full_fp32_param(weight) if key == MASTER else safe_get_full_optimizer_state(weight, key)
+
+    def restore(self, folder: Path, step: int) -> None:
+        """The universal half of DeepSpeed's `load_checkpoint`. The other half reads state that opsd does not use."""
+        optimizer = self._engine.optimizer
+        if self._partitioned:
+            optimizer.checkpoint_event_prologue()
+        optimizer.load_state_dict(None, load_from_fp32_weights=True, checkpoint_folder=str(folder))
+        if self._partitioned:
+            optimizer.checkpoint_event_epilogue()
+        else:
+            optimizer.update_lp_params()

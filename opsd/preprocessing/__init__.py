@@ -1,0 +1,6 @@
+"""Rows checked and measured against the models before any weights load, and the table of those that passed."""
+
+from opsd.preprocessing.dataset import Dataset
+from opsd.preprocessing.inputs import Inputs, open_inputs
+from opsd.preprocessing.split import Split
+from opsd.preprocessing.truncation import at_resolution

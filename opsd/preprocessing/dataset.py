@@ -1,0 +1,130 @@
+"""Decides from the checked rows what a run trains and evaluates on, and says what was done to them."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from opsd.config import Config, TeacherSettings
+from opsd.data import Source, choose_held_out, describe_unread
+from opsd.errors import UserError
+from opsd.models import TRIAL_VIEW, PretrainedModel, render, takes_tools
+from opsd.preprocessing.split import Split
+from opsd.preprocessing.validation import Findings, RowValidator
+from opsd.teacher import teachers_template
+
+log = logging.getLogger(__name__)
+
+_BAD_ROWS_SHOWN = 5
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Split
+    held_out: Split
+    skipped: list[str]  # each bad row, with its cause
+    counts: dict[str, int]  # the `data/` metrics: rows that were skipped or shortened
+    privileged: bool  # whether any row shows its teacher something else than its student
+    teacher_is_student: bool  # the teacher is the student, and sees the same
+
+
+def check_dataset(
+    train_sources: Sequence[Source], eval_sources: Sequence[Source], validator: RowValidator, list_bad_rows: bool
+) -> Dataset:
+    config = validator.config
+    template = teachers_template(config.teacher)  # compiled first, so that no row is blamed for its syntax
+    log.info(f"Checking {sum(map(len, train_sources))} training and {sum(map(len, eval_sources))} held-out rows.")
+    train, found = validator.scan(train_sources, held_out=False)
+    held_out, found_in_eval = validator.scan([] if found.bad and validator.stop_at_bad else eval_sources, held_out=True)
+    if unread := found.unread | found_in_eval.unread:
+        read = template.variables if template and config.loss.routing.needs_teacher else ()
+        log.warning(describe_unread(unread, read))
+    for side in (validator.student, validator.teacher) if found.has_tools or found_in_eval.has_tools else ():
+        if not takes_tools(side.family):
+            log.warning(
+                f"The {side.role}'s chat template has no place for `tools`, so they end its system turn as JSON."
+            )
+    if bad := found.bad + found_in_eval.bad:
+        _report_bad_rows(bad, config, list_bad_rows)
+    counts = _count_changes(np.concatenate([train.entries, held_out.entries]), len(bad), config)
+    for words, count in (found.overridden + found_in_eval.overridden).items():
+        log.warning(f"{count} row(s) {words}.")
+    _require_examples(train, "data.train")
+    _require_examples(held_out, "data.eval")
+
+    if config.data.eval_fraction:
+        links = np.concatenate(found.links)
+        chosen = choose_held_out(train.entries["answered"], links, config.data.eval_fraction, config.seed)
+        train, held_out = train.where(~chosen), train.where(chosen)
+        log.info(f"Holding out {len(held_out)} of {len(chosen)} examples, none with an image that is trained on.")
+        _require_examples(train, "data.train")
+    teacher_is_student = len(train) > 0 and _teacher_is_student(found, validator.student, validator.teacher, config)
+    if len(train):
+        _warn_of_idle_work(train, teacher_is_student, config)
+    privileged = found.privileged or found_in_eval.privileged
+    if config.teacher.shuffle_privilege and config.loss.routing.needs_teacher and len(train):
+        if not found.privileged or len(train) < 2:
+            raise UserError("teacher.shuffle_privilege needs two or more rows with a hint, a crop or teacher images.")
+        log.info("This is the shuffled control: each teacher gets another row's privilege.")
+        train, held_out = train.shuffled(), held_out.shuffled()
+    return Dataset(train, held_out, bad, counts, privileged, teacher_is_student)
+
+
+def _report_bad_rows(bad: list[str], config: Config, list_all: bool) -> None:
+    if list_all:
+        log.info("\n".join(bad))
+        return
+    shown = "\n".join(bad[:_BAD_ROWS_SHOWN])
+    if not config.data.skip_bad_rows:
+        raise UserError(f"{shown}\n`opsd check` lists every bad row, and data.skip_bad_rows trains without them.")
+    log.warning(f"Skipping {len(bad)} bad row(s); `opsd check` lists them all.\n{shown}")
+
+
+def _require_examples(split: Split, setting: str) -> None:
+    for source, size in zip(split.sources, split.sizes, strict=True):
+        if not size:
+            raise UserError(f"{setting}: no usable row of {source.name} is left.")
+
+
+def _count_changes(entries: np.ndarray, bad: int, config: Config) -> dict[str, int]:
+    counts = {"data/skipped_rows": bad} if config.data.skip_bad_rows else {}
+    dropped, shrunk = entries["fit"][:, 0], entries["fit"][:, 1:].any(axis=1)
+    if "drop_turns" in config.data.overlong:
+        counts["data/shortened_examples"] = int(np.count_nonzero(dropped))
+        log.info(
+            f"{counts['data/shortened_examples']} example(s) lose their oldest turns: {dropped.sum()} exchange(s)."
+        )
+    if "shrink_images" in config.data.overlong:
+        counts["data/shrunk_examples"] = int(shrunk.sum())
+        log.info(f"{counts['data/shrunk_examples']} example(s) have their images scaled down to fit.")
+    return counts
+
+
+def _teacher_is_student(found: Findings, student: PretrainedModel, teacher: PretrainedModel, config: Config) -> bool:
+    sharper = config.data.image_token_budgets and config.teacher.resolution == "full"
+    alike = student.same_weights(teacher) and student.same_media_settings(teacher)
+    alike = alike and render(student.family, TRIAL_VIEW) == render(teacher.family, TRIAL_VIEW)
+    return config.loss.routing.objectives == {"distil"} and alike and not (found.privileged or sharper)
+
+
+def _warn_of_idle_work(train: Split, teacher_is_student: bool, config: Config) -> None:
+    lengths = np.maximum(train.entries["student_length"], train.entries["teacher_length"])
+    budget = config.train.token_budget
+    if config.train.gradient_accumulation_steps is None and (count := (lengths >= budget).sum()):
+        log.warning(
+            f"{count} prompt(s) of up to {lengths.max()} tokens fill train.max_tokens_per_micro_batch ({budget}). "
+            "Each of their samples runs alone, and reads the prompt again."
+        )
+    routing = config.loss.routing
+    if config.reward.functions and not routing.needs_rewards:
+        log.warning("reward.functions is not used: loss.routing has neither grpo nor rlsd.")
+    if not routing.needs_teacher and config.teacher != TeacherSettings():
+        log.warning("The teacher's settings are not used: loss.routing has neither distil nor rlsd.")
+    if routing.needs_teacher and config.teacher.prefix_cache_mb and config.teacher.update_rate:
+        log.warning(f"teacher.prefix_cache_mb is not used: a teacher.model of {config.teacher.model} keeps changing.")
+    if teacher_is_student:
+        log.warning(
+            "The teacher is the student and is shown the same prompts and images, so there is nothing to learn. "
+            "Set teacher.model, teacher.prompt_template or teacher.crop, or give rows a teacher_prompt."
+        )

@@ -1,0 +1,128 @@
+"""A run's checked examples. Memory holds a few numbers for each, and the rest is read when it is needed."""
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opsd.atomic_io import writing_to
+from opsd.config import Config, SourceSettings
+from opsd.data import BUILTIN_CHARTS, Source, write_chart_task
+from opsd.data import Split as SplitName
+from opsd.distributed import World
+from opsd.errors import UserError
+from opsd.preprocessing.truncation import Truncation, at_resolution, truncated
+from opsd.teacher import add_privilege, choose_donors, with_privilege_of
+from opsd.types import Example
+
+ENTRY = np.dtype(
+    [
+        ("source", "u2"),
+        ("row", "u4"),
+        ("turn", "u4"),  # which of the row's examples
+        ("fit", "u4", len(Truncation._fields)),  # a `Truncation`, under the name that checkpoints store
+        ("student_length", "u4"),
+        ("teacher_length", "u4"),
+        ("answered", "?"),  # whether it could be held out
+        ("digest", "<u8"),  # of the row as written
+    ]
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Split:
+    sources: Sequence[Source]
+    entries: np.ndarray  # `ENTRY` records, in the order of the sources and their rows
+    config: Config
+    donors: np.ndarray | None = None  # whose privilege each example gets, in the shuffled control
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __getitem__(self, index: int) -> Example:
+        example, truncation = self._plain(index), Truncation(*self.entries[index]["fit"].tolist())
+        if self.donors is None:
+            return truncated(with_teachers_view(example, self.config), truncation)
+        return truncated(with_privilege_of(self._plain(self.donors[index]), example, self.config.teacher), truncation)
+
+    def at_sharpest(self, index: int) -> Example:
+        """The example as evaluation shows it: at the largest image budget that training uses."""
+        return at_resolution(self[index], max(self.config.data.image_token_budgets, default=None), self.config)
+
+    def shuffled(self) -> "Split":
+        return replace(self, donors=choose_donors(len(self), self.config.seed))
+
+    def _plain(self, index: int) -> Example:
+        entry = self.entries[index]
+        return self.sources[entry["source"]].examples(int(entry["row"]))[entry["turn"]]
+
+    def where(self, mask: np.ndarray) -> "Split":
+        return Split(self.sources, self.entries[mask], self.config)
+
+    @property
+    def names(self) -> list[str]:
+        return [source.name for source in self.sources]
+
+    @property
+    def sizes(self) -> list[int]:
+        """The number of examples of each source."""
+        return np.bincount(self.entries["source"], minlength=len(self.sources)).tolist()
+
+    def prompt_lengths(self, index: int) -> tuple[int, int]:
+        """The lengths of the student's and of the teacher's prompt."""
+        return int(self.entries[index]["student_length"]), int(self.entries[index]["teacher_length"])
+
+    def is_as_written(self, entry: np.void) -> bool:
+        """Whether an entry's row is still there, and unchanged."""
+        with suppress(UserError, IndexError):
+            return bool(row_digest(self.sources[entry["source"]].written(int(entry["row"]))) == entry["digest"])
+        return False
+
+    def fingerprint(self) -> str:
+        """Checkpoints store it, so it must stay the same for the same files and settings."""
+        digest = hashlib.sha256(repr([(each.weight, sorted(each.columns.items())) for each in self.sources]).encode())
+        digest.update("".join(each.own_template or "" for each in self.sources).encode())
+        for column in ("source", "turn", "fit", "digest"):
+            digest.update(self.entries[column].tobytes())
+        return digest.hexdigest()
+
+
+def row_digest(written: Mapping[str, Any]) -> int:
+    def plain(value: Any) -> Any:
+        return short_hash(value) if isinstance(value, bytes) else str(value)
+
+    return short_hash(json.dumps(written, sort_keys=True, default=plain).encode())
+
+
+def short_hash(*pieces: bytes) -> int:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return int.from_bytes(digest.digest()[:8]) >> 1  # fits a signed integer
+
+
+def with_teachers_view(example: Example, config: Config) -> Example:
+    """A run without a teacher skips the privileged context, so that no row is refused over it."""
+    if config.loss.routing.needs_teacher:
+        return add_privilege(example, config.teacher)
+    return replace(example, teacher=example.student)
+
+
+def open_sources(split: SplitName, config: Config, charts: Path, world: World) -> list[Source]:
+    """`charts` is the folder in which the built-in task is drawn, if it is used."""
+    sources: list[SourceSettings] = list(getattr(config.data, split))
+    for index, source in enumerate(sources):
+        if source.path == BUILTIN_CHARTS:
+            path = charts / f"{split}.jsonl"
+            with world.sync_errors(), writing_to(charts):
+                if world.is_main:
+                    write_chart_task(path, split, config.seed)
+            place = {"path": str(path), "name": source.name or "charts", "media_root": str(charts)}
+            sources[index] = source.model_copy(update=place)
+    with world.sync_errors():
+        return [Source(source, f"data.{split}", config.data) for source in sources]

@@ -1,0 +1,193 @@
+"""Checks every row of a split against both models, before any weights load. Each rank takes a share."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from opsd.config import Config
+from opsd.data import Source, load_image, load_video, unread_columns
+from opsd.distributed import World
+from opsd.errors import UserError, blame
+from opsd.models import Family, PretrainedModel, reference_ids
+from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash, with_teachers_view
+from opsd.preprocessing.truncation import Truncator
+from opsd.rewards import Grader
+from opsd.teacher import overridden_settings
+from opsd.types import Example, ImageSource, VideoSource
+
+_CHUNK_ROWS = 64  # whose media are decoded side by side
+_REMEMBERED_FILES = 100_000
+
+Medium = ImageSource | VideoSource
+Measure = tuple[Any, int]  # a size or a video's shape, and a key that is equal for equal pixels
+
+
+@dataclass
+class Findings:
+    entries: list[np.ndarray] = field(default_factory=list)
+    links: list[np.ndarray] = field(default_factory=list)  # rows of (entry, key), for `choose_held_out`
+    bad: list[str] = field(default_factory=list)
+    overridden: Counter[str] = field(default_factory=Counter)
+    privileged: bool = False  # whether any teacher is shown something else than its student
+    unread: dict[str, None] = field(default_factory=dict)  # the columns that went nowhere, in order
+    has_tools: bool = False
+
+
+@dataclass(frozen=True)
+class RowValidator:
+    student: PretrainedModel
+    teacher: PretrainedModel
+    grader: Grader
+    config: Config
+    world: World
+    stop_at_bad: bool
+    inspect: Callable[[Example, Sequence[Family]], None]  # is shown each good example, and both sides' families
+
+    def scan(self, sources: Sequence[Source], held_out: bool) -> tuple[Split, Findings]:
+        whole = Findings([np.empty(0, ENTRY)], [np.empty((0, 2), np.int64)])
+        for number, source in enumerate(sources):
+            for share in self.world.all_gather(self._scan_share(number, source, held_out)):
+                earlier = sum(map(len, whole.entries))
+                whole.links += [links + np.array([earlier, 0]) for links in share.links]
+                whole.entries += share.entries
+                whole.bad += share.bad
+                whole.overridden += share.overridden
+                whole.privileged |= share.privileged
+                whole.unread |= share.unread
+                whole.has_tools |= share.has_tools
+            if whole.bad and self.stop_at_bad:
+                break
+        return Split(sources, np.concatenate(whole.entries), self.config), whole
+
+    def _scan_share(self, number: int, source: Source, held_out: bool) -> Findings:
+        found, rows, count = Findings(), self.world.shard(range(len(source))), 0
+        with _Measurer(keyed=self.config.data.eval_fraction is not None) as media:
+            truncator = self._truncator(media, held_out)
+            for start in range(0, len(rows), _CHUNK_ROWS):
+                chunk = {row: self._read(source, row) for row in rows[start : start + _CHUNK_ROWS]}
+                media.decode([each for read in chunk.values() if not isinstance(read, str) for each in read[0]])
+                entries, links = [], []
+                for row, read in chunk.items():
+                    try:
+                        if isinstance(read, str):
+                            raise UserError(read)
+                        examples, digest = read
+                        checked = [self._check(example, truncator, held_out) for example in examples]
+                    except UserError as error:
+                        found.bad.append(str(error))
+                        continue
+                    for turn, (example, measured) in enumerate(zip(examples, checked, strict=True)):
+                        links += [(count, key) for key in media.keys_of(example, digest)]
+                        entries.append((number, row, turn, *measured, self._can_be_held_out(example), digest))
+                        found.overridden.update(overridden_settings(example, self.config.teacher))
+                        found.privileged |= example.student != example.teacher
+                        found.unread |= unread_columns(example.roles)
+                        found.has_tools |= bool(example.student.tools)
+                        self.inspect(example, (self.student.family, self.teacher.family))
+                        count += 1
+                found.entries.append(np.array(entries, ENTRY))
+                found.links.append(np.array(links, np.int64).reshape(-1, 2))
+                if found.bad and self.stop_at_bad:
+                    break
+        return found
+
+    def _truncator(self, media: "_Measurer", held_out: bool) -> Truncator:
+        """Under `data.eval_fraction`, any row may be held out, so each must leave room for the longer reply."""
+        config, student = self.config, self.student
+        lengths = {} if held_out and config.eval.max_new_tokens else {"rollout": config.rollout.max_new_tokens}
+        if (held_out or config.data.eval_fraction) and config.eval.max_new_tokens:
+            lengths["eval"] = config.eval.max_new_tokens
+        if held_out:
+            student = replace(student, family=student.family.with_template_kwargs(config.eval.chat_template_kwargs))
+        longest = max(lengths, key=lengths.__getitem__)
+        new_tokens = f"{longest}.max_new_tokens", lengths[longest]
+        return Truncator(student, self.teacher, config, new_tokens, media.size_of)
+
+    def _read(self, source: Source, row: int) -> tuple[list[Example], int] | str:
+        """The row's examples and digest, or what is wrong with it."""
+        try:
+            written = source.written(row)
+            examples = [with_teachers_view(example, self.config) for example in source.examples(row, written)]
+        except UserError as error:
+            return str(error)
+        return examples, row_digest(written)
+
+    def _check(self, example: Example, truncator: Truncator, held_out: bool) -> tuple[Any, ...]:
+        routing = self.config.loss.routing
+        with blame(example.origin):
+            check, rewards = held_out or routing.depends_on_outcome, not held_out and routing.needs_rewards
+            self.grader.require_gradable(example, check, rewards)
+            measured = truncator.measure(example)
+            if not held_out and "sft" in routing.objectives:
+                self._require_reference(example, prompt_length=measured[1])
+        return measured
+
+    def _require_reference(self, example: Example, prompt_length: int) -> None:
+        if not example.answers:
+            raise UserError("the row needs an `answer`, since loss.routing has sft")
+        ids, context = reference_ids(self.student.family, example), self.student.context_length
+        if prompt_length + len(ids) > context:
+            raise UserError(
+                f"with its answer's {len(ids)} tokens, the prompt is past the student's context of {context}"
+            )
+
+    def _can_be_held_out(self, example: Example) -> bool:
+        if self.config.data.eval_fraction:
+            with suppress(UserError):
+                self.grader.require_gradable(example, check=True, rewards=False)
+                return True
+        return False
+
+
+class _Measurer(ThreadPoolExecutor):
+    """Decodes each medium in full, since a file that was cut off still has a valid header."""
+
+    def __init__(self, keyed: bool) -> None:
+        super().__init__(max(4, torch.get_num_threads()))
+        self._keyed = keyed
+        self._measure_file = lru_cache(_REMEMBERED_FILES)(self._measure)
+        self._chunk: dict[Medium, Measure | str] = {}
+
+    def decode(self, examples: Sequence[Example]) -> None:
+        views = (view for example in examples for view in (example.student, example.teacher))
+        media = list({medium: None for view in views for medium in view.media})
+        self._chunk = dict(zip(media, self.map(self._measure_once, media), strict=True))
+
+    def size_of(self, medium: Medium) -> Any:
+        return self._measured(medium)[0]
+
+    def keys_of(self, example: Example, digest: int) -> Iterator[int]:
+        """Examples that share a key must not be split between training and evaluation."""
+        if self._keyed:
+            view = example.student
+            yield digest
+            yield from (self._measured(medium)[1] for medium in view.media)
+            if not view.media:
+                yield short_hash(repr(view.messages).encode())
+
+    def _measured(self, medium: Medium) -> Measure:
+        if isinstance(measure := self._chunk[medium], str):
+            raise UserError(measure)
+        return measure
+
+    def _measure_once(self, medium: Medium) -> Measure | str:
+        """Embedded bytes are not remembered, since that would keep them in memory."""
+        files = medium.path if isinstance(medium, ImageSource) else medium.content
+        embedded = any(isinstance(file, bytes) for file in (files if isinstance(files, tuple) else [files]))
+        return self._measure(medium) if embedded else self._measure_file(medium)
+
+    def _measure(self, medium: Medium) -> Measure | str:
+        try:
+            frames = [load_image(medium)] if isinstance(medium, ImageSource) else load_video(medium).frames
+        except UserError as error:
+            return str(error)
+        size = frames[0].height, frames[0].width
+        key = short_hash(*(frame.tobytes() for frame in frames)) if self._keyed else 0
+        return size if isinstance(medium, ImageSource) else (len(frames), *size), key

@@ -1,0 +1,3 @@
+"""Grading replies: the built-in answer checks, and users' reward functions. It imports no torch."""
+
+from opsd.rewards.grader import Grader

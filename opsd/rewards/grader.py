@@ -1,0 +1,111 @@
+"""Whether replies are right, and what reward they earn."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from opsd.config import BUILTIN_REWARDS, Config
+from opsd.errors import UserError, blame
+from opsd.rewards.answers import extract, final_answer, reference_in
+from opsd.rewards.benchmarks import anls, chartqa, vqa
+from opsd.rewards.choices import choice_in, lone_letter, options_named
+from opsd.rewards.clicks import is_inside, point_in, target_of
+from opsd.rewards.custom import CustomReward
+from opsd.rewards.matching import is_correct
+from opsd.rewards.mathematics import MathChecker
+from opsd.rewards.time_limit import TimeLimit
+from opsd.types import Example, Grades, Replies
+
+_BENCHMARKS = {"chartqa": chartqa, "anls": anls, "vqa": vqa}
+_ANSWERS = ("answer", "ground_truth")
+
+
+class Grader:
+    def __init__(self, config: Config, *, needs_images: bool = True) -> None:
+        """Without `needs_images`, a `bbox` that has no image and no scale of its own is on the replies' scale."""
+        self._settings, self._check, self._needs_images = config.reward, config.data.answer_match, needs_images
+        self._weights = {each.name: each.weight for each in config.reward.functions} or {self._check: 1.0}
+        named: dict[str, tuple[str, Any]] = {self._check: ("data.answer_match", None)}
+        named |= {each.name: ("reward.functions", each.arguments) for each in config.reward.functions}
+        limit = TimeLimit(config.reward.timeout)
+        self._custom = {
+            name: CustomReward(name, arguments, setting, limit)
+            for name, (setting, arguments) in named.items()
+            if name not in BUILTIN_REWARDS
+        }
+        self._math = MathChecker() if "math" in named else None
+
+    def require_gradable(self, example: Example, check: bool, rewards: bool) -> None:
+        """Raises if the row lacks what the answer check or the rewards need."""
+        for name in dict.fromkeys([*([self._check] if check else ()), *(self._weights if rewards else ())]):
+            if name == "click":
+                any_size = (1, 1) if example.student.images or not self._needs_images else None
+                target_of(example, self._settings, any_size, self._needs_images)
+            elif name in self._custom or name == "format":
+                continue
+            elif not example.answers and any(isinstance(example.fields.get(key), dict) for key in _ANSWERS):
+                raise UserError(f"`answer` is a mapping, which only a reward of your own can read, and not {name}")
+            elif not example.answers:
+                raise UserError(f"the row needs an `answer`, to be scored by {name}")
+            elif name == "choice" and None in self._letters(example):
+                raise UserError(f"`answer` should be a choice's letter, and is {example.answers[0]!r:.80}")
+
+    def grade(self, example: Example, replies: Replies, step: int, check: bool, rewards: bool) -> Grades:
+        """`check` asks whether each reply is right, and `rewards` for its rewards."""
+        earned = {name: self._score(name, example, replies, step) for name in (self._weights if rewards else ())}
+        totals = [
+            sum(self._weights[name] * (values[sample] or 0) for name, values in earned.items())
+            for sample in range(len(replies.texts) if rewards else 0)
+        ]
+        checked = earned.get(self._check) or (self._score(self._check, example, replies, step) if check else [])
+        correct = [(value or 0) >= 1 for value in checked]
+        scores = [float(value or 0) for value in (checked if self._check in _BENCHMARKS else correct)]
+        return Grades(correct, earned, totals, scores)
+
+    def _score(self, name: str, example: Example, replies: Replies, step: int) -> list[float | None]:
+        texts, settings = replies.texts, self._settings
+        with blame(example.origin):
+            if name in self._custom:
+                return self._custom[name](example, replies, step)
+            if name == "format":
+                return [float(bool(re.fullmatch(settings.format or "", text.strip(), re.DOTALL))) for text in texts]
+            if name == "click":
+                target = target_of(example, settings, replies.image_size, self._needs_images)
+                return [float(is_inside(point_in(extract(text, settings.extract) or ""), target)) for text in texts]
+            # After a prefill such as `The answer is`, the answer is the model's own words; after `\boxed{`, it is all.
+            begun = "" if "<think>" in example.student.prefill else example.student.prefill
+            scores = {
+                text: max(float(self._compare(name, each, example)) for each in {text, text.removeprefix(begun)})
+                for text in set(texts)
+            }
+            return [scores[text] for text in texts]
+
+    def _compare(self, name: str, text: str, example: Example) -> float:
+        rule, answers, options = self._settings.extract, example.answers, example.options
+        reply = extract(text, rule) or ""
+        if name in _BENCHMARKS:
+            return _BENCHMARKS[name](reply, self._references(answers))
+        if options:
+            if named := options_named(final_answer(reply) if name == "math" else reply, options):
+                return answers[0] in named
+            answers = answers[1:]  # the letter was not given, and is no formula
+        if name == "choice":
+            texts = [] if options else [answer for answer in answers if not lone_letter(answer)]
+            return choice_in(reply, options) in self._letters(example) or is_correct(reply, texts, relaxed=False)
+        if rule == "last_number" and is_correct(extract(text, None) or "", answers, relaxed=False):
+            return True  # even if the answer is no number
+        if name == "math" and self._math:
+            if rule == "boxed":  # math finds the box itself, and any that stand beside it
+                return bool(reply) and self._math.is_correct(extract(text, None) or "", answers, example.origin)
+            return self._math.is_correct(reply, self._references(answers), example.origin)
+        return is_correct(reply, [*self._references(answers), *answers], relaxed=name == "relaxed")
+
+    def _references(self, answers: Sequence[str]) -> list[str]:
+        return [reference_in(answer, self._settings.extract) for answer in answers]
+
+    def _letters(self, example: Example) -> set[str | None]:
+        """Beside a lone letter, another answer is its option's text, even if it reads like `E. coli`."""
+        if example.options:
+            return {lone_letter(example.answers[0])}
+        references = self._references(example.answers)
+        return set(map(lone_letter, references)) - {None} or set(map(choice_in, references))

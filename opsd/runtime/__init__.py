@@ -1,1 +1,0 @@
-"""Ranks, training engines and the exported model."""

@@ -1,0 +1,152 @@
+"""Checks that a resumed job has the data and the models that its run began with."""
+
+import io
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opsd.config import Config
+from opsd.distributed import World
+from opsd.models import Family
+from opsd.preprocessing import Dataset, Inputs, Split
+from opsd.training import corrections
+from opsd.training.model_loading import Models
+from opsd.training.resume import ResumePoint
+from opsd.training.run_settings import changed_sources, refuse_changes
+from opsd.types import Example
+
+log = logging.getLogger(__name__)
+
+_ROWS_FILE = "rows.npz"  # the examples that a run began with, so that it can go on without those that have gone bad
+
+
+class ResumeChecker:
+    """It also collects the `fingerprints` and `files` that this job's checkpoints will record for the next check."""
+
+    def __init__(self, start: ResumePoint, config: Config, world: World) -> None:
+        self._start, self._config, self._world = start, config, world
+        self._recorded = start.manifest.run.fingerprints if start.manifest else None
+        self._is_earlier_version = start.manifest is not None and start.manifest.checksum is None
+        self._corrections: set[str] = set()
+        self.fingerprints: dict[str, str] = {}
+        self.files: dict[str, bytes] = {}
+
+    def pinned_config(self) -> Config:
+        """A hub model stays at the run's commit, though its branch has moved on."""
+        config, run = self._config, self._start.manifest and self._start.manifest.run
+        for side, commit in run.revisions.items() if run else ():
+            settings = getattr(config, side)
+            if run and all(getattr(settings, key) == run.settings[side].get(key) for key in ("model", "revision")):
+                config = config.model_copy(update={side: settings.model_copy(update={"revision": commit})})
+        return config
+
+    def inspect(self, example: Example, families: Sequence[Family]) -> None:
+        if self._is_earlier_version:
+            self._corrections.update(corrections.of_example(example, self._config, families))
+
+    def check_inputs(self, inputs: Inputs) -> Dataset:
+        """Returns the data to go on with."""
+        sides = inputs.sides(self._config)
+        self._check({f"{side.role}.chat_template": side.template_fingerprint for side in sides})
+        self._corrections = set().union(*self._world.all_gather(self._corrections))
+        data, splits = inputs.data, _splits(inputs.data)
+        if self._recorded is not None and changed_sources(self._recorded, _fingerprints(splits)):
+            if self._is_earlier_version:
+                self._excuse_other_rows(splits, len(data.skipped))
+            elif data.skipped and (began := self._rows_at_the_start(data)):
+                data, splits = self._without_lost_rows(data, began), began
+        self._check(_fingerprints(splits))
+        np.savez(file := io.BytesIO(), allow_pickle=False, **{key: split.entries for key, split in splits.items()})
+        self.files[_ROWS_FILE] = file.getvalue()
+        return data
+
+    def check_models(self, models: Models, data: Dataset) -> None:
+        if self._is_earlier_version:
+            self._corrections.update(corrections.of_run(self._config, len(data.held_out) > 0, models.stops_sooner))
+            if self._recorded is not None and corrections.pins_only_the_processor(self._config):
+                self._recorded = self._recorded | models.fingerprints
+        self._check(models.fingerprints)
+        if self._corrections:
+            log.warning(
+                "This run began under an earlier version. It goes on with these faults corrected, so its results "
+                "may differ from those it would have had:"
+                + "".join(f"\n  {each}" for each in sorted(self._corrections))
+            )
+
+    def _check(self, fingerprints: Mapping[str, str]) -> None:
+        self.fingerprints |= fingerprints
+        if self._recorded is not None:
+            refuse_changes(changed_sources(self._recorded, fingerprints), self._config)
+
+    def _excuse_other_rows(self, splits: Mapping[str, Split], skipped: int) -> None:
+        assert self._recorded is not None
+        data = self._config.data
+        before = next((line["data/skipped_rows"] for line in self._start.history if "data/skipped_rows" in line), 0)
+        # What is held out and how a prompt is shortened follow from how its row is read.
+        follows = bool(self._corrections and (data.eval_fraction or data.overlong or data.skip_bad_rows))
+        for key, split in splits.items():
+            reasons = set(corrections.of_reading(split, before, skipped))
+            if self._recorded[key] != split.fingerprint() and (reasons or follows):
+                self._corrections |= reasons | {
+                    f"{key} gives other rows for that reason, so its files were not checked"
+                }
+                self._recorded = self._recorded | {key: split.fingerprint()}
+
+    def _rows_at_the_start(self, data: Dataset) -> dict[str, Split] | None:
+        """None unless the data is the same, but for rows that have gone bad."""
+        assert self._start.checkpoint and self._start.manifest
+        if self._start.manifest.run.settings["data"]["max_prompt_tokens"] != self._config.data.max_prompt_tokens:
+            return None
+        with np.load(self._start.checkpoint / _ROWS_FILE) as file:
+            stored = dict(file)
+        began = {key: replace(split, entries=stored[key]) for key, split in _splits(data).items()}
+        for key, split in began.items():
+            good = self._good(data, key)
+            lost = split.entries[~_among(split.entries, good)]
+            if not all(split.is_as_written(entry) for entry in lost) or _among(lost, good, ["source", "row"]).any():
+                return None
+        everything = np.concatenate(list(stored.values()))
+        return began if all(_among(split.entries, everything).all() for split in _splits(data).values()) else None
+
+    def _without_lost_rows(self, data: Dataset, began: Mapping[str, Split]) -> Dataset:
+        """The next good row of the same source takes a lost row's place, so that no other row moves or is held out."""
+        train, held_out = began["data.train"], began["data.eval"]
+        good = np.flatnonzero(_among(train.entries, self._good(data, "data.train")))
+        stand_ins, sources = np.arange(len(train)), train.entries["source"]
+        for lost in np.setdiff1d(stand_ins, good):
+            own = good[sources[good] == sources[lost]]  # a blend's order depends on each source's size
+            choices = own if len(own) else good
+            stand_ins[lost] = choices[np.searchsorted(choices, lost) % len(choices)]
+        train = replace(train, entries=train.entries[stand_ins], donors=None)
+        held_out = held_out.where(_among(held_out.entries, self._good(data, "data.eval")))
+        log.warning(
+            f"{len(train) - len(good)} training and {len(began['data.eval']) - len(held_out)} held-out example(s) have "
+            "gone bad since the run began. Other rows take the turns of the first, and the second are not scored."
+        )
+        if data.train.donors is not None:
+            train, held_out = train.shuffled(), held_out.shuffled()
+        return replace(data, train=train, held_out=held_out)
+
+    def _good(self, data: Dataset, key: str) -> np.ndarray:
+        """Under `data.eval_fraction`, the good rows were split anew, so both splits are searched."""
+        splits = _splits(data).values() if self._config.data.eval_fraction else [_splits(data)[key]]
+        return np.concatenate([split.entries for split in splits])
+
+
+def _splits(data: Dataset) -> dict[str, Split]:
+    return {"data.train": data.train, "data.eval": data.held_out}
+
+
+def _fingerprints(splits: Mapping[str, Split]) -> dict[str, str]:
+    return {key: split.fingerprint() for key, split in splits.items()}
+
+
+def _among(entries: np.ndarray, others: np.ndarray, fields: list[str] | None = None) -> np.ndarray:
+    def keys(table: np.ndarray) -> list[bytes]:
+        columns = [table[name] for name in fields or ("source", "row", "turn", "fit", "digest")]
+        return [b"".join(value.tobytes() for value in values) for values in zip(*columns, strict=True)]
+
+    known = set(keys(others))
+    return np.array([key in known for key in keys(entries)], bool)

@@ -1,0 +1,83 @@
+"""Which settings may change when a run is resumed, and the error for those that may not."""
+
+import json
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import Any
+
+from opsd.config import Config
+from opsd.errors import UserError
+
+# These change where and how fast a run computes, or what it reports, and never what it learns.
+FREE_SETTINGS = (
+    "output_dir",
+    "student.lora.merge",
+    "teacher.placement",
+    "teacher.prefix_cache_mb",
+    "data.media_root",
+    "data.max_prompt_tokens",
+    "data.skip_bad_rows",
+    "data.allow_urls",
+    "data.workers",
+    "rollout.max_cache_tokens",
+    "rollout.cuda_graphs",
+    "reward.timeout",
+    "loss.chunk_tokens",
+    "loss.compile",
+    "train.max_tokens_per_micro_batch",
+    "train.gradient_accumulation_steps",
+    "train.zero_stage",
+    "train.offload_optimizer",
+    "train.sequence_parallel_size",
+    "train.activation_checkpointing",
+    "train.reuse_prompt_pass",
+    "train.vision_cache_mb",
+    "train.vision_cache_dir",
+    "train.cpu_threads",
+    "train.save_every",
+    "train.keep_checkpoints",
+    "train.keep_best",
+    "train.eval_every",
+    "train.patience",
+    "train.rank_timeout",
+    "eval",
+    "logging",
+)
+# A checkpoint knows these by their content, so the files can move.
+SOURCE_SETTINGS = ("student.model", "student.revision", "teacher.model", "teacher.revision", "data.train", "data.eval")
+LENGTH_SETTINGS = ("train.steps", "train.epochs")
+
+
+def changed_settings(earlier: Config, config: Config, ignored: Collection[str] = FREE_SETTINGS) -> dict[str, str]:
+    """A sentence about each setting that differs, by its key."""
+    changes = _differences(earlier.resolved(), config.resolved(), ignored)
+    return {key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, old, new in changes}
+
+
+def refuse_changes(changes: Iterable[str], config: Config) -> None:
+    if lines := "".join(f"\n  {change}" for change in changes):
+        raise UserError(
+            f"output_dir {config.output_dir} holds a run with other settings:{lines}\n"
+            "Put them back to go on with that run, or choose another --output_dir."
+        )
+
+
+def changed_sources(earlier: Mapping[str, str], fingerprints: Mapping[str, str]) -> list[str]:
+    """Version 0.1.0 recorded no chat template, so a key that `earlier` lacks counts as unchanged."""
+
+    def describe(key: str) -> str:
+        side, _, part = key.partition(".")
+        if part == "chat_template":
+            return f"{side}.model has another chat template than the run began with"
+        return f"{key} has other {'weights' if part == 'model' else 'rows, columns or weights'} than the run began with"
+
+    return [describe(key) for key, now in fingerprints.items() if earlier.get(key, now) != now]
+
+
+def _differences(old: Any, new: Any, ignored: Collection[str], key: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if key in ignored:
+        return
+    if isinstance(old, dict) and isinstance(new, dict):
+        for name in old | new:
+            yield from _differences(old.get(name), new.get(name), ignored, f"{key}.{name}" if key else name)
+    elif old != new and not (key == "student.freeze" and set(old) == set(new)):
+        yield key, old, new
