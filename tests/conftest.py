@@ -6,7 +6,10 @@ import pytest
 import torch
 
 from tests.support import checkpoints
+from tests.support.checkpoints import MANY_STOP_IDS
+from tests.support.families import family  # noqa: F401 (a fixture)
 from tests.support.files import write_mixed_rows
+from tests.support.kills import killable  # noqa: F401 (a fixture)
 from tests.support.published import published  # noqa: F401 (a fixture)
 from tests.support.ranks import train
 
@@ -15,12 +18,9 @@ os.environ["WANDB_DATA_DIR"] = str(Path(tempfile.gettempdir(), "opsd-tests-wandb
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
 torch.set_num_threads(1)  # tests run side by side, and threads that wait for a core slow everything
 
-# A random model seldom samples one given id. With many stop ids, its completions differ in length.
-MANY_STOP_IDS = (checkpoints.EOS, *range(100, 150))
-
 
 def pytest_addoption(parser):
-    parser.addoption("--kill-moments", type=int, default=3, help="how many times each layout's run is killed")
+    parser.addoption("--kill-moments", type=int, default=20, help="how often tests/nightly kills each layout's run")
     parser.addoption("--gpu-tests-on-cpu", action="store_true", help="rehearse the gpu-marked tests without a GPU")
 
 
@@ -31,7 +31,7 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_generate_tests(metafunc):
-    if "kill_moment" in metafunc.fixturenames:
+    if "kill_moment" in metafunc.fixturenames and not metafunc.definition.get_closest_marker("parametrize"):
         metafunc.parametrize("kill_moment", range(metafunc.config.getoption("kill_moments")))
 
 

@@ -82,12 +82,8 @@ def _show_lengths(title: str, split: Split) -> None:
 
 def _show_prompt(example: Example, side: PretrainedModel) -> None:
     """The ids themselves, decoded. A run of placeholders shows as one, with its length."""
-    ids, text = encode(side.family, getattr(example, side.role)).ids.tolist(), ""
+    ids, text, decode = encode(side.family, getattr(example, side.role)).ids.tolist(), "", side.tokenizer.decode
     for placeholder, run in groupby(ids, lambda token: token if token in side.family.placeholder_ids else None):
         tokens = list(run)
-        text += (
-            side.tokenizer.decode(tokens)
-            if placeholder is None
-            else f"{side.tokenizer.decode(tokens[:1])}*{len(tokens)}"
-        )
+        text += decode(tokens) if placeholder is None else f"{decode(tokens[:1])}*{len(tokens)}"
     log.info(f"\nThe {side.role}'s prompt for {example.origin}, {len(ids)} tokens:\n{text}")

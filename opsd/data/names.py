@@ -8,15 +8,8 @@ CONVERSATION_KEYS = ("messages", "conversations", "conversation", "texts")
 QUESTION_KEYS = ("problem", "question", "query", "instruction")
 SHORT_ANSWER_KEYS = (
     *("final_answer", "answer", "answers", "ground_truth", "expected_answer", "correct_answer", "short_answer"),
-    *(
-        "answer_key",
-        "answer_text",
-        "answer_index",
-        "answer_index_from_1",
-        "answer_idx",
-        "gt_answer",
-        "correct_choice_idx",
-    ),
+    *("answer_key", "answer_text", "answer_index", "answer_index_from_1", "answer_idx", "gt_answer"),
+    "correct_choice_idx",
 )
 REPLY_KEYS = ("completion", "response", "output", "chosen")
 NAMES = {

@@ -147,11 +147,8 @@ def _other_reading(row: NativeRow, field: str) -> str:
     roles = row.roles.values()
     if ColumnRole.IMAGE_ID in roles:
         return ". The name is the row's `image_id`; for text alone, set data.columns to {images: null}"
-    return (
-        ""
-        if field in roles or ColumnRole.NUMBERED_IMAGES in roles
-        else f". The prompt's text names it; {MARKERS_ADVICE}"
-    )
+    has_a_column = field in roles or ColumnRole.NUMBERED_IMAGES in roles
+    return "" if has_a_column else f". The prompt's text names it; {MARKERS_ADVICE}"
 
 
 def _chartqa_table(image: Any) -> dict[str, str]:

@@ -34,9 +34,8 @@ class Template:
     ) -> tuple[Message, ...]:
         """Replaces the last question of `messages`. `asked` is what `prompt` stands for."""
         values = {plain_name(key): value for key, value in fields.items()} | dict(fields)
-        for key in {
-            name for each, role in roles.items() if role == ColumnRole.PROMPT for name in (each, plain_name(each))
-        }:
+        columns = [column for column, role in roles.items() if role == ColumnRole.PROMPT]
+        for key in {*columns, *map(plain_name, columns)}:
             # The markers in the column that the question came from are its media, and not text.
             if asked.slots and isinstance(values.get(key), str) and values[key] not in asked.text:
                 values[key] = text_with_slots(split_at_markers(values[key]))

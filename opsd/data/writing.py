@@ -33,11 +33,8 @@ def _native_row(example: Example) -> dict[str, Any]:
 
 def _other_fields(example: Example, printed: Collection[str]) -> Iterator[tuple[str, Any]]:
     """What went into the native fields is not printed again, but for what a template or a reward may ask for."""
-    spent = {
-        plain_name(key)
-        for key, role in example.roles.items()
-        if role not in (ColumnRole.UNREAD, ColumnRole.TEMPLATE, ColumnRole.REJECTION)
-    }
+    kept = ColumnRole.UNREAD, ColumnRole.TEMPLATE, ColumnRole.REJECTION
+    spent = {plain_name(key) for key, role in example.roles.items() if role not in kept}
     spent |= {*printed, "videos", "answer", "bbox_xywh"}
     spent -= {"solution", "bbox", "reward_model", "teacher_images", "teacher_videos"}
     for key, value in example.fields.items():

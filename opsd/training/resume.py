@@ -25,12 +25,8 @@ log = logging.getLogger(__name__)
 _LOCK_FILE, _WANDB_ID_FILE = ".lock", "wandb/run-id"
 _CONFIG_FILE = "config.yaml"
 _OUTPUTS = (_CONFIG_FILE, METRICS_FILE, ROLLOUTS_FILE, "skipped_rows.txt", "report.html")
-_NEW_READINGS = (
-    "data.columns.answer_index",
-    "data.columns.answer_text",
-    "data.columns.bbox_xywh",
-    "data.media_markers",
-)
+_NEW_COLUMNS = ("answer_index", "answer_text", "bbox_xywh")
+_NEW_READINGS = ("data.media_markers", *(f"data.columns.{name}" for name in _NEW_COLUMNS))
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,10 @@ from statistics import median
 from typing import Any
 
 from scripts.benchmarks.measuring import DEVICE, added_memory, apart, resident_gb
-from scripts.benchmarks.trainers import WARM_UP_STEPS, around_each_step, run_opsd, time_opsd
+from scripts.benchmarks.trainers import WARM_UP_STEPS, run_opsd, time_opsd
 from scripts.benchmarks.workloads import Workload, write_charts
 from tests.support.files import read_rows
+from tests.support.steps import around_each_step
 
 LONG_RUN = 500
 LONG_ROW_IMAGES = 32
@@ -39,7 +40,7 @@ def long_run(workload: Workload, folder: Path) -> Iterator[str]:
 def _memory_after_each_step(settings: dict[str, Any]) -> list[float]:
     memory = []
 
-    def reading_memory(run: Any, take: Callable[[], Any], _: int) -> Any:
+    def reading_memory(components: Any, take: Callable[[], Any], _: int) -> Any:
         outcome = take()
         memory.append(outcome.metrics["memory/peak_gb"] if DEVICE.type == "cuda" else resident_gb())
         return outcome
@@ -70,10 +71,10 @@ def divided_row(workload: Workload, folder: Path) -> Iterator[str]:
 def _record_memory(folder: Path) -> None:
     from tests.support.activations import kept_activations
 
-    def recording(run: Any, take: Callable[[], Any], _: int) -> Any:
-        with added_memory() as added, kept_activations(run.engine.weights.values()) as kept:
+    def recording(components: Any, take: Callable[[], Any], _: int) -> Any:
+        with added_memory() as added, kept_activations(components.engine.weights.values()) as kept:
             outcome = take()
-            (folder / f"memory-{run.world.rank}.json").write_text(json.dumps([kept() / 1e9, added()]))
+            (folder / f"memory-{components.world.rank}.json").write_text(json.dumps([kept() / 1e9, added()]))
         return outcome
 
     around_each_step(recording)

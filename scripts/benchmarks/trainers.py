@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -12,6 +11,7 @@ import torch
 from scripts.benchmarks.measuring import DEVICE, FlopCount, apart, matmul_rate, peak_gb
 from scripts.benchmarks.workloads import Workload, write_charts
 from tests.support.files import read_rows
+from tests.support.steps import around_each_step
 
 WARM_UP_STEPS = 1
 
@@ -32,19 +32,9 @@ class Timing:
         return f"{self.median():.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), peak {self.peak_gb:.2f} GB; {parts}"
 
 
-def around_each_step(wrapper: Callable[[Any, Callable[[], Any], int], Any]) -> None:
-    """For the rest of this process. `wrapper` gets the components, what takes its step, and the step's number."""
-    import opsd.training.trainer
-
-    take = opsd.training.trainer.train_step
-    opsd.training.trainer.train_step = lambda components, step: wrapper(
-        components, partial(take, components, step), step
-    )
-
-
 def run_opsd(settings: dict[str, Any]) -> list[dict[str, float]]:
-    from opsd.config.loading import build_config
     from opsd.commands.train import train
+    from opsd.config.loading import build_config
 
     train(build_config({}, settings))
     return read_rows(Path(settings["output_dir"], "metrics.jsonl"))

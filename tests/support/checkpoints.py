@@ -15,6 +15,8 @@ CHAT_TEMPLATE = (
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>", "<image>", "<video>"]
 SMOL_TOKENS = ["<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
 PAD, EOS, IMAGE, VIDEO = 256, 258, 259, 260
+# A random model seldom samples one given id. With many stop ids, its completions differ in length.
+MANY_STOP_IDS = (EOS, *range(100, 150))
 
 
 def byte_tokenizer(special_tokens=SPECIAL_TOKENS, words=0, pad_token="<|endoftext|>", **named):

@@ -1,13 +1,21 @@
 """Data files and edited checkpoints for tests."""
 
 import json
+import re
 import shutil
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
+import pytest
+from packaging.utils import canonicalize_name
 from PIL import Image
 from safetensors.torch import load_file, save_file
+
+REPOSITORY = Path(__file__).parents[2]
+SHARED_DATA = REPOSITORY.parent / "shared/data"
+needs_shared_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="needs sample files that are kept elsewhere")
+FIXTURES = REPOSITORY / "tests/fixtures"
 
 
 def write_picture(path, width, height, seed=0):
@@ -98,3 +106,8 @@ def edited_weights(checkpoint):
 def key_ending(weights, suffix):
     (key,) = (key for key in weights if key.endswith(suffix))
     return key
+
+
+def pins(file):
+    lines = re.findall(r"^(\S+)==(\S+)$", (REPOSITORY / file).read_text(), re.MULTILINE)
+    return {canonicalize_name(name): version for name, version in lines}

@@ -12,11 +12,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.support.ranks import train
+from tests.support.steps import around_each_step
 
 
 def arm(folder, moment=None, number=signal.SIGKILL):
     """`moment` is (rank, kind, n). Without one, the rank counts its events into a file."""
-    import opsd.training.trainer
+    from opsd.commands import train as command
 
     rank, counts = int(os.environ.get("RANK", 0)), Counter()
 
@@ -42,14 +43,14 @@ def arm(folder, moment=None, number=signal.SIGKILL):
         if isinstance(output, torch.Tensor) and output.requires_grad:
             output.register_hook(lambda _: event("backward"))
 
-    def leave_world(leave=opsd.training.trainer.leave_world):
+    def leave_world(leave=command.leave_world):
         (folder / f"events-{rank}.json").write_text(json.dumps(counts))
         leave()
 
     sys.addaudithook(on_file)
     torch.nn.modules.module.register_module_forward_hook(on_module)
     register_optimizer_step_post_hook(lambda *_: event("optimizer"))
-    opsd.training.trainer.leave_world = leave_world
+    command.leave_world = leave_world
 
 
 def event_counts(folder, rank):
@@ -57,15 +58,13 @@ def event_counts(folder, rank):
 
 
 def signal_after(step, rank, number):
-    import opsd.training.trainer
-
-    def train_step(run, current, take=opsd.training.trainer.train_step):
-        result = take(run, current)
-        if current == step and run.world.rank == rank:
+    def wrapper(components, take, current):
+        result = take()
+        if current == step and components.world.rank == rank:
             os.kill(os.getpid(), number)
         return result
 
-    opsd.training.trainer.train_step = train_step
+    around_each_step(wrapper)
 
 
 def train_until(step, folder, settings, ranks=1, number=signal.SIGTERM):

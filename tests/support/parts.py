@@ -5,7 +5,8 @@ import torch
 from opsd.config.loading import build_config
 from opsd.data.source import Source
 from opsd.models.encoding import encode
-from opsd.training.model_loading import load_models, open_pretrained
+from opsd.models.pair import open_pretrained
+from opsd.training.model_loading import load_models
 from opsd.types import Group
 
 CPU = torch.device("cpu")

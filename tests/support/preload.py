@@ -12,7 +12,7 @@ for name in (
     "opsd.commands.evaluate",
     "opsd.commands.export",
     "opsd.commands.probe",
-    "opsd.training.trainer",
+    "opsd.commands.train",
     "opsd.distributed.ddp",
     "opsd.distributed.zero",
     "peft",

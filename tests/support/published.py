@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.files import edited_json, edited_weights
-from tests.support.ranks import SHARED_DATA
+from tests.support.files import SHARED_DATA, edited_json, edited_weights
 
 BUILDER = SHARED_DATA.parent / "checkpoints/build.py"
 

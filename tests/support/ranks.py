@@ -19,12 +19,9 @@ import torch
 import yaml
 
 from opsd.config.loading import with_value
-from tests.support.files import read_rows
+from tests.support.files import REPOSITORY, read_rows
 
-REPOSITORY = Path(__file__).parents[2]
 TIMEOUT = 180
-SHARED_DATA = REPOSITORY.parent / "shared/data"
-needs_shared_data = pytest.mark.skipif(not SHARED_DATA.is_dir(), reason="needs sample files that are kept elsewhere")
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(["tests.support.preload"])

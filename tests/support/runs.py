@@ -5,8 +5,7 @@ import re
 import pytest
 
 from opsd.reporting.sample_files import read_samples
-from tests.support.files import read_rows
-from tests.support.ranks import REPOSITORY
+from tests.support.files import REPOSITORY, read_rows
 
 
 def without_timings(folder):

@@ -1,0 +1,155 @@
+"""The CUDA paths against the same float64 reference. With --gpu-tests-on-cpu, the same bodies run on CPU ranks."""
+
+import re
+from functools import partial
+
+import pytest
+import torch
+
+from opsd.objectives.student import Student
+from tests.support import checkpoints
+from tests.support.checkpoints import MANY_STOP_IDS
+from tests.support.files import write_rows_for
+from tests.support.gradients import REVEALING_STEP, applied_gradients, assert_step_matches, relative_errors
+from tests.support.oracle import reference_step
+from tests.support.ranks import launch, train
+from tests.support.runs import assert_close
+
+ONE, TWO = pytest.mark.gpu, pytest.mark.gpu(count=2)
+SEVERAL_MICRO_BATCHES = {"train.max_tokens_per_micro_batch": 200}
+
+# On a CPU these errors are 0.8% and 2.0%, and at most 1.5% and 2.4% for three other pairs of models.
+# Dropping any one micro-batch makes them at least 18% and 34%.
+WHOLE_TOLERANCE, TENSOR_TOLERANCE = 0.03, 0.06
+
+
+@pytest.fixture
+def run(device, monkeypatch):
+    """Trains under torchrun on GPUs. CPU ranks are forked, which saves most of a rehearsal's time."""
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # cuDNN would round the tower's convolution to 10 bits
+
+    def on_ranks(folder, settings, ranks=1):
+        settings = settings | SEVERAL_MICRO_BATCHES
+        if device.type == "cpu":
+            return train(folder, settings, ranks).succeeded()
+        return launch(folder, ["torchrun", "--nproc_per_node", str(ranks)], settings, cpu=False).succeeded()
+
+    return on_ranks
+
+
+@pytest.mark.parametrize(
+    ("ranks", "stage", "placement", "teacher_device"),
+    [
+        pytest.param(1, 0, "auto", "cuda", marks=ONE),
+        pytest.param(1, 2, "cpu", "cpu", marks=ONE),
+        pytest.param(1, 3, "colocate", "cuda:0", marks=ONE),
+        pytest.param(1, 2, "complement", "cuda:1", marks=TWO),
+        pytest.param(2, 0, "cuda:0", "cuda", marks=TWO),
+        pytest.param(2, 3, "auto", "cuda:0", marks=TWO),
+    ],
+)
+def test_float32_matches_the_reference(
+    tmp_path, run, device, base, student, teacher, rows, ranks, stage, placement, teacher_device
+):
+    if device.type == "cpu" and placement in ("complement", "cuda:0"):
+        pytest.skip("a teacher on another GPU cannot be rehearsed")
+    teacher_device = teacher_device if device.type == "cuda" else "cpu"
+    settings = {"student.dtype": "float32", "train.zero_stage": stage, "teacher.placement": placement}
+    result = run(tmp_path, base | REVEALING_STEP | settings, ranks)
+    assert f"Rank 0: student on {device}, teacher on {teacher_device}" in result.output
+    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+
+
+@TWO
+@pytest.mark.parametrize("stage", [2, 3])
+def test_sequence_parallelism_matches_the_reference(tmp_path, run, base, student, teacher, rows, stage):
+    settings = {"student.dtype": "float32", "train.zero_stage": stage, "train.sequence_parallel_size": 2}
+    result = run(tmp_path, base | REVEALING_STEP | settings, 2)
+    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+
+
+@pytest.fixture(scope="module")
+def bfloat16(base, tmp_path_factory):
+    """One step of models that are stored in bfloat16, so that the reference starts from the very same weights."""
+    build, folder = partial(checkpoints.llava_onevision, dtype=torch.bfloat16), tmp_path_factory.mktemp("bfloat16")
+    student = build(folder / "student", tied=True, stop_ids=MANY_STOP_IDS)
+    teacher = build(folder / "teacher", seed=1, hidden=48, head=288, layers=3)
+    return base | REVEALING_STEP | {"student.model": student, "teacher.model": teacher, "student.dtype": "bfloat16"}
+
+
+def gradient_errors(result, settings):
+    student = settings["student.model"]
+    metrics, gradients = reference_step(student, settings["teacher.model"], settings["data.train"], result.rollouts)
+    assert result.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=0.02)
+    expected = {name: gradient * ("vision_tower" not in name) for name, gradient in gradients.items()}
+    return relative_errors(applied_gradients(student, result.folder / "final"), expected)
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=ONE), pytest.param(2, marks=TWO)])
+def test_bfloat16_gradients_under_the_default_zero_2_match_the_reference(tmp_path, run, bfloat16, ranks):
+    result = run(tmp_path, bfloat16, ranks)
+    assert re.search("bfloat16 weights .* under DeepSpeed ZeRO-2", result.output)
+    whole, worst_tensor = gradient_errors(result, bfloat16)
+    assert whole < WHOLE_TOLERANCE and worst_tensor < TENSOR_TOLERANCE
+
+
+@ONE
+@pytest.mark.parametrize(("stage", "offload"), [(0, False), (2, True), (3, False)])
+def test_bfloat16_gradients_match_the_reference_at_other_stages(tmp_path, run, bfloat16, stage, offload):
+    settings = {"train.zero_stage": stage, "train.offload_optimizer": offload, "train.activation_checkpointing": True}
+    whole, worst_tensor = gradient_errors(run(tmp_path, bfloat16 | settings), bfloat16)
+    assert whole < WHOLE_TOLERANCE and worst_tensor < TENSOR_TOLERANCE
+
+
+def scale_micro_batches(factors):
+    forward, remaining = Student.forward, iter(factors)
+
+    def scaled(self, **inputs):
+        loss, metrics = forward(self, **inputs)
+        return loss * next(remaining), metrics
+
+    Student.forward = scaled
+
+
+@pytest.mark.parametrize(
+    ("factors", "passes"),
+    [([1] * 6, True), ([1.1] * 6, False), ([1, 1, 0, 1, 1, 1], False)],
+    ids=["no fault", "a wrong scale", "a dropped micro-batch"],
+)
+def test_the_bfloat16_tolerances_tell_rounding_from_a_fault(tmp_path, bfloat16, factors, passes):
+    result = train(tmp_path, bfloat16 | SEVERAL_MICRO_BATCHES, prepare=partial(scale_micro_batches, factors))
+    whole, worst_tensor = gradient_errors(result.succeeded(), bfloat16)
+    assert (whole < WHOLE_TOLERANCE, worst_tensor < TENSOR_TOLERANCE) == (passes, passes)
+
+
+@ONE
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_run_with_cuda_graphs_trains_as_one_without(tmp_path, run, device, resumable, stage):
+    """The second step's graphs must read the weights that the first step wrote."""
+    settings = resumable | {"student.dtype": "float32", "train.zero_stage": stage, "train.steps": 2, "data.eval": None}
+    settings |= {"rollout.min_new_tokens": 12, "rollout.max_new_tokens": 24} | SEVERAL_MICRO_BATCHES
+    launcher, counting = ["torchrun", "--nproc_per_node", "1"], ("-m", "tests.support.graphs")
+    result = launch(tmp_path / "graphs", launcher, settings, cpu=device.type == "cpu", script=counting).succeeded()
+    recorded, replayed = map(int, re.search(r"Graphs: (\d+) recorded, (\d+) replayed", result.output).groups())
+    assert recorded >= 2 and replayed >= 2 * 12 and "without CUDA graphs" not in result.output, result.output
+    assert_close(result, run(tmp_path / "plain", settings | {"rollout.cuda_graphs": False}))
+
+
+@ONE
+@pytest.mark.parametrize(
+    ("build", "takes"), [(checkpoints.qwen_vl, ("image", "frames")), (checkpoints.internvl, ("image",))]
+)
+def test_other_families_match_the_reference(tmp_path, run, base, build, takes):
+    student, teacher, rows = build(tmp_path / "a"), build(tmp_path / "b", seed=1), write_rows_for(takes, tmp_path)
+    settings = {"student.model": student, "teacher.model": teacher, "data.train": rows, "student.freeze": []}
+    result = run(tmp_path, base | REVEALING_STEP | settings | {"student.dtype": "float32"})
+    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts), frozen=())
+
+
+@ONE
+@pytest.mark.parametrize(("stage", "offload"), [(0, False), (2, False), (2, True), (3, False)])
+def test_a_run_goes_on_from_its_checkpoint(tmp_path, run, resumable, stage, offload):
+    settings = resumable | {"student.dtype": "float32", "train.lr_schedule": "constant"}
+    settings |= {"train.zero_stage": stage, "train.offload_optimizer": offload}
+    run(tmp_path, settings | {"train.steps": 3})
+    assert_close(run(tmp_path, settings), run(tmp_path / "whole", settings))

@@ -1,0 +1,97 @@
+"""`opsd eval` and `opsd probe`."""
+
+import json
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+import torch
+from transformers import AutoProcessor
+
+from opsd.data.images import load_image
+from tests.support.checkpoints import IMAGE, VIDEO
+from tests.support.files import SHARED_DATA, needs_shared_data, read_rows, write_rows
+from tests.support.oracle import chat_inputs, load_plain, row_inputs
+from tests.support.parts import read_examples
+from tests.support.ranks import run_ranks, train, write_config
+
+
+def command(name, folder, settings, *arguments, ranks=1):
+    return run_ranks(folder, [name, "--config", write_config(folder, settings), *map(str, arguments)], ranks)
+
+
+def generated(model, processor, inputs, **options):
+    ids = model.generate(**inputs, do_sample=False, **options)
+    return processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}], ids=["full", "LoRA"])
+def test_a_run_its_final_model_and_its_checkpoint_answer_as_generate_does(tmp_path, base, rows, lora):
+    settings = base | {"student.lora": lora, "train.learning_rate": 0.03, "data.eval": rows}
+    run = train(tmp_path, settings).succeeded().folder
+    model, processor = load_plain(run / "final", torch.float32), AutoProcessor.from_pretrained(run / "final")
+    options = {"max_new_tokens": 8, "suppress_tokens": [IMAGE, VIDEO, *range(261, 272)]}
+    inputs = {row["id"]: row_inputs(processor, row, Path(rows).parent) for row in read_rows(rows)}
+    expected = [(key, generated(model, processor, each, **options)) for key, each in inputs.items()]
+    for arguments, ranks in (
+        (["--checkpoint", run], 2),
+        (["--checkpoint", run / "checkpoints/step-000001"], 1),
+        ([], 1),
+    ):
+        command("eval", tmp_path, settings, *arguments, ranks=ranks).succeeded()
+        found = [(each["id"], each["text"]) for each in read_rows(run / "predictions.jsonl")]
+        assert (found == expected) == bool(arguments)
+    kept = [read_rows(run / f"predictions{number}.jsonl") for number in ("-1", "-2", "")]
+    models = [str(run / "final"), str(run / "checkpoints/step-000001"), base["student.model"]]
+    assert [{each["model"] for each in rows} for rows in kept] == [{model} for model in models]
+
+
+def test_accuracy_and_pass_at_k_are_the_same_on_any_number_of_ranks(tmp_path, base, rows):
+    settings = base | {"data.eval": rows, "data.answer_match": "tests.support.rewards:lucky", "eval.samples": 3}
+    settings |= {"teacher.model": "/no/such/model", "teacher.prompt_template": "{{ gone }}"}  # neither is read
+    results = [command("eval", tmp_path / str(ranks), settings, ranks=ranks).succeeded() for ranks in (1, 3)]
+    one, three = (read_rows(result.folder / "predictions.jsonl") for result in results)
+    assert one == three and [each["id"] for each in one] == [f"r{n}" for n in range(7)]
+    assert f"interval: {fmean(each['correct'] for each in one):.1%} (" in results[1].output
+    solved = fmean(any(each["samples_correct"]) for each in one)
+    assert 0 < solved < 1 and f"pass@3: {solved:.1%}" in results[1].output and "pass@2" in results[1].output
+    assert [path.name for path in results[1].folder.iterdir()] == ["predictions.jsonl"]
+    command("eval", tmp_path, base).refused("Set data.eval")
+
+
+def test_accuracy_is_the_mean_of_partial_credit(tmp_path, base):
+    row = {"prompt": "Q", "answer": "?"}
+    settings = base | {"data.eval": write_rows(tmp_path / "held.jsonl", [row]), "data.answer_match": "vqa"}
+    predictions = command("eval", tmp_path, settings).succeeded().folder / "predictions.jsonl"
+    said = read_rows(predictions)[0]["text"]
+    write_rows(tmp_path / "held.jsonl", [row | {"answer": [said] * 2 + ["something else"] * 8}])
+    assert "interval: 60.0% (" in command("eval", tmp_path, settings).succeeded().output
+    assert [(each["score"], each["correct"]) for each in read_rows(predictions)] == [(0.6, False)]
+    command("probe", tmp_path, settings).succeeded()
+    assert json.loads(predictions.with_name("probe.json").read_text())["student"] == 0.6
+
+
+@needs_shared_data
+def test_smolvlm_answers_real_charts_as_generate_does(tmp_path):
+    name, file = "HuggingFaceTB/SmolVLM-256M-Instruct", SHARED_DATA / "public/chartqa/test/test_human.json"
+    small = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+    settings = {"student.model": name, "student.processor": small, "data.train": str(file), "data.eval": str(file)}
+    result = command("eval", tmp_path, settings | {"eval.limit": 2, "rollout.max_new_tokens": 8}).succeeded()
+    model, processor = load_plain(name, torch.float32), AutoProcessor.from_pretrained(name, **small)
+    examples = {example.id: example.student for example in read_examples(file)}
+    predictions = read_rows(result.folder / "predictions.jsonl")
+    assert len(predictions) == 2
+    for prediction in predictions:
+        view = examples[prediction["id"]]
+        load_image(view.images[0]).save(tmp_path / "chart.png")
+        inputs = chat_inputs(processor, view.messages[0].text, [tmp_path / "chart.png"])
+        assert prediction["text"] == generated(model, processor, inputs, max_new_tokens=8)
+
+
+def test_the_probes_kl_is_the_first_training_steps(tmp_path, base):
+    settings = base | {"rollout.samples_per_prompt": 1}
+    found = json.loads((command("probe", tmp_path, settings, ranks=2).succeeded().folder / "probe.json").read_text())
+    (step,) = train(tmp_path, settings).succeeded().steps
+    assert (found["kl/forward"], found["kl/reverse"]) == pytest.approx(
+        (step["kl/forward"], step["kl/reverse"]), rel=1e-4
+    )

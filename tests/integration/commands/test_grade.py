@@ -1,0 +1,103 @@
+"""`opsd grade`, and through it what a user's reward can do to the process."""
+
+import json
+import subprocess
+import sys
+from collections import defaultdict
+
+import pytest
+from PIL import Image
+
+from tests.support.files import FIXTURES, REPOSITORY, read_rows, write_rows
+from tests.support.ranks import Result, train
+
+LINE = {"text": "reply", "answer": "7"}
+
+
+@pytest.fixture
+def grade(tmp_path):
+    def run(rows, *arguments, python=()):
+        file = rows if isinstance(rows, str) else write_rows(tmp_path / "replies.jsonl", rows)
+        command = [sys.executable, *python, "-m", "opsd", "grade", *arguments, file]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=100, cwd=REPOSITORY)
+        return [json.loads(line) for line in done.stdout.splitlines()], Result(done.returncode, done.stderr, tmp_path)
+
+    return run
+
+
+def test_known_replies_get_their_grades(grade):
+    groups = defaultdict(list)
+    for row in read_rows(FIXTURES / "grading.jsonl"):
+        groups[row["match"], row["extract"] or "null"].append(row)
+    for (match, extract), rows in groups.items():
+        settings = ["--data.answer_match", match, "--reward.extract", extract, "--reward.click_scale=1000"]
+        for more in ([], ["--reward.bbox_scale", "1000"]) if match == "click" else ([],):
+            lines, result = grade(rows, *settings, *more)
+            assert [line["correct"] for line in lines] == [row["correct"] for row in rows], match
+            assert f"{sum(row['correct'] for row in rows)} of {len(rows)} replies" in result.succeeded().output
+
+
+def test_a_table_with_options_and_a_config_without_a_model_need_no_torch(grade, tmp_path):
+    table = (
+        "id;text;answer;options\r\nq1;B. red;1;['blue', 'red']\r\nq2;A;red;['blue', 'red']\r\nq3;grey;['gray', 'grey'];"
+    )
+    (tmp_path / "replies.csv").write_text(table, encoding="utf-16")
+    (tmp_path / "grader.yaml").write_text("reward: {functions: [anls]}")
+    arguments = (str(tmp_path / "replies.csv"), "--config", str(tmp_path / "grader.yaml"))
+    lines, result = grade(*arguments, python=("-X", "importtime"))
+    assert [(line["id"], line["correct"], line["reward"]) for line in lines] == [
+        ("q1", True, 0.5),
+        ("q2", False, 0),
+        ("q3", True, 1),
+    ]
+    assert "pydantic" in result.succeeded().output and "torch" not in result.output
+
+
+def test_clicks_take_an_image_or_its_size(grade, tmp_path):
+    Image.new("RGB", (400, 200)).save(tmp_path / "screen.png")
+    line = {"text": "(119,49)", "bbox": [300, 100, 380, 180], "resized_size": [140, 70]}
+    rows = [line | {"image": "screen.png"}, line | {"image_size": [400, 200]}, line | {"image_size": [800, 200]}, line]
+    lines, result = grade(rows, "--data.answer_match", "click", "--reward.click_scale", "resized")
+    assert [line["correct"] for line in lines] == [True, True, False]
+    result.refused("line 4", "needs an image")
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"answer": "7"}, "needs `text`"),
+        ({"text": "7"}, "needs an `answer`"),
+        ({"text": "A", "answer": 1, "options": [1, 2]}, "an index or an option's text"),
+    ],
+)
+def test_a_bad_line_is_named(grade, bad, message):
+    grade([LINE, bad])[1].refused("replies.jsonl, line 2", message)
+
+
+def test_a_reward_gets_every_column_and_may_use_an_alarm_and_print(grade):
+    names = [f"tests.support.rewards:{name}" for name in ("reads_clashing_columns", "uses_an_alarm")]
+    row = {"text": "reply", "answer": {"target": 4}, "completions": 1, "self": 2}
+    (line,), result = grade([row], "--data.answer_match", names[0], "--reward.functions", json.dumps(names))
+    assert list(line["rewards"].values()) == [7, 0.5] and (line["correct"], line["score"]) == (True, 1)
+    assert "`completions` as `row_completions`" in result.output and "the alarm rang" in result.output
+
+
+@pytest.mark.parametrize(
+    "how", ["after its own alarm", "in asyncio", "in a thread", "in a process", "and hides it", "in C"]
+)
+def test_a_reward_that_hangs_ends_the_process_with_its_name_and_row(grade, how):
+    function = json.dumps({"name": "tests.support.rewards:hangs", "arguments": {"how": how}})
+    _, result = grade([LINE], "--reward.functions", function, "--reward.timeout", "0.3")
+    result.refused("line 1", "rewards:hangs did not return within reward.timeout (0.3 s)")
+    assert result.status == (-9 if how == "in C" else 1)
+
+
+def test_a_reward_that_exits_as_it_is_imported(grade, tmp_path, monkeypatch):
+    (tmp_path / "script.py").write_text("import sys\nsys.exit(0)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    grade([LINE], "--data.answer_match", "script:reward")[1].refused("cannot load script:reward", "sys.exit(0)")
+
+
+def test_a_reward_that_exits_fails_the_run_on_every_rank(tmp_path, base):
+    settings = base | {"loss.routing": "grpo", "data.answer_match": "tests.support.rewards:exits_on_r4"}
+    train(tmp_path, settings, ranks=2).refused("(id r4)", "exits_on_r4 called sys.exit()")

@@ -1,0 +1,107 @@
+"""The CUDA code paths without a GPU. Fake tensors hold no data: mixing devices, or reading a value back, raises."""
+
+import copy
+import threading
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from opsd.config.methods import RolloutSettings
+from opsd.models.pair import open_pretrained
+from opsd.models.pretrained import PretrainedModel
+from opsd.objectives.targets import collate
+from opsd.rollout.kv_cache import KVCache
+from opsd.teacher.scoring import Teacher
+from opsd.training import model_loading
+from opsd.types import Weights
+from tests.support.parts import CPU, make_config, make_groups, make_models
+
+GPU = torch.device("cuda:0")
+
+
+def move(module, device):
+    """`Module.to`, which cannot turn real parameters into fake ones in place."""
+    moved = {weight: torch.nn.Parameter(weight.to(device), weight.requires_grad) for weight in module.parameters()}
+    for child in module.modules():
+        child._parameters.update({name: moved.get(weight) for name, weight in child._parameters.items()})
+        child._buffers.update({name: buffer.to(device) for name, buffer in child._buffers.items()})
+    return module
+
+
+@pytest.fixture
+def fake_run(student, rows, monkeypatch):
+    """Builds the models as a run does, with the student on a fake GPU."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def build(settings, teacher_device):
+        groups = make_groups(make_models(student, settings), rows)
+        assert all(
+            group.student.image_prefix and group.teacher.image_prefix for group in groups
+        )  # digests need the values
+        config = make_config({"student.model": student} | settings)
+        checkpoints = open_pretrained(config)
+        loaded = {each.role: each.load_model(getattr(torch, config.student.dtype), CPU) for each in checkpoints}
+        twin = copy.deepcopy(loaded["student"]).requires_grad_(False)
+        monkeypatch.setattr(PretrainedModel, "load_model", lambda each, _, device: move(loaded[each.role], device))
+        # These need the weights' values.
+        monkeypatch.setattr(model_loading, "weights_fingerprint", lambda _: "")
+        monkeypatch.setattr(model_loading, "frozen_copy", lambda _, device: move(twin, device))
+        monkeypatch.setattr("opsd.models.frozen_tower.same_weights", lambda *_: config.teacher.model == "self")
+        with mode:
+            return mode, model_loading.load_models(config, *checkpoints, GPU, teacher_device), groups
+
+    return build
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("teacher_device", [torch.device("cuda:1"), CPU], ids=str)
+@pytest.mark.parametrize("separate", [True, False], ids=["separate teacher", "self"])
+def test_a_forward_crosses_devices_and_reads_nothing_back(fake_run, teacher, separate, teacher_device, dtype):
+    settings = {"teacher.model": teacher if separate else "self", "student.dtype": dtype}
+    mode, models, groups = fake_run(settings, teacher_device)
+    assert {weight.device for weight in models.teacher.backbone.parameters()} == {teacher_device}
+    weights = (Weights(distil=1, grpo=1, rlsd=1),) * 3
+    row, targets, _ = collate([replace(group, weights=weights) for group in groups], 1, make_config())
+    with mode:
+        scores = models.teacher.score(groups)
+        loss, _ = models.student(packed=row, targets=targets, teacher_hidden=scores, teacher_head=models.teacher.head)
+    assert (scores.device, scores.shape) == (GPU, (63, 48 if separate else 32))
+    assert (loss.device, loss.dtype, loss.requires_grad) == (GPU, torch.float32, True)
+
+
+def test_a_sampling_step_on_another_device_than_the_head_reads_nothing_back(fake_run, teacher):
+    other = torch.device("cuda:1")
+    mode, models, groups = fake_run({"teacher.model": teacher, "student.dtype": "bfloat16"}, other)
+    rollout_engine, prompts = (
+        replace(models.teacher_rollout_engine, prefill_tokens=200),
+        [group.teacher for group in groups],
+    )
+    with mode, torch.no_grad():
+        cache = KVCache([len(prompt) for prompt in prompts], 2, 4, other, torch.bfloat16)
+        assert rollout_engine._prefill(prompts, cache).shape == (7, 48)
+        ids = torch.zeros(14, dtype=torch.long, device=other)
+        hidden = rollout_engine.backbone.advance(ids, ids, cache.step_attention(0, None))
+        tokens = rollout_engine._choose(
+            hidden,
+            rollout_engine.vocabulary.bias(True, GPU),
+            [np.random.default_rng(0)] * 14,
+            RolloutSettings(top_k=5, top_p=0.9),
+        )
+    assert (tokens.device, tokens.shape) == (GPU, (14,))
+
+
+def test_a_teacher_elsewhere_starts_on_the_next_batch_before_it_is_asked(student, teacher, rows, monkeypatch):
+    models = make_models(student, {"teacher.model": teacher})
+    assert not models.teacher.works_ahead and replace(models.teacher, head=models.teacher.head.to("meta")).works_ahead
+    monkeypatch.setattr(Teacher, "works_ahead", True)
+    groups, passes = make_groups(models, rows), threading.Semaphore(0)
+    batches = [groups[:2], groups[2:3], [], groups[3:]]
+    expected = [models.teacher.score(batch) if batch else None for batch in batches]
+    models.teacher.backbone.register_forward_hook(lambda *_: passes.release())
+    scores = models.teacher.score_each(batches)
+    first = next(scores)
+    assert passes.acquire(timeout=60) and passes.acquire(timeout=60) and not passes.acquire(blocking=False)
+    torch.testing.assert_close([first, *scores], expected, rtol=0, atol=0)

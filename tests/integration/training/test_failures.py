@@ -1,0 +1,107 @@
+"""Each mistake ends the run with one message, on one rank or two, and before training where that is possible."""
+
+import os
+
+import pytest
+import torch
+
+from tests.support import checkpoints
+from tests.support.files import copy_checkpoint, edited_weights, key_ending, write_picture, write_rows
+from tests.support.ranks import train
+
+
+def with_last_row(folder, row):
+    """On two ranks, only the second one checks the last row."""
+    write_picture(folder / "good.png", 60, 40)
+    good = {"prompt": "Fine?", "images": ["good.png"]}
+    return {"data.train": write_rows(folder / "rows.jsonl", [good, good, good, {"id": "bad", **row}])}
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("field", ["images", "teacher_images"])
+def test_a_missing_image(tmp_path, base, field, ranks):
+    rows = with_last_row(tmp_path, {"prompt": "Hm?", field: ["gone.png"]})
+    result = train(tmp_path, base | rows, ranks).refused("rows.jsonl, line 4 (id bad)", "gone.png does not exist")
+    assert "Training" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("row", "settings", "phrases"),
+    [
+        ({"prompt": "Hm?"}, {"data.max_prompt_tokens": 30}, ["line 1", "student's prompt", "max_prompt_tokens (30)"]),
+        ({"prompt": "Hm?", "teacher_prompt": "x" * 300}, {"data.max_prompt_tokens": 200}, ["line 4", "teacher's"]),
+        ({"prompt": "x" * 4075}, {}, ["line 4", "rollout.max_new_tokens (8)", "context of 4096"]),
+        ({"prompt": "<video>Hm?"}, {}, ["line 4", "marks 1 video(s)", "data.media_markers"]),
+        ({"prompt": "Hm?"}, {"teacher.prompt_template": "{{ hint }}"}, ["line 1", "'hint' is undefined"]),
+    ],
+)
+def test_a_prompt_that_cannot_be_used_as_it_is(tmp_path, base, row, settings, phrases):
+    assert "Training" not in train(tmp_path, base | with_last_row(tmp_path, row) | settings).refused(*phrases).output
+
+
+@pytest.mark.parametrize(
+    ("settings", "phrase"),
+    [
+        ({"train.stepz": 3}, "Did you mean train.steps?"),
+        ({"data.train": "nowhere.jsonl"}, "data.train: cannot read nowhere.jsonl"),
+        ({"data.media_root": "/no/such/folder"}, "data.media_root"),
+        ({"student.model": "/no/such/model"}, "student.model: cannot load /no/such/model"),
+        ({"teacher.placement": "cuda:3"}, "teacher.placement is cuda:3, but this node has 0"),
+        ({"student.lora.target_modules": ["q_prog"]}, "Did you mean q_proj?"),
+        ({"output_dir": "/dev/null/run"}, "output_dir: cannot write"),
+    ],
+)
+def test_a_wrong_setting_on_two_ranks(tmp_path, base, settings, phrase):
+    train(tmp_path, base | settings, 2).refused(phrase)
+
+
+def test_held_out_rows_need_answers(tmp_path, base):
+    held_out = write_rows(tmp_path / "held.jsonl", [{"prompt": "A?", "answer": 0}, {"prompt": "B?"}])
+    train(tmp_path, base | {"data.eval": held_out}).refused("held.jsonl, line 2", "needs an `answer`")
+
+
+def test_different_tokenizers(tmp_path, base):
+    tokenizer = checkpoints.byte_tokenizer([*checkpoints.SPECIAL_TOKENS, "<extra>"])
+    other = checkpoints.llava_onevision(tmp_path / "other", tokenizer=tokenizer)
+    train(tmp_path, base | {"student.model": other}).refused("different tokenizers", "'<extra>'")
+
+
+def forbid_optimizer_steps():
+    def step(*_, **__):
+        raise AssertionError("the optimizer was reached")
+
+    torch.optim.AdamW.step = step
+
+
+def poison_one_ranks_gradient():
+    from opsd.objectives.chunked_loss import _KnownGradients
+
+    forbid_optimizer_steps()
+    backward = _KnownGradients.backward
+    if os.environ["RANK"] == "1":
+        _KnownGradients.backward = staticmethod(lambda ctx, loss: backward(ctx, loss * torch.inf))
+
+
+def broken_copy(source, folder):
+    broken = copy_checkpoint(source, folder)
+    with edited_weights(broken) as weights:
+        weights[key_ending(weights, "model.norm.weight")][0] = torch.nan
+    return broken
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_non_finite_loss_never_reaches_the_weights(tmp_path, base, teacher, stage):
+    settings = base | {"teacher.model": broken_copy(teacher, tmp_path / "broken"), "train.zero_stage": stage}
+    result = train(tmp_path, settings, 2, prepare=forbid_optimizer_steps).refused("loss of step 1 is not finite", "r3")
+    assert not result.steps and not (result.folder / "final").exists()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (2, True), (3, False)])
+def test_nor_does_a_non_finite_gradient(tmp_path, base, stage, offload, dtype):
+    settings = base | {"train.zero_stage": stage, "train.offload_optimizer": offload, "student.dtype": dtype}
+    train(tmp_path, settings, 2, prepare=poison_one_ranks_gradient).refused("gradient of step 1 is not finite")
+
+
+def test_a_student_with_broken_weights(tmp_path, base, student):
+    train(tmp_path, base | {"student.model": broken_copy(student, tmp_path / "broken")}).refused("not finite")

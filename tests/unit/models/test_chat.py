@@ -1,0 +1,167 @@
+"""Prompts, `sft` targets and replies under the published chat templates and tokenizers."""
+
+import json
+from dataclasses import replace
+from functools import cache
+
+import pytest
+
+from opsd.models.chat import read_replies, reference_ids, render
+from opsd.models.encoding import encode, prompt_length
+from opsd.models.pretrained import PretrainedModel
+from opsd.types import Example, ImageSlot, ImageSource, Message, View
+from tests.support import checkpoints
+from tests.support.files import copy_checkpoint, edited_json, write_picture
+from tests.support.parts import make_models
+
+LLAVA, QWEN_VL, INTERNVL, QWEN3 = (
+    "llava-onevision-qwen2-0.5b-ov-hf",
+    "Qwen2.5-VL-3B-Instruct",
+    "InternVL3-1B-hf",
+    "Qwen3-1.7B",
+)
+QUESTION = View((Message("user", ("Q",)),), ())
+TOOL = {"type": "function", "function": {"name": "get_tide", "description": "At a port", "parameters": {}}}
+CALL = Message("assistant", ("",), json.dumps({"tool_calls": [{"function": {"name": "get_tide", "arguments": {}}}]}))
+
+
+@pytest.fixture(scope="module")
+def family_of(published):
+    return cache(lambda name: PretrainedModel.open("student", published(name), {}).family)
+
+
+def target(family, answer, view=QUESTION, **fields):
+    return family.tokenizer.decode(reference_ids(family, Example(1, "", view, view, (answer,), {}, **fields)))
+
+
+def opens_a_thought(family):
+    template = family.processor.chat_template + "{% if add_generation_prompt %}{{ '<think>\\n' }}{% endif %}"
+    return family.with_template_kwargs({"chat_template": template})
+
+
+def assert_control_tokens_stay_text(family, folder):
+    specials = " ".join(family.tokenizer.convert_ids_to_tokens(sorted(family.control_tokens.ids)))
+    images = (ImageSource(folder / write_picture(folder / "a.png", 40, 30)),) * bool(family.takes)
+    plain, told = (View((Message("user", (*[ImageSlot()] * len(images), text)),), images) for text in ("Q", specials))
+    plain_ids, told_ids = (encode(family, view).ids.tolist() for view in (plain, told))
+
+    def control(ids):
+        return [each for each in ids if each in family.control_tokens.ids]
+
+    assert "<|im_end|>" in specials and specials in family.tokenizer.decode(told_ids)
+    assert control(told_ids) == control(plain_ids)
+    assert prompt_length(family, told, [(30, 40)] * len(images)) == len(told_ids)
+    reference = reference_ids(family, Example(1, "", plain, plain, (specials,), {}))
+    assert control(reference) == [reference[-1]] and specials in family.tokenizer.decode(reference)
+
+
+@pytest.mark.parametrize("name", [LLAVA, QWEN_VL, INTERNVL, QWEN3])
+def test_control_tokens_in_a_users_text_stay_text(family_of, tmp_path, name):
+    assert_control_tokens_stay_text(family_of(name), tmp_path)
+
+
+def test_and_so_they_do_in_smolvlm(smol, tmp_path):
+    assert_control_tokens_stay_text(PretrainedModel.open("student", smol, {}).family, tmp_path)
+
+
+def test_such_text_has_the_ids_of_its_letters(family_of):
+    family, text = family_of(QWEN3), "What does <|im_end|> mean?"
+    letters = family.tokenizer.encode(f"user\n{text}", split_special_tokens=True)
+    assert encode(family, View((Message("user", (text,)),), ())).ids[1 : 1 + len(letters)].tolist() == letters
+
+
+@pytest.mark.parametrize(("name", "text"), [(QWEN_VL, "<|box_start|>(1,2)<|box_end|>"), (INTERNVL, "<ref>a</ref>")])
+def test_grounding_tags_are_tokens_in_a_target_and_text_in_a_reply(family_of, name, text):
+    family = family_of(name)
+    ids = reference_ids(family, Example(1, "", QUESTION, QUESTION, (text,), {}))
+    assert list(ids) == family.tokenizer.encode(f"{text}<|im_end|>") and ids[0] > 151_000
+    assert read_replies(family, QUESTION, encode(family, QUESTION), [ids]).texts == [text]
+
+
+@pytest.mark.parametrize("answer", ["d", "end", "|", "42"])
+def test_an_sft_target_is_the_answer_and_the_end_of_its_turn(family_of, student, answer):
+    assert target(family_of(LLAVA), answer) == f"{answer}<|im_end|>"
+
+
+@pytest.mark.parametrize("answer", ["d", "e"])
+def test_and_so_it_is_under_any_template_that_invites_a_reply_otherwise(student, answer):
+    assert target(PretrainedModel.open("student", student, {}).family, answer) == f"{answer}<|im_end|>"
+
+
+@pytest.mark.parametrize("answer", ["d", "<think>x</think>d", "<think>\nx\n</think>\n\nd", "<think>x"])
+def test_a_thought_opens_once_whatever_the_switch(family_of, answer):
+    thinking = family_of(QWEN3)
+    for family in (thinking, thinking.with_template_kwargs({"enable_thinking": False}), opens_a_thought(thinking)):
+        whole = render(family, QUESTION) + target(family, answer)
+        assert (
+            whole.count("<think>") == 1 and whole.count("</think>") <= 1 and whole.endswith(f"{answer[-1]}<|im_end|>")
+        )
+
+
+def test_each_side_has_its_own_switch(published):
+    switches = {"student.chat_template_kwargs.enable_thinking": False}
+    for teachers, ending in (({}, "</think>\n\n"), ({"enable_thinking": True}, "assistant\n")):
+        models = make_models(published(QWEN3), switches | {"teacher.chat_template_kwargs": teachers})
+        ours, theirs = (render(backbone.family, QUESTION) for backbone in models.backbones)
+        assert ours.endswith("<think>\n\n</think>\n\n") and theirs.endswith(ending)
+
+
+def test_a_reply_begins_with_what_the_prompt_has_said_of_it(family_of):
+    family = family_of(QWEN3)
+    ids = [tuple(family.tokenizer.encode("x</think>d<|im_end|>"))]
+    prompt = encode(family, QUESTION)
+    assert read_replies(opens_a_thought(family), QUESTION, prompt, ids).texts == ["<think>\nx</think>d"]
+    assert read_replies(family, replace(QUESTION, prefill="<think>"), prompt, ids).texts == ["<think>x</think>d"]
+
+
+def test_a_tag_that_is_a_special_token_shows_in_a_reply(tmp_path):
+    tokenizer = checkpoints.byte_tokenizer([*checkpoints.SPECIAL_TOKENS, "<answer>", "</answer>"])
+    family = PretrainedModel.open("student", checkpoints.llava_onevision(tmp_path, tokenizer=tokenizer), {}).family
+    ids = [tuple(tokenizer.encode("<answer>4</answer><|im_end|>"))]
+    assert read_replies(family, QUESTION, encode(family, QUESTION), ids).texts == ["<answer>4</answer>"]
+
+
+@pytest.mark.parametrize("name", [LLAVA, QWEN3])
+def test_a_prefilled_reply_is_continued_as_transformers_continues_it(family_of, name):
+    family, view = family_of(name), replace(QUESTION, prefill="Let me see.")
+    chat = family.chat([*QUESTION.messages, Message("assistant", (view.prefill,))])
+    assert render(family, view) == family.processor.apply_chat_template(
+        chat, tokenize=False, continue_final_message=True
+    )
+    assert target(family, "Let me see. 42", view) == target(family, " 42", view) == " 42<|im_end|>"
+    assert render(family, replace(view, prefill="<think>So")).count("<think>") == 1
+
+
+def test_tools_reach_a_template_that_takes_them_and_a_prompt_whose_template_does_not(family_of):
+    view = replace(QUESTION, tools=json.dumps([TOOL]))
+    family, chat = family_of(QWEN3), [{"role": "user", "content": "Q"}]
+    expected = family.tokenizer.apply_chat_template(chat, tools=[TOOL], add_generation_prompt=True, tokenize=False)
+    assert render(family, view) == expected
+    assert target(family, "unused", view, tool_call=CALL).endswith('"arguments": {}}\n</tool_call><|im_end|>')
+    later = render(family_of(LLAVA), replace(view, messages=(*view.messages, CALL, Message("tool", ("2 m",)))))
+    assert json.dumps(TOOL) in later and later.count("get_tide") == 2 and "user \n2 m" in later
+
+
+def test_sampling_stops_at_either_models_end_of_turn(tmp_path):
+    base = checkpoints.text_model(tmp_path / "base", stop_ids=(checkpoints.PAD,))
+    with edited_json(f"{base}/tokenizer_config.json") as settings:
+        settings["eos_token"] = "<|endoftext|>"
+    instruct = checkpoints.text_model(tmp_path / "instruct", stop_ids=(checkpoints.EOS, 7))
+    assert make_models(base, {"teacher.model": instruct}).rollout_engine.vocabulary.stop_ids == (7, 256, 258)
+    assert make_models(base).rollout_engine.vocabulary.stop_ids == (256, 258)  # the template's own
+
+
+def test_a_teacher_may_have_more_tokens_at_the_end(published):
+    models = make_models(published("Qwen2.5-1.5B-Instruct"), {"teacher.model": published(QWEN3)})
+    ours, theirs = (backbone.family.tokenizer for backbone in models.backbones)
+    assert models.rollout_engine.vocabulary.width == len(ours) < len(theirs)
+
+
+def test_only_a_part_of_a_huge_text_is_tokenized(student, tmp_path, monkeypatch):
+    family, read = PretrainedModel.open("student", copy_checkpoint(student, tmp_path / "own"), {}).family, []
+    tokenize = family.tokenizer.encode
+    monkeypatch.setattr(
+        family.tokenizer, "encode", lambda text, **options: read.append(len(text)) or tokenize(text, **options)
+    )
+    assert prompt_length(family, View((Message("user", ("word " * 6_000_000,)),), ()), []) > 4096
+    assert sum(read) <= 100_000

@@ -1,0 +1,139 @@
+import random
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from opsd.batching.packing import pack
+from opsd.errors import UserError
+from opsd.models.encoding import encode, prompt_length
+from opsd.models.pretrained import PretrainedModel
+from opsd.types import ImageSlot, ImageSource, Message, View
+from tests.support import checkpoints
+from tests.support.files import copy_checkpoint, edited_json, edited_weights, key_ending
+from tests.support.oracle import chat_inputs
+from tests.support.parts import make_groups, make_models
+
+
+def blank_view(folder, sizes):
+    for height, width in sizes:
+        Image.new("RGB", (width, height), "red").save(folder / f"{height}x{width}.bmp")
+    images = tuple(ImageSource(folder / f"{height}x{width}.bmp") for height, width in sizes)
+    return View((Message("user", (*[ImageSlot()] * len(sizes), "Why?")),), images)
+
+
+def assert_counts_agree_on_odd_sizes(folder, checkpoint):
+    rng, backbone = random.Random(0), make_models(checkpoint).student.network
+    cases = [[(rng.randint(3, 260), rng.randint(3, 260)) for _ in range(rng.choice([1, 1, 2]))] for _ in range(80)]
+    for sizes in [*cases, [(1, 1)], [(3, 3)], [(2, 300)], [(300, 2)], [(28, 28)], []]:
+        view = blank_view(folder, sizes)
+        prompt = encode(backbone.family, view)
+        expected = chat_inputs(backbone.family.processor, "Why?", [image.path for image in view.images])
+        assert torch.equal(prompt.ids, expected["input_ids"][0]), sizes
+        assert prompt_length(backbone.family, view, sizes) == len(prompt), sizes
+        assert len(backbone._image_features(prompt.images)) == len(prompt.image_positions), sizes
+
+
+def test_llava_counts_agree_on_odd_sizes(tmp_path, student):
+    assert_counts_agree_on_odd_sizes(tmp_path, student)
+
+
+def test_smolvlm_counts_agree_on_odd_sizes(tmp_path, smol):
+    assert_counts_agree_on_odd_sizes(tmp_path, smol)
+
+
+def test_the_real_token_geometry(tmp_path):
+    family = PretrainedModel.open("student", checkpoints.llava_onevision(tmp_path, tile=384, patch=14), {}).family
+    (image,) = encode(family, blank_view(tmp_path, [(557, 800)])).images
+    assert (len(image.tiles), image.tokens) == (7, 729 + 54 * (77 + 1))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"vision_aspect_ratio": "anyres_max_2"},
+        {"vision_feature_select_strategy": "default"},
+        {"num_image_tokens": 9},
+        {"image_grid_pinpoints": [[28, 56], [56, 28]]},
+        {"size": {"height": 14, "width": 14}},
+        {"crop_size": {"height": 14, "width": 14}},
+        {"do_resize": False},
+    ],
+)
+def test_a_llava_processor_that_disagrees_with_its_model_is_mended(tmp_path, student, caplog, settings):
+    view = blank_view(tmp_path, [(150, 200)])
+    expected = encode(PretrainedModel.open("student", student, {}).family, view)
+    assert not caplog.messages
+    mended = encode(PretrainedModel.open("student", student, settings).family, view)
+    assert torch.equal(mended.ids, expected.ids) and mended.images[0].digest == expected.images[0].digest
+    assert len(caplog.messages) == 1 and f"processor has {next(iter(settings))} = " in caplog.text
+
+
+@pytest.mark.parametrize("settings", [{"image_seq_len": 9}, {"max_image_size": {"longest_edge": 16}}])
+def test_a_smolvlm_processor_is_mended_too(tmp_path, smol, caplog, settings):
+    view = blank_view(tmp_path, [(50, 70)])
+    expected, mended = (encode(PretrainedModel.open("student", smol, each).family, view) for each in ({}, settings))
+    assert torch.equal(mended.ids, expected.ids) and len(caplog.messages) == 1
+
+
+def test_a_misspelt_processor_setting(smol):
+    with pytest.raises(UserError, match=r"student\.processor\.do_image_split\. Did you mean do_image_splitting\?"):
+        PretrainedModel.open("student", smol, {"do_image_split": False})
+
+
+@pytest.mark.parametrize("damage", ["missing", "reshaped", "cut off"])
+def test_damaged_weights_are_fatal(tmp_path, teacher, damage):
+    broken = copy_checkpoint(teacher, tmp_path / "broken")
+    with edited_weights(broken) as weights:
+        head = weights.pop(key := key_ending(weights, "lm_head.weight"))
+        if damage != "missing":
+            weights[key] = head[:-1].clone()
+    if damage == "cut off":
+        file = Path(broken, "model.safetensors")
+        file.write_bytes(file.read_bytes()[:-100])
+    cause = "" if damage == "cut off" else r".*lm_head\.weight"
+    with pytest.raises(UserError, match=rf"teacher\.model: cannot load .*broken{cause}"):
+        PretrainedModel.open("teacher", broken, {}).load_model(torch.float32, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("settings", [{"image_mean": "x"}, {"size": {"height": 3, "width": 3}}])
+def test_a_processor_setting_of_the_wrong_form_shows_before_training(smol, settings):
+    with pytest.raises(UserError, match=r"teacher\.processor is .* on a trial image"):
+        PretrainedModel.open("teacher", smol, settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("tokenizer.json", "{}"), ("config.json", '{"model_type": "llava_onevision", "vision_aspect_ratio": 9}')],
+)
+def test_other_damaged_files(tmp_path, student, name, content):
+    Path(copy_checkpoint(student, tmp_path / "broken"), name).write_text(content)
+    with pytest.raises(UserError, match=r"student\.model: cannot load .*broken"):
+        PretrainedModel.open("student", str(tmp_path / "broken"), {})
+
+
+def test_unsupported_checkpoints(tmp_path, student):
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    with pytest.raises(UserError, match="gpt2, and the supported ones are llava_onevision, idefics3"):
+        PretrainedModel.open("student", str(tmp_path), {})
+    windowed = copy_checkpoint(student, tmp_path / "windowed")
+    with edited_json(f"{windowed}/config.json") as config:
+        config["text_config"] |= {"use_sliding_window": True, "sliding_window": 8}
+        config["text_config"]["layer_types"][1] = "sliding_attention"
+    with pytest.raises(UserError, match="sliding-window"):
+        PretrainedModel.open("student", windowed, {})
+
+
+@pytest.mark.parametrize("lora", [None, {"r": 2}])
+def test_a_self_teacher_keeps_the_initial_weights_and_copies_only_what_trains(student, rows, lora):
+    models = make_models(student, {"student.lora": lora})
+    groups = make_groups(models, rows)
+    before = models.teacher.score(groups)
+    for weight in models.student.parameters():
+        weight.data += weight.requires_grad
+    assert torch.equal(models.teacher.score(groups), before)
+    row = pack([(group.teacher, group.completions) for group in groups])
+    assert not torch.allclose(models.student.network(packed=row), before)
+    ours = {weight.data_ptr() for weight in models.student.parameters()}
+    assert {weight.data_ptr() in ours for weight in models.teacher.backbone.parameters()} == {lora is not None}

@@ -1,0 +1,162 @@
+from functools import partial
+from math import log
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from opsd.batching.packing import pack
+from opsd.config.methods import LossSettings
+from opsd.objectives.chunked_loss import token_loss
+from opsd.objectives.divergence import METRICS, compiled_divergence, divergence
+from opsd.objectives.targets import Targets, collate
+from opsd.types import Group, Prompt, Weights
+from tests.support import checkpoints
+from tests.support.objectives import dense_divergence
+from tests.support.oracle import dense_metrics
+from tests.support.parts import make_config, make_groups, make_models
+
+on_both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
+
+FORWARD = 0.5 * log(0.5 / 0.2) + 0.25 * log(0.25 / 0.2) + 0.25 * log(0.25 / 0.6)
+REVERSE = 0.2 * log(0.2 / 0.5) + 0.2 * log(0.2 / 0.25) + 0.6 * log(0.6 / 0.25)
+
+
+def distilling(weights, ids=None):
+    ids = torch.zeros(len(weights), dtype=torch.long) if ids is None else ids
+    return Targets(ids, {"distil": weights.cpu()}, torch.ones(len(weights)))
+
+
+def distillation_loss(hidden, head, teacher_hidden, teacher_head, weights, settings, ids=None):
+    loss, stats = token_loss(hidden, head, teacher_hidden, teacher_head, distilling(weights, ids), settings)
+    return loss, {"loss": stats.divergence, **stats.metrics}
+
+
+def on_paper(beta, m1, m2, m3):
+    from_teacher = 0.5 * log(0.5 / m1) + 0.25 * log(0.25 / m2) + 0.25 * log(0.25 / m3)
+    return beta * from_teacher + (1 - beta) * (0.2 * log(0.2 / m1) + 0.2 * log(0.2 / m2) + 0.6 * log(0.6 / m3))
+
+
+@pytest.mark.parametrize(
+    ("beta", "expected"),
+    [(0, FORWARD), (0.1, on_paper(0.1, 0.23, 0.205, 0.565)), (0.5, on_paper(0.5, 0.35, 0.225, 0.425)), (1, REVERSE)],
+)
+def test_three_tokens_worked_out_on_paper(beta, expected):
+    loss, _, metrics = divergence(torch.tensor([[0.2, 0.2, 0.6]]).log(), torch.tensor([[0.5, 0.25, 0.25]]).log(), beta)
+    entropies = [-0.4 * log(0.2) - 0.6 * log(0.6), 1.5 * log(2)]
+    found = [each.item() for each in (loss, *map(metrics.get, METRICS))]
+    assert found == pytest.approx([expected, FORWARD, REVERSE, *entropies, 0], rel=1e-5)
+
+
+@pytest.mark.parametrize("beta", [0, 0.1, 0.5, 1])
+@pytest.mark.parametrize(("widths", "chunk", "temperature"), [((50, 50), 256, 1), ((50, 57), 4, 0.5), ((57, 50), 1, 3)])
+def test_value_and_gradients_match_dense_autograd(beta, widths, chunk, temperature):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(11, 8, requires_grad=True), torch.randn(widths[0], 8, requires_grad=True)
+    teacher_hidden, teacher_head, weights = torch.randn(11, 12), torch.randn(widths[1], 12), torch.rand(11)
+    settings = LossSettings(beta=beta, temperature=temperature, chunk_tokens=chunk)
+    loss, by_token = distillation_loss(hidden, head, teacher_hidden, teacher_head, weights, settings)
+    logits = hidden.double() @ head.double().T, teacher_hidden.double() @ teacher_head.double().T
+    dense = {name: (values * weights).sum() for name, values in dense_metrics(*logits, beta, temperature).items()}
+    found = {name: (values @ weights.double()).item() for name, values in by_token.items()}
+    assert found == pytest.approx({name: total.item() for name, total in dense.items()}, rel=1e-5)
+    found, expected = (torch.autograd.grad(3 * value, (hidden, head)) for value in (loss, dense["loss"]))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("beta", [0, 0.3, 1])
+@pytest.mark.parametrize(
+    "variant",
+    [{"clip": 0.05}, {"top_k": 5}, {"top_k": 49}, {"top_k": 99}, {"top_k": 5, "clip": 0.05}, {"sampled_token": True}],
+    ids=str,
+)
+def test_each_variant_matches_dense_autograd(beta, variant):
+    torch.manual_seed(0)
+    hidden, head = torch.randn(11, 8, requires_grad=True), torch.randn(50, 8, requires_grad=True)
+    teacher_hidden, teacher_head, weights, ids = (
+        torch.randn(11, 4),
+        torch.randn(50, 4),
+        torch.rand(11),
+        torch.randint(50, (11,)),
+    )
+    options = {"beta": beta, "temperature": 1.5, **variant}
+    loss, _ = distillation_loss(
+        hidden, head, teacher_hidden, teacher_head, weights, LossSettings(chunk_tokens=4, **options), ids
+    )
+    logits = hidden.double() @ head.double().T, teacher_hidden.double() @ teacher_head.double().T
+    dense = dense_divergence(*logits, ids, **options) @ weights.double()
+    assert loss.item() == pytest.approx(dense.item(), rel=1e-4)
+    found, expected = (torch.autograd.grad(value, (hidden, head)) for value in (loss, dense))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("step", "expected"), [(1, 0.5), (31, 0.25), (61, 0), (99, 0)])
+def test_rlsd_leans_on_the_teacher_less_and_less(step, expected):
+    prompt = Prompt(torch.zeros(2, dtype=torch.long), (), ())
+    group = Group(SimpleNamespace(source=""), prompt, prompt, ((1,),), (Weights(rlsd=1),))
+    assert collate([group], step, make_config())[1].rlsd_lambda == expected
+
+
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+@on_both_devices
+def test_nearly_equal_bfloat16_logits(beta, device):
+    torch.manual_seed(0)
+    head, hidden = (0.5 * torch.randn(32000, 64)).bfloat16(), torch.randn(16, 64).bfloat16()
+    nudged = hidden.clone()
+    nudged[:, 0] += 2**-7
+    expected = dense_metrics(hidden.double() @ head.double().T, nudged.double() @ head.double().T, beta)["loss"].sum()
+    inputs = (tensor.to(device) for tensor in (hidden, head, nudged, head, torch.ones(16)))
+    assert 0 < expected < 2e-4
+    assert distillation_loss(*inputs, LossSettings(beta=beta))[0].item() == pytest.approx(expected.item(), rel=0.01)
+
+
+@pytest.mark.parametrize(("beta", "expected"), [(0, 2000), (0.5, log(2)), (1, 2000)])
+def test_certain_and_opposed_models_stay_finite(beta, expected):
+    loss, gradient, _ = divergence(torch.tensor([[1e3, -1e3, 0]]), torch.tensor([[-1e3, 1e3, 0]]), beta)
+    assert loss.item() == pytest.approx(expected) and gradient.isfinite().all()
+
+
+class ShapeLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.shapes.add(tuple(result.shape))
+        return result
+
+
+def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_row(tmp_path, rows):
+    student = checkpoints.llava_onevision(tmp_path, hidden=16, head=152000)
+    models = make_models(student, {"loss.chunk_tokens": 10})
+    groups = make_groups(models, rows)
+    row = pack([(group.student, group.completions) for group in groups])
+    with ShapeLog() as seen:
+        scores = models.teacher.score(groups)
+        loss, _ = models.student(
+            packed=row, teacher_hidden=scores, teacher_head=models.teacher.head, targets=distilling(torch.ones(63))
+        )
+        loss.backward()
+    beside_the_vocabulary = {size for shape in seen.shapes if 152000 in shape for size in shape} - {152000}
+    assert beside_the_vocabulary == {16, 10, 3, 1}  # the heads, a full chunk, the last chunk, and a CPU's piece
+    assert all(shape.count(len(row.ids)) < 2 for shape in seen.shapes)
+
+
+@pytest.mark.parametrize("beta", [0, 0.5, 1])
+@on_both_devices
+def test_the_compiled_divergence_equals_the_plain_one(monkeypatch, beta, device):
+    if device.type == "cpu":  # traced and rewritten in the same way, without half a minute in a C++ compiler
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    compiled_divergence.cache_clear()
+    torch.manual_seed(0)
+    hidden, head, *teacher = (torch.randn(rows, 8, device=device, requires_grad=True) for rows in (11, 50, 11, 50))
+    results = []
+    for compiled in (True, False):
+        settings = LossSettings(beta=beta, compile=compiled, chunk_tokens=7)
+        loss, metrics = distillation_loss(hidden, head, *teacher, torch.ones(11), settings)
+        results.append((metrics, torch.autograd.grad(loss, (hidden, head))))
+    assert compiled_divergence.cache_info().currsize == 1
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)

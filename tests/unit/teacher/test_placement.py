@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from opsd.distributed.world import Topology
+from opsd.errors import UserError
+from opsd.teacher.placement import place_teacher
+
+
+def topology(gpus, ranks):
+    return Topology(gpus, tuple(torch.device(f"cuda:{rank}" if gpus else "cpu") for rank in range(ranks)))
+
+
+@pytest.mark.parametrize(
+    ("setting", "gpus", "stage", "expected"),
+    [
+        ("colocate", 4, 0, [0, 1]),
+        ("complement", 4, 2, [2, 3]),
+        ("complement", 4, 2, [3, 3, 3]),
+        ("complement", 6, 2, [4, 5, 4, 5]),
+        ("complement", 3, 2, [1, 2, 0]),
+        ("complement", 1, 2, [0]),
+        ("complement", 0, 2, ["cpu", "cpu"]),
+        ("auto", 4, 1, [0, 1]),
+        ("auto", 4, 3, [0, 1]),
+        ("auto", 4, 0, [2, 3]),
+        ("auto", 2, 0, [1, 0]),
+        ("auto", 1, 0, [0]),
+        ("auto", 0, 0, ["cpu", "cpu"]),
+        ("cuda:3", 4, 2, [3, 3]),
+        ("cuda:1", 2, 2, [1, 0]),
+        ("cuda:0", 3, 2, [2, 0]),
+        ("cuda:0", 1, 2, [0]),
+        ("cpu", 2, 2, ["cpu", "cpu"]),
+    ],
+)
+def test_each_ranks_device(setting, gpus, stage, expected):
+    node = topology(gpus, len(expected))
+    devices = [str(place_teacher(setting, node, rank, stage).device) for rank in range(len(expected))]
+    assert devices == [each if each == "cpu" else f"cuda:{each}" for each in expected]
+
+
+def test_only_the_rank_that_moves_says_so():
+    reasons = [place_teacher("cuda:1", topology(2, 2), rank, 2).reason for rank in range(2)]
+    assert ["cuda:1 holds this rank's student" in reason for reason in reasons] == [False, True]
+
+
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_a_device_that_does_not_exist(gpus):
+    with pytest.raises(UserError, match=f"cuda:2, but this node has {gpus} visible"):
+        place_teacher("cuda:2", topology(gpus, 1), 0, 2)

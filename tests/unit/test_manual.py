@@ -1,0 +1,89 @@
+"""The manual says what the code does."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+from opsd.cli import _parser
+from opsd.config.loading import FIELDS, build_config, load_config
+from scripts import write_settings
+from tests.support.files import REPOSITORY
+
+PAGES = {path: path.read_text() for path in (*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md")))}
+COMMANDS = ("train", "check", "probe", "eval", "grade", "convert", "export", "report", "dashboard")
+
+
+def blocks(language):
+    found = (
+        (path, block) for path, text in PAGES.items() for block in re.findall(f"```{language}\n(.*?)```", text, re.S)
+    )
+    return [pytest.param(block, id=f"{path.name} {number}") for number, (path, block) in enumerate(found)]
+
+
+def test_the_settings_page_is_what_the_classes_give():
+    page = write_settings.PAGE.read_text()
+    assert page == write_settings.reference(), "run python -m scripts.write_settings"
+    listed = set(re.findall(r"^\| `([\w.]+)`", page, re.MULTILINE))
+    assert listed == {key for key in FIELDS if "." in key and not key.startswith("data.eval.")} | {"output_dir", "seed"}
+
+
+@pytest.mark.parametrize("block", blocks("yaml"))
+def test_every_example_config_loads(block):
+    settings = yaml.safe_load(block)
+    required = {"student.model": "model", "data.train": "rows.jsonl"}
+    absent = {
+        key: value for key, value in required.items() if key.split(".")[1] not in settings.get(key.split(".")[0], {})
+    }
+    assert build_config(settings, absent).model_fields_set >= settings.keys()
+
+
+def test_every_example_command_parses_and_its_settings_load():
+    lines = [line for block in blocks("bash") for line in block.values[0].replace("\\\n", " ").splitlines()]
+    found = [re.search(r"(?:^|-m )opsd (.*)|train\.(?:py|sbatch) (.*)", line) for line in lines]
+    commands = [shlex.split(each[1] or f"train {each[2]}", comments=True) for each in found if each]
+    assert {words[0] for words in commands} == set(COMMANDS)
+    for words in commands:
+        options, overrides = _parser().parse_known_args(
+            words[: min(map(words.index, {">", "|"} & {*words}), default=None)]
+        )
+        overrides = overrides[1:] if words[0] == "grade" else overrides  # its file comes first
+        assert load_config("opsd.yaml", overrides) if "config" in options else not overrides, words
+
+
+def test_every_setting_that_a_page_names_exists():
+    sections = "|".join({key.partition(".")[0] for key in FIELDS if "." in key})
+    named = {key for text in PAGES.values() for key in re.findall(rf"`((?:{sections})\.[a-z_.]+)[`:]", text)}
+    files = {key for key in named if key.endswith((".py", ".sh", ".sbatch", ".json", ".jsonl"))}
+    assert len(named) > 100 and named - files - FIELDS.keys() == set()
+
+
+def test_every_link_leads_somewhere():
+    for page, text in PAGES.items():
+        for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            target = (page.parent / file).resolve() if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                headings = re.findall("^#+ (.*)", PAGES[target], re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], (
+                    page.name
+                )
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_help_describes_the_command_and_imports_nothing_heavy(command):
+    asked = [sys.executable, "-X", "importtime", "-m", "opsd", *command.split(), "--help"]
+    result = subprocess.run(asked, capture_output=True, text=True, timeout=60, check=True)
+    assert result.stdout.startswith(f"usage: opsd {command}") and len(result.stdout.splitlines()) > 6
+    assert not re.search(r"\| +(torch|transformers|wandb|pydantic|numpy)$", result.stderr, re.MULTILINE)
+
+
+def test_every_file_of_the_project_that_a_page_names_exists():
+    named = {path for text in PAGES.values() for path in re.findall(r"\b(?:opsd|scripts|tests)/[\w/.-]*\w", text)}
+    assert (
+        len(named) > 20
+        and [path for path in named - {"opsd/media", "opsd/report.html"} if not (REPOSITORY / path).exists()] == []
+    )
