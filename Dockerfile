@@ -16,7 +16,7 @@ COPY requirements-docker.txt ./
 RUN python3 -m venv /opt/venv \
     && pip install --no-cache-dir --no-deps --requirement requirements-docker.txt
 
-COPY pyproject.toml README.md train.py ./
+COPY LICENSE pyproject.toml README.md train.py ./
 COPY configs configs
 COPY opsd opsd
 RUN pip install --no-cache-dir --no-deps . && pip check

@@ -62,11 +62,11 @@ class TrainSettings(Section):
     offload_optimizer: bool = False
     """Keeps the optimizer's state on the CPU. Needs stage 1, 2 or 3."""
     sequence_parallel_size: PositiveCount = 1
-    """How many ranks [divide each row](scale.md#long-sequences) among them."""
+    """How many ranks [divide each sequence](scale.md#long-sequences) among them."""
     activation_checkpointing: bool = False
     """Runs each layer again in the backward pass, to save memory."""
     reuse_prompt_pass: bool = True
-    """Keeps the activations of sampling's pass over the first micro-batch's prompts, so that training need not repeat
+    """Keeps the activations of sampling's prefill of the first micro-batch's prompts, so that training need not repeat
     it. They stay in memory beside the KV cache and the teacher's pass. ZeRO-3 never keeps them."""
     vision_cache_mb: Count = 2048
     """Host memory, for each rank and frozen tower, that keeps the tower's outputs between steps."""

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from tests.support.files import REPOSITORY
 
@@ -46,3 +47,9 @@ def test_unit_tests_mirror_the_package_and_start_no_ranks():
     unit = REPOSITORY / "tests/unit"
     assert {path.parent.name for path in unit.glob("*/test_*.py")} <= set(FOLDERS)
     assert "tests.support.ranks" not in {module for module, _ in imports(unit.rglob("*.py"))}
+
+
+def test_pre_commit_has_each_of_cis_checks():
+    (local,) = yaml.safe_load((REPOSITORY / ".pre-commit-config.yaml").read_text())["repos"]
+    checks = [line for line in (REPOSITORY / ".ci/run").read_text().splitlines() if line.startswith(".venv/bin/")]
+    assert all(check.startswith(hook["entry"]) for check, hook in zip(checks, local["hooks"], strict=True))

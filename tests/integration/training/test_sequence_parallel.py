@@ -34,7 +34,7 @@ def plain(base, student, teacher, rows, tmp_path_factory):
         (2, 2, 2, 400, True),
         (2, 2, 3, 400, False),
         (2, 2, 3, 125, True),
-        pytest.param(4, 2, 3, 125, True, id="two groups, one of which runs filler"),
+        pytest.param(4, 2, 3, 125, True, id="two groups, one of which runs a dummy token"),
         pytest.param(4, 4, 2, 400, True, id="more ranks than key heads"),
     ],
 )

@@ -53,7 +53,7 @@ def test_a_fixed_count_leaves_none_empty_and_splits_no_more_than_it_must():
         assert sum(map(len, batches)) == max(len(groups), len(batches))
 
 
-def test_a_rank_with_less_work_spreads_it_before_it_uses_filler():
+def test_a_rank_with_less_work_spreads_it_before_it_runs_a_dummy():
     groups = [group(name, 10, [5]) for name in range(3)]
     assert [len(batch) for batch in plan(groups, extra=3)] == [1, 1, 1, 0]
 
