@@ -1,27 +1,25 @@
+"""Options and hooks. The fixtures that the tiers share are in support/fixtures.py."""
+
 import os
 import tempfile
 from pathlib import Path
 
 import pytest
-import torch
-
-from tests.support import checkpoints
-from tests.support.checkpoints import MANY_STOP_IDS
-from tests.support.families import family  # noqa: F401 (a fixture)
-from tests.support.files import write_mixed_rows
-from tests.support.kills import killable  # noqa: F401 (a fixture)
-from tests.support.published import published  # noqa: F401 (a fixture)
-from tests.support.ranks import train
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 os.environ["WANDB_DATA_DIR"] = str(Path(tempfile.gettempdir(), "opsd-tests-wandb"))  # tables are staged there
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
-torch.set_num_threads(1)  # tests run side by side, and threads that wait for a core slow everything
 
 
 def pytest_addoption(parser):
     parser.addoption("--kill-moments", type=int, default=20, help="how often tests/nightly kills each layout's run")
     parser.addoption("--gpu-tests-on-cpu", action="store_true", help="rehearse the gpu-marked tests without a GPU")
+
+
+def pytest_configure(config):
+    """xdist's controller runs no test, and would keep its workers waiting while it imported torch and transformers."""
+    if hasattr(config, "workerinput") or not config.getoption("numprocesses", None):
+        config.pluginmanager.import_plugin("tests.support.fixtures")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -37,74 +35,8 @@ def pytest_generate_tests(metafunc):
 
 def pytest_runtest_setup(item):
     if (marker := item.get_closest_marker("gpu")) and not item.config.getoption("gpu_tests_on_cpu"):
+        import torch
+
         needed = marker.kwargs.get("count", 1)
         if torch.cuda.device_count() < needed:
             pytest.skip(f"needs {needed} GPU(s)")
-
-
-@pytest.fixture
-def device(request):
-    """The first GPU for a gpu-marked test, unless it is being rehearsed. Otherwise the CPU."""
-    on_gpu = request.node.get_closest_marker("gpu") and not request.config.getoption("gpu_tests_on_cpu")
-    return torch.device("cuda:0" if on_gpu else "cpu")
-
-
-@pytest.fixture(scope="session")
-def student(tmp_path_factory):
-    """Like the 0.5B model, it has tied embeddings and a head wider than its tokenizer."""
-    return checkpoints.llava_onevision(tmp_path_factory.mktemp("student"), tied=True, stop_ids=MANY_STOP_IDS)
-
-
-@pytest.fixture(scope="session")
-def teacher(tmp_path_factory):
-    """Like the 7B model, it is wider, with a wider, untied head and a tower of its own."""
-    return checkpoints.llava_onevision(tmp_path_factory.mktemp("teacher"), seed=1, hidden=48, head=288, layers=3)
-
-
-@pytest.fixture(scope="session", params=["Idefics3", "SmolVLM"])
-def smol(request, tmp_path_factory):
-    return checkpoints.smolvlm(tmp_path_factory.mktemp("smol"), architecture=request.param, stop_ids=MANY_STOP_IDS)
-
-
-@pytest.fixture(scope="session")
-def rows(tmp_path_factory):
-    return write_mixed_rows(tmp_path_factory.mktemp("rows"))
-
-
-@pytest.fixture(scope="session")
-def base(student, teacher, rows):
-    """Settings for one step over all seven rows."""
-    return {
-        "student.model": student,
-        "teacher.model": teacher,
-        "data.train": rows,
-        "rollout.samples_per_prompt": 3,
-        "rollout.max_new_tokens": 8,
-        "train.prompts_per_step": 7,
-        "train.steps": 1,
-    }
-
-
-@pytest.fixture(scope="session")
-def resumable(base, rows):
-    """Six steps that depend on all of the optimizer's state. A raised epsilon keeps Adam from magnifying rounding."""
-    return base | {
-        "data.eval": rows,
-        "rollout.samples_per_prompt": 2,
-        "rollout.max_new_tokens": 4,
-        "train.steps": 6,
-        "train.prompts_per_step": 3,
-        "train.max_tokens_per_micro_batch": 200,
-        "train.learning_rate": 1e-2,
-        "train.adam_epsilon": 1e-3,
-        "train.weight_decay": 0.1,
-        "train.warmup_steps": 2,
-        "train.lr_schedule": "cosine",
-        "train.save_every": 2,
-        "train.eval_every": 3,
-    }
-
-
-@pytest.fixture(scope="session")
-def unbroken(resumable, tmp_path_factory):
-    return train(tmp_path_factory.mktemp("unbroken"), resumable).succeeded()

@@ -1,6 +1,6 @@
 """From users' files to examples, their media and their order. It knows no model, and imports no torch."""
 
-from opsd.data.charts import BUILTIN_CHARTS, Split, write_chart_task
+from opsd.data.charts import BUILTIN_CHARTS, SplitName, write_chart_task
 from opsd.data.columns import describe_unread, unread_columns
 from opsd.data.held_out import choose_held_out
 from opsd.data.images import load_image, scaled_size

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Literal
 
 BUILTIN_CHARTS = "builtin:charts"
-Split = Literal["train", "eval"]
+SplitName = Literal["train", "eval"]
 
-CHARTS: dict[Split, int] = {"train": 48, "eval": 24}
+CHARTS: dict[SplitName, int] = {"train": 48, "eval": 24}
 LABELS = ("Cat", "Dog", "Fox", "Pig", "Cow", "Bee", "Owl", "Ant")
 COLOURS = ("tab:blue", "tab:orange", "tab:green", "tab:red")
 ORDINALS = ("first", "second", "third", "fourth")
@@ -17,7 +17,7 @@ ORDINALS = ("first", "second", "third", "fourth")
 Bars = tuple[tuple[str, int], ...]  # label and value, from the left
 
 
-def write_chart_task(path: Path, split: Split, seed: int) -> None:
+def write_chart_task(path: Path, split: SplitName, seed: int) -> None:
     """Writes a split's rows to `path`, and its charts beside it."""
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
     rows = []
@@ -38,7 +38,7 @@ def write_chart_task(path: Path, split: Split, seed: int) -> None:
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
-def choose_charts(seed: int) -> dict[Split, list[Bars]]:
+def choose_charts(seed: int) -> dict[SplitName, list[Bars]]:
     """No two charts have the same values, so that none is held out and trained on."""
     rng = random.Random(seed)
     charts: dict[tuple[int, ...], Bars] = {}

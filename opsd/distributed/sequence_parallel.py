@@ -46,34 +46,22 @@ class SequenceGroup:
         return slice(self.rank, None, self.size)
 
     def shard(self, packed: PackedSequence) -> SequenceShard:
+        ids, positions, at_images, indices = packed.ids, packed.positions, packed.image_positions, packed.logits_indices
         if self.size == 1:
-            return SequenceShard(
-                packed.ids,
-                packed.positions,
-                packed.segments,
-                slice(None),
-                packed.image_positions,
-                packed.logits_indices,
-            )
+            return SequenceShard(ids, positions, packed.segments, slice(None), at_images, indices)
         # The padding is a prompt of its own, which nothing attends to and nothing reads.
-        padding = -len(packed.ids) % self.size
-        length = (len(packed.ids) + padding) // self.size
-        ids, positions = (
-            pad(each, (0, padding)).split(length, -1)[self.rank] for each in (packed.ids, packed.positions)
-        )
+        padding = -len(ids) % self.size
+        length = (len(ids) + padding) // self.size
+        ids, positions = (pad(each, (0, padding)).split(length, -1)[self.rank] for each in (ids, positions))
         segments = (*packed.segments, Segment(padding, ())) if padding else packed.segments
-        features = (packed.image_positions // length == self.rank).nonzero()[:, 0]
+        features = (at_images // length == self.rank).nonzero()[:, 0]
 
-        readers = packed.logits_indices // length
-        places = [(readers == rank).nonzero()[:, 0] for rank in range(self.size)]
-        most = max(map(len, places))
-        order = torch.empty_like(packed.logits_indices)
+        places = [(indices // length == rank).nonzero()[:, 0] for rank in range(self.size)]
+        most, order = max(map(len, places)), torch.empty_like(indices)
         for rank, own in enumerate(places):
             order[own] = rank * most + torch.arange(len(own))
-        logits_indices = pad(packed.logits_indices[places[self.rank]] % length, (0, most - len(places[self.rank])))
-        return SequenceShard(
-            ids, positions, segments, features, packed.image_positions[features] % length, logits_indices, order
-        )
+        own_indices = pad(indices[places[self.rank]] % length, (0, most - len(places[self.rank])))
+        return SequenceShard(ids, positions, segments, features, at_images[features] % length, own_indices, order)
 
     def collect(self, hidden: Tensor, order: Tensor | None) -> Tensor:
         return hidden if order is None else self._gather(hidden)[order.to(hidden.device)]

@@ -12,8 +12,7 @@ import numpy as np
 
 from opsd.atomic_io import writing_to
 from opsd.config import Config, SourceSettings
-from opsd.data import BUILTIN_CHARTS, Source, write_chart_task
-from opsd.data import Split as SplitName
+from opsd.data import BUILTIN_CHARTS, Source, SplitName, write_chart_task
 from opsd.distributed import World
 from opsd.errors import UserError
 from opsd.preprocessing.truncation import Truncation, at_resolution, truncated

@@ -82,8 +82,7 @@ def test_help_describes_the_command_and_imports_nothing_heavy(command):
 
 
 def test_every_file_of_the_project_that_a_page_names_exists():
-    named = {path for text in PAGES.values() for path in re.findall(r"(?<![\w/])(?:opsd|scripts|tests)/[\w/.-]*\w", text)}
-    assert (
-        len(named) > 20
-        and [path for path in named - {"opsd/media"} if not (REPOSITORY / path).exists()] == []
-    )
+    named = {
+        path for text in PAGES.values() for path in re.findall(r"(?<![\w/])(?:opsd|scripts|tests)/[\w/.-]*\w", text)
+    }
+    assert len(named) > 20 and [path for path in named - {"opsd/media"} if not (REPOSITORY / path).exists()] == []

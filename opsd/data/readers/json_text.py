@@ -51,7 +51,7 @@ def _lines(file: TextIO) -> Iterator[NumberedRow]:
             yield number, UserError(TOO_LONG)
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_ROW_CHARACTERS)
-        elif row := line.strip().removeprefix("\ufeff"):  # files that were joined keep their byte-order marks
+        elif row := line.lstrip().removeprefix("\ufeff").strip():  # files that were joined keep their byte-order marks
             yield number, row
 
 
@@ -69,6 +69,7 @@ class _Unusable(json.JSONDecodeError):
 
 def _locate(text: str, start: int, depth: int) -> tuple[_Value, int]:
     """The library does all the parsing. It opens `depth` levels, and calls this function for each value in them."""
+    start += text.startswith("\ufeff", start)  # a row that was a file of its own
     opening, each = text[start : start + 1] if depth else "", partial(_locate, depth=depth - 1)
     if opening == "[":
         children, end = JSONArray((text, start + 1), each)

@@ -59,7 +59,7 @@ def test_any_spelling_of_json_gives_the_rows_that_were_written(tmp_path):
                 json.dumps(rows, **style),
                 json.dumps({"version": 1.25e10, rng.choice(["data", "Rows"]): rows, "more": [1]}, **style),
                 rng.choice(["\n", "\n\n \n"]).join(json.dumps(row, **style) for row in rows),
-                "[\n" + "".join(json.dumps(row) + ",\n" for row in rows) + "]",
+                "[\n" + "".join(rng.choice(["", "\ufeff"]) + json.dumps(row) + ",\n" for row in rows) + "]",
                 '{"data": [\n' + ",\n".join(map(json.dumps, rows)) + rng.choice(["\n]}", ",\n],\n}"]),
             ]
         )
@@ -164,7 +164,7 @@ def test_what_is_ambiguous_or_broken_is_named(tmp_path, name, content, message):
 @pytest.mark.parametrize(
     ("saved_as", "stated"), [("cp1252", "cp1252"), ("utf-8-sig", "utf-8"), ("utf-16", "utf-16-le")]
 )
-@pytest.mark.parametrize("text", ['"prompt"\nZürich\n', '{"prompt": "Zürich"}', '[\n{"prompt": "Zürich"}]'])
+@pytest.mark.parametrize("text", ['"prompt"\nZürich\n', '{"prompt": "Zürich"}', '\n [\n{"prompt": "Zürich"}]'])
 def test_a_stated_encoding(tmp_path, saved_as, stated, text):
     assert rows_of(tmp_path / "a.txt", text.encode(saved_as), encoding=stated) == [{"prompt": "Zürich"}]
 
