@@ -23,6 +23,7 @@ class StepOutput:
 
 
 def train_step(components: Components, step: int) -> StepOutput:
+    """Each stage hands its result to those below it. Only `update` changes a weight."""
     meter, reuse = StepMeter(components), PrefillReuse(components)
 
     with meter.phase("data"), components.world.interruptible():

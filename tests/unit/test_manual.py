@@ -82,7 +82,6 @@ def test_help_describes_the_command_and_imports_nothing_heavy(command):
 
 
 def test_every_file_of_the_project_that_a_page_names_exists():
-    named = {
-        path for text in PAGES.values() for path in re.findall(r"(?<![\w/])(?:opsd|scripts|tests)/[\w/.-]*\w", text)
-    }
-    assert len(named) > 20 and [path for path in named - {"opsd/media"} if not (REPOSITORY / path).exists()] == []
+    paths = re.findall(r"(?<![\w/])(?:opsd|scripts|tests)/[\w/.-]*\w", "\n".join(PAGES.values()))
+    in_the_users_cache = {"opsd/media"}
+    assert len(paths) > 20 and {path for path in paths if not (REPOSITORY / path).exists()} == in_the_users_cache
