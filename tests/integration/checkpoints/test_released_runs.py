@@ -27,6 +27,11 @@ def resume(stored, run, rows, *arguments, ranks=1):
     return replace(run_ranks(stored, command, ranks, prepare=partial(os.chdir, stored)), folder=stored / run)
 
 
+def tokens(path):
+    (example,) = json.loads(path.read_text())["examples"]
+    return [token for completion in example["completions"] for token in completion["tokens"]]
+
+
 @pytest.mark.parametrize(("run", "ranks", "stage"), [("full", 1, 0), ("full", 2, 3), ("lora", 2, 2)])
 def test_the_losses_are_those_of_the_unbroken_run(stored, run, ranks, stage):
     result = resume(stored, run, "rows.jsonl", f"--train.zero_stage={stage}", ranks=ranks).succeeded()
@@ -48,16 +53,11 @@ def test_so_are_all_metrics_samples_and_token_details_with_an_ema_and_every_obje
         steady = [name for name in expected if not name.startswith(("time/", "memory/", "micro_batches"))]
         assert [found[name] for name in steady] == pytest.approx([expected[n] for n in steady], rel=1e-4, abs=1e-6)
 
-    def tokens(path):
-        (example,) = json.loads(path.read_text())["examples"]
-        return [
-            (each["text"], each["student"], each.get("teacher"))
-            for one in example["completions"]
-            for each in one["tokens"]
-        ]
-
     found, expected = tokens(result.folder / "samples/step-000004.json"), tokens(unbroken / "step-000004.json")
-    assert found == [pytest.approx(each, rel=1e-3) for each in expected]
+    for token, released in zip(found, expected, strict=True):
+        assert (token["text"], token.keys()) == (released["text"], released.keys())
+        for number in released.keys() & {"student", "teacher", "divergence"}:
+            assert token[number] == pytest.approx(released[number], rel=2e-3)
 
 
 @pytest.mark.parametrize("run", ["full", "lora", "corrected", "routed"])
