@@ -3,6 +3,7 @@
 from opsd.models.attention import additive_mask
 from opsd.models.backbone import PackedBackbone
 from opsd.models.chat import TRIAL_VIEW, end_of_turn, end_of_turn_ids, read_replies, reference_ids, render, takes_tools
+from opsd.models.cpu_matmul import times_transposed
 from opsd.models.encoding import encode, encode_views, image_lengths, prompt_length
 from opsd.models.families.base import Family
 from opsd.models.frozen_tower import cached_tower, frozen_towers

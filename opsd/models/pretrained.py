@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 
 from opsd.errors import UserError, as_user_error, nearest_hint
 from opsd.models.attention import ATTENTION_NAME
+from opsd.models.cpu_matmul import speed_up_linear_layers
 from opsd.models.encoding import encode_media
 from opsd.models.families import FAMILIES
 from opsd.models.families.base import Family
@@ -115,6 +116,7 @@ class PretrainedModel:
         # Checkpoints carry two tying flags that can disagree. A saved model must state what is true of it.
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+        speed_up_linear_layers(model)
         return model.eval()
 
     def eos_ids(self, model: Any) -> set[int]:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from opsd.config import LossSettings
+from opsd.models import times_transposed
 from opsd.objectives.divergence import compiled_divergence, divergence
 from opsd.objectives.targets import Targets
 from opsd.objectives.token_stats import Probabilities, TokenStats
@@ -149,7 +150,7 @@ def _operand(tensor: Tensor) -> Tensor:
 def _product(first: Tensor, second: Tensor) -> Tensor:
     """`first @ second.T` in float32. A logit near 20 in bfloat16 is off by up to 0.06, more than a small divergence."""
     if first.dtype == torch.float32:
-        return first @ second.T
+        return times_transposed(first, second)
     return torch.mm(first, second.T, out_dtype=torch.float32)
 
 

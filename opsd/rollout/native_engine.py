@@ -10,7 +10,7 @@ from torch import Tensor
 from opsd.batching import prefill_batches
 from opsd.config import Config, RolloutSettings
 from opsd.errors import UserError
-from opsd.models import PackedBackbone
+from opsd.models import PackedBackbone, times_transposed
 from opsd.rollout.decoding import CudaGraphs, DecodeStep
 from opsd.rollout.kv_cache import KVCache
 from opsd.rollout.sampling import draw_tokens, truncate
@@ -104,7 +104,7 @@ class NativeEngine:
     def _choose(
         self, hidden: Tensor, bias: Tensor, generators: Sequence[np.random.Generator], settings: RolloutSettings
     ) -> Tensor:
-        logits = (hidden.to(self.head.device) @ self.head[: self.vocabulary.width].T).float() + bias
+        logits = times_transposed(hidden.to(self.head.device), self.head[: self.vocabulary.width]).float() + bias
         best, tokens = logits.max(-1)
         if settings.temperature:
             scaled = (logits - best[:, None]) / settings.temperature

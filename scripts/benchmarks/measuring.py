@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from opsd.models.cpu_matmul import times_transposed
+
 T = TypeVar("T")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
@@ -59,12 +61,12 @@ def added_memory() -> Iterator[Callable[[], float]]:
 
 
 def matmul_rate(dtype: torch.dtype) -> float:
-    """FLOPs a second: the best of a few large products."""
+    """FLOPs a second: the best of a few large products, by torch's default routine and by ours."""
     side = 8192 if DEVICE.type == "cuda" else 2048
     matrix, seconds = torch.randn(side, side, dtype=dtype, device=DEVICE), []
-    for _ in range(10):
+    for multiply in [torch.mm, times_transposed] * 10:
         start = now()
-        torch.mm(matrix, matrix)
+        multiply(matrix, matrix)  # type: ignore[operator]
         seconds.append(now() - start)
     return 2 * side**3 / min(seconds)
 
@@ -79,7 +81,7 @@ class FlopCount(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__
         named = dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | (kwargs or {})
-        if name in ("mm", "bmm", "addmm", "addmm_"):
+        if name in ("mm", "bmm", "_linear_pointwise", "addmm", "addmm_"):
             self.total += 2 * result.numel() * args[name.startswith("add")].shape[-1]
         elif name.startswith("_scaled_dot_product"):
             products = 5 if name.endswith("backward") else 2
