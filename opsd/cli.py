@@ -13,7 +13,7 @@ import traceback
 from collections.abc import Callable, Collection, Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from opsd.errors import UserError, as_plain_text
 from opsd.signals import Stopped, has_launcher, stop_with_launcher
@@ -104,25 +104,17 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="opsd", description="On-policy self-distillation for vision-language models.")
     commands = parser.add_subparsers(dest="command", required=True)
 
-    def with_config(name: str, summary: str, description: str, own_flags: str = "") -> argparse.ArgumentParser:
-        command = commands.add_parser(
-            name,
-            allow_abbrev=False,
-            usage=f"opsd {name} --config FILE {own_flags}[--section.key VALUE ...]",
-            help=summary,
-            description=description,
-            epilog="Any setting can follow, as in: --train.steps 20 --student.lora.r 8 --output_dir runs/trial",
-        )
-        command.add_argument(
-            "--config", required=True, metavar="FILE", help="a YAML file, or a recipe such as opsd.yaml"
-        )
-        command.set_defaults(run=_run_config)
+    def add(name: str, summary: str, about: str, run: Any = _run_plain, **texts: Any) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, allow_abbrev=False, help=summary, description=about, **texts)
+        command.set_defaults(run=run)
         return command
 
-    def without_config(name: str, summary: str, description: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, allow_abbrev=False, help=summary, description=description)
-        command.set_defaults(run=_run_plain)
-        return command
+    def with_config(name: str, summary: str, about: str, own_flags: str = "") -> argparse.ArgumentParser:
+        usage = f"opsd {name} --config FILE {own_flags}[--section.key VALUE ...]"
+        epilog = "Any setting can follow, as in: --train.steps 20 --student.lora.r 8 --output_dir runs/trial"
+        own = add(name, summary, about, _run_config, usage=usage, epilog=epilog)
+        own.add_argument("--config", required=True, metavar="FILE", help="a YAML file, or a recipe such as opsd.yaml")
+        return own
 
     with_config(
         "train",
@@ -148,27 +140,25 @@ def _parser() -> argparse.ArgumentParser:
         "--checkpoint", metavar="PATH", help="a run's folder, a checkpoint or a model; default: student.model"
     )
 
-    grade = commands.add_parser(
+    grade = add(
         "grade",
-        allow_abbrev=False,
-        usage="opsd grade FILE [--config FILE] [--data.answer_match NAME] [--reward.KEY VALUE ...]",
-        help="try a grader on a file of replies, without a model",
-        description="Each line of FILE has a reply's `text`, and its `answer` or `bbox`. "
+        "try a grader on a file of replies, without a model",
+        "Each line of FILE has a reply's `text`, and its `answer` or `bbox`. "
         "Prints a JSON line for each, with `correct` and `score`.",
+        _grade,
+        usage="opsd grade FILE [--config FILE] [--data.answer_match NAME] [--reward.KEY VALUE ...]",
         epilog="For example: opsd grade replies.jsonl --data.answer_match exact --reward.extract last_number",
     )
     grade.add_argument("--config", metavar="FILE", help="a YAML file or a recipe, whose grader and rewards are used")
-    grade.set_defaults(run=_grade)
 
-    convert = commands.add_parser(
+    convert = add(
         "convert",
-        allow_abbrev=False,
-        help="print a data file as native JSONL",
-        description="Print a file or dataset as native JSONL, with absolute media paths, and name the columns that go "
+        "print a data file as native JSONL",
+        "Print a file or dataset as native JSONL, with absolute media paths, and name the columns that go "
         "into no prompt, answer or medium. Training does not need this.",
+        _convert,
         epilog="Any data setting can follow the file, as in: --data.prompt_template '{{ passage }} {{ question }}'",
     )
-    convert.set_defaults(run=_convert)
     convert.add_argument("--config", metavar="FILE", help="a YAML file or a recipe, whose data settings are used")
     convert.add_argument("file", help="JSON, JSONL, CSV, TSV, Excel, Parquet, a folder, a pattern or a hub dataset")
     convert.add_argument("--media-root", metavar="DIR", help="where media paths start")
@@ -178,7 +168,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument("--subset", help="of a dataset; or a workbook's sheet")
     convert.add_argument("--encoding", help="of a text file that is not Unicode, such as cp1252")
 
-    export = without_config(
+    export = add(
         "export",
         "write a checkpoint as a plain Hugging Face folder",
         "Write a checkpoint as a folder that plain transformers loads. It needs no GPU and no launcher.",
@@ -189,7 +179,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--merge-lora", action="store_true", help="write whole weights in place of an adapter")
     export.add_argument("--base-model", metavar="MODEL", help="where student.model is now, if it has moved")
 
-    report = without_config(
+    report = add(
         "report",
         "write a run's curves and samples as one HTML page",
         "Write a page that needs no account and no network: curves, accuracy, warnings, settings, and "
@@ -198,7 +188,7 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run's output_dir")
     report.add_argument("--output", type=Path, metavar="FILE", help="default: report.html in the first RUN_DIR")
 
-    dashboard = without_config(
+    dashboard = add(
         "dashboard",
         "save opsd's dashboard to a W&B project",
         "Save a new view to a W&B project, with panels for KL, accuracy, samples, rewards and speed. "

@@ -2,13 +2,5 @@
 
 from opsd.checkpoints.hugging_face import write_model
 from opsd.checkpoints.manager import CheckpointManager, best_step
-from opsd.checkpoints.manifest import (
-    Damaged,
-    Manifest,
-    RunIdentity,
-    folder_name,
-    list_checkpoints,
-    newest_whole_checkpoint,
-    read_manifest,
-)
+from opsd.checkpoints.manifest import Damaged, Manifest, RunIdentity, latest_checkpoint, list_checkpoints, read_manifest
 from opsd.checkpoints.trained import is_checkpoint, load_trained

@@ -93,7 +93,7 @@ def verify_files(folder: Path, files: Iterable[tuple[str, Seal]]) -> None:
             raise Damaged(folder, f"{name} {problem}")
 
 
-def newest_whole_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
+def latest_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
     """Damaged ones are passed over, with a warning. Each rank verifies a share of the files."""
     saved = world.run_on_main(lambda: list_checkpoints(root))
     for step, folder in reversed(saved.items()):

@@ -24,11 +24,9 @@ def export(source: Path, destination: Path, best: bool, merge_lora: bool, base_m
     if merge_lora and not config.student.lora:
         raise UserError(f"--merge-lora: {folder} was trained without LoRA, so there is nothing to merge.")
 
-    revision = None if base_model else manifest.run.base_revision
+    name, revision = (base_model, None) if base_model else (manifest.run.base_model, manifest.run.base_revision)
     try:
-        base = PretrainedModel.open(
-            "student", base_model or manifest.run.base_model, config.student.processor, revision
-        )
+        base = PretrainedModel.open("student", name, config.student.processor, revision)
     except UserError as error:
         raise UserError(f"{error}. If the model has moved, give its place with --base-model.") from None
     model = base.load_model(getattr(torch, manifest.run.dtype), torch.device("cpu"))

@@ -94,7 +94,7 @@ def _as_plain_distillation(config: Config) -> Config:
 
 
 def _scores(setup: EvalSetup, models: Models) -> Scores:
-    split, teacher = setup.split, models.teacher_rollout_engine
+    split, student, teacher = setup.split, models.rollout_engine, models.teacher_rollout_engine
     assert teacher is not None
 
     def score(key: str, rollout_engine: NativeEngine, side: Side, example_at: Callable[[int], Example]) -> None:
@@ -102,7 +102,7 @@ def _scores(setup: EvalSetup, models: Models) -> Scores:
         scores[key] = [reply.score for reply in setup.evaluator.replies(rollout_engine, side, example_at, len(split))]
 
     scores: dict[str, list[float]] = {}
-    score("student", models.rollout_engine, "student", split.at_sharpest)
+    score("student", student, "student", split.at_sharpest)
     score("teacher", teacher, "teacher", split.at_sharpest)
     asked = setup.student.family.with_template_kwargs(setup.evaluator.config.eval.chat_template_kwargs)
     if setup.student.same_weights(setup.teacher) and asked.template_kwargs == setup.teacher.family.template_kwargs:
@@ -112,9 +112,7 @@ def _scores(setup: EvalSetup, models: Models) -> Scores:
     if setup.data.privileged and len(split) > 1:
         score("teacher_with_shuffled_privilege", teacher, "teacher", split.shuffled().at_sharpest)
     if any(split[index].student.media for index in range(len(split))):
-        score(
-            "student_on_blank_image", models.rollout_engine, "student", lambda index: _blanked(split.at_sharpest(index))
-        )
+        score("student_on_blank_image", student, "student", lambda index: _blanked(split.at_sharpest(index)))
     return scores
 
 
@@ -144,9 +142,8 @@ def _starting_kl(setup: EvalSetup, models: Models, config: Config) -> tuple[floa
             with blame(example.origin):
                 views = [(setup.student.family, example.student), (setup.teacher.family, example.teacher)]
                 ours, theirs = encode_views(views)
-            (samples,) = models.rollout_engine.sample(
-                [ours], [[sample_seed(config.seed, 1, example.id, 0, 0)]], rollout
-            )
+            seed = sample_seed(config.seed, 1, example.id, 0, 0)
+            (samples,) = models.rollout_engine.sample([ours], [[seed]], rollout)
             group = Group(example, ours, theirs, samples, (Weights(distil=1.0),))
             packed, targets, _ = collate([group], 1, config)
             inputs = {"teacher_hidden": teacher.score([group]), "teacher_head": teacher.head}

@@ -51,7 +51,7 @@ def with_slots(messages: Sequence[Message], images: int, videos: int) -> tuple[M
     return tuple(messages)
 
 
-def with_another_image(messages: Sequence[Message]) -> tuple[Message, ...]:
+def with_extra_image(messages: Sequence[Message]) -> tuple[Message, ...]:
     """Adds an image slot right after the last one."""
     at = max(index for index, message in enumerate(messages) if ImageSlot() in message.parts)
     parts = messages[at].parts
@@ -127,7 +127,7 @@ def with_instruction(messages: Sequence[Message], instruction: str) -> tuple[Mes
     return _with_parts(messages, at, (*parts, *ending))
 
 
-def earlier_exchanges(messages: Sequence[Message]) -> int:
+def past_exchanges(messages: Sequence[Message]) -> int:
     return max(0, len(_exchange_starts(messages)) - 1)
 
 

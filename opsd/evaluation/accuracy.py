@@ -34,32 +34,27 @@ class Evaluator:
     world: World
 
     def replies(
-        self,
-        rollout_engine: NativeEngine,
-        side: Side,
-        example_at: Callable[[int], Example],
-        count: int,
-        samples: int = 0,
+        self, engine: NativeEngine, side: Side, example_at: Callable[[int], Example], count: int, samples: int = 0
     ) -> list[Reply]:
         """Each side is shown its own view. Every rank gets all replies, in the examples' order."""
         share, own = self.world.shard(range(count)), []
         with self.world.sampling():
             for start in range(0, len(share), _BATCH):
-                own += self._answer(rollout_engine, side, list(map(example_at, share[start : start + _BATCH])), samples)
-                rollout_engine.backbone.release_images()
+                own += self._answer(engine, side, list(map(example_at, share[start : start + _BATCH])), samples)
+                engine.backbone.release_images()
         return [reply for ranks_share in self.world.all_gather_dp(own) for reply in ranks_share]
 
-    def _answer(self, rollout_engine: NativeEngine, side: Side, batch: list[Example], samples: int) -> list[Reply]:
-        family, prompts = rollout_engine.backbone.family, []
+    def _answer(self, engine: NativeEngine, side: Side, batch: list[Example], samples: int) -> list[Reply]:
+        family, prompts = engine.backbone.family, []
         if side == "student":
             family = family.with_template_kwargs(self.config.eval.chat_template_kwargs)
         for example in batch:
             with blame(example.origin):
                 prompts.append(encode(family, getattr(example, side)))
-        drawn = rollout_engine.sample(prompts, [[0]] * len(batch), self._rollout(1, temperature=0))
+        drawn = engine.sample(prompts, [[0]] * len(batch), self._rollout(1, temperature=0))
         if samples:
             seeds = [[sample_seed(self.config.seed, 0, each.id, 0, n) for n in range(samples)] for each in batch]
-            more = rollout_engine.sample(prompts, seeds, self._rollout(samples, self.config.rollout.temperature))
+            more = engine.sample(prompts, seeds, self._rollout(samples, self.config.rollout.temperature))
             drawn = [first + rest for first, rest in zip(drawn, more, strict=True)]
         replies = []
         for example, prompt, completions in zip(batch, prompts, drawn, strict=True):

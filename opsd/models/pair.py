@@ -13,14 +13,11 @@ def open_pretrained(config: Config) -> tuple[PretrainedModel, PretrainedModel]:
     student.check_template_kwargs(config.eval.chat_template_kwargs, "eval.chat_template_kwargs")
     if not config.loss.routing.needs_teacher:
         return student, replace(student, role="teacher")
-    if theirs.model == "self" or theirs.update_rate:
-        processor, kwargs = ours.processor | theirs.processor, ours.chat_template_kwargs | theirs.chat_template_kwargs
-        revision = theirs.revision or (None if theirs.update_rate else theirs.processor.get("revision"))
-        teacher = PretrainedModel.open("teacher", student.name, processor, revision or student.revision, kwargs)
-    else:
-        teacher = PretrainedModel.open(
-            "teacher", theirs.model, theirs.processor, theirs.revision, theirs.chat_template_kwargs
-        )
+    name, processor, revision, kwargs = theirs.model, theirs.processor, theirs.revision, theirs.chat_template_kwargs
+    if name == "self" or theirs.update_rate:
+        revision = revision or (None if theirs.update_rate else processor.get("revision")) or student.revision
+        name, processor, kwargs = student.name, ours.processor | processor, ours.chat_template_kwargs | kwargs
+    teacher = PretrainedModel.open("teacher", name, processor, revision, kwargs)
     _check_same_tokenizer(student, teacher)
     return student, teacher
 

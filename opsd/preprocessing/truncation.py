@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from opsd.config import Config
-from opsd.data import earlier_exchanges, without_oldest
+from opsd.data import past_exchanges, without_oldest
 from opsd.errors import UserError
 from opsd.models import PretrainedModel, image_lengths, prompt_length
 from opsd.types import Example, ImageSource, Size, VideoShape, VideoSource, View
@@ -67,7 +67,7 @@ class Truncator:
             return all(self._fits(example, cut._replace(dropped=dropped), side) for side in sides)
 
         sides = self.student, self.teacher
-        most = max(earlier_exchanges(view.messages) for view in (example.student, example.teacher))
+        most = max(past_exchanges(view.messages) for view in (example.student, example.teacher))
         return cut._replace(dropped=bisect_left(range(most), True, key=both_fit))
 
     def _shrink_images(self, example: Example, cut: Truncation) -> Truncation:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from opsd.config import TeacherSettings
-from opsd.data import Template, compile_template, question_of, with_another_image, with_slots
+from opsd.data import Template, compile_template, question_of, with_extra_image, with_slots
 from opsd.errors import UserError, blame
 from opsd.types import Box, Example, ImageSource
 
@@ -21,7 +21,7 @@ def add_privilege(example: Example, settings: TeacherSettings) -> Example:
         if settings.crop is not None and images and "teacher_images" not in example.fields:
             crop = ImageSource(images[0].path, _bbox(example, settings.bbox_scale), settings.bbox_scale)
             images = (crop,) if settings.crop == "alone" else (*images, crop)
-            messages = messages if settings.crop == "alone" else with_another_image(messages)
+            messages = messages if settings.crop == "alone" else with_extra_image(messages)
     messages = with_slots(messages, len(images), len(videos))
     return replace(example, teacher=replace(example.teacher, messages=messages, images=images))
 

@@ -1,9 +1,12 @@
 """A teacher that follows the student: the live student, or an exponential moving average of it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
+
+from opsd.distributed import universal
 
 
 class EMA:
@@ -28,8 +31,10 @@ class EMA:
         self._heads[1].copy_(self._heads[0])
 
     @torch.no_grad()
-    def restore(self, averages: Mapping[str, Tensor]) -> None:
+    def restore(self, checkpoint: Path) -> None:
         """The student's parameters must be restored and gathered."""
         for name, (ours, theirs) in self._pairs.items():
-            theirs.copy_(self.averages[name].copy_(averages[name]) if name in self.averages else ours)
+            if name in self.averages:
+                ours = self.averages[name].copy_(universal.read_teacher(checkpoint, name))
+            theirs.copy_(ours)
         self._heads[1].copy_(self._heads[0])

@@ -11,15 +11,7 @@ import torch
 from opsd.checkpoints import CheckpointManager, RunIdentity
 from opsd.config import Config
 from opsd.data import DataOrder
-from opsd.distributed import (
-    Engine,
-    World,
-    build_engine,
-    explain_memory,
-    join_sequence_group,
-    set_cpu_threads,
-    universal,
-)
+from opsd.distributed import Engine, World, build_engine, explain_memory, join_sequence_group, set_cpu_threads
 from opsd.models import PretrainedModel
 from opsd.preprocessing import Dataset, open_inputs
 from opsd.rewards import Grader
@@ -72,7 +64,7 @@ def build_components(
             engine.restore(start.checkpoint, start.step)
             if ema:
                 with engine.gathered_parameters():
-                    ema.restore({name: universal.read_teacher(start.checkpoint, name) for name in averages})
+                    ema.restore(start.checkpoint)
             log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
     identity = RunIdentity(
         settings=config.resolved(),

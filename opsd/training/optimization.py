@@ -38,11 +38,7 @@ def plan(components: Components, groups: Sequence[Group], reuse: PrefillReuse) -
 
 
 def score(
-    components: Components,
-    batch: PromptBatch,
-    micro_batches: Sequence[MicroBatch],
-    reuse: PrefillReuse,
-    meter: StepMeter,
+    components: Components, batch: PromptBatch, micro_batches: list[MicroBatch], reuse: PrefillReuse, meter: StepMeter
 ) -> Scores:
     """The teacher scores each micro-batch, and the student's forward and backward add to the step's gradient."""
     config, world, teacher = components.config, components.world, components.models.teacher

@@ -69,10 +69,8 @@ class PromptLoader:
         return _STUDENT_FORWARDS * student + sum(teacher)
 
     def _encode_in_worker(self, example: Example) -> EncodedExample:
-        if not hasattr(self._thread, "families"):
-            self._thread.families = copy.deepcopy(
-                self._families
-            )  # a tokenizer changes its own settings as it is called
+        if not hasattr(self._thread, "families"):  # a tokenizer changes its own settings as it is called
+            self._thread.families = copy.deepcopy(self._families)
         return _encode(self._thread.families, example)
 
 

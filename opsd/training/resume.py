@@ -12,7 +12,7 @@ from pathlib import Path
 import yaml
 
 from opsd.atomic_io import PARTIAL, exclusive_use, replace_text, writing_to
-from opsd.checkpoints import Damaged, Manifest, folder_name, list_checkpoints, newest_whole_checkpoint, read_manifest
+from opsd.checkpoints import Damaged, Manifest, latest_checkpoint, list_checkpoints, read_manifest
 from opsd.config import Config, build_config, load_config
 from opsd.data import DataOrder
 from opsd.distributed import World
@@ -77,7 +77,7 @@ def find_resume_point(config: Config, world: World) -> ResumePoint:
     logged_steps = max((line["step"] for line in history), default=0)
     finished_at = logged_steps if world.run_on_main((folder / "final").exists) else None
 
-    if newest := newest_whole_checkpoint(folder / "checkpoints", world):
+    if newest := latest_checkpoint(folder / "checkpoints", world):
         checkpoint, manifest = newest
         refuse_changes(_changes_that_forbid_resuming(manifest, config), config)
         kept = [line for line in history if line["step"] <= manifest.step]
@@ -140,8 +140,9 @@ def _last_jobs_config(config: Config) -> Config:
 
 def _final_checkpoints_config(folder: Path) -> Config | None:
     last = max((line["step"] for line in read_metrics(folder)), default=0)
-    with suppress(Damaged):  # a missing checkpoint raises this too
-        return build_config(read_manifest(folder / "checkpoints" / folder_name(last)).run.settings, {})
+    with suppress(Damaged):
+        if checkpoint := list_checkpoints(folder / "checkpoints").get(last):
+            return build_config(read_manifest(checkpoint).run.settings, {})
     return None
 
 
