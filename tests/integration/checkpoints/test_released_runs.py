@@ -57,7 +57,7 @@ def test_so_are_all_metrics_samples_and_token_details_with_an_ema_and_every_obje
     for token, released in zip(found, expected, strict=True):
         assert (token["text"], token.keys()) == (released["text"], released.keys())
         for number in released.keys() & {"student", "teacher", "divergence"}:
-            assert token[number] == pytest.approx(released[number], rel=2e-3)
+            assert token[number] == pytest.approx(released[number], rel=1e-3)
 
 
 @pytest.mark.parametrize("run", ["full", "lora", "corrected", "routed"])
