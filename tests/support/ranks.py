@@ -3,13 +3,14 @@
 import json
 import multiprocessing
 import os
+import random
 import re
 import signal
 import socket
 import subprocess
 import sysconfig
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -131,8 +132,11 @@ def _rank(arguments, variables, output, prepare):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return str(probe.getsockname()[1])
+    """Below Linux's ephemeral ports, one of which another test could be given before a launcher binds it."""
+    for port in random.SystemRandom().sample(range(20_000, 32_768), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return str(port)
+    pytest.fail("No port is free.")
 
 
 def _hear_ctrl_c():

@@ -25,8 +25,10 @@ def test_two_launchers_as_two_nodes_train_as_one_process(tmp_path, resumable, un
             )
             for rank in "01"
         ]
-        outputs = [job.communicate(timeout=2 * TIMEOUT)[0] for job in jobs]
-    assert [job.returncode for job in jobs] == [0, 0], outputs
+        outputs = []
+        for job in jobs:  # node 1 would wait for a node 0 that has failed, and hide its error
+            outputs.append(job.communicate(timeout=2 * TIMEOUT)[0])
+            assert job.returncode == 0, outputs[-1]
     assert "on 2 rank(s), under DeepSpeed ZeRO-2" in outputs[0]
     assert_close(Result(0, outputs[0], tmp_path / "run"), unbroken)
 
