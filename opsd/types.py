@@ -19,9 +19,15 @@ if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
     from torch import Tensor
 
 Size = tuple[int, int]  # height, width
-VideoShape = tuple[int, int, int]  # frames, height, width
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 Completion = tuple[int, ...]  # sampled ids, with the EOS if one was sampled
+
+
+class VideoShape(NamedTuple):
+    frames: int
+    height: int
+    width: int
+    fps: float
 
 
 @dataclass(frozen=True)
@@ -164,6 +170,8 @@ class Prompt:
     images: tuple[EncodedImage, ...]  # videos last
     placeholder_ids: tuple[int, ...]  # the images' first
     grid_positions: Tensor | None = None  # [axes, tokens], for a model whose positions have several axes
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)  # the processor's other outputs, on the plain path
+    origin: str = "a prompt"  # its row, for error messages
 
     def __post_init__(self) -> None:
         features = sum(image.tokens for image in self.images)
@@ -185,7 +193,7 @@ class Prompt:
 
     @cached_property
     def image_prefix(self) -> ImagePrefix:
-        length = int(self.image_positions.max()) + 1 if self.images else 0
+        length = int(self.image_positions.max()) + 1 if len(self.image_positions) else 0
         numbered = [each[..., :length].tolist() for each in (self.ids, self.grid_positions) if each is not None]
         shown = [(image.digest, image.size, image.is_video) for image in self.images]
         return ImagePrefix(length, hashlib.sha256(repr((numbered, shown)).encode()).digest())
@@ -293,14 +301,17 @@ class Group(EncodedExample):
 MicroBatch = list[Group]  # an empty one runs a dummy token
 KeysAndValues = tuple["Tensor", "Tensor"]  # each [1, heads, tokens, dim]
 KVStates = dict[int, list[KeysAndValues]]  # by layer, for each prompt
+RecurrentState = tuple["Tensor", ...]  # all that a recurrent layer remembers; each is [sequences, ...]
+RecurrentStates = dict[int, list[dict[int, RecurrentState]]]  # by layer, for each prompt, by the tokens read so far
 
 
 @dataclass(frozen=True, eq=False)
 class PrefixCache:
-    """Prompts that a model has already read. A packed sequence can start from their keys and values."""
+    """Prompts that a model has already read. A packed sequence can start from the states of its layers."""
 
     prompts: tuple[Prompt, ...]
     states: KVStates
+    recurrent: RecurrentStates
 
 
 @dataclass(frozen=True, eq=False)
@@ -318,6 +329,7 @@ class Segment:
     completions: tuple[int, ...]
     prefix_length: int = 0  # the prompt's first tokens, whose keys and values another prompt has computed
     prefix_owner: int = 0  # that prompt's index, counting the prefix cache's prompts and then the sequence's
+    image_prefix_length: int = 0  # where another prompt may branch off from this one
 
 
 @dataclass(frozen=True, eq=False)
@@ -330,9 +342,20 @@ class PackedSequence:
     images: tuple[EncodedImage, ...]
     image_positions: Tensor  # where the images' features go, in order
     logits_indices: Tensor  # the positions whose hidden states are wanted
+    samples: tuple[tuple[Prompt, Completion], ...]  # the same work, unpacked, in the order of `logits_indices`
     prefix_cache: PrefixCache | None = None
 
 
 class Attention(Protocol):
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """Inputs are [batch, heads, tokens, dim]. The result is [batch, tokens, heads, dim]."""
+
+
+class Scan(Protocol):
+    def __call__(self, inputs: Tensor, state: RecurrentState | None) -> tuple[Tensor, RecurrentState]:
+        """A recurrent layer over [sequences, tokens, channels], from `state` or from the start."""
+
+
+class Recurrence(Protocol):
+    def __call__(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
+        """Scans each stretch of [1, tokens, channels] from the state that precedes it."""

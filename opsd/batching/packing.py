@@ -38,7 +38,8 @@ def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]], cache: PrefixCa
             positions.append((prompt.next_position + torch.arange(len(tokens))).expand(*numbering.shape[:-1], -1))
             logits_indices += [prompt_end, *range(end, end + len(tokens))]
             end += len(tokens)
-        segments.append(Segment(len(prompt) - prefix_length, tuple(map(len, fed)), prefix_length, prefix_owner))
+        lengths = len(prompt) - prefix_length, tuple(map(len, fed))
+        segments.append(Segment(*lengths, prefix_length, prefix_owner, prompt.image_prefix.length))
     return PackedSequence(
         ids=torch.cat(ids),
         positions=torch.cat(positions, dim=-1),
@@ -46,12 +47,13 @@ def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]], cache: PrefixCa
         images=tuple(images),
         image_positions=torch.cat(image_positions),
         logits_indices=torch.tensor(logits_indices),
+        samples=tuple((prompt, each) for prompt, completions in entries for each in completions or [()]),
         prefix_cache=cache,
     )
 
 
 def shareable_prefix(prompt: Prompt) -> ImagePrefix | None:
-    worth_sharing = prompt.images and 0 < len(prompt) - prompt.image_prefix.length <= _LONGEST_SUFFIX
+    worth_sharing = prompt.image_prefix.length and 0 < len(prompt) - prompt.image_prefix.length <= _LONGEST_SUFFIX
     return prompt.image_prefix if worth_sharing else None
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -27,15 +28,20 @@ def merged_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
     PEFT's own merge works in place, on weights that the teacher may share.
     """
-    from peft.tuners.lora import LoraLayer  # slow to import
+    from peft.tuners.lora import LoraLayer, ParamWrapper  # slow to import
 
-    merged = dict(state)
+    merged, names = dict(state), {weight: name for name, weight in model.named_parameters()}
     for name, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             down, up = (merged.pop(f"{name}.lora_{half}.default.weight").float() for half in "AB")
-            weight = merged.pop(f"{name}.base_layer.weight").cpu()
-            merged[f"{name}.weight"] = (weight + up @ down * layer.scaling["default"]).to(weight.dtype)
-    return {name.replace(".base_layer.", "."): tensor for name, tensor in merged.items()}
+            if isinstance(layer, ParamWrapper):  # experts have one of these around another, for each projection
+                with torch.no_grad():
+                    left, right, _ = layer.get_delta_factors("default")
+                    key, change = names[layer.get_param()], (left.float() @ right.float()).cpu()
+            else:
+                key, change = f"{name}.base_layer.weight", (up @ down).T if layer.fan_in_fan_out else up @ down
+            merged[key] = (merged[key].cpu() + change * layer.scaling["default"]).to(merged[key].dtype)
+    return {name.replace(".base_layer", ""): tensor for name, tensor in merged.items()}
 
 
 def _nest_tower(folder: Path, tower: str) -> None:

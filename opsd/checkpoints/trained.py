@@ -7,7 +7,7 @@ from opsd.checkpoints.manifest import MANIFEST, Manifest, verify_files
 from opsd.config import build_config
 from opsd.distributed import universal
 from opsd.errors import UserError
-from opsd.models import PackedBackbone, PretrainedModel, add_lora, freeze_parts, weights_fingerprint
+from opsd.models import PlainBackbone, PretrainedModel, add_lora, freeze_parts, weights_fingerprint
 from opsd.objectives import Student
 
 
@@ -25,8 +25,7 @@ def load_trained(model: Any, base: PretrainedModel, folder: Path, manifest: Mani
     config = build_config(manifest.run.settings, {})
     targets, lora = freeze_parts(model, base.family, config.student), config.student.lora
     exported = add_lora(model, targets, lora) if lora else model
-    parts = base.family.parts(model)
-    student = Student(PackedBackbone(base.family, parts, None), parts.head.weight, config.loss)
+    student = Student(PlainBackbone(base.family, model), config.loss)  # both paths name the weights alike
     for name, weight in universal.trained_weights(student).items():
         weight.detach().copy_(universal.read_state(folder, name, universal.MASTER))
     return exported

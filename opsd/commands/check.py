@@ -12,7 +12,7 @@ from opsd.config import Config
 from opsd.data import DataOrder, image_budget_at
 from opsd.distributed import single_process_world
 from opsd.errors import UserError
-from opsd.models import PretrainedModel, encode
+from opsd.models import PretrainedModel, announce_paths, encode
 from opsd.preprocessing import Dataset, Split, at_resolution, open_inputs
 from opsd.reporting import set_up_messages
 from opsd.types import Example
@@ -50,6 +50,7 @@ def check(config: Config) -> None:
             list_bad_rows=True,
             inspect=leaks,
         )
+        announce_paths(inputs.sides(config), config.train)
         data = inputs.data
         _show_figures(data, config)
         first = at_resolution(data.train[0], image_budget_at(1, config), config)

@@ -19,7 +19,7 @@ from opsd.errors import blame
 from opsd.evaluation import Side, describe_accuracy, paired_lead
 from opsd.models import encode_views
 from opsd.objectives import collate
-from opsd.rollout import NativeEngine, sample_seed
+from opsd.rollout import RolloutEngine, sample_seed
 from opsd.teacher import place_teacher
 from opsd.training import Models, load_models
 from opsd.types import Example, Group, ImageSource, Weights
@@ -97,7 +97,7 @@ def _scores(setup: EvalSetup, models: Models) -> Scores:
     split, student, teacher = setup.split, models.rollout_engine, models.teacher_rollout_engine
     assert teacher is not None
 
-    def score(key: str, rollout_engine: NativeEngine, side: Side, example_at: Callable[[int], Example]) -> None:
+    def score(key: str, rollout_engine: RolloutEngine, side: Side, example_at: Callable[[int], Example]) -> None:
         log.info(f"Scoring: {_ROWS[key].lower()}")
         scores[key] = [reply.score for reply in setup.evaluator.replies(rollout_engine, side, example_at, len(split))]
 
@@ -140,7 +140,7 @@ def _starting_kl(setup: EvalSetup, models: Models, config: Config) -> tuple[floa
         for number in world.shard(range(count)):
             example = setup.split.at_sharpest(number * len(setup.split) // count)
             with blame(example.origin):
-                views = [(setup.student.family, example.student), (setup.teacher.family, example.teacher)]
+                views = [(models.student.network.family, example.student), (teacher.backbone.family, example.teacher)]
                 ours, theirs = encode_views(views)
             seed = sample_seed(config.seed, 1, example.id, 0, 0)
             (samples,) = models.rollout_engine.sample([ours], [[seed]], rollout)

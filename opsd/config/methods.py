@@ -37,7 +37,7 @@ class RolloutSettings(Section):
     """Strings that end a completion, in evaluation too. The token that completes one is kept and trained."""
     max_cache_tokens: PositiveCount = 131072
     """The KV cache's size on a rank, which decides how many prompts are sampled together. A prompt takes its length
-    plus `samples_per_prompt * max_new_tokens`."""
+    plus `samples_per_prompt * max_new_tokens`, and more in [Qwen3.5](models.md#qwen35) and on the plain path."""
     cuda_graphs: bool = True
     """On a GPU, replays the decoder's step as a [CUDA graph](performance.md#where-the-time-goes). If one cannot be
     recorded, sampling goes on without, after a warning."""

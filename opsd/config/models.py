@@ -16,14 +16,15 @@ class LoraSettings(Section):
     alpha: PositiveAmount = 32
     """Adapters are scaled by `alpha / r`."""
     target_modules: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
-    """Layer names, such as `[q_proj, v_proj]`. `null` is every linear layer that is not frozen, except the head."""
+    """Layer names, such as `[q_proj, v_proj]`. `null` is every linear layer that is not frozen, except the head, and
+    a mixture's [experts](models.md#mixtures-of-experts)."""
     merge: bool = False
     """Writes `final/` as whole weights with the adapters merged in."""
 
 
 class StudentSettings(Section):
     model: Name
-    """A Hugging Face name or folder, of a [supported type](models.md)."""
+    """A Hugging Face name or folder, of any [causal or image-text-to-text model](models.md)."""
     revision: Name | None = None
     """The [branch, tag or commit](models.md#revisions) on the hub. `null` is the main branch."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})

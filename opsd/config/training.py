@@ -65,6 +65,8 @@ class TrainSettings(Section):
     """How many ranks [divide each sequence](scale.md#long-sequences) among them."""
     activation_checkpointing: bool = False
     """Runs each layer again in the backward pass, to save memory."""
+    backbone: Literal["auto", "plain"] = "auto"
+    """`plain` sends both models down the [plain path](models.md#the-two-paths), to check the packed one against it."""
     reuse_prompt_pass: bool = True
     """Keeps the activations of sampling's prefill of the first micro-batch's prompts, so that training need not repeat
     it. They stay in memory beside the KV cache and the teacher's pass. ZeRO-3 never keeps them."""

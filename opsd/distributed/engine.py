@@ -1,7 +1,7 @@
 """What a step asks of a training engine, how one is set up, and the optimizer and schedule that both use."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -33,6 +33,11 @@ class Engine(Protocol):
 
     def restore(self, folder: Path, step: int) -> None:
         """Takes weights and moments from a universal checkpoint."""
+
+
+def borrow_weights(module: nn.Module, weights: Iterable[nn.Parameter]) -> None:
+    """Says that `module`'s forward reads weights which it does not own, so that ZeRO-3 gathers them for it."""
+    vars(module)["borrowed_weights"] = list(weights)
 
 
 def build_engine(

@@ -83,6 +83,9 @@ class ZeroEngine:
         self._ranks = world.size
         self._partitioned = settings.zero_stage == 3
         self._moments_linked = self._partitioned
+        for module in student.modules() if self._partitioned else ():
+            for weight in getattr(module, "borrowed_weights", ()):
+                deepspeed.zero.register_external_parameter(module, weight)
 
     def accumulate(self, last: bool, **inputs: Any) -> Any:
         self._engine.set_gradient_accumulation_boundary(last)

@@ -9,7 +9,7 @@ from opsd.distributed import World
 from opsd.errors import blame
 from opsd.models import encode, read_replies
 from opsd.rewards import Grader
-from opsd.rollout import NativeEngine, sample_seed
+from opsd.rollout import RolloutEngine, sample_seed
 from opsd.types import Example
 
 _BATCH = 32  # bounds the pixels held at once
@@ -34,7 +34,7 @@ class Evaluator:
     world: World
 
     def replies(
-        self, engine: NativeEngine, side: Side, example_at: Callable[[int], Example], count: int, samples: int = 0
+        self, engine: RolloutEngine, side: Side, example_at: Callable[[int], Example], count: int, samples: int = 0
     ) -> list[Reply]:
         """Each side is shown its own view. Every rank gets all replies, in the examples' order."""
         share, own = self.world.shard(range(count)), []
@@ -44,7 +44,7 @@ class Evaluator:
                 engine.backbone.release_images()
         return [reply for ranks_share in self.world.all_gather_dp(own) for reply in ranks_share]
 
-    def _answer(self, engine: NativeEngine, side: Side, batch: list[Example], samples: int) -> list[Reply]:
+    def _answer(self, engine: RolloutEngine, side: Side, batch: list[Example], samples: int) -> list[Reply]:
         family, prompts = engine.backbone.family, []
         if side == "student":
             family = family.with_template_kwargs(self.config.eval.chat_template_kwargs)

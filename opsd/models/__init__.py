@@ -1,14 +1,19 @@
-"""Pretrained models: opening them, encoding their prompts, and running them on packed sequences."""
+"""Pretrained models: opening them, encoding their prompts, and running them on the packed or the plain path."""
 
 from opsd.models.attention import additive_mask
-from opsd.models.backbone import PackedBackbone
+from opsd.models.backbone import Backbone
 from opsd.models.chat import TRIAL_VIEW, end_of_turn, end_of_turn_ids, read_replies, reference_ids, render, takes_tools
 from opsd.models.cpu_matmul import times_transposed
 from opsd.models.encoding import encode, encode_views, image_lengths, prompt_length
 from opsd.models.families.base import Family
 from opsd.models.frozen_tower import cached_tower, frozen_towers
+from opsd.models.head import Head
 from opsd.models.host_cache import HostCache
+from opsd.models.own_forward import OwnCache
+from opsd.models.packed_backbone import PackedBackbone
 from opsd.models.pair import open_pretrained
+from opsd.models.paths import announce_paths, build_backbone, by_trial
+from opsd.models.plain_backbone import PlainBackbone
 from opsd.models.pretrained import PretrainedModel, is_adapter
 from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts
 from opsd.models.weights import frozen_copy, weights_fingerprint

@@ -49,15 +49,15 @@ class PackedAttention:
         device: torch.device,
         dtype: torch.dtype,
         cache: PrefixCache | None = None,
-        record: KVStates | None = None,
+        record: bool = False,
     ) -> None:
-        """`record` receives the keys and values of each of the sequence's prompts."""
-        self._last_layer, self._cache, self._record = last_layer, cache, record
+        self._last_layer, self._cache = last_layer, cache
+        self._record: KVStates | None = {} if record else None
         self._pieces: list[_Piece] = []
         for segment in segments:
             mask = _mask(segment.prefix_length, [segment.prompt], device, dtype) if segment.prefix_length else None
             self._pieces.append(_Piece(segment.prompt, mask, segment))
-            for bundle in _bundles(segment.completions):
+            for bundle in bundles(segment.completions):
                 mask = _mask(segment.prefix_length + segment.prompt, bundle, device, dtype)
                 self._pieces.append(_Piece(sum(bundle), mask))
 
@@ -83,11 +83,16 @@ class PackedAttention:
                 outputs.append(_fused_attention(queries, keys, values, mask, scale, mask is None).transpose(1, 2))
         if self._record is not None:
             self._record[layer] = prompts
-            if layer == self._last_layer:
-                # Under activation checkpointing the states' graph holds this object. Holding them in turn would
-                # make a cycle through autograd, which only a backward pass frees, and the garbage collector cannot.
-                self._record = None
         return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]
+
+    def take_record(self) -> KVStates:
+        """The keys and values of each of the sequence's prompts.
+
+        Under activation checkpointing their graph holds this object. Holding them in turn would make a cycle through
+        autograd, which only a backward pass frees, and the garbage collector cannot.
+        """
+        record, self._record = self._record, None
+        return record or {}
 
 
 class _Piece(NamedTuple):
@@ -107,7 +112,7 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
     return storage[..., :keys].masked_fill_(~visible, -torch.inf)
 
 
-def _bundles(completions: Sequence[int]) -> Iterator[list[int]]:
+def bundles(completions: Sequence[int]) -> Iterator[list[int]]:
     bundle: list[int] = []
     for length in filter(None, completions):
         if bundle and sum(bundle) + length > BUNDLE_TOKENS:

@@ -39,7 +39,7 @@ def read_replies(family: Family, view: View, prompt: Prompt, completions: Sequen
 
 def tokenize(family: Family, text: str) -> list[int]:
     """Stops early on a text that is far past the model's context, with enough ids to show that it is."""
-    most = family.text_config.max_position_embeddings + 1000  # each cut between pieces can add an id or two
+    most = family.context_length + 1000  # each cut between pieces can add an id or two
     ids: list[int] = []
     for start in range(0, len(text), _PIECE) if len(text) > _PIECE else ():
         ids += family.tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)
@@ -130,4 +130,4 @@ def _with_tools_as_text(view: View) -> View:
 
 def _call_template(family: Family, chat: list[dict[str, Any]], **options: Any) -> str:
     with as_user_error("the chat template refuses the prompt", jinja2.TemplateError, TypeError, ValueError):
-        return family.processor.apply_chat_template(chat, **{**family.template_kwargs, **options, "tokenize": False})
+        return family.write(chat, **{**family.template_kwargs, **options})

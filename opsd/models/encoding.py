@@ -4,18 +4,17 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
 
-import numpy as np
 from PIL import Image
-from transformers.video_utils import VideoMetadata
 
 from opsd.data import Clip, load_image, load_video, scaled_size
 from opsd.errors import UserError, as_user_error
 from opsd.models.chat import render, tokenize
 from opsd.models.families.base import Detail, Family
-from opsd.types import EncodedImage, Prompt, Size, VideoShape, View
+from opsd.models.media import media_arguments
+from opsd.types import EncodedImage, ImageSlot, Message, Prompt, Size, VideoShape, View
 
+_TRIAL_SIZE = (64, 64)
 _processing = partial(as_user_error, "the processor fails", ValueError, TypeError, RuntimeError)
 
 
@@ -42,25 +41,36 @@ def encode_views(views: Sequence[tuple[Family, View]]) -> list[Prompt]:
 
 def encode_media(family: Family, view: View, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()) -> Prompt:
     with _processing():
-        sizes = tuple((picture.height, picture.width) for picture in pictures)
-        detail, _ = _detail_for(family, sizes, view.image_budget)
-        sizes = tuple(scaled_size(size, detail.max_pixels) for size in sizes)
-        media = _video_arguments(clips) if clips else {}
-        if pictures:
-            # One prompt a call, with its images nested: a flat list would be tiled as separate samples.
-            scaled = [picture.resize(size[::-1]) for picture, size in zip(pictures, sizes, strict=True)]
-            media |= {"images": [scaled], "images_kwargs": dict(detail.options)}
-        encoded = family.process(render(family, view), media)
-        images = family.split_images(encoded, sizes, detail.options) if pictures else []
-        videos = family.split_videos(encoded) if clips else []
-        ids = encoded["input_ids"][0]
-        return Prompt(ids, (*images, *videos), family.placeholder_ids, family.grid_positions(encoded))
+        detail, _ = _detail_for(family, tuple(picture.size[::-1] for picture in pictures), view.image_budget)
+        return _encode(family, view, pictures, clips, detail)
+
+
+def trial_prompt(family: Family) -> Prompt:
+    """A short question, with a small picture in as few tiles as the family allows."""
+    pictures = [Image.radial_gradient("L").resize(_TRIAL_SIZE).convert("RGB")] if family.takes else []
+    view = View((Message("user", (*(ImageSlot() for _ in pictures), "How many?")),), ())
+    with _processing():
+        return _encode(family, view, pictures, (), Detail(options=family.details([_TRIAL_SIZE])[-1].options))
+
+
+def _encode(
+    family: Family, view: View, pictures: Sequence[Image.Image], clips: Sequence[Clip], detail: Detail
+) -> Prompt:
+    sizes = [scaled_size((picture.height, picture.width), detail.max_pixels) for picture in pictures]
+    scaled = [picture.resize(size[::-1]) for picture, size in zip(pictures, sizes, strict=True)]
+    encoded = family.process(render(family, view), media_arguments(scaled, detail.options, clips))
+    images = family.split_images(encoded, sizes, detail.options) if pictures else []
+    videos = family.split_videos(encoded) if clips else []
+    inputs = family.model_inputs(encoded) if family.why_plain else {}
+    return Prompt(
+        encoded["input_ids"][0], (*images, *videos), family.feature_ids, family.grid_positions(encoded), inputs
+    )
 
 
 def prompt_length(family: Family, view: View, sizes: Sequence[Size], shapes: Sequence[VideoShape] = ()) -> int:
     """The length of `encode`'s prompt, from the sizes of its media alone."""
     text, placeholders = _text_length(family, replace(view, images=(), videos=(), image_budget=None))
-    if text > family.text_config.max_position_embeddings:
+    if text > family.context_length:
         return text  # not all of it may have been read
     if placeholders != len(sizes) + len(shapes):
         names = " or ".join(family.tokenizer.convert_ids_to_tokens(list(family.placeholder_ids)))
@@ -79,8 +89,8 @@ def image_lengths(family: Family, sizes: Sequence[Size], budget: int | None) -> 
 @lru_cache(maxsize=8)  # a row is measured once for each budget
 def _text_length(family: Family, view: View) -> tuple[int, int]:
     """Counts the prompt's text ids, and its placeholders."""
-    ids = tokenize(family, render(family, view))
-    placeholders = sum(map(ids.count, family.placeholder_ids))
+    ids = tokenize(family, text := render(family, view))
+    placeholders = family.count_markers(text, ids)
     return len(ids) - placeholders, placeholders
 
 
@@ -89,7 +99,7 @@ def _detail_for(family: Family, sizes: tuple[Size, ...], budget: int | None) -> 
     def lengths(detail: Detail) -> list[int]:
         return family.image_lengths([scaled_size(size, detail.max_pixels) for size in sizes], detail.options)
 
-    full = lengths(Detail())
+    full = lengths(Detail()) if sizes else []
     if budget is None or max(full, default=0) <= budget:
         return Detail(), full
     details = family.details(sizes)
@@ -97,15 +107,3 @@ def _detail_for(family: Family, sizes: tuple[Size, ...], budget: int | None) -> 
     fitting = bisect_left(details, True, key=lambda detail: max(lengths(detail)) <= budget)
     detail = details[min(fitting, len(details) - 1)]
     return detail, lengths(detail)
-
-
-def _video_arguments(clips: Sequence[Clip]) -> dict[str, Any]:
-    """The frames are already sampled. Their rate decides Qwen2.5-VL's positions in time."""
-    metadata = [
-        VideoMetadata(len(clip.frames), clip.fps, frames_indices=list(range(len(clip.frames)))) for clip in clips
-    ]
-    options = {"do_sample_frames": False, "video_metadata": metadata, "input_data_format": "channels_last"}
-    return {
-        "videos": [np.stack([np.asarray(frame) for frame in clip.frames]) for clip in clips],
-        "videos_kwargs": options,
-    }

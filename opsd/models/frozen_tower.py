@@ -7,6 +7,7 @@ import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from uuid import uuid4
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from opsd.config import Config
 from opsd.errors import UserError
+from opsd.models.families.packed import PackedFamily
 from opsd.models.host_cache import HostCache
 from opsd.models.pretrained import PretrainedModel
 from opsd.models.weights import same_weights, weights_fingerprint
@@ -45,7 +47,7 @@ class FrozenTower:
         if image.digest not in self._in_use:
             weight = next(self.module.parameters())
             stored = self.store.get(image.digest)
-            features = self._read_or_compute(image, weight) if stored is None else stored.to(weight.device)
+            features = self._read_or_compute(image, weight) if stored is None else stored[0].to(weight.device)
             self._in_use[image.digest] = features
         return self._in_use[image.digest]
 
@@ -76,34 +78,45 @@ class FrozenTower:
         return None
 
     def release(self) -> None:
-        self.store.keep(self._in_use)
+        self.store.keep({digest: (features,) for digest, features in self._in_use.items()})
         self._in_use.clear()
 
 
 def frozen_towers(
-    ours: nn.Module | None, theirs: nn.Module | None, student: PretrainedModel, teacher: PretrainedModel, config: Config
+    model: Any, teacher_model: Any, student: PretrainedModel, teacher: PretrainedModel, config: Config
 ) -> tuple[FrozenTower | None, FrozenTower | None]:
     """The student's tower (None if it trains) and the teacher's. They are one object if they compute the same."""
+    ours, theirs = _packed_tower(model, student), teacher_model and _packed_tower(teacher_model, teacher)
     trains = ours is not None and any(weight.requires_grad for weight in ours.parameters())
     if theirs is not None and trains and config.teacher.update_rate:
         return None, FrozenTower(theirs, 0)  # it follows the student's, so its outputs last for one step
-    tower = None if trains else cached_tower(ours, student, config)
-    alike = tower and theirs and student.family.tower_settings == teacher.family.tower_settings
+    tower = None if trains else cached_tower(model, student, config)
+    alike = tower and theirs and _settings(student) == _settings(teacher)
     if tower and theirs and alike and same_weights(tower.module, theirs):
         return tower, tower
-    return tower, cached_tower(theirs, teacher, config)
+    return tower, None if theirs is None else cached_tower(teacher_model, teacher, config)
 
 
-def cached_tower(tower: nn.Module | None, pretrained: PretrainedModel, config: Config) -> FrozenTower | None:
-    if tower is None:
+def cached_tower(model: Any, pretrained: PretrainedModel, config: Config) -> FrozenTower | None:
+    if (tower := _packed_tower(model, pretrained)) is None:
         return None
     folder = None
     if config.train.vision_cache_dir:
         weight = next(tower.parameters())
-        identity = weights_fingerprint(tower), pretrained.family.tower_settings, weight.dtype, weight.device.type
+        identity = weights_fingerprint(tower), _settings(pretrained), weight.dtype, weight.device.type
         name = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
         folder = Path(config.train.vision_cache_dir).expanduser() / name
     return FrozenTower(tower, config.train.vision_cache_mb * 2**20, folder)
+
+
+def _packed_tower(model: Any, pretrained: PretrainedModel) -> nn.Module | None:
+    """On the plain path, the model's own forward runs its tower."""
+    return None if pretrained.family.why_plain else pretrained.family.parts(model).tower
+
+
+def _settings(pretrained: PretrainedModel) -> dict[str, Any]:
+    assert isinstance(pretrained.family, PackedFamily)
+    return pretrained.family.tower_settings
 
 
 def _sealed(entry: bytes, image: EncodedImage) -> bytes:

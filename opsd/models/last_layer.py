@@ -5,14 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-# Layers that are known to be attention and then an MLP, each after a norm and added to its input.
-_PLAIN_LAYERS = {f"{name}DecoderLayer" for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen2VL", "Qwen2_5_VL")}
-
 
 def narrow_last_layer(decoder: Any) -> bool:
     """Returns whether it could. The decoder then takes `opsd_logits_indices`, and gives only those positions."""
     layer = decoder.layers[-1]
-    if type(layer).__name__ not in _PLAIN_LAYERS:
+    if not hasattr(layer, "self_attn"):
         return False
     if type(layer).__module__ != __name__:
         layer.__class__ = _narrowing(layer.__class__)
@@ -20,9 +17,9 @@ def narrow_last_layer(decoder: Any) -> bool:
 
 
 @cache
-def _narrowing(plain: type) -> type:
+def _narrowing(stock: type) -> type:
     """A subclass, since transformers wraps a layer class's `forward` for activation checkpointing."""
-    return type(plain.__name__, (plain,), {"forward": _forward, "__module__": __name__})
+    return type(stock.__name__, (stock,), {"forward": _forward, "__module__": __name__})
 
 
 def _forward(

@@ -1,15 +1,21 @@
 """Opens the student and its teacher, and checks that the teacher can read the student's ids."""
 
+import logging
 from dataclasses import replace
 
 from opsd.config import Config
 from opsd.errors import UserError
+from opsd.models.chat import end_of_turn_ids
+from opsd.models.paths import by_settings
 from opsd.models.pretrained import PretrainedModel
+
+log = logging.getLogger(__name__)
 
 
 def open_pretrained(config: Config) -> tuple[PretrainedModel, PretrainedModel]:
     ours, theirs = config.student, config.teacher
     student = PretrainedModel.open("student", ours.model, ours.processor, ours.revision, ours.chat_template_kwargs)
+    student = by_settings(student, config.train)
     student.check_template_kwargs(config.eval.chat_template_kwargs, "eval.chat_template_kwargs")
     if not config.loss.routing.needs_teacher:
         return student, replace(student, role="teacher")
@@ -19,16 +25,29 @@ def open_pretrained(config: Config) -> tuple[PretrainedModel, PretrainedModel]:
         name, processor, kwargs = student.name, ours.processor | processor, ours.chat_template_kwargs | kwargs
     teacher = PretrainedModel.open("teacher", name, processor, revision, kwargs)
     _check_same_tokenizer(student, teacher)
-    return student, teacher
+    return student, by_settings(teacher, config.train)
 
 
 def _check_same_tokenizer(student: PretrainedModel, teacher: PretrainedModel) -> None:
     ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
     # The teacher may have more tokens at the end, which the student never samples.
-    last = max(ours.values())
-    if differing := ours.items() ^ {(token, number) for token, number in theirs.items() if number <= last}:
+    last, media = max(ours.values()), _added_for_media(student, max(theirs.values()))
+    pairs = ours.items() ^ {(token, number) for token, number in theirs.items() if number <= last}
+    if differing := {(token, number) for token, number in pairs if number not in media}:
         token = min(token for token, _ in differing)
         raise UserError(
             f"student.model and teacher.model have different tokenizers: {token!r} is id {ours.get(token)} for the "
             f"student and {theirs.get(token)} for the teacher. The teacher reads the student's ids, so they must agree."
         )
+    if tags := sorted(media - student.family.control_tokens.ids):
+        named = ", ".join(student.tokenizer.convert_ids_to_tokens(tags))
+        log.warning(f"The student never samples {named}, since the teacher's tokenizer lacks them.")
+
+
+def _added_for_media(student: PretrainedModel, teachers_last: int) -> set[int]:
+    """A vision-language model's tokenizer is a text model's, with these ids added."""
+    if not student.family.takes:
+        return set()
+    added = {number for number, token in student.tokenizer.added_tokens_decoder.items() if token.special}
+    ends = {student.tokenizer.eos_token_id, *end_of_turn_ids(student.family)}
+    return {number for number in added - ends if number > teachers_last} | set(student.family.placeholder_ids)

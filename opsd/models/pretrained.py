@@ -4,19 +4,19 @@ import hashlib
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
+from torch import nn
 from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
 
 from opsd.errors import UserError, as_user_error, nearest_hint
-from opsd.models.attention import ATTENTION_NAME
 from opsd.models.cpu_matmul import speed_up_linear_layers
 from opsd.models.encoding import encode_media
-from opsd.models.families import FAMILIES
+from opsd.models.families import check_architecture, family_of
 from opsd.models.families.base import Family
 from opsd.models.hub import pin
 from opsd.types import ImageSlot, Message, View
@@ -53,13 +53,13 @@ class PretrainedModel:
                 raise UserError("it holds only a LoRA adapter; write whole weights with `opsd export --merge-lora`")
             where = processor_settings.get("cache_dir"), processor_settings.get("local_files_only", False)
             hub = {} if folder.is_dir() else pin(name, revision, *where)
-            # Read as plain data first: transformers would offer to run an unknown architecture's own code.
-            family = _family_of(PreTrainedConfig.get_config_dict(name, **hub)[0])
-            config = AutoConfig.from_pretrained(name, **hub)
-            _check_attention(config.get_text_config())
-            processor = AutoProcessor.from_pretrained(name, **{**processor_settings, **hub})
+            check_architecture(PreTrainedConfig.get_config_dict(name, **hub)[0])
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+            family = family_of(config)
+            processor = AutoProcessor.from_pretrained(name, **{**processor_settings, "trust_remote_code": False, **hub})
             if family.takes:
-                _check_image_processor(processor, config)
+                if not hasattr(processor, "image_processor"):
+                    raise UserError("it has no image processor")
                 _reclaim_image_settings(processor)
             if not processor.chat_template:
                 raise UserError("its processor has no chat template")
@@ -89,21 +89,23 @@ class PretrainedModel:
 
     @property
     def context_length(self) -> int:
-        return self.family.text_config.max_position_embeddings
+        return self.family.context_length
 
     @property
     def head_width(self) -> int:
         return self.family.text_config.vocab_size
 
+    def on_plain_path(self, reason: str) -> "PretrainedModel":
+        return replace(self, family=self.family.on_plain_path(reason))
+
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Any:
         """The transformers model, in evaluation mode so that no dropout applies."""
-        by_part = {"": "sdpa", "vision_config": "sdpa", "text_config": ATTENTION_NAME}
         with as_user_error(f"{self.role}.model: cannot load {self.name}"):
             model, report = self.family.model_class.from_pretrained(
                 self.name,
                 dtype=dtype,
                 device_map=device,  # eight ranks' 7B teachers would not all fit in host memory on their way
-                attn_implementation=by_part if self.family.takes else ATTENTION_NAME,
+                trust_remote_code=False,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are reported, and refused below by name
                 adapter_kwargs=dict(self.hub_arguments),  # without these, its search for an adapter asks the hub
@@ -111,6 +113,8 @@ class PretrainedModel:
             )
             if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
                 raise UserError(f"{len(absent)} weight(s) are missing or of the wrong shape, such as {absent[0]}")
+            if not isinstance(model.get_output_embeddings(), nn.Linear):
+                raise UserError("its head is not a linear layer")
         if unused := sorted(report["unexpected_keys"]):
             log.warning(f"{self.role}.model: {len(unused)} weight(s) in the files are unused, such as {unused[0]}.")
         # Checkpoints carry two tying flags that can disagree. A saved model must state what is true of it.
@@ -177,30 +181,6 @@ class PretrainedModel:
 
 def is_adapter(folder: Path) -> bool:
     return (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
-
-
-def _family_of(config: Mapping[str, Any]) -> type[Family]:
-    if (model_type := config.get("model_type")) is None:
-        raise UserError("it has no config.json that names a model_type")
-    if model_type not in FAMILIES:
-        advice = "; use its copy in transformers' own form, named -hf" if model_type == "internvl_chat" else ""
-        raise UserError(f"its architecture is {model_type}, and the supported ones are {', '.join(FAMILIES)}{advice}")
-    return FAMILIES[model_type]
-
-
-def _check_attention(text: Any) -> None:
-    if set(getattr(text, "layer_types", None) or ()) - {"full_attention"} or getattr(text, "sliding_window", None):
-        raise UserError("its decoder uses sliding-window attention, which is not supported")
-
-
-def _check_image_processor(processor: Any, config: Any) -> None:
-    if not hasattr(processor, "image_processor"):
-        raise UserError("it has no image processor")
-    if processor.image_token_id != config.image_token_id:
-        raise UserError(
-            f"its tokenizer gives the image token id {processor.image_token_id}, "
-            f"but its config says {config.image_token_id}"
-        )
 
 
 def _reclaim_image_settings(processor: Any) -> None:

@@ -2,23 +2,29 @@
 
 from typing import Any
 
-import torch
 from torch import nn
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 
 from opsd.config import LoraSettings, StudentSettings
-from opsd.errors import UserError, nearest_hint
+from opsd.errors import UserError, as_user_error, nearest_hint
+from opsd.models.expert_lora import expert_weights, simplify_expert_adapters
 from opsd.models.families.base import Family
 
 
 def freeze_parts(model: Any, family: Family, settings: StudentSettings) -> list[str]:
     """Under LoRA it freezes everything, and returns the layers that `add_lora` should adapt."""
     parts = family.parts(model)
+    in_parts = {weight for part in vars(parts).values() if part is not None for weight in part.parameters()}
+    for weight in set(model.parameters()) - in_parts:  # such as a tower for sound
+        weight.requires_grad_(False)
     if parts.tower is not None and parts.projector is not None:
         parts.tower.requires_grad_("vision_tower" not in settings.freeze)
         parts.projector.requires_grad_("projector" not in settings.freeze)
         if "vision_tower" not in settings.freeze:
-            _freeze_unread_weights(parts.tower, family)
+            # A tower can have layers past the one that is read. They get no gradient, and DDP would wait for one.
+            for weight in family.unread_weights(parts.tower):
+                weight.requires_grad_(False)
     if settings.lora is None:
         return []
     targets = lora_targets(model, family, settings.lora)
@@ -27,13 +33,14 @@ def freeze_parts(model: Any, family: Family, settings: StudentSettings) -> list[
 
 
 def lora_targets(model: Any, family: Family, settings: LoraSettings) -> list[str]:
-    """The linear layers of every part that is not frozen, or those of them that the settings name."""
+    """The linear layers and the experts of every part that is not frozen, or those of them that the settings name."""
     head = family.parts(model).head
     linear = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear) and module is not head and module.weight.requires_grad
+        if isinstance(module, nn.Linear | Conv1D) and module is not head and module.weight.requires_grad
     ]
+    linear += [name for name, weight in expert_weights(model).items() if weight.requires_grad]
     if settings.target_modules is None:
         return linear
     suffixes = tuple(f".{target}" for target in settings.target_modules)
@@ -48,24 +55,22 @@ def add_lora(model: Any, targets: list[str], settings: LoraSettings) -> Any:
     """Puts adapters into `model`, and returns the PEFT model that saves them."""
     from peft import LoraConfig, get_peft_model  # slow to import
 
-    config = LoraConfig(r=settings.r, lora_alpha=settings.alpha, target_modules=targets)
+    experts = expert_weights(model)
+    modules, weights = ([name for name in targets if (name in experts) == wanted] for wanted in (False, True))
+    config = LoraConfig(
+        r=settings.r, lora_alpha=settings.alpha, target_modules=modules, target_parameters=weights or None
+    )
     # The engines keep float32 master weights, so adapters can have the model's dtype.
-    return get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+    adapted = get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+    simplify_expert_adapters(model)
+    return adapted
 
 
 def enable_activation_checkpointing(model: Any) -> None:
-    model.activation_checkpointing_enable({"use_reentrant": False})
+    with as_user_error("train.activation_checkpointing", ValueError):
+        model.activation_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()  # only reentrant checkpointing needs it
     for module in model.modules():
         # A layer checkpoints only in training mode. Its children stay out of it, which keeps dropout off.
         if isinstance(module, GradientCheckpointingLayer):
             module.training = True
-
-
-def _freeze_unread_weights(tower: nn.Module, family: Family) -> None:
-    """A tower can have layers past the one that is read. They get no gradient, and DDP would wait for one."""
-    weights = list(tower.parameters())
-    blank = family.blank_image()
-    output = tower(blank.tiles.to(weights[0].device, weights[0].dtype), images=[blank])
-    for weight, gradient in zip(weights, torch.autograd.grad(output.sum(), weights, allow_unused=True), strict=True):
-        weight.requires_grad_(gradient is not None)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opsd.config import LossSettings
-from opsd.models import times_transposed
+from opsd.models import Head, times_transposed
 from opsd.objectives.divergence import compiled_divergence, divergence
 from opsd.objectives.targets import Targets
 from opsd.objectives.token_stats import Probabilities, TokenStats
@@ -23,40 +23,48 @@ _CACHED_LOGITS = 300_000
 
 def token_loss(
     hidden: Tensor,
-    head: Tensor,
+    head: Head,
     teacher_hidden: Tensor | None,
-    teacher_head: Tensor | None,
+    teacher_head: Head | None,
     targets: Targets,
     settings: LossSettings,
 ) -> tuple[Tensor, TokenStats]:
     """`teacher_hidden` may cover only the first tokens. The wider of the two heads is cut to the narrower."""
     stats, targets = TokenStats.zeros(len(hidden), hidden.device, targets.explained), targets.to(hidden.device)
-    width = len(head) if teacher_head is None else min(len(head), len(teacher_head))
+    width = min(len(each.weight) for each in (head, teacher_head) if each)
     hidden_gradient = torch.empty_like(hidden)
-    head_gradient = torch.zeros_like(head, dtype=torch.float32) if head.requires_grad else None
+    weight_gradient, bias_gradient = (
+        torch.zeros_like(each, dtype=torch.float32) if each is not None and each.requires_grad else None
+        for each in (head.weight, head.bias)
+    )
     scored, size = 0 if teacher_hidden is None else len(teacher_hidden), settings.chunk_tokens
     with torch.no_grad():
-        cut_head = _operand(head[:width])
-        teacher_head = None if teacher_head is None else _operand(teacher_head[:width])
+        ours, theirs = head.cut(width).map(_operand), teacher_head and teacher_head.cut(width).map(_operand)
         for chunk in (*_slices(0, scored, size), *_slices(scored, len(hidden), size)):
             states, teacher_logits = _operand(hidden[chunk]), None
-            if teacher_hidden is not None and teacher_head is not None and chunk.start < scored:
-                teacher_logits = _product(_operand(teacher_hidden[chunk]), teacher_head)
-            logits = _product(states, cut_head)
-            gradient = _gradient(logits, teacher_logits, targets[chunk], settings, stats[chunk]).to(states.dtype)
-            hidden_gradient[chunk] = _product(gradient, cut_head.T)
-            if head_gradient is not None:
-                _add_product(head_gradient[:width], gradient.T, states)
-            del logits, gradient  # before the next chunk's are made
-    gradients = [hidden_gradient, None if head_gradient is None else head_gradient.to(head.dtype)]
-    return _KnownGradients.apply(hidden, head, stats, gradients), stats
+            if teacher_hidden is not None and theirs and chunk.start < scored:
+                teacher_logits = theirs.finish(_product(_operand(teacher_hidden[chunk]), theirs.weight))
+            logits = ours.finish(_product(states, ours.weight))
+            slopes = ours.slopes(logits)
+            gradient = _gradient(logits, teacher_logits, targets[chunk], settings, stats[chunk])
+            gradient = (gradient if slopes is None else gradient.mul_(slopes)).to(states.dtype)
+            hidden_gradient[chunk] = _product(gradient, ours.weight.T)
+            if weight_gradient is not None:
+                _add_product(weight_gradient[:width], gradient.T, states)
+            if bias_gradient is not None:
+                bias_gradient[:width] += gradient.sum(0, dtype=torch.float32)
+            del logits, slopes, gradient  # before the next chunk's are made
+    gradients = [None if each is None else each.to(head.weight.dtype) for each in (weight_gradient, bias_gradient)]
+    return _KnownGradients.apply(hidden, head.weight, head.bias, stats, [hidden_gradient, *gradients]), stats
 
 
 class _KnownGradients(torch.autograd.Function):
     """Ties the loss to the hidden states and the head, whose gradients are already worked out."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, head: Tensor, stats: TokenStats, gradients: list[Tensor | None]) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, stats: TokenStats, gradients: list[Tensor | None]
+    ) -> Tensor:
         ctx.gradients = gradients
         return torch.stack([*stats.losses.values()]).sum().float()
 

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from opsd.config import LossSettings
-from opsd.models import PackedBackbone
+from opsd.models import Backbone, Head
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.targets import Targets
 from opsd.objectives.token_stats import TokenStats
@@ -11,29 +11,30 @@ from opsd.types import PackedSequence
 
 
 class LossHead(nn.Module):
-    """Owns the student's output weight, because ZeRO-3 makes a weight whole only inside its owner's forward."""
+    """Owns the student's output weights, because ZeRO-3 makes a weight whole only inside its owner's forward."""
 
-    def __init__(self, weight: Tensor, settings: LossSettings) -> None:
+    def __init__(self, head: Head, settings: LossSettings) -> None:
         super().__init__()
-        self.weight = weight
+        self.weight, self.bias = head.weight, head.bias
+        self._head = head
         self.settings = settings
 
     def forward(
-        self, hidden: Tensor, *, targets: Targets, teacher_hidden: Tensor | None, teacher_head: Tensor | None
+        self, hidden: Tensor, *, targets: Targets, teacher_hidden: Tensor | None, teacher_head: Head | None
     ) -> tuple[Tensor, TokenStats]:
-        return token_loss(hidden, self.weight, teacher_hidden, teacher_head, targets, self.settings)
+        return token_loss(hidden, self._head, teacher_hidden, teacher_head, targets, self.settings)
 
 
 class Student(nn.Module):
     """A checkpoint names weights by these attributes, so `network` and `head` cannot be renamed."""
 
-    def __init__(self, backbone: PackedBackbone, head: Tensor, settings: LossSettings) -> None:
+    def __init__(self, backbone: Backbone, settings: LossSettings) -> None:
         super().__init__()
         self.network = backbone
-        self.head = LossHead(head, settings)
+        self.head = LossHead(backbone.head, settings)
 
     def forward(
-        self, *, packed: PackedSequence, targets: Targets, teacher_hidden: Tensor | None, teacher_head: Tensor | None
+        self, *, packed: PackedSequence, targets: Targets, teacher_hidden: Tensor | None, teacher_head: Head | None
     ) -> tuple[Tensor, TokenStats]:
         """Under sequence parallelism, the result covers this rank's `own_tokens` only."""
         own = self.network.sequence_group.own_tokens

@@ -56,7 +56,7 @@ def collate(
         for completion, weights in zip(group.completions, group.weights, strict=True)
         for position in range(len(completion))
     ]
-    order = sorted(range(len(tokens)), key=lambda index: not tokens[index].weights.needs_teacher)
+    order = _scored_first([token.weights.needs_teacher for token in tokens])
     origins = [tokens[index] for index in order]
     weights = [origin.weights for origin in origins]
     targets = Targets(
@@ -67,13 +67,19 @@ def collate(
         uses_log_probabilities=any(each.grpo or each.sft or each.rlsd for each in set(weights)),
     )
     packed = pack([(group.student, group.completions) for group in batch], prefix_cache)
-    return replace(packed, logits_indices=packed.logits_indices[order]), targets, origins
+    scored = [weights.needs_teacher for group in batch for weights in group.weights]
+    samples = tuple(packed.samples[index] for index in _scored_first(scored))
+    return replace(packed, logits_indices=packed.logits_indices[order], samples=samples), targets, origins
 
 
 def for_teacher(batch: Sequence[Group]) -> list[Group]:
     """Only the completions that some objective needs the teacher for."""
     scored = (group.part([n for n, weights in enumerate(group.weights) if weights.needs_teacher]) for group in batch)
     return [group for group in scored if group.completions]
+
+
+def _scored_first(scored: Sequence[bool]) -> list[int]:
+    return sorted(range(len(scored)), key=lambda index: not scored[index])
 
 
 def _by_objective(weights: Sequence[Weights]) -> dict[str, Tensor]:

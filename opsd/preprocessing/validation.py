@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from opsd.config import Config
-from opsd.data import Source, load_image, load_video, unread_columns
+from opsd.data import Clip, Source, load_image, load_video, unread_columns
 from opsd.distributed import World
 from opsd.errors import UserError, blame
 from opsd.models import Family, PretrainedModel, reference_ids
@@ -20,7 +20,7 @@ from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash, with_
 from opsd.preprocessing.truncation import Truncator
 from opsd.rewards import Grader
 from opsd.teacher import overridden_settings
-from opsd.types import Example, ImageSource, VideoSource
+from opsd.types import Example, ImageSource, VideoShape, VideoSource
 
 _CHUNK_ROWS = 64  # whose media are decoded side by side
 _REMEMBERED_FILES = 100_000
@@ -185,9 +185,10 @@ class _Measurer(ThreadPoolExecutor):
 
     def _measure(self, medium: Medium) -> Measure | str:
         try:
-            frames = [load_image(medium)] if isinstance(medium, ImageSource) else load_video(medium).frames
+            clip = Clip([load_image(medium)], 0) if isinstance(medium, ImageSource) else load_video(medium)
         except UserError as error:
             return str(error)
+        frames = clip.frames
         size = frames[0].height, frames[0].width
         key = short_hash(*(frame.tobytes() for frame in frames)) if self._keyed else 0
-        return size if isinstance(medium, ImageSource) else (len(frames), *size), key
+        return size if isinstance(medium, ImageSource) else VideoShape(len(frames), *size, clip.fps), key

@@ -1,5 +1,5 @@
-"""Sampling completions from prompts and seeds: the engine, its KV cache, and the choice of each token."""
+"""Sampling completions from prompts and seeds: the engines, their caches, and the choice of each token."""
 
-from opsd.rollout.native_engine import NativeEngine
+from opsd.rollout.engine import RolloutEngine, build_rollout_engine
 from opsd.rollout.sampling import sample_seed
 from opsd.rollout.vocabulary import Vocabulary

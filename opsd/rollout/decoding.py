@@ -52,9 +52,8 @@ class CudaGraphs:
 
     @classmethod
     def for_backbone(cls, backbone: PackedBackbone, wanted: bool) -> "CudaGraphs":
-        rope = getattr(backbone.family.text_config, "rope_parameters", None) or {}
-        # These kinds of RoPE read the positions on the host in every step, which a graph cannot record.
-        reads_positions = rope.get("rope_type") in ("dynamic", "longrope")
+        # This kind of RoPE reads the positions on the host in every step, which a graph cannot record.
+        reads_positions = backbone.family.text_config.rope_parameters.get("rope_type") == "dynamic"
         return cls(record_cuda_graph if wanted and backbone.device.type == "cuda" and not reads_positions else None)
 
     def record(self, work: Work, device: torch.device) -> Work:
@@ -99,7 +98,8 @@ class DecodeStep:
         if not self._recorded:
             return advance(step)
         if self._replay is None:
-            self._replay = self._graphs.record(partial(advance, self._inputs[-1]), self._backbone.device)
+            with self._cache.recurrent.undone():  # recording runs the step too. Keys only go to the same slots again.
+                self._replay = self._graphs.record(partial(advance, self._inputs[-1]), self._backbone.device)
         return self._replay()
 
 
@@ -107,5 +107,4 @@ class DecodeStep:
 def _advance(
     backbone: PackedBackbone, cache: KVCache, places: Tensor | None, positions: Tensor, ids: Tensor, step: int | Tensor
 ) -> Tensor:
-    """Running a step twice does no harm: it writes the same slots."""
-    return backbone.advance(ids, positions + step, cache.step_attention(step, places))
+    return backbone.advance(ids, positions + step, cache.step_attention(step, places), cache.recurrent)

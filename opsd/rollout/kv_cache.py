@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from opsd.models import additive_mask
+from opsd.rollout.recurrent_cache import RecurrentCache
 from opsd.types import Attention
 
 
@@ -28,6 +29,7 @@ class KVCache:
         self._device, self._dtype = device, dtype
         self._layers: dict[int, Tensor] = {}  # [key or value, prompts, heads, slots, dim]
         self._mask: Tensor | None = None
+        self.recurrent = RecurrentCache(len(prompt_lengths), samples)
 
     def store(self, layer: int, prompt: int, keys: Tensor, values: Tensor) -> None:
         """Each is [heads, the prompt's tokens, dim]."""
@@ -42,6 +44,7 @@ class KVCache:
 
         Prompts with no sample left are dropped once they fill half of the cache. Before that, the copy does not pay.
         """
+        self.recurrent.keep(rows)
         needed = sorted({row // self._samples for row in rows})
         if len(needed) <= len(self._held) / 2:
             kept = torch.tensor([self._held.index(prompt) for prompt in needed]).to(self._device)

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from opsd.distributed import universal
+from opsd.models import Head
 
 
 class EMA:
     """Holds only the weights that train. The teacher shares the rest with the student, or has them frozen."""
 
-    def __init__(self, pairs: Mapping[str, tuple[Tensor, Tensor]], rate: float, heads: tuple[Tensor, Tensor]) -> None:
+    def __init__(self, pairs: Mapping[str, tuple[Tensor, Tensor]], rate: float, heads: tuple[Head, Head]) -> None:
         """`pairs` has the student's weight and the teacher's, by name. A rate of 1 gives the live student.
 
         `heads` has the teacher's head, and the same on the student's device, which is where the loss reads it.
@@ -28,7 +29,7 @@ class EMA:
             if name in self.averages:
                 ours = self.averages[name].lerp_(ours.to(theirs.device, torch.float32), self._rate)
             theirs.copy_(ours)
-        self._heads[1].copy_(self._heads[0])
+        self._copy_head()
 
     @torch.no_grad()
     def restore(self, checkpoint: Path) -> None:
@@ -37,4 +38,8 @@ class EMA:
             if name in self.averages:
                 ours = self.averages[name].copy_(universal.read_teacher(checkpoint, name))
             theirs.copy_(ours)
-        self._heads[1].copy_(self._heads[0])
+        self._copy_head()
+
+    def _copy_head(self) -> None:
+        for own, copy in zip(*(head.tensors for head in self._heads), strict=True):
+            copy.copy_(own)

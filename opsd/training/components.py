@@ -12,6 +12,7 @@ from opsd.checkpoints import CheckpointManager, RunIdentity
 from opsd.config import Config
 from opsd.data import DataOrder
 from opsd.distributed import Engine, World, build_engine, explain_memory, join_sequence_group, set_cpu_threads
+from opsd.errors import SharedError
 from opsd.models import PretrainedModel
 from opsd.preprocessing import Dataset, open_inputs
 from opsd.rewards import Grader
@@ -54,6 +55,7 @@ def build_components(
     with world.sync_errors(), explain_memory("load", config):
         models = load_models(config, student, inputs.teacher, world.device, teacher_device, world.sequence_group)
         checker.check_models(models, data)
+    _require_same_paths(models, world)
     _describe(config, models, order, world)
 
     ema = models.teacher.ema if models.teacher else None
@@ -89,6 +91,12 @@ def _place_teacher(config: Config, world: World) -> torch.device:
     line = f"Rank {world.rank}: student on {world.device}, teacher on {placement.device} ({placement.reason})."
     log.info("\n".join(world.all_gather(line)))
     return placement.device
+
+
+def _require_same_paths(models: Models, world: World) -> None:
+    """Each rank has made its own trial, and ranks on different paths would wait for each other for ever."""
+    if len(set(world.all_gather(tuple(bool(each.family.why_plain) for each in models.backbones)))) > 1:
+        raise SharedError("The packed path gives a model's own logits on some ranks only. Set train.backbone to plain.")
 
 
 def _describe(config: Config, models: Models, order: DataOrder, world: World) -> None:

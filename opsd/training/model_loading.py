@@ -9,10 +9,13 @@ from opsd.config import Config, Dtype
 from opsd.distributed import ALONE, SequenceGroup, universal
 from opsd.errors import UserError
 from opsd.models import (
+    Backbone,
     HostCache,
-    PackedBackbone,
     PretrainedModel,
     add_lora,
+    announce_paths,
+    build_backbone,
+    by_trial,
     cached_tower,
     enable_activation_checkpointing,
     freeze_parts,
@@ -21,22 +24,23 @@ from opsd.models import (
     weights_fingerprint,
 )
 from opsd.objectives import Student
-from opsd.rollout import NativeEngine, Vocabulary
+from opsd.rollout import RolloutEngine, Vocabulary, build_rollout_engine
 from opsd.teacher import EMA, Teacher
 
 
 @dataclass(frozen=True)
 class Models:
     student: Student
-    rollout_engine: NativeEngine
+    rollout_engine: RolloutEngine
+    vocabulary: Vocabulary
     exported: Any  # the transformers or PEFT model over the student's weights
     fingerprints: dict[str, str]  # of the models' initial weights, by setting
     stops_sooner: bool  # whether sampling also stops at ids that the student's own settings do not list
     teacher: Teacher | None = None  # None where no objective reads one
-    teacher_rollout_engine: NativeEngine | None = None
+    teacher_rollout_engine: RolloutEngine | None = None
 
     @property
-    def backbones(self) -> list[PackedBackbone]:
+    def backbones(self) -> list[Backbone]:
         """The student's, then the teacher's if there is one."""
         return [self.student.network, *([self.teacher.backbone] if self.teacher else [])]
 
@@ -55,6 +59,7 @@ def load_models(
 ) -> Models:
     model = student.load_model(student_dtype(config, device), device)
     fingerprints = {"student.model": weights_fingerprint(model)}
+    student = by_trial(student, model)
     targets, lora = freeze_parts(model, student.family, config.student), config.student.lora
 
     # A frozen teacher is copied before the student gets its adapters, and an EMA teacher after, to get them too.
@@ -62,6 +67,12 @@ def load_models(
     if config.loss.routing.needs_teacher and not rate:
         teacher_model = _frozen_teacher(model, student, teacher, teacher_device, config)
         fingerprints["teacher.model"] = weights_fingerprint(teacher_model)
+    # A teacher that is the student takes its path, and so rounds as it does.
+    if teacher_model is not None and not teacher.same_weights(student):
+        teacher = by_trial(teacher, teacher_model)
+    elif student.family.why_plain:
+        teacher = teacher.on_plain_path(student.family.why_plain)
+    announce_paths([student, teacher] if config.loss.routing.needs_teacher else [student], config.train)
     torch.manual_seed(config.seed)
     exported = add_lora(model, targets, lora) if lora else model
     if config.loss.routing.needs_teacher and rate:
@@ -71,29 +82,29 @@ def load_models(
     if config.train.activation_checkpointing:
         enable_activation_checkpointing(model)
 
-    ours = student.family.parts(model)
-    theirs = None if teacher_model is None else teacher.family.parts(teacher_model)
-    tower, teacher_tower = frozen_towers(ours.tower, theirs.tower if theirs else None, student, teacher, config)
-    learner = Student(PackedBackbone(student.family, ours, tower, sequence_group), ours.head.weight, config.loss)
+    tower, teacher_tower = frozen_towers(model, teacher_model, student, teacher, config)
+    learner = Student(build_backbone(student.family, model, tower, sequence_group), config.loss)
     vocabulary = Vocabulary.of((student, model), (teacher, model if teacher_model is None else teacher_model))
-    engine = NativeEngine.build(learner.network, ours.head.weight, vocabulary, config)
-    models = Models(learner, engine, exported, fingerprints, set(vocabulary.stop_ids) != student.eos_ids(model))
-    if theirs is None:
+    engine = build_rollout_engine(learner.network, learner.network.head, vocabulary, config)
+    stops_sooner = set(vocabulary.stop_ids) != student.eos_ids(model)
+    models = Models(learner, engine, vocabulary, exported, fingerprints, stops_sooner)
+    if teacher_model is None:
         return models
-    backbone = PackedBackbone(teacher.family, theirs, teacher_tower, sequence_group)
-    own_head = theirs.head.weight.detach()[: student.head_width]
-    head, capacity = own_head.to(device), config.teacher.prefix_cache_mb * 2**20
+    backbone = build_backbone(teacher.family, teacher_model, teacher_tower, sequence_group)
+    own_head = backbone.head.map(torch.Tensor.detach).cut(student.head_width)
+    head, capacity = own_head.map(lambda each: each.to(device)), config.teacher.prefix_cache_mb * 2**20
     ema = EMA(_twins(learner, model, teacher_model), rate, (own_head, head)) if rate else None
     scorer = Teacher(backbone, head, ema, HostCache(capacity) if capacity and not rate else None)
-    teacher_engine = NativeEngine.build(backbone, scorer.head, vocabulary, config)
+    teacher_engine = build_rollout_engine(backbone, scorer.head, vocabulary, config)
     return replace(models, teacher=scorer, teacher_rollout_engine=teacher_engine)
 
 
-def inference_engine(model: Any, pretrained: PretrainedModel, config: Config) -> NativeEngine:
+def inference_engine(model: Any, pretrained: PretrainedModel, config: Config) -> RolloutEngine:
     """For a model that is only evaluated."""
-    parts = pretrained.family.parts(model)
-    backbone = PackedBackbone(pretrained.family, parts, cached_tower(parts.tower, pretrained, config))
-    return NativeEngine.build(backbone, parts.head.weight, Vocabulary.of((pretrained, model)), config)
+    pretrained = by_trial(pretrained, model)
+    announce_paths([pretrained], config.train)
+    backbone = build_backbone(pretrained.family, model, cached_tower(model, pretrained, config))
+    return build_rollout_engine(backbone, backbone.head, Vocabulary.of((pretrained, model)), config)
 
 
 def student_dtype(config: Config, device: torch.device) -> torch.dtype:

@@ -32,6 +32,10 @@ class Scores:
 def plan(components: Components, groups: Sequence[Group], reuse: PrefillReuse) -> list[MicroBatch]:
     """Every rank gets the same number of micro-batches, since each backward pass makes collective calls."""
     settings = components.config.train
+    if components.models.student.network.family.why_plain:
+        # One sample each, since ZeRO-3 needs as many forwards on every rank.
+        singles = [[group.part([index])] for group in groups for index in range(len(group.completions))]
+        return singles + [[] for _ in range(max(1, *components.world.all_gather(len(singles))) - len(singles))]
     first, rest = reuse.split(groups)
     count = max(1, *components.world.all_gather(len(first) + micro_batches_needed(rest, settings)))
     return first + plan_micro_batches(rest, settings, count - len(first))

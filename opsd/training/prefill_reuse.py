@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from opsd.batching import first_micro_batch, micro_batches_needed
+from opsd.models import PackedBackbone
 from opsd.training.components import Components
 from opsd.training.prompt_loader import PromptBatch
 from opsd.types import Group, MicroBatch, Prefill
@@ -24,10 +25,11 @@ class PrefillReuse:
         components, rollout = self._components, self._components.config.rollout
         # A teacher that is the student must give a loss of exactly zero, or Adam magnifies the rounding into real
         # steps. Reading the prompts in a pass of their own would round otherwise than the teacher's single pass.
-        if self._settings.reuses_prefill and not components.data.teacher_is_student:
+        wanted, backbone = self._settings.reuses_prefill, components.models.student.network
+        if wanted and isinstance(backbone, PackedBackbone) and not components.data.teacher_is_student:
             most = rollout.samples_per_prompt * rollout.max_new_tokens
             if first := first_micro_batch(list(batch.own.values()), most, self._settings):
-                self._prefill = components.models.student.network.prefill([each.student for each in first])
+                self._prefill = backbone.prefill([each.student for each in first])
         return self._prefill
 
     def split(self, groups: Sequence[Group]) -> tuple[list[MicroBatch], list[Group]]:

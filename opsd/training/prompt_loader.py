@@ -4,7 +4,7 @@ import copy
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from opsd.batching import balance
@@ -77,4 +77,5 @@ class PromptLoader:
 def _encode(families: Sequence[Family], example: Example) -> EncodedExample:
     with blame(example.origin):
         prompts = encode_views(list(zip(families, (example.student, example.teacher), strict=False)))
+    prompts = [replace(prompt, origin=example.origin) for prompt in prompts]
     return EncodedExample(example, prompts[0], prompts[-1])

@@ -18,7 +18,7 @@ def cites_hint(text: str, prompt: str) -> bool:
 
 
 def batch_metrics(components: Components, step: int, rollouts: Sequence[Rollout]) -> dict[str, float]:
-    config, data, vocabulary = components.config, components.data, components.models.rollout_engine.vocabulary
+    config, data, vocabulary = components.config, components.data, components.models.vocabulary
     sources, stop_ids, cap = data.train.names, vocabulary.stop_ids, config.rollout.max_new_tokens
     metrics = data.counts | {"prompt/mean_length": fmean(rollout.prompt_tokens for rollout in rollouts)}
     if budget := image_budget_at(step, config):

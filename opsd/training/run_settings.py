@@ -29,6 +29,7 @@ FREE_SETTINGS = (
     "train.offload_optimizer",
     "train.sequence_parallel_size",
     "train.activation_checkpointing",
+    "train.backbone",
     "train.reuse_prompt_pass",
     "train.vision_cache_mb",
     "train.vision_cache_dir",

@@ -11,7 +11,7 @@ from opsd.distributed import explain_memory
 from opsd.errors import SharedError, UserError
 from opsd.evaluation import Evaluator, Side
 from opsd.reporting import RunLog, accuracies_in, describe_step, read_metrics
-from opsd.rollout import NativeEngine
+from opsd.rollout import RolloutEngine
 from opsd.signals import Stopped
 from opsd.training.components import Components
 from opsd.training.resume import rewind_folder
@@ -154,7 +154,7 @@ def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
 
 
-def _accuracies(components: Components, engine: NativeEngine, side: Side, name: str) -> dict[str, float]:
+def _accuracies(components: Components, engine: RolloutEngine, side: Side, name: str) -> dict[str, float]:
     """Over all held-out examples, and for each source."""
     split, evaluator = components.data.held_out, Evaluator(components.grader, components.config, components.world)
     scores = np.array([reply.score for reply in evaluator.replies(engine, side, split.at_sharpest, len(split))])

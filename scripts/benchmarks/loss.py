@@ -6,6 +6,7 @@ from statistics import median
 import torch
 
 from opsd.config.methods import LossSettings
+from opsd.models import Head
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.targets import Targets
 from scripts.benchmarks.measuring import DEVICE, added_memory, apart, now
@@ -35,7 +36,8 @@ def time_loss(side: str, tokens: int, repeats: int) -> tuple[float, float, float
                     0
                 ].mean()
             else:
-                loss = token_loss(*trained, teacher_hidden, teacher_head, targets, LossSettings(beta=0.5))[0]
+                ours, theirs = (trained[0], Head(trained[1])), (teacher_hidden, Head(teacher_head))
+                loss = token_loss(*ours, *theirs, targets, LossSettings(beta=0.5))[0]
             torch.autograd.grad(loss, trained)
             seconds.append(now() - start)
         return median(seconds[-repeats:]), added(), loss.item()

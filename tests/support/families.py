@@ -1,14 +1,20 @@
 """A tiny student and teacher of each model family. A test that asks for `family` runs on them all."""
 
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
+from opsd.config.methods import RolloutSettings
 from opsd.models.families import FAMILIES
+from opsd.models.families.generic import GenericVision
 from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
-from tests.support.files import write_rows_for
+from tests.support.files import read_rows, write_rows_for
+from tests.support.oracle import completion_logits, load_plain, row_inputs
+from tests.support.parts import make_groups, make_models
 
 # By model_type: how to build one, and what its tower's weights are called.
 BUILDERS = {
@@ -18,13 +24,23 @@ BUILDERS = {
     "internvl": (checkpoints.internvl, ("vision_tower",)),
     "idefics3": (checkpoints.smolvlm, ("vision_model",)),
     "llama": (checkpoints.text_model, ()),
+    **{
+        name: (
+            partial(checkpoints.qwen3_vl, model_type=name),
+            ("visual.patch_embed", "visual.pos_embed", "visual.blocks"),
+        )
+        for name in ("qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+    },
+    "qwen3_5_text": (partial(checkpoints.text_model, model_type="qwen3_5_text", layers=3), ()),
+    "qwen3_moe": (partial(checkpoints.text_model, model_type="qwen3_moe"), ()),
+    "gemma3": (checkpoints.gemma3, ("vision_tower",)),  # on the plain path
 }
 
 
 @pytest.fixture(scope="module", params=BUILDERS)
 def family(request, tmp_path_factory):
     (build, tower), folder = BUILDERS[request.param], tmp_path_factory.mktemp(request.param)
-    takes = FAMILIES[request.param].takes
+    takes = FAMILIES.get(request.param, GenericVision).takes
     student, teacher = build(folder / "student", stop_ids=MANY_STOP_IDS), build(folder / "teacher", seed=1)
     return SimpleNamespace(
         name=request.param,
@@ -34,3 +50,15 @@ def family(request, tmp_path_factory):
         tower=tower,
         takes=takes,
     )
+
+
+def assert_greedy_samples_follow_lone_forwards(checkpoint, rows):
+    models, plain = make_models(checkpoint), load_plain(checkpoint)
+    groups, vocabulary = make_groups(models, rows), models.vocabulary
+    settings = RolloutSettings(max_new_tokens=6, temperature=0, samples_per_prompt=2)
+    samples = models.rollout_engine.sample([group.student for group in groups], [[0, 1]] * len(groups), settings)
+    for row, group, (completion, _) in zip(read_rows(rows), groups, samples, strict=True):
+        inputs = row_inputs(models.student.network.family.processor, row, Path(rows).parent)
+        assert torch.equal(group.student.ids, inputs["input_ids"][0])
+        logits = completion_logits(plain, inputs, completion)[:, : vocabulary.width] + vocabulary.bias(True, "cpu")
+        assert tuple(logits.argmax(-1).tolist()) == completion

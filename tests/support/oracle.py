@@ -1,10 +1,12 @@
 """The naive step: float64, one sample at a time, through plain transformers. It imports nothing from opsd."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.functional import silu, softplus
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
 from tests.support.files import read_rows
@@ -15,7 +17,31 @@ def load_plain(checkpoint, dtype=torch.float64):
         AutoConfig.from_pretrained(checkpoint), "vision_config"
     )
     loader = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
-    return loader.from_pretrained(checkpoint, dtype=dtype).eval()
+    model = loader.from_pretrained(checkpoint, dtype=dtype, experts_implementation="eager").eval()
+    for module in model.modules():
+        if type(module).__name__.endswith("GatedDeltaNet") and dtype == torch.float64:
+            module.forward = partial(gated_delta_net, module)
+    return model
+
+
+def gated_delta_net(net, hidden_states, **_):
+    """Token by token from the definition, since transformers computes this layer in float32 whatever the model's dtype."""
+    (hidden,), heads = hidden_states, net.num_v_heads
+    mixed = silu(net.conv1d(net.in_proj_qkv(hidden).T)[:, : len(hidden)].T)
+    query, key, value = mixed.split([net.key_dim, net.key_dim, net.value_dim], dim=-1)
+    query, key = (each.unflatten(1, (net.num_k_heads, -1)) for each in (query, key))
+    query, key = (each / (each.square().sum(-1, keepdim=True) + 1e-6).sqrt() for each in (query, key))
+    query, key = (each.repeat_interleave(heads // net.num_k_heads, dim=1)[:, :, None] for each in (query, key))
+    kept = (-net.A_log.exp() * softplus(net.in_proj_a(hidden) + net.dt_bias)).exp()[..., None, None]
+    rate, value = net.in_proj_b(hidden).sigmoid()[..., None, None], value.unflatten(1, (heads, 1, -1))
+    memory, outputs = hidden.new_zeros(heads, net.head_k_dim, net.head_v_dim), []
+    for q, k, v, decay, beta in zip(query, key, value, kept, rate, strict=True):
+        memory = memory * decay
+        memory = memory + k.mT @ (beta * (v - k @ memory))
+        outputs.append((q @ memory)[:, 0] / net.head_k_dim**0.5)
+    output = torch.stack(outputs)
+    normed = net.norm.weight * output / (output.square().mean(-1, keepdim=True) + net.norm.variance_epsilon).sqrt()
+    return net.out_proj(normed.flatten(1) * silu(net.in_proj_z(hidden)))[None]
 
 
 def all_frames(video):
@@ -32,7 +58,8 @@ def chat_inputs(processor, text, image_paths, videos=(), fps=2):
     content = [{"type": "image", "image": Image.open(path).convert("RGB")} for path in image_paths]
     content += [{"type": "video", "video": all_frames(video)} for video in videos]
     content = [*content, {"type": "text", "text": text}] if hasattr(processor, "tokenizer") else text
-    metadata = [{"total_num_frames": len(all_frames(video)), "fps": fps} for video in videos]
+    counts = [len(all_frames(video)) for video in videos]
+    metadata = [{"total_num_frames": count, "fps": fps, "frames_indices": list(range(count))} for count in counts]
     return processor.apply_chat_template(
         [{"role": "user", "content": content}],
         add_generation_prompt=True,
@@ -58,9 +85,11 @@ def completion_logits(model, inputs, completion):
         for name, value in inputs.items()
         if name not in ("input_ids", "attention_mask")
     }
-    if "mm_token_type_ids" in media:
-        media["mm_token_type_ids"] = torch.nn.functional.pad(media["mm_token_type_ids"], (0, len(completion)))
-        model.model.rope_deltas = None  # Qwen-VL would number a text row from the offsets of the row before
+    for name in media.keys() & {"token_type_ids", "mm_token_type_ids"}:
+        media[name] = torch.nn.functional.pad(media[name], (0, len(completion)))
+    if (mask := media.get("cross_attention_mask")) is not None:
+        media["cross_attention_mask"] = torch.cat([mask, *[mask[:, -1:]] * len(completion)], dim=1)
+    model.base_model.rope_deltas = None  # Qwen-VL would number a text row from the offsets of the row before
     return model(input_ids=ids, **media).logits[0, -len(completion) - 1 : -1]
 
 

@@ -1,14 +1,14 @@
-"""What a model family must say about itself. Nothing outside this folder names a family."""
+"""What any model must say about its prompts and its weights. Nothing outside this folder names a family."""
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForImageTextToText
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 
 from opsd.data import as_chat
 from opsd.models.control_tokens import ControlTokens
@@ -16,6 +16,7 @@ from opsd.types import EncodedImage, ImageSlot, Message, Size, VideoShape
 
 _SMALLEST_PIXELS = 28 * 28
 _SHRINK = 0.93  # of an image's area, from one level of detail to the next
+_ENDLESS_CONTEXT = 2**24  # for a model that names none, as a recurrent one need not
 
 Encoded = Mapping[str, Tensor]  # the processor's output for one prompt
 ImageOptions = Mapping[str, Any]  # for the image processor
@@ -31,6 +32,14 @@ class Parts:
     head: nn.Linear
 
 
+class Weights(nn.Module):
+    """A part that only the model's own forward runs. It holds the weights under their whole, dotted names."""
+
+    def __init__(self, named: Iterable[tuple[str, nn.Parameter]]) -> None:
+        super().__init__()
+        self._parameters.update(named)
+
+
 @dataclass(frozen=True)
 class Detail:
     """How sharply a prompt's images are shown."""
@@ -42,9 +51,7 @@ class Detail:
 class Family(ABC):
     """Needs a model's config and processor only, so that data is checked before any weights load."""
 
-    model_types: ClassVar[tuple[str, ...]]
-    model_class: ClassVar[Any] = AutoModelForImageTextToText
-    takes: ClassVar[tuple[str, ...]] = ("image",)  # besides text
+    takes: tuple[str, ...] = ("image",)  # besides text
     fixed_processor_settings: ClassVar[Mapping[str, str]] = {}  # those that the processor ignores, with what to set
 
     def __init__(self, config: Any, processor: Any) -> None:
@@ -53,6 +60,12 @@ class Family(ABC):
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.template_kwargs: Mapping[str, Any] = {}
+        self.why_plain = ""  # empty on the packed path
+
+    @classmethod
+    def serves(cls, config: Any) -> bool:
+        """Whether it can take apart this model of one of its types. Another is treated as an unknown one."""
+        return True
 
     def with_template_kwargs(self, kwargs: Mapping[str, Any]) -> Self:
         """A family that also gives these to the chat template."""
@@ -62,44 +75,68 @@ class Family(ABC):
         other.template_kwargs = {**self.template_kwargs, **kwargs}
         return other
 
+    def on_plain_path(self, reason: str) -> Self:
+        """A family whose prompts also hold what the model's own forward reads."""
+        other = copy.copy(self)
+        other.why_plain = reason
+        return other
+
+    @property
+    def model_class(self) -> Any:
+        return AutoModelForImageTextToText if self.takes else AutoModelForCausalLM
+
+    @property
+    def context_length(self) -> int:
+        length = getattr(self.text_config, "max_position_embeddings", None) or 0
+        return length if length > 0 else _ENDLESS_CONTEXT
+
     @property
     def placeholder_ids(self) -> tuple[int, ...]:
-        """The images' first."""
+        """The ids that stand for media, and are never sampled. The images' first."""
         return tuple(getattr(self.config, f"{kind}_token_id") for kind in self.takes)
+
+    @property
+    def feature_ids(self) -> tuple[int, ...]:
+        """The placeholders that the `tokens` of an `EncodedImage` fill."""
+        return self.placeholder_ids
+
+    def count_markers(self, text: str, ids: list[int]) -> int:
+        """Of media, in a rendered prompt and its ids, before the processor expands them."""
+        return sum(map(ids.count, self.placeholder_ids))
 
     def find_control_tokens(self) -> None:
         """Once, after a subclass has set itself up."""
         question = Message("user", (ImageSlot(), "?") if self.takes else ("?",))
-        frame = self.processor.apply_chat_template(self.chat([question]), tokenize=False)
-        self.control_tokens = ControlTokens(self.tokenizer, frame, self.placeholder_ids)
+        self.control_tokens = ControlTokens(self.tokenizer, self.write(self.chat([question])), self.placeholder_ids)
 
-    @property
-    def key_heads(self) -> int:
-        return getattr(self.text_config, "num_key_value_heads", None) or self.text_config.num_attention_heads
-
+    @abstractmethod
     def decoder_flops(self, tokens: int) -> int:
-        """Of a forward over one causal sequence, without the head. Attention grows with the square of its length."""
-        text = self.text_config
-        dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        queries = text.num_attention_heads * dim
-        weights = text.hidden_size * (2 * queries + 2 * self.key_heads * dim + 3 * text.intermediate_size)
-        return 2 * text.num_hidden_layers * tokens * (weights + queries * tokens)
+        """Of a forward over one causal sequence, without the head. Rows are divided among ranks by it."""
 
     def chat(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """In the form that the chat template reads."""
-        return as_chat(messages)
+        turns = zip(messages, as_chat(messages), strict=True)
+        return [turn if self.takes else turn | {"content": message.text} for message, turn in turns]
+
+    def write(self, chat: list[dict[str, Any]], **options: Any) -> str:
+        return self.processor.apply_chat_template(chat, **{**options, "tokenize": False})
 
     def process(self, text: str, media: Mapping[str, Any]) -> Mapping[str, Any]:
         """The processor's output for one prompt."""
         return self.processor(text=[text], add_special_tokens=False, return_tensors="pt", **media)
 
-    @abstractmethod
+    def model_inputs(self, encoded: Encoded) -> dict[str, Tensor]:
+        """What the model's own forward takes of `encoded`, besides the ids."""
+        names = encoded.keys() - {"input_ids", "labels"} if self.takes else ()
+        return {name: encoded[name] for name in names if isinstance(encoded[name], Tensor)}
+
     def required_processor_settings(self) -> list[tuple[Any, str, Any]]:
         """(object, attribute, value) for each processor setting that the model's config decides."""
+        return []
 
-    @abstractmethod
     def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
         """How many ids each image of one prompt expands to, given a `Detail`'s options."""
+        raise NotImplementedError("only a family that takes images is asked")
 
     def video_length(self, shape: VideoShape) -> int:
         raise NotImplementedError("only a family that takes video is asked")
@@ -111,9 +148,9 @@ class Family(ABC):
             levels.append(Detail(pixels))
         return levels
 
-    @abstractmethod
     def split_images(self, encoded: Encoded, sizes: Sequence[Size], options: ImageOptions) -> list[EncodedImage]:
         """One prompt's processor output, image by image."""
+        raise NotImplementedError("only a family that takes images is asked")
 
     def split_videos(self, encoded: Encoded) -> list[EncodedImage]:
         raise NotImplementedError("only a family that takes video is asked")
@@ -125,19 +162,10 @@ class Family(ABC):
     @abstractmethod
     def parts(self, model: Any) -> Parts: ...
 
-    @property
-    @abstractmethod
-    def tower_output_shape(self) -> tuple[int, int]:
-        """Patches and width, for one tile."""
+    def speed_advice(self, device: torch.device, dtype: torch.dtype) -> str:
+        """A sentence for a run that could use faster kernels."""
+        return ""
 
-    @property
-    def tower_settings(self) -> dict[str, Any]:
-        """All that decides the tower's output, besides its weights."""
-        settings = self.config.vision_config.to_dict()
-        return {key: value for key, value in settings.items() if not key.startswith("_") and key != "dtype"}
-
-    def blank_image(self) -> EncodedImage:
-        """One tile that fills no placeholder. It keeps a rank without images in step with the others."""
-        side = self.config.vision_config.image_size
-        size = (side, side) if isinstance(side, int) else (side[0], side[1])
-        return EncodedImage(torch.zeros(1, 3, *size), size, tokens=0)
+    def unread_weights(self, tower: nn.Module) -> list[nn.Parameter]:
+        """Those of a tower that no image gives a gradient, as far as that is known."""
+        return []

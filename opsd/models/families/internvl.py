@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from transformers.image_utils import SizeDict
 
-from opsd.errors import UserError
-from opsd.models.families.base import Detail, Encoded, Family, ImageOptions, Parts
+from opsd.models.families.base import Detail, Encoded, ImageOptions, Parts
+from opsd.models.families.packed import PackedFamily
 from opsd.types import EncodedImage, Size
 
 
@@ -35,18 +35,21 @@ class Projector(nn.Module):
         return self.mlp(self.shuffle(features.unflatten(1, self.grid).contiguous(), self.ratio).flatten(0, 2))
 
 
-class InternVL(Family):
+class InternVL(PackedFamily):
     model_types = ("internvl",)
     fixed_processor_settings: ClassVar[Mapping[str, str]] = {"crop_to_patches": "max_patches"}
 
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)
-        if config.vision_feature_select_strategy != "default" or not isinstance(config.vision_feature_layer, int):
-            raise UserError("its projector must read one layer of the tower, without the class token")
         (height, width), patch = config.vision_config.image_size, config.vision_config.patch_size
         self.tile = SizeDict(height=height, width=width)
         self.grid = height // patch[0], width // patch[1]
         self.tile_tokens = int(self.grid[0] * self.grid[1] * config.downsample_ratio**2)
+
+    @classmethod
+    def serves(cls, config: Any) -> bool:
+        """Its projector must read one layer of the tower, without the class token."""
+        return config.vision_feature_select_strategy == "default" and isinstance(config.vision_feature_layer, int)
 
     @property
     def placeholder_ids(self) -> tuple[int, ...]:

@@ -10,7 +10,8 @@ from transformers.image_utils import SizeDict
 from transformers.models.llava_onevision.modeling_llava_onevision import get_anyres_image_grid_shape, unpad_image
 
 from opsd.errors import UserError
-from opsd.models.families.base import Encoded, Family, ImageOptions, Parts
+from opsd.models.families.base import Encoded, ImageOptions, Parts
+from opsd.models.families.packed import PackedFamily
 from opsd.types import EncodedImage, Size, VideoShape
 
 
@@ -46,7 +47,7 @@ class Projector(nn.Module):
         return self.arrange([tiles], [image.size], self.newline, self.aspect_ratio)[0][0]
 
 
-class LlavaOnevision(Family):
+class LlavaOnevision(PackedFamily):
     model_types = ("llava_onevision",)
     takes = ("image", "video")
 
@@ -90,14 +91,23 @@ class LlavaOnevision(Family):
         encoded = self.processor(text=[text], add_special_tokens=False, **media)
         return encoded.convert_to_tensors("pt", skip_tensor_conversion=["pixel_values_videos"])
 
+    def model_inputs(self, encoded: Encoded) -> dict[str, Tensor]:
+        videos = list(encoded.get("pixel_values_videos", ()))
+        if len({len(frames) for frames in videos}) > 1:
+            raise UserError("on the plain path, LLaVA-OneVision needs as many frames in each of a prompt's videos")
+        return super().model_inputs(encoded) | ({"pixel_values_videos": torch.stack(videos)} if videos else {})
+
     def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
         if len(sizes) == 1:
             return [self.side**2 + self._grid_tokens(sizes[0])]
         return [self.side**2 + 1] * len(sizes)
 
     def video_length(self, shape: VideoShape) -> int:
+        return self._video_tokens(shape.frames)
+
+    def _video_tokens(self, frames: int) -> int:
         """Each frame is pooled to half its side, and one newline follows the last."""
-        return shape[0] * math.ceil(self.side / 2) ** 2 + 1
+        return frames * math.ceil(self.side / 2) ** 2 + 1
 
     def _grid_tokens(self, size: Size) -> int:
         """What the tiles add to the overview: their patches less the padding, shrunk to a cap, and a newline a row."""
@@ -116,7 +126,7 @@ class LlavaOnevision(Family):
     def split_videos(self, encoded: Encoded) -> list[EncodedImage]:
         size = self.tile, self.tile
         return [
-            EncodedImage(frames, size, self.video_length((len(frames), *size)), is_video=True)
+            EncodedImage(frames, size, self._video_tokens(len(frames)), is_video=True)
             for frames in encoded["pixel_values_videos"]
         ]
 

@@ -3,14 +3,15 @@
 import copy
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 from transformers.vision_utils import get_vision_position_ids
 
-from opsd.models.families.base import Encoded, Family, ImageOptions, Parts
+from opsd.models.families.base import Encoded, ImageOptions, Parts
+from opsd.models.families.packed import PackedFamily
 from opsd.types import EncodedImage, Size, VideoShape
 
 
@@ -38,8 +39,9 @@ class Projector(nn.Module):
         return self.merger(features.flatten(0, 1))
 
 
-class QwenVL(Family):
-    model_types = ("qwen2_vl", "qwen2_5_vl")
+class QwenVL(PackedFamily):
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_5_vl")
+    decoder_types: ClassVar[tuple[str, ...]] = ("qwen2_vl_text", "qwen2_5_vl_text")
     takes = ("image", "video")
 
     def __init__(self, config: Any, processor: Any) -> None:
@@ -63,7 +65,7 @@ class QwenVL(Family):
 
     def video_length(self, shape: VideoShape) -> int:
         """From the processor's own resizing of an empty video: its count of patches ignores `cap_pixels_per_frame`."""
-        videos, (frames, *size) = self.processor.video_processor, shape
+        videos, (frames, *size, _) = self.processor.video_processor, shape
         side, span = self.vision.patch_size * self.vision.spatial_merge_size, self.vision.temporal_patch_size
         empty = torch.empty(1, frames, 3, *size, device="meta")
         resized = videos.resize(empty, videos.size, None, side, span, videos.cap_pixels_per_frame)

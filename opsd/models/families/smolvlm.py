@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opsd.models.families.base import Detail, Encoded, Family, ImageOptions, Parts
+from opsd.models.families.base import Detail, Encoded, ImageOptions, Parts
+from opsd.models.families.packed import PackedFamily
 from opsd.types import EncodedImage, Size
 
 
@@ -28,7 +29,7 @@ class Projector(nn.Module):
         return self.connector(features).flatten(0, 1)
 
 
-class SmolVLM(Family):
+class SmolVLM(PackedFamily):
     model_types = ("idefics3", "smolvlm")
 
     @property

@@ -5,8 +5,9 @@ import torch
 
 from opsd.batching.packing import pack
 from opsd.batching.plan import balance, prefill_batches
-from opsd.models import attention, last_layer
+from opsd.models import attention
 from opsd.models.encoding import encode_views
+from opsd.models.families.packed import PackedFamily
 from tests.support import checkpoints
 from tests.support.files import read_rows, write_picture, write_rows
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
@@ -24,7 +25,7 @@ def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows, monkeypat
         inputs = chat_inputs(models.teacher.backbone.family.processor, view.messages[0].text, paths)
         assert torch.equal(group.teacher.ids, inputs["input_ids"][0])
         expected += [completion_logits(plain, inputs, ids)[:, :272] for ids in group.completions]
-    found = models.teacher.score(groups) @ models.teacher.head.T
+    found = models.teacher.score(groups) @ models.teacher.head.weight.T
     torch.testing.assert_close(found.double(), torch.cat(expected), rtol=0, atol=1e-4)
 
 
@@ -86,7 +87,7 @@ def test_other_feature_layers(tmp_path, rows, layer):
     inputs = chat_inputs(
         models.student.network.family.processor, "Which is tallest?", [group.example.student.images[0].path]
     )
-    logits = models.student.network(packed=pack([(group.student, [(5, 6)])])) @ models.rollout_engine.head.T
+    logits = models.student.network(packed=pack([(group.student, [(5, 6)])])) @ models.student.head.weight.T
     torch.testing.assert_close(logits.double(), completion_logits(load_plain(path), inputs, (5, 6)), rtol=0, atol=1e-4)
     logits.sum().backward()
     assert all((weight.grad is not None) == weight.requires_grad for weight in models.student.parameters())
@@ -95,10 +96,10 @@ def test_other_feature_layers(tmp_path, rows, layer):
 @pytest.mark.parametrize("known", [True, False])
 def test_the_last_layers_mlp_runs_where_it_is_read_unless_the_layer_is_unknown(teacher, rows, monkeypatch, known):
     if not known:
-        monkeypatch.setattr(last_layer, "_PLAIN_LAYERS", set())
+        monkeypatch.setattr(PackedFamily, "has_llama_layers", False)
     models = make_models(teacher)
     group, calls = make_groups(models, rows)[0], count_calls(models.teacher.backbone.decoder.layers[-1].mlp)
-    logits = models.teacher.score([group]) @ models.teacher.head.T
+    logits = models.teacher.score([group]) @ models.teacher.head.weight.T
     assert [states.shape[1] for (states,), _ in calls] == [9 if known else len(group.teacher) + 6]
     view, plain = group.example.teacher, load_plain(teacher)
     inputs = chat_inputs(models.teacher.backbone.family.processor, view.messages[0].text, [view.images[0].path])

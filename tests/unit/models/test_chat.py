@@ -147,14 +147,14 @@ def test_sampling_stops_at_either_models_end_of_turn(tmp_path):
     with edited_json(f"{base}/tokenizer_config.json") as settings:
         settings["eos_token"] = "<|endoftext|>"
     instruct = checkpoints.text_model(tmp_path / "instruct", stop_ids=(checkpoints.EOS, 7))
-    assert make_models(base, {"teacher.model": instruct}).rollout_engine.vocabulary.stop_ids == (7, 256, 258)
-    assert make_models(base).rollout_engine.vocabulary.stop_ids == (256, 258)  # the template's own
+    assert make_models(base, {"teacher.model": instruct}).vocabulary.stop_ids == (7, 256, 258)
+    assert make_models(base).vocabulary.stop_ids == (256, 258)  # the template's own
 
 
 def test_a_teacher_may_have_more_tokens_at_the_end(published):
     models = make_models(published("Qwen2.5-1.5B-Instruct"), {"teacher.model": published(QWEN3)})
     ours, theirs = (backbone.family.tokenizer for backbone in models.backbones)
-    assert models.rollout_engine.vocabulary.width == len(ours) < len(theirs)
+    assert models.vocabulary.width == len(ours) < len(theirs)
 
 
 def test_only_a_part_of_a_huge_text_is_tokenized(student, tmp_path, monkeypatch):

@@ -2,42 +2,28 @@
 
 import random
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-import torch
 from PIL import Image
 
-from opsd.config.methods import RolloutSettings
 from opsd.data.video import Clip
 from opsd.errors import UserError
 from opsd.models.encoding import encode_media, image_lengths, prompt_length
 from opsd.models.families import FAMILIES
 from opsd.models.pretrained import PretrainedModel
-from opsd.types import ImageSlot, Message, VideoSlot, View
+from opsd.types import ImageSlot, Message, VideoShape, VideoSlot, View
 from tests.support import checkpoints
-from tests.support.files import read_rows, write_rows_for
-from tests.support.oracle import completion_logits, load_plain, row_inputs
-from tests.support.parts import make_groups, make_models
-
-
-def assert_greedy_samples_follow_lone_forwards(checkpoint, rows):
-    models, plain = make_models(checkpoint), load_plain(checkpoint)
-    groups, vocabulary = make_groups(models, rows), models.rollout_engine.vocabulary
-    settings = RolloutSettings(max_new_tokens=6, temperature=0, samples_per_prompt=2)
-    samples = models.rollout_engine.sample([group.student for group in groups], [[0, 1]] * len(groups), settings)
-    for row, group, (completion, _) in zip(read_rows(rows), groups, samples, strict=True):
-        inputs = row_inputs(models.student.network.family.processor, row, Path(rows).parent)
-        assert torch.equal(group.student.ids, inputs["input_ids"][0])
-        logits = completion_logits(plain, inputs, completion)[:, : vocabulary.width] + vocabulary.bias(True, "cpu")
-        assert tuple(logits.argmax(-1).tolist()) == completion
+from tests.support.families import BUILDERS, assert_greedy_samples_follow_lone_forwards
+from tests.support.files import write_rows_for
 
 
 def test_sampling_in_a_batch_follows_lone_forwards(family):
     assert_greedy_samples_follow_lone_forwards(family.teacher, family.rows)
 
 
-@pytest.mark.parametrize("model_type", sorted(set(FAMILIES["llama"].model_types) - {"llama"}))
+@pytest.mark.parametrize(
+    "model_type", sorted({name for name, each in FAMILIES.items() if not each.takes} - BUILDERS.keys())
+)
 def test_the_other_text_models(tmp_path, model_type):
     model = checkpoints.text_model(tmp_path / "model", model_type=model_type)
     assert_greedy_samples_follow_lone_forwards(model, write_rows_for((), tmp_path))
@@ -52,10 +38,11 @@ def test_lengths_are_predicted_and_budgets_kept_on_odd_sizes(family):
     reduced = 0
     for _ in range(40 * bool(family.takes)):
         sizes = [(rng.randint(9, 260), rng.randint(9, 260)) for _ in range(rng.choice([0, 1, 1, 2]))]
-        shapes = [(rng.randint(1, 5), rng.randint(15, 160), rng.randint(15, 160))] * ("video" in family.takes)
+        shape = VideoShape(rng.randint(1, 5), rng.randint(15, 160), rng.randint(15, 160), rng.choice([0.1, 1.5]))
+        shapes = [shape] * ("video" in family.takes)
         messages = (Message("user", (*[VideoSlot()] * len(shapes), *[ImageSlot()] * len(sizes), "Why?")),)
         pictures = [Image.new("RGB", size[::-1]) for size in sizes]
-        clips = [Clip([Image.new("RGB", (width, height))] * frames, 1.5) for frames, height, width in shapes]
+        clips = [Clip([Image.new("RGB", (width, height))] * frames, fps) for frames, height, width, fps in shapes]
         least, most = (max(image_lengths(opened, sizes, each), default=1) for each in (1, None))
         budget = rng.randint(min(least, most), most)
         for each in (None, budget):
@@ -63,7 +50,7 @@ def test_lengths_are_predicted_and_budgets_kept_on_odd_sizes(family):
             assert prompt_length(opened, View(messages, (), (), each), sizes, shapes) == len(prompt), (sizes, shapes)
         assert all(image.tokens <= budget for image in prompt.images[: len(sizes)]), sizes
         reduced += budget < most
-    assert reduced > 5 or not family.takes
+    assert reduced > 5 or not family.takes or family.name == "gemma3"  # its images all take the same
 
 
 def test_a_smaller_budget_keeps_the_aspect_ratio_and_uses_most_of_the_budget(tmp_path):

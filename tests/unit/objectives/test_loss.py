@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opsd.batching.packing import pack
 from opsd.config.methods import LossSettings
+from opsd.models.head import Head
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.divergence import METRICS, compiled_divergence, divergence
 from opsd.objectives.targets import Targets, collate
@@ -29,7 +30,7 @@ def distilling(weights, ids=None):
 
 
 def distillation_loss(hidden, head, teacher_hidden, teacher_head, weights, settings, ids=None):
-    loss, stats = token_loss(hidden, head, teacher_hidden, teacher_head, distilling(weights, ids), settings)
+    loss, stats = token_loss(hidden, Head(head), teacher_hidden, Head(teacher_head), distilling(weights, ids), settings)
     return loss, {"loss": stats.divergence, **stats.metrics}
 
 

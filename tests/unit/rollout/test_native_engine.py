@@ -25,7 +25,7 @@ def plain_inputs(models, group):
 
 def assert_greedy_equals_generate(checkpoint, rows):
     models, plain = make_models(checkpoint), load_plain(checkpoint, torch.float32)
-    groups, vocabulary = make_groups(models, rows), models.rollout_engine.vocabulary
+    groups, vocabulary = make_groups(models, rows), models.vocabulary
     barred = [*vocabulary.placeholder_ids, *range(vocabulary.width, 272)]
     for group, completions in zip(groups, sample(models.rollout_engine, groups, temperature=0), strict=True):
         ids = plain.generate(**plain_inputs(models, group), max_new_tokens=10, do_sample=False, suppress_tokens=barred)
@@ -72,9 +72,9 @@ def test_activation_checkpointing_changes_neither_the_samples_nor_the_cache(teac
 def favouring(rollout_engine, tokens):
     """Gives the tokens huge logits, whatever the prompt."""
     rollout_engine.backbone.decoder.norm.register_forward_hook(lambda _, __, states: states.abs())
-    head = rollout_engine.head.detach().clone()
-    head[tokens] = 100
-    return replace(rollout_engine, head=head)
+    head = rollout_engine.sampler.head.map(lambda weight: weight.detach().clone())
+    head.weight[tokens] = 100
+    return replace(rollout_engine, sampler=replace(rollout_engine.sampler, head=head))
 
 
 @pytest.mark.parametrize("temperature", [0, 1, 50])

@@ -1,0 +1,112 @@
+"""Chooses a loaded model's path, packed or plain, and tries it against the model's own logits."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsd.batching import pack
+from opsd.config import TrainSettings
+from opsd.distributed import ALONE, SequenceGroup
+from opsd.errors import UserError, as_user_error
+from opsd.models.backbone import Backbone
+from opsd.models.chat import tokenize
+from opsd.models.encoding import trial_prompt
+from opsd.models.expert_lora import expert_weights
+from opsd.models.families.base import Family
+from opsd.models.families.packed import PackedFamily
+from opsd.models.frozen_tower import FrozenTower
+from opsd.models.own_forward import OwnCache, OwnForward
+from opsd.models.packed_backbone import PackedBackbone
+from opsd.models.plain_backbone import PlainBackbone
+from opsd.models.pretrained import PretrainedModel
+from opsd.types import Completion, Prompt
+
+log = logging.getLogger(__name__)
+
+# The share by which logits may differ from the model's own. CUDA's kernels can round float32 to TF32.
+_TOLERANCES = {torch.float32: 3e-3, torch.bfloat16: 0.15}
+
+
+def by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> PretrainedModel:
+    """On the plain path, if the settings lead there. That needs no weights."""
+    family = pretrained.family
+    if family.why_plain:
+        return pretrained
+    if settings.backbone == "plain":
+        return pretrained.on_plain_path("train.backbone is plain")
+    if settings.sequence_parallel_size > 1 and isinstance(family, PackedFamily) and family.recurrent_layers:
+        return pretrained.on_plain_path("train.sequence_parallel_size cannot divide its recurrent layers")
+    return pretrained
+
+
+@torch.no_grad()
+def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
+    """On the plain path, if the packed one does not give `model`'s own logits. Refuses it if neither does."""
+    family = pretrained.family
+    if advice := family.speed_advice(model.device, model.dtype):
+        log.warning(f"{pretrained.role}.model: {advice}")
+    failure = f"{pretrained.role}.model: cannot run {pretrained.name}, of type {family.config.model_type}"
+    with as_user_error(failure):
+        own, prompt = OwnForward(model), trial_prompt(family.on_plain_path("a trial"))
+        completion = tuple(tokenize(family, "It is 4 or 5."))[:5]
+        expected, tolerance = own.logits(prompt, completion), _TOLERANCES[model.dtype]
+    if not expected.isfinite().any(-1).all():
+        return pretrained  # its weights are broken, which the first step reports
+    if isinstance(family, PackedFamily) and not family.why_plain:
+        if (error := _difference(_packed_logits(family, model, prompt, completion), expected)) <= tolerance:
+            return pretrained
+        pretrained = pretrained.on_plain_path(f"on a trial prompt, its packed logits are {error:.1%} from its own")
+    with as_user_error(failure):
+        # What follows a token changes no shape, and so not even its rounding, except in a mixture's experts.
+        leak = _difference(own.logits(prompt, completion[::-1])[:1], expected[:1])
+        if leak > (tolerance if expert_weights(model) else _TOLERANCES[torch.float32]):
+            raise UserError("its logits depend on later tokens, so it is not causal")
+        if not (error := _difference(_cached_logits(own, prompt, completion), expected)) <= tolerance:
+            raise UserError(f"through its cache, its logits are {error:.1%} from those of one forward")
+    return pretrained
+
+
+def announce_paths(sides: Sequence[PretrainedModel], settings: TrainSettings) -> None:
+    reasons = {side.role: side.family.why_plain for side in sides if side.family.why_plain}
+    for reason in dict.fromkeys(reasons.values()):
+        roles = [role for role in reasons if reasons[role] == reason]
+        who = f"The {' and the '.join(roles)} {'take' if len(roles) > 1 else 'takes'}"
+        whole = " Each rank reads whole rows." if settings.sequence_parallel_size > 1 else ""
+        log.warning(f"{who} the plain path, which reads one sample at a time and is slower: {reason}.{whole}")
+
+
+def build_backbone(
+    family: Family, model: Any, frozen_tower: FrozenTower | None, sequence_group: SequenceGroup = ALONE
+) -> Backbone:
+    if isinstance(family, PackedFamily) and not family.why_plain:
+        return PackedBackbone(family, family.parts(model), frozen_tower, sequence_group)
+    return PlainBackbone(family, model, sequence_group)
+
+
+def _packed_logits(family: PackedFamily, model: Any, prompt: Prompt, completion: Completion) -> Tensor:
+    """Another completion lies before this one, where it can leak in. The model is left with its own attention."""
+    parts = family.parts(model)
+    attention = parts.decoder.config._attn_implementation
+    backbone = PackedBackbone(family, parts, None)
+    hidden = backbone(packed=pack([(replace(prompt, inputs={}), [completion[::-1], completion])]))
+    parts.decoder.config._attn_implementation = attention
+    return backbone.head.logits(hidden[-len(completion) :])
+
+
+def _cached_logits(own: OwnForward, prompt: Prompt, completion: Completion) -> Tensor:
+    """As sampling runs: two samples follow the prompt, and then the first of them ends."""
+    head, cache = own.measure_head(), OwnCache(own, prompt)
+    hidden = [cache.hidden, cache.advance([0, 0], [completion[-1], completion[0]])[1:]]
+    hidden += [cache.advance([0 if step else 1], [token]) for step, token in enumerate(completion[1:-1])]
+    return head.logits(torch.cat(hidden))
+
+
+def _difference(found: Tensor, expected: Tensor) -> float:
+    """Beside the spread of a token's logits. The median, since rounding can send a token to another expert."""
+    expected = expected.float()
+    spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
+    return float(((found - expected).norm(dim=-1) / spread.clamp(min=1e-6)).median())

@@ -1,0 +1,36 @@
+"""What a step asks of a rollout engine, and which one a backbone gets."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from opsd.config import Config, RolloutSettings
+from opsd.models import Backbone, Head, PackedBackbone, PlainBackbone
+from opsd.rollout.decoding import CudaGraphs
+from opsd.rollout.native_engine import NativeEngine
+from opsd.rollout.plain_engine import PlainEngine
+from opsd.rollout.sampler import Sampler
+from opsd.rollout.vocabulary import Vocabulary
+from opsd.types import Completion, Prefill, Prompt
+
+
+class RolloutEngine(Protocol):
+    @property
+    def backbone(self) -> Backbone: ...
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        seeds: Sequence[Sequence[int]],
+        settings: RolloutSettings,
+        prefill: Prefill | None = None,
+    ) -> list[tuple[Completion, ...]]:
+        """`seeds` has, for each prompt, one seed for each of its samples. Prompts in `prefill` are not read again."""
+
+
+def build_rollout_engine(backbone: Backbone, head: Head, vocabulary: Vocabulary, config: Config) -> RolloutEngine:
+    sampler = Sampler(head, vocabulary, backbone.family.tokenizer)
+    if isinstance(backbone, PlainBackbone):
+        return PlainEngine(backbone, sampler)
+    assert isinstance(backbone, PackedBackbone)
+    graphs = CudaGraphs.for_backbone(backbone, config.rollout.cuda_graphs)
+    return NativeEngine(backbone, sampler, config.train.token_budget, graphs)

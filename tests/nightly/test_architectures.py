@@ -1,0 +1,34 @@
+"""Architectures that opsd has no code for. Each trains a step that equals the reference, or is refused for a cause."""
+
+import pytest
+
+from tests.support import architectures
+from tests.support.checkpoints import MANY_STOP_IDS
+from tests.support.families import assert_greedy_samples_follow_lone_forwards
+from tests.support.files import write_rows_for
+from tests.support.gradients import REVEALING_STEP, assert_step_matches
+from tests.support.oracle import reference_step
+from tests.support.ranks import train
+
+REFUSED = {"paligemma": "so it is not causal"}
+
+
+@pytest.mark.parametrize("name", sorted(architectures.BUILDERS.keys() - REFUSED))
+def test_a_step_equals_the_reference_alone_and_under_zero(tmp_path, base, name):
+    build, takes = architectures.BUILDERS[name], ("image",) * (name in architectures.VISION)
+    student, teacher = build(tmp_path / "student", stop_ids=MANY_STOP_IDS), build(tmp_path / "teacher", seed=1)
+    rows, reference = write_rows_for(takes, tmp_path), None
+    assert_greedy_samples_follow_lone_forwards(teacher, rows)
+    settings = {"student.model": student, "teacher.model": teacher, "data.train": rows, "student.freeze": []}
+    for ranks, stage in ((1, 0), (2, 2), (2, 3)):
+        layout = {"train.zero_stage": stage, "train.activation_checkpointing": stage == 3}
+        result = train(tmp_path / str(stage), base | REVEALING_STEP | settings | layout, ranks).succeeded()
+        assert result.output.count("plain path") == 1
+        reference = reference or reference_step(student, teacher, rows, result.rollouts)
+        assert_step_matches(result, student, reference, frozen=())
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_refusal_names_its_cause(tmp_path, rows, name):
+    settings = {"student.model": architectures.BUILDERS[name](tmp_path / "model"), "data.train": rows}
+    train(tmp_path, settings).refused("student.model", REFUSED[name])
