@@ -4,6 +4,8 @@ Run it from the checkout: python -m scripts.benchmark [WORKLOAD ...]. docs/perfo
 
   llava-g8   LLaVA-OneVision's token geometry on narrow random models: an 800x557 image, 8 samples of 32 tokens
   llava-g1   the same with one sample
+  qwen3-vl   llava-g8's sizes, image and samples, with Qwen3-VL's layers and token geometry
+  qwen3.5    the same with Qwen3.5's
   smolvlm    the real SmolVLM-256M as its own teacher, with 4 samples. It is downloaded, and cuts the image in 13 tiles.
   one-tile   the same with image splitting off
   loss       the loss alone, at the real heads' sizes
@@ -13,7 +15,7 @@ Run it from the checkout: python -m scripts.benchmark [WORKLOAD ...]. docs/perfo
   long-run   memory over 500 steps
   sequence   memory with a long prompt divided between two CPU ranks
 
-The default is the first five on a CPU, and full-size on a GPU.
+The default is the first seven on a CPU, and full-size on a GPU.
 """
 
 import argparse
@@ -22,7 +24,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-CPU_WORKLOADS = ("llava-g8", "llava-g1", "smolvlm", "one-tile", "loss")
+CPU_WORKLOADS = ("llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "loss")
 WORKLOADS = (*CPU_WORKLOADS, "full-size", "miniature", "prompts", "long-run", "sequence")
 
 
@@ -31,7 +33,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[st
     from scripts.benchmarks.measuring import apart
     from scripts.benchmarks.trainers import compare
 
-    workload = partial(workloads.Workload, zero_stage=options.zero_stage)
+    workload = partial(workloads.Workload, zero_stage=options.zero_stage, backbone="plain" if options.plain else "auto")
     if name == "loss":
         return loss.compare_losses(options.steps)
     if name in ("smolvlm", "one-tile"):
@@ -45,6 +47,9 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[st
         pair = apart(workloads.full_size_pair, folder, options.layers or layers, shrink)
         # Without checkpointing, TRL's eight copies of the prompt would not leave room for the teacher in 80 GB.
         return compare(workload(*pair, dtype="bfloat16", checkpointing=True, **sizes), folder, options.steps)
+    if name in ("qwen3-vl", "qwen3.5"):
+        model_type = name.replace("-", "_").replace(".", "_")
+        return compare(workload(*apart(workloads.narrow_qwen_pair, folder, model_type)), folder, options.steps)
     narrow = workload(*apart(workloads.narrow_pair, folder), samples=1 if name == "llava-g1" else 8)
     if name == "prompts":
         return growth.more_prompts(narrow, folder, options.steps, options.prompts)
@@ -58,6 +63,7 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", metavar="WORKLOAD")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
     parser.add_argument("--zero-stage", type=int, default=2, help="opsd's; TRL runs without DeepSpeed, as stage 0 does")
+    parser.add_argument("--plain", action="store_true", help="sends opsd down the plain path")
     parser.add_argument("--prompts", type=int, default=3, help="for prompts: the smaller number")
     parser.add_argument("--layers", type=int, help="for full-size: fewer layers, so that a small machine can run it")
     options = parser.parse_args()

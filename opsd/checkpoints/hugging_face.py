@@ -28,9 +28,9 @@ def write_model(model: Any, base: PretrainedModel, folder: Path, merge_lora: boo
         cleanup.callback(shutil.rmtree, partial, ignore_errors=True)  # finds nothing, unless the writing fails
         # A whole folder is written from memory first, so that a lost or changed base cannot cost the trained weights.
         if plain is model:
-            _save_weights(model, _state(model), partial)
+            _save_weights(model, _state(model), base, partial)
         elif merge_lora:
-            _save_weights(plain, merged_state(plain, _state(plain)), partial)
+            _save_weights(plain, merged_state(plain, _state(plain)), base, partial)
         else:
             save_adapter(model, _state(model), base, partial)
         with base.family.control_tokens.lifted():
@@ -56,9 +56,10 @@ def _state(model: Any) -> dict[str, Tensor]:
     return {name: copies.get(tensor, tensor.detach()) for name, tensor in model.state_dict(keep_vars=True).items()}
 
 
-def _save_weights(model: Any, state: dict[str, Tensor], folder: Path) -> None:
+def _save_weights(model: Any, state: dict[str, Tensor], base: PretrainedModel, folder: Path) -> None:
     # transformers loads generation settings that it then refuses to save, such as a temperature without sampling.
     saver = copy.copy(model)
     saver.generation_config = GenerationConfig()
-    saver.save_pretrained(folder, state_dict=state)
+    published = base.family.published_weights(state)
+    saver.save_pretrained(folder, state_dict=published or state, save_original_format=published is None)
     model.generation_config.to_json_file(folder / "generation_config.json")

@@ -23,7 +23,7 @@ def load_trained(model: Any, base: PretrainedModel, folder: Path, manifest: Mani
     if weights_fingerprint(model) != manifest.run.fingerprints["student.model"]:
         raise UserError(f"{base.name} has other weights than the run of {folder} began with.")
     config = build_config(manifest.run.settings, {})
-    targets, lora = freeze_parts(model, base.family, config.student), config.student.lora
+    targets, lora = freeze_parts(model, base.family, config.student, manifest.files), config.student.lora
     exported = add_lora(model, targets, lora) if lora else model
     student = Student(PlainBackbone(base.family, model), config.loss)  # both paths name the weights alike
     for name, weight in universal.trained_weights(student).items():

@@ -11,7 +11,7 @@ from torch import Tensor
 from opsd.batching import pack
 from opsd.config import TrainSettings
 from opsd.distributed import ALONE, SequenceGroup
-from opsd.errors import UserError, as_user_error
+from opsd.errors import UserError, as_user_error, is_out_of_memory
 from opsd.models.backbone import Backbone
 from opsd.models.chat import tokenize
 from opsd.models.encoding import trial_prompt
@@ -67,7 +67,7 @@ def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
             raise UserError("its logits depend on later tokens, so it is not causal")
         if not (error := _difference(_cached_logits(own, prompt, completion), expected)) <= tolerance:
             raise UserError(f"through its cache, its logits are {error:.1%} from those of one forward")
-    return pretrained
+    return pretrained.on_plain_path(pretrained.family.why_plain, _cache_branches(own, prompt, completion, expected))
 
 
 def announce_paths(sides: Sequence[PretrainedModel], settings: TrainSettings) -> None:
@@ -98,11 +98,22 @@ def _packed_logits(family: PackedFamily, model: Any, prompt: Prompt, completion:
 
 
 def _cached_logits(own: OwnForward, prompt: Prompt, completion: Completion) -> Tensor:
-    """As sampling runs: two samples follow the prompt, and then the first of them ends."""
-    head, cache = own.measure_head(), OwnCache(own, prompt)
-    hidden = [cache.hidden, cache.advance([0, 0], [completion[-1], completion[0]])[1:]]
-    hidden += [cache.advance([0 if step else 1], [token]) for step, token in enumerate(completion[1:-1])]
-    return head.logits(torch.cat(hidden))
+    cache = OwnCache(own, prompt)
+    hidden = [cache.hidden, *(cache.advance([0], [token]) for token in completion[:-1])]
+    return own.measure_head().logits(torch.cat(hidden))
+
+
+def _cache_branches(own: OwnForward, prompt: Prompt, completion: Completion, expected: Tensor) -> bool:
+    """Two samples follow the prompt, and then the first of them ends. Some models keep states outside their cache."""
+    cache = OwnCache(own, prompt)
+    try:
+        hidden = [cache.hidden, cache.advance([0, 0], [completion[-1], completion[0]])[1:]]
+        hidden += [cache.advance([0 if step else 1], [token]) for step, token in enumerate(completion[1:-1])]
+    except (RuntimeError, IndexError) as error:  # such a state then has the wrong shape
+        if is_out_of_memory(error):
+            raise
+        return False
+    return _difference(own.measure_head().logits(torch.cat(hidden)), expected) <= _TOLERANCES[own.model.dtype]
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:

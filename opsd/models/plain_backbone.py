@@ -40,7 +40,9 @@ class PlainBackbone(Backbone):
 
     def forward(self, *, packed: PackedSequence) -> Tensor:
         zero = _ZeroGradients.apply(*self._occasional) if self._occasional else 0
-        return torch.cat([self.own.hidden(prompt, completion) for prompt, completion in packed.samples]) + zero
+        # An image gives frozen embeddings a gradient, and ZeRO-3 then gathers more of the first layer. So must text.
+        with self.own.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + zero):
+            return torch.cat([self.own.hidden(prompt, completion) for prompt, completion in packed.samples]) + zero
 
     @torch.enable_grad()
     def _used_by_any_sample(self) -> tuple[list[nn.Module], set[Tensor]]:

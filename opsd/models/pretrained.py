@@ -56,7 +56,7 @@ class PretrainedModel:
             check_architecture(PreTrainedConfig.get_config_dict(name, **hub)[0])
             config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
             family = family_of(config)
-            processor = AutoProcessor.from_pretrained(name, **{**processor_settings, "trust_remote_code": False, **hub})
+            processor = AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **processor_settings, **hub})
             if family.takes:
                 if not hasattr(processor, "image_processor"):
                     raise UserError("it has no image processor")
@@ -95,8 +95,8 @@ class PretrainedModel:
     def head_width(self) -> int:
         return self.family.text_config.vocab_size
 
-    def on_plain_path(self, reason: str) -> "PretrainedModel":
-        return replace(self, family=self.family.on_plain_path(reason))
+    def on_plain_path(self, reason: str, cache_branches: bool = True) -> "PretrainedModel":
+        return replace(self, family=self.family.on_plain_path(reason, cache_branches))
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Any:
         """The transformers model, in evaluation mode so that no dropout applies."""

@@ -1,8 +1,12 @@
 """Decides which of the student's weights train: freezing, LoRA and activation checkpointing."""
 
+import re
+from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any
 
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
@@ -11,9 +15,14 @@ from opsd.errors import UserError, as_user_error, nearest_hint
 from opsd.models.expert_lora import expert_weights, simplify_expert_adapters
 from opsd.models.families.base import Family
 
+_LINEAR_IN_NAME_ONLY = re.compile("Router|Grouped")  # subclasses whose output an adapter cannot be added to
 
-def freeze_parts(model: Any, family: Family, settings: StudentSettings) -> list[str]:
-    """Under LoRA it freezes everything, and returns the layers that `add_lora` should adapt."""
+
+def freeze_parts(model: Any, family: Family, settings: StudentSettings, saved: Collection[str] = ()) -> list[str]:
+    """Under LoRA it freezes everything, and returns the layers that `add_lora` should adapt.
+
+    `saved` names the files of the checkpoint that will be laid over the model, if there is one.
+    """
     parts = family.parts(model)
     in_parts = {weight for part in vars(parts).values() if part is not None for weight in part.parameters()}
     for weight in set(model.parameters()) - in_parts:  # such as a tower for sound
@@ -28,6 +37,9 @@ def freeze_parts(model: Any, family: Family, settings: StudentSettings) -> list[
     if settings.lora is None:
         return []
     targets = lora_targets(model, family, settings.lora)
+    if saved and not any("experts.lora_" in name for name in saved):  # version 0.1.0 adapted no experts
+        experts = expert_weights(model)
+        targets = [name for name in targets if name not in experts]
     model.requires_grad_(False)
     return targets
 
@@ -39,6 +51,7 @@ def lora_targets(model: Any, family: Family, settings: LoraSettings) -> list[str
         name
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D) and module is not head and module.weight.requires_grad
+        if not _LINEAR_IN_NAME_ONLY.search(type(module).__name__)
     ]
     linear += [name for name, weight in expert_weights(model).items() if weight.requires_grad]
     if settings.target_modules is None:
@@ -60,9 +73,13 @@ def add_lora(model: Any, targets: list[str], settings: LoraSettings) -> Any:
     config = LoraConfig(
         r=settings.r, lora_alpha=settings.alpha, target_modules=modules, target_parameters=weights or None
     )
-    # The engines keep float32 master weights, so adapters can have the model's dtype.
-    adapted = get_peft_model(model, config, autocast_adapter_dtype=False).eval()
-    simplify_expert_adapters(model)
+    with as_user_error("student.lora", ValueError):
+        # The engines keep float32 master weights, so adapters can have the model's dtype.
+        adapted = get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+    if experts:
+        simplify_expert_adapters(model)
+        # PEFT shortens a long list to names such as up_proj, which it then reads as the experts' when it loads them.
+        adapted.active_peft_config.target_modules = set(modules)
     return adapted
 
 
@@ -71,6 +88,17 @@ def enable_activation_checkpointing(model: Any) -> None:
         model.activation_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()  # only reentrant checkpointing needs it
     for module in model.modules():
-        # A layer checkpoints only in training mode. Its children stay out of it, which keeps dropout off.
         if isinstance(module, GradientCheckpointingLayer):
-            module.training = True
+            module.training = True  # or it would not checkpoint
+            module._gradient_checkpointing_func = partial(_checkpoint_without_dropout, module)
+
+
+def _checkpoint_without_dropout(layer: nn.Module, forward: Callable[..., Any], *arguments: Any) -> Any:
+    def in_evaluation_mode(*arguments: Any) -> Any:
+        layer.training = False
+        try:
+            return forward(*arguments)
+        finally:
+            layer.training = True
+
+    return checkpoint(in_evaluation_mode, *arguments, use_reentrant=False)

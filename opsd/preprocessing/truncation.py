@@ -100,7 +100,10 @@ class Truncator:
         view = getattr(example, side.role)
         for kind, media in (("image", view.images), ("video", view.videos)):
             if media and kind not in side.family.takes:
-                raise UserError(f"the {side.role}'s model, of type {side.family.config.model_type}, takes no {kind}s")
+                advice = f"; a row's `teacher_{kind}s: []` shows it none" if side.role == "teacher" else ""
+                raise UserError(
+                    f"the {side.role}'s model, of type {side.family.config.model_type}, takes no {kind}s{advice}"
+                )
         if view.images and (budgets := self.config.data.image_token_budgets):
             budget = getattr(at_resolution(example, min(budgets), self.config), side.role).image_budget
             least = max(image_lengths(side.family, list(map(self.size_of, view.images)), budget))

@@ -53,7 +53,8 @@ def build_components(
     order = plan_order(config, data.train.sizes, start)
     world = join_sequence_group(world, config.train.sequence_parallel_size)
     with world.sync_errors(), explain_memory("load", config):
-        models = load_models(config, student, inputs.teacher, world.device, teacher_device, world.sequence_group)
+        devices, saved = (world.device, teacher_device), start.manifest.files if start.manifest else ()
+        models = load_models(config, student, inputs.teacher, *devices, world.sequence_group, saved)
         checker.check_models(models, data)
     _require_same_paths(models, world)
     _describe(config, models, order, world)

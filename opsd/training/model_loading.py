@@ -1,5 +1,6 @@
 """Loads a student and its teacher, sharing what the two have in common."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,11 +57,13 @@ def load_models(
     device: torch.device,
     teacher_device: torch.device,
     sequence_group: SequenceGroup = ALONE,
+    saved: Collection[str] = (),
 ) -> Models:
+    """`saved` names the files of the checkpoint that the run resumes from."""
     model = student.load_model(student_dtype(config, device), device)
     fingerprints = {"student.model": weights_fingerprint(model)}
     student = by_trial(student, model)
-    targets, lora = freeze_parts(model, student.family, config.student), config.student.lora
+    targets, lora = freeze_parts(model, student.family, config.student, saved), config.student.lora
 
     # A frozen teacher is copied before the student gets its adapters, and an EMA teacher after, to get them too.
     teacher_model, rate = None, config.teacher.update_rate
@@ -71,7 +74,7 @@ def load_models(
     if teacher_model is not None and not teacher.same_weights(student):
         teacher = by_trial(teacher, teacher_model)
     elif student.family.why_plain:
-        teacher = teacher.on_plain_path(student.family.why_plain)
+        teacher = teacher.on_plain_path(student.family.why_plain, student.family.cache_branches)
     announce_paths([student, teacher] if config.loss.routing.needs_teacher else [student], config.train)
     torch.manual_seed(config.seed)
     exported = add_lora(model, targets, lora) if lora else model

@@ -1,6 +1,7 @@
 """The models and rows that the trainers are timed on. Every row has a new image, so no cache across steps can help."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ class Workload:
     dtype: str = "float32"
     checkpointing: bool = False
     zero_stage: int = 2
+    backbone: str = "auto"
     image_size: tuple[int, int] = (800, 557)
     processor: dict[str, Any] = field(default_factory=dict)
 
@@ -40,6 +42,7 @@ class Workload:
             "rollout.max_new_tokens": self.new_tokens,
             "train.activation_checkpointing": self.checkpointing,
             "train.zero_stage": self.zero_stage,
+            "train.backbone": self.backbone,
             "train.prompts_per_step": 1,
             "train.epochs": 1,
             "train.save_every": 0,
@@ -57,6 +60,14 @@ def narrow_pair(folder: Path) -> tuple[str, str]:
     shapes = {"layers": 4, "mlp": 5, "tower_hidden": 128, "tower_layers": 4, **_with_head(32000), **_LLAVA_GEOMETRY}
     student = checkpoints.llava_onevision(folder / "student", seed=0, hidden=128, **shapes)
     return student, checkpoints.llava_onevision(folder / "teacher", seed=1, hidden=256, **shapes)
+
+
+def narrow_qwen_pair(folder: Path, model_type: str) -> tuple[str, str]:
+    """As `narrow_pair`, with the published patch of 16 pixels and no bound that the image reaches."""
+    shapes = {"layers": 4, "mlp": 5, "tower_hidden": 128, "tower_layers": 4, "patch": 16, "most_tokens": 16384}
+    words = 32000 - 256 - len(checkpoints.QWEN_TOKENS)
+    build = partial(checkpoints.qwen3_vl, model_type=model_type, head=32000, words=words, spread=0.02, **shapes)
+    return build(folder / "student", seed=0, hidden=128), build(folder / "teacher", seed=1, hidden=256)
 
 
 def full_size_pair(folder: Path, layers: int | None, shrink: int = 1) -> tuple[str, str]:

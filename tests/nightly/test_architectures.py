@@ -1,6 +1,8 @@
 """Architectures that opsd has no code for. Each trains a step that equals the reference, or is refused for a cause."""
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from tests.support import architectures
 from tests.support.checkpoints import MANY_STOP_IDS
@@ -9,6 +11,7 @@ from tests.support.files import write_rows_for
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
 from tests.support.oracle import reference_step
 from tests.support.ranks import train
+from tests.support.runs import assert_close
 
 REFUSED = {"paligemma": "so it is not causal"}
 
@@ -26,6 +29,17 @@ def test_a_step_equals_the_reference_alone_and_under_zero(tmp_path, base, name):
         assert result.output.count("plain path") == 1
         reference = reference or reference_step(student, teacher, rows, result.rollouts)
         assert_step_matches(result, student, reference, frozen=())
+
+
+@pytest.mark.parametrize("name", sorted(architectures.VISION.keys() - REFUSED))
+def test_lora_under_zero_3_ends_in_the_adapters_of_one_process(tmp_path, resumable, name):
+    student = architectures.BUILDERS[name](tmp_path / "student", stop_ids=MANY_STOP_IDS)
+    settings = resumable | {"student.model": student, "teacher.model": "self", "data.eval": None, "train.steps": 2}
+    settings |= {"student.lora": {"r": 2}, "student.freeze": []}
+    alone, divided = (train(tmp_path / str(n), settings | {"train.zero_stage": 3 * n}, 1 + n).succeeded() for n in (0, 1))
+    assert_close(divided, alone)
+    found, expected = (load_file(run.folder / "final/adapter_model.safetensors") for run in (divided, alone))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -32,7 +32,9 @@ TEXT = {
     "phi": {},  # its head has a bias
     "phi3": {},
     "gpt2": {},
+    "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32, "dropout": 0.5},  # its layers apply the dropout themselves
     "olmo2": {},
+    "minimax": _MIXTURE | {"head_dim": 8},  # its cache cannot branch
     "mixtral": _MIXTURE,
     "gpt_oss": _SLIDING | _MIXTURE | {"head_dim": 8},
     "deepseek_v3": _LATENT | _ROUTED | {"num_key_value_heads": 4, "n_group": 1, "topk_group": 1},
@@ -107,14 +109,14 @@ def _glm4v():
     return config, hf.Glm4vProcessor(
         hf.Glm4vImageProcessor(**media),
         _tokenizer("<|image|>", "<|video|>", *bounds),
-        hf.Glm4vVideoProcessor(**media, do_sample_frames=False),
+        hf.Glm4vVideoProcessor(**media),
         template_with(*(f"<|begin_of_{kind}|><|{kind}|><|end_of_{kind}|>" for kind in ("image", "video"))),
     )
 
 
 def _aya_vision():
     """Its template's marker is not a token."""
-    text = _text("cohere2", **_SLIDING)
+    text = _text("cohere2", logit_scale=0.5, **_SLIDING)
     config = hf.AyaVisionConfig(
         text_config=text, vision_config=_siglip(), image_token_index=IMAGE, alignment_intermediate_size=32
     )

@@ -69,6 +69,9 @@ def vision_config(hidden, layers, tile, patch):
 
 
 def save(folder, model, processor, stop_ids):
+    for name, weight in model.named_parameters():
+        if name.endswith("linear_attn.A_log"):  # as drawn, a state is gone after one token, and its leak would not show
+            weight.data -= 4
     model.generation_config = hf.GenerationConfig(eos_token_id=list(stop_ids), pad_token_id=PAD)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
@@ -263,7 +266,7 @@ def qwen3_vl(
     media = {"patch_size": patch, "size": {"shortest_edge": token, "longest_edge": most_tokens * token}}
     processor = hf.Qwen3VLProcessor(
         image_processor=hf.Qwen2VLImageProcessor(**media),
-        video_processor=hf.Qwen3VLVideoProcessor(**media, do_sample_frames=False),
+        video_processor=hf.Qwen3VLVideoProcessor(**media),
         tokenizer=byte_tokenizer(QWEN_TOKENS, words, pad_token),
         chat_template=QWEN_TEMPLATE,
     )

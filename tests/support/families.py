@@ -37,6 +37,10 @@ BUILDERS = {
 }
 
 
+# One for each kind of layer and path that the other tests' LLaVA-OneVision does not have.
+UNLIKE_LLAVA = ("qwen3_vl_moe", "qwen3_5", "gemma3")
+
+
 @pytest.fixture(scope="module", params=BUILDERS)
 def family(request, tmp_path_factory):
     (build, tower), folder = BUILDERS[request.param], tmp_path_factory.mktemp(request.param)
@@ -44,6 +48,7 @@ def family(request, tmp_path_factory):
     student, teacher = build(folder / "student", stop_ids=MANY_STOP_IDS), build(folder / "teacher", seed=1)
     return SimpleNamespace(
         name=request.param,
+        build=build,
         student=student,
         teacher=teacher,
         rows=write_rows_for(takes, folder),

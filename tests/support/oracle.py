@@ -25,7 +25,7 @@ def load_plain(checkpoint, dtype=torch.float64):
 
 
 def gated_delta_net(net, hidden_states, **_):
-    """Token by token from the definition, since transformers computes this layer in float32 whatever the model's dtype."""
+    """Token by token from the definition. transformers computes this layer in float32, whatever the model's dtype."""
     (hidden,), heads = hidden_states, net.num_v_heads
     mixed = silu(net.conv1d(net.in_proj_qkv(hidden).T)[:, : len(hidden)].T)
     query, key, value = mixed.split([net.key_dim, net.key_dim, net.value_dim], dim=-1)
@@ -66,7 +66,7 @@ def chat_inputs(processor, text, image_paths, videos=(), fps=2):
         tokenize=True,
         return_dict=True,
         return_tensors="pt",
-        **({"processor_kwargs": {"video_metadata": metadata}} if videos else {}),
+        **({"processor_kwargs": {"video_metadata": metadata, "do_sample_frames": False}} if videos else {}),
     )
 
 

@@ -1,6 +1,7 @@
 """Builds a run's models inside the test's process, without an engine."""
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from opsd.config.loading import build_config
 from opsd.data.source import Source
@@ -42,3 +43,15 @@ def count_calls(module):
     calls = []
     module.register_forward_pre_hook(lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True)
     return calls
+
+
+class ShapeLog(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.shapes = set()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor):
+            self.shapes.add(tuple(result.shape))
+        return result

@@ -2,9 +2,13 @@
 
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2Tokenizer
 
 from tests.support.files import SHARED_DATA, edited_json, edited_weights
 
@@ -20,10 +24,38 @@ def published(tmp_path_factory):
 
     def folder_of(name):
         if not (root / name).exists():
-            build(name, root / name)
+            (_build_qwen3 if name.startswith(("Qwen3-VL", "Qwen3.5")) else build)(name, root / name)
         return str(root / name)
 
     return folder_of
+
+
+def _build_qwen3(name, folder):
+    """A name that ends in -MoE gets experts. Qwen3.5 gets Qwen2's vocabulary, filled up to the length of its own."""
+    folder.mkdir()
+    for source in (name.removesuffix("-MoE"), "qwen-vocabulary"):
+        for file in (BUILDER.parent / source).iterdir():
+            shutil.copyfile(file, folder / file.name)
+    with edited_json(folder / "config.json") as config:
+        text, vision = config["text_config"], config["vision_config"]
+        text.update(hidden_size=16, intermediate_size=32, num_hidden_layers=4, initializer_range=0.15)
+        text.update(num_attention_heads=2, num_key_value_heads=1)
+        vision.update(depth=4, hidden_size=16, intermediate_size=32, num_heads=1, out_hidden_size=16)
+        if "layer_types" in text:
+            text.update(layer_types=text["layer_types"][:4], linear_num_key_heads=1, linear_num_value_heads=1)
+            with edited_json(folder / "vocab.json") as vocabulary:
+                vocabulary.update({f"w{number}!": number for number in range(len(vocabulary), text["eos_token_id"])})
+            Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"))
+        else:
+            vision["deepstack_visual_indexes"] = [0, 1, 2]
+        if name.endswith("-MoE"):
+            config.update(model_type="qwen3_vl_moe", architectures=["Qwen3VLMoeForConditionalGeneration"])
+            text.update(model_type="qwen3_vl_moe_text", num_experts=4, num_experts_per_tok=2, moe_intermediate_size=24)
+            vision["model_type"] = "qwen3_vl_moe"
+    torch.manual_seed(0)
+    model = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder), dtype=torch.bfloat16)
+    weights = {key: (each.mT if ".experts." in key else each).contiguous() for key, each in model.named_parameters()}
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
 def as_published(folder):

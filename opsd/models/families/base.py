@@ -61,6 +61,7 @@ class Family(ABC):
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.template_kwargs: Mapping[str, Any] = {}
         self.why_plain = ""  # empty on the packed path
+        self.cache_branches = True  # whether several samples can follow one prompt in the model's own cache
 
     @classmethod
     def serves(cls, config: Any) -> bool:
@@ -75,10 +76,10 @@ class Family(ABC):
         other.template_kwargs = {**self.template_kwargs, **kwargs}
         return other
 
-    def on_plain_path(self, reason: str) -> Self:
+    def on_plain_path(self, reason: str, cache_branches: bool = True) -> Self:
         """A family whose prompts also hold what the model's own forward reads."""
         other = copy.copy(self)
-        other.why_plain = reason
+        other.why_plain, other.cache_branches = reason, cache_branches
         return other
 
     @property
@@ -161,6 +162,10 @@ class Family(ABC):
 
     @abstractmethod
     def parts(self, model: Any) -> Parts: ...
+
+    def published_weights(self, state: dict[str, Tensor]) -> dict[str, Tensor] | None:
+        """In the layout of the makers' files, where transformers would write another."""
+        return None
 
     def speed_advice(self, device: torch.device, dtype: torch.dtype) -> str:
         """A sentence for a run that could use faster kernels."""

@@ -102,6 +102,13 @@ class Qwen3VL(QwenVL):
         # They also take the place of the start and the end that the template writes around the marker.
         return features + len(self.tokenizer.tokenize(words)) - 2
 
+    def published_weights(self, state: dict[str, Tensor]) -> dict[str, Tensor] | None:
+        """transformers 5 turns the experts' matrices as it loads them, unless they are square, and never back."""
+        if self.config.model_type != "qwen3_vl_moe":
+            return None
+        turned = {name for name, each in state.items() if ".experts." in name and each.shape[1] != each.shape[2]}
+        return {name: each.mT if name in turned else each for name, each in state.items()}
+
     def parts(self, model: Any) -> Parts:
         visual = model.model.visual
         return Parts(Tower(visual), Projector(visual), model.model.language_model, model.lm_head)

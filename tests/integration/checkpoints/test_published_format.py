@@ -16,7 +16,8 @@ from opsd.config.models import LoraSettings
 from opsd.models.pretrained import PretrainedModel
 from opsd.models.trainable import add_lora, lora_targets
 from tests.support import checkpoints
-from tests.support.files import copy_checkpoint, edited_json, write_picture, write_rows
+from tests.support.files import copy_checkpoint, edited_json, write_picture, write_rows, write_rows_for
+from tests.support.oracle import reference_step
 from tests.support.parts import CPU
 from tests.support.published import as_published
 from tests.support.ranks import run_ranks, train
@@ -127,6 +128,25 @@ def test_published_models_after_training(tmp_path, published):
         assert_same_logits(four[name], five)
         assert not torch.allclose(four[name]["logits"], four[f"base {name}"]["logits"], atol=2e-2)
     assert four[name]["rope"]["rope_scaling"]["mrope_section"] == [16, 24, 24]
+
+
+def test_published_qwen3_models_train_as_the_reference_does_and_load_again(tmp_path, published):
+    rows, requests = write_rows_for(("image", "frames"), tmp_path), {}
+    settings = {"data.train": rows, "train.prompts_per_step": 4, "data.shuffle": False, "train.save_every": 0}
+    settings |= {"rollout.samples_per_prompt": 2, "rollout.max_new_tokens": 3, "train.steps": 1}
+    for name in ("Qwen3-VL-2B-Instruct", "Qwen3-VL-2B-Instruct-MoE", "Qwen3.5-0.8B"):
+        base, final = published(name), tmp_path / name / "run/final"
+        result = train(tmp_path / name, settings | {"student.model": base, "train.learning_rate": 1e-2}).succeeded()
+        assert "plain path" not in result.output and changed_files(final, base) <= {"config.json"}
+        metrics, _ = reference_step(base, base, rows, result.rollouts)
+        assert result.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=1e-4)
+        ours, theirs = (load_file(f"{each}/model.safetensors") for each in (final, base))
+        assert {key: each.shape for key, each in ours.items()} == {key: each.shape for key, each in theirs.items()}
+        assert_reads_as(read(final), read(base))
+        requests |= {} if "3.5" in name else {name: [final]}  # transformers 4 has no Qwen3.5
+    for name, four in read_with_transformers_4(tmp_path, requests).items():
+        assert four["unmatched"] == []
+        assert_same_logits(four, read(*requests[name]))
 
 
 def test_only_what_training_changed_is_patched(tmp_path, older):

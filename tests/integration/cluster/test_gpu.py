@@ -9,6 +9,7 @@ import torch
 from opsd.objectives.student import Student
 from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
+from tests.support.families import BUILDERS, UNLIKE_LLAVA
 from tests.support.files import write_rows_for
 from tests.support.gradients import REVEALING_STEP, applied_gradients, assert_step_matches, relative_errors
 from tests.support.oracle import reference_step
@@ -58,6 +59,21 @@ def test_float32_matches_the_reference(
     result = run(tmp_path, base | REVEALING_STEP | settings, ranks)
     assert f"Rank 0: student on {device}, teacher on {teacher_device}" in result.output
     assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+
+
+@ONE
+@pytest.mark.parametrize("name", UNLIKE_LLAVA)
+def test_experts_recurrent_layers_and_the_plain_path_match_the_reference(tmp_path, run, base, rows, name):
+    """In bfloat16, which is where flash-linear-attention's kernels run, only the loss is compared."""
+    build, tower = BUILDERS[name]
+    student, teacher = build(tmp_path / "student", stop_ids=MANY_STOP_IDS), build(tmp_path / "teacher", seed=1)
+    settings = base | {"student.model": student, "teacher.model": teacher, "rollout.max_new_tokens": 12}
+    exact = run(tmp_path / "float32", settings | REVEALING_STEP | {"student.dtype": "float32"})
+    assert_step_matches(exact, student, reference_step(student, teacher, rows, exact.rollouts), tower)
+    rounded = run(tmp_path / "bfloat16", settings | {"student.dtype": "bfloat16"})
+    metrics, _ = reference_step(student, teacher, rows, rounded.rollouts)
+    assert rounded.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=0.03)
+    assert ("plain path" in exact.output + rounded.output) == (name == "gemma3")
 
 
 @TWO

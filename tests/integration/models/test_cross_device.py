@@ -17,6 +17,7 @@ from opsd.rollout.kv_cache import KVCache
 from opsd.teacher.scoring import Teacher
 from opsd.training import model_loading
 from opsd.types import Weights
+from tests.support import checkpoints
 from tests.support.parts import CPU, make_config, make_groups, make_models
 
 GPU = torch.device("cuda:0")
@@ -39,19 +40,20 @@ def fake_run(student, rows, monkeypatch):
     def build(settings, teacher_device):
         groups = make_groups(make_models(student, settings), rows)
         assert all(
-            group.student.image_prefix and group.teacher.image_prefix for group in groups
-        )  # digests need the values
+            each.image_prefix and each.next_position for group in groups for each in (group.student, group.teacher)
+        )  # these need the values
         config = make_config({"student.model": student} | settings)
-        checkpoints = open_pretrained(config)
-        loaded = {each.role: each.load_model(getattr(torch, config.student.dtype), CPU) for each in checkpoints}
+        sides = open_pretrained(config)
+        loaded = {each.role: each.load_model(getattr(torch, config.student.dtype), CPU) for each in sides}
         twin = copy.deepcopy(loaded["student"]).requires_grad_(False)
         monkeypatch.setattr(PretrainedModel, "load_model", lambda each, _, device: move(loaded[each.role], device))
         # These need the weights' values.
         monkeypatch.setattr(model_loading, "weights_fingerprint", lambda _: "")
+        monkeypatch.setattr(model_loading, "by_trial", lambda pretrained, _: pretrained)
         monkeypatch.setattr(model_loading, "frozen_copy", lambda _, device: move(twin, device))
         monkeypatch.setattr("opsd.models.frozen_tower.same_weights", lambda *_: config.teacher.model == "self")
         with mode:
-            return mode, model_loading.load_models(config, *checkpoints, GPU, teacher_device), groups
+            return mode, model_loading.load_models(config, *sides, GPU, teacher_device), groups
 
     return build
 
@@ -83,19 +85,39 @@ def test_a_sampling_step_on_another_device_than_the_head_reads_nothing_back(fake
         cache = KVCache([len(prompt) for prompt in prompts], 2, 4, other, torch.bfloat16)
         assert rollout_engine._prefill(prompts, cache).shape == (7, 48)
         ids = torch.zeros(14, dtype=torch.long, device=other)
-        hidden = rollout_engine.backbone.advance(ids, ids, cache.step_attention(0, None))
-        tokens = rollout_engine._choose(
+        hidden = rollout_engine.backbone.advance(ids, ids, cache.step_attention(0, None), cache.recurrent)
+        tokens = rollout_engine.sampler._choose(
             hidden,
-            rollout_engine.vocabulary.bias(True, GPU),
+            models.vocabulary.bias(True, GPU),
             [np.random.default_rng(0)] * 14,
             RolloutSettings(top_k=5, top_p=0.9),
         )
     assert (tokens.device, tokens.shape) == (GPU, (14,))
 
 
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_recurrent_layers_cross_devices_and_read_nothing_back(tmp_path, fake_run, dtype):
+    model, other = checkpoints.qwen3_vl(tmp_path, model_type="qwen3_5"), torch.device("cuda:1")
+    mode, models, groups = fake_run({"student.model": model, "student.dtype": dtype}, other)
+    prompts = [group.teacher for group in groups if not group.teacher.images]
+    with mode, torch.no_grad():
+        assert models.teacher.score([group for group in groups if not group.teacher.images]).shape == (18, 32)
+        cache, engine = (
+            KVCache(list(map(len, prompts)), 2, 4, other, getattr(torch, dtype)),
+            models.teacher_rollout_engine,
+        )
+        engine._prefill(prompts, cache)
+        ids = torch.zeros(4, dtype=torch.long, device=other)
+        hidden = engine.backbone.advance(ids, ids, cache.step_attention(0, None), cache.recurrent)
+    assert (hidden.device, hidden.shape) == (other, (4, 32))
+
+
 def test_a_teacher_elsewhere_starts_on_the_next_batch_before_it_is_asked(student, teacher, rows, monkeypatch):
     models = make_models(student, {"teacher.model": teacher})
-    assert not models.teacher.works_ahead and replace(models.teacher, head=models.teacher.head.to("meta")).works_ahead
+    assert (
+        not models.teacher.works_ahead
+        and replace(models.teacher, head=models.teacher.head.map(lambda each: each.to("meta"))).works_ahead
+    )
     monkeypatch.setattr(Teacher, "works_ahead", True)
     groups, passes = make_groups(models, rows), threading.Semaphore(0)
     batches = [groups[:2], groups[2:3], [], groups[3:]]

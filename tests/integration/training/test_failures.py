@@ -61,9 +61,9 @@ def test_held_out_rows_need_answers(tmp_path, base):
 
 
 def test_different_tokenizers(tmp_path, base):
-    tokenizer = checkpoints.byte_tokenizer([*checkpoints.SPECIAL_TOKENS, "<extra>"])
+    tokenizer = checkpoints.byte_tokenizer(words=1)
     other = checkpoints.llava_onevision(tmp_path / "other", tokenizer=tokenizer)
-    train(tmp_path, base | {"student.model": other}).refused("different tokenizers", "'<extra>'")
+    train(tmp_path, base | {"student.model": other}).refused("different tokenizers", "'w0'")
 
 
 def forbid_optimizer_steps():

@@ -3,18 +3,17 @@
 from functools import partial
 
 import pytest
-import torch
 from safetensors.torch import load_file
 
 from tests.support import rewards
+from tests.support.ema import assert_an_ema_is_right_and_resumes
 from tests.support.files import copy_checkpoint, edited_weights, read_rows, write_rows
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
-from tests.support.interruptions import script_accuracies, train_until
+from tests.support.interruptions import script_accuracies
 from tests.support.objectives import reference_objectives
 from tests.support.oracle import reference_step
 from tests.support.ranks import train
-from tests.support.runs import assert_identical, checkpoint_names, undocumented
-from tests.support.steps import around_each_step
+from tests.support.runs import checkpoint_names, undocumented
 
 LAYOUTS = [(1, 0, 16384), (2, 2, 125), (2, 3, 400)]
 LUCKY = {"data.answer_match": "tests.support.rewards:lucky"}
@@ -128,35 +127,9 @@ def test_rows_without_answers_are_refused_at_the_start(tmp_path, base, routing):
     assert "Training" not in train(tmp_path, base | settings).refused("line 1", "needs an `answer`").output
 
 
-def save_the_students_weights(folder):
-    def wrapper(components, take, step):
-        def record(at):
-            with components.engine.gathered_parameters():
-                torch.save(
-                    {name: weight.clone() for name, weight in components.engine.weights.items()}, folder / f"{at}.pt"
-                )
-
-        if step == 1:
-            record(f"{components.world.rank}-0")
-        result = take()
-        record(f"{components.world.rank}-{step}")
-        return result
-
-    around_each_step(wrapper)
-
-
 @pytest.mark.parametrize("lora", [None, {"r": 2}], ids=["full", "LoRA"])
 def test_an_ema_under_zero_3_is_the_value_worked_out_on_paper_and_resumes(tmp_path, resumable, lora):
-    settings = resumable | {"teacher.model": "ema", "teacher.ema_rate": 0.25, "student.lora": lora, "data.eval": None}
-    settings |= {"train.zero_stage": 3, "train.steps": 3, "student.freeze": []}
-    whole = train(tmp_path / "whole", settings, 2, prepare=partial(save_the_students_weights, tmp_path)).succeeded()
-    s0, s1, s2 = (torch.load(tmp_path / f"0-{step}.pt") for step in range(3))
-    for name in s0:
-        expected = 0.75**2 * s0[name] + 0.75 * 0.25 * s1[name] + 0.25 * s2[name]
-        torch.testing.assert_close(torch.load(whole.folder / f"checkpoints/step-000002/teacher/{name}.pt"), expected)
-    assert all(("lora" in name) == bool(lora) for name in s0) and any(not s0[n].equal(s2[n]) for n in s0)
-    train_until(2, tmp_path, settings, 2)
-    assert_identical(train(tmp_path, settings, 2).succeeded(), whole)
+    assert_an_ema_is_right_and_resumes(tmp_path, resumable, lora)
 
 
 @pytest.mark.parametrize(("kind", "rate"), [("live", 1), ("ema", 0.25)])

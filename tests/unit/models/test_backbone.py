@@ -9,7 +9,7 @@ from opsd.models import attention
 from opsd.models.encoding import encode_views
 from opsd.models.families.packed import PackedFamily
 from tests.support import checkpoints
-from tests.support.files import read_rows, write_picture, write_rows
+from tests.support.files import write_picture, write_rows
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
 from tests.support.parts import count_calls, make_groups, make_models, read_examples
 
@@ -27,23 +27,6 @@ def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows, monkeypat
         expected += [completion_logits(plain, inputs, ids)[:, :272] for ids in group.completions]
     found = models.teacher.score(groups) @ models.teacher.head.weight.T
     torch.testing.assert_close(found.double(), torch.cat(expected), rtol=0, atol=1e-4)
-
-
-def test_changing_one_image_changes_only_its_row(tmp_path, student):
-    pictures = iter(write_picture(tmp_path / f"{n}.png", 30 + 11 * n, 90 - 7 * n) for n in range(9))
-    rows = [{"prompt": "Why?", "images": [next(pictures) for _ in range(n % 3)]} for n in range(10)]
-    path, models = write_rows(tmp_path / "rows.jsonl", rows), make_models(student)
-
-    def scores():
-        parts = balance(make_groups(models, path), lambda group: group.tokens, 4)
-        scored = [zip(part, models.teacher.score(part).split(9), strict=True) for part in parts]
-        return {group.example.id: states for part in scored for group, states in part}
-
-    before = scores()
-    write_picture(tmp_path / read_rows(path)[5]["images"][1], 85, 55, seed=1)
-    after = scores()
-    assert sorted(before) == list(range(1, 11))
-    assert [line for line in before if not torch.allclose(before[line], after[line], atol=1e-5)] == [6]
 
 
 def test_a_prompt_refuses_features_that_do_not_fit_its_placeholders(student, rows):

@@ -11,7 +11,7 @@ from opsd.models.encoding import encode, prompt_length
 from opsd.models.pretrained import PretrainedModel
 from opsd.types import ImageSlot, ImageSource, Message, View
 from tests.support import checkpoints
-from tests.support.files import copy_checkpoint, edited_json, edited_weights, key_ending
+from tests.support.files import copy_checkpoint, edited_weights, key_ending
 from tests.support.oracle import chat_inputs
 from tests.support.parts import make_groups, make_models
 
@@ -113,16 +113,19 @@ def test_other_damaged_files(tmp_path, student, name, content):
         PretrainedModel.open("student", str(tmp_path / "broken"), {})
 
 
-def test_unsupported_checkpoints(tmp_path, student):
-    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
-    with pytest.raises(UserError, match="gpt2, and the supported ones are llava_onevision, idefics3"):
+@pytest.mark.parametrize(
+    ("model_type", "cause"),
+    [
+        ("next_month", "next_month, is not among the causal and image-text-to-text models of the installed"),
+        ("vit", "vit, is not among"),
+        ("internvl_chat", "named -hf"),
+        ("bart", "bart, is an encoder-decoder"),
+    ],
+)
+def test_architectures_that_cannot_be_trained(tmp_path, model_type, cause):
+    (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
+    with pytest.raises(UserError, match=cause):
         PretrainedModel.open("student", str(tmp_path), {})
-    windowed = copy_checkpoint(student, tmp_path / "windowed")
-    with edited_json(f"{windowed}/config.json") as config:
-        config["text_config"] |= {"use_sliding_window": True, "sliding_window": 8}
-        config["text_config"]["layer_types"][1] = "sliding_attention"
-    with pytest.raises(UserError, match="sliding-window"):
-        PretrainedModel.open("student", windowed, {})
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2}])

@@ -4,7 +4,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from opsd.batching.packing import pack
 from opsd.config.methods import LossSettings
@@ -16,7 +15,7 @@ from opsd.types import Group, Prompt, Weights
 from tests.support import checkpoints
 from tests.support.objectives import dense_divergence
 from tests.support.oracle import dense_metrics
-from tests.support.parts import make_config, make_groups, make_models
+from tests.support.parts import ShapeLog, make_config, make_groups, make_models
 
 on_both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
@@ -64,6 +63,27 @@ def test_value_and_gradients_match_dense_autograd(beta, widths, chunk, temperatu
     assert found == pytest.approx({name: total.item() for name, total in dense.items()}, rel=1e-5)
     found, expected = (torch.autograd.grad(3 * value, (hidden, head)) for value in (loss, dense["loss"]))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("scale", "cap"), [(1, None), (0.3, None), (1, 2.0), (4, 3.0)])
+def test_a_bias_a_scale_and_a_soft_cap_match_dense_autograd(scale, cap):
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((11, 8), (57, 8), (57,)))
+    teacher_hidden, theirs, weights = (
+        torch.randn(11, 12),
+        Head(torch.randn(50, 12), torch.randn(50), 0.5, 1.5),
+        torch.rand(11),
+    )
+    settings = LossSettings(chunk_tokens=4)
+    loss, _ = token_loss(hidden, Head(weight, bias, scale, cap), teacher_hidden, theirs, distilling(weights), settings)
+    logits = scale * (hidden @ weight.T + bias).double()
+    teacher_logits = 1.5 * ((teacher_hidden @ theirs.weight.T + theirs.bias).double() / 3).tanh()
+    dense = (
+        dense_metrics(cap * (logits / cap).tanh() if cap else logits, teacher_logits, settings.beta)["loss"]
+        @ weights.double()
+    )
+    found, expected = ((each.float(), *torch.autograd.grad(each, (hidden, weight, bias))) for each in (loss, dense))
+    torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
 
 
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
@@ -116,18 +136,6 @@ def test_nearly_equal_bfloat16_logits(beta, device):
 def test_certain_and_opposed_models_stay_finite(beta, expected):
     loss, gradient, _ = divergence(torch.tensor([[1e3, -1e3, 0]]), torch.tensor([[-1e3, 1e3, 0]]), beta)
     assert loss.item() == pytest.approx(expected) and gradient.isfinite().all()
-
-
-class ShapeLog(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.shapes = set()
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor):
-            self.shapes.add(tuple(result.shape))
-        return result
 
 
 def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_row(tmp_path, rows):

@@ -1,6 +1,7 @@
 """Ended samples leave the decoder, and a recorded step samples what a plain one does."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -33,8 +34,10 @@ def test_the_decoder_is_fed_only_samples_that_go_on(student, rows):
         (checkpoints.llava_onevision, ("image",), {"student.lora": {"r": 2}}),
         (checkpoints.qwen_vl, ("image", "video"), {}),
         (checkpoints.text_model, (), {}),
+        (partial(checkpoints.qwen3_vl, model_type="qwen3_5"), ("image", "video"), {}),
+        (partial(checkpoints.text_model, model_type="qwen3_moe"), (), {"student.lora": {"r": 2}}),
     ],
-    ids=["LLaVA-OV with LoRA", "Qwen2-VL", "Llama"],
+    ids=["LLaVA-OV with LoRA", "Qwen2-VL", "Llama", "Qwen3.5", "Qwen3-MoE with LoRA"],
 )
 def test_a_recorded_step_samples_the_same(tmp_path, build, takes, settings):
     models = make_models(build(tmp_path / "model", stop_ids=MANY_STOP_IDS), settings)

@@ -1,0 +1,87 @@
+"""Qwen3.5 reads a prompt once, and every completion and later question starts from the right state."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from opsd.batching.packing import pack
+from opsd.config.methods import RolloutSettings
+from opsd.models import attention
+from tests.support import checkpoints
+from tests.support.files import read_rows
+from tests.support.gradients import assert_gradients_match
+from tests.support.oracle import completion_logits, load_plain, row_inputs
+from tests.support.parts import count_calls, make_groups, make_models
+
+COMPLETIONS = ((5, 6, 7), (8,), (9, 10), tuple(range(20, 90)))
+
+
+@pytest.fixture(scope="module")
+def hybrid(tmp_path_factory):
+    """Its last layer is recurrent too, which no published model's is."""
+    kinds = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+    return checkpoints.qwen3_vl(tmp_path_factory.mktemp("hybrid"), model_type="qwen3_5", text_changes=kinds)
+
+
+def lone_logits(models, plain, rows, teacher=False):
+    processor, folder = models.student.network.family.processor, Path(rows).parent
+    inputs = [row_inputs(processor, row, folder, teacher) for row in read_rows(rows)]
+    return torch.cat([completion_logits(plain, each, ids) for each in inputs for ids in COMPLETIONS])
+
+
+@pytest.fixture(scope="module")
+def reference(hybrid, rows):
+    plain = load_plain(hybrid)
+    logits = lone_logits(make_models(hybrid), plain, rows)
+    logits.sin().sum().backward()
+    return logits.detach(), {name: weight.grad for name, weight in plain.named_parameters()}
+
+
+@pytest.mark.parametrize(("prefilled", "bundle_tokens"), [(0, 1024), (0, 3), (3, 1024), (7, 1024)])
+def test_logits_and_gradients_equal_lone_forwards(hybrid, rows, reference, monkeypatch, prefilled, bundle_tokens):
+    """The last row has the first one's image, so it branches off inside a prompt that is packed or prefilled."""
+    monkeypatch.setattr(attention, "BUNDLE_TOKENS", bundle_tokens)
+    models = make_models(hybrid, {"student.freeze": [], "train.activation_checkpointing": True})
+    backbone, prompts = models.student.network, [group.student for group in make_groups(models, rows)]
+    packed = pack(
+        [(each, COMPLETIONS) for each in prompts], backbone.prefill(prompts[:prefilled]) if prefilled else None
+    )
+    assert packed.segments[6].prefix_length >= prompts[6].image_prefix.length > 0
+    logits = backbone(packed=packed) @ backbone.head.weight.T
+    torch.testing.assert_close(logits.double(), reference[0], rtol=0, atol=1e-4)
+    logits.sin().sum().backward()
+    assert_gradients_match({name: weight.grad for name, weight in models.exported.named_parameters()}, reference[1])
+
+
+def test_a_prompt_is_read_once_for_its_whole_group(hybrid, rows):
+    models = make_models(hybrid)
+    group, layer = make_groups(models, rows)[0], models.student.network.decoder.layers[0]
+    calls, settings = (
+        count_calls(layer.linear_attn.in_proj_qkv),
+        RolloutSettings(samples_per_prompt=4, max_new_tokens=2, min_new_tokens=2),
+    )
+    (samples,) = models.rollout_engine.sample([group.student], [range(4)], settings)
+    models.student.network(packed=pack([(group.student, samples)]))
+    assert [states.shape[1] for (states,), _ in calls] == [len(group.student), 4, len(group.student) + 4]
+
+
+def test_a_teacher_keeps_the_states_at_the_end_of_an_image(hybrid, rows):
+    models = make_models(hybrid, {"teacher.prefix_cache_mb": 1})
+    groups, calls = make_groups(models, rows, COMPLETIONS), count_calls(models.teacher.backbone.decoder)
+    first = models.teacher.score(groups)
+    calls.clear()
+    assert torch.equal(models.teacher.score(groups), first) and len(calls) == 1
+    expected = lone_logits(models, load_plain(hybrid), rows, teacher=True)
+    torch.testing.assert_close(models.teacher.head.logits(first).double(), expected, rtol=0, atol=1e-4)
+
+
+def test_recurrent_states_count_against_the_cache(hybrid, rows):
+    models = make_models(hybrid)
+    backbone, prompt = models.student.network, make_groups(models, rows)[1].student
+    assert backbone.family.recurrent_state_tokens == (2 * 4 * 8 * 8 * 4) // (2 * 2 * 8 * 2)
+    calls, room = count_calls(backbone.decoder), 2 * (len(prompt) + 2)
+    for limit in (room, room + 2 * 32):
+        settings = RolloutSettings(samples_per_prompt=1, min_new_tokens=2, max_new_tokens=2, max_cache_tokens=limit)
+        models.rollout_engine.sample([prompt, prompt], [[0], [1]], settings)
+    assert [named["inputs_embeds"].shape[1] for _, named in calls[1::2]] == [1, 1, 2]
