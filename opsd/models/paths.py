@@ -118,6 +118,5 @@ def _cache_branches(own: OwnForward, prompt: Prompt, completion: Completion, exp
 
 def _difference(found: Tensor, expected: Tensor) -> float:
     """Beside the spread of a token's logits. The median, since rounding can send a token to another expert."""
-    expected = expected.float()
-    spread = (expected - expected.mean(-1, keepdim=True)).norm(dim=-1)
-    return float(((found - expected).norm(dim=-1) / spread.clamp(min=1e-6)).median())
+    found, expected = (each.float() - each.float().mean(-1, keepdim=True) for each in (found, expected))
+    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).median())

@@ -23,7 +23,15 @@ from opsd.types import ImageSlot, Message, View
 
 log = logging.getLogger(__name__)
 
-_HUB_ARGUMENTS = ("backend", "cache_dir", "local_files_only", "revision", "trust_remote_code", "use_fast")
+_HUB_ARGUMENTS = (
+    "backend",
+    "cache_dir",
+    "local_files_only",
+    "mistral_format",
+    "revision",
+    "trust_remote_code",
+    "use_fast",
+)
 
 
 @dataclass(frozen=True)
@@ -61,8 +69,11 @@ class PretrainedModel:
                 if not hasattr(processor, "image_processor"):
                     raise UserError("it has no image processor")
                 _reclaim_image_settings(processor)
+            if not hasattr(tokenizer := getattr(processor, "tokenizer", processor), "backend_tokenizer"):
+                advice = f"; set {role}.processor.mistral_format to false" * ("Mistral" in type(tokenizer).__name__)
+                raise UserError(f"its {type(tokenizer).__name__} is not of the tokenizers library{advice}")
             if not processor.chat_template:
-                raise UserError("its processor has no chat template")
+                raise UserError(f"its processor has no chat template; give it one as {role}.processor.chat_template")
             pretrained = cls(role, name, family(config, processor), hub)
             pretrained.family.find_control_tokens()
         if revision and not hub:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -89,16 +90,15 @@ def enable_activation_checkpointing(model: Any) -> None:
     model.disable_input_require_grads()  # only reentrant checkpointing needs it
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
-            module.training = True  # or it would not checkpoint
-            module._gradient_checkpointing_func = partial(_checkpoint_without_dropout, module)
+            # A layer checkpoints only in training mode. It is in that mode for no longer, which keeps dropout off.
+            module.register_forward_pre_hook(_enter_training_mode)
+            module._gradient_checkpointing_func = partial(_checkpoint_in_evaluation_mode, module)
 
 
-def _checkpoint_without_dropout(layer: nn.Module, forward: Callable[..., Any], *arguments: Any) -> Any:
-    def in_evaluation_mode(*arguments: Any) -> Any:
-        layer.training = False
-        try:
-            return forward(*arguments)
-        finally:
-            layer.training = True
+def _enter_training_mode(layer: nn.Module, _: Any) -> None:
+    layer.training = torch.is_grad_enabled()
 
-    return checkpoint(in_evaluation_mode, *arguments, use_reentrant=False)
+
+def _checkpoint_in_evaluation_mode(layer: nn.Module, forward: Callable[..., Any], *arguments: Any) -> Any:
+    layer.training = False
+    return checkpoint(forward, *arguments, use_reentrant=False)

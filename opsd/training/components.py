@@ -109,7 +109,7 @@ def _describe(config: Config, models: Models, order: DataOrder, world: World) ->
         f"Training {trained:,} {str(backbone.dtype).removeprefix('torch.')} weights for {order.steps} steps "
         f"on {world.size} rank(s), under {engine}{offload}."
     )
-    if world.sequence_group.size > 1:
+    if world.sequence_group.size > 1 and not all(each.family.why_plain for each in models.backbones):
         log.info(f"Each row is divided among {world.sequence_group.size} ranks, in {world.dp_size} group(s).")
     if models.teacher and backbone.frozen_tower and backbone.frozen_tower is models.teacher.backbone.frozen_tower:
         log.info("Student and teacher have the same frozen vision tower, and share its outputs.")

@@ -36,7 +36,9 @@ def test_lora_under_zero_3_ends_in_the_adapters_of_one_process(tmp_path, resumab
     student = architectures.BUILDERS[name](tmp_path / "student", stop_ids=MANY_STOP_IDS)
     settings = resumable | {"student.model": student, "teacher.model": "self", "data.eval": None, "train.steps": 2}
     settings |= {"student.lora": {"r": 2}, "student.freeze": []}
-    alone, divided = (train(tmp_path / str(n), settings | {"train.zero_stage": 3 * n}, 1 + n).succeeded() for n in (0, 1))
+    alone, divided = (
+        train(tmp_path / str(n), settings | {"train.zero_stage": 3 * n}, 1 + n).succeeded() for n in (0, 1)
+    )
     assert_close(divided, alone)
     found, expected = (load_file(run.folder / "final/adapter_model.safetensors") for run in (divided, alone))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)

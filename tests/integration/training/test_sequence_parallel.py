@@ -56,8 +56,9 @@ def test_a_step_matches_the_reference(tmp_path, base, student, plain, ranks, siz
         (checkpoints.internvl, ("image",)),
         (checkpoints.smolvlm, ("image",)),
         (checkpoints.text_model, ()),
+        (partial(checkpoints.qwen3_vl, model_type="qwen3_vl_moe"), ("image", "video")),
     ],
-    ids=["LLaVA-OV", "Qwen2-VL", "Qwen2.5-VL", "InternVL", "SmolVLM", "text"],
+    ids=["LLaVA-OV", "Qwen2-VL", "Qwen2.5-VL", "InternVL", "SmolVLM", "text", "Qwen3-VL"],
 )
 def test_each_family_with_its_media(tmp_path, base, build, takes):
     student, rows = build(tmp_path / "a", stop_ids=MANY_STOP_IDS), write_rows_for(takes, tmp_path)

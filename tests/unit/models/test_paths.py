@@ -136,9 +136,10 @@ def test_a_group_shares_its_prompt_where_the_cache_can_branch(tmp_path, name, fe
 def test_activation_checkpointing_turns_no_dropout_on(tmp_path):
     models = make_models(architectures.text(tmp_path / "model", "opt"), {"train.activation_checkpointing": True})
     group = make_groups(models, write_rows_for((), tmp_path))[1]
-    assert torch.equal(
-        models.student.network(packed=pack([(group.student, group.completions)])), models.teacher.score([group])
-    )
+    for mode in (torch.enable_grad, torch.no_grad):
+        with mode():
+            hidden = models.student.network(packed=pack([(group.student, group.completions)]))
+        assert torch.equal(hidden, models.teacher.score([group]))
 
 
 @pytest.mark.parametrize(("name", "projector"), [("glm4v", "visual.merger"), ("llava_next", "multi_modal_projector")])
