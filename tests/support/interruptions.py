@@ -18,6 +18,7 @@ from tests.support.steps import around_each_step
 def arm(folder, moment=None, number=signal.SIGKILL):
     """`moment` is (rank, kind, n). Without one, the rank counts its events into a file."""
     from opsd.commands import train as command
+    from opsd.training.trainer import Trainer
 
     rank, counts = int(os.environ.get("RANK", 0)), Counter()
 
@@ -47,10 +48,13 @@ def arm(folder, moment=None, number=signal.SIGKILL):
         (folder / f"events-{rank}.json").write_text(json.dumps(counts))
         leave()
 
+    def take_steps(trainer, take=Trainer.train):
+        torch.nn.modules.module.register_module_forward_hook(on_module)  # not for the trial, which is start-up
+        take(trainer)
+
     sys.addaudithook(on_file)
-    torch.nn.modules.module.register_module_forward_hook(on_module)
     register_optimizer_step_post_hook(lambda *_: event("optimizer"))
-    command.leave_world = leave_world
+    command.leave_world, Trainer.train = leave_world, take_steps
 
 
 def event_counts(folder, rank):

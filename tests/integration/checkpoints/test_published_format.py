@@ -134,7 +134,7 @@ def test_published_qwen3_models_train_as_the_reference_does_and_load_again(tmp_p
     rows, requests = write_rows_for(("image", "frames"), tmp_path), {}
     settings = {"data.train": rows, "train.prompts_per_step": 4, "data.shuffle": False, "train.save_every": 0}
     settings |= {"rollout.samples_per_prompt": 2, "rollout.max_new_tokens": 3, "train.steps": 1}
-    for name in ("Qwen3-VL-2B-Instruct", "Qwen3-VL-2B-Instruct-MoE", "Qwen3.5-0.8B"):
+    for name in ("Qwen3-VL-4B-Instruct", "Qwen3-VL-4B-Instruct-MoE", "Qwen3.5-0.8B"):
         base, final = published(name), tmp_path / name / "run/final"
         result = train(tmp_path / name, settings | {"student.model": base, "train.learning_rate": 1e-2}).succeeded()
         assert "plain path" not in result.output and changed_files(final, base) <= {"config.json"}
