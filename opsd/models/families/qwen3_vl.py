@@ -13,9 +13,22 @@ from torch import Tensor, nn
 from transformers.video_utils import VideoMetadata
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
+from opsd.distributed import borrow_weights
 from opsd.models.families.base import Parts
 from opsd.models.families.qwen_vl import QwenVL
 from opsd.types import EncodedImage, VideoShape
+
+
+class PatchEmbedding(nn.Module):
+    """The tower's convolution covers one whole patch, so it is a matrix product. A CPU runs that far faster."""
+
+    def __init__(self, convolution: nn.Conv3d) -> None:
+        super().__init__()
+        self.proj = convolution
+        borrow_weights(self, convolution.parameters())
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return nn.functional.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
 class Tower(nn.Module):
@@ -27,6 +40,7 @@ class Tower(nn.Module):
         groups = [nn.Unflatten(0, (-1, visual.spatial_merge_size**2)) for _ in _mergers(visual)]
         self.encoder = copy.copy(visual)
         self.encoder._modules = visual._modules | {
+            "patch_embed": PatchEmbedding(visual.patch_embed.proj),
             "merger": groups[0],
             "deepstack_merger_list": nn.ModuleList(groups[1:]),
         }

@@ -15,6 +15,7 @@ from opsd.checkpoints.hugging_face import write_model
 from opsd.config.models import LoraSettings
 from opsd.models.pretrained import PretrainedModel
 from opsd.models.trainable import add_lora, lora_targets
+from opsd.types import VideoShape
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_json, write_picture, write_rows, write_rows_for
 from tests.support.oracle import reference_step
@@ -147,6 +148,17 @@ def test_published_qwen3_models_train_as_the_reference_does_and_load_again(tmp_p
     for name, four in read_with_transformers_4(tmp_path, requests).items():
         assert four["unmatched"] == []
         assert_same_logits(four, read(*requests[name]))
+
+
+@pytest.mark.parametrize(
+    ("settings", "bounds_videos"),
+    [({"max_pixels": 512**2}, False), ({"size": {"shortest_edge": 256**2, "longest_edge": 512**2}}, True)],
+)
+def test_qwen3_vl_is_written_with_its_bound_on_pixels(tmp_path, published, warnings, settings, bounds_videos):
+    write_model(*load(published("Qwen3-VL-4B-Instruct"), settings), tmp_path / "out", merge_lora=False)
+    family = PretrainedModel.open("student", str(tmp_path / "out"), {}).family
+    assert family.image_lengths([(1024, 1024)], {}) == [256] and not warnings
+    assert (family.video_length(VideoShape(8, 1024, 1024, 2.0)) < 256) == bounds_videos
 
 
 def test_only_what_training_changed_is_patched(tmp_path, older):
