@@ -1,6 +1,52 @@
-"""On-policy self-distillation for vision-language models.
+"""On-policy self-distillation for vision-language and text models.
 
-The supported interface is the command line, its settings and its output files. The modules are internal.
+`__all__` is the whole public surface, which docs/python.md describes. The modules are internal.
 """
 
-__all__: list[str] = []
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from opsd.api import TrainResult, train
+    from opsd.config import Config
+    from opsd.errors import UserError
+    from opsd.plugins import (
+        Callback,
+        Event,
+        Objective,
+        Row,
+        Sample,
+        TeacherContext,
+        TeacherPrompt,
+        TokenBatch,
+        TokenWeights,
+    )
+
+__all__ = [
+    "Callback",
+    "Config",
+    "Event",
+    "Objective",
+    "Row",
+    "Sample",
+    "TeacherContext",
+    "TeacherPrompt",
+    "TokenBatch",
+    "TokenWeights",
+    "TrainResult",
+    "UserError",
+    "train",
+]
+
+_HOMES = {"train": "api", "TrainResult": "api", "Config": "config", "UserError": "errors"}
+
+
+def __getattr__(name: str) -> Any:
+    """Imports a name when it is first used, so that `import opsd` and `opsd --help` wait for nothing."""
+    if name not in __all__:
+        raise AttributeError(f"module 'opsd' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"opsd.{_HOMES.get(name, 'plugins')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -28,7 +28,8 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        earlier = {number: signal.signal(number, self._receive) for number in _STOP_SIGNALS}
+        numbers = _STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()  # Python's rule
+        earlier = {number: signal.signal(number, self._receive) for number in numbers}
         try:
             yield
         finally:

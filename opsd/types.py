@@ -1,19 +1,20 @@
 """The values that flow through a step, in the order in which it makes them.
 
-Example (a row) -> EncodedExample (both models' prompts) -> Rollout (graded samples) -> Group (what is trained on)
+Example (a row) -> EncodedExample (each model's prompt) -> Rollout (graded samples) -> Group (what is trained on)
 -> PackedSequence (what a model reads)
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+
+from opsd.plugins import STUDENT, TEACHER, Sample
 
 if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
     from torch import Tensor
@@ -121,13 +122,30 @@ class Example:
     id: str | int
     origin: str  # the file and line, for error messages
     student: View
-    teacher: View
+    teacher: View  # of the row's own teacher; the student's, if nothing reads that one
     answers: tuple[str, ...]  # any of them is right
     fields: Mapping[str, Any]  # every column and the native fields, for templates and rewards
     source: str = ""  # the name of its file or dataset
     options: tuple[str, ...] = ()  # of a multiple-choice question, from A on. Its first answer is then the letter.
     tool_call: Message | None = None  # the reference reply, where that calls a tool
     roles: Mapping[str, ColumnRole] = field(default_factory=dict, compare=False)  # by column
+    teacher_role: str | None = TEACHER  # which teacher is the row's own
+    others: Mapping[str, View] = field(default_factory=dict)  # of further teachers, by role
+
+    @property
+    def views(self) -> dict[str, View]:
+        """By role, the student's first."""
+        own = {self.teacher_role: self.teacher} if self.teacher_role else {}
+        return {STUDENT: self.student, **own, **self.others}
+
+    def role_for(self, read: str) -> str | None:
+        """The teacher that a plug-in means by `read`, in which TEACHER stands for the row's own."""
+        return self.teacher_role if read == TEACHER else read
+
+    def with_views(self, change: Callable[[str, View], View]) -> Example:
+        views = {role: change(role, view) for role, view in self.views.items()}
+        others = {role: views[role] for role in self.others}
+        return replace(self, student=views[STUDENT], teacher=views[self.teacher_role or STUDENT], others=others)
 
 
 @dataclass(frozen=True, eq=False)
@@ -203,12 +221,18 @@ class Prompt:
 class EncodedExample:
     example: Example
     student: Prompt
-    teacher: Prompt  # the student's, in a run without a teacher
+    teacher: Prompt  # of the row's own teacher; the student's, if nothing reads that one
+    others: Mapping[str, Prompt] = field(default_factory=dict, kw_only=True)  # of further teachers, by role
+
+    @property
+    def teachers(self) -> dict[str, Prompt]:
+        own = self.example.teacher_role
+        return {**({own: self.teacher} if own else {}), **self.others}
 
     @property
     def prompt_tokens(self) -> int:
-        """The longer of the two prompts, since both models must fit the token budget."""
-        return max(len(self.student), len(self.teacher))
+        """The longest of the prompts, since every model must fit the token budget."""
+        return max(map(len, (self.student, self.teacher, *self.others.values())))
 
 
 @dataclass(frozen=True)
@@ -228,29 +252,17 @@ class Grades:
     rewards: dict[str, list[float | None]]  # by function
     totals: list[float]  # their weighted sums
     scores: list[float] = field(default_factory=list)  # `correct` as 0 or 1, or a benchmark's partial credit
-
-
-class Weights(NamedTuple):
-    """What each token of one completion counts for, in each objective. A reward's advantage is part of it."""
-
-    distil: float = 0.0
-    grpo: float = 0.0
-    sft: float = 0.0
-    rlsd: float = 0.0
-
-    @property
-    def needs_teacher(self) -> bool:
-        return bool(self.distil or self.rlsd)
+    feedback: list[str] = field(default_factory=list)  # what the functions said, if any of them did
 
 
 @dataclass(frozen=True)
 class Routed:
-    """Which objectives train on one prompt's samples, and on its reference answer."""
+    """The objectives, with their weights, that train on one prompt's samples and on its row's own reply."""
 
-    completions: tuple[Completion, ...]  # only those that need a forward
-    weights: tuple[Weights, ...]  # for each of them, not yet divided by the step's token counts
+    samples: Sequence[Mapping[str, float]]
+    reference: Mapping[str, float]
     outcomes: list[str]  # of each sample; empty where routing does not depend on them
-    tokens: Counter[str]  # by objective. A sample of zero advantage counts, though it needs no forward.
+    advantages: list[float]  # of each sample; empty without rewards
 
 
 @dataclass(frozen=True)
@@ -274,20 +286,34 @@ class Rollout:
             "correct": self.grades.correct,
             "reward": self.grades.totals,
             "route": self.routed.outcomes,
+            "feedback": self.grades.feedback,
         }
         return {name: values[sample] for name, values in known.items() if values}
 
 
+@dataclass(frozen=True, eq=False)
+class Target:
+    """How one completion is trained."""
+
+    sample: Sample
+    teachers: Mapping[str, Prompt]  # by role, what each would read before it. A context may have left some out.
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # by objective: [tokens], their shares of the loss
+    old_logprobs: Tensor | None = None  # only where a step has several updates
+
+
 @dataclass(frozen=True)
 class Group(EncodedExample):
-    """An example's two prompts, and the completions that are trained behind them."""
+    """An example's prompts, and the completions that are trained behind them."""
 
     completions: tuple[Completion, ...]
-    weights: tuple[Weights, ...] = ()  # one for each completion
+    targets: tuple[Target, ...] = ()  # one for each completion
 
     def part(self, indices: Sequence[int]) -> Group:
-        weights = tuple(self.weights[index] for index in indices) if self.weights else ()
-        return replace(self, completions=tuple(self.completions[index] for index in indices), weights=weights)
+        targets = tuple(self.targets[index] for index in indices) if self.targets else ()
+        return replace(self, completions=tuple(self.completions[index] for index in indices), targets=targets)
+
+    def with_targets(self, targets: Sequence[Target]) -> Group:
+        return replace(self, completions=tuple(target.sample.ids for target in targets), targets=tuple(targets))
 
     @property
     def tokens(self) -> int:

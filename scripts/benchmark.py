@@ -11,6 +11,7 @@ Run it from the checkout: python -m scripts.benchmark [WORKLOAD ...]. docs/perfo
   loss       the loss alone, at the real heads' sizes
   full-size  the real 0.5B and 7B shapes with random weights, in bfloat16: 8 samples of 128 tokens
   miniature  full-size at an eighth of the widths, with one layer and a small image, to rehearse it on a CPU
+  plug-in    llava-g8 with the JSD of examples/jsd.py, beside the built-in one
   prompts    llava-g8 with ten times the prompts a step
   long-run   memory over 500 steps
   sequence   memory with a long prompt divided between two CPU ranks
@@ -25,13 +26,13 @@ from functools import partial
 from pathlib import Path
 
 CPU_WORKLOADS = ("llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "loss")
-WORKLOADS = (*CPU_WORKLOADS, "full-size", "miniature", "prompts", "long-run", "sequence")
+WORKLOADS = (*CPU_WORKLOADS, "full-size", "miniature", "plug-in", "prompts", "long-run", "sequence")
 
 
 def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[str]:
     from scripts.benchmarks import growth, loss, workloads
     from scripts.benchmarks.measuring import apart
-    from scripts.benchmarks.trainers import compare
+    from scripts.benchmarks.trainers import compare, compare_with_plugin
 
     workload = partial(workloads.Workload, zero_stage=options.zero_stage, backbone="plain" if options.plain else "auto")
     if name == "loss":
@@ -51,6 +52,8 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[st
         model_type = name.replace("-", "_").replace(".", "_")
         return compare(workload(*apart(workloads.narrow_qwen_pair, folder, model_type)), folder, options.steps)
     narrow = workload(*apart(workloads.narrow_pair, folder), samples=1 if name == "llava-g1" else 8)
+    if name == "plug-in":
+        return compare_with_plugin(narrow, folder, options.steps)
     if name == "prompts":
         return growth.more_prompts(narrow, folder, options.steps, options.prompts)
     if name == "long-run":

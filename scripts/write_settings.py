@@ -5,12 +5,13 @@ import inspect
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_origin
 
 import yaml
 from pydantic.fields import FieldInfo
 
 from opsd.config.fields import Section
+from opsd.config.loading import section_in
 from opsd.config.routes import PRESETS, Routing
 from opsd.config.schema import Config
 
@@ -34,7 +35,9 @@ _HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 
 
 def reference() -> str:
-    sections = {name: kind for name, field in Config.model_fields.items() if (kind := _section_in(field.annotation))}
+    fields = Config.model_fields
+    sections = {name: kind for name, field in fields.items() if (kind := section_in(field.annotation))}
+    sections = {name: kind for name, kind in sections.items() if kind is fields[name].annotation}  # not lists of them
     parts = [_OPENING, _HEADER + "".join(_rows(Config, "", skipped=set(sections)))]
     for name, section in sections.items():
         introduction = [inspect.cleandoc(section.__doc__) + "\n"] if section.__doc__ else []
@@ -48,14 +51,10 @@ def _rows(section: type[Section], prefix: str, skipped: set[str]) -> Iterator[st
         if name in skipped:
             continue
         yield f"| `{prefix}{name}` | {_default(field)} | {meanings[name]} |\n"
-        if (inner := _section_in(field.annotation)) and inner not in listed:  # data.eval has data.train's keys
+        # data.eval has data.train's keys, and a named teacher those of `teacher`.
+        if (inner := section_in(field.annotation)) and inner not in listed and name != "teachers":
             listed.add(inner)
-            yield from _rows(inner, f"{prefix}{name}.", skipped=set())
-
-
-def _section_in(annotation: Any) -> type[Section] | None:
-    kinds = (annotation, *get_args(annotation))
-    return next((kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)), None)
+            yield from _rows(inner, f"{prefix}{name}.{'NAME.' * (get_origin(field.annotation) is dict)}", skipped=set())
 
 
 def _meanings(section: type[Section]) -> dict[str, str]:

@@ -31,19 +31,20 @@ class CheckpointManager:
     settings: TrainSettings
     engine: Engine
     world: World
-    teacher: Mapping[str, Tensor]  # an EMA teacher's weights, which every rank has whole
+    teachers: Mapping[str, Mapping[str, Tensor]]  # by role, moving teachers' weights, which every rank has whole
     files: Mapping[str, bytes]  # further files, which every checkpoint gets a copy of
 
     def saved(self) -> dict[int, Path]:
         return self.world.run_on_main(lambda: list_checkpoints(self.root))
 
-    def save(self, step: int, rows_drawn: int) -> Path:
+    def save(self, step: int, rows_drawn: int, files: Mapping[str, bytes]) -> Path:
+        """`files` are the main rank's, and this checkpoint's alone."""
         folder = self.root / folder_name(step)
         partial = partial_path(folder)
         try:
-            shares = self.world.all_gather(self._write_share(partial, step))
-            files = {name: each for share in shares for name, each in share.items()}
-            manifest = Manifest(step=step, rows_drawn=rows_drawn, run=self.identity, files=files)
+            shares = self.world.all_gather(self._write_share(partial, files))
+            seals = {name: each for share in shares for name, each in share.items()}
+            manifest = Manifest(step=step, rows_drawn=rows_drawn, run=self.identity, files=seals)
             self.world.run_on_main(lambda: _commit(folder, manifest))
         except UserError as error:
             if self.world.is_main:
@@ -62,11 +63,12 @@ class CheckpointManager:
 
         self.world.run_on_main(delete_old)
 
-    def _write_share(self, folder: Path, step: int) -> dict[str, Seal]:
+    def _write_share(self, folder: Path, files: Mapping[str, bytes]) -> dict[str, Seal]:
         """Works in rounds: the ranks gather as many weights as there are ranks, and each then writes one."""
-        names = list(self.engine.weights)
+        names, updates = list(self.engine.weights), self.engine.updates
         with self.world.sync_errors(), writing_to(folder):
-            seals = _write(folder, {**universal.optimizer_file(step), **self.files} if self.world.is_main else {})
+            shared = {**universal.optimizer_file(updates), **self.files, **files}
+            seals = _write(folder, shared if self.world.is_main else {})
         for start in range(0, len(names), self.world.size):
             own: dict[str, dict[str, Tensor]] = {}
             for writer, name in enumerate(names[start : start + self.world.size]):
@@ -76,8 +78,9 @@ class CheckpointManager:
                         own.setdefault(name, {})[key] = state.to("cpu", copy=True)  # a view would save its base
             with self.world.sync_errors(), writing_to(folder):
                 for name, states in own.items():
-                    seals |= _write(folder, universal.weight_files(name, states, step))
-                    seals |= _write(folder, universal.teacher_file(name, self.teacher[name]) if self.teacher else {})
+                    seals |= _write(folder, universal.weight_files(name, states, updates))
+                    for role, averages in self.teachers.items():
+                        seals |= _write(folder, universal.teacher_file(role, name, averages[name]))
         with self.world.sync_errors(), writing_to(folder), ThreadPoolExecutor(_FLUSH_THREADS) as pool:
             paths = [folder / name for name in seals]
             list(pool.map(flush, {*paths, *(path.parent for path in paths)}))

@@ -25,7 +25,7 @@ def load_trained(model: Any, base: PretrainedModel, folder: Path, manifest: Mani
     config = build_config(manifest.run.settings, {})
     targets, lora = freeze_parts(model, base.family, config.student, manifest.files), config.student.lora
     exported = add_lora(model, targets, lora) if lora else model
-    student = Student(PlainBackbone(base.family, model), config.loss)  # both paths name the weights alike
+    student = Student(PlainBackbone(base.family, model))  # both paths name the weights alike
     for name, weight in universal.trained_weights(student).items():
         weight.detach().copy_(universal.read_state(folder, name, universal.MASTER))
     return exported

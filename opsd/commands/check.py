@@ -3,18 +3,21 @@
 import logging
 import re
 import tempfile
+from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 
-from opsd.config import Config
+from opsd.config import Config, is_import_path
 from opsd.data import DataOrder, image_budget_at
 from opsd.distributed import single_process_world
 from opsd.errors import UserError
 from opsd.models import PretrainedModel, announce_paths, encode
-from opsd.preprocessing import Dataset, Split, at_resolution, open_inputs
+from opsd.plugins import Plugin
+from opsd.preprocessing import Dataset, Method, Split, at_resolution, open_inputs
 from opsd.reporting import set_up_messages
+from opsd.training import load_callbacks
 from opsd.types import Example
 
 log = logging.getLogger(__name__)
@@ -41,6 +44,7 @@ class _LeakCounter:
 def check(config: Config) -> None:
     set_up_messages(is_main=True)
     world, leaks = single_process_world(), _LeakCounter()
+    callbacks = load_callbacks(config)
     with tempfile.TemporaryDirectory() as charts:
         inputs = open_inputs(
             config,
@@ -50,12 +54,16 @@ def check(config: Config) -> None:
             list_bad_rows=True,
             inspect=leaks,
         )
-        announce_paths(inputs.sides(config), config.train)
+        announce_paths(inputs.sides, config.train)
         data = inputs.data
         _show_figures(data, config)
         first = at_resolution(data.train[0], image_budget_at(1, config), config)
-        for side in inputs.sides(config):
-            _show_prompt(first, side)
+        for side in inputs.sides:
+            if side.role in first.views:
+                _show_prompt(first, side)
+            if context := inputs.method.views.after_sampling.get(side.role):
+                log.info(f"In training, the context {context.plugin.name} rewrites that prompt for each sample.")
+        _show_plugins(inputs.method, callbacks)
     if leaks.count:
         log.warning(
             f"The answer shows in the student's prompt in {leaks.count} example(s), first at {leaks.first}. "
@@ -75,6 +83,15 @@ def _show_figures(data: Dataset, config: Config) -> None:
     log.info(f"\n{order.steps} steps draw {order.draws} examples: {order.draws / len(data.train):.2f} epochs.")
 
 
+def _show_plugins(method: Method, callbacks: Sequence[Plugin]) -> None:
+    for name, term in method.terms.items():
+        if isinstance(term.function, Plugin):
+            reads = ", ".join(sorted(f"{role}'s {what}" if role else what for what, role in term.reads))
+            log.info(f"\nThe objective {name} reads {reads or 'the student alone'}.")
+    if names := [each.name for each in (*method.plugins, *callbacks) if is_import_path(each.name)]:
+        log.info(f"\nThese plug-ins passed their trial: {', '.join(names)}.")
+
+
 def _show_lengths(title: str, split: Split) -> None:
     for role in ("student", "teacher") if len(split) else ():
         figures = np.percentile(split.entries[f"{role}_length"], [0, 50, 95, 100], method="higher")
@@ -83,7 +100,7 @@ def _show_lengths(title: str, split: Split) -> None:
 
 def _show_prompt(example: Example, side: PretrainedModel) -> None:
     """The ids themselves, decoded. A run of placeholders shows as one, with its length."""
-    ids, text, decode = encode(side.family, getattr(example, side.role)).ids.tolist(), "", side.tokenizer.decode
+    ids, text, decode = encode(side.family, example.views[side.role]).ids.tolist(), "", side.tokenizer.decode
     for placeholder, run in groupby(ids, lambda token: token if token in side.family.placeholder_ids else None):
         tokens = list(run)
         text += decode(tokens) if placeholder is None else f"{decode(tokens[:1])}*{len(tokens)}"

@@ -2,7 +2,7 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,7 +23,7 @@ from opsd.reporting import set_up_messages
 class EvalSetup:
     world: World
     student: PretrainedModel
-    teacher: PretrainedModel
+    teachers: Mapping[str, PretrainedModel]
     data: Dataset
     split: Split  # the held-out examples, up to `eval.limit`
     evaluator: Evaluator
@@ -43,7 +43,7 @@ def eval_setup(config: Config) -> Iterator[EvalSetup]:
             inputs = open_inputs(config, world, charts, with_training_rows=not config.data.eval)
             chosen = np.random.default_rng(config.seed).permutation(len(inputs.data.held_out))[: config.eval.limit]
             split, evaluator = inputs.data.held_out.where(np.sort(chosen)), Evaluator(inputs.grader, config, world)
-            yield EvalSetup(world, inputs.student, inputs.teacher, inputs.data, split, evaluator)
+            yield EvalSetup(world, inputs.student, inputs.teachers, inputs.data, split, evaluator)
             world.barrier()  # every rank is done with the charts
     finally:
         if world.is_main:

@@ -9,9 +9,9 @@ from typing import Any
 from opsd.atomic_io import writing_to
 from opsd.checkpoints import is_checkpoint, list_checkpoints, load_trained, read_manifest
 from opsd.commands.eval_setup import eval_setup
-from opsd.config import Config, Routing
+from opsd.config import Config
 from opsd.errors import UserError, as_user_error
-from opsd.evaluation import Reply, describe_accuracy, pass_at, write_predictions
+from opsd.evaluation import Reply, describe_accuracy, pass_at, sample_metrics, write_predictions
 from opsd.models import PretrainedModel, is_adapter
 from opsd.training import inference_engine, student_dtype
 
@@ -21,22 +21,23 @@ Finish = Callable[[Any, PretrainedModel], Any]  # puts what was trained into the
 
 
 def evaluate(config: Config, checkpoint: str | None) -> None:
-    if config.eval.samples and config.rollout.temperature == 0:
-        raise UserError("eval.samples needs a rollout.temperature above 0, or all samples would be the same.")
+    if config.eval.samples and not config.eval_rollout.temperature:
+        raise UserError(
+            "eval.samples needs an eval.temperature or a rollout.temperature above 0, or all samples would be the same."
+        )
     name = _choose(checkpoint or config.student.model)
     base, revision, finish = _base_of(name)
     place = {"model": base, "revision": revision or (config.student.revision if base == config.student.model else None)}
     config = config.model_copy(update={"student": config.student.model_copy(update=place)})
     if config.data.eval:  # a share of data.train must be chosen among the rows that training would accept
-        without_teacher = config.loss.model_copy(update={"routing": Routing.model_validate("sft")})
-        config = config.model_copy(update={"loss": without_teacher})
+        config = config.with_objective("sft")
     with eval_setup(config) as setup:
         world, split = setup.world, setup.split
         with world.sync_errors():
             model = setup.student.load_model(student_dtype(config, world.device), world.device)
             finish(model, setup.student)
         log.info(f"Scoring {name} on {len(split)} examples, on {world.size} rank(s).")
-        rollout_engine = inference_engine(model.requires_grad_(False), setup.student, config)
+        rollout_engine = inference_engine(model, setup.student, config)
         replies = setup.evaluator.replies(rollout_engine, "student", split.at_sharpest, len(split), config.eval.samples)
         path = Path(config.output_dir, "predictions.jsonl")
         with world.sync_errors(), writing_to(path.parent):
@@ -78,7 +79,10 @@ def _base_of(name: str) -> tuple[str, str | None, Finish]:
 def _report(replies: Sequence[Reply], sources: Sequence[str], samples: int) -> None:
     log.info(f"Accuracy, with its 95% interval: {describe_accuracy([reply.score for reply in replies])}")
     for source in sources if len(sources) > 1 else ():
-        if own := [reply.score for reply in replies if reply.source == source]:
-            log.info(f"  {source}: {describe_accuracy(own)}")
+        if own := [reply for reply in replies if reply.source == source]:
+            sampled = "".join(f", {name} {value:.1%}" for name, value in sample_metrics(own).items())
+            log.info(f"  {source}: {describe_accuracy([reply.score for reply in own])}{sampled}")
+    if samples:
+        log.info(f"mean@{samples}: {sample_metrics(replies)[f'mean@{samples}']:.1%}")
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))} - {0}):
         log.info(f"pass@{k}: {pass_at(k, [reply.samples_correct for reply in replies]):.1%}")

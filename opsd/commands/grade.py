@@ -25,6 +25,7 @@ def grade(config: Config, file: str) -> None:
             record: dict[str, Any] = {"id": example.id, "correct": grades.correct[0], "score": grades.scores[0]}
             if config.reward.functions:
                 record |= {"reward": grades.totals[0], "rewards": {key: of[0] for key, of in grades.rewards.items()}}
+            record |= {"feedback": grades.feedback[0]} if grades.feedback else {}
             print(json.dumps(record, default=str), file=results, flush=True)
             correct += grades.correct[0]
             scores += grades.scores

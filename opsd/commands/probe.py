@@ -12,17 +12,17 @@ import torch
 from PIL import Image
 
 from opsd.atomic_io import replace_text, writing_to
+from opsd.batching import pack
 from opsd.commands.eval_setup import EvalSetup, eval_setup
-from opsd.config import Config, Routing
+from opsd.config import Config
 from opsd.data import load_image, load_video
-from opsd.errors import blame
+from opsd.errors import UserError, blame
 from opsd.evaluation import Side, describe_accuracy, paired_lead
 from opsd.models import encode_views
-from opsd.objectives import collate
-from opsd.rollout import RolloutEngine, sample_seed
-from opsd.teacher import place_teacher
-from opsd.training import Models, load_models
-from opsd.types import Example, Group, ImageSource, Weights
+from opsd.objectives import divergences
+from opsd.rollout import sample_seed
+from opsd.training import Models, load_models, place_teachers
+from opsd.types import Example, Group, ImageSource
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,15 @@ def probe(config: Config) -> None:
     config = _as_plain_distillation(config)
     with eval_setup(config) as setup:
         world = setup.world
+        for role in setup.split.views.after_sampling:
+            raise UserError(
+                f"{role}.context reads the student's graded samples, so its teacher cannot be probed alone."
+            )
+        if None in setup.split.teacher_roles():
+            raise UserError(f"opsd probe needs each row's teacher, and some have no `{config.data.teacher_column}`.")
+        devices = place_teachers(config, setup.teachers, world)
         with world.sync_errors():
-            place = place_teacher(config.teacher.placement, world.topology, world.local_rank, config.train.zero_stage)
-            models = load_models(config, setup.student, setup.teacher, world.device, place.device)
+            models = load_models(config, setup.student, setup.teachers, world.device, devices)
         scores = _scores(setup, models)
         forward, reverse = _starting_kl(setup, models, config)
         log.info(f"\n{f'On {len(setup.split)} examples':<34}Accuracy (95% interval)")
@@ -87,32 +93,40 @@ def _as_plain_distillation(config: Config) -> Config:
     data = config.data
     if not data.eval and not data.eval_fraction:
         data = data.model_copy(update={"eval": tuple(each.model_copy(update={"weight": None}) for each in data.train)})
-    loss = config.loss.model_copy(update={"routing": Routing.model_validate("opsd")})
-    teacher = config.teacher.model_copy(update={"shuffle_privilege": False})
+    unshuffled = {"shuffle_privilege": False}
+    teacher = config.teacher.model_copy(update=unshuffled)
+    teachers = {name: each.model_copy(update=unshuffled) for name, each in config.teachers.items()}
     limit = config.eval.model_copy(update={"limit": config.eval.limit or 256})
-    return config.model_copy(update={"data": data, "loss": loss, "teacher": teacher, "eval": limit})
+    return config.with_objective("distil").model_copy(
+        update={"data": data, "teacher": teacher, "teachers": teachers, "eval": limit}
+    )
 
 
 def _scores(setup: EvalSetup, models: Models) -> Scores:
-    split, student, teacher = setup.split, models.rollout_engine, models.teacher_rollout_engine
-    assert teacher is not None
+    split, evaluator, roles = setup.split, setup.evaluator, setup.split.teacher_roles()
 
-    def score(key: str, rollout_engine: RolloutEngine, side: Side, example_at: Callable[[int], Example]) -> None:
+    def score(key: str, side: Side, example_at: Callable[[int], Example]) -> None:
         log.info(f"Scoring: {_ROWS[key].lower()}")
-        scores[key] = [reply.score for reply in setup.evaluator.replies(rollout_engine, side, example_at, len(split))]
+        if key.startswith("student"):
+            replies = evaluator.replies(models.rollout_engine, side, example_at, len(split))
+        else:
+            replies = evaluator.teachers_replies(models.teacher_engines, side, example_at, roles)
+        scores[key] = [reply.score for reply in replies]
 
     scores: dict[str, list[float]] = {}
-    score("student", student, "student", split.at_sharpest)
-    score("teacher", teacher, "teacher", split.at_sharpest)
-    asked = setup.student.family.with_template_kwargs(setup.evaluator.config.eval.chat_template_kwargs)
-    if setup.student.same_weights(setup.teacher) and asked.template_kwargs == setup.teacher.family.template_kwargs:
+    score("student", "student", split.at_sharpest)
+    score("teacher", "teacher", split.at_sharpest)
+    asked = setup.student.family.with_template_kwargs(evaluator.config.eval.chat_template_kwargs).template_kwargs
+    if all(
+        setup.student.same_weights(each) and asked == each.family.template_kwargs for each in setup.teachers.values()
+    ):
         scores["teacher_without_privilege"] = scores["student"]
     else:
-        score("teacher_without_privilege", teacher, "student", split.at_sharpest)
+        score("teacher_without_privilege", "student", split.at_sharpest)
     if setup.data.privileged and len(split) > 1:
-        score("teacher_with_shuffled_privilege", teacher, "teacher", split.shuffled().at_sharpest)
+        score("teacher_with_shuffled_privilege", "teacher", split.shuffled(setup.teachers).at_sharpest)
     if any(split[index].student.media for index in range(len(split))):
-        score("student_on_blank_image", student, "student", lambda index: _blanked(split.at_sharpest(index)))
+        score("student_on_blank_image", "student", lambda index: _blanked(split.at_sharpest(index)))
     return scores
 
 
@@ -133,22 +147,20 @@ def _blanked(example: Example) -> Example:
 @torch.no_grad()
 def _starting_kl(setup: EvalSetup, models: Models, config: Config) -> tuple[float, float]:
     """Over one sample for each of a few examples, as a training step measures it."""
-    teacher, world, count = models.teacher, setup.world, min(_KL_EXAMPLES, len(setup.split))
-    assert teacher is not None
+    student, world, count = models.student.network, setup.world, min(_KL_EXAMPLES, len(setup.split))
     rollout, measured = config.rollout.model_copy(update={"samples_per_prompt": 1}), list[tuple[float, float]]()
     with world.sync_errors():
         for number in world.shard(range(count)):
             example = setup.split.at_sharpest(number * len(setup.split) // count)
+            teacher = models.teachers[str(example.teacher_role)]
             with blame(example.origin):
-                views = [(models.student.network.family, example.student), (teacher.backbone.family, example.teacher)]
+                views = [(student.family, example.student), (teacher.backbone.family, example.teacher)]
                 ours, theirs = encode_views(views)
             seed = sample_seed(config.seed, 1, example.id, 0, 0)
             (samples,) = models.rollout_engine.sample([ours], [[seed]], rollout)
-            group = Group(example, ours, theirs, samples, (Weights(distil=1.0),))
-            packed, targets, _ = collate([group], 1, config)
-            inputs = {"teacher_hidden": teacher.score([group]), "teacher_head": teacher.head}
-            _, stats = models.student(packed=packed, targets=targets, **inputs)
-            measured += zip(stats.metrics["kl/forward"].tolist(), stats.metrics["kl/reverse"].tolist(), strict=True)
+            learnt = student(packed=pack([(ours, samples)])), student.head
+            taught = teacher.score([Group(example, ours, theirs, samples)]), teacher.head
+            measured += divergences(learnt, taught, models.width, config.loss)
             models.release_images()
     forward, reverse = zip(*(token for shard in world.all_gather(measured) for token in shard), strict=True)
     return fmean(forward), fmean(reverse)

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from opsd.config import Config
-from opsd.distributed import explain_lost_rank, join_world, leave_world, reconcile
+from opsd.distributed import World, explain_lost_rank, join_world, leave_world, reconcile
 from opsd.reporting import print_outcome, read_metrics, set_up_messages, with_sweep_folder
 from opsd.training import Trainer, build_components, claim_output_dir, find_resume_point, is_finished
 
@@ -13,7 +13,12 @@ log = logging.getLogger(__name__)
 
 
 def train(config: Config) -> None:
-    world = join_world()
+    run(config, join_world())
+    leave_world()
+
+
+def run(config: Config, world: World) -> Path:
+    """Returns the run's folder."""
     set_up_messages(world.is_main)
     config = with_sweep_folder(config)
     config, launcher_options = reconcile(config, os.environ)
@@ -26,4 +31,4 @@ def train(config: Config) -> None:
             trainer = Trainer(build_components(config, world, launcher_options, find_resume_point(config, world)))
             with world.stop.listening():
                 trainer.train()
-    leave_world()
+    return Path(config.output_dir)

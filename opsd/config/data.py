@@ -91,6 +91,8 @@ class DataSettings(Section):
     """Tokens for each of the student's images. [Each step draws one](data.md#variable-resolution)."""
     answer_match: RewardName = "exact"
     """The [reward function](methods.md#rewards) that decides what is right."""
+    teacher_column: Name | None = None
+    """A column that [names each row's teacher](methods.md#several-teachers): a key of `teachers`, or `teacher`."""
     workers: Count | None = None
     """Threads that decode and tile the next step's images while this one trains. `null` is 4 beside a GPU, and none on
     a CPU."""

@@ -1,9 +1,10 @@
 """The kinds of value that settings hold, and the base of their sections."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 
 BUILTIN_REWARDS = ("exact", "relaxed", "math", "chartqa", "anls", "vqa", "choice", "click", "format")
 
@@ -26,9 +27,14 @@ Dtype = Literal["auto", "float32", "bfloat16"]
 Part = Literal["vision_tower", "projector"]
 
 
-def _known_reward(name: str) -> str:
-    if name not in BUILTIN_REWARDS and not re.fullmatch(r"\w+(\.\w+)*[.:]\w+", name):
-        raise ValueError(f"should be one of {', '.join(BUILTIN_REWARDS)}, or an import path such as module:function")
+def is_import_path(name: str) -> bool:
+    return re.fullmatch(r"\w+(\.\w+)*[.:]\w+", name) is not None
+
+
+def _known_name(name: str, built_in: Sequence[str] = ()) -> str:
+    if name not in built_in and not is_import_path(name):
+        others = f"one of {', '.join(built_in)}, or " if built_in else ""
+        raise ValueError(f"should be {others}an import path such as module:function")
     return name
 
 
@@ -40,9 +46,31 @@ def _valid_pattern(pattern: str) -> str:
     return pattern
 
 
-RewardName = Annotated[str, AfterValidator(_known_reward)]
+ImportPath = Annotated[str, AfterValidator(lambda name: _known_name(name))]
+RewardName = Annotated[str, AfterValidator(lambda name: _known_name(name, BUILTIN_REWARDS))]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_valid_pattern)]
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class PluginSettings(Section):
+    name: Name
+    """The function or class."""
+    arguments: dict[Name, JsonValue] | None = None
+    """Keywords for each call of a function, or for making a class."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        return {"name": given} if isinstance(given, str) else given
+
+
+def plugin_among(*built_in: str) -> AfterValidator:
+    def check(plugin: PluginSettings | None) -> PluginSettings | None:
+        if plugin:
+            _known_name(plugin.name, built_in)
+        return plugin
+
+    return AfterValidator(check)

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
@@ -30,7 +31,25 @@ def load_config(name: str | None, arguments: Sequence[str] = (), *, needs_run: b
     return build_config(settings, stand_ins | overrides)
 
 
-def build_config(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> Config:
+def override_config(base: str | PathLike[str] | Mapping[str, Any] | Config, overrides: Mapping[str, Any]) -> Config:
+    """Keys of `overrides` may be dotted. A mapping for a section changes only the keys that it has."""
+    objects: Mapping[str, Any] = {}
+    if isinstance(base, Config):
+        settings, objects = base.model_dump(exclude_unset=True), base.objects
+    elif isinstance(base, Mapping):
+        settings = dict(base)
+    elif isinstance(base, str | PathLike):
+        settings = _read_yaml(_find(fspath(base)))
+    else:
+        raise UserError(f"The config should be a path, a mapping or an opsd.Config, not a {type(base).__name__}.")
+    dotted = dict(_dotted(overrides))
+    _drop_displaced_settings(settings, dotted)
+    return build_config(settings, dotted, objects)
+
+
+def build_config(
+    settings: Mapping[str, Any], overrides: Mapping[str, Any], objects: Mapping[str, Any] | None = None
+) -> Config:
     """Validates nested `settings` with `overrides`, whose keys are dotted, laid over them."""
     # An empty section reads as null. Required ones are kept, so that the error names their missing key.
     merged: dict[str, Any] = {"student": {}, "data": {}}
@@ -38,7 +57,7 @@ def build_config(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> C
     for key, value in overrides.items():
         merged = with_value(merged, key.split("."), value)
     try:
-        return Config.model_validate(merged)
+        return Config.model_validate(merged, context=objects)
     except ValidationError as error:
         raise UserError("\n".join(map(_describe, error.errors()))) from None
 
@@ -46,13 +65,36 @@ def build_config(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -> C
 def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
     for name, field in section.model_fields.items():
         yield prefix + name, field
-        for kind in (field.annotation, *get_args(field.annotation)):
-            if isinstance(kind, type) and issubclass(kind, Section):
-                yield from _walk(kind, f"{prefix}{name}.")
+        if (inner := section_in(field.annotation)) and name != "teachers":  # those have the keys of `teacher`
+            yield from _walk(inner, f"{prefix}{name}.{'NAME.' * (get_origin(field.annotation) is dict)}")
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)
 
 
 FIELDS = dict(_walk(Config))
-_SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
+_SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key} | {"teachers"}
+_MERGED = (_SECTIONS - {"callbacks"}) | {"student.lora", "loss.objectives"}
+
+
+def generic_key(key: str) -> str:
+    """A named teacher's setting as that of `teacher`, and an objective's with NAME for its name."""
+    for prefix, generic in (("teachers", "teacher"), ("loss.objectives", "loss.objectives.NAME")):
+        # A name may hold dots, so it ends where a known key begins.
+        keys = "|".join(each.removeprefix(f"{generic}.") for each in FIELDS if each.startswith(f"{generic}."))
+        key = re.sub(rf"^{prefix}\..+?(?=\.({keys})(\.|$)|$)", generic, key)
+    return key
+
+
+def _dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in overrides.items():
+        key = f"{prefix}{name}"
+        # A name that holds a dot, such as an import path, cannot be part of a dotted key.
+        has_keys = isinstance(value, Mapping) and value and not any("." in str(each) for each in value)
+        yield from _dotted(value, f"{key}.") if has_keys and generic_key(key) in _MERGED else [(key, value)]
 
 
 def _find(name: str) -> Path:
@@ -141,13 +183,15 @@ def _holds_text(key: str, text: str) -> bool:
     """Text is taken as typed: YAML would read the template `Hint: {{ hint }}` as a mapping, and `007` as 7."""
     if key in ("data.train", "data.eval"):
         return text != "null" and not text.startswith(("[", "{"))
-    return text != "null" and key in FIELDS and FIELDS[key].annotation in (str, Name | None, Pattern | None)
+    field = FIELDS.get(generic_key(key))
+    return text != "null" and field is not None and field.annotation in (str, Name | None, Pattern | None)
 
 
 def _drop_displaced_settings(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     """`--train.epochs 2` takes the place of the file's `steps`, and likewise for the other pairs."""
     train = settings.get("train")
     if isinstance(train, dict):
+        train = settings["train"] = dict(train)
         for first, second, _ in EXCLUSIVE_PAIRS:
             for given, displaced in ((first, second), (second, first)):
                 if overrides.get(f"train.{given}") is not None:
@@ -177,12 +221,18 @@ def _describe(error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         if key in FIELDS:
             return f"{key}: write it as nested keys, not as one key with a dot."
-        leaf = key.rpartition(".")[2]
-        misplaced = [known for known in FIELDS if known.rpartition(".")[2] == leaf]
-        return f"Unknown setting {key}.{nearest_hint(key, misplaced or FIELDS)}"
+        section, _, leaf = key.rpartition(".")
+        beside = (each.rpartition(".") for each in FIELDS if generic_key(key) != key)
+        known = [f"{section}.{name}" for parent, _, name in beside if parent == generic_key(section)] or [*FIELDS]
+        misplaced = [each for each in known if each.rpartition(".")[2] == leaf]
+        return f"Unknown setting {key}.{nearest_hint(key, misplaced or known)}"
     if error["type"] == "missing":
         return f"{key} is required."
     if error["type"] == "model_type":
         return f"{key} should hold `key: value` settings (got {error['input']!r})."
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
-    return f"{problem}." if key in _SECTIONS or not key else f"{key} {problem} (got {error['input']!r})."
+    if generic_key(key) == "teacher" != key:
+        problem = problem.replace("teacher.", f"{key}.")
+    if not key or (generic_key(key) in _SECTIONS and error["type"] == "value_error"):
+        return problem if problem.endswith("?") else f"{problem}."
+    return f"{key} {problem} (got {error['input']!r})."

@@ -1,4 +1,4 @@
-"""The `rollout`, `loss` and `reward` settings."""
+"""The `rollout` and `reward` settings."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +9,6 @@ from opsd.config.fields import (
     NUMBER,
     Amount,
     Count,
-    Decay,
     Name,
     Pattern,
     PositiveAmount,
@@ -17,7 +16,6 @@ from opsd.config.fields import (
     RewardName,
     Section,
 )
-from opsd.config.routes import Routing
 
 
 class RolloutSettings(Section):
@@ -49,40 +47,6 @@ class RolloutSettings(Section):
                 f"rollout.min_new_tokens ({self.min_new_tokens}) is above "
                 f"rollout.max_new_tokens ({self.max_new_tokens})"
             )
-        return self
-
-
-class LossSettings(Section):
-    routing: Routing = Routing.model_validate("opsd")
-    """A [preset or a table](methods.md#objectives-and-routing) of the three keys below."""
-    beta: Annotated[float, Field(ge=0, le=1), NUMBER] = 0.5
-    """`0` is forward KL and `1` is reverse KL. Between them lies the [generalized JSD](methods.md#divergences)."""
-    temperature: PositiveAmount = 1.0
-    """Divides both models' logits."""
-    clip: PositiveAmount | None = None
-    """Caps each vocabulary entry's term."""
-    top_k: PositiveCount | None = None
-    """Takes the divergence over the student's top k ids and a tail bucket."""
-    sampled_token: bool = False
-    """Uses the sampled-token estimate."""
-    rlsd_lambda: Annotated[float, Field(ge=0, le=1), NUMBER] = 0.5
-    """The teacher's share in `rlsd`, at the first step."""
-    rlsd_steps: PositiveCount = 60
-    """The steps over which that share falls to zero."""
-    rlsd_clip: Decay = 0.2
-    """The teacher's factor stays within this of 1."""
-    chunk_tokens: PositiveCount = 256
-    """How many tokens' logits exist at once. Lower it to save memory."""
-    compile: bool = False
-    """Fuses the divergence's element-wise work with `torch.compile`, which needs a C compiler and slows the first
-    steps. It is for GPUs and long completions."""
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if not self.routing.objectives:
-            raise ValueError("loss.routing has no objective")
-        if self.sampled_token and (self.clip or self.top_k):
-            raise ValueError("loss.sampled_token reads one token, so loss.clip and loss.top_k cannot apply")
         return self
 
 

@@ -5,7 +5,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from opsd.config.fields import NUMBER, Count, Dtype, Name, Part, PositiveAmount, PositiveCount, Section
+from opsd.config.fields import (
+    NUMBER,
+    Count,
+    Dtype,
+    Name,
+    Part,
+    PluginSettings,
+    PositiveAmount,
+    PositiveCount,
+    Section,
+    plugin_among,
+)
 
 DEFAULT_EMA_RATE = 0.01
 
@@ -58,10 +69,15 @@ class TeacherSettings(Section):
     """Shows the teacher the row's `bbox`: `alone`, or `beside` the full image."""
     bbox_scale: PositiveAmount | None = None
     """The coordinate of an image's far edges, such as `1` or `1000`. `null` means pixels."""
+    context: Annotated[PluginSettings | None, plugin_among("sibling", "student")] = None
+    """A function that gives [what the teacher reads](plugins.md#teacher-contexts): `sibling`, `student` or an import
+    path, or a mapping of the two keys below."""
     resolution: Literal["full", "student"] = "full"
     """`student` gives the teacher the step's [image budget](data.md#variable-resolution) too."""
     ema_rate: Annotated[float, Field(gt=0, lt=1), NUMBER] | None = None
     """How far an `ema` teacher moves each step. `null` is 0.01."""
+    update_every: PositiveCount = 1
+    """Steps between the moves of a `live` or `ema` teacher."""
     shuffle_privilege: bool = False
     """The control: each teacher gets another row's privilege."""
     prefix_cache_mb: Count = 0
@@ -70,7 +86,7 @@ class TeacherSettings(Section):
 
     @property
     def update_rate(self) -> float | None:
-        """How far the teacher moves towards the student after each step; None for a frozen one."""
+        """How far the teacher moves towards the student at each update; None for a frozen one."""
         return {"live": 1.0, "ema": self.ema_rate or DEFAULT_EMA_RATE}.get(self.model)
 
     @field_validator("placement")
@@ -88,4 +104,6 @@ class TeacherSettings(Section):
             raise ValueError(f"teacher.revision has no effect: a teacher.model of {self.model} follows the student")
         if self.ema_rate is not None and self.model != "ema":
             raise ValueError("teacher.ema_rate has no effect unless teacher.model is ema")
+        if self.update_every > 1 and not self.update_rate:
+            raise ValueError("teacher.update_every has no effect unless teacher.model is live or ema")
         return self

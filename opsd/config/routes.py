@@ -1,27 +1,19 @@
 """Routing tables: for each outcome of a sample, the objectives that it is trained with."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, model_validator
 
-from opsd.config.fields import PositiveAmount, Section
+from opsd.config.fields import Name, PositiveAmount, Section
 
-Objective = Literal["distil", "grpo", "sft", "rlsd"]
-OBJECTIVES = get_args(Objective)
+OBJECTIVES = ("distil", "grpo", "sft", "rlsd", "kl")
+BY_ADVANTAGE = ("grpo", "rlsd")
 OUTCOMES = ("right", "wrong", "all_wrong")  # a wrong sample's group has a right one; an all_wrong sample's has none
 
-
-def _everywhere(objective: str) -> dict[str, list[str]]:
-    return {outcome: [objective] for outcome in OUTCOMES}
-
-
 PRESETS = {
-    "opsd": _everywhere("distil"),
-    "sft": _everywhere("sft"),
-    "grpo": _everywhere("grpo"),
-    "rlsd": _everywhere("rlsd"),
-    "dyme": {"right": ["grpo"], "wrong": ["grpo"], "all_wrong": ["sft"]},
-    "distil_on_wrong": {"right": ["grpo"], "wrong": ["distil"], "all_wrong": ["distil"]},
+    "opsd": dict.fromkeys(OUTCOMES, "distil"),
+    "dyme": {"right": "grpo", "wrong": "grpo", "all_wrong": "sft"},
+    "distil_on_wrong": {"right": "grpo", "wrong": "distil", "all_wrong": "distil"},
 }
 
 
@@ -31,7 +23,7 @@ def _as_weighted(given: Any) -> Any:
     return dict.fromkeys(map(str, listed), 1.0) if isinstance(listed, list) else listed
 
 
-Route = Annotated[dict[Objective, PositiveAmount], BeforeValidator(_as_weighted)]
+Route = Annotated[dict[Name, PositiveAmount], BeforeValidator(_as_weighted)]
 
 
 class Routing(Section):
@@ -44,17 +36,31 @@ class Routing(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _expand_preset(cls, given: Any) -> Any:
-        if isinstance(given, str) and given not in PRESETS:
-            raise ValueError(f"should be a table, or one of {', '.join(PRESETS)}")
-        return PRESETS[given] if isinstance(given, str) else given
+    def _expand(cls, given: Any) -> Any:
+        """A preset, or one route for every outcome."""
+        if isinstance(given, str) and given in PRESETS:
+            return PRESETS[given]
+        is_route = isinstance(given, str | list) or (isinstance(given, dict) and given.keys().isdisjoint(OUTCOMES))
+        return dict.fromkeys(OUTCOMES, given) if is_route else given
 
     def of(self, outcome: str) -> dict[str, float]:
         return getattr(self, outcome)
 
     @property
-    def objectives(self) -> set[str]:
-        return {objective for outcome in OUTCOMES for objective in self.of(outcome)}
+    def objectives(self) -> dict[str, float]:
+        """Each one's largest weight. The built-in ones come first."""
+        routes = [self.of(outcome) for outcome in OUTCOMES]
+        names = [
+            name
+            for name in (*OBJECTIVES, *(name for route in routes for name in route))
+            if any(name in route for route in routes)
+        ]
+        return {name: max(route.get(name, 0.0) for route in routes) for name in names}
+
+    @property
+    def on_replies(self) -> dict[str, float]:
+        """The route of a row's own reply where it stands in for the samples. It has no advantage."""
+        return {name: weight for name, weight in self.objectives.items() if name not in (*BY_ADVANTAGE, "sft")}
 
     @property
     def depends_on_outcome(self) -> bool:
@@ -62,12 +68,8 @@ class Routing(Section):
 
     @property
     def needs_samples(self) -> bool:
-        return self.depends_on_outcome or self.objectives != {"sft"}
+        return self.depends_on_outcome or self.objectives.keys() != {"sft"}
 
     @property
-    def needs_rewards(self) -> bool:
-        return bool(self.objectives & {"grpo", "rlsd"})
-
-    @property
-    def needs_teacher(self) -> bool:
-        return bool(self.objectives & {"distil", "rlsd"})
+    def needs_advantages(self) -> bool:
+        return any(name in BY_ADVANTAGE for name in self.objectives)

@@ -1,25 +1,44 @@
 """All of a run's settings. docs/settings.md is generated from their classes and the strings under their fields."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from opsd.config.data import DataSettings
-from opsd.config.fields import BUILTIN_REWARDS, NUMBER, Name, Section
-from opsd.config.methods import LossSettings, RewardSettings, RolloutSettings
+from opsd.config.fields import BUILTIN_REWARDS, NUMBER, Name, PluginSettings, Section, plugin_among
+from opsd.config.loss import LossSettings
+from opsd.config.methods import RewardSettings, RolloutSettings
 from opsd.config.models import StudentSettings, TeacherSettings
+from opsd.config.objects import with_names
+from opsd.config.routes import Routing
 from opsd.config.training import EXCLUSIVE_PAIRS, EvalSettings, LoggingSettings, TrainSettings
+from opsd.plugins import REFERENCE, TEACHER, role_of
+
+_REFERENCE = TeacherSettings.model_validate({"context": "student"})
+
+
+def _as_list(given: Any) -> Any:
+    return [] if given is None else given if isinstance(given, list | tuple) else [given]
+
+
+def _with_empty_sections(given: Any) -> Any:
+    """YAML reads a name with nothing under it as null."""
+    return {name: {} if each is None else each for name, each in given.items()} if isinstance(given, dict) else given
 
 
 class Config(Section):
+    """A run's settings, with the keys of the YAML file. Functions, callbacks and datasets may stand for their names."""
+
     output_dir: Name = "runs/example"
     """The [run folder](outputs.md). A run that it already holds is [resumed](scale.md#resuming)."""
     seed: Annotated[int, Field(ge=0, lt=2**63), NUMBER] = 0
     """Decides the data order, the samples, LoRA's initial weights and the built-in charts."""
     student: StudentSettings
     teacher: TeacherSettings = TeacherSettings()
+    teachers: Annotated[dict[Name, TeacherSettings], BeforeValidator(_with_empty_sections)] = Field(default={})
+    """[Further teachers](methods.md#several-teachers) by name, each with the keys of `teacher`."""
     data: DataSettings
     rollout: RolloutSettings = RolloutSettings()
     loss: LossSettings = LossSettings()
@@ -27,6 +46,18 @@ class Config(Section):
     eval: EvalSettings = EvalSettings()
     train: TrainSettings = TrainSettings()
     logging: LoggingSettings = LoggingSettings()
+    callbacks: Annotated[tuple[Annotated[PluginSettings, plugin_among()], ...], BeforeValidator(_as_list)] = ()
+    """[Callbacks](plugins.md#callbacks): import paths, or mappings of the two keys below."""
+
+    _objects: dict[str, Any] = PrivateAttr(default={})  # what was given as an object, by the name that stands for it
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _name_objects(cls, given: Any, validate: Callable[[Any], Self], info: ValidationInfo) -> Self:
+        objects = dict(given.objects if isinstance(given, Config) else info.context or {})
+        config = validate(with_names(given, objects))
+        config._objects = objects
+        return config
 
     @field_validator("output_dir")
     @classmethod
@@ -42,11 +73,14 @@ class Config(Section):
     def _problems(self) -> Iterator[str]:
         """Of settings in different sections."""
         data, rollout, routing = self.data, self.rollout, self.loss.routing
-        if self.teacher.resolution == "student" and not data.image_token_budgets:
-            yield "teacher.resolution has no effect without data.image_token_budgets"
-        if routing.needs_rewards and rollout.samples_per_prompt < 2:
+        for role, teacher in self.all_teachers.items():
+            if teacher.resolution == "student" and not data.image_token_budgets:
+                yield f"{role}.resolution has no effect without data.image_token_budgets"
+        if data.teacher_column and not self.teachers:
+            yield "data.teacher_column chooses among `teachers`, and there are none"
+        if routing.needs_advantages and rollout.samples_per_prompt < 2:
             yield "loss.routing compares a group's rewards, which needs rollout.samples_per_prompt of 2 or more"
-        if routing.needs_rewards and (rollout.temperature == 0 or rollout.top_k == 1):
+        if routing.needs_advantages and (rollout.temperature == 0 or rollout.top_k == 1):
             yield "loss.routing compares a group's rewards, but with a greedy rollout its samples are all the same"
         rewards = [function.name for function in self.reward.functions]
         if len(set(rewards)) < len(rewards):
@@ -65,8 +99,34 @@ class Config(Section):
             yield "train.patience needs held-out rows, and a train.eval_every above 0"
 
     @property
-    def eval_new_tokens(self) -> int:
-        return self.eval.max_new_tokens or self.rollout.max_new_tokens
+    def objects(self) -> Mapping[str, Any]:
+        return self._objects
+
+    @property
+    def all_teachers(self) -> dict[str, TeacherSettings]:
+        """By role. `teachers.reference` is the initial student, unless the settings describe it."""
+        teachers = {TEACHER: self.teacher} | {role_of(name): each for name, each in self.teachers.items()}
+        return teachers | {REFERENCE: teachers.get(REFERENCE, _REFERENCE)}
+
+    @property
+    def eval_rollout(self) -> RolloutSettings:
+        """How held-out rows are sampled."""
+        own = self.eval.model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"}, exclude_none=True)
+        changes = {key: value or None for key, value in own.items()}  # a top_k of 0 is no limit
+        return self.rollout.model_copy(update=changes | {"min_new_tokens": 0})
+
+    @property
+    def clips_ratio(self) -> bool:
+        """With one update the ratio is 1, and a policy gradient needs none."""
+        return self.train.updates_per_step > 1 and self.loss.ratio_cap is None
+
+    def routing_at(self, step: int) -> Routing:
+        return Routing.model_validate("sft") if step <= self.train.sft_steps else self.loss.routing
+
+    def with_objective(self, name: str) -> Self:
+        """For a command that trains nothing, and needs the models and rows of one built-in objective only."""
+        loss = LossSettings.model_validate({"routing": name, "temperature": self.loss.temperature})
+        return self.model_copy(update={"loss": loss, "train": self.train.model_copy(update={"sft_steps": 0})})
 
     def resolved(self) -> dict[str, Any]:
         """Every setting as it applies, as plain data that loads again."""

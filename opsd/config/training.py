@@ -17,16 +17,21 @@ EXCLUSIVE_PAIRS = (
 
 
 class EvalSettings(Section):
-    """`samples` and `limit` are for [`opsd eval` and `opsd probe`](evaluation.md) only."""
-
     max_new_tokens: PositiveCount | None = None
     """The longest held-out reply. `null` is `rollout.max_new_tokens`."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})
     """Laid over `student.chat_template_kwargs` for held-out rows."""
     samples: Count = 0
-    """Sampled replies for each example, for pass@k."""
+    """Sampled replies for each example, beside the greedy one, for
+    their [mean and pass rate](evaluation.md#k-samples)."""
+    temperature: PositiveAmount | None = None
+    """Of those samples. `null` is `rollout.temperature`."""
+    top_p: Annotated[float, Field(gt=0, le=1), NUMBER] | None = None
+    """`null` is `rollout.top_p`."""
+    top_k: Count | None = None
+    """`null` is `rollout.top_k`, and `0` is no limit."""
     limit: PositiveCount | None = None
-    """Scores a seeded sample of this size. `null` is all rows, and for the probe 256."""
+    """`opsd eval` and `opsd probe` score a seeded sample of this size. `null` is all rows, and for the probe 256."""
 
 
 class TrainSettings(Section):
@@ -34,15 +39,21 @@ class TrainSettings(Section):
     One given on the command line replaces the other in the file."""
 
     steps: PositiveCount | None = None
-    """Optimizer steps. `null` is 100, unless `epochs` is set."""
+    """Batches of prompts, each with one update by default. `null` is 100, unless `epochs` is set."""
     epochs: PositiveAmount | None = None
     """Passes over the data, whole or fractional. The last step may be short."""
     prompts_per_step: PositiveCount = 8
     """Over all ranks. It need not divide evenly."""
+    mini_batches: PositiveCount = 1
+    """Divides a step's prompts among this many [updates](methods.md#several-updates-from-one-batch)."""
+    ppo_epochs: PositiveCount = 1
+    """How often a step goes through its mini-batches."""
+    sft_steps: Count = 0
+    """The first steps train with `sft` alone, whatever `loss.routing` says."""
     max_tokens_per_micro_batch: PositiveCount | None = None
     """The [token budget](training.md#micro-batches). `null` is 16384, unless `gradient_accumulation_steps` is set."""
     gradient_accumulation_steps: PositiveCount | None = None
-    """A fixed number of micro-batches for each rank and step."""
+    """A fixed number of micro-batches for each rank and update."""
     learning_rate: Amount = 1e-5
     """AdamW's peak rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -99,7 +110,16 @@ class TrainSettings(Section):
                 raise ValueError(f"set train.{first} or train.{second}, not both")
         if self.offload_optimizer and self.zero_stage == 0:
             raise ValueError("train.offload_optimizer needs train.zero_stage 1, 2 or 3")
+        if self.mini_batches > self.prompts_per_step:
+            raise ValueError(
+                f"train.mini_batches ({self.mini_batches}) is above train.prompts_per_step ({self.prompts_per_step}); "
+                "a mini-batch holds whole groups"
+            )
         return self
+
+    @property
+    def updates_per_step(self) -> int:
+        return self.mini_batches * self.ppo_epochs
 
     @property
     def token_budget(self) -> int:
@@ -107,8 +127,8 @@ class TrainSettings(Section):
 
     @property
     def reuses_prefill(self) -> bool:
-        """ZeRO-3 frees the weights that the pass would need for its backward."""
-        return self.reuse_prompt_pass and self.zero_stage < 3
+        """ZeRO-3 frees the weights that the pass would need for its backward, and a first update changes them."""
+        return self.reuse_prompt_pass and self.zero_stage < 3 and self.updates_per_step == 1
 
 
 class LoggingSettings(Section):

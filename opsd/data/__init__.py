@@ -4,10 +4,19 @@ from opsd.data.charts import BUILTIN_CHARTS, SplitName, write_chart_task
 from opsd.data.columns import describe_unread, unread_columns
 from opsd.data.held_out import choose_held_out
 from opsd.data.images import load_image, scaled_size
-from opsd.data.messages import as_chat, media_come_first, past_exchanges, with_extra_image, with_slots, without_oldest
+from opsd.data.messages import (
+    as_chat,
+    media_come_first,
+    past_exchanges,
+    with_extra_image,
+    with_question,
+    with_slots,
+    without_oldest,
+)
 from opsd.data.names import plain_name
 from opsd.data.order import DataOrder, image_budget_at
 from opsd.data.reply_files import read_reply_file
+from opsd.data.rows import as_row
 from opsd.data.source import Source
 from opsd.data.templates import Template, compile_template, question_of
 from opsd.data.video import Clip, load_video

@@ -9,12 +9,14 @@ from typing import Any
 
 from opsd.config import DataSettings
 from opsd.data.columns import as_text
+from opsd.data.images import load_image
 from opsd.data.layouts import NativeRow
 from opsd.data.messages import (
     checked_prompt,
     count_slots,
     last_question,
     parse_turns,
+    text_with_slots,
     with_instruction,
     with_markers_read,
     with_numbered_images,
@@ -24,6 +26,7 @@ from opsd.data.options import Letter, is_listed, lettered
 from opsd.data.templates import Template, question_of
 from opsd.data.turns import LastQuestion
 from opsd.errors import UserError
+from opsd.plugins import Row
 from opsd.types import ColumnRole, Example, ImageSlot, ImageSource, Message, VideoSlot, VideoSource, View
 
 
@@ -45,6 +48,12 @@ def parse_row(
     if settings.instruction:
         examples = [_instructed(example, settings.instruction) for example in examples]
     return examples
+
+
+def as_row(example: Example, view: View) -> Row:
+    """The example as a plug-in sees it, with the question and the images of `view`."""
+    question = text_with_slots(question_of(view.messages).parts)
+    return Row(example.fields, question, lambda: list(map(load_image, view.images)))
 
 
 def _student_view(row: NativeRow, options: Sequence[str], settings: DataSettings, template: Template | None) -> View:

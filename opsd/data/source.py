@@ -25,9 +25,17 @@ from opsd.types import ColumnRole, Example
 
 class Source:
     def __init__(
-        self, source: SourceSettings, setting: str, settings: DataSettings, fetch: Callable[[str], str] | None = None
+        self,
+        source: SourceSettings,
+        setting: str,
+        settings: DataSettings,
+        fetch: Callable[[str], str] | None = None,
+        dataset: Any = None,
     ) -> None:
-        """`setting` is the key that named the source. `fetch` takes the place of what the settings do with a URL."""
+        """`setting` is the key that named the source. `fetch` takes the place of what the settings do with a URL.
+
+        `dataset` is the object that the source's path stands for, if `opsd.train` was given one.
+        """
         self.name, self.weight, self.own_template = source.label, source.weight, source.prompt_template
         self.columns = settings.columns | source.columns
         self._settings = settings
@@ -40,7 +48,7 @@ class Source:
         variables = self._template.variables if self._template else None
         self._layout = Layout(self.columns, settings.media_markers, False, variables)
         keys = [column] if (column := self.columns.get("prompt")) else ROW_KEYS
-        self.rows = open_rows(source, setting, {*map(plain_name, (*keys, *(variables or ())))})
+        self.rows = open_rows(source, setting, {*map(plain_name, (*keys, *(variables or ())))}, dataset)
         get = fetch or (download if settings.allow_urls else refuse_url)
         self._locator = cache(lambda folder: MediaLocator(folder, media_root, get, self.rows.folder))
         self._tally, self._rows_by_index = cache(self._count_readings), cache(_rows_by_index)

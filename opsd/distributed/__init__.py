@@ -5,4 +5,12 @@ from opsd.distributed.engine import Engine, borrow_weights, build_engine, join_s
 from opsd.distributed.faults import explain_lost_rank, explain_memory
 from opsd.distributed.launcher import reconcile
 from opsd.distributed.sequence_parallel import ALONE, SequenceGroup
-from opsd.distributed.world import Topology, World, join_world, leave_world, set_cpu_threads, single_process_world
+from opsd.distributed.world import (
+    Topology,
+    World,
+    borrowed_world,
+    join_world,
+    leave_world,
+    set_cpu_threads,
+    single_process_world,
+)

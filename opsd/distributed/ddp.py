@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from opsd.config import TrainSettings
 from opsd.distributed.engine import build_optimizer
-from opsd.distributed.universal import MASTER, MOMENTS, read_state, trained_weights
+from opsd.distributed.universal import MASTER, MOMENTS, read_state, read_updates, trained_weights
 from opsd.distributed.world import World
 
 
@@ -31,21 +31,18 @@ class _Replica(nn.Module):
 
 class DdpEngine:
     def __init__(self, student: nn.Module, settings: TrainSettings, world: World) -> None:
-        # `--use_deepspeed` is also how Accelerate starts CPU ranks. The stage is already settled.
-        os.environ["ACCELERATE_USE_DEEPSPEED"] = "false"
-        self._accelerator = Accelerator(cpu=world.device.type == "cpu", mixed_precision="no")
-        self._module = self._replicate(student, world.size) if world.size > 1 else student
+        self._module: Any = self._replicate(student, world) if world.size > 1 else student
         self._ranks = world.size
         self._max_norm = settings.max_grad_norm or math.inf
         self.weights = trained_weights(student)
-        self.process_group = None
+        self.process_group, self.updates = None, 0
         # An update of 1e-5 rounds to nothing in bfloat16, so the optimizer has float32 copies, as ZeRO's does.
         # For a float32 weight, the master is the same memory.
         self._masters = {name: weight.detach().float() for name, weight in self.weights.items()}
         self._optimizer = build_optimizer(list(self._masters.values()), settings)
 
     def accumulate(self, last: bool, **inputs: Any) -> Any:
-        with nullcontext() if last else self._accelerator.no_sync(self._module):
+        with nullcontext() if last or self._ranks == 1 else self._module.no_sync():
             loss, stats = self._module(**inputs)
             (loss * self._ranks).backward()  # DDP averages over ranks
         return stats
@@ -60,6 +57,7 @@ class DdpEngine:
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate
             self._optimizer.step()
+            self.updates += 1
             self._round_masters_into_weights()
         self._optimizer.zero_grad()
         return norm
@@ -72,17 +70,21 @@ class DdpEngine:
         return master if key == MASTER else self._optimizer.state[master][key]
 
     @torch.no_grad()
-    def restore(self, folder: Path, step: int) -> None:
+    def restore(self, folder: Path) -> None:
+        self.updates = read_updates(folder)
         for name, master in self._masters.items():
             master.copy_(read_state(folder, name, MASTER))
             moments = {key: read_state(folder, name, key).to(master.device) for key in MOMENTS}
-            self._optimizer.state[master] = {"step": master.new_tensor(step), **moments}
+            self._optimizer.state[master] = {"step": master.new_tensor(self.updates), **moments}
         self._round_masters_into_weights()
 
-    def _replicate(self, student: nn.Module, ranks: int) -> nn.Module:
-        module: nn.Module = self._accelerator.prepare_model(_Replica(student))
+    def _replicate(self, student: nn.Module, world: World) -> nn.Module:
+        # `--use_deepspeed` is also how Accelerate starts CPU ranks. The stage is already settled.
+        os.environ["ACCELERATE_USE_DEEPSPEED"] = "false"
+        accelerator = Accelerator(cpu=world.device.type == "cpu", mixed_precision="no")
+        module: nn.Module = accelerator.prepare_model(_Replica(student))
         if not isinstance(module, nn.parallel.DistributedDataParallel):
-            raise RuntimeError(f"Accelerate did not set up DDP over {ranks} ranks: {self._accelerator.state}")
+            raise RuntimeError(f"Accelerate did not set up DDP over {world.size} ranks: {accelerator.state}")
         # DDP lays its buckets out anew after a job's first backward pass, and a gradient's place in its bucket decides
         # the order in which ranks are added. With the same first pass in every job, a resumed one rounds alike.
         module().backward()

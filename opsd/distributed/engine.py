@@ -18,6 +18,7 @@ from opsd.distributed.world import World
 class Engine(Protocol):
     weights: dict[str, nn.Parameter]  # those that train
     process_group: Any
+    updates: int  # that the optimizer has made in the whole run
 
     def accumulate(self, last: bool, **inputs: Any) -> Any:
         """One forward and backward, summed over ranks. Returns what the student gives beside its loss."""
@@ -31,7 +32,7 @@ class Engine(Protocol):
     def gathered_state(self, name: str, key: str) -> Tensor:
         """A weight's float32 master or one of its moments. Every rank must ask for the same."""
 
-    def restore(self, folder: Path, step: int) -> None:
+    def restore(self, folder: Path) -> None:
         """Takes weights and moments from a universal checkpoint."""
 
 

@@ -8,12 +8,14 @@ import io
 from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import quote
 
 import torch
 from torch import Tensor, nn
 
 MASTER = "fp32"
 MOMENTS = ("exp_avg", "exp_avg_sq")
+_OPTIMIZER_FILE = "zero/optimizer_state.pt"
 
 
 def trained_weights(student: nn.Module) -> dict[str, nn.Parameter]:
@@ -33,19 +35,28 @@ def optimizer_file(step: int) -> dict[str, bytes]:
         "param_groups": [{}, {}],
         "optimizer_state_dict": {"state": {0: {"step": step}}, "param_groups": [{}]},
     }
-    return {"zero/optimizer_state.pt": _serialize(state)}
+    return {_OPTIMIZER_FILE: _serialize(state)}
 
 
-def teacher_file(name: str, average: Tensor) -> dict[str, bytes]:
-    return {f"teacher/{name}.pt": _serialize(average.to("cpu", copy=True))}
+def teacher_file(role: str, name: str, average: Tensor) -> dict[str, bytes]:
+    return {_teacher_path(role, name): _serialize(average.to("cpu", copy=True))}
 
 
-def read_teacher(folder: Path, name: str) -> Tensor:
-    return torch.load(folder / f"teacher/{name}.pt", weights_only=True, mmap=True)
+def read_teacher(folder: Path, role: str, name: str) -> Tensor:
+    return torch.load(folder / _teacher_path(role, name), weights_only=True, mmap=True)
+
+
+def read_updates(folder: Path) -> int:
+    """How many updates the optimizer has made. A step may have several."""
+    return torch.load(folder / _OPTIMIZER_FILE, weights_only=True)["optimizer_state_dict"]["state"][0]["step"]
 
 
 def read_state(folder: Path, name: str, key: str) -> Tensor:
     return torch.load(folder / f"zero/{name}/{key}.pt", weights_only=True)["param"]
+
+
+def _teacher_path(role: str, name: str) -> str:
+    return f"{quote(role, safe='')}/{name}.pt"
 
 
 def _serialize(value: object) -> bytes:

@@ -1,6 +1,8 @@
 """This process's place among the ranks, and what they tell each other."""
 
+import atexit
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -17,6 +19,9 @@ from opsd.errors import SharedError, UserError
 from opsd.signals import Stopped, StopRequest, has_launcher
 
 T = TypeVar("T")
+
+# Those that a run sets for its libraries.
+_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "DS_ACCELERATOR", "GLOO_SOCKET_IFNAME", "ACCELERATE_USE_DEEPSPEED")
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,8 @@ class World:
 def join_world() -> World:
     """Starts the process group from the launcher's variables. Without a launcher, the world is this process."""
     size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+    if dist.is_initialized():  # by the script that calls `opsd.train`, or by its earlier call
+        size, rank = dist.get_world_size(), dist.get_rank()
     local_rank = int(os.environ.get("LOCAL_RANK", 0))
     cpu_asked = os.environ.get("ACCELERATE_USE_CPU", "").lower() == "true"
     gpus = 0 if cpu_asked else torch.cuda.device_count()
@@ -136,8 +143,9 @@ def join_world() -> World:
     uses_gloo = size > 1 or not gpus
     if uses_gloo and (interface := gloo_interface(os.environ, one_node=size in (1, stated_local_size))):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
-    store = dist.HashStore() if size == 1 else None
-    dist.init_process_group("nccl" if gpus else "gloo", store=store, rank=rank, world_size=size)
+    if not dist.is_initialized():
+        store = dist.HashStore() if size == 1 else None
+        dist.init_process_group("nccl" if gpus else "gloo", store=store, rank=rank, world_size=size)
     host_group = dist.new_group(backend="gloo") if gpus and size > 1 else None
     return World(rank, size, local_rank, Topology(gpus, students), host_group)
 
@@ -161,4 +169,26 @@ def cpu_threads(world: World, environment: Mapping[str, str]) -> int:
 
 
 def leave_world() -> None:
-    dist.destroy_process_group()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    if groups := sys.modules.get("deepspeed.utils.groups"):  # a later run must not get its copy of this group
+        vars(groups)["_WORLD_GROUP"] = None
+
+
+@contextmanager
+def borrowed_world() -> Iterator[World]:
+    """For a run inside a user's program, which may go on to another run or to work of its own."""
+    environment, is_ours = {name: os.environ.get(name) for name in _VARIABLES}, not dist.is_initialized()
+    world = join_world()
+    try:
+        yield world
+    finally:
+        if world.size == 1 and is_ours:
+            leave_world()
+        else:  # a launcher's ranks can meet only once, so their group stays, without this run's time limit
+            world.set_timeout(dist.default_pg_timeout.total_seconds(), None)
+            if is_ours:
+                atexit.register(leave_world)
+        for name, value in environment.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})

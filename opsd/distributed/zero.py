@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from opsd.config import TrainSettings, with_value
 from opsd.distributed.engine import build_optimizer
-from opsd.distributed.universal import MASTER, trained_weights
+from opsd.distributed.universal import MASTER, read_updates, trained_weights
 from opsd.distributed.world import World
 from opsd.errors import UserError
 
@@ -79,7 +79,7 @@ class ZeroEngine:
             raise UserError(f"DeepSpeed refuses its config: {problems}") from None
         if self._engine.dp_world_size != world.size:
             raise UserError(f"DeepSpeed divides the data among {self._engine.dp_world_size} of {world.size} ranks.")
-        self.process_group = self._engine.seq_data_parallel_group
+        self.process_group, self.updates = self._engine.seq_data_parallel_group, 0
         self._ranks = world.size
         self._partitioned = settings.zero_stage == 3
         self._moments_linked = self._partitioned
@@ -97,6 +97,7 @@ class ZeroEngine:
         for group in self._engine.optimizer.param_groups:
             group["lr"] = learning_rate
         self._engine.step()
+        self.updates += self._engine.was_step_applied()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
 
     @contextmanager
@@ -122,9 +123,9 @@ class ZeroEngine:
         weight = self.weights[name]
         return safe_get_full_fp32_param(weight) if key == MASTER else safe_get_full_optimizer_state(weight, key)
 
-    def restore(self, folder: Path, step: int) -> None:
+    def restore(self, folder: Path) -> None:
         """The universal half of DeepSpeed's `load_checkpoint`. The other half reads state that opsd does not use."""
-        optimizer = self._engine.optimizer
+        optimizer, self.updates = self._engine.optimizer, read_updates(folder)
         if self._partitioned:
             optimizer.checkpoint_event_prologue()
         optimizer.load_state_dict(None, load_from_fp32_weights=True, checkpoint_folder=str(folder))

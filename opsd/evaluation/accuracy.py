@@ -1,12 +1,14 @@
 """Answers held-out examples, each on exactly one rank or sequence group."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Literal
 
-from opsd.config import Config, RolloutSettings
+from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import blame
+from opsd.evaluation.statistics import pass_at
 from opsd.models import encode, read_replies
 from opsd.rewards import Grader
 from opsd.rollout import RolloutEngine, sample_seed
@@ -25,6 +27,7 @@ class Reply:
     correct: bool
     samples_correct: list[bool]  # for each further reply, which is sampled
     score: float  # of the greedy reply, from 0 to 1. Accuracy is its mean.
+    samples_scores: list[float]
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,21 @@ class Evaluator:
                 engine.backbone.release_images()
         return [reply for ranks_share in self.world.all_gather_dp(own) for reply in ranks_share]
 
+    def teachers_replies(
+        self,
+        engines: Mapping[str, RolloutEngine],
+        side: Side,
+        example_at: Callable[[int], Example],
+        roles: Sequence[str | None],
+    ) -> list[Reply]:
+        """Each example is answered by the teacher that `roles` gives it, and left out if that has no engine."""
+        replies: dict[int, Reply] = {}
+        for role, engine in engines.items():
+            own = [index for index, each in enumerate(roles) if each == role]
+            found = self.replies(engine, side, lambda at, own=own: example_at(own[at]), len(own))  # type: ignore[misc]
+            replies |= zip(own, found, strict=True)
+        return [replies[index] for index in sorted(replies)]
+
     def _answer(self, engine: RolloutEngine, side: Side, batch: list[Example], samples: int) -> list[Reply]:
         family, prompts = engine.backbone.family, []
         if side == "student":
@@ -51,19 +69,25 @@ class Evaluator:
         for example in batch:
             with blame(example.origin):
                 prompts.append(encode(family, getattr(example, side)))
-        drawn = engine.sample(prompts, [[0]] * len(batch), self._rollout(1, temperature=0))
+        rollout = self.config.eval_rollout
+        greedy = rollout.model_copy(update={"samples_per_prompt": 1, "temperature": 0})
+        drawn = engine.sample(prompts, [[0]] * len(batch), greedy)
         if samples:
             seeds = [[sample_seed(self.config.seed, 0, each.id, 0, n) for n in range(samples)] for each in batch]
-            more = engine.sample(prompts, seeds, self._rollout(samples, self.config.rollout.temperature))
+            more = engine.sample(prompts, seeds, rollout.model_copy(update={"samples_per_prompt": samples}))
             drawn = [first + rest for first, rest in zip(drawn, more, strict=True)]
         replies = []
         for example, prompt, completions in zip(batch, prompts, drawn, strict=True):
             given = read_replies(family, getattr(example, side), prompt, completions)
             grades = self.grader.grade(example, given, 0, check=True, rewards=False)
-            correct, *others = grades.correct
-            replies.append(Reply(example.id, example.source, given.texts[0], correct, others, grades.scores[0]))
+            (correct, *others), (score, *scores) = grades.correct, grades.scores
+            replies.append(Reply(example.id, example.source, given.texts[0], correct, others, score, scores))
         return replies
 
-    def _rollout(self, samples: int, temperature: float) -> RolloutSettings:
-        changes = {"samples_per_prompt": samples, "temperature": temperature, "min_new_tokens": 0}
-        return self.config.rollout.model_copy(update=changes | {"max_new_tokens": self.config.eval_new_tokens})
+
+def sample_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+    """The mean score of the k sampled replies, and the share of examples for which any of them is right."""
+    if not (k := len(replies[0].samples_correct)):
+        return {}
+    mean = fmean(score for reply in replies for score in reply.samples_scores)
+    return {f"mean@{k}": mean, f"pass@{k}": pass_at(k, [reply.samples_correct for reply in replies])}

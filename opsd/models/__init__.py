@@ -6,12 +6,12 @@ from opsd.models.chat import TRIAL_VIEW, end_of_turn, end_of_turn_ids, read_repl
 from opsd.models.cpu_matmul import times_transposed
 from opsd.models.encoding import encode, encode_views, image_lengths, prompt_length
 from opsd.models.families.base import Family
-from opsd.models.frozen_tower import cached_tower, frozen_towers
+from opsd.models.frozen_tower import FrozenTowers
 from opsd.models.head import Head
 from opsd.models.host_cache import HostCache
 from opsd.models.own_forward import OwnCache
 from opsd.models.packed_backbone import PackedBackbone
-from opsd.models.pair import open_pretrained
+from opsd.models.pair import open_student, open_teacher
 from opsd.models.paths import announce_paths, build_backbone, by_trial
 from opsd.models.plain_backbone import PlainBackbone
 from opsd.models.pretrained import PretrainedModel, is_adapter

@@ -1,4 +1,4 @@
-"""Frozen vision towers, which cache their outputs and which a student and its teacher can share."""
+"""Frozen vision towers, which cache their outputs and which a student and its teachers can share."""
 
 import hashlib
 import json
@@ -82,31 +82,38 @@ class FrozenTower:
         self._in_use.clear()
 
 
-def frozen_towers(
-    model: Any, teacher_model: Any, student: PretrainedModel, teacher: PretrainedModel, config: Config
-) -> tuple[FrozenTower | None, FrozenTower | None]:
-    """The student's tower (None if it trains) and the teacher's. They are one object if they compute the same."""
-    ours, theirs = _packed_tower(model, student), teacher_model and _packed_tower(teacher_model, teacher)
-    trains = ours is not None and any(weight.requires_grad for weight in ours.parameters())
-    if theirs is not None and trains and config.teacher.update_rate:
-        return None, FrozenTower(theirs, 0)  # it follows the student's, so its outputs last for one step
-    tower = None if trains else cached_tower(model, student, config)
-    alike = tower and theirs and _settings(student) == _settings(teacher)
-    if tower and theirs and alike and same_weights(tower.module, theirs):
-        return tower, tower
-    return tower, None if theirs is None else cached_tower(teacher_model, teacher, config)
+class FrozenTowers:
+    """Gives each model of a run its frozen tower. Those that compute the same get one object."""
+
+    def __init__(self, model: Any, student: PretrainedModel, config: Config) -> None:
+        self._config, self._shared = config, list[tuple[dict[str, Any], FrozenTower]]()
+        self._following: dict[nn.Module, FrozenTower] = {}
+        ours = _packed_tower(model, student)
+        self._trains = ours is not None and any(weight.requires_grad for weight in ours.parameters())
+        self.student = None if self._trains else self.of(model, student)
+
+    def of(self, model: Any, pretrained: PretrainedModel, follows_student: bool = False) -> FrozenTower | None:
+        if (module := _packed_tower(model, pretrained)) is None:
+            return None
+        if follows_student and self._trains:  # its outputs last for one step
+            return self._following.setdefault(model, FrozenTower(module, 0))
+        for settings, tower in self._shared:
+            if settings == _settings(pretrained) and same_weights(tower.module, module):
+                return tower
+        tower = FrozenTower(
+            module, self._config.train.vision_cache_mb * 2**20, _folder(module, pretrained, self._config)
+        )
+        self._shared.append((_settings(pretrained), tower))
+        return tower
 
 
-def cached_tower(model: Any, pretrained: PretrainedModel, config: Config) -> FrozenTower | None:
-    if (tower := _packed_tower(model, pretrained)) is None:
+def _folder(tower: nn.Module, pretrained: PretrainedModel, config: Config) -> Path | None:
+    if not config.train.vision_cache_dir:
         return None
-    folder = None
-    if config.train.vision_cache_dir:
-        weight = next(tower.parameters())
-        identity = weights_fingerprint(tower), _settings(pretrained), weight.dtype, weight.device.type
-        name = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
-        folder = Path(config.train.vision_cache_dir).expanduser() / name
-    return FrozenTower(tower, config.train.vision_cache_mb * 2**20, folder)
+    weight = next(tower.parameters())
+    identity = weights_fingerprint(tower), _settings(pretrained), weight.dtype, weight.device.type
+    name = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
+    return Path(config.train.vision_cache_dir).expanduser() / name
 
 
 def _packed_tower(model: Any, pretrained: PretrainedModel) -> nn.Module | None:

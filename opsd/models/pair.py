@@ -1,7 +1,6 @@
-"""Opens the student and its teacher, and checks that the teacher can read the student's ids."""
+"""Opens the student and its teachers, and checks that each teacher can read the student's ids."""
 
 import logging
-from dataclasses import replace
 
 from opsd.config import Config
 from opsd.errors import UserError
@@ -12,20 +11,22 @@ from opsd.models.pretrained import PretrainedModel
 log = logging.getLogger(__name__)
 
 
-def open_pretrained(config: Config) -> tuple[PretrainedModel, PretrainedModel]:
-    ours, theirs = config.student, config.teacher
+def open_student(config: Config) -> PretrainedModel:
+    ours = config.student
     student = PretrainedModel.open("student", ours.model, ours.processor, ours.revision, ours.chat_template_kwargs)
-    student = by_settings(student, config.train)
     student.check_template_kwargs(config.eval.chat_template_kwargs, "eval.chat_template_kwargs")
-    if not config.loss.routing.needs_teacher:
-        return student, replace(student, role="teacher")
+    return by_settings(student, config.train)
+
+
+def open_teacher(role: str, student: PretrainedModel, config: Config) -> PretrainedModel:
+    ours, theirs = config.student, config.all_teachers[role]
     name, processor, revision, kwargs = theirs.model, theirs.processor, theirs.revision, theirs.chat_template_kwargs
     if name == "self" or theirs.update_rate:
         revision = revision or (None if theirs.update_rate else processor.get("revision")) or student.revision
         name, processor, kwargs = student.name, ours.processor | processor, ours.chat_template_kwargs | kwargs
-    teacher = PretrainedModel.open("teacher", name, processor, revision, kwargs)
+    teacher = PretrainedModel.open(role, name, processor, revision, kwargs)
     _check_same_tokenizer(student, teacher)
-    return student, by_settings(teacher, config.train)
+    return by_settings(teacher, config.train)
 
 
 def _check_same_tokenizer(student: PretrainedModel, teacher: PretrainedModel) -> None:
@@ -36,12 +37,13 @@ def _check_same_tokenizer(student: PretrainedModel, teacher: PretrainedModel) ->
     if differing := {(token, number) for token, number in pairs if number not in media}:
         token = min(token for token, _ in differing)
         raise UserError(
-            f"student.model and teacher.model have different tokenizers: {token!r} is id {ours.get(token)} for the "
-            f"student and {theirs.get(token)} for the teacher. The teacher reads the student's ids, so they must agree."
+            f"student.model and {teacher.role}.model have different tokenizers: {token!r} is id {ours.get(token)} for "
+            f"the student and {theirs.get(token)} for the teacher. The teacher reads the student's ids, so they must "
+            "agree."
         )
     if tags := sorted(media - student.family.control_tokens.ids):
         named = ", ".join(student.tokenizer.convert_ids_to_tokens(tags))
-        log.warning(f"The student never samples {named}, since the teacher's tokenizer lacks them.")
+        log.warning(f"The student never samples {named}, since the {teacher.role}'s tokenizer lacks them.")
 
 
 def _added_for_media(student: PretrainedModel, teachers_last: int) -> set[int]:

@@ -36,7 +36,7 @@ _HUB_ARGUMENTS = (
 
 @dataclass(frozen=True)
 class PretrainedModel:
-    role: str  # "student" or "teacher"
+    role: str  # "student", "teacher" or "teachers.NAME"
     name: str
     family: Family
     hub_arguments: Mapping[str, Any] = field(default_factory=dict)  # for `from_pretrained`; none for a folder

@@ -1,52 +1,48 @@
 """The loss from hidden states, in one pass over the vocabulary.
 
-A chunk of tokens at a time, it takes both heads' logits, the divergence and the gradients. No logits are kept for the
+A chunk of tokens at a time, it takes the heads' logits, the objectives and the gradients. No logits are kept for the
 backward pass, so working memory does not grow with the number of tokens.
 """
 
-from functools import reduce
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from opsd.config import LossSettings
+from opsd.errors import UserError
 from opsd.models import Head, times_transposed
-from opsd.objectives.divergence import compiled_divergence, divergence
-from opsd.objectives.targets import Targets
-from opsd.objectives.token_stats import Probabilities, TokenStats
-from opsd.objectives.variants import variant_divergence
+from opsd.objectives.divergence import divergence
+from opsd.objectives.loss import Loss
+from opsd.objectives.targets import Span
+from opsd.objectives.token_stats import TokenStats
 
 # A CPU takes the element-wise work in pieces of about this many logits, which stay in its cache.
 _CACHED_LOGITS = 300_000
 
 
-def token_loss(
-    hidden: Tensor,
-    head: Head,
-    teacher_hidden: Tensor | None,
-    teacher_head: Head | None,
-    targets: Targets,
-    settings: LossSettings,
-) -> tuple[Tensor, TokenStats]:
-    """`teacher_hidden` may cover only the first tokens. The wider of the two heads is cut to the narrower."""
-    stats, targets = TokenStats.zeros(len(hidden), hidden.device, targets.explained), targets.to(hidden.device)
-    width = min(len(each.weight) for each in (head, teacher_head) if each)
-    hidden_gradient = torch.empty_like(hidden)
+def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) -> tuple[Tensor, TokenStats]:
+    """`hidden` has the spans' tokens, end to end."""
+    stats, width = TokenStats.zeros(len(hidden), loss.terms, hidden.device, loss.explained), loss.width
+    hidden_gradient = torch.zeros_like(hidden)
     weight_gradient, bias_gradient = (
         torch.zeros_like(each, dtype=torch.float32) if each is not None and each.requires_grad else None
         for each in (head.weight, head.bias)
     )
-    scored, size = 0 if teacher_hidden is None else len(teacher_hidden), settings.chunk_tokens
     with torch.no_grad():
-        ours, theirs = head.cut(width).map(_operand), teacher_head and teacher_head.cut(width).map(_operand)
-        for chunk in (*_slices(0, scored, size), *_slices(scored, len(hidden), size)):
-            states, teacher_logits = _operand(hidden[chunk]), None
-            if teacher_hidden is not None and theirs and chunk.start < scored:
-                teacher_logits = theirs.finish(_product(_operand(teacher_hidden[chunk]), theirs.weight))
-            logits = ours.finish(_product(states, ours.weight))
+        prepared = cache(lambda each: each.cut(width).map(_operand))
+        ours = prepared(head)
+        for chunk, span in _chunks([span.to(hidden.device) for span in spans], loss.config.loss.chunk_tokens):
+            states = _operand(hidden[chunk])
+            logits = _logits(states, ours)
             slopes = ours.slopes(logits)
-            gradient = _gradient(logits, teacher_logits, targets[chunk], settings, stats[chunk])
+            try:
+                gradient = _gradient(logits, cache(partial(_teacher_logits, span, prepared)), span, loss, stats[chunk])
+            except UserError as error:  # other ranks wait for this one's backward pass, so it is raised after that
+                stats.failures.append(str(error))
+                break
             gradient = (gradient if slopes is None else gradient.mul_(slopes)).to(states.dtype)
             hidden_gradient[chunk] = _product(gradient, ours.weight.T)
             if weight_gradient is not None:
@@ -56,6 +52,33 @@ def token_loss(
             del logits, slopes, gradient  # before the next chunk's are made
     gradients = [None if each is None else each.to(head.weight.dtype) for each in (weight_gradient, bias_gradient)]
     return _KnownGradients.apply(hidden, head.weight, head.bias, stats, [hidden_gradient, *gradients]), stats
+
+
+@torch.no_grad()
+def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, temperatures: Tensor, width: int, size: int) -> Tensor:
+    """Of `ids`, on the CPU. `size` tokens' logits exist at once."""
+    head, ids, temperatures = head.cut(width).map(_operand), ids.to(hidden.device), temperatures.to(hidden.device)
+    logprobs = []
+    for chunk in _slices(len(hidden), size):
+        logits = _logits(hidden[chunk], head).div_(temperatures[chunk, None])
+        logprobs.append(logits.log_softmax(-1).gather(1, ids[chunk, None])[:, 0])
+    return torch.cat(logprobs).cpu()
+
+
+@torch.no_grad()
+def divergences(
+    student: tuple[Tensor, Head], teacher: tuple[Tensor, Head], width: int, settings: LossSettings
+) -> list[tuple[float, float]]:
+    """Each token's forward and reverse KL, from both models' hidden states and heads."""
+    sides, found = (
+        [(hidden, head.cut(width).map(_operand)) for hidden, head in (student, teacher)],
+        list[tuple[float, float]](),
+    )
+    for chunk in _slices(len(student[0]), settings.chunk_tokens):
+        ours, theirs = (_logits(hidden[chunk], head) / settings.temperature for hidden, head in sides)
+        metrics = divergence(ours, theirs, beta=0).metrics
+        found += zip(metrics["kl/forward"].tolist(), metrics["kl/reverse"].tolist(), strict=True)
+    return found
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -76,78 +99,41 @@ class _KnownGradients(torch.autograd.Function):
         return (*gradients, None, None)
 
 
-def _slices(start: int, end: int, size: int) -> list[slice]:
-    return [slice(at, min(at + size, end)) for at in range(start, end, size)]
+def _slices(length: int, size: int, start: int = 0) -> list[slice]:
+    return [slice(start + at, start + min(at + size, length)) for at in range(0, length, size)]
+
+
+def _chunks(spans: Sequence[Span], size: int) -> Iterator[tuple[slice, Span]]:
+    """Each chunk's place among all the tokens, and its part of its span."""
+    start = 0
+    for span in spans:
+        for place, own in zip(_slices(len(span), size, start), _slices(len(span), size), strict=True):
+            yield place, span[own]
+        start += len(span)
 
 
 def _gradient(
-    logits: Tensor, teacher_logits: Tensor | None, targets: Targets, settings: LossSettings, stats: TokenStats
+    logits: Tensor, teacher_logits: Callable[[str], Tensor], span: Span, loss: Loss, stats: TokenStats
 ) -> Tensor:
     """Fills in `stats`, and overwrites `logits` with the loss's gradient in them."""
+
+    def of_piece(piece: slice, role: str) -> Tensor:
+        return teacher_logits(role)[piece]
+
     size = torch.get_num_threads() * max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-    for piece in _slices(0, len(logits), size):
-        student, teacher = logits[piece], None if teacher_logits is None else teacher_logits[piece]
-        own_targets, own_stats, gradients = targets[piece], stats[piece], []
-        if own_stats.probabilities:
-            _note_probabilities(student, teacher, own_targets.ids, own_stats.probabilities)
-        if teacher is not None:
-            gradients.append(_distil(student, teacher, own_targets, settings, own_stats))
-        if teacher is None or targets.uses_log_probabilities:
-            gradients.append(_reinforce(student, teacher, own_targets, settings, own_stats))
-        student.copy_(reduce(Tensor.add_, gradients))
+    for piece in _slices(len(logits), size):
+        logits[piece] = loss.gradient(logits[piece], partial(of_piece, piece), span[piece], stats[piece])
     return logits
 
 
-def _note_probabilities(logits: Tensor, teacher_logits: Tensor | None, ids: Tensor, noted: Probabilities) -> None:
-    noted.student[:] = _at(logits.softmax(-1), ids)
-    if teacher_logits is not None:
-        teacher = teacher_logits.softmax(-1)
-        noted.teacher[:] = _at(teacher, ids)
-        noted.top_probabilities[:], noted.top_ids[:] = teacher.topk(noted.top_ids.shape[1])
+@torch.no_grad()
+def _teacher_logits(span: Span, prepared: Callable[[Head], Head], role: str) -> Tensor:
+    hidden, head = span.teacher(role)
+    return _logits(hidden, prepared(head))
 
 
-def _distil(
-    logits: Tensor, teacher_logits: Tensor, targets: Targets, settings: LossSettings, stats: TokenStats
-) -> Tensor:
-    """Returns the gradient in the logits. The metrics are of the plain divergence, even if a variant is trained."""
-    if settings.temperature != 1:
-        logits, teacher_logits = logits / settings.temperature, teacher_logits / settings.temperature
-    measure = compiled_divergence() if settings.compile else divergence
-    loss, gradient, metrics = measure(logits, teacher_logits, settings.beta)
-    if settings.clip or settings.top_k or settings.sampled_token:
-        loss, gradient = variant_divergence(logits, teacher_logits, targets.ids, settings)
-    for name, values in metrics.items():
-        stats.metrics[name][:] = values
-    stats.divergence[:] = loss
-    stats.losses["distil"][:] = stats.divergence * targets.weights["distil"]
-    return gradient.mul_(targets.weights["distil"][:, None] / settings.temperature)
-
-
-def _reinforce(
-    logits: Tensor, teacher_logits: Tensor | None, targets: Targets, settings: LossSettings, stats: TokenStats
-) -> Tensor:
-    """Returns the gradient in the logits of GRPO, SFT and RLSD, which are each a weight times -log S(token).
-
-    Samples come from the weights that they train, so GRPO's probability ratio is 1, and needs no clipping.
-    """
-    ids, temperatures, rlsd_lambda = targets.ids, targets.temperatures, targets.rlsd_lambda
-    log_student = (logits / temperatures[:, None]).log_softmax(-1)
-    student, chosen = log_student.exp(), _at(log_student, ids)
-    grpo, sft, rlsd = (targets.weights[name] for name in ("grpo", "sft", "rlsd"))
-    if teacher_logits is None:
-        stats.metrics["entropy/student"][:] = -(student * log_student).sum(-1) * (sft == 0)
-    else:
-        teachers = _at((teacher_logits / temperatures[:, None]).log_softmax(-1), ids)
-        evidence = (rlsd.sign() * (teachers - chosen)).exp().clamp(1 - settings.rlsd_clip, 1 + settings.rlsd_clip)
-        rlsd = rlsd * (1 - rlsd_lambda + rlsd_lambda * evidence)
-    for name, weights in (("grpo", grpo), ("sft", sft), ("rlsd", rlsd)):
-        stats.losses[name][:] = -weights * chosen
-    student.scatter_add_(1, ids[:, None], -torch.ones_like(chosen)[:, None])
-    return student.mul_(((grpo + sft + rlsd) / temperatures)[:, None])
-
-
-def _at(values: Tensor, ids: Tensor) -> Tensor:
-    return values.gather(1, ids[:, None])[:, 0]
+def _logits(hidden: Tensor, head: Head) -> Tensor:
+    return head.finish(_product(_operand(hidden), head.weight))
 
 
 def _operand(tensor: Tensor) -> Tensor:

@@ -1,91 +1,104 @@
 """Collates a micro-batch for the loss, token by token."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from opsd.batching import dummy_sequence, pack
-from opsd.config import Config
-from opsd.types import Completion, Example, Group, PackedSequence, PrefixCache, Weights
+from opsd.models import Head
+from opsd.objectives.terms import Term
+from opsd.plugins import TEACHER, Sample
+from opsd.types import Example, MicroBatch, PackedSequence, PrefixCache, Target
+
+TeacherStates = Callable[[str | None, Sequence[Target]], tuple[Tensor, Head]]  # from a role and completions
 
 
 @dataclass(frozen=True, eq=False)
-class Targets:
-    """The tokens that the teacher scores come first, in its order."""
+class Span:
+    """Tokens that have the same objectives and the same teachers. Each tensor and list has an entry for each."""
 
-    ids: Tensor  # [tokens]
-    weights: dict[str, Tensor]  # [tokens] for each objective
-    temperatures: Tensor  # [tokens], of the log-probability that a reward or a reference acts on
-    rlsd_lambda: float = 0.0
-    uses_log_probabilities: bool = False  # whether any weight but `distil` is set
-    explained: bool = False  # whether the loss also reports probabilities, for the run's report
+    samples: Sequence[Sample]
+    ids: Tensor
+    positions: Tensor
+    weights: dict[str, Tensor]  # by objective
+    old_logprobs: Tensor | None
+    scored: bool  # whether an objective reads the row's own teacher, which the metrics then compare with
+    teacher: Callable[[str], tuple[Tensor, Head]]  # from a role to its hidden states and its head
+
+    def __len__(self) -> int:
+        return len(self.samples)
 
     def __getitem__(self, tokens: slice) -> Self:
-        return self._map(lambda tensor: tensor[tokens])
+        def teacher(role: str) -> tuple[Tensor, Head]:
+            hidden, head = self.teacher(role)
+            return hidden[tokens], head
+
+        return replace(self._map(lambda tensor: tensor[tokens]), samples=self.samples[tokens], teacher=teacher)
 
     def to(self, device: torch.device) -> Self:
         return self._map(lambda tensor: tensor.to(device))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         weights = {name: change(each) for name, each in self.weights.items()}
-        return replace(self, ids=change(self.ids), weights=weights, temperatures=change(self.temperatures))
+        old = None if self.old_logprobs is None else change(self.old_logprobs)
+        return replace(self, ids=change(self.ids), positions=change(self.positions), weights=weights, old_logprobs=old)
 
 
 class TokenOrigin(NamedTuple):
-    """Where a target token comes from."""
-
     example: Example
-    completion: Completion
+    sample: Sample
     position: int
-    weights: Weights
+    scored: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """The tokens whose loss this rank takes."""
+
+    spans: Sequence[Span]
+    indices: Tensor  # of their hidden states among the packed sequence's
+    origins: Sequence[TokenOrigin]
 
 
 def collate(
-    batch: Sequence[Group], step: int, config: Config, prefix_cache: PrefixCache | None = None
-) -> tuple[PackedSequence, Targets, list[TokenOrigin]]:
-    """The student's sequence, whose outputs are in the order of the targets. An empty batch gives a dummy token."""
-    if not batch:
-        dummy = Targets(torch.zeros(1, dtype=torch.long), _by_objective([Weights()]), torch.ones(1))
-        return dummy_sequence(), dummy, []
-    tokens = [
-        TokenOrigin(group.example, completion, position, weights)
-        for group in batch
-        for completion, weights in zip(group.completions, group.weights, strict=True)
-        for position in range(len(completion))
-    ]
-    order = _scored_first([token.weights.needs_teacher for token in tokens])
-    origins = [tokens[index] for index in order]
-    weights = [origin.weights for origin in origins]
-    targets = Targets(
-        ids=torch.tensor([origin.completion[origin.position] for origin in origins]),
-        weights=_by_objective(weights),
-        temperatures=torch.tensor([_temperature(each, config) for each in weights]),
-        rlsd_lambda=config.loss.rlsd_lambda * max(0.0, 1 - (step - 1) / config.loss.rlsd_steps),
-        uses_log_probabilities=any(each.grpo or each.sft or each.rlsd for each in set(weights)),
+    batch: MicroBatch,
+    terms: Mapping[str, Term],
+    teachers: TeacherStates,
+    own: slice = slice(None),
+    prefix_cache: PrefixCache | None = None,
+) -> tuple[PackedSequence, Targets]:
+    """`own` picks this rank's tokens of each span. An empty batch gives a dummy token, which has no loss."""
+    entries = [(group.example, target) for group in batch for target in group.targets]
+    starts = accumulate((len(target.sample.ids) for _, target in entries), initial=0)
+    alike: dict[object, list[tuple[Example, Target, int]]] = {}
+    for (example, target), start in zip(entries, starts, strict=False):
+        kind = (*target.weights,), (*target.teachers,), example.teacher_role, target.sample.is_reference
+        alike.setdefault(kind, []).append((example, target, start))
+
+    spans, indices, origins = [], list[int](), list[TokenOrigin]()
+    for members in alike.values():
+        span = _span(members[0][0], [target for _, target, _ in members], terms, teachers)
+        tokens = [(*member, at) for member in members for at in range(len(member[1].sample.ids))][own]
+        spans.append(span[own])
+        indices += [start + at for _, _, start, at in tokens]
+        origins += [TokenOrigin(example, target.sample, at, span.scored) for example, target, _, at in tokens]
+    packed = pack([(group.student, group.completions) for group in batch], prefix_cache) if batch else dummy_sequence()
+    return packed, Targets(spans, torch.tensor(indices, dtype=torch.long), origins)
+
+
+def _span(example: Example, targets: Sequence[Target], terms: Mapping[str, Term], teachers: TeacherStates) -> Span:
+    old = [target.old_logprobs for target in targets if target.old_logprobs is not None]
+    return Span(
+        samples=[target.sample for target in targets for _ in target.sample.ids],
+        ids=torch.tensor([token for target in targets for token in target.sample.ids]),
+        positions=torch.cat([torch.arange(len(target.sample.ids)) for target in targets]),
+        weights={name: torch.cat([target.weights[name] for target in targets]).float() for name in targets[0].weights},
+        old_logprobs=torch.cat(old) if old else None,
+        scored=any(TEACHER in terms[name].teachers for name in targets[0].weights),
+        teacher=cache(lambda role: teachers(example.role_for(role), targets)),
     )
-    packed = pack([(group.student, group.completions) for group in batch], prefix_cache)
-    scored = [weights.needs_teacher for group in batch for weights in group.weights]
-    samples = tuple(packed.samples[index] for index in _scored_first(scored))
-    return replace(packed, logits_indices=packed.logits_indices[order], samples=samples), targets, origins
-
-
-def for_teacher(batch: Sequence[Group]) -> list[Group]:
-    """Only the completions that some objective needs the teacher for."""
-    scored = (group.part([n for n, weights in enumerate(group.weights) if weights.needs_teacher]) for group in batch)
-    return [group for group in scored if group.completions]
-
-
-def _scored_first(scored: Sequence[bool]) -> list[int]:
-    return sorted(range(len(scored)), key=lambda index: not scored[index])
-
-
-def _by_objective(weights: Sequence[Weights]) -> dict[str, Tensor]:
-    return dict(zip(Weights._fields, torch.tensor(weights, dtype=torch.float32).T, strict=True))
-
-
-def _temperature(weights: Weights, config: Config) -> float:
-    """A policy gradient must use the distribution that was sampled from. A reference answer was not sampled."""
-    return 1.0 if weights.sft else config.rollout.temperature or 1.0

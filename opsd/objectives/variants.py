@@ -1,4 +1,4 @@
-"""The clipped, top-k and sampled-token divergences of one chunk of logits. Autograd takes their gradients."""
+"""The clipped and top-k divergences of one chunk of logits. Autograd takes their gradients."""
 
 import math
 
@@ -8,30 +8,24 @@ from torch import Tensor
 from opsd.config import LossSettings
 
 
-def variant_divergence(
-    student_logits: Tensor, teacher_logits: Tensor, ids: Tensor, settings: LossSettings
-) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and its gradient in the student's logits. `ids` are the sampled tokens."""
-    with torch.enable_grad():
-        logits = student_logits.detach().requires_grad_()
-        student, teacher = logits.log_softmax(-1), teacher_logits.log_softmax(-1)
-        if settings.sampled_token:
-            ours, theirs = student.gather(1, ids[:, None])[:, 0], teacher.gather(1, ids[:, None])[:, 0]
-            loss = (ours - theirs).detach() * ours
-        else:
-            if settings.top_k is not None and settings.top_k < student.shape[1]:
-                top = student.topk(settings.top_k).indices
-                student, teacher = _with_tail(student, top), _with_tail(teacher, top)
-            terms = _terms(student, teacher, settings.beta)
-            loss = (terms if settings.clip is None else terms.clamp(max=settings.clip)).sum(-1)
-        (gradient,) = torch.autograd.grad(loss.sum(), logits)
-    return loss.detach(), gradient
+def variant_divergence(student_logits: Tensor, teacher_logits: Tensor, settings: LossSettings) -> Tensor:
+    student, teacher = student_logits.log_softmax(-1), teacher_logits.log_softmax(-1)
+    if settings.top_k is not None and settings.top_k < student.shape[1]:
+        top = (student if settings.top_k_by == "student" else teacher).topk(settings.top_k).indices
+        cut = _with_tail if settings.top_k_tail else _renormalised
+        student, teacher = cut(student, top), cut(teacher, top)
+    terms = _terms(student, teacher, settings.beta)
+    return (terms if settings.clip is None else terms.clamp(max=settings.clip)).sum(-1)
 
 
 def _with_tail(log_probabilities: Tensor, top: Tensor) -> Tensor:
     """The rest is summed, and not taken from one: that would round a small tail to zero."""
     tail = log_probabilities.scatter(1, top, -torch.inf).logsumexp(-1, keepdim=True)
     return torch.cat([log_probabilities.gather(1, top), tail], dim=1)
+
+
+def _renormalised(log_probabilities: Tensor, top: Tensor) -> Tensor:
+    return log_probabilities.gather(1, top).log_softmax(-1)
 
 
 def _terms(student: Tensor, teacher: Tensor, beta: float) -> Tensor:

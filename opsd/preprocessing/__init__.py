@@ -1,6 +1,7 @@
-"""Rows checked and measured against the models before any weights load, and the table of those that passed."""
+"""Plug-ins tried, and rows checked and measured against the models, before any weights load."""
 
 from opsd.preprocessing.dataset import Dataset
 from opsd.preprocessing.inputs import Inputs, open_inputs
+from opsd.preprocessing.method import Method
 from opsd.preprocessing.split import Split
 from opsd.preprocessing.truncation import at_resolution

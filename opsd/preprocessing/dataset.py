@@ -1,15 +1,17 @@
 """Decides from the checked rows what a run trains and evaluates on, and says what was done to them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from opsd.config import Config, TeacherSettings
+from opsd.config import Config, LossSettings, TeacherSettings
 from opsd.data import Source, choose_held_out, describe_unread
 from opsd.errors import UserError
-from opsd.models import TRIAL_VIEW, PretrainedModel, render, takes_tools
+from opsd.models import TRIAL_VIEW, render, takes_tools
+from opsd.plugins import STUDENT, TEACHER, role_of
+from opsd.preprocessing.method import Method
 from opsd.preprocessing.split import Split
 from opsd.preprocessing.validation import Findings, RowValidator
 from opsd.teacher import teachers_template
@@ -25,22 +27,23 @@ class Dataset:
     held_out: Split
     skipped: list[str]  # each bad row, with its cause
     counts: dict[str, int]  # the `data/` metrics: rows that were skipped or shortened
-    privileged: bool  # whether any row shows its teacher something else than its student
+    shown: Collection[str]  # the roles of the models that read any row
+    privileged: Collection[str]  # the teachers that any row shows something else than its student
     teacher_is_student: bool  # the teacher is the student, and sees the same
 
 
 def check_dataset(
     train_sources: Sequence[Source], eval_sources: Sequence[Source], validator: RowValidator, list_bad_rows: bool
 ) -> Dataset:
-    config = validator.config
-    template = teachers_template(config.teacher)  # compiled first, so that no row is blamed for its syntax
+    config, teachers = validator.config, validator.method.views.teachers
+    # Compiled first, so that no row is blamed for their syntax.
+    templates = [teachers_template(settings, role) for role, settings in teachers.items()]
     log.info(f"Checking {sum(map(len, train_sources))} training and {sum(map(len, eval_sources))} held-out rows.")
     train, found = validator.scan(train_sources, held_out=False)
     held_out, found_in_eval = validator.scan([] if found.bad and validator.stop_at_bad else eval_sources, held_out=True)
-    if unread := found.unread | found_in_eval.unread:
-        read = template.variables if template and config.loss.routing.needs_teacher else ()
-        log.warning(describe_unread(unread, read))
-    for side in (validator.student, validator.teacher) if found.has_tools or found_in_eval.has_tools else ():
+    if unread := [key for key in found.unread | found_in_eval.unread if key != config.data.teacher_column]:
+        log.warning(describe_unread(unread, {name for each in templates if each for name in each.variables}))
+    for side in validator.sides.values() if found.has_tools or found_in_eval.has_tools else ():
         if not takes_tools(side.family):
             log.warning(
                 f"The {side.role}'s chat template has no place for `tools`, so they end its system turn as JSON."
@@ -59,16 +62,20 @@ def check_dataset(
         train, held_out = train.where(~chosen), train.where(chosen)
         log.info(f"Holding out {len(held_out)} of {len(chosen)} examples, none with an image that is trained on.")
         _require_examples(train, "data.train")
-    teacher_is_student = len(train) > 0 and _teacher_is_student(found, validator.student, validator.teacher, config)
+    shown, privileged = found.shown | found_in_eval.shown, found.privileged | found_in_eval.privileged
+    teacher_is_student = len(train) > 0 and _teacher_is_student(found, validator)
     if len(train):
         _warn_of_idle_work(train, teacher_is_student, config)
-    privileged = found.privileged or found_in_eval.privileged
-    if config.teacher.shuffle_privilege and config.loss.routing.needs_teacher and len(train):
-        if not found.privileged or len(train) < 2:
-            raise UserError("teacher.shuffle_privilege needs two or more rows with a hint, a crop or teacher images.")
-        log.info("This is the shuffled control: each teacher gets another row's privilege.")
-        train, held_out = train.shuffled(), held_out.shuffled()
-    return Dataset(train, held_out, bad, counts, privileged, teacher_is_student)
+        _warn_of_idle_settings(validator.method, found.shown, config)
+    if shuffled := [role for role in teachers if teachers[role].shuffle_privilege and role in found.shown]:
+        for role in shuffled:
+            if role not in found.privileged or len(train) < 2:
+                raise UserError(
+                    f"{role}.shuffle_privilege needs two or more rows with a hint, a crop or teacher images."
+                )
+        log.info(f"This is the shuffled control: each {' and '.join(shuffled)} gets another row's privilege.")
+        train, held_out = train.shuffled(shuffled), held_out.shuffled(shuffled)
+    return Dataset(train, held_out, bad, counts, shown, privileged, teacher_is_student)
 
 
 def _report_bad_rows(bad: list[str], config: Config, list_all: bool) -> None:
@@ -101,11 +108,15 @@ def _count_changes(entries: np.ndarray, bad: int, config: Config) -> dict[str, i
     return counts
 
 
-def _teacher_is_student(found: Findings, student: PretrainedModel, teacher: PretrainedModel, config: Config) -> bool:
+def _teacher_is_student(found: Findings, validator: RowValidator) -> bool:
+    config, method = validator.config, validator.method
+    if method.terms.keys() != {"distil"} or found.shown != {STUDENT, TEACHER} or method.views.after_sampling:
+        return False
+    student, teacher = validator.sides[STUDENT], validator.sides[TEACHER]
     sharper = config.data.image_token_budgets and config.teacher.resolution == "full"
     alike = student.same_weights(teacher) and student.same_media_settings(teacher)
     alike = alike and render(student.family, TRIAL_VIEW) == render(teacher.family, TRIAL_VIEW)
-    return config.loss.routing.objectives == {"distil"} and alike and not (found.privileged or sharper)
+    return alike and not (found.privileged or sharper)
 
 
 def _warn_of_idle_work(train: Split, teacher_is_student: bool, config: Config) -> None:
@@ -116,15 +127,28 @@ def _warn_of_idle_work(train: Split, teacher_is_student: bool, config: Config) -
             f"{count} prompt(s) of up to {lengths.max()} tokens fill train.max_tokens_per_micro_batch ({budget}). "
             "Each of their samples runs alone, and reads the prompt again."
         )
-    routing = config.loss.routing
-    if config.reward.functions and not routing.needs_rewards:
-        log.warning("reward.functions is not used: loss.routing has neither grpo nor rlsd.")
-    if not routing.needs_teacher and config.teacher != TeacherSettings():
-        log.warning("The teacher's settings are not used: loss.routing has neither distil nor rlsd.")
-    if routing.needs_teacher and config.teacher.prefix_cache_mb and config.teacher.update_rate:
-        log.warning(f"teacher.prefix_cache_mb is not used: a teacher.model of {config.teacher.model} keeps changing.")
     if teacher_is_student:
         log.warning(
             "The teacher is the student and is shown the same prompts and images, so there is nothing to learn. "
             "Set teacher.model, teacher.prompt_template or teacher.crop, or give rows a teacher_prompt."
         )
+
+
+def _warn_of_idle_settings(method: Method, shown: Collection[str], config: Config) -> None:
+    if config.reward.functions and not method.needs_rewards:
+        log.warning("reward.functions is not used: no objective reads rewards.")
+    if TEACHER not in shown and config.teacher != TeacherSettings():
+        log.warning("The teacher's settings are not used: no objective reads `teacher`.")
+    for name in (name for name in config.teachers if role_of(name) not in shown):
+        log.warning(f"{role_of(name)} is not used: no objective reads it, and no row chooses it.")
+    for name in (name for name in config.loss.objectives if name not in method.terms):
+        log.warning(f"loss.objectives.{name} is not used: loss.routing does not name it.")
+    if config.data.teacher_column and not method.views.choices:
+        log.warning("data.teacher_column is not used: no objective reads a row's teacher.")
+    if config.train.updates_per_step == 1 and (
+        config.loss.ratio_cap or config.loss.ratio_clip != LossSettings().ratio_clip
+    ):
+        log.warning("loss.ratio_clip and loss.ratio_cap are not used: with one update a step, the ratio is 1.")
+    for role, settings in method.views.teachers.items():
+        if settings.prefix_cache_mb and settings.update_rate:
+            log.warning(f"{role}.prefix_cache_mb is not used: a {role}.model of {settings.model} keeps changing.")

@@ -7,8 +7,10 @@ from pathlib import Path
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import UserError
-from opsd.models import Family, PretrainedModel, open_pretrained
+from opsd.models import Family, PretrainedModel, open_student, open_teacher
+from opsd.plugins import STUDENT
 from opsd.preprocessing.dataset import Dataset, check_dataset
+from opsd.preprocessing.method import Method, load_method
 from opsd.preprocessing.split import open_sources
 from opsd.preprocessing.validation import RowValidator
 from opsd.rewards import Grader
@@ -18,13 +20,14 @@ from opsd.types import Example
 @dataclass(frozen=True)
 class Inputs:
     student: PretrainedModel
-    teacher: PretrainedModel  # the student's, where no objective reads a teacher
+    teachers: dict[str, PretrainedModel]  # by role, those that read any row
+    method: Method
     grader: Grader
     data: Dataset
 
-    def sides(self, config: Config) -> tuple[PretrainedModel, ...]:
-        """The student, and the teacher if the run has one."""
-        return (self.student, self.teacher) if config.loss.routing.needs_teacher else (self.student,)
+    @property
+    def sides(self) -> tuple[PretrainedModel, ...]:
+        return self.student, *self.teachers.values()
 
 
 def open_inputs(
@@ -41,13 +44,16 @@ def open_inputs(
     train = open_sources("train", config, charts, world) if with_training_rows else []
     held_out = open_sources("eval", config, charts, world)
     with world.sync_errors():
-        student, teacher = open_pretrained(config)
-        grader = Grader(config)
+        student = open_student(config)
+        method = load_method(config, student, train or held_out, world.device)
+        teachers = {role: open_teacher(role, student, config) for role in method.views.teachers}
+        grader, sides = Grader(config), {STUDENT: student, **teachers}
         if training_ranks:
-            _check_sequence_size(config.train.sequence_parallel_size, training_ranks, (student, teacher))
+            _check_sequence_size(config.train.sequence_parallel_size, training_ranks, [*sides.values()])
     stop_at_bad = not (list_bad_rows or config.data.skip_bad_rows)
-    validator = RowValidator(student, teacher, grader, config, world, stop_at_bad, inspect)
-    return Inputs(student, teacher, grader, check_dataset(train, held_out, validator, list_bad_rows))
+    validator = RowValidator(sides, method, grader, config, world, stop_at_bad, inspect)
+    data = check_dataset(train, held_out, validator, list_bad_rows)
+    return Inputs(student, {role: each for role, each in teachers.items() if role in data.shown}, method, grader, data)
 
 
 def _check_sequence_size(size: int, ranks: int, sides: Sequence[PretrainedModel]) -> None:

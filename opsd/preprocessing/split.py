@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from opsd.data import BUILTIN_CHARTS, Source, SplitName, write_chart_task
 from opsd.distributed import World
 from opsd.errors import UserError
 from opsd.preprocessing.truncation import Truncation, at_resolution, truncated
-from opsd.teacher import add_privilege, choose_donors, with_privilege_of
+from opsd.teacher import TeacherViews, choose_donors
 from opsd.types import Example
 
 ENTRY = np.dtype(
@@ -38,30 +38,37 @@ class Split:
     sources: Sequence[Source]
     entries: np.ndarray  # `ENTRY` records, in the order of the sources and their rows
     config: Config
+    views: TeacherViews
     donors: np.ndarray | None = None  # whose privilege each example gets, in the shuffled control
+    borrowers: Collection[str] = ()  # the teachers that get it
 
     def __len__(self) -> int:
         return len(self.entries)
 
     def __getitem__(self, index: int) -> Example:
         example, truncation = self._plain(index), Truncation(*self.entries[index]["fit"].tolist())
-        if self.donors is None:
-            return truncated(with_teachers_view(example, self.config), truncation)
-        return truncated(with_privilege_of(self._plain(self.donors[index]), example, self.config.teacher), truncation)
+        donor = None if self.donors is None else self._plain(self.donors[index])
+        return truncated(self.views.add(example, donor, self.borrowers), truncation)
 
     def at_sharpest(self, index: int) -> Example:
         """The example as evaluation shows it: at the largest image budget that training uses."""
         return at_resolution(self[index], max(self.config.data.image_token_budgets, default=None), self.config)
 
-    def shuffled(self) -> "Split":
-        return replace(self, donors=choose_donors(len(self), self.config.seed))
+    def teacher_roles(self) -> list[str | None]:
+        """Each example's own teacher."""
+        if self.views.column is None:
+            return [next(iter(self.views.choices), None)] * len(self)
+        return [self.views.own_teacher(self._plain(index)) for index in range(len(self))]
+
+    def shuffled(self, borrowers: Collection[str]) -> "Split":
+        return replace(self, donors=choose_donors(len(self), self.config.seed), borrowers=borrowers)
 
     def _plain(self, index: int) -> Example:
         entry = self.entries[index]
         return self.sources[entry["source"]].examples(int(entry["row"]))[entry["turn"]]
 
     def where(self, mask: np.ndarray) -> "Split":
-        return Split(self.sources, self.entries[mask], self.config)
+        return Split(self.sources, self.entries[mask], self.config, self.views)
 
     @property
     def names(self) -> list[str]:
@@ -73,7 +80,7 @@ class Split:
         return np.bincount(self.entries["source"], minlength=len(self.sources)).tolist()
 
     def prompt_lengths(self, index: int) -> tuple[int, int]:
-        """The lengths of the student's and of the teacher's prompt."""
+        """The lengths of the student's prompt, and of the longest teacher's."""
         return int(self.entries[index]["student_length"]), int(self.entries[index]["teacher_length"])
 
     def is_as_written(self, entry: np.void) -> bool:
@@ -105,13 +112,6 @@ def short_hash(*pieces: bytes) -> int:
     return int.from_bytes(digest.digest()[:8]) >> 1  # fits a signed integer
 
 
-def with_teachers_view(example: Example, config: Config) -> Example:
-    """A run without a teacher skips the privileged context, so that no row is refused over it."""
-    if config.loss.routing.needs_teacher:
-        return add_privilege(example, config.teacher)
-    return replace(example, teacher=example.student)
-
-
 def open_sources(split: SplitName, config: Config, charts: Path, world: World) -> list[Source]:
     """`charts` is the folder in which the built-in task is drawn, if it is used."""
     sources: list[SourceSettings] = list(getattr(config.data, split))
@@ -124,4 +124,4 @@ def open_sources(split: SplitName, config: Config, charts: Path, world: World) -
             place = {"path": str(path), "name": source.name or "charts", "media_root": str(charts)}
             sources[index] = source.model_copy(update=place)
     with world.sync_errors():
-        return [Source(source, f"data.{split}", config.data) for source in sources]
+        return [Source(each, f"data.{split}", config.data, dataset=config.objects.get(each.path)) for each in sources]

@@ -1,7 +1,7 @@
-"""Measures an example for both models, and shortens it in the ways that `data.overlong` allows."""
+"""Measures an example for each model, and shortens it in the ways that `data.overlong` allows."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -9,25 +9,24 @@ from opsd.config import Config
 from opsd.data import past_exchanges, without_oldest
 from opsd.errors import UserError
 from opsd.models import PretrainedModel, image_lengths, prompt_length
+from opsd.plugins import STUDENT
 from opsd.types import Example, ImageSource, Size, VideoShape, VideoSource, View
 
 
 class Truncation(NamedTuple):
     """What is done to an example each time it is read."""
 
-    dropped: int = 0  # exchanges, from both prompts
+    dropped: int = 0  # exchanges, from every prompt
     student_budget: int = 0  # tokens for each image; 0 leaves them as they are
     teacher_budget: int = 0
 
 
 def truncated(example: Example, cut: Truncation) -> Example:
-    def shortened(view: View, budget: int) -> View:
+    def shortened(role: str, view: View) -> View:
+        budget = cut.student_budget if role == STUDENT else cut.teacher_budget
         return replace(view, messages=without_oldest(view.messages, cut.dropped), image_budget=budget or None)
 
-    if not any(cut):
-        return example
-    student, teacher = (shortened(example.student, cut.student_budget), shortened(example.teacher, cut.teacher_budget))
-    return replace(example, student=student, teacher=teacher)
+    return example.with_views(shortened) if any(cut) else example
 
 
 def at_resolution(example: Example, budget: int | None, config: Config) -> Example:
@@ -35,53 +34,56 @@ def at_resolution(example: Example, budget: int | None, config: Config) -> Examp
     if budget is None:
         return example
 
-    def capped(view: View) -> View:
+    def capped(role: str, view: View) -> View:
+        if role != STUDENT and config.all_teachers[role].resolution == "full":
+            return view
         return replace(view, image_budget=min(budget, view.image_budget or budget))
 
-    teacher = capped(example.teacher) if config.teacher.resolution == "student" else example.teacher
-    return replace(example, student=capped(example.student), teacher=teacher)
+    return example.with_views(capped)
 
 
 @dataclass(frozen=True)
 class Truncator:
-    student: PretrainedModel
-    teacher: PretrainedModel
+    sides: Mapping[str, PretrainedModel]  # by role
     config: Config
     new_tokens: tuple[str, int]  # the setting that bounds a reply, and its value
     size_of: Callable[[ImageSource | VideoSource], Any]  # an image's size, or a video's shape
 
     def measure(self, example: Example) -> tuple[Truncation, int, int]:
-        """Returns both prompts' lengths too, at the largest image budget. The remedies are tried in their order."""
-        sides = self.student, self.teacher
+        """Returns the student's and the longest teacher's length too, at the largest image budget.
+
+        The remedies are tried in their order.
+        """
+        sides = [self.sides[role] for role in example.views]
         for side in sides:
             self._require_usable_media(example, side)
         cut = Truncation()
         for remedy in self.config.data.overlong:
             if not all(self._fits(example, cut, side) for side in sides):
-                cut = (self._drop_turns if remedy == "drop_turns" else self._shrink_images)(example, cut)
-        student, teacher = (self._checked_length(truncated(example, cut), side) for side in sides)
-        return cut, student, teacher
+                cut = (self._drop_turns if remedy == "drop_turns" else self._shrink_images)(example, cut, sides)
+        student, *teachers = (self._checked_length(truncated(example, cut), side) for side in sides)
+        return cut, student, max(teachers, default=student)
 
-    def _drop_turns(self, example: Example, cut: Truncation) -> Truncation:
-        def both_fit(dropped: int) -> bool:
+    def _drop_turns(self, example: Example, cut: Truncation, sides: Sequence[PretrainedModel]) -> Truncation:
+        def all_fit(dropped: int) -> bool:
             return all(self._fits(example, cut._replace(dropped=dropped), side) for side in sides)
 
-        sides = self.student, self.teacher
-        most = max(past_exchanges(view.messages) for view in (example.student, example.teacher))
-        return cut._replace(dropped=bisect_left(range(most), True, key=both_fit))
+        most = max(past_exchanges(view.messages) for view in example.views.values())
+        return cut._replace(dropped=bisect_left(range(most), True, key=all_fit))
 
-    def _shrink_images(self, example: Example, cut: Truncation) -> Truncation:
-        student, teacher = (self._largest_budget(example, cut, side) for side in (self.student, self.teacher))
+    def _shrink_images(self, example: Example, cut: Truncation, sides: Sequence[PretrainedModel]) -> Truncation:
+        student, *teachers = (self._largest_budget(example, cut, side) for side in sides)
+        # Without a teacher it repeats the student's, as the fingerprints of stored runs have it.
+        teacher = min(filter(None, teachers), default=0) if teachers else student
         return cut._replace(student_budget=student, teacher_budget=teacher)
 
     def _largest_budget(self, example: Example, cut: Truncation, side: PretrainedModel) -> int:
-        sizes = list(map(self.size_of, getattr(example, side.role).images))
+        sizes = list(map(self.size_of, example.views[side.role].images))
         if not sizes or self._fits(example, cut, side):
             return 0
         budgets = range(max(image_lengths(side.family, sizes, None)), 0, -1)
-        first = bisect_left(
-            budgets, True, key=lambda each: self._fits(example, cut._replace(**{f"{side.role}_budget": each}), side)
-        )
+        field = "student_budget" if side.role == STUDENT else "teacher_budget"
+        first = bisect_left(budgets, True, key=lambda each: self._fits(example, cut._replace(**{field: each}), side))
         return budgets[min(first, len(budgets) - 1)]
 
     def _fits(self, example: Example, cut: Truncation, side: PretrainedModel) -> bool:
@@ -90,22 +92,22 @@ class Truncator:
 
     def _length(self, example: Example, side: PretrainedModel) -> int:
         budgets = self.config.data.image_token_budgets or [None]
-        views = (getattr(at_resolution(example, budget, self.config), side.role) for budget in budgets)
+        views = (at_resolution(example, budget, self.config).views[side.role] for budget in budgets)
         return max(prompt_length(side.family, view, *self._sizes(view)) for view in views)
 
     def _sizes(self, view: View) -> tuple[list[Size], list[VideoShape]]:
         return list(map(self.size_of, view.images)), list(map(self.size_of, view.videos))
 
     def _require_usable_media(self, example: Example, side: PretrainedModel) -> None:
-        view = getattr(example, side.role)
+        view = example.views[side.role]
         for kind, media in (("image", view.images), ("video", view.videos)):
             if media and kind not in side.family.takes:
-                advice = f"; a row's `teacher_{kind}s: []` shows it none" if side.role == "teacher" else ""
+                advice = f"; a row's `teacher_{kind}s: []` shows it none" if side.role != STUDENT else ""
                 raise UserError(
                     f"the {side.role}'s model, of type {side.family.config.model_type}, takes no {kind}s{advice}"
                 )
         if view.images and (budgets := self.config.data.image_token_budgets):
-            budget = getattr(at_resolution(example, min(budgets), self.config), side.role).image_budget
+            budget = at_resolution(example, min(budgets), self.config).views[side.role].image_budget
             least = max(image_lengths(side.family, list(map(self.size_of, view.images)), budget))
             if budget and least > budget:
                 raise UserError(

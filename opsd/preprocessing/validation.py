@@ -1,7 +1,7 @@
-"""Checks every row of a split against both models, before any weights load. Each rank takes a share."""
+"""Checks every row of a split against the models, before any weights load. Each rank takes a share."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,10 +16,12 @@ from opsd.data import Clip, Source, load_image, load_video, unread_columns
 from opsd.distributed import World
 from opsd.errors import UserError, blame
 from opsd.models import Family, PretrainedModel, reference_ids
-from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash, with_teachers_view
+from opsd.plugins import STUDENT, TEACHER
+from opsd.preprocessing.method import Method
+from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash
 from opsd.preprocessing.truncation import Truncator
 from opsd.rewards import Grader
-from opsd.teacher import overridden_settings
+from opsd.teacher import TeacherViews, overridden_settings
 from opsd.types import Example, ImageSource, VideoShape, VideoSource
 
 _CHUNK_ROWS = 64  # whose media are decoded side by side
@@ -35,20 +37,21 @@ class Findings:
     links: list[np.ndarray] = field(default_factory=list)  # rows of (entry, key), for `choose_held_out`
     bad: list[str] = field(default_factory=list)
     overridden: Counter[str] = field(default_factory=Counter)
-    privileged: bool = False  # whether any teacher is shown something else than its student
+    shown: set[str] = field(default_factory=set)  # the roles of the models that read any row
+    privileged: set[str] = field(default_factory=set)  # those that are shown something else than the student
     unread: dict[str, None] = field(default_factory=dict)  # the columns that went nowhere, in order
     has_tools: bool = False
 
 
 @dataclass(frozen=True)
 class RowValidator:
-    student: PretrainedModel
-    teacher: PretrainedModel
+    sides: Mapping[str, PretrainedModel]  # by role
+    method: Method
     grader: Grader
     config: Config
     world: World
     stop_at_bad: bool
-    inspect: Callable[[Example, Sequence[Family]], None]  # is shown each good example, and both sides' families
+    inspect: Callable[[Example, Sequence[Family]], None]  # is shown each good example, and its models' families
 
     def scan(self, sources: Sequence[Source], held_out: bool) -> tuple[Split, Findings]:
         whole = Findings([np.empty(0, ENTRY)], [np.empty((0, 2), np.int64)])
@@ -59,19 +62,23 @@ class RowValidator:
                 whole.entries += share.entries
                 whole.bad += share.bad
                 whole.overridden += share.overridden
+                whole.shown |= share.shown
                 whole.privileged |= share.privileged
                 whole.unread |= share.unread
                 whole.has_tools |= share.has_tools
             if whole.bad and self.stop_at_bad:
                 break
-        return Split(sources, np.concatenate(whole.entries), self.config), whole
+        return Split(sources, np.concatenate(whole.entries), self.config, self._views(held_out)), whole
+
+    def _views(self, held_out: bool) -> TeacherViews:
+        return self.method.views.for_held_out() if held_out else self.method.views
 
     def _scan_share(self, number: int, source: Source, held_out: bool) -> Findings:
         found, rows, count = Findings(), self.world.shard(range(len(source))), 0
         with _Measurer(keyed=self.config.data.eval_fraction is not None) as media:
             truncator = self._truncator(media, held_out)
             for start in range(0, len(rows), _CHUNK_ROWS):
-                chunk = {row: self._read(source, row) for row in rows[start : start + _CHUNK_ROWS]}
+                chunk = {row: self._read(source, row, held_out) for row in rows[start : start + _CHUNK_ROWS]}
                 media.decode([each for read in chunk.values() if not isinstance(read, str) for each in read[0]])
                 entries, links = [], []
                 for row, read in chunk.items():
@@ -86,11 +93,7 @@ class RowValidator:
                     for turn, (example, measured) in enumerate(zip(examples, checked, strict=True)):
                         links += [(count, key) for key in media.keys_of(example, digest)]
                         entries.append((number, row, turn, *measured, self._can_be_held_out(example), digest))
-                        found.overridden.update(overridden_settings(example, self.config.teacher))
-                        found.privileged |= example.student != example.teacher
-                        found.unread |= unread_columns(example.roles)
-                        found.has_tools |= bool(example.student.tools)
-                        self.inspect(example, (self.student.family, self.teacher.family))
+                        self._note(example, found)
                         count += 1
                 found.entries.append(np.array(entries, ENTRY))
                 found.links.append(np.array(links, np.int64).reshape(-1, 2))
@@ -98,9 +101,18 @@ class RowValidator:
                     break
         return found
 
+    def _note(self, example: Example, found: Findings) -> None:
+        views = example.views
+        found.overridden.update(overridden_settings(example, self.config.teacher) if TEACHER in views else ())
+        found.shown |= views.keys()
+        found.privileged |= {role for role, view in views.items() if view != example.student}
+        found.unread |= unread_columns(example.roles)
+        found.has_tools |= bool(example.student.tools)
+        self.inspect(example, [self.sides[role].family for role in views])
+
     def _truncator(self, media: "_Measurer", held_out: bool) -> Truncator:
         """Under `data.eval_fraction`, any row may be held out, so each must leave room for the longer reply."""
-        config, student = self.config, self.student
+        config, student = self.config, self.sides[STUDENT]
         lengths = {} if held_out and config.eval.max_new_tokens else {"rollout": config.rollout.max_new_tokens}
         if (held_out or config.data.eval_fraction) and config.eval.max_new_tokens:
             lengths["eval"] = config.eval.max_new_tokens
@@ -108,35 +120,39 @@ class RowValidator:
             student = replace(student, family=student.family.with_template_kwargs(config.eval.chat_template_kwargs))
         longest = max(lengths, key=lengths.__getitem__)
         new_tokens = f"{longest}.max_new_tokens", lengths[longest]
-        return Truncator(student, self.teacher, config, new_tokens, media.size_of)
+        return Truncator({**self.sides, STUDENT: student}, config, new_tokens, media.size_of)
 
-    def _read(self, source: Source, row: int) -> tuple[list[Example], int] | str:
+    def _read(self, source: Source, row: int, held_out: bool) -> tuple[list[Example], int] | str:
         """The row's examples and digest, or what is wrong with it."""
         try:
             written = source.written(row)
-            examples = [with_teachers_view(example, self.config) for example in source.examples(row, written)]
+            examples = [self._views(held_out).add(example) for example in source.examples(row, written)]
         except UserError as error:
             return str(error)
         return examples, row_digest(written)
 
     def _check(self, example: Example, truncator: Truncator, held_out: bool) -> tuple[Any, ...]:
-        routing = self.config.loss.routing
+        method = self.method
         with blame(example.origin):
-            check, rewards = held_out or routing.depends_on_outcome, not held_out and routing.needs_rewards
+            check, rewards = held_out or method.needs_correct, not held_out and method.needs_rewards
             self.grader.require_gradable(example, check, rewards)
             measured = truncator.measure(example)
-            if not held_out and "sft" in routing.objectives:
-                self._require_reference(example, prompt_length=measured[1])
+            if not held_out and method.needs_references:
+                self._require_reference(example, *measured[1:])
         return measured
 
-    def _require_reference(self, example: Example, prompt_length: int) -> None:
+    def _require_reference(self, example: Example, student_length: int, teacher_length: int) -> None:
         if not example.answers:
-            raise UserError("the row needs an `answer`, since loss.routing has sft")
-        ids, context = reference_ids(self.student.family, example), self.student.context_length
-        if prompt_length + len(ids) > context:
-            raise UserError(
-                f"with its answer's {len(ids)} tokens, the prompt is past the student's context of {context}"
-            )
+            share = "loss.off_policy_share is set" if self.config.loss.off_policy_share else "train.sft_steps is set"
+            cause = "loss.routing has sft" if "sft" in self.config.loss.routing.objectives else share
+            raise UserError(f"the row needs an `answer`, since {cause}")
+        ids = reference_ids(self.sides[STUDENT].family, example)
+        for role in example.views if self.config.loss.off_policy_share else [STUDENT]:
+            length, context = student_length if role == STUDENT else teacher_length, self.sides[role].context_length
+            if length + len(ids) > context:
+                raise UserError(
+                    f"with its answer's {len(ids)} tokens, the prompt is past the {role}'s context of {context}"
+                )
 
     def _can_be_held_out(self, example: Example) -> bool:
         if self.config.data.eval_fraction:
@@ -156,7 +172,7 @@ class _Measurer(ThreadPoolExecutor):
         self._chunk: dict[Medium, Measure | str] = {}
 
     def decode(self, examples: Sequence[Example]) -> None:
-        views = (view for example in examples for view in (example.student, example.teacher))
+        views = (view for example in examples for view in example.views.values())
         media = list({medium: None for view in views for medium in view.media})
         self._chunk = dict(zip(media, self.map(self._measure_once, media), strict=True))
 

@@ -1,10 +1,10 @@
 """What a run tells its user: the console, the run folder's logs, W&B and the HTML page. It imports no torch."""
 
 from opsd.reporting.console import set_up_messages
+from opsd.reporting.loggers import flush_records, print_outcome, rollout_records, start_loggers
 from opsd.reporting.page.render import write_report
 from opsd.reporting.panels import PHASES, POSITIONS, SAMPLES_TABLE, SECTIONS
 from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, accuracies_in, read_metrics, rewind_records
-from opsd.reporting.run_log import RunLog, print_outcome
 from opsd.reporting.sample_files import is_explained, rewind_samples
 from opsd.reporting.samples import describe_step
 from opsd.reporting.token_details import TokenDetails

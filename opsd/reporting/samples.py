@@ -30,9 +30,8 @@ def describe_step(
     rollouts: Sequence[Rollout],
     details: TokenDetails,
     tokenizer: Any,
-    has_teacher: bool,
 ) -> SampleRecord:
-    describer = _Describer(details, tokenizer, has_teacher)
+    describer = _Describer(details, tokenizer)
     described = [describer.example(*each) for each in zip(examples, rollouts, strict=False)]
     heaviest = sorted(details.loss, key=lambda token: (-details.loss[token], token))[:HEAVIEST]
     return {
@@ -51,7 +50,6 @@ def describe_step(
 class _Describer:
     details: TokenDetails
     tokenizer: Any
-    has_teacher: bool
     pictures: list[str] = field(default_factory=list)  # JPEG files in base 64. Both sides often see the same.
     _numbers: dict[ImageSource | VideoSource, list[int]] = field(default_factory=dict)
 
@@ -67,7 +65,7 @@ class _Describer:
                 "id": _shortened(str(example.id)),
                 "answer": _shortened(" | ".join(example.answers)),
                 "student": self._side(example.student, rollout.prompt_tokens),
-                "teacher": self._side(example.teacher, rollout.teacher_tokens) if self.has_teacher else None,
+                "teacher": self._side(example.teacher, rollout.teacher_tokens) if example.teacher_role else None,
                 "completions": completions
                 + ([completion(rollout.reference, reference=True)] if rollout.reference else []),
             }

@@ -37,18 +37,20 @@ class TokenDetails:
         student, teacher, top_ids, top_probabilities = (each.tolist() for each in stats.probabilities)
         divergence = stats.divergence.tolist()
         for at, (origin, loss) in enumerate(zip(origins, losses, strict=True)):
-            token, name = origin.completion[origin.position], (origin.example.source, origin.example.id)
+            token, name = origin.sample.ids[origin.position], (origin.example.source, origin.example.id)
             self.loss[token] = self.loss.get(token, 0.0) + sum(loss)
             self.count[token] += 1
             if name in self.shown:
                 preferred = list(zip(top_ids[at], top_probabilities[at], strict=True))
-                scored = (teacher[at], divergence[at], preferred) if origin.weights.needs_teacher else (None, None, [])
-                self._note((name, origin.completion), origin.position, TokenDetail(student[at], *scored))
+                scored = (teacher[at], divergence[at], preferred) if origin.scored else (None, None, [])
+                self._note((name, origin.sample.ids), origin.position, TokenDetail(student[at], *scored))
 
     @classmethod
-    def merged(cls, shares: Sequence["TokenDetails"]) -> "TokenDetails":
+    def merged(cls, shares: Sequence["TokenDetails | None"]) -> "TokenDetails | None":
+        if shares[0] is None:
+            return None
         whole = cls(shares[0].shown)
-        for share in shares:
+        for share in filter(None, shares):
             whole.count.update(share.count)
             for token, loss in share.loss.items():
                 whole.loss[token] = whole.loss.get(token, 0.0) + loss

@@ -1,33 +1,37 @@
 """A user's reward function, called as TRL's GRPOTrainer calls one."""
 
 import asyncio
-import importlib
 import inspect
 import logging
 import math
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 from opsd.errors import UserError
+from opsd.plugins import FAILURES, fingerprint, import_plugin, what_happened
 from opsd.rewards.time_limit import TimeLimit
 from opsd.types import Example, Replies
 
 log = logging.getLogger(__name__)
 
-# A user's code can raise anything. Ctrl-C and a request to stop are not its failures.
-_FAILURES = (Exception, SystemExit, asyncio.CancelledError)
+
+class Score(NamedTuple):
+    value: float | None  # None means that the function does not apply
+    feedback: str = ""
 
 
 class CustomReward:
-    def __init__(self, name: str, arguments: Mapping[str, Any] | None, setting: str, limit: TimeLimit) -> None:
-        self._name, self._function, self._limit = name, import_reward(name, arguments, setting), limit
+    def __init__(
+        self, name: str, arguments: Mapping[str, Any] | None, setting: str, limit: TimeLimit, objects: Mapping[str, Any]
+    ) -> None:
+        found = import_plugin(name, setting, objects)
+        self.fingerprint = fingerprint(found, name in objects)
+        self._name, self._function, self._limit = name, _made(found, arguments, setting, name), limit
         self._renamed: set[str] = set()
 
-    def __call__(self, example: Example, replies: Replies, step: int) -> list[float | None]:
-        """One call for each group, so that a failure has a row. None means that the function does not apply."""
+    def __call__(self, example: Example, replies: Replies, step: int) -> list[Score]:
+        """One call for each group, so that a failure has a row."""
         name, count, arguments = self._name, len(replies.texts), self._arguments(example, replies, step)
         overdue = (
             f"the reward {name} did not return within reward.timeout ({self._limit.seconds or 0:g} s). "
@@ -35,12 +39,15 @@ class CustomReward:
         )
         values = self._limit.run(lambda: self._call(arguments), example.origin, overdue)
         try:
-            numbers = [None if value is None else float(_not_text(value)) for value in values]
-        except (TypeError, ValueError, RuntimeError, OverflowError):
-            numbers = []
-        if len(numbers) != count or isinstance(values, dict) or not all(math.isfinite(each or 0) for each in numbers):
-            raise UserError(f"the reward {name} should return {count} finite number(s), and returned {values!r:.200}")
-        return numbers
+            scores = [_as_score(value) for value in values]
+        except (TypeError, ValueError, KeyError, RuntimeError, OverflowError):
+            scores = []
+        if len(scores) != count or isinstance(values, dict) or not all(math.isfinite(each or 0) for each, _ in scores):
+            raise UserError(
+                f"the reward {name} should return {count} finite number(s), or as many mappings of `score` and "
+                f"`feedback`, and returned {values!r:.200}"
+            )
+        return scores
 
     def _call(self, arguments: dict[str, Any]) -> Any:
         try:
@@ -50,8 +57,8 @@ class CustomReward:
             values = self._function(**arguments)
             values = asyncio.run(values) if inspect.iscoroutine(values) else values
             return list(values) if isinstance(values, Iterator) else values
-        except _FAILURES as error:
-            raise UserError(f"the reward {self._name} {_what_happened(error)}") from None
+        except FAILURES as error:
+            raise UserError(f"the reward {self._name} {what_happened(error)}") from None
 
     def _arguments(self, example: Example, replies: Replies, step: int) -> dict[str, Any]:
         count, answer = len(replies.texts), next(iter(example.answers), example.fields.get("answer"))
@@ -75,30 +82,19 @@ class CustomReward:
         return arguments
 
 
-def import_reward(path: str, arguments: Mapping[str, Any] | None, setting: str) -> Callable[..., Any]:
-    """`path` is `module:name` or `module.name`. With `arguments`, it names a function that makes the reward."""
-    module, _, name = path.rpartition(":" if ":" in path else ".")
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+def _made(found: Any, arguments: Mapping[str, Any] | None, setting: str, name: str) -> Callable[..., Any]:
+    """With `arguments`, `found` is a function that makes the reward, as TRL's are."""
     try:
-        function = getattr(importlib.import_module(module), name)
-        function = function if arguments is None else function(**arguments)
-    except SystemExit as error:
-        raise UserError(f"{setting}: cannot load {path}: it {_what_happened(error)}") from None
-    except _FAILURES as error:
-        raise UserError(f"{setting}: cannot load {path}: {type(error).__name__}: {error}") from None
+        function = found if arguments is None else found(**arguments)
+    except FAILURES as error:
+        raise UserError(f"{setting}: cannot load {name}: it {what_happened(error)}") from None
     if not callable(function):
-        raise UserError(f"{setting}: {path} is a {type(function).__name__}, not a function.")
+        raise UserError(f"{setting}: {name} is a {type(function).__name__}, not a function.")
     return function
 
 
-def _what_happened(error: BaseException) -> str:
-    if isinstance(error, SystemExit):
-        return f"called sys.exit({'' if error.code is None else repr(error.code)})"
-    return f"raised {type(error).__name__}: {error}"
-
-
-def _not_text(value: Any) -> Any:
-    if isinstance(value, str):
+def _as_score(given: Any) -> Score:
+    value, feedback = (given["score"], given.get("feedback")) if isinstance(given, Mapping) else (given, None)
+    if isinstance(value, str) or not isinstance(feedback, str | None):
         raise TypeError
-    return value
+    return Score(None if value is None else float(value), (feedback or "").strip())

@@ -10,7 +10,7 @@ from opsd.rewards.answers import extract, final_answer, reference_in
 from opsd.rewards.benchmarks import anls, chartqa, vqa
 from opsd.rewards.choices import choice_in, lone_letter, options_named
 from opsd.rewards.clicks import is_inside, point_in, target_of
-from opsd.rewards.custom import CustomReward
+from opsd.rewards.custom import CustomReward, Score
 from opsd.rewards.matching import is_correct
 from opsd.rewards.mathematics import MathChecker
 from opsd.rewards.time_limit import TimeLimit
@@ -29,11 +29,16 @@ class Grader:
         named |= {each.name: ("reward.functions", each.arguments) for each in config.reward.functions}
         limit = TimeLimit(config.reward.timeout)
         self._custom = {
-            name: CustomReward(name, arguments, setting, limit)
+            name: CustomReward(name, arguments, setting, limit, config.objects)
             for name, (setting, arguments) in named.items()
             if name not in BUILTIN_REWARDS
         }
         self._math = MathChecker() if "math" in named else None
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the user's own functions, by name."""
+        return {name: each.fingerprint for name, each in self._custom.items()}
 
     def require_gradable(self, example: Example, check: bool, rewards: bool) -> None:
         """Raises if the row lacks what the answer check or the rewards need."""
@@ -52,33 +57,39 @@ class Grader:
 
     def grade(self, example: Example, replies: Replies, step: int, check: bool, rewards: bool) -> Grades:
         """`check` asks whether each reply is right, and `rewards` for its rewards."""
-        earned = {name: self._score(name, example, replies, step) for name in (self._weights if rewards else ())}
+        names = dict.fromkeys([*(self._weights if rewards else ()), *([self._check] if check else ())])
+        with blame(example.origin):
+            given = {name: self._score(name, example, replies, step) for name in names}
+        earned = {name: [each.value for each in given[name]] for name in self._weights if rewards}
         totals = [
             sum(self._weights[name] * (values[sample] or 0) for name, values in earned.items())
             for sample in range(len(replies.texts) if rewards else 0)
         ]
-        checked = earned.get(self._check) or (self._score(self._check, example, replies, step) if check else [])
+        checked = [each.value for each in given.get(self._check, ())]
         correct = [(value or 0) >= 1 for value in checked]
         scores = [float(value or 0) for value in (checked if self._check in _BENCHMARKS else correct)]
-        return Grades(correct, earned, totals, scores)
+        said = ["\n".join(filter(None, (each.feedback for each in own))) for own in zip(*given.values(), strict=True)]
+        return Grades(correct, earned, totals, scores, said if any(said) else [])
 
-    def _score(self, name: str, example: Example, replies: Replies, step: int) -> list[float | None]:
+    def _score(self, name: str, example: Example, replies: Replies, step: int) -> list[Score]:
+        if name in self._custom:
+            return self._custom[name](example, replies, step)
+        return [Score(float(value)) for value in self._built_in(name, example, replies)]
+
+    def _built_in(self, name: str, example: Example, replies: Replies) -> list[float]:
         texts, settings = replies.texts, self._settings
-        with blame(example.origin):
-            if name in self._custom:
-                return self._custom[name](example, replies, step)
-            if name == "format":
-                return [float(bool(re.fullmatch(settings.format or "", text.strip(), re.DOTALL))) for text in texts]
-            if name == "click":
-                target = target_of(example, settings, replies.image_size, self._needs_images)
-                return [float(is_inside(point_in(extract(text, settings.extract) or ""), target)) for text in texts]
-            # After a prefill such as `The answer is`, the answer is the model's own words; after `\boxed{`, it is all.
-            begun = "" if "<think>" in example.student.prefill else example.student.prefill
-            scores = {
-                text: max(float(self._compare(name, each, example)) for each in {text, text.removeprefix(begun)})
-                for text in set(texts)
-            }
-            return [scores[text] for text in texts]
+        if name == "format":
+            return [bool(re.fullmatch(settings.format or "", text.strip(), re.DOTALL)) for text in texts]
+        if name == "click":
+            target = target_of(example, settings, replies.image_size, self._needs_images)
+            return [is_inside(point_in(extract(text, settings.extract) or ""), target) for text in texts]
+        # After a prefill such as `The answer is`, the answer is the model's own words; after `\boxed{`, it is all.
+        begun = "" if "<think>" in example.student.prefill else example.student.prefill
+        scores = {
+            text: max(self._compare(name, each, example) for each in {text, text.removeprefix(begun)})
+            for text in set(texts)
+        }
+        return [scores[text] for text in texts]
 
     def _compare(self, name: str, text: str, example: Example) -> float:
         rule, answers, options = self._settings.extract, example.answers, example.options

@@ -1,7 +1,10 @@
-"""The teacher: the privileged context that it sees, the device that it runs on, its pass, and its EMA."""
+"""The teachers: what each is shown, the device that it runs on, its passes, and its EMA."""
 
-from opsd.teacher.context import add_privilege, overridden_settings, teachers_template
+from opsd.teacher.context import Context
 from opsd.teacher.ema import EMA
+from opsd.teacher.passes import TeacherStates, score_each
 from opsd.teacher.placement import place_teacher
+from opsd.teacher.privilege import overridden_settings, teachers_template
 from opsd.teacher.scoring import Teacher
-from opsd.teacher.shuffling import choose_donors, with_privilege_of
+from opsd.teacher.shuffling import choose_donors
+from opsd.teacher.views import TeacherViews

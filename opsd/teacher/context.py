@@ -1,49 +1,79 @@
-"""Adds the config's privileged context, a template and a crop, to the teacher's view of each example."""
+"""A teacher context: a function that gives what a teacher reads, from a row and perhaps its graded samples."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import replace
+import inspect
+import io
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
 
-from opsd.config import TeacherSettings
-from opsd.data import Template, compile_template, question_of, with_extra_image, with_slots
-from opsd.errors import UserError, blame
-from opsd.types import Box, Example, ImageSource
+from PIL import Image
 
-
-def add_privilege(example: Example, settings: TeacherSettings) -> Example:
-    """A row's own `teacher_prompt` and `teacher_images` come before the template and the crop."""
-    if settings.prompt_template is None and settings.crop is None:
-        return example
-    messages, images, videos = example.teacher.messages, example.teacher.images, example.teacher.videos
-    with blame(example.origin):
-        if (template := teachers_template(settings)) and "teacher_prompt" not in example.fields:
-            messages = template.ask(messages, example.fields, question_of(example.student.messages), example.roles)
-        if settings.crop is not None and images and "teacher_images" not in example.fields:
-            crop = ImageSource(images[0].path, _bbox(example, settings.bbox_scale), settings.bbox_scale)
-            images = (crop,) if settings.crop == "alone" else (*images, crop)
-            messages = messages if settings.crop == "alone" else with_extra_image(messages)
-    messages = with_slots(messages, len(images), len(videos))
-    return replace(example, teacher=replace(example.teacher, messages=messages, images=images))
+from opsd.config import Config, PluginSettings
+from opsd.data import as_row, with_question, with_slots
+from opsd.errors import blame
+from opsd.plugins import Plugin, Row, Sample, TeacherPrompt, load_plugin
+from opsd.teacher.sibling import sibling
+from opsd.types import Example, ImageSource, View
 
 
-def teachers_template(settings: TeacherSettings) -> Template | None:
-    return compile_template(settings.prompt_template, "teacher.prompt_template") if settings.prompt_template else None
+def _student(row: Row) -> TeacherPrompt:
+    """Changes nothing. Like any context, it keeps a row's `teacher_prompt` and `teacher_images` from its teacher."""
+    return TeacherPrompt()
 
 
-def overridden_settings(example: Example, settings: TeacherSettings) -> Iterator[str]:
-    if settings.prompt_template is not None and "teacher_prompt" in example.fields:
-        yield "keep their own teacher_prompt over teacher.prompt_template"
-    if settings.crop is not None and "teacher_images" in example.fields:
-        yield "keep their own teacher_images over teacher.crop"
+_BUILT_IN = {"sibling": sibling, "student": _student}
 
 
-def _bbox(example: Example, scale: float | None) -> Box:
-    box = example.fields.get("bbox")
-    if box is None:
-        raise UserError("teacher.crop is set, but the row has no `bbox`")
-    numbers = isinstance(box, list) and all(type(edge) in (int, float) and math.isfinite(edge) for edge in box)
-    if not numbers or len(box) != 4 or box[0] >= box[2] or box[1] >= box[3]:
-        raise UserError(f"`bbox` should be [left, top, right, bottom] with left < right and top < bottom; got {box!r}")
-    if scale != 1 and max(box) <= 1:
-        raise UserError(f"`bbox` {box} looks like fractions of the image; set teacher.bbox_scale to 1")
-    return box[0], box[1], box[2], box[3]
+@dataclass(frozen=True)
+class Context:
+    plugin: Plugin
+    reads_samples: bool  # if not, it is applied as each row is read, and so checked at the start
+
+    @classmethod
+    def load(cls, settings: PluginSettings, role: str, config: Config) -> Self:
+        objects = {**config.objects, **_BUILT_IN}
+        plugin = load_plugin("context", settings.name, settings.arguments, f"{role}.context", objects)
+        with plugin.blamed():
+            parameters = inspect.signature(plugin.target).parameters
+        required = [
+            each for each in parameters.values() if each.default is each.empty and each.kind < each.KEYWORD_ONLY
+        ]
+        return cls(plugin, len(required) > 1 or "samples" in parameters)
+
+    def of_row(self, example: Example, view: View) -> View:
+        with blame(example.origin):
+            return self._view(view, self.plugin(as_row(example, view)))
+
+    def of_samples(self, example: Example, view: View, samples: Sequence[Sample]) -> list[View | None]:
+        """None for a sample that the teacher does not score."""
+        with blame(example.origin):
+            told = self.plugin(as_row(example, view), samples)
+            told = told if isinstance(told, list | tuple) else [told] * len(samples)
+            if len(told) != len(samples):
+                raise self.plugin.error(f"returned {len(told)} prompts for {len(samples)} samples")
+            views = {id(each): each for each in told}  # images are encoded once for each distinct prompt
+            views = {key: None if each is None else self._view(view, each) for key, each in views.items()}
+        return [views[id(each)] for each in told]
+
+    def _view(self, view: View, told: Any) -> View:
+        told = TeacherPrompt(told) if isinstance(told, str) else told
+        if not isinstance(told, TeacherPrompt) or not isinstance(told.text, str | None):
+            raise self.plugin.error(f"should return text or an opsd.TeacherPrompt, and returned {told!r:.200}")
+        if not isinstance(told.images, list | tuple | None):
+            raise self.plugin.error(f"should give `images` as a list, and gave a {type(told.images).__name__}")
+        images = view.images if told.images is None else tuple(map(self._source, told.images))
+        if told.text is not None and not (told.text.strip() or images or view.videos):
+            raise self.plugin.error("returned an empty prompt")
+        messages = view.messages if told.text is None else with_question(view.messages, told.text)
+        return replace(view, messages=with_slots(messages, len(images), len(view.videos)), images=images)
+
+    def _source(self, image: Any) -> ImageSource:
+        if isinstance(image, str | PathLike):
+            return ImageSource(Path(image).expanduser())
+        if not isinstance(image, Image.Image):
+            raise self.plugin.error(f"should give PIL images or paths, and gave a {type(image).__name__}")
+        with self.plugin.blamed():
+            image.save(file := io.BytesIO(), "PNG", compress_level=0)
+        return ImageSource(file.getvalue())

@@ -14,7 +14,9 @@ class Placement:
     reason: str
 
 
-def place_teacher(setting: str, topology: Topology, local_rank: int, zero_stage: int) -> Placement:
+def place_teacher(
+    setting: str, topology: Topology, local_rank: int, zero_stage: int, role: str = "teacher"
+) -> Placement:
     own = topology.students[local_rank]
     if setting == "cpu":
         return Placement(torch.device("cpu"), "as set")
@@ -29,7 +31,7 @@ def place_teacher(setting: str, topology: Topology, local_rank: int, zero_stage:
 
     index = int(setting.removeprefix("cuda:"))
     if index >= topology.gpus:
-        raise UserError(f"teacher.placement is {setting}, but this node has {topology.gpus} visible GPU(s).")
+        raise UserError(f"{role}.placement is {setting}, but this node has {topology.gpus} visible GPU(s).")
     if torch.device("cuda", index) != own:
         return Placement(torch.device("cuda", index), "as set")
     complement = _complement(topology, local_rank)

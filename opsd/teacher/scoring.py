@@ -1,15 +1,15 @@
-"""The teacher's pass over the student's completions."""
+"""One teacher's pass over the student's completions."""
 
-from collections.abc import Generator, Sequence
+import threading
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from opsd.batching import pack
 from opsd.models import Backbone, Head, HostCache, PackedBackbone
-from opsd.teacher.ema import EMA
 from opsd.teacher.prefix_cache import cached_prefixes
 from opsd.types import Group
 
@@ -18,8 +18,9 @@ from opsd.types import Group
 class Teacher:
     backbone: Backbone
     head: Head  # on the student's device, so that hidden states cross devices and logits never do
-    ema: EMA | None = None
     prefixes: HostCache | None = None
+    token_budget: int | None = None  # for a teacher whose prompts were not known when the micro-batches were planned
+    lock: threading.Lock = field(default_factory=threading.Lock)  # of its weights, which other teachers may share
 
     def score(self, groups: Sequence[Group]) -> Tensor:
         """[completion tokens, hidden] on the student's device."""
@@ -46,6 +47,21 @@ class Teacher:
 
     @torch.no_grad()
     def _hidden(self, groups: Sequence[Group]) -> Tensor:
+        with self.lock:
+            return torch.cat([self._read(run) for run in self._within_budget(groups)])
+
+    def _within_budget(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
+        run, tokens = list[Group](), 0
+        for group in groups:
+            own = len(group.teacher) + group.completion_tokens
+            if run and self.token_budget and tokens + own > self.token_budget:
+                yield run
+                run, tokens = [], 0
+            run.append(group)
+            tokens += own
+        yield run
+
+    def _read(self, groups: Sequence[Group]) -> Tensor:
         cache = None
         if self.prefixes and isinstance(self.backbone, PackedBackbone):
             cache = cached_prefixes([group.teacher for group in groups], self.backbone, self.prefixes)

@@ -1,7 +1,7 @@
 """Builds a run's parts from its settings. The cheap checks come first, so that a mistake shows in seconds."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from opsd.data import DataOrder
 from opsd.distributed import Engine, World, build_engine, explain_memory, join_sequence_group, set_cpu_threads
 from opsd.errors import SharedError
 from opsd.models import PretrainedModel
-from opsd.preprocessing import Dataset, open_inputs
+from opsd.plugins import STUDENT, Plugin
+from opsd.preprocessing import Dataset, Method, open_inputs
 from opsd.rewards import Grader
 from opsd.teacher import place_teacher
+from opsd.training.callbacks import load_callbacks
 from opsd.training.model_loading import Models, load_models
 from opsd.training.prompt_loader import PromptLoader
 from opsd.training.resume import ResumePoint, plan_order
@@ -40,58 +42,78 @@ class Components:
     checkpoints: CheckpointManager
     grader: Grader
     loader: PromptLoader
+    method: Method
+    callbacks: Sequence[Plugin]  # the user's, on the main rank only
 
 
 def build_components(
     config: Config, world: World, launcher_options: Mapping[str, Any], start: ResumePoint
 ) -> Components:
-    teacher_device = _place_teacher(config, world)
-    set_cpu_threads(config.train.cpu_threads, world, teacher_device)
+    set_cpu_threads(config.train.cpu_threads, world)
+    with world.sync_errors():
+        callbacks = load_callbacks(config) if world.is_main else []
     checker, charts = ResumeChecker(start, config, world), Path(config.output_dir, "charts")
     inputs = open_inputs(checker.pinned_config(), world, charts, training_ranks=world.size, inspect=checker.inspect)
     student, data = inputs.student, checker.check_inputs(inputs)
+    checker.check_plugins([*inputs.method.plugins, *callbacks], inputs.grader.fingerprints)
+    devices = place_teachers(config, inputs.teachers, world)
+    set_cpu_threads(config.train.cpu_threads, world, *devices.values())
     order = plan_order(config, data.train.sizes, start)
     world = join_sequence_group(world, config.train.sequence_parallel_size)
     with world.sync_errors(), explain_memory("load", config):
-        devices, saved = (world.device, teacher_device), start.manifest.files if start.manifest else ()
-        models = load_models(config, student, inputs.teacher, *devices, world.sequence_group, saved)
+        saved = start.manifest.files if start.manifest else ()
+        models = load_models(config, student, inputs.teachers, world.device, devices, world.sequence_group, saved)
         checker.check_models(models, data)
     _require_same_paths(models, world)
     _describe(config, models, order, world)
 
-    ema = models.teacher.ema if models.teacher else None
-    averages = ema.averages if ema else {}
+    averages = {ema.role: ema.averages for ema in models.emas if ema.averages}
     with explain_memory("optimizer", config):
         engine = build_engine(models.student, config.train, world, launcher_options)
         if start.checkpoint:
-            engine.restore(start.checkpoint, start.step)
-            if ema:
+            engine.restore(start.checkpoint)
+            for ema in models.emas:
                 with engine.gathered_parameters():
                     ema.restore(start.checkpoint)
             log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
     identity = RunIdentity(
         settings=config.resolved(),
         fingerprints=checker.fingerprints,
-        revisions={side.role: side.revision for side in inputs.sides(config) if side.revision},
+        revisions={side.role: side.revision for side in inputs.sides if side.revision},
         base_model=student.name,
         dtype=str(models.student.network.dtype).removeprefix("torch."),
         wandb_id=start.wandb_id,
     )
     root = Path(config.output_dir, "checkpoints")
     checkpoints = CheckpointManager(root, identity, config.train, engine, world, averages, checker.files)
-    loader = PromptLoader(data.train, order, [each.family for each in models.backbones], config, world)
-    return Components(config, world, data, order, models, engine, student, start, checkpoints, inputs.grader, loader)
+    families = {role: each.family for role, each in zip((STUDENT, *models.teachers), models.backbones, strict=True)}
+    loader = PromptLoader(data.train, order, families, config, world)
+    return Components(
+        config,
+        world,
+        data,
+        order,
+        models,
+        engine,
+        student,
+        start,
+        checkpoints,
+        inputs.grader,
+        loader,
+        inputs.method,
+        callbacks,
+    )
 
 
-def _place_teacher(config: Config, world: World) -> torch.device:
-    if not config.loss.routing.needs_teacher:
-        log.info("\n".join(world.all_gather(f"Rank {world.rank}: student on {world.device}, and no teacher.")))
-        return world.device
+def place_teachers(config: Config, roles: Collection[str], world: World) -> dict[str, torch.device]:
     with world.sync_errors():
-        placement = place_teacher(config.teacher.placement, world.topology, world.local_rank, config.train.zero_stage)
-    line = f"Rank {world.rank}: student on {world.device}, teacher on {placement.device} ({placement.reason})."
-    log.info("\n".join(world.all_gather(line)))
-    return placement.device
+        where = world.topology, world.local_rank, config.train.zero_stage
+        places = {role: place_teacher(config.all_teachers[role].placement, *where, role) for role in roles}
+    teachers = ", ".join(f"{role} on {place.device} ({place.reason})" for role, place in places.items())
+    log.info(
+        "\n".join(world.all_gather(f"Rank {world.rank}: student on {world.device}, {teachers or 'and no teacher'}."))
+    )
+    return {role: place.device for role, place in places.items()}
 
 
 def _require_same_paths(models: Models, world: World) -> None:
@@ -111,7 +133,14 @@ def _describe(config: Config, models: Models, order: DataOrder, world: World) ->
     )
     if world.sequence_group.size > 1 and not all(each.family.why_plain for each in models.backbones):
         log.info(f"Each row is divided among {world.sequence_group.size} ranks, in {world.dp_size} group(s).")
-    if models.teacher and backbone.frozen_tower and backbone.frozen_tower is models.teacher.backbone.frozen_tower:
+    if backbone.frozen_tower and any(each.frozen_tower is backbone.frozen_tower for each in models.backbones[1:]):
         log.info("Student and teacher have the same frozen vision tower, and share its outputs.")
+    for lock in dict.fromkeys(teacher.lock for teacher in models.teachers.values()):
+        if len(roles := [role for role, teacher in models.teachers.items() if teacher.lock is lock]) > 1:
+            log.info(f"{' and '.join(roles)} share one copy of their weights.")
+    if config.eval.samples and not config.eval_rollout.temperature:
+        log.warning("eval.samples is not used: greedy samples would all be the same. Set eval.temperature.")
+    if train.sft_steps >= order.steps:
+        log.warning(f"The run ends within train.sft_steps ({train.sft_steps}), so loss.routing never applies.")
     if train.warmup_steps > order.steps:
         log.warning(f"The run ends before train.warmup_steps ({train.warmup_steps}), below train.learning_rate.")

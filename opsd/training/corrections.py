@@ -54,7 +54,7 @@ def of_example(example: Example, config: Config, families: Sequence[Family]) -> 
 
 def of_run(config: Config, is_evaluated: bool, stops_sooner: bool) -> Iterator[str]:
     routing = config.loss.routing
-    if routing.depends_on_outcome or routing.needs_rewards:
+    if routing.depends_on_outcome or routing.needs_advantages:
         yield "grading: rewards see a reply's tags, and the built-in graders read more forms of an answer rightly"
     elif is_evaluated:
         yield "grading: held-out accuracy may move, since more forms of an answer are read rightly; losses do not"

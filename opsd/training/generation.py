@@ -1,55 +1,44 @@
-"""The first half of a step: from a batch of prompts to the weighted completions that are trained on."""
+"""The start of a step: from a batch of prompts to graded and routed samples."""
 
-from collections import Counter
-from collections.abc import Sequence
+from dataclasses import replace
 
 from opsd.config import Config
 from opsd.models import read_replies, reference_ids
-from opsd.objectives import per_token, route
+from opsd.objectives import route
 from opsd.rollout import sample_seed
 from opsd.training.components import Components
 from opsd.training.prefill_reuse import PrefillReuse
 from opsd.training.prompt_loader import PromptBatch
 from opsd.training.rollout_metrics import cites_hint
 from opsd.training.step_meter import StepMeter
-from opsd.types import Completion, EncodedExample, Group, Rollout
+from opsd.training.step_samples import StepSamples
+from opsd.types import Completion, Grades, Rollout, Routed
 
-Samples = dict[int, tuple[Completion, ...]]  # for this rank's examples, by their slot in the batch
+Completions = dict[int, tuple[Completion, ...]]  # for this rank's examples, by their slot in the batch
 
 
-def sample(components: Components, batch: PromptBatch, reuse: PrefillReuse, meter: StepMeter) -> Samples:
+def sample(components: Components, batch: PromptBatch, reuse: PrefillReuse, meter: StepMeter) -> Completions:
     config = components.config
-    if not config.loss.routing.needs_samples:
-        return dict.fromkeys(batch.own, ())
+    nothing: Completions = dict.fromkeys(batch.own, ())
+    if not config.routing_at(batch.step).needs_samples:
+        return nothing
+    batch = replace(batch, own={slot: each for slot, each in batch.own.items() if slot not in batch.off_policy})
     prompts = [each.student for each in batch.own.values()]
     seeds = [_seeds(batch, slot, config) for slot in batch.own]
     with meter.phase("sample"), components.engine.gathered_parameters(), components.world.sampling():
         completions = components.models.rollout_engine.sample(prompts, seeds, config.rollout, reuse.start(batch))
-    return dict(zip(batch.own, completions, strict=True))
+    return nothing | dict(zip(batch.own, completions, strict=True))
 
 
-def grade(components: Components, batch: PromptBatch, samples: Samples, meter: StepMeter) -> list[Rollout]:
-    """Grades and routes this rank's samples, and returns all ranks' rollouts in the batch's order."""
+def grade(components: Components, batch: PromptBatch, completions: Completions, meter: StepMeter) -> StepSamples:
+    """Grades and routes this rank's samples, and returns those of all ranks in the batch's order."""
     world = components.world
     # The ranks of a sequence group must train on the same tokens, so only the first of them grades.
-    slots = samples if world.sequence_group.rank == 0 else ()
+    slots = completions if world.sequence_group.rank == 0 else ()
     with meter.phase("reward"), world.interruptible():
-        own = {slot: _rollout(components, batch.step, batch.own[slot], samples[slot]) for slot in slots}
+        own = {slot: _rollout(components, batch, slot, completions[slot]) for slot in slots}
     by_slot = {slot: rollout for shard in world.all_gather_dp(own) for slot, rollout in shard.items()}
-    return [by_slot[slot] for slot in range(len(batch.examples))]
-
-
-def add_teacher_prompts(batch: PromptBatch, rollouts: Sequence[Rollout]) -> list[Group]:
-    """Puts this rank's routed completions behind both prompts. A group with nothing to train on is left out.
-
-    A teacher's prompt depends on its row alone, so the loader has already encoded it beside the student's.
-    """
-    tokens = sum((rollout.routed.tokens for rollout in rollouts), Counter[str]())
-    return [
-        Group(each.example, each.student, each.teacher, routed.completions, per_token(routed.weights, tokens))
-        for slot, each in batch.own.items()
-        if (routed := rollouts[slot].routed).completions
-    ]
+    return StepSamples(components, batch.examples, [by_slot[slot] for slot in range(len(batch.examples))])
 
 
 def _seeds(batch: PromptBatch, slot: int, config: Config) -> list[int]:
@@ -59,12 +48,14 @@ def _seeds(batch: PromptBatch, slot: int, config: Config) -> list[int]:
     return [sample_seed(config.seed, batch.step, identifier, repeat, index) for index in indices]
 
 
-def _rollout(components: Components, step: int, encoded: EncodedExample, samples: tuple[Completion, ...]) -> Rollout:
-    routing, family, example = components.config.loss.routing, components.base.family, encoded.example
+def _rollout(components: Components, batch: PromptBatch, slot: int, samples: tuple[Completion, ...]) -> Rollout:
+    encoded, method, family = batch.own[slot], components.method, components.base.family
+    example, routing, grades = encoded.example, components.config.routing_at(batch.step), Grades([], {}, [])
     replies = read_replies(family, example.student, encoded.student, samples)
-    grades = components.grader.grade(example, replies, step, routing.depends_on_outcome, routing.needs_rewards)
-    reference = reference_ids(family, example) if "sft" in routing.objectives else ()
-    routed = route(samples, grades, reference, routing)
+    if samples:
+        grades = components.grader.grade(example, replies, batch.step, method.needs_correct, method.needs_rewards)
+    is_off_policy = slot in batch.off_policy
+    routed = Routed([], routing.on_replies, [], []) if is_off_policy else route(len(samples), grades, routing)
     prompt = "\n".join(message.text for message in example.student.messages)
     return Rollout(
         id=example.id,
@@ -72,7 +63,7 @@ def _rollout(components: Components, step: int, encoded: EncodedExample, samples
         prompt_tokens=len(encoded.student),
         teacher_tokens=len(encoded.teacher),
         completions=samples,
-        reference=reference if "sft" in routed.tokens else (),
+        reference=reference_ids(family, example) if routed.reference else (),
         texts=list(replies.texts),
         cites_hint=[cites_hint(text, prompt) for text in replies.texts],
         grades=grades,

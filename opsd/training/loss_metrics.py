@@ -2,69 +2,113 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from opsd.config import Routing
-from opsd.distributed import World
+from opsd.distributed import World, learning_rate_at
 from opsd.objectives import METRICS, TokenOrigin, TokenStats
-from opsd.reporting import POSITIONS
-from opsd.types import Weights
+from opsd.reporting import POSITIONS, TokenDetails
+from opsd.training.components import Components
 
 _SPAN_ENDS = [int(span.rpartition("-")[2]) for span in POSITIONS[:-1]]
 
+Sums = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """What the loss measured in one update, over all ranks."""
+
+    sums: Sums  # each has an entry for every source, and then for every span
+    means: Sums  # each has a sum and a count
+    details: TokenDetails | None  # on the steps that the report explains
+    micro_batches: int
+    grad_norm: float = 0.0
+
+    @property
+    def loss(self) -> float:
+        return _loss({name: sums[-len(POSITIONS) :].sum() for name, sums in self.sums.items()})
+
 
 class TokenSums:
-    """Adds up each of the loss's values over a step. The sums stay on the device until they are all there."""
+    """Adds up each of the loss's values over an update. The sums stay on the device until they are all there."""
 
     def __init__(self, sources: Sequence[str]) -> None:
         self._sources = sources
-        self._sums: dict[str, Tensor] = {}  # each has an entry for every source, and then for every span
+        self._sums: dict[str, Tensor] = {}
+        self._means: list[dict[str, tuple[Tensor, int]]] = []
 
     def add(self, stats: TokenStats, origins: Sequence[TokenOrigin]) -> None:
+        if not origins:
+            return
         sources = torch.tensor([self._sources.index(each.example.source) for each in origins])
         spans = torch.tensor([bisect_left(_SPAN_ENDS, each.position + 1) for each in origins])
         membership = torch.cat([one_hot(sources, len(self._sources)), one_hot(spans, len(POSITIONS))], dim=1)
         membership = membership.to(stats.divergence)
         counts = {
-            "scored": torch.tensor([each.weights.needs_teacher for each in origins]),
-            "sampled": torch.tensor([not each.weights.sft for each in origins]),
+            "scored": torch.tensor([each.scored for each in origins]),
+            "measured": torch.tensor([each.scored or not each.sample.is_reference for each in origins]),
             "trained": torch.ones(len(origins)),
         }
-        for name, values in (stats.losses | stats.metrics | counts).items():
+        losses = {f"loss/{name}": values for name, values in stats.losses.items()}
+        for name, values in (losses | stats.metrics | counts).items():
             self._sums[name] = self._sums.get(name, 0) + values.to(membership) @ membership
+        self._means.append(stats.means)
 
-    def metrics(self, world: World, routing: Routing) -> dict[str, float]:
-        """Over all ranks."""
-        by_source = {source: defaultdict[str, float](float) for source in self._sources}
-        by_span = {span: defaultdict[str, float](float) for span in POSITIONS}
-        whole = defaultdict[str, float](float)
-        for shard in world.all_gather({name: sums.tolist() for name, sums in self._sums.items()}):
-            for name, sums in shard.items():
-                whole[name] += sum(sums[: len(by_source)])
-                for part, value in zip([*by_source.values(), *by_span.values()], sums, strict=True):
-                    part[name] += value
+    def over_ranks(self, world: World) -> tuple[Sums, Sums]:
+        means = _added({name: (total.item(), count) for name, (total, count) in each.items()} for each in self._means)
+        ranks = world.all_gather(({name: sums.tolist() for name, sums in self._sums.items()}, means))
+        return _added(sums for sums, _ in ranks), _added(means for _, means in ranks)
 
-        metrics = {"loss": _loss(whole), **_means(whole)}
-        if len(routing.objectives) > 1:
-            metrics |= {f"loss/{name}": whole[name] for name in Weights._fields if name in routing.objectives}
-        for source, own in by_source.items():
-            if len(by_source) > 1 and own["trained"]:
-                values = {"loss": _loss(own) * whole["trained"] / own["trained"], **_means(own)}
-                metrics |= {f"source/{source}/{name}": value for name, value in values.items()}
-        for span, own in by_span.items():
-            metrics |= {f"position/{span}/{name}": mean for name, mean in _means(own).items() if name.startswith("kl/")}
-        return metrics
+
+def loss_metrics(components: Components, step: int, updates: Sequence[Scores]) -> dict[str, float]:
+    """Losses and the gradient's norm are means over the step's updates."""
+    config, sources = components.config, components.data.train.names
+    sums = _added(each.sums for each in updates)
+    sums |= {name: each / len(updates) for name, each in sums.items() if name.startswith("loss/")}
+
+    def over(entries: slice) -> Mapping[str, float]:
+        return defaultdict(float, {name: float(each[entries].sum()) for name, each in sums.items()})
+
+    whole = over(slice(len(sources)))
+    metrics = {"loss": _loss(whole), **_means(whole)}
+    if len(components.method.terms) > 1:
+        metrics |= {f"loss/{name}": whole[f"loss/{name}"] for name in config.routing_at(step).objectives}
+    for at, source in enumerate(sources):
+        if len(sources) > 1 and (own := over(slice(at, at + 1)))["trained"]:
+            values = {"loss": _loss(own) * whole["trained"] / own["trained"], **_means(own)}
+            metrics |= {f"source/{source}/{name}": value for name, value in values.items()}
+    for at, span in enumerate(POSITIONS, start=len(sources)):
+        means = _means(over(slice(at, at + 1)))
+        metrics |= {f"position/{span}/{name}": mean for name, mean in means.items() if name.startswith("kl/")}
+    further = sorted(_added(each.means for each in updates).items())
+    return metrics | {
+        **{name: float(total / count) for name, (total, count) in further if count},
+        "micro_batches": sum(each.micro_batches for each in updates),
+        "grad_norm": fmean(each.grad_norm for each in updates),
+        "learning_rate": learning_rate_at(step, components.order.steps, config.train),
+    }
+
+
+def _added(parts: Iterable[Mapping[str, Any]]) -> Sums:
+    total: Sums = {}
+    for part in parts:
+        total |= {name: total.get(name, 0) + np.asarray(values, float) for name, values in part.items()}
+    return total
 
 
 def _loss(sums: Mapping[str, float]) -> float:
-    return sum(sums[objective] for objective in Weights._fields)
+    return float(sum(value for name, value in sums.items() if name.startswith("loss/")))
 
 
 def _means(sums: Mapping[str, float]) -> dict[str, float]:
     """The student's entropy is known for every sampled token. The rest are known only where the teacher scored."""
-    counts = {name: sums["sampled" if name == "entropy/student" else "scored"] for name in METRICS}
+    counts = {name: sums["measured" if name == "entropy/student" else "scored"] for name in METRICS}
     return {name: sums[name] / count for name, count in counts.items() if count}

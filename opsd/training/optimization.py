@@ -1,32 +1,25 @@
-"""The second half of a step: from weighted completions to micro-batches, their gradient, and new weights."""
+"""One update: from weighted completions to micro-batches, their gradient, and new weights."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from itertools import repeat
-
-from torch import Tensor
+from dataclasses import replace
+from functools import partial
 
 from opsd.batching import micro_batches_needed, plan_micro_batches
 from opsd.distributed import learning_rate_at
 from opsd.errors import UserError
-from opsd.objectives import collate, for_teacher
+from opsd.objectives import Loss, collate
+from opsd.plugins import Plugin
 from opsd.reporting import TokenDetails, is_explained
+from opsd.teacher import score_each
 from opsd.training.components import Components
-from opsd.training.loss_metrics import TokenSums
+from opsd.training.loss_metrics import Scores, TokenSums
 from opsd.training.prefill_reuse import PrefillReuse
 from opsd.training.prompt_loader import PromptBatch
 from opsd.training.step_meter import StepMeter
-from opsd.types import Group, MicroBatch
-
-
-@dataclass(frozen=True)
-class Scores:
-    """What the loss measured, over all ranks."""
-
-    metrics: dict[str, float]
-    details: TokenDetails | None  # on the steps that the report explains
+from opsd.training.step_samples import seed_plugins
+from opsd.types import Group, MicroBatch, Target
 
 
 def plan(components: Components, groups: Sequence[Group], reuse: PrefillReuse) -> list[MicroBatch]:
@@ -42,58 +35,75 @@ def plan(components: Components, groups: Sequence[Group], reuse: PrefillReuse) -
 
 
 def score(
-    components: Components, batch: PromptBatch, micro_batches: list[MicroBatch], reuse: PrefillReuse, meter: StepMeter
+    components: Components,
+    batch: PromptBatch,
+    micro_batches: list[MicroBatch],
+    reuse: PrefillReuse,
+    meter: StepMeter,
+    number: int,
 ) -> Scores:
-    """The teacher scores each micro-batch, and the student's forward and backward add to the step's gradient."""
-    config, world, teacher = components.config, components.world, components.models.teacher
-    explained = is_explained(batch.step, components.order.steps, config.logging)
+    """The teachers score each micro-batch, and the student adds to the gradient of the step's update `number`."""
+    config, world, models = components.config, components.world, components.models
+    explained = number < len(batch.mini_batches) and is_explained(batch.step, components.order.steps, config.logging)
     details = TokenDetails.of(batch.examples[: config.logging.explained_prompts]) if explained else None
-    sums = TokenSums(components.data.train.names)
+    loss = Loss(components.method.terms, config, models.width, batch.step, explained)
+    sums, failures = TokenSums(components.data.train.names), list[str]()
+    passes = score_each(
+        models.teachers, micro_batches, partial(_teachers_of, components), partial(meter.phase, "teacher")
+    )
+    seed_plugins(components, batch.step, f"update {number}", world.rank)
 
-    def forward_backward(micro_batch: MicroBatch, teacher_hidden: Tensor | None, last: bool) -> None:
-        packed, targets, origins = collate(micro_batch, batch.step, config, reuse.take())
-        stats = components.engine.accumulate(
-            last,
-            packed=packed,
-            targets=replace(targets, explained=explained),
-            teacher_hidden=teacher_hidden,
-            teacher_head=teacher.head if teacher else None,
-        )
-        if own := origins[world.sequence_group.own_tokens]:
-            sums.add(stats, own)
-            if details:
-                details.add(stats, own)
-
-    teacher_states = teacher.score_each([for_teacher(each) for each in micro_batches]) if teacher else repeat(None)
     # `accelerate launch` gives a single process five seconds to stop, so a signal must cut its backward pass short.
-    with world.stop.interrupting() if world.size == 1 else nullcontext():
-        for number, micro_batch in enumerate(micro_batches, start=1):
-            with meter.phase("teacher"):
-                teacher_hidden = next(teacher_states)
+    with world.stop.interrupting() if world.size == 1 and number == 0 else nullcontext():
+        for count, (micro_batch, states) in enumerate(zip(micro_batches, passes, strict=True), start=1):
             with meter.phase("student"):
-                forward_backward(micro_batch, teacher_hidden, last=number == len(micro_batches))
-    metrics = sums.metrics(world, config.loss.routing) | {"micro_batches": len(micro_batches)}
-    return Scores(metrics, TokenDetails.merged(world.all_gather(details)) if details else None)
+                own = world.sequence_group.own_tokens
+                packed, targets = collate(micro_batch, loss.terms, states.of, own, reuse.take())
+                last = count == len(micro_batches)
+                stats = components.engine.accumulate(last, packed=packed, targets=targets, loss=loss)
+                del packed  # it holds the prefill
+                failures += stats.failures
+                sums.add(stats, targets.origins)
+                if details:
+                    details.add(stats, targets.origins)
+    with world.sync_errors():
+        if failures:
+            raise UserError(f"In step {batch.step}, {failures[0]}")
+    details = TokenDetails.merged(world.all_gather(details)) if details else None
+    return Scores(*sums.over_ranks(world), details, len(micro_batches))
 
 
-def update(components: Components, batch: PromptBatch, scores: Scores, meter: StepMeter) -> dict[str, float]:
-    """Steps the optimizer and then an EMA teacher. A loss or a gradient that is not finite ends the run instead."""
-    engine, teacher = components.engine, components.models.teacher
-    _require_finite(scores.metrics["loss"], "loss", batch)
-    learning_rate = learning_rate_at(batch.step, components.order.steps, components.config.train)
+def update(components: Components, batch: PromptBatch, scores: Scores, meter: StepMeter) -> Scores:
+    """Steps the optimizer, and adds the gradient's norm. A loss or a gradient that is not finite ends the run."""
+    _require_finite(scores.loss, "loss", batch)
     with meter.phase("optimizer"):
-        grad_norm = engine.step(learning_rate)
-        _require_finite(grad_norm, "gradient", batch)
-        if teacher and teacher.ema:
-            with engine.gathered_parameters():
-                teacher.ema.update()
-    return {"grad_norm": grad_norm, "learning_rate": learning_rate}
+        grad_norm = components.engine.step(
+            learning_rate_at(batch.step, components.order.steps, components.config.train)
+        )
+    _require_finite(grad_norm, "gradient", batch)
+    return replace(scores, grad_norm=grad_norm)
+
+
+def update_teachers(components: Components, step: int, meter: StepMeter) -> None:
+    if due := [ema for ema in components.models.emas if ema.is_due(step)]:
+        with meter.phase("optimizer"), components.engine.gathered_parameters():
+            for ema in due:
+                ema.update()
+
+
+def _teachers_of(components: Components, target: Target) -> Collection[str]:
+    """Those whose pass runs ahead of the student's."""
+    terms = [components.method.terms[name] for name in target.weights]
+    # A sequence group's ranks call a plug-in on different tokens, so they could not agree on a late pass.
+    if components.world.sequence_group.size > 1 and any(isinstance(term.function, Plugin) for term in terms):
+        return target.teachers
+    return {role for term in terms for role in term.teachers}
 
 
 def _require_finite(value: float, name: str, batch: PromptBatch) -> None:
     if not math.isfinite(value):
         raise UserError(
             f"The {name} of step {batch.step} is not finite, so it was not applied and the run stops. "
-            "Check both models' weights, or lower train.learning_rate and start again in another output_dir. "
+            "Check the models' weights, or lower train.learning_rate and start again in another output_dir. "
             f"The step's rows: {', '.join(str(example.id) for example in batch.examples)}."
         )

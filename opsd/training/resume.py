@@ -13,7 +13,7 @@ import yaml
 
 from opsd.atomic_io import PARTIAL, exclusive_use, replace_text, writing_to
 from opsd.checkpoints import Damaged, Manifest, latest_checkpoint, list_checkpoints, read_manifest
-from opsd.config import Config, build_config, load_config
+from opsd.config import Config, build_config, generic_key, load_config
 from opsd.data import DataOrder
 from opsd.distributed import World
 from opsd.errors import UserError
@@ -121,11 +121,14 @@ def rewind_folder(config: Config, start: ResumePoint) -> None:
 
 def _changes_that_forbid_resuming(manifest: Manifest, config: Config) -> Iterator[str]:
     earlier, schedule = build_config(manifest.run.settings, {}), config.train.lr_schedule
-    follows = earlier.teacher.update_rate or config.teacher.update_rate  # `live` and `ema` are methods, not paths
+    # `live` and `ema` are methods, not paths.
+    follow = {
+        f"{role}.model" for each in (earlier, config) for role, own in each.all_teachers.items() if own.update_rate
+    }
     for key, change in changed_settings(earlier, config).items():
         if manifest.checksum is None and key.startswith(_NEW_READINGS):
             continue  # a run of 0.1.0 may need these to get past a row that it read on a guess
-        if key not in SOURCE_SETTINGS + LENGTH_SETTINGS or (key == "teacher.model" and follows):
+        if generic_key(key) not in SOURCE_SETTINGS + LENGTH_SETTINGS or key in follow:
             yield change
         elif key in LENGTH_SETTINGS and schedule != "constant":
             yield f"{change}, which changes the {schedule} train.lr_schedule"

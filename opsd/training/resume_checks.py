@@ -4,12 +4,14 @@ import io
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 
-from opsd.config import Config
+from opsd.config import Config, StudentSettings, TeacherSettings, build_config, is_import_path
 from opsd.distributed import World
 from opsd.models import Family
+from opsd.plugins import STUDENT, TEACHER, Plugin, role_of
 from opsd.preprocessing import Dataset, Inputs, Split
 from opsd.training import corrections
 from opsd.training.model_loading import Models
@@ -18,6 +20,8 @@ from opsd.training.run_settings import changed_sources, refuse_changes
 from opsd.types import Example
 
 log = logging.getLogger(__name__)
+
+S = TypeVar("S", StudentSettings, TeacherSettings)
 
 _ROWS_FILE = "rows.npz"  # the examples that a run began with, so that it can go on without those that have gone bad
 
@@ -35,12 +39,25 @@ class ResumeChecker:
 
     def pinned_config(self) -> Config:
         """A hub model stays at the run's commit, though its branch has moved on."""
-        config, run = self._config, self._start.manifest and self._start.manifest.run
-        for side, commit in run.revisions.items() if run else ():
-            settings = getattr(config, side)
-            if run and all(getattr(settings, key) == run.settings[side].get(key) for key in ("model", "revision")):
-                config = config.model_copy(update={side: settings.model_copy(update={"revision": commit})})
-        return config
+        if not self._start.manifest:
+            return self._config
+        run, config = self._start.manifest.run, self._config
+        earlier = build_config(run.settings, {})
+
+        def pinned(role: str, now: S, then: S | None) -> S:
+            is_same = then and (now.model, now.revision) == (then.model, then.revision)
+            return (
+                now.model_copy(update={"revision": run.revisions[role]}) if is_same and role in run.revisions else now
+            )
+
+        teachers = {
+            name: pinned(role_of(name), each, earlier.teachers.get(name)) for name, each in config.teachers.items()
+        }
+        student, teacher = (
+            pinned(STUDENT, config.student, earlier.student),
+            pinned(TEACHER, config.teacher, earlier.teacher),
+        )
+        return config.model_copy(update={"student": student, "teacher": teacher, "teachers": teachers})
 
     def inspect(self, example: Example, families: Sequence[Family]) -> None:
         if self._is_earlier_version:
@@ -48,8 +65,7 @@ class ResumeChecker:
 
     def check_inputs(self, inputs: Inputs) -> Dataset:
         """Returns the data to go on with."""
-        sides = inputs.sides(self._config)
-        self._check({f"{side.role}.chat_template": side.template_fingerprint for side in sides})
+        self._check({f"{side.role}.chat_template": side.template_fingerprint for side in inputs.sides})
         self._corrections = set().union(*self._world.all_gather(self._corrections))
         data, splits = inputs.data, _splits(inputs.data)
         if self._recorded is not None and changed_sources(self._recorded, _fingerprints(splits)):
@@ -61,6 +77,18 @@ class ResumeChecker:
         np.savez(file := io.BytesIO(), allow_pickle=False, **{key: split.entries for key, split in splits.items()})
         self.files[_ROWS_FILE] = file.getvalue()
         return data
+
+    def check_plugins(self, plugins: Sequence[Plugin], rewards: Mapping[str, str]) -> None:
+        """A changed one is not refused, since mending it is how a run gets past its failure."""
+        found = {f"{each.kind} {each.name}": each.fingerprint for each in plugins if is_import_path(each.name)}
+        found |= {f"reward {name}": fingerprint for name, fingerprint in rewards.items()}
+        self.fingerprints |= found
+        for name, fingerprint in found.items():
+            if (self._recorded or {}).get(name, fingerprint) != fingerprint:
+                log.warning(
+                    f"The {name} has changed since step {self._start.step} was saved. The run goes on with the new "
+                    "code, so its results may differ from those it would have had."
+                )
 
     def check_models(self, models: Models, data: Dataset) -> None:
         if self._is_earlier_version:
@@ -126,7 +154,7 @@ class ResumeChecker:
             "gone bad since the run began. Other rows take the turns of the first, and the second are not scored."
         )
         if data.train.donors is not None:
-            train, held_out = train.shuffled(), held_out.shuffled()
+            train, held_out = (split.shuffled(data.train.borrowers) for split in (train, held_out))
         return replace(data, train=train, held_out=held_out)
 
     def _good(self, data: Dataset, key: str) -> np.ndarray:

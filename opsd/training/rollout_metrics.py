@@ -38,8 +38,8 @@ def batch_metrics(components: Components, step: int, rollouts: Sequence[Rollout]
         "completion/repetition_rate": fmean(map(_is_repetitive, completions)),
         "completion/hint_rate": fmean(each for rollout in rollouts for each in rollout.cites_hint),
     }
-    if len(completions) > len(rollouts):
-        metrics["completion/identical_rate"] = fmean(len(set(rollout.completions)) == 1 for rollout in rollouts)
+    if groups := [rollout.completions for rollout in rollouts if len(rollout.completions) > 1]:
+        metrics["completion/identical_rate"] = fmean(len(set(group)) == 1 for group in groups)
     return metrics | _outcome_metrics(rollouts, lengths)
 
 
@@ -49,8 +49,8 @@ def _outcome_metrics(rollouts: Sequence[Rollout], lengths: Sequence[int]) -> dic
         "reward/accuracy": [each for group in grades for each in group.correct],
         "reward/total": [each for group in grades for each in group.totals],
     }
-    for name in grades[0].rewards:
-        series[f"reward/{name}"] = [each for group in grades for each in group.rewards[name] if each is not None]
+    for name, values in (item for group in grades for item in group.rewards.items()):
+        series.setdefault(f"reward/{name}", []).extend(each for each in values if each is not None)
     metrics = {name: fmean(values) for name, values in series.items() if values}
     outcomes = [outcome for rollout in rollouts for outcome in rollout.routed.outcomes]
     for route in OUTCOMES if outcomes else ():

@@ -4,10 +4,11 @@ import json
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
-from opsd.config import Config
+from opsd.config import Config, generic_key
 from opsd.errors import UserError
 
 # These change where and how fast a run computes, or what it reports, and never what it learns.
+# Those of `teacher` stand for each of `teachers` too.
 FREE_SETTINGS = (
     "output_dir",
     "student.lora.merge",
@@ -42,6 +43,7 @@ FREE_SETTINGS = (
     "train.rank_timeout",
     "eval",
     "logging",
+    "callbacks",
 )
 # A checkpoint knows these by their content, so the files can move.
 SOURCE_SETTINGS = ("student.model", "student.revision", "teacher.model", "teacher.revision", "data.train", "data.eval")
@@ -66,7 +68,7 @@ def changed_sources(earlier: Mapping[str, str], fingerprints: Mapping[str, str])
     """Version 0.1.0 recorded no chat template, so a key that `earlier` lacks counts as unchanged."""
 
     def describe(key: str) -> str:
-        side, _, part = key.partition(".")
+        side, _, part = key.rpartition(".")
         if part == "chat_template":
             return f"{side}.model has another chat template than the run began with"
         return f"{key} has other {'weights' if part == 'model' else 'rows, columns or weights'} than the run began with"
@@ -75,7 +77,7 @@ def changed_sources(earlier: Mapping[str, str], fingerprints: Mapping[str, str])
 
 
 def _differences(old: Any, new: Any, ignored: Collection[str], key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if key in ignored:
+    if generic_key(key) in ignored:
         return
     if isinstance(old, dict) and isinstance(new, dict):
         for name in old | new:

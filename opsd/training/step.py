@@ -1,14 +1,17 @@
-"""One optimizer step. Every rank makes the same collective calls, whatever its share of the work."""
+"""One step. Every rank makes the same collective calls, whatever its share of the work."""
 
 from dataclasses import dataclass
 
 from opsd.reporting import TokenDetails
 from opsd.training.components import Components
-from opsd.training.generation import add_teacher_prompts, grade, sample
-from opsd.training.optimization import plan, score, update
+from opsd.training.generation import grade, sample
+from opsd.training.loss_metrics import Scores, loss_metrics
+from opsd.training.optimization import plan, score, update, update_teachers
 from opsd.training.prefill_reuse import PrefillReuse
 from opsd.training.rollout_metrics import batch_metrics
 from opsd.training.step_meter import StepMeter
+from opsd.training.teacher_prompts import add_teacher_prompts
+from opsd.training.weighting import weigh
 from opsd.types import Example, Rollout
 
 
@@ -23,18 +26,21 @@ class StepOutput:
 
 
 def train_step(components: Components, step: int) -> StepOutput:
-    """Each stage hands its result to those below it. Only `update` changes a weight."""
-    meter, reuse = StepMeter(components), PrefillReuse(components)
+    """Each stage hands its result to those below it. Only `update` and `update_teachers` change a weight."""
+    meter, reuse, updates = StepMeter(components), PrefillReuse(components), list[Scores]()
 
     with meter.phase("data"), components.world.interruptible():
         batch = components.loader.load(step)
-    samples = sample(components, batch, reuse, meter)
-    rollouts = grade(components, batch, samples, meter)
-    groups = add_teacher_prompts(batch, rollouts)
-    micro_batches = plan(components, groups, reuse)
-    scores = score(components, batch, micro_batches, reuse, meter)
-    optimizer_metrics = update(components, batch, scores, meter)
+    completions = sample(components, batch, reuse, meter)
+    samples = grade(components, batch, completions, meter)
+    prompted = add_teacher_prompts(components, batch, samples, meter)
+    for mini_batch in weigh(components, batch, samples, prompted.groups, meter):
+        micro_batches = plan(components, mini_batch, reuse)
+        scores = score(components, batch, micro_batches, reuse, meter, number=len(updates))
+        updates.append(update(components, batch, scores, meter))
+    update_teachers(components, step, meter)
 
     components.models.release_images()
-    metrics = scores.metrics | optimizer_metrics | batch_metrics(components, step, rollouts) | meter.worst_rank()
-    return StepOutput(metrics, batch.examples, rollouts, scores.details)
+    metrics = loss_metrics(components, step, updates) | batch_metrics(components, step, samples.rollouts)
+    details = TokenDetails.merged([each.details for each in updates])
+    return StepOutput(metrics | prompted.metrics | meter.worst_rank(), prompted.examples, prompted.rollouts, details)

@@ -25,12 +25,12 @@ class StepMeter:
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """Running out of memory inside gives an error that names the phase, and the settings that bound it."""
-        start = time.perf_counter()
+        start = time.perf_counter() - sum(self._seconds.values())  # so that a phase within this one counts once
         with explain_memory(name, self._config):
             yield
             if self._world.device in self._gpus:  # the student's only, so that a teacher elsewhere can work ahead
                 torch.cuda.synchronize(self._world.device)
-        self._seconds[name] += time.perf_counter() - start
+        self._seconds[name] += time.perf_counter() - sum(self._seconds.values()) - start
 
     def worst_rank(self) -> dict[str, float]:
         """Each figure's largest value over the ranks."""

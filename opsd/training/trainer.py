@@ -1,19 +1,19 @@
-"""The training loop: steps, and the logging, saving and evaluation between them."""
+"""The training loop: steps, and the callbacks, saving and evaluation between them."""
 
 import logging
 import time
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from opsd.checkpoints import best_step, write_model
 from opsd.distributed import explain_memory
 from opsd.errors import SharedError, UserError
-from opsd.evaluation import Evaluator, Side
-from opsd.reporting import RunLog, accuracies_in, describe_step, read_metrics
-from opsd.rollout import RolloutEngine
+from opsd.plugins import Event
+from opsd.reporting import accuracies_in, describe_step, flush_records, read_metrics, rollout_records, start_loggers
 from opsd.signals import Stopped
+from opsd.training.callbacks import Callbacks
 from opsd.training.components import Components
+from opsd.training.held_out import held_out_metrics
 from opsd.training.resume import rewind_folder
 from opsd.training.step import StepOutput, train_step
 
@@ -26,14 +26,17 @@ class Trainer:
     def __init__(self, components: Components) -> None:
         self._components, self._config, self._world = components, components.config, components.world
         self._checkpoints, self._steps, start = components.checkpoints, components.order.steps, components.start
-        self._step = start.step  # the last one that is complete
-        self._accuracies = accuracies_in(start.history)
-        self._run_log: RunLog | None = None  # on the main rank only
+        self._step, self._updates = start.step, components.engine.updates  # as of the last step that is complete
+        self._folder, self._accuracies = Path(self._config.output_dir), accuracies_in(start.history)
+        self._should_stop = False  # whether a callback has asked for the run to end
+        self._callbacks = Callbacks((), ())
         self._world.run_on_main(lambda: rewind_folder(self._config, start))
         with self._world.sync_errors():
             if self._world.is_main:
-                self._run_log = RunLog(self._config, self._steps, start.wandb_id, start.history)
-                self._run_log.record_skipped(components.data.skipped)
+                loggers = start_loggers(
+                    self._config, self._steps, start.wandb_id, start.history, components.data.skipped
+                )
+                self._callbacks = Callbacks(components.callbacks, loggers)
 
     def train(self) -> None:
         # Not before now: at start-up, ranks wait for each other's downloads and checks.
@@ -49,26 +52,24 @@ class Trainer:
         except SharedError as error:
             raise UserError(f"{error}{self._save_before_failing()}") from None
         finally:
-            if self._run_log:
-                self._run_log.close(failed=not finished)
+            self._end(finished)
         if stop:
             self._world.barrier()  # a launcher ends the other ranks as soon as one has left
             raise stop
 
     def _loop(self) -> None:
+        self._should_stop = self._world.run_on_main(self._restore_callbacks)
         self._after_step()
         while self._step < self._steps and not self._stops_early():
             output = train_step(self._components, self._step + 1)
-            self._step += 1
-            with self._world.sync_errors():
-                if self._run_log:
-                    self._record(self._run_log, output)
+            self._step, self._updates = self._step + 1, self._components.engine.updates
+            self._record(output)
             self._after_step()
         self._write_final()
 
     def _after_step(self) -> None:
         """A resumed job calls this again for its checkpoint's step, so it skips what is already done."""
-        step, settings, last = self._step, self._config.train, self._step == self._steps
+        step, settings, last = self._step, self._config.train, self._step == self._steps or self._should_stop
         if step and settings.save_every and (last or _is_due(step, settings.save_every)):
             self._save()
         self._world.stop_if_asked()
@@ -82,58 +83,84 @@ class Trainer:
     def _stops_early(self) -> bool:
         settings, accuracies = self._config.train, self._accuracies
         best = best_step(sorted(accuracies), accuracies) or 0
-        if not settings.patience or sum(step > best for step in accuracies) < settings.patience:
+        if self._should_stop:
+            log.info(f"Stopping early: a callback has asked for that at step {self._step}.")
+        elif settings.patience and sum(step > best for step in accuracies) >= settings.patience:
+            log.info(f"Stopping early: {settings.patience} evaluation(s) have not beaten that of step {best}.")
+        else:
             return False
-        log.info(f"Stopping early: {settings.patience} evaluation(s) have not beaten that of step {best}.")
-        if settings.save_every:
+        if self._step and settings.save_every:
             self._save()
         return True
 
-    def _record(self, run_log: RunLog, output: StepOutput) -> None:
-        components, settings, step = self._components, self._config.logging, self._step
-        rollouts = output.rollouts if _is_due(step, settings.rollouts_every) else []
-        samples = None
+    def _event(self, **facts: Any) -> Event:
+        return Event(self._step, self._steps, self._folder, **facts)
+
+    def _notify(self, hook: str, **facts: Any) -> None:
+        self._should_stop = self._world.run_on_main(lambda: self._callbacks.notify(hook, self._event(**facts)))
+
+    def _restore_callbacks(self) -> bool:
+        start = self._components.start
+        lines = [line for line in start.history if line["step"] == self._step and "eval/accuracy" in line]
+        evaluation = next((self._event(metrics={k: v for k, v in line.items() if k != "step"}) for line in lines), None)
+        saved = self._event(checkpoint=start.checkpoint)
+        return bool(start.checkpoint) and self._callbacks.restore(saved, evaluation, start.finished_at is not None)
+
+    def _end(self, finished: bool) -> None:
         try:
-            if output.details:
-                shown, tokenizer = output.examples[: settings.explained_prompts], components.base.tokenizer
-                has_teacher = components.models.teacher is not None
-                samples = describe_step(step, shown, output.rollouts, output.details, tokenizer, has_teacher)
+            self._callbacks.notify("on_train_end", self._event(finished=finished))
+        except UserError as error:
+            if finished:
+                raise
+            log.warning(error)  # it must not hide why the job is ending
+
+    def _record(self, output: StepOutput) -> None:
+        config, explanation = self._config, None
+        try:
+            with self._world.sync_errors():
+                if output.details and self._world.is_main:
+                    shown, tokenizer = (
+                        output.examples[: config.logging.explained_prompts],
+                        self._components.base.tokenizer,
+                    )
+                    explanation = describe_step(self._step, shown, output.rollouts, output.details, tokenizer)
         finally:  # if an image has gone bad since it was trained on, the step will still be saved, and needs its line
-            run_log.record_step(step, output.metrics, rollouts, samples)
+            rollouts = list(rollout_records(self._step, output.rollouts, config))
+            self._notify("on_step_end", metrics=output.metrics, rollouts=rollouts, explanation=explanation)
 
     def _evaluate(self) -> None:
-        """The teacher is measured once, at step 0."""
-        components, models, start = self._components, self._components.models, time.perf_counter()
-        with explain_memory("sample", self._config):
-            with components.engine.gathered_parameters():
-                metrics = _accuracies(components, models.rollout_engine, "student", "eval/accuracy")
-            if self._step == 0 and models.teacher_rollout_engine:
-                metrics |= _accuracies(components, models.teacher_rollout_engine, "teacher", "eval/teacher_accuracy")
+        """The teachers are measured once, at step 0."""
+        start = time.perf_counter()
+        metrics = held_out_metrics(self._components, with_teachers=self._step == 0)
         self._accuracies[self._step] = metrics["eval/accuracy"]
-        with self._world.sync_errors():
-            if self._run_log:
-                self._run_log.record_evaluation(self._step, metrics | {"time/eval": time.perf_counter() - start})
+        self._notify("on_evaluate", metrics=metrics | {"time/eval": time.perf_counter() - start})
 
-    def _save(self) -> Path:
-        if (folder := self._checkpoints.saved().get(self._step)) is None:
-            with self._world.sync_errors():
-                if self._run_log:
-                    self._run_log.flush()
+    def _save(self, notify: bool = True) -> Path:
+        is_new = (folder := self._checkpoints.saved().get(self._step)) is None
+        if folder is None:
+            self._world.run_on_main(lambda: flush_records(self._folder))
             with explain_memory("optimizer", self._config):
-                folder = self._checkpoints.save(self._step, self._components.order.drawn_by(self._step))
+                drawn = self._components.order.drawn_by(self._step)
+                folder = self._checkpoints.save(self._step, drawn, self._callbacks.files())
         self._checkpoints.prune(self._accuracies)
+        if is_new and notify:
+            self._notify("on_save", checkpoint=folder)
         return folder
 
     def _save_before_failing(self) -> str:
         """Returns what to add to the error. A step without its line is not saved: the metrics would have a gap."""
-        folder = Path(self._config.output_dir)
-        logged = self._world.run_on_main(lambda: any(line["step"] == self._step for line in read_metrics(folder)))
+        logged = self._world.run_on_main(lambda: any(line["step"] == self._step for line in read_metrics(self._folder)))
         if not (self._step and logged):
             return ""
+        if self._components.engine.updates != self._updates and self._step not in self._checkpoints.saved():
+            return (
+                f"\nStep {self._step + 1} had already changed the weights, so step {self._step} cannot be saved. Mend "
+                f"the cause, and the same command goes on after step {max(self._checkpoints.saved(), default=0)}."
+            )
         try:
             return (
-                f"\nStep {self._step} is saved in {self._save()}. Mend the cause, and the same command resumes. "
-                "If a row's file is at fault, data.skip_bad_rows goes on without the row."
+                f"\nStep {self._step} is saved in {self._save(notify=False)}. Mend the cause, and the same command "
+                "resumes. If a row's file is at fault, data.skip_bad_rows goes on without the row."
             )
         except UserError as error:
             return f"\nStep {self._step} could not be saved. {error}"
@@ -144,22 +171,11 @@ class Trainer:
         if (best := best_step(saved, self._accuracies)) is not None:
             log.info(f"The best checkpoint, at {self._accuracies[best]:.1%}, is {saved[best]}")
         with explain_memory("load", self._config), components.engine.gathered_parameters(), self._world.sync_errors():
-            if self._run_log:
-                self._run_log.flush()
-                folder = Path(self._config.output_dir, "final")
-                write_model(components.models.exported, components.base, folder, merge_lora=bool(lora and lora.merge))
+            if self._world.is_main:
+                flush_records(self._folder)
+                merge = bool(lora and lora.merge)
+                write_model(components.models.exported, components.base, self._folder / "final", merge_lora=merge)
 
 
 def _is_due(step: int, every: int) -> bool:
     return every > 0 and step % every == 0
-
-
-def _accuracies(components: Components, engine: RolloutEngine, side: Side, name: str) -> dict[str, float]:
-    """Over all held-out examples, and for each source."""
-    split, evaluator = components.data.held_out, Evaluator(components.grader, components.config, components.world)
-    scores = np.array([reply.score for reply in evaluator.replies(engine, side, split.at_sharpest, len(split))])
-    metrics = {name: float(scores.mean())}
-    for index, source in enumerate(split.names if len(split.names) > 1 else ()):
-        if len(own := scores[split.entries["source"] == index]):
-            metrics[f"source/{source}/{name}"] = float(own.mean())
-    return metrics

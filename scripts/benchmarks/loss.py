@@ -5,11 +5,10 @@ from statistics import median
 
 import torch
 
-from opsd.config.methods import LossSettings
 from opsd.models import Head
-from opsd.objectives.chunked_loss import token_loss
-from opsd.objectives.targets import Targets
 from scripts.benchmarks.measuring import DEVICE, added_memory, apart, now
+from scripts.benchmarks.workloads import USERS_JSD
+from tests.support.spans import loss_of
 
 HEAD, STUDENT_HIDDEN, TEACHER_HIDDEN, TOKENS = 152000, 896, 3584, 512
 
@@ -26,8 +25,7 @@ def time_loss(side: str, tokens: int, repeats: int) -> tuple[float, float, float
         for rows, spread in ((tokens, 1.0), (HEAD, width**-0.5))
     )
     trained = hidden.requires_grad_(), head.requires_grad_()
-    weights = {"distil": torch.full((tokens,), 1 / tokens)}
-    targets, seconds = Targets(torch.zeros(tokens, dtype=torch.long), weights, torch.ones(tokens)), []
+    weights, seconds = torch.full((tokens,), 1 / tokens), []
     with added_memory() as added:
         for _ in range(repeats + (DEVICE.type == "cuda")):  # there, the first compiles TRL's kernels
             start = now()
@@ -37,7 +35,7 @@ def time_loss(side: str, tokens: int, repeats: int) -> tuple[float, float, float
                 ].mean()
             else:
                 ours, theirs = (trained[0], Head(trained[1])), (teacher_hidden, Head(teacher_head))
-                loss = token_loss(*ours, *theirs, targets, LossSettings(beta=0.5))[0]
+                loss = loss_of(*ours, *theirs, weights, routing=USERS_JSD if side == "plug-in" else "distil")[0]
             torch.autograd.grad(loss, trained)
             seconds.append(now() - start)
         return median(seconds[-repeats:]), added(), loss.item()
@@ -45,7 +43,8 @@ def time_loss(side: str, tokens: int, repeats: int) -> tuple[float, float, float
 
 def compare_losses(repeats: int) -> Iterator[str]:
     seconds = {}
-    for side, tokens, times in (("opsd", TOKENS, repeats), ("TRL", TOKENS, repeats), ("opsd", 4 * TOKENS, 1)):
+    runs = [(side, TOKENS, repeats) for side in ("opsd", "plug-in", "TRL")]
+    for side, tokens, times in (*runs, ("opsd", 4 * TOKENS, 1), ("plug-in", 4 * TOKENS, 1)):
         seconds[side, tokens], memory, value = apart(time_loss, side, tokens, times)
         yield f"{side}, {tokens} tokens: {seconds[side, tokens]:.3f} s, {memory:.2f} GB added, loss {value:.6f}"
     yield f"opsd is {seconds['TRL', TOKENS] / seconds['opsd', TOKENS]:.2f} times as fast."

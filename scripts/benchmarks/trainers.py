@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from scripts.benchmarks.measuring import DEVICE, FlopCount, apart, matmul_rate, peak_gb
-from scripts.benchmarks.workloads import Workload, write_charts
+from scripts.benchmarks.workloads import USERS_JSD, Workload, write_charts
 from tests.support.files import read_rows
 from tests.support.steps import around_each_step
 
@@ -85,3 +85,16 @@ def compare(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
     yield f"TRL:  {theirs}"
     speed, memory = theirs.median() / ours.median(), ours.peak_gb / theirs.peak_gb
     yield f"opsd is {speed:.2f} times as fast, in {memory:.0%} of the memory."
+
+
+def compare_with_plugin(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
+    """The two take turns, twice, since the machine's speed drifts."""
+    rows, seconds = (
+        write_charts(folder, WARM_UP_STEPS + steps, size=workload.image_size),
+        {"distil": 0.0, USERS_JSD: 0.0},
+    )
+    for turn, routing in enumerate([*seconds] * 2):
+        timing = apart(time_opsd, workload.settings(folder / str(turn), rows) | {"loss.routing": routing})
+        seconds[routing] += timing.median()
+        yield f"{routing}: {timing}; last loss {timing.steps[-1]['loss']:.6f}"
+    yield f"The plug-in's step takes {seconds[USERS_JSD] / seconds['distil']:.2f} times as long."

@@ -12,6 +12,7 @@ from tests.support import checkpoints
 from tests.support.files import write_picture, write_rows
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+USERS_JSD = "examples.jsd:jsd"
 _LLAVA_GEOMETRY = {"tile": 384, "patch": 14, "spread": 0.02, "context": 32768}
 
 

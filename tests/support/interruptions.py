@@ -82,4 +82,4 @@ def script_accuracies(values):
     import opsd.training.trainer
 
     remaining = list(values)
-    opsd.training.trainer._accuracies = lambda _, __, side, name: {name: remaining.pop(0) if side == "student" else 1.0}
+    opsd.training.trainer.held_out_metrics = lambda *_, **__: {"eval/accuracy": remaining.pop(0)}

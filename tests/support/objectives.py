@@ -12,15 +12,19 @@ from tests.support.files import read_rows
 from tests.support.oracle import completion_logits, load_plain, row_inputs
 
 
-def dense_divergence(ours, theirs, ids, beta=0.5, temperature=1.0, clip=None, top_k=None, sampled_token=False, **_):
+def dense_divergence(ours, theirs, ids, beta=0.5, temperature=1.0, clip=None, top_k=None, sampled_token=False, **more):
     student, teacher = (ours.double() / temperature).softmax(-1), (theirs.double() / temperature).softmax(-1)
     if sampled_token:
         s, t = (each[range(len(ids)), list(ids)].log() for each in (student, teacher))
-        return (s - t).detach() * s
+        bound = more.get("sampled_token_clamp", torch.inf)
+        return (s - t).detach().clamp(-bound, bound) * s
     if top_k and top_k < student.shape[1]:
-        order = student.argsort(descending=True)
+        order = (teacher if more.get("top_k_by") == "teacher" else student).argsort(descending=True)
         ranked = student.gather(1, order), teacher.gather(1, order)
-        student, teacher = (torch.cat([p[:, :top_k], p[:, top_k:].sum(1, keepdim=True)], 1) for p in ranked)
+        if more.get("top_k_tail", True):
+            student, teacher = (torch.cat([p[:, :top_k], p[:, top_k:].sum(1, keepdim=True)], 1) for p in ranked)
+        else:
+            student, teacher = (p[:, :top_k] / p[:, :top_k].sum(1, keepdim=True) for p in ranked)
     mixture = beta * teacher + (1 - beta) * student
     terms = beta * teacher * (teacher / mixture).log() + (1 - beta) * student * (student / mixture).log()
     terms = {0: teacher * (teacher / student).log(), 1: student * (student / teacher).log()}.get(beta, terms)

@@ -1,14 +1,20 @@
 """Builds a run's models inside the test's process, without an engine."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opsd.config.loading import build_config
 from opsd.data.source import Source
 from opsd.models.encoding import encode
-from opsd.models.pair import open_pretrained
+from opsd.models.pair import open_student, open_teacher
+from opsd.objectives import Loss, collate, load_terms
+from opsd.teacher import score_each
 from opsd.training.model_loading import load_models
-from opsd.types import Group
+from opsd.types import Group, Target
+from tests.support.spans import make_sample
 
 CPU = torch.device("cpu")
 
@@ -27,11 +33,30 @@ def read_examples(source, **settings):
 
 def make_models(student, settings=None, device=CPU, teacher_device=CPU):
     config = make_config({"student.model": student} | (settings or {}))
-    return load_models(config, *open_pretrained(config), device, teacher_device)
+    return load_models(config, *open_sides(config), device, {"teacher": teacher_device})
+
+
+def open_sides(config):
+    student = open_student(config)
+    return student, {"teacher": open_teacher("teacher", student, config)}
+
+
+def student_loss(models, groups, settings=None):
+    """One forward over all of `groups`, in which each token has a weight of 1 in every objective of the routing."""
+    config = make_config({"rollout.samples_per_prompt": 2} | (settings or {}))
+    terms = load_terms(config)
+
+    def target(group, ids):
+        return Target(make_sample(ids), group.teachers, dict.fromkeys(terms, torch.ones(len(ids))))
+
+    batch = [replace(group, targets=tuple(target(group, ids) for ids in group.completions)) for group in groups]
+    (states,) = score_each(models.teachers, [batch], lambda _: ["teacher"], nullcontext)
+    packed, targets = collate(batch, terms, states.of)
+    return models.student(packed=packed, targets=targets, loss=Loss(terms, config, models.width, 1))
 
 
 def make_groups(models, rows, completions=((5, 6, 7), (8,), (9, 10, 11, 12, 13))):
-    ours, theirs = models.student.network.family, models.teacher.backbone.family
+    ours, theirs = models.student.network.family, models.teachers["teacher"].backbone.family
     return [
         Group(example, encode(ours, example.student), encode(theirs, example.teacher), completions)
         for example in read_examples(rows)

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from opsd.cli import _parser
-from opsd.config.loading import FIELDS, build_config, load_config
+from opsd.config.loading import FIELDS, build_config, generic_key, load_config
 from scripts import write_settings
 from tests.support.files import REPOSITORY
 
@@ -28,7 +28,12 @@ def test_the_settings_page_is_what_the_classes_give():
     page = write_settings.PAGE.read_text()
     assert page == write_settings.reference(), "run python -m scripts.write_settings"
     listed = set(re.findall(r"^\| `([\w.]+)`", page, re.MULTILINE))
-    assert listed == {key for key in FIELDS if "." in key and not key.startswith("data.eval.")} | {"output_dir", "seed"}
+    assert listed == {key for key in FIELDS if "." in key and not key.startswith("data.eval.")} | {
+        "output_dir",
+        "seed",
+        "teachers",
+        "callbacks",
+    }
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))
@@ -58,7 +63,7 @@ def test_every_setting_that_a_page_names_exists():
     sections = "|".join({key.partition(".")[0] for key in FIELDS if "." in key})
     named = {key for text in PAGES.values() for key in re.findall(rf"`((?:{sections})\.[a-z_.]+)[`:]", text)}
     files = {key for key in named if key.endswith((".py", ".sh", ".sbatch", ".json", ".jsonl"))}
-    assert len(named) > 100 and named - files - FIELDS.keys() == set()
+    assert len(named) > 100 and {generic_key(key) for key in named - files} - FIELDS.keys() == set()
 
 
 def test_every_link_leads_somewhere():

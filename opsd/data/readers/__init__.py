@@ -65,18 +65,24 @@ class Rows:
         return self.files[number], index - self._starts[number]
 
 
-def open_rows(source: SourceSettings, setting: str, prompt_keys: Collection[str]) -> Rows:
+def open_rows(source: SourceSettings, setting: str, prompt_keys: Collection[str], dataset: Any = None) -> Rows:
     """`prompt_keys` tell a header from a title, and a row from an object that holds the rows."""
     path = Path(source.path).expanduser()
     try:
         if not path.exists():
             path = Path(source.path.replace("\\", "/")).expanduser()
-        rows = _open(path, source, setting, prompt_keys)
+        rows = _open(path, source, setting, prompt_keys) if dataset is None else _given(dataset, source, setting)
     except OSError as error:
         raise UserError(f"{setting}: cannot read {error.filename or source.path}: {error.strerror or error}.") from None
     if not len(rows):
         raise UserError(f"{setting}: {path} has no rows.")
     return rows
+
+
+def _given(dataset: Any, source: SourceSettings, setting: str) -> Rows:
+    from opsd.data.readers.arrow import dataset_rows
+
+    return Rows([dataset_rows(dataset, Path.cwd(), source, setting)])
 
 
 def _open(path: Path, source: SourceSettings, setting: str, prompt_keys: Collection[str]) -> Rows:

@@ -71,13 +71,22 @@ def open_dataset(path: Path, source: SourceSettings, setting: str) -> ArrowRows:
         dataset = (
             datasets.load_from_disk(str(path)) if path.is_dir() else datasets.load_dataset(str(path), source.subset)
         )
-    label = str(path)
+    return dataset_rows(dataset, path.resolve() if path.is_dir() else Path.cwd(), source, setting)
+
+
+def dataset_rows(dataset: Any, folder: Path, source: SourceSettings, setting: str) -> ArrowRows:
+    """`folder` is where its media paths start."""
+    label = source.path
     if isinstance(dataset, dict):
         split = choose_split(dataset, source, setting)
-        dataset, label = dataset[split], f"{path}, split {split}"
+        dataset, label = dataset[split], f"{label}, split {split}"
     elif source.split:
-        raise UserError(f"{setting}: {path} has no splits, so leave out `split`.")
-    return ArrowRows(dataset, label, path.resolve() if path.is_dir() else Path.cwd())
+        raise UserError(f"{setting}: {label} has no splits, so leave out `split`.")
+    if not isinstance(dataset, datasets.Dataset):
+        raise UserError(f"{setting}: rows are read by their number, which a {type(dataset).__name__} cannot do.")
+    if dataset.format["type"] == "custom":
+        raise UserError(f"{setting}: the dataset's transform would not be applied. Use `map` in its place.")
+    return ArrowRows(dataset, label, folder)
 
 
 def declared_files(folder: Path, source: SourceSettings, setting: str) -> list[Path]:

@@ -10,15 +10,12 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsd.config.methods import RolloutSettings
-from opsd.models.pair import open_pretrained
 from opsd.models.pretrained import PretrainedModel
-from opsd.objectives.targets import collate
 from opsd.rollout.kv_cache import KVCache
 from opsd.teacher.scoring import Teacher
 from opsd.training import model_loading
-from opsd.types import Weights
 from tests.support import checkpoints
-from tests.support.parts import CPU, make_config, make_groups, make_models
+from tests.support.parts import CPU, make_config, make_groups, make_models, open_sides, student_loss
 
 GPU = torch.device("cuda:0")
 
@@ -43,8 +40,10 @@ def fake_run(student, rows, monkeypatch):
             each.image_prefix and each.next_position for group in groups for each in (group.student, group.teacher)
         )  # these need the values
         config = make_config({"student.model": student} | settings)
-        sides = open_pretrained(config)
-        loaded = {each.role: each.load_model(getattr(torch, config.student.dtype), CPU) for each in sides}
+        ours, theirs = open_sides(config)
+        loaded = {
+            each.role: each.load_model(getattr(torch, config.student.dtype), CPU) for each in (ours, *theirs.values())
+        }
         twin = copy.deepcopy(loaded["student"]).requires_grad_(False)
         monkeypatch.setattr(PretrainedModel, "load_model", lambda each, _, device: move(loaded[each.role], device))
         # These need the weights' values.
@@ -53,7 +52,7 @@ def fake_run(student, rows, monkeypatch):
         monkeypatch.setattr(model_loading, "frozen_copy", lambda _, device: move(twin, device))
         monkeypatch.setattr("opsd.models.frozen_tower.same_weights", lambda *_: config.teacher.model == "self")
         with mode:
-            return mode, model_loading.load_models(config, *sides, GPU, teacher_device), groups
+            return mode, model_loading.load_models(config, ours, theirs, GPU, {"teacher": teacher_device}), groups
 
     return build
 
@@ -64,12 +63,10 @@ def fake_run(student, rows, monkeypatch):
 def test_a_forward_crosses_devices_and_reads_nothing_back(fake_run, teacher, separate, teacher_device, dtype):
     settings = {"teacher.model": teacher if separate else "self", "student.dtype": dtype}
     mode, models, groups = fake_run(settings, teacher_device)
-    assert {weight.device for weight in models.teacher.backbone.parameters()} == {teacher_device}
-    weights = (Weights(distil=1, grpo=1, rlsd=1),) * 3
-    row, targets, _ = collate([replace(group, weights=weights) for group in groups], 1, make_config())
+    assert {weight.device for weight in models.teachers["teacher"].backbone.parameters()} == {teacher_device}
     with mode:
-        scores = models.teacher.score(groups)
-        loss, _ = models.student(packed=row, targets=targets, teacher_hidden=scores, teacher_head=models.teacher.head)
+        scores = models.teachers["teacher"].score(groups)
+        loss, _ = student_loss(models, groups, {"loss.routing": ["distil", "grpo", "rlsd"]})
     assert (scores.device, scores.shape) == (GPU, (63, 48 if separate else 32))
     assert (loss.device, loss.dtype, loss.requires_grad) == (GPU, torch.float32, True)
 
@@ -78,7 +75,7 @@ def test_a_sampling_step_on_another_device_than_the_head_reads_nothing_back(fake
     other = torch.device("cuda:1")
     mode, models, groups = fake_run({"teacher.model": teacher, "student.dtype": "bfloat16"}, other)
     rollout_engine, prompts = (
-        replace(models.teacher_rollout_engine, prefill_tokens=200),
+        replace(models.teacher_engines["teacher"], prefill_tokens=200),
         [group.teacher for group in groups],
     )
     with mode, torch.no_grad():
@@ -101,10 +98,13 @@ def test_recurrent_layers_cross_devices_and_read_nothing_back(tmp_path, fake_run
     mode, models, groups = fake_run({"student.model": model, "student.dtype": dtype}, other)
     prompts = [group.teacher for group in groups if not group.teacher.images]
     with mode, torch.no_grad():
-        assert models.teacher.score([group for group in groups if not group.teacher.images]).shape == (18, 32)
+        assert models.teachers["teacher"].score([group for group in groups if not group.teacher.images]).shape == (
+            18,
+            32,
+        )
         cache, engine = (
             KVCache(list(map(len, prompts)), 2, 4, other, getattr(torch, dtype)),
-            models.teacher_rollout_engine,
+            models.teacher_engines["teacher"],
         )
         engine._prefill(prompts, cache)
         ids = torch.zeros(4, dtype=torch.long, device=other)
@@ -115,15 +115,17 @@ def test_recurrent_layers_cross_devices_and_read_nothing_back(tmp_path, fake_run
 def test_a_teacher_elsewhere_starts_on_the_next_batch_before_it_is_asked(student, teacher, rows, monkeypatch):
     models = make_models(student, {"teacher.model": teacher})
     assert (
-        not models.teacher.works_ahead
-        and replace(models.teacher, head=models.teacher.head.map(lambda each: each.to("meta"))).works_ahead
+        not models.teachers["teacher"].works_ahead
+        and replace(
+            models.teachers["teacher"], head=models.teachers["teacher"].head.map(lambda each: each.to("meta"))
+        ).works_ahead
     )
     monkeypatch.setattr(Teacher, "works_ahead", True)
     groups, passes = make_groups(models, rows), threading.Semaphore(0)
     batches = [groups[:2], groups[2:3], [], groups[3:]]
-    expected = [models.teacher.score(batch) if batch else None for batch in batches]
-    models.teacher.backbone.register_forward_hook(lambda *_: passes.release())
-    scores = models.teacher.score_each(batches)
+    expected = [models.teachers["teacher"].score(batch) if batch else None for batch in batches]
+    models.teachers["teacher"].backbone.register_forward_hook(lambda *_: passes.release())
+    scores = models.teachers["teacher"].score_each(batches)
     first = next(scores)
     assert passes.acquire(timeout=60) and passes.acquire(timeout=60) and not passes.acquire(blocking=False)
     torch.testing.assert_close([first, *scores], expected, rtol=0, atol=0)

@@ -8,7 +8,7 @@ import pytest
 from opsd.data.columns import unread_columns
 from opsd.data.names import NAMES, PUBLIC_SETS
 from opsd.errors import UserError
-from opsd.teacher.context import add_privilege
+from opsd.teacher.privilege import add_privilege
 from opsd.teacher.shuffling import with_privilege_of
 from opsd.types import ImageSlot
 from tests.support.files import REPOSITORY, write_rows

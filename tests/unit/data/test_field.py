@@ -9,7 +9,7 @@ from opsd.commands.convert import convert
 from opsd.config.loading import load_config
 from opsd.errors import UserError
 from opsd.rewards.grader import Grader
-from opsd.teacher.context import add_privilege
+from opsd.teacher.privilege import add_privilege
 from opsd.types import ImageSlot, Replies
 from tests.support.files import FIXTURES, write_rows
 from tests.support.parts import make_config, read_examples

@@ -22,10 +22,10 @@ def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows, monkeypat
     for group in groups:
         view = group.example.teacher
         paths = [image.path for image in view.images]
-        inputs = chat_inputs(models.teacher.backbone.family.processor, view.messages[0].text, paths)
+        inputs = chat_inputs(models.teachers["teacher"].backbone.family.processor, view.messages[0].text, paths)
         assert torch.equal(group.teacher.ids, inputs["input_ids"][0])
         expected += [completion_logits(plain, inputs, ids)[:, :272] for ids in group.completions]
-    found = models.teacher.score(groups) @ models.teacher.head.weight.T
+    found = models.teachers["teacher"].score(groups) @ models.teachers["teacher"].head.weight.T
     torch.testing.assert_close(found.double(), torch.cat(expected), rtol=0, atol=1e-4)
 
 
@@ -37,8 +37,8 @@ def test_a_prompt_refuses_features_that_do_not_fit_its_placeholders(student, row
 
 def test_the_decoder_reads_each_prompt_and_each_image_prefix_once_and_no_padding(student, rows):
     models = make_models(student)
-    groups, calls = make_groups(models, rows), count_calls(models.teacher.backbone.decoder)
-    models.teacher.score(groups)
+    groups, calls = make_groups(models, rows), count_calls(models.teachers["teacher"].backbone.decoder)
+    models.teachers["teacher"].score(groups)
     ((_, arguments),) = calls
     shared = groups[6].teacher.image_prefix.length  # the first and the last row have one image
     assert shared > 100
@@ -81,11 +81,13 @@ def test_the_last_layers_mlp_runs_where_it_is_read_unless_the_layer_is_unknown(t
     if not known:
         monkeypatch.setattr(PackedFamily, "has_llama_layers", False)
     models = make_models(teacher)
-    group, calls = make_groups(models, rows)[0], count_calls(models.teacher.backbone.decoder.layers[-1].mlp)
-    logits = models.teacher.score([group]) @ models.teacher.head.weight.T
+    group, calls = make_groups(models, rows)[0], count_calls(models.teachers["teacher"].backbone.decoder.layers[-1].mlp)
+    logits = models.teachers["teacher"].score([group]) @ models.teachers["teacher"].head.weight.T
     assert [states.shape[1] for (states,), _ in calls] == [9 if known else len(group.teacher) + 6]
     view, plain = group.example.teacher, load_plain(teacher)
-    inputs = chat_inputs(models.teacher.backbone.family.processor, view.messages[0].text, [view.images[0].path])
+    inputs = chat_inputs(
+        models.teachers["teacher"].backbone.family.processor, view.messages[0].text, [view.images[0].path]
+    )
     expected = torch.cat([completion_logits(plain, inputs, ids) for ids in group.completions])
     torch.testing.assert_close(logits.double(), expected, rtol=0, atol=1e-4)
 

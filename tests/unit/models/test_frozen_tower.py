@@ -39,7 +39,7 @@ def test_sampling_scoring_and_training_share_one_tower_pass(student, rows):
     models = make_models(student, {"train.vision_cache_mb": 0})
     groups, calls = make_groups(models, rows), count_calls(models.student.network.frozen_tower.module)
     models.rollout_engine.sample([group.student for group in groups], [[0]] * 7, RolloutSettings(max_new_tokens=2))
-    models.teacher.score(groups)
+    models.teachers["teacher"].score(groups)
     models.student.network(packed=pack([(group.student, group.completions) for group in groups]))
     # Tiled: 0.png, 3.png and the teacher's 1.png. As one tile among several images: all six.
     assert len(calls) == 9
@@ -52,14 +52,16 @@ def test_the_tower_is_shared_only_when_it_is_the_same(tmp_path, student, differe
         weights[key_ending(weights, "patch_embedding.bias")][0] += 1e-3 * (difference == "weights")
         config["vision_feature_layer"] = -2 if difference == "layer" else -1
     models = make_models(student, {"teacher.model": twin} | ({"student.freeze": []} if difference == "trained" else {}))
-    assert (models.student.network.frozen_tower is models.teacher.backbone.frozen_tower) == (difference is None)
+    assert (models.student.network.frozen_tower is models.teachers["teacher"].backbone.frozen_tower) == (
+        difference is None
+    )
 
 
 def test_a_folder_serves_the_next_run_of_the_same_tower_only(tmp_path, student, teacher, rows):
     def scores_and_passes(model, folder=str(tmp_path)):
         models = make_models(model, {"train.vision_cache_dir": folder})
-        calls = count_calls(models.teacher.backbone.frozen_tower.module)
-        return models.teacher.score(make_groups(models, rows)).tolist(), len(calls)
+        calls = count_calls(models.teachers["teacher"].backbone.frozen_tower.module)
+        return models.teachers["teacher"].score(make_groups(models, rows)).tolist(), len(calls)
 
     expected, passes = scores_and_passes(student, None)
     assert [scores_and_passes(student) for _ in range(2)] == [(expected, passes), (expected, 0)]

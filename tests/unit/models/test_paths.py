@@ -98,7 +98,7 @@ def test_both_paths_train_the_same_weights_under_the_same_names_and_sample_alike
 def test_a_head_with_a_cap_a_scale_or_a_bias(tmp_path, name, head):
     checkpoint, rows = architectures.text(tmp_path / "model", name), write_rows_for((), tmp_path)
     models = make_models(checkpoint)
-    assert (models.teacher.head.scale, models.teacher.head.cap) == pytest.approx(head)
+    assert (models.teachers["teacher"].head.scale, models.teachers["teacher"].head.cap) == pytest.approx(head)
     assert_gives_its_own_logits(checkpoint, models, rows)
 
 
@@ -139,7 +139,7 @@ def test_activation_checkpointing_turns_no_dropout_on(tmp_path):
     for mode in (torch.enable_grad, torch.no_grad):
         with mode():
             hidden = models.student.network(packed=pack([(group.student, group.completions)]))
-        assert torch.equal(hidden, models.teacher.score([group]))
+        assert torch.equal(hidden, models.teachers["teacher"].score([group]))
 
 
 @pytest.mark.parametrize(("name", "projector"), [("glm4v", "visual.merger"), ("llava_next", "multi_modal_projector")])
@@ -158,6 +158,6 @@ def test_freezing_finds_an_unknown_models_tower_and_projector(tmp_path, name, pr
 def test_a_prompt_that_the_model_itself_refuses(tmp_path):
     models = make_models(architectures.BUILDERS["glm4v"](tmp_path / "model"))
     groups = make_groups(models, write_rows_for(("image", "frames"), tmp_path))
-    assert models.teacher.score(groups[:3]).shape == (27, 32)  # an image or a video
+    assert models.teachers["teacher"].score(groups[:3]).shape == (27, 32)  # an image or a video
     with pytest.raises(UserError, match="the model's own forward fails: Image features and image tokens do not match"):
-        models.teacher.score(groups[3:4])
+        models.teachers["teacher"].score(groups[3:4])

@@ -10,8 +10,6 @@ from opsd.checkpoints.hugging_face import write_model
 from opsd.config.methods import RolloutSettings
 from opsd.errors import UserError
 from opsd.models.pretrained import PretrainedModel
-from opsd.objectives.targets import collate
-from opsd.types import Weights
 from tests.support.checkpoints import EOS
 from tests.support.files import (
     copy_checkpoint,
@@ -23,20 +21,13 @@ from tests.support.files import (
     write_rows,
 )
 from tests.support.oracle import load_plain
-from tests.support.parts import ShapeLog, count_calls, make_config, make_groups, make_models
+from tests.support.parts import ShapeLog, count_calls, make_groups, make_models, student_loss
 
 
 def sample(engine, groups, **settings):
     seeds = [[int(group.example.id[1:]), 100] for group in groups]
     rollout = RolloutSettings(max_new_tokens=6, samples_per_prompt=2, **settings)
     return engine.sample([group.student for group in groups], seeds, rollout)
-
-
-def loss_of(models, groups):
-    groups = [replace(group, weights=(Weights(distil=1),) * len(group.completions)) for group in groups]
-    packed, targets, _ = collate(groups, 1, make_config())
-    scored = {"teacher_hidden": models.teacher.score(groups), "teacher_head": models.teacher.head}
-    return models.student(packed=packed, targets=targets, **scored)
 
 
 def test_changing_one_image_changes_only_its_row(tmp_path, family):
@@ -48,7 +39,7 @@ def test_changing_one_image_changes_only_its_row(tmp_path, family):
 
     def scores():
         parts = balance(make_groups(models, path), lambda group: group.tokens, 4)
-        scored = [zip(part, models.teacher.score(part).split(9), strict=True) for part in parts]
+        scored = [zip(part, models.teachers["teacher"].score(part).split(9), strict=True) for part in parts]
         return {group.example.id: states for part in scored for group, states in part}
 
     before = scores()
@@ -84,15 +75,17 @@ def test_a_row_has_the_same_samples_and_loss_alone_and_after_and_beside_longer_o
     """Sampling with images leaves rotary offsets in a model, by which the next row could be numbered."""
     models = make_models(family.student, {"teacher.model": family.teacher})
     groups = make_groups(models, family.rows)
-    alone, (_, stats) = sample(models.rollout_engine, groups[1:2]), loss_of(models, groups[1:2])
+    alone, (_, stats) = sample(models.rollout_engine, groups[1:2]), student_loss(models, groups[1:2])
     assert sample(models.rollout_engine, groups)[1:2] == alone == sample(models.rollout_engine, groups[1:2])
-    assert torch.equal(loss_of(models, groups[1:2])[1].divergence, stats.divergence)
-    torch.testing.assert_close(loss_of(models, groups)[1].divergence[9:18], stats.divergence, rtol=1e-4, atol=1e-6)
+    assert torch.equal(student_loss(models, groups[1:2])[1].divergence, stats.divergence)
+    torch.testing.assert_close(student_loss(models, groups)[1].divergence[9:18], stats.divergence, rtol=1e-4, atol=1e-6)
 
 
 def test_the_same_model_and_prompt_give_exactly_no_loss(family):
     models = make_models(family.student, {"train.activation_checkpointing": True})
-    loss, _ = loss_of(models, [replace(group, teacher=group.student) for group in make_groups(models, family.rows)])
+    loss, _ = student_loss(
+        models, [replace(group, teacher=group.student) for group in make_groups(models, family.rows)]
+    )
     loss.backward()
     assert loss == 0 and not any(weight.grad.any() for weight in models.student.parameters() if weight.requires_grad)
 
@@ -107,7 +100,7 @@ def test_the_first_eos_is_trained_when_it_is_also_the_pad_id(tmp_path, family):
     for checkpoint in (family.student, padded):  # the prompts hold that id too
         models = make_models(checkpoint, {"teacher.model": family.teacher})
         groups = make_groups(models, family.rows, completions=((5, EOS), (EOS,)))
-        found.append((sample(models.rollout_engine, groups), loss_of(models, groups)[1].divergence.tolist()))
+        found.append((sample(models.rollout_engine, groups), student_loss(models, groups)[1].divergence.tolist()))
     assert found[0] == found[1] and len(found[1][1]) == 7 * 3 and min(found[1][1]) > 0
 
 
@@ -122,7 +115,7 @@ def test_heads_of_different_widths_and_no_logits_for_a_prompt(tmp_path, family):
     groups = make_groups(models, family.rows)[:1]
     with ShapeLog() as seen:
         sample(models.rollout_engine, groups)
-        loss, _ = loss_of(models, groups)
+        loss, _ = student_loss(models, groups)
         loss.backward()
     assert 0 < loss < torch.inf and len(groups[0].student) > 32
     assert {size for shape in seen.shapes if {15200, 15328} & {*shape} for size in shape} <= {15200, 15328, 32, 9, 1}

@@ -132,11 +132,13 @@ def test_architectures_that_cannot_be_trained(tmp_path, model_type, cause):
 def test_a_self_teacher_keeps_the_initial_weights_and_copies_only_what_trains(student, rows, lora):
     models = make_models(student, {"student.lora": lora})
     groups = make_groups(models, rows)
-    before = models.teacher.score(groups)
+    before = models.teachers["teacher"].score(groups)
     for weight in models.student.parameters():
         weight.data += weight.requires_grad
-    assert torch.equal(models.teacher.score(groups), before)
+    assert torch.equal(models.teachers["teacher"].score(groups), before)
     row = pack([(group.teacher, group.completions) for group in groups])
     assert not torch.allclose(models.student.network(packed=row), before)
     ours = {weight.data_ptr() for weight in models.student.parameters()}
-    assert {weight.data_ptr() in ours for weight in models.teacher.backbone.parameters()} == {lora is not None}
+    assert {weight.data_ptr() in ours for weight in models.teachers["teacher"].backbone.parameters()} == {
+        lora is not None
+    }

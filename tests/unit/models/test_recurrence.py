@@ -68,12 +68,12 @@ def test_a_prompt_is_read_once_for_its_whole_group(hybrid, rows):
 
 def test_a_teacher_keeps_the_states_at_the_end_of_an_image(hybrid, rows):
     models = make_models(hybrid, {"teacher.prefix_cache_mb": 1})
-    groups, calls = make_groups(models, rows, COMPLETIONS), count_calls(models.teacher.backbone.decoder)
-    first = models.teacher.score(groups)
+    groups, calls = make_groups(models, rows, COMPLETIONS), count_calls(models.teachers["teacher"].backbone.decoder)
+    first = models.teachers["teacher"].score(groups)
     calls.clear()
-    assert torch.equal(models.teacher.score(groups), first) and len(calls) == 1
+    assert torch.equal(models.teachers["teacher"].score(groups), first) and len(calls) == 1
     expected = lone_logits(models, load_plain(hybrid), rows, teacher=True)
-    torch.testing.assert_close(models.teacher.head.logits(first).double(), expected, rtol=0, atol=1e-4)
+    torch.testing.assert_close(models.teachers["teacher"].head.logits(first).double(), expected, rtol=0, atol=1e-4)
 
 
 def test_recurrent_states_count_against_the_cache(hybrid, rows):

@@ -1,21 +1,17 @@
 from functools import partial
 from math import log
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from opsd.batching.packing import pack
-from opsd.config.methods import LossSettings
 from opsd.models.head import Head
-from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.divergence import METRICS, compiled_divergence, divergence
-from opsd.objectives.targets import Targets, collate
-from opsd.types import Group, Prompt, Weights
 from tests.support import checkpoints
 from tests.support.objectives import dense_divergence
 from tests.support.oracle import dense_metrics
-from tests.support.parts import ShapeLog, make_config, make_groups, make_models
+from tests.support.parts import ShapeLog, make_groups, make_models, student_loss
+from tests.support.spans import loss_of
 
 on_both_devices = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 
@@ -23,13 +19,8 @@ FORWARD = 0.5 * log(0.5 / 0.2) + 0.25 * log(0.25 / 0.2) + 0.25 * log(0.25 / 0.6)
 REVERSE = 0.2 * log(0.2 / 0.5) + 0.2 * log(0.2 / 0.25) + 0.6 * log(0.6 / 0.25)
 
 
-def distilling(weights, ids=None):
-    ids = torch.zeros(len(weights), dtype=torch.long) if ids is None else ids
-    return Targets(ids, {"distil": weights.cpu()}, torch.ones(len(weights)))
-
-
 def distillation_loss(hidden, head, teacher_hidden, teacher_head, weights, settings, ids=None):
-    loss, stats = token_loss(hidden, Head(head), teacher_hidden, Head(teacher_head), distilling(weights, ids), settings)
+    loss, stats = loss_of(hidden, Head(head), teacher_hidden, Head(teacher_head), weights, ids, **settings)
     return loss, {"loss": stats.divergence, **stats.metrics}
 
 
@@ -55,7 +46,7 @@ def test_value_and_gradients_match_dense_autograd(beta, widths, chunk, temperatu
     torch.manual_seed(0)
     hidden, head = torch.randn(11, 8, requires_grad=True), torch.randn(widths[0], 8, requires_grad=True)
     teacher_hidden, teacher_head, weights = torch.randn(11, 12), torch.randn(widths[1], 12), torch.rand(11)
-    settings = LossSettings(beta=beta, temperature=temperature, chunk_tokens=chunk)
+    settings = {"beta": beta, "temperature": temperature, "chunk_tokens": chunk}
     loss, by_token = distillation_loss(hidden, head, teacher_hidden, teacher_head, weights, settings)
     logits = hidden.double() @ head.double().T, teacher_hidden.double() @ teacher_head.double().T
     dense = {name: (values * weights).sum() for name, values in dense_metrics(*logits, beta, temperature).items()}
@@ -74,13 +65,11 @@ def test_a_bias_a_scale_and_a_soft_cap_match_dense_autograd(scale, cap):
         Head(torch.randn(50, 12), torch.randn(50), 0.5, 1.5),
         torch.rand(11),
     )
-    settings = LossSettings(chunk_tokens=4)
-    loss, _ = token_loss(hidden, Head(weight, bias, scale, cap), teacher_hidden, theirs, distilling(weights), settings)
+    loss, _ = loss_of(hidden, Head(weight, bias, scale, cap), teacher_hidden, theirs, weights, chunk_tokens=4)
     logits = scale * (hidden @ weight.T + bias).double()
     teacher_logits = 1.5 * ((teacher_hidden @ theirs.weight.T + theirs.bias).double() / 3).tanh()
     dense = (
-        dense_metrics(cap * (logits / cap).tanh() if cap else logits, teacher_logits, settings.beta)["loss"]
-        @ weights.double()
+        dense_metrics(cap * (logits / cap).tanh() if cap else logits, teacher_logits, 0.5)["loss"] @ weights.double()
     )
     found, expected = ((each.float(), *torch.autograd.grad(each, (hidden, weight, bias))) for each in (loss, dense))
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
@@ -89,7 +78,13 @@ def test_a_bias_a_scale_and_a_soft_cap_match_dense_autograd(scale, cap):
 @pytest.mark.parametrize("beta", [0, 0.3, 1])
 @pytest.mark.parametrize(
     "variant",
-    [{"clip": 0.05}, {"top_k": 5}, {"top_k": 49}, {"top_k": 99}, {"top_k": 5, "clip": 0.05}, {"sampled_token": True}],
+    [
+        *({"clip": 0.05}, {"top_k": 5}, {"top_k": 49}, {"top_k": 99}, {"top_k": 5, "clip": 0.05}),
+        *({"top_k": 5, "top_k_by": "teacher", "top_k_tail": tail} for tail in (True, False)),
+        {"top_k": 5, "top_k_tail": False},
+        {"sampled_token": True},
+        {"sampled_token": True, "sampled_token_clamp": 1.5},
+    ],
     ids=str,
 )
 def test_each_variant_matches_dense_autograd(beta, variant):
@@ -103,7 +98,7 @@ def test_each_variant_matches_dense_autograd(beta, variant):
     )
     options = {"beta": beta, "temperature": 1.5, **variant}
     loss, _ = distillation_loss(
-        hidden, head, teacher_hidden, teacher_head, weights, LossSettings(chunk_tokens=4, **options), ids
+        hidden, head, teacher_hidden, teacher_head, weights, dict(chunk_tokens=4, **options), ids
     )
     logits = hidden.double() @ head.double().T, teacher_hidden.double() @ teacher_head.double().T
     dense = dense_divergence(*logits, ids, **options) @ weights.double()
@@ -114,9 +109,10 @@ def test_each_variant_matches_dense_autograd(beta, variant):
 
 @pytest.mark.parametrize(("step", "expected"), [(1, 0.5), (31, 0.25), (61, 0), (99, 0)])
 def test_rlsd_leans_on_the_teacher_less_and_less(step, expected):
-    prompt = Prompt(torch.zeros(2, dtype=torch.long), (), ())
-    group = Group(SimpleNamespace(source=""), prompt, prompt, ((1,),), (Weights(rlsd=1),))
-    assert collate([group], step, make_config())[1].rlsd_lambda == expected
+    """The teacher is all but certain of the token, so its factor is at the bound of 1.2."""
+    hidden, ours, theirs = torch.ones(1, 1), torch.zeros(5, 1), torch.tensor([[9.0], [0], [0], [0], [0]])
+    loss, _ = loss_of(hidden, Head(ours), hidden, Head(theirs), torch.ones(1), step=step, routing="rlsd")
+    assert loss.item() == pytest.approx((1 + 0.2 * expected) * log(5))
 
 
 @pytest.mark.parametrize("beta", [0, 0.5, 1])
@@ -129,7 +125,7 @@ def test_nearly_equal_bfloat16_logits(beta, device):
     expected = dense_metrics(hidden.double() @ head.double().T, nudged.double() @ head.double().T, beta)["loss"].sum()
     inputs = (tensor.to(device) for tensor in (hidden, head, nudged, head, torch.ones(16)))
     assert 0 < expected < 2e-4
-    assert distillation_loss(*inputs, LossSettings(beta=beta))[0].item() == pytest.approx(expected.item(), rel=0.01)
+    assert distillation_loss(*inputs, {"beta": beta})[0].item() == pytest.approx(expected.item(), rel=0.01)
 
 
 @pytest.mark.parametrize(("beta", "expected"), [(0, 2000), (0.5, log(2)), (1, 2000)])
@@ -138,16 +134,14 @@ def test_certain_and_opposed_models_stay_finite(beta, expected):
     assert loss.item() == pytest.approx(expected) and gradient.isfinite().all()
 
 
-def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_row(tmp_path, rows):
+@pytest.mark.parametrize("routing", ["distil", "examples.jsd:jsd"])
+def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_row(tmp_path, rows, routing):
     student = checkpoints.llava_onevision(tmp_path, hidden=16, head=152000)
-    models = make_models(student, {"loss.chunk_tokens": 10})
+    models = make_models(student)
     groups = make_groups(models, rows)
     row = pack([(group.student, group.completions) for group in groups])
     with ShapeLog() as seen:
-        scores = models.teacher.score(groups)
-        loss, _ = models.student(
-            packed=row, teacher_hidden=scores, teacher_head=models.teacher.head, targets=distilling(torch.ones(63))
-        )
+        loss, _ = student_loss(models, groups, {"loss.chunk_tokens": 10, "loss.routing": routing})
         loss.backward()
     beside_the_vocabulary = {size for shape in seen.shapes if 152000 in shape for size in shape} - {152000}
     assert beside_the_vocabulary == {16, 10, 3, 1}  # the heads, a full chunk, the last chunk, and a CPU's piece
@@ -164,7 +158,7 @@ def test_the_compiled_divergence_equals_the_plain_one(monkeypatch, beta, device)
     hidden, head, *teacher = (torch.randn(rows, 8, device=device, requires_grad=True) for rows in (11, 50, 11, 50))
     results = []
     for compiled in (True, False):
-        settings = LossSettings(beta=beta, compile=compiled, chunk_tokens=7)
+        settings = {"beta": beta, "compile": compiled, "chunk_tokens": 7}
         loss, metrics = distillation_loss(hidden, head, *teacher, torch.ones(11), settings)
         results.append((metrics, torch.autograd.grad(loss, (hidden, head))))
     assert compiled_divergence.cache_info().currsize == 1

@@ -12,7 +12,7 @@ from PIL import Image
 from opsd.errors import UserError
 from opsd.models.chat import read_replies
 from opsd.models.encoding import encode
-from opsd.models.pair import open_pretrained
+from opsd.models.pair import open_student
 from opsd.rewards import mathematics
 from opsd.rewards.grader import Grader
 from opsd.types import Example, Replies, View
@@ -285,7 +285,7 @@ def test_qwen2_5_vl_clicks_in_pixels_of_the_image_that_it_was_shown(tmp_path):
     settings = {"student.model": qwen_vl(tmp_path / "model", architecture="Qwen2_5_VL"), "data.answer_match": "click"}
     for scale, expected in (("resized", [True, False]), ("pixels", [False, True])):
         config = make_config(settings | {"reward.click_scale": scale})
-        family = open_pretrained(config)[0].family
+        family = open_student(config).family
         ids = [tuple(family.tokenizer.encode(text)) for text in ("(119,49)", "(340,140)")]
         replies = read_replies(family, example.student, encode(family, example.student), ids)
         Grader(config).require_gradable(example, check=True, rewards=True)

@@ -4,7 +4,7 @@ import pytest
 
 from opsd.config.models import TeacherSettings
 from opsd.errors import UserError
-from opsd.teacher.context import add_privilege, overridden_settings
+from opsd.teacher.privilege import add_privilege, overridden_settings
 from opsd.types import ImageSlot, ImageSource
 from tests.support.files import write_rows
 from tests.support.parts import read_examples

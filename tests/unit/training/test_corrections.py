@@ -3,7 +3,7 @@
 import pytest
 
 from opsd.models.pretrained import PretrainedModel
-from opsd.teacher.context import add_privilege
+from opsd.teacher.privilege import add_privilege
 from opsd.training import corrections
 from tests.support.files import FIXTURES, SHARED_DATA, needs_shared_data, write_rows
 from tests.support.parts import make_config, read_examples

@@ -1,0 +1,49 @@
+"""Training from Python."""
+
+import gc
+import os
+import signal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from opsd.config import Config, override_config
+from opsd.signals import Stopped, has_launcher, stop_with_launcher
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    output_dir: Path
+    model_dir: Path
+    """The trained model, as a Hugging Face folder."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The lines of metrics.jsonl, those of earlier jobs included."""
+
+
+def train(config: str | os.PathLike[str] | Mapping[str, Any] | Config, **overrides: Any) -> TrainResult:
+    """Does what `opsd train` does: starts a run, resumes it, or finds that it has finished.
+
+    `config` is a YAML file, a recipe's name, a mapping or a `Config`. An override is a setting, such as
+    `output_dir="runs/a"`, or some keys of a section, such as `train={"steps": 20}`. Functions, callbacks and a
+    `datasets.Dataset` may stand where their names would. Under a launcher, every rank must make the same call.
+
+    A mistake raises `UserError`. Ctrl-C saves the last whole step, and then raises `KeyboardInterrupt`.
+    """
+    settings = override_config(config, overrides)
+
+    # Heavy imports wait until the settings are known to be valid.
+    from opsd.commands.train import run
+    from opsd.distributed import borrowed_world
+    from opsd.reporting import read_metrics
+
+    if has_launcher(os.environ):
+        stop_with_launcher()
+    try:
+        with borrowed_world() as world:
+            folder = run(settings, world)
+            gc.collect()  # an engine's hooks form cycles, which would keep the models from the next run's memory
+            metrics = world.run_on_main(lambda: read_metrics(folder))
+    except Stopped as stop:
+        raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal) from None
+    return TrainResult(folder, folder / "final", [dict(line) for line in metrics])

@@ -1,0 +1,104 @@
+"""What an objective is given: one chunk of completion tokens."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from opsd.plugins.samples import TEACHER, NamedTeachers, Row, Sample
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class TokenBatch:
+    """Each tensor and list has an entry for each token. A chunk may begin and end anywhere in a sample."""
+
+    student_logits: Tensor
+    """[tokens, vocabulary], float32, with gradient. All logits are cut to the narrowest head."""
+    ids: Tensor
+    """The sampled ids."""
+    positions: Tensor
+    """Each token's place in its completion, from 0."""
+    samples: Sequence[Sample] = field(repr=False)
+    """Each token's sample."""
+    step: int
+    """Counts from 1."""
+    _temperature: float
+    _old_logprobs: Tensor | None  # only where a step has several updates
+    _ratio_clip: tuple[float, float] | None
+    _logits: Callable[[str], Tensor] = field(repr=False)
+    _log: Callable[[str, Any], None] = field(repr=False)
+
+    @property
+    def teacher_logits(self) -> Tensor:
+        """[tokens, vocabulary], of `teacher`, or of the one that `data.teacher_column` chooses."""
+        return self._logits(TEACHER)
+
+    @property
+    def teachers(self) -> Mapping[str, Tensor]:
+        """The logits of each of `teachers`, by name. `reference` is the initial student, on its own prompt."""
+        return NamedTeachers(self.samples[0]._teachers, self._logits)
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.samples[0].tokenizer
+
+    @property
+    def rows(self) -> list[Row]:
+        return [sample.row for sample in self.samples]
+
+    @property
+    def sample_ids(self) -> Tensor:
+        """Each token's `Sample.index`."""
+        return self._tensor([sample.index for sample in self.samples], self.ids)
+
+    @property
+    def group_ids(self) -> Tensor:
+        return self._tensor([sample.group for sample in self.samples], self.ids)
+
+    @property
+    def rewards(self) -> Tensor:
+        return self._tensor([sample.reward for sample in self.samples], self.student_logits)
+
+    @property
+    def advantages(self) -> Tensor:
+        return self._tensor([sample.advantage for sample in self.samples], self.student_logits)
+
+    @cached_property
+    def logprobs(self) -> Tensor:
+        """Of the sampled ids under the student, with gradient."""
+        return self.logprobs_of(self.student_logits)
+
+    @property
+    def old_logprobs(self) -> Tensor:
+        """The same before the step's first update, without gradient."""
+        return self.logprobs.detach() if self._old_logprobs is None else self._old_logprobs
+
+    def logprobs_of(self, logits: Tensor) -> Tensor:
+        """Of the sampled ids under any model's logits, at `rollout.temperature`. A reference is taken at 1."""
+        scaled = logits if self._temperature == 1 else logits / self._temperature
+        return scaled.log_softmax(-1).gather(1, self.ids[:, None])[:, 0]
+
+    def policy_gradient(self, advantages: Tensor) -> Tensor:
+        """`-advantages * logprobs`, with no gradient through the advantages. Over several updates it is PPO's loss."""
+        advantages = advantages.detach()
+        if self._ratio_clip is None:
+            return -advantages * self.logprobs
+        ratio, (below, above) = (self.logprobs - self.old_logprobs).exp(), self._ratio_clip
+        return -(ratio * advantages).minimum(ratio.clamp(1 - below, 1 + above) * advantages)
+
+    def log(self, name: str, values: Tensor | float) -> None:
+        """Logs `custom/NAME`, the mean of all values given in the step. A single number counts once for each token."""
+        self._log(name, values)
+
+    def _tensor(self, values: Sequence[float], like: Tensor) -> Tensor:
+        # Made on the host and sent without waiting, so that the GPU's queue stays full.
+        return like.new_tensor(values, device="cpu").to(like.device, non_blocking=True)
+
+
+Objective: TypeAlias = Callable[[TokenBatch], "Tensor"]
+"""From one chunk to a loss for each of its tokens."""

@@ -1,0 +1,142 @@
+"""Finds a user's function or class, and calls it so that whatever goes wrong has its name."""
+
+import asyncio
+import hashlib
+import importlib
+import inspect
+import re
+import sys
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from opsd.errors import UserError, is_out_of_memory
+
+# A user's code can raise anything. Ctrl-C and a request to stop are not its failures.
+FAILURES = (Exception, SystemExit, asyncio.CancelledError)
+_CONSTANTS = (bool, int, float, str, type(None))
+
+
+@dataclass(frozen=True, eq=False)
+class Plugin:
+    kind: str  # such as "objective"
+    name: str
+    target: Any
+    fingerprint: str
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self.blamed():
+            return self.target(*arguments)
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            raise self.error(f"cannot go on: {error}") from None
+        except FAILURES as error:
+            if is_out_of_memory(error):
+                raise
+            raise self.error(what_happened(error) + _place(error)) from None
+
+    def error(self, problem: str) -> UserError:
+        return UserError(f"the {self.kind} {self.name} {problem.removesuffix('.')}.")
+
+
+def load_plugin(
+    kind: str, name: str, arguments: Mapping[str, Any] | None, setting: str, objects: Mapping[str, Any]
+) -> Plugin:
+    """A class is made with `arguments`, and a function gets them on every call."""
+    found = import_plugin(name, setting, objects)
+    with Plugin(kind, name, found, "").blamed():
+        if inspect.isclass(found):
+            target = found(**arguments or {})
+        else:
+            target = partial(found, **arguments) if arguments else found
+    return Plugin(kind, name, target, fingerprint(found, name in objects))
+
+
+def import_plugin(path: str, setting: str, objects: Mapping[str, Any]) -> Any:
+    """`path` is `module:name` or `module.name`, or the name of one of the `objects` that `opsd.train` was given."""
+    if path in objects:
+        return objects[path]
+    module, _, name = path.rpartition(":" if ":" in path else ".")
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))
+    importlib.invalidate_caches()  # a notebook may have just written the file
+    try:
+        return getattr(importlib.import_module(module), name)
+    except SystemExit as error:
+        raise UserError(f"{setting}: cannot load {path}: it {what_happened(error)}") from None
+    except FAILURES as error:
+        raise UserError(f"{setting}: cannot load {path}: {type(error).__name__}: {error}") from None
+
+
+def name_of(given: Any) -> str:
+    """What the settings call an object. It is its import path, if it has one."""
+    definition = _definition(given)
+    return ":".join(re.sub(r"[^\w.]", "", each) for each in (definition.__module__ or "", definition.__name__))
+
+
+def what_happened(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return f"called sys.exit({'' if error.code is None else repr(error.code)})"
+    return f"raised {type(error).__name__}: {error}"
+
+
+def fingerprint(found: Any, is_object: bool) -> str:
+    """Of its file. An object's file is often the script that holds the settings, so only its own code counts."""
+    if not is_object:
+        with suppress(OSError, TypeError):
+            return hashlib.sha256(Path(inspect.getfile(_definition(found))).read_bytes()).hexdigest()
+    return hashlib.sha256(repr(_content(found, set())).encode()).hexdigest()
+
+
+def _content(value: Any, seen: set[int]) -> Any:
+    """Its source, the constants that it reads, and the same of the functions beside it that it calls."""
+    if isinstance(value, _CONSTANTS):
+        return value
+    if isinstance(value, partial):
+        return [_content(each, seen) for each in (value.func, *value.args, *value.keywords.values())]
+    if not callable(value) and seen:  # data that it reads, such as a list that it fills
+        return None
+    definition = _definition(value)
+    if id(definition) in seen:
+        return None
+    seen.add(id(definition))
+    content: list[Any] = []
+    with suppress(OSError, TypeError):  # code that was typed at a prompt has no source
+        content.append(inspect.getsource(definition))
+    if inspect.isfunction(definition):
+        code, variables = definition.__code__, inspect.getclosurevars(definition)
+        content = content or [
+            code.co_code,
+            code.co_names,
+            [each for each in code.co_consts if isinstance(each, _CONSTANTS)],
+        ]
+        for name, each in sorted({**variables.globals, **variables.nonlocals}.items()):
+            if isinstance(each, _CONSTANTS) or getattr(each, "__module__", None) == definition.__module__:
+                content.append((name, _content(each, seen)))
+    return content
+
+
+def _definition(given: Any) -> Any:
+    """The function or the class behind a partial, a method or an instance."""
+    if isinstance(given, partial):
+        return _definition(given.func)
+    return inspect.unwrap(given) if inspect.isroutine(given) or inspect.isclass(given) else type(given)
+
+
+def _place(error: BaseException) -> str:
+    """The last line that ran in the file where the user's code began, in place of a traceback."""
+    package = str(Path(__file__).parents[1])
+    frames = traceback.extract_tb(error.__traceback__)
+    outside = [
+        each for each in frames if not each.filename.startswith((package + "/", contextmanager.__code__.co_filename))
+    ]
+    own = [each for each in outside if each.filename == outside[0].filename]
+    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""

@@ -1,0 +1,112 @@
+"""Tries plug-ins on a real row with made-up samples, before any weights load, and notes what each of them reads."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsd.config import Config
+from opsd.data import Source, as_row, load_image
+from opsd.errors import UserError
+from opsd.models import PretrainedModel
+from opsd.objectives import Term, TokenStats, call_token_weights
+from opsd.plugins import Plugin, Reading, Sample, TokenBatch
+from opsd.teacher import Context
+from opsd.types import Example
+
+_TEXTS = ("It is 42.", "I think that it is 7.", "None of them.")
+_REWARDS = (1.0, 0.0, 0.25)
+
+
+class Trial:
+    """Two groups of three samples. Those of the second are all wrong."""
+
+    def __init__(
+        self,
+        example: Example,
+        student: PretrainedModel,
+        config: Config,
+        objectives: Sequence[str],
+        device: torch.device,
+    ) -> None:
+        self._example, self._width, self._device = example, student.head_width, device
+        self._reads: set[Reading] = set()
+        self._generator = torch.Generator().manual_seed(0)
+        row, tokenizer, routed = as_row(example, example.student), student.tokenizer, dict.fromkeys(objectives, 1.0)
+        self._samples = [
+            Sample(
+                row=row,
+                index=index,
+                group=index // len(_TEXTS),
+                ids=(*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id or 0),
+                text=text,
+                is_reference=False,
+                objectives=routed,
+                tokenizer=tokenizer,
+                _teachers=tuple(config.teachers),
+                _read=self._read,
+            )
+            for index, text in enumerate(_TEXTS * 2)
+        ]
+
+    def of_objective(self, term: Term) -> frozenset[Reading]:
+        samples = [sample for sample in self._samples for _ in sample.ids]
+        ids = torch.tensor([token for sample in self._samples for token in sample.ids], device=self._device)
+        positions = torch.cat([torch.arange(len(sample.ids)) for sample in self._samples]).to(self._device)
+
+        def logits(role: str | None = None) -> Tensor:
+            self._reads |= {Reading("logits", role)} if role else set()
+            return torch.randn(len(ids), self._width, generator=self._generator).to(self._device)
+
+        log = TokenStats.zeros(len(ids), (), self._device, explained=False).log_custom
+        with self._noting():
+            batch = TokenBatch(logits(), ids, positions, samples, 1, 1.0, None, None, logits, log)
+            term.run(batch, torch.ones(len(ids), device=self._device))
+        return frozenset(self._reads)
+
+    def of_token_weights(self, plugin: Plugin) -> frozenset[Reading]:
+        with self._noting():
+            call_token_weights(plugin, self._samples)
+        return frozenset(self._reads)
+
+    def of_context(self, context: Context) -> frozenset[Reading]:
+        with self._noting():
+            for start in range(0, len(self._samples), len(_TEXTS)):
+                context.of_samples(self._example, self._example.student, self._samples[start : start + len(_TEXTS)])
+            if any(reading.what == "logprobs" for reading in self._reads):
+                raise context.plugin.error("reads log-probabilities, which exist only once all teachers have prompts")
+        return frozenset(self._reads)
+
+    @contextmanager
+    def _noting(self) -> Iterator[None]:
+        self._reads = set()
+        try:
+            yield
+        except UserError as error:
+            raise UserError(f"In a trial on made-up samples, {error}") from None
+
+    def _read(self, sample: Sample, reading: Reading) -> Any:
+        self._reads.add(reading)
+        reward = _REWARDS[sample.index] if sample.group == 0 else 0.0
+        values: Mapping[str, Any] = {
+            "logprobs": -4 * torch.rand(len(sample.ids), generator=self._generator),
+            "reward": reward,
+            "advantage": reward - sum(_REWARDS) / len(_REWARDS) if sample.group == 0 else 0.0,
+            "correct": reward >= 1,
+            "feedback": "" if reward >= 1 else "That is wrong.",
+        }
+        return values[reading.what]
+
+
+def first_good_example(sources: Sequence[Source]) -> Example | None:
+    """None if every row is bad, which the check of the rows then reports."""
+    for source in sources:
+        for index in range(len(source)):
+            with suppress(UserError):
+                example = source.examples(index)[0]
+                for image in example.student.images:
+                    load_image(image)
+                return example
+    return None

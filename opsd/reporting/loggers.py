@@ -1,0 +1,132 @@
+"""The built-in callbacks: the run folder's records, W&B and the console. They exist on the main rank only."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import yaml
+
+from opsd.atomic_io import flush, replace_text, writing_to
+from opsd.config import Config
+from opsd.errors import UserError
+from opsd.plugins import Callback, Event
+from opsd.reporting.console import ProgressBar
+from opsd.reporting.health import Health
+from opsd.reporting.page.render import REPORT_FILE, write_report
+from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, append_records
+from opsd.reporting.sample_files import write_samples
+from opsd.reporting.wandb_run import WandbRun
+from opsd.types import Rollout
+
+log = logging.getLogger(__name__)
+
+
+def start_loggers(
+    config: Config, steps: int, wandb_id: str, history: Sequence[Record], skipped: Sequence[str]
+) -> list[Callback]:
+    """`history` has the lines of metrics.jsonl that earlier jobs wrote, and `skipped` the bad rows."""
+    files = FileLogger(config, skipped)
+    return [files, WandbLogger(WandbRun(config, wandb_id, history, steps)), ConsoleLogger(config, steps, history)]
+
+
+class FileLogger(Callback):
+    def __init__(self, config: Config, skipped: Sequence[str]) -> None:
+        self._every, folder = config.logging.rollouts_every, Path(config.output_dir)
+        with writing_to(folder):
+            replace_text(folder / "config.yaml", yaml.safe_dump(config.resolved(), sort_keys=False, allow_unicode=True))
+            (folder / METRICS_FILE).touch()
+            if skipped:
+                replace_text(folder / "skipped_rows.txt", "".join(f"{row}\n" for row in skipped))
+
+    def on_step_end(self, event: Event) -> None:
+        with writing_to(event.output_dir):
+            if self._every and event.step % self._every == 0:
+                append_records(event.output_dir / ROLLOUTS_FILE, event.rollouts)
+            if event.explanation:
+                write_samples(event.output_dir, event.explanation, self._every)
+        self._add_line(event)
+
+    def on_evaluate(self, event: Event) -> None:
+        self._add_line(event)
+
+    def on_train_end(self, event: Event) -> None:
+        try:
+            if event.finished:
+                write_report([event.output_dir])
+        except UserError as error:  # the model is whole, and `opsd report` can try again
+            log.warning(f"The report was not written. {error}")
+
+    def _add_line(self, event: Event) -> None:
+        with writing_to(event.output_dir):
+            append_records(event.output_dir / METRICS_FILE, [{"step": event.step, **event.metrics}])
+
+
+class WandbLogger(Callback):
+    def __init__(self, run: WandbRun) -> None:
+        self._run = run
+
+    def on_step_end(self, event: Event) -> None:
+        self._run.log(event.step, event.metrics)
+        if event.explanation:
+            self._run.log_samples(event.explanation)
+
+    def on_evaluate(self, event: Event) -> None:
+        self._run.log(event.step, event.metrics)
+
+    def on_train_end(self, event: Event) -> None:
+        self._run.finish(failed=not event.finished)
+
+
+class ConsoleLogger(Callback):
+    def __init__(self, config: Config, steps: int, history: Sequence[Record]) -> None:
+        self._bar, self._health, self._history = ProgressBar(steps), Health(config), list(history)
+        for line in history:
+            if "loss" in line:
+                self._health.new_warnings(line)  # an earlier job has said these
+
+    def on_step_end(self, event: Event) -> None:
+        self._bar.update(event.step, event.metrics)
+        for warning in self._health.new_warnings(event.metrics):
+            log.warning(warning)
+
+    def on_evaluate(self, event: Event) -> None:
+        metrics = event.metrics
+        self._history.append({"step": event.step, **metrics})
+        labels = {name: name.removeprefix("eval/") for name in metrics if name.startswith(("eval/mean@", "eval/pass@"))}
+        labels["eval/teacher_accuracy"] = "the teacher's"
+        more = "".join(f", {label} {metrics[name]:.1%}" for name, label in labels.items() if name in metrics)
+        log.info(f"Held-out accuracy at step {event.step}: {metrics['eval/accuracy']:.1%}{more}")
+
+    def on_train_end(self, event: Event) -> None:
+        self._bar.close()
+        if event.finished:
+            print_outcome(event.output_dir, self._history)
+
+
+def rollout_records(step: int, rollouts: Sequence[Rollout], config: Config) -> Iterator[Record]:
+    for rollout in rollouts:
+        source = {"source": rollout.source} if len(config.data.train) > 1 else {}
+        for sample, (ids, text) in enumerate(zip(rollout.completions, rollout.texts, strict=True)):
+            line = {"step": step, "id": rollout.id, "completion_ids": ids, "text": text}
+            yield line | source | rollout.verdict(sample)
+
+
+def flush_records(folder: Path) -> None:
+    """Call before saving, or a power cut could keep the checkpoint and lose the lines of its steps."""
+    with writing_to(folder):
+        for path in folder.glob("*.jsonl"):
+            flush(path)
+
+
+def print_outcome(folder: Path, history: Sequence[Record]) -> None:
+    log.info(f"The model is in {folder / 'final'}")
+    if (folder / REPORT_FILE).exists():
+        log.info(f"The report is {folder / REPORT_FILE}")
+    if evaluations := [line for line in history if "eval/accuracy" in line]:
+        before, after = evaluations[0], evaluations[-1]
+        start = ""
+        if before["step"] == 0:  # not so in a folder that was given only a checkpoint
+            start = f"before {before['eval/accuracy']:.1%}, "
+        if "eval/teacher_accuracy" in before:
+            start += f"teacher {before['eval/teacher_accuracy']:.1%}, "
+        log.info(f"Held-out accuracy: {start}after {after['eval/accuracy']:.1%}")

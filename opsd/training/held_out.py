@@ -1,0 +1,42 @@
+"""The metrics of an evaluation during training."""
+
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+
+from opsd.distributed import explain_memory
+from opsd.evaluation import Evaluator, Reply, sample_metrics
+from opsd.training.components import Components
+
+
+def held_out_metrics(components: Components, with_teachers: bool) -> dict[str, float]:
+    """A teacher whose context waits for the student's samples has nothing to read here, and is left out."""
+    config, models, split = components.config, components.models, components.data.held_out
+    evaluator = Evaluator(components.grader, config, components.world)
+    samples = config.eval.samples if config.eval_rollout.temperature else 0
+    with explain_memory("sample", config):
+        with components.engine.gathered_parameters():
+            replies = evaluator.replies(models.rollout_engine, "student", split.at_sharpest, len(split), samples)
+        metrics = _by_source(replies, split.names, lambda own: {"accuracy": _accuracy(own), **sample_metrics(own)})
+        waiting = components.method.views.after_sampling
+        engines = {role: each for role, each in models.teacher_engines.items() if role not in waiting}
+        if with_teachers and engines:
+            with components.world.sync_errors():
+                roles = split.teacher_roles()
+            if replies := evaluator.teachers_replies(engines, "teacher", split.at_sharpest, roles):
+                metrics |= _by_source(replies, split.names, lambda own: {"teacher_accuracy": _accuracy(own)})
+    return metrics
+
+
+def _accuracy(replies: Sequence[Reply]) -> float:
+    return fmean(reply.score for reply in replies)
+
+
+def _by_source(
+    replies: Sequence[Reply], sources: Sequence[str], measure: Callable[[Sequence[Reply]], Mapping[str, float]]
+) -> dict[str, float]:
+    """Over all held-out examples, and for each source."""
+    metrics = {f"eval/{name}": value for name, value in measure(replies).items()}
+    for source in sources if len(sources) > 1 else ():
+        if own := [reply for reply in replies if reply.source == source]:
+            metrics |= {f"source/{source}/eval/{name}": value for name, value in measure(own).items()}
+    return metrics
