@@ -1,5 +1,6 @@
 """The plots of a run, section by section. The W&B dashboard and the HTML report both draw these."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from opsd.config import OBJECTIVES, OUTCOMES
@@ -7,6 +8,7 @@ from opsd.config import OBJECTIVES, OUTCOMES
 PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
 POSITIONS = ("1", "2-4", "5-16", "17-64", "65-256", "257-end")  # spans of a completion's tokens
 SAMPLES_TABLE = "samples"
+_FURTHER = ("custom/", "context/", "loss/", "eval/mean@", "eval/pass@")
 
 
 class Panel(NamedTuple):
@@ -54,6 +56,7 @@ SECTIONS: dict[str, list[Panel]] = {
         Panel("Share of tokens by route", _named("route", OUTCOMES), is_share=True),
         Panel("Loss by objective", _named("loss", OBJECTIVES)),
         Panel("Reward", {"reward/total": "mean"}),
+        Panel("Ratios out of bounds", {"ratio/clipped": "share"}, is_share=True),
         Panel("Right samples", {"reward/accuracy": "share"}, is_share=True),
     ],
     "Speed and memory": [
@@ -62,3 +65,10 @@ SECTIONS: dict[str, list[Panel]] = {
         Panel("Peak memory (GB)", {"memory/peak_gb": "peak"}),
     ],
 }
+
+
+def further_panels(metrics: Iterable[str]) -> list[Panel]:
+    """One for each metric whose name depends on the run's settings or plug-ins."""
+    drawn = {name for panels in SECTIONS.values() for panel in panels for name in panel.lines}
+    names = (name for name in metrics if name.startswith(_FURTHER) and name not in drawn)
+    return [Panel(name, {name: name.rpartition("/")[2]}, name.startswith(("context/", "eval/"))) for name in names]

@@ -53,9 +53,10 @@ def all_frames(video):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
-def chat_inputs(processor, text, image_paths, videos=(), fps=2):
-    """Every frame of each video is shown."""
-    content = [{"type": "image", "image": Image.open(path).convert("RGB")} for path in image_paths]
+def chat_inputs(processor, text, images, videos=(), fps=2):
+    """`images` are paths or pictures. Every frame of each video is shown."""
+    pictures = [each if isinstance(each, Image.Image) else Image.open(each).convert("RGB") for each in images]
+    content = [{"type": "image", "image": picture} for picture in pictures]
     content += [{"type": "video", "video": all_frames(video)} for video in videos]
     content = [*content, {"type": "text", "text": text}] if hasattr(processor, "tokenizer") else text
     counts = [len(all_frames(video)) for video in videos]

@@ -86,3 +86,13 @@ def uses_an_alarm(completions):
 def reads_clashing_columns(completions, row_completions, row_self, ground_truth, **_):
     assert completions[0][0]["content"] == "reply"
     return [row_completions[0] + row_self[0] + ground_truth[0]["target"]]
+
+
+def lucky_with_feedback(completion_ids, id, **_):
+    """A wrong sample is told how it began, except in r3."""
+    scores = lucky(completion_ids, id)
+    said = [
+        "" if score or id[0] == "r3" else f"It began with {ids[0]}."
+        for score, ids in zip(scores, completion_ids, strict=True)
+    ]
+    return [{"score": score, "feedback": feedback} for score, feedback in zip(scores, said, strict=True)]

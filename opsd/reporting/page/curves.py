@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from opsd.reporting.page.runs import RunRecord
-from opsd.reporting.panels import SECTIONS, Panel
+from opsd.reporting.panels import SECTIONS, Panel, further_panels
 
 WIDTH, HEIGHT = 360, 190
 LEFT, RIGHT, TOP, BOTTOM = 48, 350, 10, 168
@@ -40,6 +40,7 @@ Series = tuple[str, int, Sequence[Point]]  # label, colour, values by step
 def charts_by_section(runs: Sequence[RunRecord]) -> dict[str, list[Chart]]:
     """Leaves out metrics that no run has. With several runs, each metric gets a chart and each run a colour."""
     steps = max(1, *(run.steps for run in runs))
+    further = further_panels(sorted({name for run in runs for line in run.lines for name in line}))
     sections = {
         name: [
             _chart(title, drawn, steps, panel.is_share)
@@ -47,7 +48,7 @@ def charts_by_section(runs: Sequence[RunRecord]) -> dict[str, list[Chart]]:
             for title, series in _series_of(panel, runs)
             if (drawn := [each for each in series if each[2]])
         ]
-        for name, panels in SECTIONS.items()
+        for name, panels in (SECTIONS | {"Further metrics": further}).items()
     }
     return {name: charts for name, charts in sections.items() if charts}
 

@@ -39,6 +39,12 @@ class RunRecord:
     def steps(self) -> int:
         return max((line["step"] for line in self.lines), default=0)
 
+    @property
+    def teachers(self) -> dict[str, str]:
+        """Their models, by name. `teacher` has defaults, so it is listed only if it scored tokens."""
+        named = {name: settings.model for name, settings in self.config.teachers.items()}
+        return {"teacher": self.config.teacher.model, **named} if self.series("kl/forward") else named
+
     @cached_property
     def warnings(self) -> list[tuple[int, str]]:
         """As the console gave them, with their steps."""
