@@ -6,6 +6,6 @@ from opsd.config.loading import build_config, flatten, generic_key, load_config,
 from opsd.config.loss import LossSettings, ObjectiveSettings, Reduction
 from opsd.config.methods import RewardSettings, RolloutSettings
 from opsd.config.models import LoraSettings, StudentSettings, TeacherSettings
-from opsd.config.routes import BY_ADVANTAGE, OBJECTIVES, OUTCOMES, Routing
+from opsd.config.routes import BY_ADVANTAGE, OUTCOMES, Routing
 from opsd.config.schema import Config
 from opsd.config.training import DEFAULT_STEPS, EXCLUSIVE_PAIRS, LoggingSettings, TrainSettings

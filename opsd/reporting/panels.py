@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opsd.config import OBJECTIVES, OUTCOMES
+from opsd.config import OUTCOMES
 
 PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
 POSITIONS = ("1", "2-4", "5-16", "17-64", "65-256", "257-end")  # spans of a completion's tokens
 SAMPLES_TABLE = "samples"
-_FURTHER = ("custom/", "context/", "loss/", "eval/mean@", "eval/pass@")
+_FURTHER = ("custom/", "context/", "loss/", "ratio/", "eval/mean@", "eval/pass@")
 
 
 class Panel(NamedTuple):
@@ -54,9 +54,8 @@ SECTIONS: dict[str, list[Panel]] = {
     ],
     "Routing and rewards": [
         Panel("Share of tokens by route", _named("route", OUTCOMES), is_share=True),
-        Panel("Loss by objective", _named("loss", OBJECTIVES)),
+        Panel("Loss by objective", _named("loss", ("distil", "grpo", "sft", "rlsd"))),
         Panel("Reward", {"reward/total": "mean"}),
-        Panel("Ratios out of bounds", {"ratio/clipped": "share"}, is_share=True),
         Panel("Right samples", {"reward/accuracy": "share"}, is_share=True),
     ],
     "Speed and memory": [
