@@ -84,7 +84,7 @@ def _convert(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     data = load_config(options.config or None, overrides, needs_run=False).data.model_dump()
     data["columns"] |= dict(pair.split("=", 1) for pair in options.column)
     data |= {key: getattr(options, key) for key in ("media_root", "turns") if getattr(options, key)}
-    data |= {"train": source, "answer_match": "exact"}
+    data |= {"train": source, "answer_match": "exact", "teacher_column": None}
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it quietly
     convert(build_config({"student": {"model": "unused"}, "data": data}, {}).data)
 

@@ -125,7 +125,9 @@ class Config(Section):
 
     def with_objective(self, name: str) -> Self:
         """For a command that trains nothing, and needs the models and rows of one built-in objective only."""
-        loss = LossSettings.model_validate({"routing": name, "temperature": self.loss.temperature})
+        loss = LossSettings.model_validate(
+            {"routing": name, **self.loss.model_dump(include={"temperature", "chunk_tokens"})}
+        )
         return self.model_copy(update={"loss": loss, "train": self.train.model_copy(update={"sft_steps": 0})})
 
     def resolved(self) -> dict[str, Any]:

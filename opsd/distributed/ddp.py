@@ -11,7 +11,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from opsd.config import TrainSettings
-from opsd.distributed.engine import build_optimizer
+from opsd.distributed.engine import build_optimizer, state_tensors
 from opsd.distributed.universal import MASTER, MOMENTS, read_state, read_updates, trained_weights
 from opsd.distributed.world import World
 
@@ -68,6 +68,9 @@ class DdpEngine:
     def gathered_state(self, name: str, key: str) -> Tensor:
         master = self._masters[name]
         return master if key == MASTER else self._optimizer.state[master][key]
+
+    def optimizer_state(self) -> list[Tensor]:
+        return state_tensors(self._optimizer)
 
     @torch.no_grad()
     def restore(self, folder: Path) -> None:

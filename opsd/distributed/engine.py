@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from opsd.config import TrainSettings
 from opsd.distributed.sequence_parallel import SequenceGroup
+from opsd.distributed.universal import MOMENTS
 from opsd.distributed.world import World
 
 
@@ -31,6 +32,9 @@ class Engine(Protocol):
 
     def gathered_state(self, name: str, key: str) -> Tensor:
         """A weight's float32 master or one of its moments. Every rank must ask for the same."""
+
+    def optimizer_state(self) -> list[Tensor] | None:
+        """This rank's master weights and moments, which are all that a checkpoint reads. None if they are on disk."""
 
     def restore(self, folder: Path) -> None:
         """Takes weights and moments from a universal checkpoint."""
@@ -78,6 +82,10 @@ def build_optimizer(weights: Sequence[Tensor], settings: TrainSettings) -> torch
         eps=settings.adam_epsilon,
         fused=True,
     )
+
+
+def state_tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [each for master, state in optimizer.state.items() for each in (master, *(state[key] for key in MOMENTS))]
 
 
 def learning_rate_at(step: int, steps: int, settings: TrainSettings) -> float:

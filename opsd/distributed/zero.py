@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from opsd.config import TrainSettings, with_value
-from opsd.distributed.engine import build_optimizer
+from opsd.distributed.engine import build_optimizer, state_tensors
 from opsd.distributed.universal import MASTER, read_updates, trained_weights
 from opsd.distributed.world import World
 from opsd.errors import UserError
@@ -122,6 +122,10 @@ class ZeroEngine:
             self._moments_linked = True
         weight = self.weights[name]
         return safe_get_full_fp32_param(weight) if key == MASTER else safe_get_full_optimizer_state(weight, key)
+
+    def optimizer_state(self) -> list[Tensor] | None:
+        zero = self._engine.optimizer
+        return None if getattr(zero, "swap_optimizer", False) else state_tensors(zero.optimizer)
 
     def restore(self, folder: Path) -> None:
         """The universal half of DeepSpeed's `load_checkpoint`. The other half reads state that opsd does not use."""

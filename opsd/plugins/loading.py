@@ -79,7 +79,7 @@ def import_plugin(path: str, setting: str, objects: Mapping[str, Any]) -> Any:
 def name_of(given: Any) -> str:
     """What the settings call an object. It is its import path, if it has one."""
     definition = _definition(given)
-    return ":".join(re.sub(r"[^\w.]", "", each) for each in (definition.__module__ or "", definition.__name__))
+    return ":".join(re.sub(r"[^\w.]", "", each) for each in (definition.__module__ or "__main__", definition.__name__))
 
 
 def what_happened(error: BaseException) -> str:
@@ -112,15 +112,17 @@ def _content(value: Any, seen: set[int]) -> Any:
     with suppress(OSError, TypeError):  # code that was typed at a prompt has no source
         content.append(inspect.getsource(definition))
     if inspect.isfunction(definition):
-        code, variables = definition.__code__, inspect.getclosurevars(definition)
+        code = definition.__code__
         content = content or [
             code.co_code,
             code.co_names,
             [each for each in code.co_consts if isinstance(each, _CONSTANTS)],
         ]
-        for name, each in sorted({**variables.globals, **variables.nonlocals}.items()):
-            if isinstance(each, _CONSTANTS) or getattr(each, "__module__", None) == definition.__module__:
-                content.append((name, _content(each, seen)))
+        with suppress(ValueError):  # a variable of its closure has no value yet
+            variables = inspect.getclosurevars(definition)
+            for name, each in sorted({**variables.globals, **variables.nonlocals}.items()):
+                if isinstance(each, _CONSTANTS) or getattr(each, "__module__", None) == definition.__module__:
+                    content.append((name, _content(each, seen)))
     return content
 
 

@@ -20,6 +20,8 @@ def role_of(name: str) -> str:
     return f"teachers.{name}"
 
 
+MaybeNone: TypeAlias = Any  # None only under some contexts, so other users' code need not test for it
+
 STUDENT, TEACHER, REFERENCE = "student", "teacher", role_of("reference")
 
 
@@ -127,12 +129,12 @@ class Sample:
         return self._read(self, Reading("logprobs", STUDENT))
 
     @property
-    def teacher_logprobs(self) -> Tensor | None:
+    def teacher_logprobs(self) -> Tensor | MaybeNone:
         """The same under the row's teacher. None if the teacher's context gave the sample no prompt."""
         return self._read(self, Reading("logprobs", TEACHER))
 
     @property
-    def teachers(self) -> Mapping[str, Tensor | None]:
+    def teachers(self) -> Mapping[str, Tensor | MaybeNone]:
         """The same under each teacher of `teachers`, by name."""
         return NamedTeachers(self._teachers, lambda role: self._read(self, Reading("logprobs", role)))
 

@@ -2,7 +2,7 @@
 
 from opsd.teacher.context import Context
 from opsd.teacher.ema import EMA
-from opsd.teacher.passes import TeacherStates, score_each
+from opsd.teacher.passes import score_each
 from opsd.teacher.placement import place_teacher
 from opsd.teacher.privilege import overridden_settings, teachers_template
 from opsd.teacher.scoring import Teacher

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from opsd.checkpoints import CheckpointManager, RunIdentity
-from opsd.config import Config
+from opsd.config import Config, TeacherSettings
 from opsd.data import DataOrder
 from opsd.distributed import Engine, World, build_engine, explain_memory, join_sequence_group, set_cpu_threads
 from opsd.errors import SharedError
@@ -106,9 +106,16 @@ def build_components(
 
 
 def place_teachers(config: Config, roles: Collection[str], world: World) -> dict[str, torch.device]:
+    settings = {role: config.all_teachers[role] for role in roles}
+
+    def placement(own: TeacherSettings) -> str:
+        """`auto` joins a teacher of the same model that was placed, so that the two share their weights."""
+        alike = (each.placement for each in (own, *settings.values()) if each.model == own.model)
+        return next((each for each in alike if each != "auto"), "auto")
+
     with world.sync_errors():
         where = world.topology, world.local_rank, config.train.zero_stage
-        places = {role: place_teacher(config.all_teachers[role].placement, *where, role) for role in roles}
+        places = {role: place_teacher(placement(own), *where, role) for role, own in settings.items()}
     teachers = ", ".join(f"{role} on {place.device} ({place.reason})" for role, place in places.items())
     log.info(
         "\n".join(world.all_gather(f"Rank {world.rank}: student on {world.device}, {teachers or 'and no teacher'}."))

@@ -56,7 +56,8 @@ class PromptLoader:
 
     def _start(self, step: int) -> Callable[[], PromptBatch]:
         rows, budget = self._order.rows_of(step), image_budget_at(step, self._config)
-        examples = [at_resolution(self._split[row], budget, self._config) for row in rows]
+        bare = self._split.without_contexts()
+        examples = [at_resolution(bare[row], budget, self._config) for row in rows]
         costs = list(map(self._cost, rows, examples))
         count = min(self._config.train.mini_batches, len(rows))  # the run's last step may be short
         mini_batches = [range(*ends) for ends in pairwise(len(rows) * number // count for number in range(count + 1))]
@@ -65,6 +66,10 @@ class PromptLoader:
         slots = [
             slot for each in mini_batches for slot in balance(each, costs.__getitem__, size)[(rank - each.start) % size]
         ]
+        shown = range(self._config.logging.explained_prompts if self._world.is_main else 0)
+        for slot in range(len(rows)) if bare.views != self._split.views else ():
+            if slot in slots or slot in shown:
+                examples[slot] = at_resolution(self._split[rows[slot]], budget, self._config)
         off_policy = _off_policy_slots(step, len(rows), self._config)
         results: dict[int, Callable[[], EncodedExample]]
         if self._pool:

@@ -16,6 +16,7 @@ from opsd.training.components import Components
 from opsd.training.held_out import held_out_metrics
 from opsd.training.resume import rewind_folder
 from opsd.training.step import StepOutput, train_step
+from opsd.training.undo import Undo
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class Trainer:
     def __init__(self, components: Components) -> None:
         self._components, self._config, self._world = components, components.config, components.world
         self._checkpoints, self._steps, start = components.checkpoints, components.order.steps, components.start
-        self._step, self._updates = start.step, components.engine.updates  # as of the last step that is complete
+        self._step, self._undo = start.step, Undo(components)  # the last step that is complete
         self._folder, self._accuracies = Path(self._config.output_dir), accuracies_in(start.history)
         self._should_stop = False  # whether a callback has asked for the run to end
         self._callbacks = Callbacks((), ())
@@ -62,7 +63,8 @@ class Trainer:
         self._after_step()
         while self._step < self._steps and not self._stops_early():
             output = train_step(self._components, self._step + 1)
-            self._step, self._updates = self._step + 1, self._components.engine.updates
+            self._step += 1
+            self._undo.mark()
             self._record(output)
             self._after_step()
         self._write_final()
@@ -152,7 +154,7 @@ class Trainer:
         logged = self._world.run_on_main(lambda: any(line["step"] == self._step for line in read_metrics(self._folder)))
         if not (self._step and logged):
             return ""
-        if self._components.engine.updates != self._updates and self._step not in self._checkpoints.saved():
+        if self._step not in self._checkpoints.saved() and not self._undo.rewind():
             return (
                 f"\nStep {self._step + 1} had already changed the weights, so step {self._step} cannot be saved. Mend "
                 f"the cause, and the same command goes on after step {max(self._checkpoints.saved(), default=0)}."

@@ -108,6 +108,13 @@ def key_ending(weights, suffix):
     return key
 
 
+def broken_copy(source, folder):
+    broken = copy_checkpoint(source, folder)
+    with edited_weights(broken) as weights:
+        weights[key_ending(weights, "model.norm.weight")][0] = float("nan")
+    return broken
+
+
 def pins(file):
     lines = re.findall(r"^(\S+)==(\S+)$", (REPOSITORY / file).read_text(), re.MULTILINE)
     return {canonicalize_name(name): version for name, version in lines}

@@ -115,6 +115,11 @@ def run_ranks(folder, arguments, ranks=1, environment=None, prepare=None):
     return Result(status, output.read_text(), folder / "run")
 
 
+def run_function(folder, function, ranks=1):
+    """Each rank calls `function`, as it would run a user's script."""
+    return run_ranks(folder, None, ranks, _strict_partitioning(folder, {"train.zero_stage": 2}), function)
+
+
 def _rank(arguments, variables, output, prepare):
     from opsd.cli import main
 
@@ -128,7 +133,8 @@ def _rank(arguments, variables, output, prepare):
     torch.set_num_threads(1)
     if prepare:
         prepare()
-    main(arguments)
+    if arguments is not None:
+        main(arguments)
 
 
 def free_port():

@@ -87,6 +87,6 @@ def test_help_describes_the_command_and_imports_nothing_heavy(command):
 
 
 def test_every_file_of_the_project_that_a_page_names_exists():
-    paths = re.findall(r"(?<![\w/])(?:opsd|scripts|tests)/[\w/.-]*\w", "\n".join(PAGES.values()))
+    paths = re.findall(r"(?<![\w/])(?:examples|opsd|scripts|tests)/[\w/.-]*\w", "\n".join(PAGES.values()))
     in_the_users_cache = {"opsd/media"}
     assert len(paths) > 20 and {path for path in paths if not (REPOSITORY / path).exists()} == in_the_users_cache

@@ -117,6 +117,14 @@ def test_bfloat16_gradients_match_the_reference_at_other_stages(tmp_path, run, b
     assert whole < WHOLE_TOLERANCE and worst_tensor < TENSOR_TOLERANCE
 
 
+@pytest.mark.parametrize(("ranks", "stage"), [pytest.param(1, 2, marks=ONE), pytest.param(2, 3, marks=TWO)])
+def test_plugins_match_the_reference(tmp_path, run, base, student, teacher, rows, ranks, stage):
+    settings = {"student.dtype": "float32", "train.zero_stage": stage, "loss.routing": "examples.jsd:jsd"}
+    settings |= {"loss.token_weights": "tests.support.plugins:ones_by_a_detour"}
+    result = run(tmp_path, base | REVEALING_STEP | settings, ranks)
+    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+
+
 def scale_micro_batches(factors):
     forward, remaining = Student.forward, iter(factors)
 

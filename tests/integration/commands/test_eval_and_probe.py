@@ -1,6 +1,7 @@
 """`opsd eval` and `opsd probe`."""
 
 import json
+import signal
 from pathlib import Path
 from statistics import fmean
 
@@ -11,9 +12,11 @@ from transformers import AutoProcessor
 from opsd.data.images import load_image
 from tests.support.checkpoints import IMAGE, VIDEO
 from tests.support.files import SHARED_DATA, needs_shared_data, read_rows, write_rows
+from tests.support.interruptions import train_until
 from tests.support.oracle import chat_inputs, load_plain, row_inputs
 from tests.support.parts import read_examples
 from tests.support.ranks import run_ranks, train, write_config
+from tests.support.runs import assert_identical
 
 
 def command(name, folder, settings, *arguments, ranks=1):
@@ -95,3 +98,29 @@ def test_the_probes_kl_is_the_first_training_steps(tmp_path, base):
     assert (found["kl/forward"], found["kl/reverse"]) == pytest.approx(
         (step["kl/forward"], step["kl/reverse"]), rel=1e-4
     )
+
+
+def test_named_sets_get_the_mean_and_the_pass_rate_of_samples_with_their_own_settings(tmp_path, resumable, rows):
+    sets = [
+        write_rows(rows.replace("rows.jsonl", f"{name}.jsonl"), read_rows(rows)[at::2]) for at, name in enumerate("ab")
+    ]
+    own = {"eval.samples": 4, "eval.temperature": 1.5, "eval.top_k": 0, "eval.max_new_tokens": 2, "rollout.top_k": 1}
+    settings = resumable | own | {"data.eval": [{"path": sets[0], "name": "first"}, sets[1]], "train.steps": 3}
+    settings |= {"data.answer_match": "tests.support.rewards:lucky", "train.zero_stage": 3, "train.eval_every": 2}
+    whole = train(tmp_path / "whole", settings, 2).succeeded()
+    train_until(3, tmp_path, settings, 2, signal.SIGKILL)
+    assert_identical(train(tmp_path, settings, 2).succeeded(), whole)
+
+    # As in training: the same seeds, from one process and the exported weights.
+    alone = {
+        key: value for key, value in settings.items() if key not in ("eval.temperature", "eval.top_k", "rollout.top_k")
+    }
+    output = (
+        command("eval", tmp_path, alone | {"rollout.temperature": 1.5}, "--checkpoint", whole.folder).succeeded().output
+    )
+    predictions, logged = read_rows(tmp_path / "run/predictions.jsonl"), whole.evaluations[-1]
+    for prefix, sources in (("", ("first", "b")), ("source/first/", ("first",)), ("source/b/", ("b",))):
+        groups = [each["samples_correct"] for each in predictions if each["source"] in sources]
+        assert logged[f"{prefix}eval/mean@4"] == pytest.approx(fmean(map(fmean, groups)))
+        assert logged[f"{prefix}eval/pass@4"] == pytest.approx(fmean(map(any, groups)))
+    assert 0 < logged["eval/mean@4"] < logged["eval/pass@4"] < 1 and f"mean@4: {logged['eval/mean@4']:.1%}" in output

@@ -60,13 +60,20 @@ def fake_run(student, rows, monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("teacher_device", [torch.device("cuda:1"), CPU], ids=str)
 @pytest.mark.parametrize("separate", [True, False], ids=["separate teacher", "self"])
-def test_a_forward_crosses_devices_and_reads_nothing_back(fake_run, teacher, separate, teacher_device, dtype):
+def test_a_forward_crosses_devices_and_reads_nothing_back(
+    fake_run, monkeypatch, teacher, separate, teacher_device, dtype
+):
+    monkeypatch.setattr(Teacher, "works_ahead", False)  # tensors are fake in this thread only
+    # Autograd's engine needs a real device.
+    monkeypatch.setattr(
+        torch.autograd, "grad", lambda loss, logits, weights: [logits.detach() * (loss * weights)[:, None].detach()]
+    )
     settings = {"teacher.model": teacher if separate else "self", "student.dtype": dtype}
     mode, models, groups = fake_run(settings, teacher_device)
     assert {weight.device for weight in models.teachers["teacher"].backbone.parameters()} == {teacher_device}
     with mode:
         scores = models.teachers["teacher"].score(groups)
-        loss, _ = student_loss(models, groups, {"loss.routing": ["distil", "grpo", "rlsd"]})
+        loss, _ = student_loss(models, groups, {"loss.routing": ["distil", "grpo", "rlsd", "sft"]})
     assert (scores.device, scores.shape) == (GPU, (63, 48 if separate else 32))
     assert (loss.device, loss.dtype, loss.requires_grad) == (GPU, torch.float32, True)
 

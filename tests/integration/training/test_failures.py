@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support import checkpoints
-from tests.support.files import copy_checkpoint, edited_weights, key_ending, write_picture, write_rows
+from tests.support.files import broken_copy, write_picture, write_rows
 from tests.support.ranks import train
 
 
@@ -80,13 +80,6 @@ def poison_one_ranks_gradient():
     backward = _KnownGradients.backward
     if os.environ["RANK"] == "1":
         _KnownGradients.backward = staticmethod(lambda ctx, loss: backward(ctx, loss * torch.inf))
-
-
-def broken_copy(source, folder):
-    broken = copy_checkpoint(source, folder)
-    with edited_weights(broken) as weights:
-        weights[key_ending(weights, "model.norm.weight")][0] = torch.nan
-    return broken
 
 
 @pytest.mark.parametrize("stage", [0, 2, 3])

@@ -1,9 +1,11 @@
 import pytest
 import torch
 
-from opsd.distributed.world import Topology
+from opsd.distributed.world import Topology, World
 from opsd.errors import UserError
 from opsd.teacher.placement import place_teacher
+from opsd.training import place_teachers
+from tests.support.parts import make_config
 
 
 def topology(gpus, ranks):
@@ -48,3 +50,11 @@ def test_only_the_rank_that_moves_says_so():
 def test_a_device_that_does_not_exist(gpus):
     with pytest.raises(UserError, match=f"cuda:2, but this node has {gpus} visible"):
         place_teacher("cuda:2", topology(gpus, 1), 0, 2)
+
+
+def test_a_second_view_goes_where_its_model_was_placed():
+    teachers = {"view": {"model": "large"}, "other": {"model": "small"}}
+    config = make_config({"teacher": {"model": "large", "placement": "cuda:1"}, "teachers": teachers})
+    world = World(0, 1, 0, Topology(2, (torch.device("cuda:0"),)), None)
+    devices = place_teachers(config, ["teacher", "teachers.view", "teachers.other"], world)
+    assert [device.index for device in devices.values()] == [1, 1, 0]
