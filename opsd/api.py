@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -40,9 +41,9 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | Config, **overrid
     if has_launcher(os.environ):
         stop_with_launcher()
     try:
-        with borrowed_world() as world:
-            folder = run(settings, world)
-            gc.collect()  # an engine's hooks form cycles, which would keep the models from the next run's memory
+        with borrowed_world() as world, ExitStack() as cleanup:
+            cleanup.callback(gc.collect)  # an engine's hooks form cycles, which would hold on to the models' memory
+            folder = run(settings, world, cleanup)
             metrics = world.run_on_main(lambda: read_metrics(folder))
     except Stopped as stop:
         raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal) from None

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 from opsd.config import Config
@@ -13,12 +14,12 @@ log = logging.getLogger(__name__)
 
 
 def train(config: Config) -> None:
-    run(config, join_world())
+    run(config, join_world(), ExitStack())  # the process ends, which frees everything
     leave_world()
 
 
-def run(config: Config, world: World) -> Path:
-    """Returns the run's folder."""
+def run(config: Config, world: World, cleanup: ExitStack) -> Path:
+    """Returns the run's folder. Closing `cleanup` lets go of the models."""
     set_up_messages(world.is_main)
     config = with_sweep_folder(config)
     config, launcher_options = reconcile(config, os.environ)
@@ -28,7 +29,9 @@ def run(config: Config, world: World) -> Path:
             log.info(f"The run in {folder} has already finished. Nothing was changed.")
             print_outcome(folder, read_metrics(folder))
         else:
-            trainer = Trainer(build_components(config, world, launcher_options, find_resume_point(config, world)))
+            components = build_components(config, world, launcher_options, find_resume_point(config, world))
+            cleanup.callback(components.engine.close)
+            trainer = Trainer(components)
             with world.stop.listening():
                 trainer.train()
     return Path(config.output_dir)

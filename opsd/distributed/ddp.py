@@ -81,6 +81,9 @@ class DdpEngine:
             self._optimizer.state[master] = {"step": master.new_tensor(self.updates), **moments}
         self._round_masters_into_weights()
 
+    def close(self) -> None:
+        """Nothing outside this engine holds the student."""
+
     def _replicate(self, student: nn.Module, world: World) -> nn.Module:
         # `--use_deepspeed` is also how Accelerate starts CPU ranks. The stage is already settled.
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "false"

@@ -39,6 +39,9 @@ class Engine(Protocol):
     def restore(self, folder: Path) -> None:
         """Takes weights and moments from a universal checkpoint."""
 
+    def close(self) -> None:
+        """Lets go of the student, so that its memory can be freed."""
+
 
 def borrow_weights(module: nn.Module, weights: Iterable[nn.Parameter]) -> None:
     """Says that `module`'s forward reads weights which it does not own, so that ZeRO-3 gathers them for it."""

@@ -137,3 +137,6 @@ class ZeroEngine:
             optimizer.checkpoint_event_epilogue()
         else:
             optimizer.update_lp_params()
+
+    def close(self) -> None:
+        self._engine.destroy()

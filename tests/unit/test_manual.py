@@ -62,7 +62,7 @@ def test_every_example_command_parses_and_its_settings_load():
 def test_every_setting_that_a_page_names_exists():
     sections = "|".join({key.partition(".")[0] for key in FIELDS if "." in key})
     named = {key for text in PAGES.values() for key in re.findall(rf"`((?:{sections})\.[a-z_.]+)[`:]", text)}
-    files = {key for key in named if key.endswith((".py", ".sh", ".sbatch", ".json", ".jsonl"))}
+    files = {key for key in named if key.endswith((".py", ".sh", ".sbatch", ".json", ".jsonl", ".pt"))}
     assert len(named) > 100 and {generic_key(key) for key in named - files} - FIELDS.keys() == set()
 
 

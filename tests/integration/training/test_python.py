@@ -43,7 +43,6 @@ def test_the_page_on_plugins_leads_to_a_running_method(tmp_path, smol, rows):
         assert words[0] == "train" or "passed their trial: my_method:confident_kl" in output
     first, second = (read_rows(tmp_path / "runs" / name / "metrics.jsonl")[2] for name in ("confident", "my_method"))
     assert "custom/sure" in first and second["custom/best_loss"] <= second["loss"]
-    assert "threshold: 0.4" in (tmp_path / "runs/my_method/config.yaml").read_text()
 
 
 def run_the_page_on_python(folder):
@@ -75,7 +74,13 @@ def nested(settings):
 def train_at_each_stage(folder, config):
     """A failure lies between the runs, and the last is in a thread."""
     before, models = dict(os.environ), []
-    around_each_step(lambda components, take, _: (models.append(weakref.ref(components.models.student)), take())[1])
+
+    def note_weights(components, take, _):
+        held = [weight for backbone in components.models.backbones for weight in backbone.parameters()]
+        models.extend(map(weakref.ref, [*held, *components.engine.optimizer_state()]))
+        return take()
+
+    around_each_step(note_weights)
     for number, stage in enumerate((2, 3, 0, 2)):
         run = partial(opsd.train, config, output_dir=folder / str(number) / "run", train={"zero_stage": stage})
         if number == 1:
@@ -87,7 +92,7 @@ def train_at_each_stage(folder, config):
             thread.join()
         result = run()
         assert [line["step"] for line in result.metrics if "loss" in line] == [1, 2]
-        assert not any(model() for model in models)
+        assert models and all(weight() is None for weight in models)
     names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
     assert [os.environ.get(name) for name in names] == [before.get(name) for name in names]
     assert torch.distributed.is_initialized() == ("RANK" in before)

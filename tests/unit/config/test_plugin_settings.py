@@ -65,6 +65,11 @@ def test_a_named_teachers_text_stays_text_and_its_free_settings_are_free():
     assert [*changed_settings(earlier, moved)] == ["teachers.a.crop"]
 
 
+def test_a_sweep_can_set_an_objectives_argument():
+    config = load_config("examples/extrapolation.yaml", ["--loss.objectives.extrapolation.arguments.scale", "2"])
+    assert config.loss.objectives["extrapolation"].arguments == {"scale": 2}
+
+
 def test_overrides_change_only_the_keys_that_they_have():
     given = {"student": {"model": Path("m")}, "data": {"train": "a.jsonl"}, "train": {"steps": 5, "warmup_steps": 2}}
     for base in (given, opsd.Config(**given)):
