@@ -182,13 +182,13 @@ def borrowed_world() -> Iterator[World]:
     world = join_world()
     try:
         yield world
+        if world.size > 1 and is_ours:  # not after a failure, when leaving could wait for ranks that are still at work
+            atexit.register(leave_world)
     finally:
         if world.size == 1 and is_ours:
             leave_world()
         else:  # a launcher's ranks can meet only once, so their group stays, without this run's time limit
             world.set_timeout(dist.default_pg_timeout.total_seconds(), None)
-            if is_ours:
-                atexit.register(leave_world)
         for name, value in environment.items():
             os.environ.pop(name, None)
             os.environ.update({} if value is None else {name: value})

@@ -75,6 +75,8 @@ def _run_plugin(plugin: Plugin, batch: TokenBatch, logits: Tensor, weights: Tens
 
     # It gets copies, so that it can work in place without spoiling the next objective's inputs.
     loss: Any = plugin(replace(batch, student_logits=logits.clone(), _logits=copied))
+    if isinstance(loss, Tensor) and loss.shape == () and len(logits) == 1:
+        loss = loss[None]  # `squeeze()` leaves no axis of a chunk of one token
     if not isinstance(loss, Tensor) or loss.shape != batch.ids.shape:
         found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
         raise plugin.error(

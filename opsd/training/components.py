@@ -144,7 +144,7 @@ def _describe(config: Config, models: Models, order: DataOrder, world: World) ->
         log.info("Student and teacher have the same frozen vision tower, and share its outputs.")
     for lock in dict.fromkeys(teacher.lock for teacher in models.teachers.values()):
         if len(roles := [role for role, teacher in models.teachers.items() if teacher.lock is lock]) > 1:
-            log.info(f"{' and '.join(roles)} share one copy of their weights.")
+            log.info(f"{', '.join(roles[:-1])} and {roles[-1]} share one copy of their weights.")
     if config.eval.samples and not config.eval_rollout.temperature:
         log.warning("eval.samples is not used: greedy samples would all be the same. Set eval.temperature.")
     if train.sft_steps >= order.steps:

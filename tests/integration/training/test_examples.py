@@ -24,8 +24,10 @@ SPANS, CAP = r"(?P<description>[^a-z]+)(?P<reasoning>[a-z].*)", 0.25
 
 
 def settings_of(name):
+    """The method, without the models and the data."""
     given = yaml.safe_load((EXAMPLES / f"{name}.yaml").read_text())
-    return dict(flatten({key: given[key] for key in ("teacher", "teachers") if key in given})) | {"loss": given["loss"]}
+    views = {key: value for key, value in flatten(given) if key.endswith((".context", ".prompt_template"))}
+    return views | {"loss": given["loss"]}
 
 
 @pytest.fixture(scope="module")

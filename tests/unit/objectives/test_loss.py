@@ -163,3 +163,12 @@ def test_the_compiled_divergence_equals_the_plain_one(monkeypatch, beta, device)
         results.append((metrics, torch.autograd.grad(loss, (hidden, head))))
     assert compiled_divergence.cache_info().currsize == 1
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_a_plugin_may_squeeze_a_chunk_of_one_token():
+    def likelihood(batch):
+        return -batch.student_logits.log_softmax(-1).gather(1, batch.ids[:, None]).squeeze()
+
+    hidden, head = torch.ones(3, 1), Head(torch.zeros(5, 1))
+    loss, _ = loss_of(hidden, head, hidden, head, torch.ones(3), routing=likelihood, chunk_tokens=2)
+    assert loss.item() == pytest.approx(3 * log(5))
