@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
 
-from opsd.config.fields import NUMBER, Count, Name, PositiveAmount, PositiveCount, RewardName, Section
+from opsd.config.fields import NUMBER, Count, Name, PositiveAmount, PositiveCount, RewardName, Section, as_list
 
 MAX_SAMPLED_FRAMES = 1024
 
@@ -45,9 +45,8 @@ class SourceSettings(Section):
 
 
 def _as_sources(given: Any) -> Any:
-    """One source needs no list, and one that is only a path needs no mapping."""
-    listed = [] if given is None else given if isinstance(given, list | tuple) else [given]
-    return [source if isinstance(source, dict | SourceSettings) else {"path": source} for source in listed]
+    """A source that is only a path needs no mapping."""
+    return [source if isinstance(source, dict | SourceSettings) else {"path": source} for source in as_list(given)]
 
 
 Sources = Annotated[tuple[SourceSettings, ...], BeforeValidator(_as_sources)]

@@ -27,6 +27,11 @@ Dtype = Literal["auto", "float32", "bfloat16"]
 Part = Literal["vision_tower", "projector"]
 
 
+def as_list(given: Any) -> Sequence[Any]:
+    """One entry needs no list."""
+    return [] if given is None else given if isinstance(given, list | tuple) else [given]
+
+
 def is_import_path(name: str) -> bool:
     return re.fullmatch(r"\w+(\.\w+)*[.:]\w+", name) is not None
 
@@ -55,16 +60,20 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
 
 
-class PluginSettings(Section):
-    name: Name
-    """The function or class."""
-    arguments: dict[Name, JsonValue] | None = None
-    """Keywords for each call of a function, or for making a class."""
+class NamedSection(Section):
+    """One that has nothing but its `name` needs no mapping."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_name(cls, given: Any) -> Any:
         return {"name": given} if isinstance(given, str) else given
+
+
+class PluginSettings(NamedSection):
+    name: Name
+    """The function or class."""
+    arguments: dict[Name, JsonValue] | None = None
+    """Keywords for each call of a function, or for making a class."""
 
 
 def plugin_among(*built_in: str) -> AfterValidator:

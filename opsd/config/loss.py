@@ -11,6 +11,7 @@ from opsd.config.fields import (
     Decay,
     ImportPath,
     Name,
+    NamedSection,
     PluginSettings,
     PositiveAmount,
     PositiveCount,
@@ -30,7 +31,7 @@ def _as_pair(given: Any) -> Any:
     return given if isinstance(given, list | tuple) else (given, given)
 
 
-class ObjectiveSettings(Section):
+class ObjectiveSettings(NamedSection):
     name: ImportPath | None = None
     """The function's import path. Leave it out where the key is that path, or a built-in objective."""
     arguments: dict[Name, JsonValue] | None = None
@@ -39,11 +40,6 @@ class ObjectiveSettings(Section):
     """In place of `loss.token_weights`."""
     reduction: Reduction | None = None
     """In place of `loss.reduction`."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_name(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) else given
 
 
 class LossSettings(Section):
@@ -127,5 +123,5 @@ class LossSettings(Section):
             yield "loss.off_policy_share needs an objective that distils, and loss.routing has none"
         if self.off_policy_share and self.sampled_token:
             yield "loss.sampled_token holds for sampled tokens only, so it cannot go with loss.off_policy_share"
-        if self.ratio_cap and self.ratio_clip != (0.2, 0.2):
+        if self.ratio_cap and self.ratio_clip != LossSettings.model_fields["ratio_clip"].default:
             yield "set loss.ratio_clip or loss.ratio_cap, not both"

@@ -10,11 +10,13 @@ from opsd.config.fields import (
     Amount,
     Count,
     Name,
+    NamedSection,
     Pattern,
     PositiveAmount,
     PositiveCount,
     RewardName,
     Section,
+    as_list,
 )
 
 
@@ -49,8 +51,17 @@ class RolloutSettings(Section):
             )
         return self
 
+    @property
+    def why_no_advantages(self) -> str | None:
+        """The rest of a sentence about something that needs them."""
+        if self.samples_per_prompt < 2:
+            return "compares a group's rewards, which needs rollout.samples_per_prompt of 2 or more"
+        if self.temperature == 0 or self.top_k == 1:
+            return "compares a group's rewards, but with a greedy rollout its samples are all the same"
+        return None
 
-class RewardFunction(Section):
+
+class RewardFunction(NamedSection):
     name: RewardName
     """A built-in function or an import path."""
     weight: Annotated[float, NUMBER] = 1.0
@@ -59,13 +70,8 @@ class RewardFunction(Section):
     """Calls `name` with these, to make the function."""
 
 
-def _as_functions(given: Any) -> Any:
-    listed = given if isinstance(given, list | tuple) else [given]
-    return [{"name": each} if isinstance(each, str) else each for each in listed]
-
-
 class RewardSettings(Section):
-    functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(_as_functions)] = ()
+    functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)] = ()
     """[Names](grading.md), or mappings of the three keys below. Empty means `data.answer_match`."""
     extract: Pattern | None = None
     """`boxed`, `last_number` or a regular expression, to cut the answer out of a reply."""

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_validator, model_validator
 
 from opsd.config.data import DataSettings
-from opsd.config.fields import BUILTIN_REWARDS, NUMBER, Name, PluginSettings, Section, plugin_among
+from opsd.config.fields import BUILTIN_REWARDS, NUMBER, Name, PluginSettings, Section, as_list, plugin_among
 from opsd.config.loss import LossSettings
 from opsd.config.methods import RewardSettings, RolloutSettings
 from opsd.config.models import StudentSettings, TeacherSettings
@@ -17,10 +17,6 @@ from opsd.config.training import EXCLUSIVE_PAIRS, EvalSettings, LoggingSettings,
 from opsd.plugins import REFERENCE, TEACHER, role_of
 
 _REFERENCE = TeacherSettings.model_validate({"context": "student"})
-
-
-def _as_list(given: Any) -> Any:
-    return [] if given is None else given if isinstance(given, list | tuple) else [given]
 
 
 def _with_empty_sections(given: Any) -> Any:
@@ -46,7 +42,7 @@ class Config(Section):
     eval: EvalSettings = EvalSettings()
     train: TrainSettings = TrainSettings()
     logging: LoggingSettings = LoggingSettings()
-    callbacks: Annotated[tuple[Annotated[PluginSettings, plugin_among()], ...], BeforeValidator(_as_list)] = ()
+    callbacks: Annotated[tuple[Annotated[PluginSettings, plugin_among()], ...], BeforeValidator(as_list)] = ()
     """[Callbacks](plugins.md#callbacks): import paths, or mappings of the two keys below."""
 
     _objects: dict[str, Any] = PrivateAttr(default={})  # what was given as an object, by the name that stands for it
@@ -72,16 +68,14 @@ class Config(Section):
 
     def _problems(self) -> Iterator[str]:
         """Of settings in different sections."""
-        data, rollout, routing = self.data, self.rollout, self.loss.routing
+        data = self.data
         for role, teacher in self.all_teachers.items():
             if teacher.resolution == "student" and not data.image_token_budgets:
                 yield f"{role}.resolution has no effect without data.image_token_budgets"
         if data.teacher_column and not self.teachers:
             yield "data.teacher_column chooses among `teachers`, and there are none"
-        if routing.needs_advantages and rollout.samples_per_prompt < 2:
-            yield "loss.routing compares a group's rewards, which needs rollout.samples_per_prompt of 2 or more"
-        if routing.needs_advantages and (rollout.temperature == 0 or rollout.top_k == 1):
-            yield "loss.routing compares a group's rewards, but with a greedy rollout its samples are all the same"
+        if self.loss.routing.needs_advantages and (problem := self.rollout.why_no_advantages):
+            yield f"loss.routing {problem}"
         rewards = [function.name for function in self.reward.functions]
         if len(set(rewards)) < len(rewards):
             yield f"reward.functions lists {max(rewards, key=rewards.count)} twice"

@@ -24,8 +24,8 @@ def trained_weights(student: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def weight_files(name: str, state: Mapping[str, Tensor], step: int) -> dict[str, bytes]:
-    files = {f"zero/{name}/{key}.pt": _serialize({"param": tensor}) for key, tensor in state.items()}
-    return files | {f"zero/{name}/step.pt": _serialize(step)}
+    files = {f"zero/{name}/{key}.pt": serialize({"param": tensor}) for key, tensor in state.items()}
+    return files | {f"zero/{name}/step.pt": serialize(step)}
 
 
 def optimizer_file(step: int) -> dict[str, bytes]:
@@ -35,11 +35,11 @@ def optimizer_file(step: int) -> dict[str, bytes]:
         "param_groups": [{}, {}],
         "optimizer_state_dict": {"state": {0: {"step": step}}, "param_groups": [{}]},
     }
-    return {_OPTIMIZER_FILE: _serialize(state)}
+    return {_OPTIMIZER_FILE: serialize(state)}
 
 
 def teacher_file(role: str, name: str, average: Tensor) -> dict[str, bytes]:
-    return {_teacher_path(role, name): _serialize(average.to("cpu", copy=True))}
+    return {_teacher_path(role, name): serialize(average.to("cpu", copy=True))}
 
 
 def read_teacher(folder: Path, role: str, name: str) -> Tensor:
@@ -59,7 +59,7 @@ def _teacher_path(role: str, name: str) -> str:
     return f"{quote(role, safe='')}/{name}.pt"
 
 
-def _serialize(value: object) -> bytes:
+def serialize(value: object) -> bytes:
     """Into memory first, since `torch.save` to a file reports a full disk only as an "unexpected pos"."""
     buffer = io.BytesIO()
     torch.save(value, buffer)

@@ -8,7 +8,7 @@ from torch import Tensor
 from opsd.config import Config, LossSettings
 from opsd.objectives.divergence import compiled_divergence, divergence
 from opsd.objectives.variants import variant_divergence
-from opsd.plugins import REFERENCE, TEACHER, Reading, TokenBatch
+from opsd.plugins import REFERENCE, TEACHER, Reading, TokenBatch, logprobs_at
 
 
 def distil(batch: TokenBatch, config: Config) -> Tensor:
@@ -20,7 +20,7 @@ def distil(batch: TokenBatch, config: Config) -> Tensor:
     for name, values in metrics.items():
         batch.log(name, values)
     if settings.sampled_token:
-        ours, theirs = (each.log_softmax(-1).gather(1, batch.ids[:, None])[:, 0] for each in (student, teacher))
+        ours, theirs = logprobs_at(student, batch.ids), logprobs_at(teacher, batch.ids)
         advantages, bound = (theirs - ours).detach(), settings.sampled_token_clamp
         advantages = advantages.clamp(-bound, bound) if bound else advantages
         return batch.policy_gradient(advantages) if config.clips_ratio else -advantages * ours

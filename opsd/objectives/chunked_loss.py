@@ -18,6 +18,7 @@ from opsd.objectives.divergence import divergence
 from opsd.objectives.loss import Loss
 from opsd.objectives.targets import Span
 from opsd.objectives.token_stats import TokenStats
+from opsd.plugins import logprobs_at
 
 # A CPU takes the element-wise work in pieces of about this many logits, which stay in its cache.
 _CACHED_LOGITS = 300_000
@@ -61,7 +62,7 @@ def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, temperatures: Tensor
     logprobs = []
     for chunk in _slices(len(hidden), size):
         logits = _logits(hidden[chunk], head).div_(temperatures[chunk, None])
-        logprobs.append(logits.log_softmax(-1).gather(1, ids[chunk, None])[:, 0])
+        logprobs.append(logprobs_at(logits, ids[chunk]))
     return torch.cat(logprobs).cpu()
 
 
@@ -70,10 +71,8 @@ def divergences(
     student: tuple[Tensor, Head], teacher: tuple[Tensor, Head], width: int, settings: LossSettings
 ) -> list[tuple[float, float]]:
     """Each token's forward and reverse KL, from both models' hidden states and heads."""
-    sides, found = (
-        [(hidden, head.cut(width).map(_operand)) for hidden, head in (student, teacher)],
-        list[tuple[float, float]](),
-    )
+    sides = [(hidden, head.cut(width).map(_operand)) for hidden, head in (student, teacher)]
+    found: list[tuple[float, float]] = []
     for chunk in _slices(len(student[0]), settings.chunk_tokens):
         ours, theirs = (_logits(hidden[chunk], head) / settings.temperature for hidden, head in sides)
         metrics = divergence(ours, theirs, beta=0).metrics

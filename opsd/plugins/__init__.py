@@ -1,6 +1,6 @@
 """The seams: what a user's code is given and must return, and how it is loaded and called. It imports no torch."""
 
-from opsd.plugins.batch import Objective, TokenBatch
+from opsd.plugins.batch import Objective, TokenBatch, logprobs_at
 from opsd.plugins.callback import HOOKS, Callback, Event
 from opsd.plugins.loading import FAILURES, Plugin, fingerprint, import_plugin, load_plugin, name_of, what_happened
 from opsd.plugins.samples import (

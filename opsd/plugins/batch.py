@@ -13,6 +13,10 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+def logprobs_at(logits: Tensor, ids: Tensor) -> Tensor:
+    return logits.log_softmax(-1).gather(1, ids[:, None])[:, 0]
+
+
 @dataclass(frozen=True, eq=False)
 class TokenBatch:
     """Each tensor and list has an entry for each token. A chunk may begin and end anywhere in a sample."""
@@ -80,8 +84,7 @@ class TokenBatch:
 
     def logprobs_of(self, logits: Tensor) -> Tensor:
         """Of the sampled ids under any model's logits, at `rollout.temperature`. A reference is taken at 1."""
-        scaled = logits if self._temperature == 1 else logits / self._temperature
-        return scaled.log_softmax(-1).gather(1, self.ids[:, None])[:, 0]
+        return logprobs_at(logits if self._temperature == 1 else logits / self._temperature, self.ids)
 
     def policy_gradient(self, advantages: Tensor) -> Tensor:
         """`-advantages * logprobs`, with no gradient through the advantages. Over several updates it is PPO's loss."""

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
 from opsd.config import Config
+from opsd.distributed import universal
 from opsd.errors import UserError, nearest_hint
 from opsd.plugins import HOOKS, Callback, Event, Plugin, load_plugin
 
@@ -40,10 +40,7 @@ def load_callbacks(config: Config) -> list[Plugin]:
                 inspect.signature(getattr(plugin.target, hook)).bind(None)
             except TypeError:
                 raise plugin.error(f"should take one argument in {hook}: the event") from None
-        if _state_of(plugin) and getattr(type(plugin.target), "load_state_dict", None) in (
-            None,
-            Callback.load_state_dict,
-        ):
+        if _state_of(plugin) and not _defines(plugin, "load_state_dict"):
             raise plugin.error("has a state_dict but no load_state_dict, so its state would be lost on resuming")
         plugins.append(plugin)
     return plugins
@@ -71,7 +68,7 @@ class Callbacks:
 
     def files(self) -> dict[str, bytes]:
         state = {"states": self._states, "evaluated": self._evaluated, "should_stop": self._should_stop}
-        return {_FILE: _serialize(state)} if self._plugins else {}
+        return {_FILE: universal.serialize(state)} if self._plugins else {}
 
     def restore(self, saved: Event, evaluation: Event | None, is_extended: bool) -> bool:
         """Takes the state of the checkpoint of `saved`, and repeats the hooks that ran after it was written."""
@@ -106,18 +103,17 @@ class Callbacks:
         self._evaluated = event.step if hook == "on_evaluate" else self._evaluated
 
 
+def _defines(plugin: Plugin, method: str) -> bool:
+    return getattr(type(plugin.target), method, None) not in (None, getattr(Callback, method))
+
+
 def _state_of(plugin: Plugin) -> bytes | None:
-    if getattr(type(plugin.target), "state_dict", None) in (None, Callback.state_dict):
+    if not _defines(plugin, "state_dict"):
         return None
     with plugin.blamed():
-        state = _serialize(plugin.target.state_dict())
+        state = universal.serialize(plugin.target.state_dict())
     if kinds := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(state)):
         raise plugin.error(
             f"has a {kinds[0]} in its state, which may hold numbers, text, tensors, lists and dictionaries"
         )
     return state
-
-
-def _serialize(value: Any) -> bytes:
-    torch.save(value, file := io.BytesIO())
-    return file.getvalue()

@@ -89,19 +89,19 @@ def build_components(
     families = {role: each.family for role, each in zip((STUDENT, *models.teachers), models.backbones, strict=True)}
     loader = PromptLoader(data.train, order, families, config, world)
     return Components(
-        config,
-        world,
-        data,
-        order,
-        models,
-        engine,
-        student,
-        start,
-        checkpoints,
-        inputs.grader,
-        loader,
-        inputs.method,
-        callbacks,
+        config=config,
+        world=world,
+        data=data,
+        order=order,
+        models=models,
+        engine=engine,
+        base=student,
+        start=start,
+        checkpoints=checkpoints,
+        grader=inputs.grader,
+        loader=loader,
+        method=inputs.method,
+        callbacks=callbacks,
     )
 
 

@@ -53,10 +53,8 @@ class ResumeChecker:
         teachers = {
             name: pinned(role_of(name), each, earlier.teachers.get(name)) for name, each in config.teachers.items()
         }
-        student, teacher = (
-            pinned(STUDENT, config.student, earlier.student),
-            pinned(TEACHER, config.teacher, earlier.teacher),
-        )
+        student = pinned(STUDENT, config.student, earlier.student)
+        teacher = pinned(TEACHER, config.teacher, earlier.teacher)
         return config.model_copy(update={"student": student, "teacher": teacher, "teachers": teachers})
 
     def inspect(self, example: Example, families: Sequence[Family]) -> None:

@@ -121,10 +121,8 @@ class Trainer:
         try:
             with self._world.sync_errors():
                 if output.details and self._world.is_main:
-                    shown, tokenizer = (
-                        output.examples[: config.logging.explained_prompts],
-                        self._components.base.tokenizer,
-                    )
+                    shown = output.examples[: config.logging.explained_prompts]
+                    tokenizer = self._components.base.tokenizer
                     explanation = describe_step(self._step, shown, output.rollouts, output.details, tokenizer)
         finally:  # if an image has gone bad since it was trained on, the step will still be saved, and needs its line
             rollouts = list(rollout_records(self._step, output.rollouts, config))
