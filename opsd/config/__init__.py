@@ -1,7 +1,7 @@
 """The settings: their schema, and reading them from YAML and the command line."""
 
 from opsd.config.data import DataSettings, SourceSettings
-from opsd.config.fields import BUILTIN_REWARDS, Dtype, PluginSettings, is_import_path
+from opsd.config.fields import BUILTIN_REWARDS, PluginSettings, is_import_path
 from opsd.config.loading import build_config, flatten, generic_key, load_config, override_config, with_value
 from opsd.config.loss import LossSettings, ObjectiveSettings, Reduction
 from opsd.config.methods import RewardSettings, RolloutSettings

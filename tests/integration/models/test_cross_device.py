@@ -13,7 +13,7 @@ from opsd.config.methods import RolloutSettings
 from opsd.models.pretrained import PretrainedModel
 from opsd.rollout.kv_cache import KVCache
 from opsd.teacher.scoring import Teacher
-from opsd.training import model_loading
+from opsd.training import model_loading, teacher_loading
 from tests.support import checkpoints
 from tests.support.parts import CPU, make_config, make_groups, make_models, open_sides, student_loss
 
@@ -47,9 +47,10 @@ def fake_run(student, rows, monkeypatch):
         twin = copy.deepcopy(loaded["student"]).requires_grad_(False)
         monkeypatch.setattr(PretrainedModel, "load_model", lambda each, _, device: move(loaded[each.role], device))
         # These need the weights' values.
-        monkeypatch.setattr(model_loading, "weights_fingerprint", lambda _: "")
-        monkeypatch.setattr(model_loading, "by_trial", lambda pretrained, _: pretrained)
-        monkeypatch.setattr(model_loading, "frozen_copy", lambda _, device: move(twin, device))
+        for module in (model_loading, teacher_loading):
+            monkeypatch.setattr(module, "weights_fingerprint", lambda _: "")
+            monkeypatch.setattr(module, "by_trial", lambda pretrained, _: pretrained)
+        monkeypatch.setattr(teacher_loading, "frozen_copy", lambda _, device: move(twin, device))
         monkeypatch.setattr("opsd.models.frozen_tower.same_weights", lambda *_: config.teacher.model == "self")
         with mode:
             return mode, model_loading.load_models(config, ours, theirs, GPU, {"teacher": teacher_device}), groups
