@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
 
 import torch
 
@@ -31,24 +31,22 @@ def load_method(config: Config, student: PretrainedModel, sources: Sequence[Sour
     terms, routing = load_terms(config), config.loss.routing
     own_terms = {name: term.function for name, term in terms.items() if isinstance(term.function, Plugin)}
     weights = list(dict.fromkeys(term.token_weights for term in terms.values() if term.token_weights))
-
-    @cache
-    def trial() -> Trial | None:
-        example = first_good_example(sources)
-        return Trial(example, student, config, list(terms), device) if example else None
+    trial_on = partial(Trial, student=student, config=config, objectives=list(terms), device=device)
 
     reads: set[Reading] = set()
-    if (own_terms or weights) and (tried := trial()):
-        terms |= {name: replace(terms[name], reads=tried.of_objective(terms[name])) for name in own_terms}
-        reads = reads.union(*map(tried.of_token_weights, weights))
+    if (own_terms or weights) and (example := first_good_example(sources)):
+        trial = trial_on(example)
+        terms |= {name: replace(terms[name], reads=trial.of_objective(terms[name])) for name in own_terms}
+        reads = reads.union(*map(trial.of_token_weights, weights))
     reads = reads.union(*(term.reads for term in terms.values()))
     views = _teacher_views(config, {reading.role for reading in reads}, may_read_more=bool(own_terms))
-    if views.after_sampling and (tried := trial()):
-        reads = reads.union(*map(tried.of_context, views.after_sampling.values()))
+    for role, context in views.after_sampling.items():
+        if example := first_good_example(sources, role, views.without_row_contexts().add):
+            reads |= trial_on(example).of_context(context, role)
 
     kinds, reads_samples = {reading.what for reading in reads}, bool(own_terms or weights or views.after_sampling)
-    if "advantage" in kinds and config.rollout.samples_per_prompt < 2:
-        raise UserError("A plug-in reads advantages, which need rollout.samples_per_prompt of 2 or more.")
+    if "advantage" in kinds and (problem := config.rollout.why_no_advantages):
+        raise UserError(f"A plug-in that reads advantages {problem}.")
     # A plug-in may read rewards on some calls only, so those that the settings name are always there for it.
     needs_rewards = bool(kinds & {"reward", "advantage", "feedback"} or (reads_samples and config.reward.functions))
     return Method(

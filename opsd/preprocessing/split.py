@@ -54,9 +54,8 @@ class Split:
         """The example as evaluation shows it: at the largest image budget that training uses."""
         return at_resolution(self[index], max(self.config.data.image_token_budgets, default=None), self.config)
 
-    def without_contexts(self) -> "Split":
-        """For a reader that needs no teacher's view, since a context may take long over its images."""
-        return replace(self, views=replace(self.views, contexts=self.views.after_sampling))
+    def without_row_contexts(self) -> "Split":
+        return replace(self, views=self.views.without_row_contexts())
 
     def teacher_roles(self) -> list[str | None]:
         """Each example's own teacher."""

@@ -1,6 +1,6 @@
 """Tries plug-ins on a real row with made-up samples, before any weights load, and notes what each of them reads."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ from opsd.data import Source, as_row, load_image
 from opsd.errors import UserError
 from opsd.models import PretrainedModel
 from opsd.objectives import Term, TokenStats, call_token_weights
-from opsd.plugins import Plugin, Reading, Sample, TokenBatch
+from opsd.plugins import STUDENT, Plugin, Reading, Sample, TokenBatch
 from opsd.teacher import Context
 from opsd.types import Example
 
@@ -71,10 +71,11 @@ class Trial:
             call_token_weights(plugin, self._samples)
         return frozenset(self._reads)
 
-    def of_context(self, context: Context) -> frozenset[Reading]:
+    def of_context(self, context: Context, role: str) -> frozenset[Reading]:
+        view = self._example.views[role]
         with self._noting():
             for start in range(0, len(self._samples), len(_TEXTS)):
-                context.of_samples(self._example, self._example.student, self._samples[start : start + len(_TEXTS)])
+                context.of_samples(self._example, view, self._samples[start : start + len(_TEXTS)])
             if any(reading.what == "logprobs" for reading in self._reads):
                 raise context.plugin.error("reads log-probabilities, which exist only once all teachers have prompts")
         return frozenset(self._reads)
@@ -100,13 +101,16 @@ class Trial:
         return values[reading.what]
 
 
-def first_good_example(sources: Sequence[Source]) -> Example | None:
-    """None if every row is bad, which the check of the rows then reports."""
+def first_good_example(
+    sources: Sequence[Source], role: str = STUDENT, add_views: Callable[[Example], Example] = lambda example: example
+) -> Example | None:
+    """Of those that `role` reads. None if it reads none, or all are bad, which the check of the rows then reports."""
     for source in sources:
         for index in range(len(source)):
             with suppress(UserError):
-                example = source.examples(index)[0]
-                for image in example.student.images:
-                    load_image(image)
-                return example
+                example = add_views(source.examples(index)[0])
+                if view := example.views.get(role):
+                    for image in {*example.student.images, *view.images}:
+                        load_image(image)
+                    return example
     return None

@@ -28,6 +28,10 @@ class TeacherViews:
         """Only a row's own teacher is evaluated, and a benchmark's rows need not name one."""
         return replace(self, others=(), requires_column=False)
 
+    def without_row_contexts(self) -> Self:
+        """For a reader that can do without them, since a context may take long over its images."""
+        return replace(self, contexts=self.after_sampling)
+
     @property
     def after_sampling(self) -> dict[str, Context]:
         """The contexts that wait for a step's samples. Until then, their teachers' views lack them."""

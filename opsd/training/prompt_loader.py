@@ -56,7 +56,7 @@ class PromptLoader:
 
     def _start(self, step: int) -> Callable[[], PromptBatch]:
         rows, budget = self._order.rows_of(step), image_budget_at(step, self._config)
-        bare = self._split.without_contexts()
+        bare = self._split.without_row_contexts()
         examples = [at_resolution(bare[row], budget, self._config) for row in rows]
         costs = list(map(self._cost, rows, examples))
         count = min(self._config.train.mini_batches, len(rows))  # the run's last step may be short

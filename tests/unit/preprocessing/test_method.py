@@ -7,9 +7,14 @@ from opsd.errors import UserError
 from opsd.models import open_student
 from opsd.preprocessing.method import load_method
 from opsd.training import load_callbacks
+from tests.support.files import write_picture, write_rows
 from tests.support.parts import CPU, make_config
 
 HERE = "tests.support.plugins"
+
+
+def reinforce(batch):
+    return batch.policy_gradient(batch.advantages)
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +82,24 @@ def test_a_bad_context(method_of, fault, phrase):
         method_of({"teacher.context": {"name": f"{HERE}:faulty_context", "arguments": {"fault": fault}}})
 
 
+def test_a_context_is_tried_on_a_good_row_of_its_teacher_after_its_template_and_crop(method_of, tmp_path):
+    picture, seen = write_picture(tmp_path / "a.png", 80, 56), set()
+    rows = [
+        {"id": "of another teacher", "by": "teacher", "bbox": [0, 0, 8, 8]},
+        {"id": "without a box", "by": "zoom"},
+        {"id": "good", "by": "zoom", "bbox": [10, 10, 50, 40]},
+    ]
+    train = write_rows(tmp_path / "rows.jsonl", [{"prompt": "What?", "images": [picture], **row} for row in rows])
+
+    def context(row, samples):
+        seen.add((row["id"], row.question, *(image.size for image in row.images)))
+        return "Right." if samples[0].correct else None
+
+    zoom = {"prompt_template": "Look closely. {{ prompt }}", "crop": "beside", "context": context}
+    assert method_of({"data.train": train, "data.teacher_column": "by", "teachers.zoom": zoom}).needs_correct
+    assert seen == {("good", "Look closely. What?", (80, 56), (40, 30))}
+
+
 @pytest.mark.parametrize(
     ("name", "phrase"),
     [
@@ -101,10 +124,9 @@ def test_a_bad_callback(name, phrase):
         ({"loss.routing": f"{HERE}:NOT_CALLABLE"}, "NOT_CALLABLE raised TypeError: 'int' object is not callable"),
         ({"teacher.context": {"name": "sibling", "arguments": {"treshold": 1}}}, "the context sibling raised"),
         ({"teacher.context": "sibling", "teacher.shuffle_privilege": True}, "cannot go with a context that reads"),
-        (
-            {"loss.routing": lambda batch: batch.advantages * batch.logprobs, "rollout.samples_per_prompt": 1},
-            "of 2 or more",
-        ),
+        ({"loss.routing": reinforce, "rollout.samples_per_prompt": 1}, "reads advantages .* of 2 or more"),
+        ({"loss.routing": reinforce, "rollout.temperature": 0}, "reads advantages .* with a greedy rollout"),
+        ({"loss.routing": reinforce, "rollout.top_k": 1}, "reads advantages .* with a greedy rollout"),
     ],
 )
 def test_a_plugin_that_cannot_be_used(method_of, settings, message):
