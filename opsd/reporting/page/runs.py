@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from opsd.config import Config, flatten, load_config
+from opsd.config import Config, TeacherSettings, flatten, load_config
 from opsd.errors import UserError
 from opsd.reporting.health import Health
 from opsd.reporting.records import METRICS_FILE, Record, read_metrics
@@ -41,9 +41,11 @@ class RunRecord:
 
     @property
     def teachers(self) -> dict[str, str]:
-        """Their models, by name. `teacher` has defaults, so it is listed only if it scored tokens."""
-        named = {name: settings.model for name, settings in self.config.teachers.items()}
-        return {"teacher": self.config.teacher.model, **named} if self.series("kl/forward") else named
+        """Their models, by name. `teacher` has defaults, so its settings alone do not show that the run used it."""
+        config = self.config
+        named = {name: settings.model for name, settings in config.teachers.items()}
+        is_passed_over = config.data.teacher_column and config.teacher == TeacherSettings()
+        return {"teacher": config.teacher.model, **named} if self.series("kl/forward") and not is_passed_over else named
 
     @cached_property
     def warnings(self) -> list[tuple[int, str]]:
