@@ -25,7 +25,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-CPU_WORKLOADS = ("llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "loss")
+CPU_WORKLOADS = ("long", "llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "loss")
 WORKLOADS = (*CPU_WORKLOADS, "full-size", "miniature", "plug-in", "prompts", "long-run", "sequence")
 
 
@@ -37,6 +37,11 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[st
     workload = partial(workloads.Workload, zero_stage=options.zero_stage, backbone="plain" if options.plain else "auto")
     if name == "loss":
         return loss.compare_losses(options.steps)
+    text = partial(workload, image_size=None, zero_stage=0, stops_early=True)
+    if name == "long":
+        return compare(
+            text(*apart(workloads.narrow_text_pair, folder), prompts=4, new_tokens=1024), folder, options.steps
+        )
     if name in ("smolvlm", "one-tile"):
         one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}} if name == "one-tile" else {}
         return compare(

@@ -3,13 +3,13 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import torch
 
 from scripts.benchmarks.measuring import DEVICE, FlopCount, apart, matmul_rate, peak_gb
-from scripts.benchmarks.workloads import USERS_JSD, Workload, write_charts
+from scripts.benchmarks.workloads import USERS_JSD, Workload
 from tests.support.files import read_rows
 from tests.support.steps import around_each_step
 
@@ -24,6 +24,9 @@ class Timing:
 
     def median(self, phase: str = "step") -> float:
         return median(step[f"time/{phase}"] for step in self.steps)
+
+    def mean(self, metric: str) -> float:
+        return fmean(step[metric] for step in self.steps)
 
     def __str__(self) -> str:
         seconds = [step["time/step"] for step in self.steps]
@@ -62,9 +65,9 @@ def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
         workload.student,
         workload.teacher,
         rows,
-        prompts_per_step=1,
+        prompts_per_step=workload.prompts,
         samples=workload.samples,
-        generation={"min_new_tokens": workload.new_tokens},
+        generation={"min_new_tokens": workload.least_tokens},
         dtype=getattr(torch, workload.dtype),
         processor_settings=workload.processor,
         max_completion_length=workload.new_tokens,
@@ -76,23 +79,23 @@ def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
 
 
 def compare(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
-    rows = write_charts(folder, WARM_UP_STEPS + steps, size=workload.image_size)
+    rows = workload.write_rows(folder, WARM_UP_STEPS + steps)
     ours = apart(time_opsd, workload.settings(folder / "opsd", rows))
     rate, best = ours.flops / ours.median(), apart(matmul_rate, getattr(torch, workload.dtype))
     yield f"opsd: {ours}"
     yield f"      {rate / 1e9:,.0f} GFLOPS, which is {rate / best:.0%} of the matmul rate of {best / 1e9:,.0f}"
     theirs = apart(time_trl, workload, folder / "trl", rows)
     yield f"TRL:  {theirs}"
+    if workload.stops_early:
+        lengths = ours.mean("completion/mean_length"), theirs.mean("completions/mean_length")
+        yield "The mean lengths are {:.0f} and {:.0f}.".format(*lengths)
     speed, memory = theirs.median() / ours.median(), ours.peak_gb / theirs.peak_gb
     yield f"opsd is {speed:.2f} times as fast, in {memory:.0%} of the memory."
 
 
 def compare_with_plugin(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
     """The two take turns, twice, since the machine's speed drifts."""
-    rows, seconds = (
-        write_charts(folder, WARM_UP_STEPS + steps, size=workload.image_size),
-        {"distil": 0.0, USERS_JSD: 0.0},
-    )
+    rows, seconds = workload.write_rows(folder, WARM_UP_STEPS + steps), {"distil": 0.0, USERS_JSD: 0.0}
     for turn, routing in enumerate([*seconds] * 2):
         timing = apart(time_opsd, workload.settings(folder / str(turn), rows) | {"loss.routing": routing})
         seconds[routing] += timing.median()

@@ -1,8 +1,10 @@
 """The models and rows that the trainers are timed on. Every row has a new image, so no cache across steps can help."""
 
+import random
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 import torch
@@ -20,14 +22,24 @@ _LLAVA_GEOMETRY = {"tile": 384, "patch": 14, "spread": 0.02, "context": 32768}
 class Workload:
     student: str
     teacher: str
+    prompts: int = 1
     samples: int = 8
     new_tokens: int = 32
+    stops_early: bool = False
     dtype: str = "float32"
     checkpointing: bool = False
     zero_stage: int = 2
     backbone: str = "auto"
-    image_size: tuple[int, int] = (800, 557)
+    image_size: tuple[int, int] | None = (800, 557)  # None for text alone
     processor: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def least_tokens(self) -> int:
+        return 0 if self.stops_early else self.new_tokens
+
+    def write_rows(self, folder: Path, steps: int) -> str:
+        count = steps * self.prompts
+        return write_charts(folder, count, size=self.image_size) if self.image_size else write_questions(folder, count)
 
     def settings(self, folder: Path, rows: str) -> dict[str, Any]:
         """opsd's defaults apply to the rest."""
@@ -39,12 +51,12 @@ class Workload:
             "teacher.model": "self" if self.teacher == self.student else self.teacher,
             "data.train": rows,
             "rollout.samples_per_prompt": self.samples,
-            "rollout.min_new_tokens": self.new_tokens,
+            "rollout.min_new_tokens": self.least_tokens,
             "rollout.max_new_tokens": self.new_tokens,
             "train.activation_checkpointing": self.checkpointing,
             "train.zero_stage": self.zero_stage,
             "train.backbone": self.backbone,
-            "train.prompts_per_step": 1,
+            "train.prompts_per_step": self.prompts,
             "train.epochs": 1,
             "train.save_every": 0,
             "logging.wandb": "disabled",
@@ -55,6 +67,37 @@ def write_charts(folder: Path, count: int, images_in_a_row: int = 1, size: tuple
     names = [write_picture(folder / f"{number}.png", *size, seed=number) for number in range(count * images_in_a_row)]
     rows = [{"prompt": "Which is tallest?", "images": names[number::count]} for number in range(count)]
     return write_rows(folder / "rows.jsonl", rows)
+
+
+def write_questions(folder: Path, count: int) -> str:
+    """With the chat template, each has 120 to 160 tokens."""
+    draw = random.Random(0)
+    texts = ("".join(draw.choices(ascii_lowercase + " ", k=draw.randint(103, 143))) for _ in range(count))
+    return write_rows(folder / "rows.jsonl", [{"prompt": text} for text in texts])
+
+
+def narrow_text_pair(folder: Path) -> tuple[str, str]:
+    """Seven stop ids in 2,048 spread the lengths about a mean of 290."""
+    return _qwen3_pair(folder, hidden=128, layers=4, heads=4, key_heads=2, dim=64, mlp=384, head=2048, stops=7)
+
+
+def qwen3_pair(folder: Path, layers: int | None, shrink: int = 1) -> tuple[str, str]:
+    """Qwen3-1.7B twice, with random weights. One id in 1,000 is a stop id. `shrink` divides every width."""
+    widths = {"hidden": 2048 // shrink, "dim": 128 // shrink, "mlp": 6144 // shrink, "head": 151936 // shrink}
+    with DEVICE:
+        return _qwen3_pair(
+            folder, layers=layers or 28, heads=16, key_heads=8, stops=152 // shrink, tie_word_embeddings=True, **widths
+        )
+
+
+def _qwen3_pair(
+    folder: Path, *, heads: int, key_heads: int, dim: int, mlp: int, head: int, stops: int, **shapes: Any
+) -> tuple[str, str]:
+    shapes |= {"num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": dim, "vocab_size": head}
+    shapes |= {"intermediate_size": mlp, "initializer_range": 0.02, "max_position_embeddings": 32768}
+    shapes |= {"words": head - checkpoints.EOS - 1, "stop_ids": range(checkpoints.EOS, checkpoints.EOS + stops)}
+    build = partial(checkpoints.text_model, model_type="qwen3", **shapes)
+    return build(folder / "student", seed=0), build(folder / "teacher", seed=1)
 
 
 def narrow_pair(folder: Path) -> tuple[str, str]:

@@ -204,12 +204,12 @@ def internvl(folder, *, seed=0, hidden=32, stop_ids=(EOS,), **config):
     return save(folder, hf.InternVLForConditionalGeneration(config), processor, stop_ids)
 
 
-def text_model(folder, *, seed=0, model_type="llama", hidden=32, layers=2, stop_ids=(EOS,), **changes):
+def text_model(folder, *, seed=0, model_type="llama", hidden=32, layers=2, stop_ids=(EOS,), words=0, **changes):
     settings = text_config(model_type, hidden, 272, layers, 2, 0.15, 4096) | {"sliding_window": None, "head_dim": 8}
     settings |= (EXPERTS if "moe" in model_type else {}) | (hybrid(layers) if "qwen3_5" in model_type else {})
     torch.manual_seed(seed)
     model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(**settings | changes))
-    return save(folder, model, byte_tokenizer(SPECIAL_TOKENS[:3], chat_template=TEXT_TEMPLATE), stop_ids)
+    return save(folder, model, byte_tokenizer(SPECIAL_TOKENS[:3], words, chat_template=TEXT_TEMPLATE), stop_ids)
 
 
 def hybrid(layers, heads=2, dim=8):

@@ -1,4 +1,4 @@
-"""TRL's DistillationTrainer on native single-image rows, for the parity test and the benchmark."""
+"""TRL's DistillationTrainer on native rows with one image or none, for the parity test and the benchmark."""
 
 import time
 from collections import Counter
@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoProcessor, TrainerCallback
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, TrainerCallback
 from trl import DistillationConfig, DistillationTrainer
 
 from tests.support.files import read_rows
@@ -61,27 +61,26 @@ def train_with_trl(
     TRL has no sample groups, so each row is repeated `samples` times in its batch.
     """
     rows = [
-        {
-            "prompt": [{"role": "user", "content": row["prompt"]}],
-            "image": Image.open(Path(rows_path).parent / row["images"][0]).convert("RGB"),
-        }
+        {"prompt": [{"role": "user", "content": row["prompt"]}]}
+        | {"image": Image.open(Path(rows_path).parent / name).convert("RGB") for name in row.get("images", ())}
         for row in read_rows(rows_path)
         for _ in range(samples)
     ]
     processor = AutoProcessor.from_pretrained(student, padding_side="left", **processor_settings or {})
-    model, teacher_model = (
-        AutoModelForImageTextToText.from_pretrained(path, dtype=dtype) for path in (student, teacher)
-    )
-    model.get_encoder("image").requires_grad_(False)
+    kind = AutoModelForImageTextToText if "image" in rows[0] else AutoModelForCausalLM
+    model, teacher_model = (kind.from_pretrained(path, dtype=dtype) for path in (student, teacher))
+    if "image" in rows[0]:
+        model.get_encoder("image").requires_grad_(False)
     barred = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]
-    barred = [*filter(None, barred), *range(len(processor.tokenizer), model.config.text_config.vocab_size)]
+    words = len(getattr(processor, "tokenizer", processor))
+    barred = [*filter(None, barred), *range(words, model.config.get_text_config().vocab_size)]
     settings = DistillationConfig(
         output_dir=str(folder),
         per_device_train_batch_size=prompts_per_step * samples,
         gradient_accumulation_steps=1,
         num_train_epochs=1,
         shuffle_dataset=False,
-        generation_kwargs={"suppress_tokens": barred, **(generation or {})},
+        generation_kwargs={"suppress_tokens": barred or None, **(generation or {})},
         bf16=False,  # this would autocast; the weights have their dtype already
         logging_steps=1,
         save_strategy="no",
