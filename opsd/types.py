@@ -190,6 +190,7 @@ class Prompt:
     grid_positions: Tensor | None = None  # [axes, tokens], for a model whose positions have several axes
     inputs: Mapping[str, Tensor] = field(default_factory=dict)  # the processor's other outputs, on the plain path
     origin: str = "a prompt"  # its row, for error messages
+    view: View | None = None  # what it was made from, for a server that runs the processor itself
 
     def __post_init__(self) -> None:
         features = sum(image.tokens for image in self.images)
@@ -198,6 +199,15 @@ class Prompt:
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    def followed_by(self, tokens: Sequence[int]) -> Prompt:
+        """With the start of a completion, for the packed path."""
+        import torch
+
+        grid = self.grid_positions
+        if grid is not None:
+            grid = torch.cat([grid, (self.next_position + torch.arange(len(tokens))).expand(len(grid), -1)], dim=1)
+        return replace(self, ids=torch.cat([self.ids, self.ids.new_tensor(tokens)]), grid_positions=grid)
 
     @cached_property
     def image_positions(self) -> Tensor:

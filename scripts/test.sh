@@ -5,12 +5,22 @@ cd "$(dirname "$0")/.."
 scripts/setup.sh
 export PATH="$PWD/.venv/bin:$PATH"
 
-# Only integration tests read exported models with transformers 4.
-older=build/transformers4
-if [[ $* != *tests/unit* || $* == *tests/integration* ]] && ! cmp --silent requirements-transformers4.txt "$older/installed"; then
-  rm -rf "$older"
-  python -m pip install --quiet --no-deps --target "$older" --requirement requirements-transformers4.txt
-  cp requirements-transformers4.txt "$older/installed"
+# Only integration tests read exported models with transformers 4, and start vLLM's server.
+if [[ $* != *tests/unit* || $* == *tests/integration* ]]; then
+  older=build/transformers4 vllm=build/vllm
+  if ! cmp --silent requirements-transformers4.txt "$older/installed"; then
+    rm -rf "$older"
+    python -m pip install --quiet --no-deps --target "$older" --requirement requirements-transformers4.txt
+    cp requirements-transformers4.txt "$older/installed"
+  fi
+  wanted=$( (pwd -P; cat requirements-vllm-tests.txt) | cksum)
+  if [[ ! -f $vllm/installed || $(<$vllm/installed) != "$wanted" ]]; then
+    python -m venv --clear --without-pip "$vllm"
+    packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+    python -c "$packages" > "$("$vllm/bin/python" -c "$packages")/opsd.pth" # for torch, which is several GB
+    "$vllm/bin/python" -m pip install --quiet --no-deps --requirement requirements-vllm-tests.txt
+    echo "$wanted" > "$vllm/installed"
+  fi
 fi
 # Two at a time, since much of a test is one rank starting up.
 exec python -m pytest --numprocesses 2 --dist loadfile "$@"

@@ -6,9 +6,6 @@ import torch
 
 from opsd.types import Completion, EncodedImage, ImagePrefix, PackedSequence, PrefixCache, Prompt, Segment
 
-# What follows a shared prefix attends through a mask, which is slower than the causal kernel and takes memory.
-_LONGEST_SUFFIX = 1024
-
 
 def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]], cache: PrefixCache | None = None) -> PackedSequence:
     """Lays out `[prompt, c1, ..., cG]` for each entry, and reads one hidden state for each completion token.
@@ -53,8 +50,7 @@ def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]], cache: PrefixCa
 
 
 def shareable_prefix(prompt: Prompt) -> ImagePrefix | None:
-    worth_sharing = prompt.image_prefix.length and 0 < len(prompt) - prompt.image_prefix.length <= _LONGEST_SUFFIX
-    return prompt.image_prefix if worth_sharing else None
+    return prompt.image_prefix if 0 < prompt.image_prefix.length < len(prompt) else None
 
 
 def _shared_prefixes(prompts: Sequence[Prompt], cached: Sequence[Prompt]) -> Iterator[tuple[int, int]]:

@@ -7,8 +7,10 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
 
 from opsd.atomic_io import flush, partial_path, publish
 from opsd.checkpoints.base_files import use_base_files
@@ -48,6 +50,15 @@ def write_model(model: Any, base: PretrainedModel, folder: Path, merge_lora: boo
                 path.chmod(partial.stat().st_mode & 0o666)
             flush(path)
         publish(folder)
+
+
+@torch.no_grad()
+def published_state(model: Any, base: PretrainedModel) -> dict[str, Tensor]:
+    """The weights as a merged folder would name and shape them, on the devices where they are."""
+    plain = model.get_base_model() if hasattr(model, "peft_config") else model
+    state = {name: weight.detach() for name, weight in plain.named_parameters()}  # which names a tied weight once
+    state = state if plain is model else merged_state(plain, state)
+    return base.family.published_weights(state) or revert_weight_conversion(plain, state)
 
 
 def _state(model: Any) -> dict[str, Tensor]:

@@ -37,10 +37,10 @@ def merged_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
             if isinstance(layer, ParamWrapper):  # experts have one of these around another, for each projection
                 with torch.no_grad():
                     left, right, _ = layer.get_delta_factors("default")
-                    key, change = names[layer.get_param()], (left.float() @ right.float()).cpu()
+                    key, change = names[layer.get_param()], (left.float() @ right.float()).to(up.device)
             else:
                 key, change = f"{name}.base_layer.weight", (up @ down).T if layer.fan_in_fan_out else up @ down
-            merged[key] = (merged[key].cpu() + change * layer.scaling["default"]).to(merged[key].dtype)
+            merged[key] = (merged[key].to(up.device) + change * layer.scaling["default"]).to(merged[key].dtype)
     return {name.replace(".base_layer", ""): tensor for name, tensor in merged.items()}
 
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, HttpUrl, JsonValue, model_validator
 
 BUILTIN_REWARDS = ("exact", "relaxed", "math", "chartqa", "anls", "vqa", "choice", "click", "format")
 
@@ -51,6 +51,17 @@ def _valid_pattern(pattern: str) -> str:
     return pattern
 
 
+def _server_address(url: str) -> str:
+    """Without the `/v1` that OpenAI's clients want, since most routes lie beside it."""
+    whole = url.strip() if "://" in url else f"http://{url.strip()}"
+    try:
+        HttpUrl(whole)
+    except ValueError:
+        raise ValueError("should be an address such as http://127.0.0.1:8000") from None
+    return whole.rstrip("/").removesuffix("/v1")
+
+
+Url = Annotated[str, AfterValidator(_server_address)]
 ImportPath = Annotated[str, AfterValidator(lambda name: _known_name(name))]
 RewardName = Annotated[str, AfterValidator(lambda name: _known_name(name, BUILTIN_REWARDS))]
 Pattern = Annotated[str, Field(min_length=1), AfterValidator(_valid_pattern)]

@@ -86,9 +86,9 @@ class LossSettings(Section):
     """The teacher's factor stays within this of 1."""
     chunk_tokens: PositiveCount = 256
     """How many tokens' logits exist at once. Lower it to save memory."""
-    compile: bool = False
-    """Fuses the divergence's element-wise work with `torch.compile`, which needs a C compiler and slows the first
-    steps. It is for GPUs and long completions."""
+    compile: bool | Literal["auto"] = "auto"
+    """Fuses the element-wise work of the divergence and its variants with `torch.compile`, which slows the first
+    steps. `auto` does so on a GPU. Without a C compiler, the loss goes on unfused, after a warning."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -16,8 +16,11 @@ from opsd.config.fields import (
     PositiveCount,
     RewardName,
     Section,
+    Url,
     as_list,
 )
+
+LONGEST_PAUSE = 30  # seconds between two tries of a request
 
 
 class RolloutSettings(Section):
@@ -36,11 +39,25 @@ class RolloutSettings(Section):
     stop: tuple[Name, ...] = ()
     """Strings that end a completion, in evaluation too. The token that completes one is kept and trained."""
     max_cache_tokens: PositiveCount = 131072
-    """The KV cache's size on a rank, which decides how many prompts are sampled together. A prompt takes its length
-    plus `samples_per_prompt * max_new_tokens`, and more in [Qwen3.5](models.md#qwen35) and on the plain path."""
+    """The KV cache's size on a rank. A prompt takes its length once, and each sample its length so far; both take more
+    in [Qwen3.5](models.md#qwen35) and on the plain path. Samples that do not fit wait for others to end."""
     cuda_graphs: bool = True
     """On a GPU, replays the decoder's step as a [CUDA graph](performance.md#where-the-time-goes). If one cannot be
     recorded, sampling goes on without, after a warning."""
+    engine: Literal["native", "vllm"] = "native"
+    """`vllm` takes the training samples from [vLLM servers](vllm.md). The settings below are for that."""
+    url: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
+    """The server's address, such as `http://127.0.0.1:8000`, or a list of several."""
+    weight_transfer: Literal["auto", "nccl", "disk"] = "auto"
+    """How new weights reach the servers. `auto` is `nccl` on a GPU. `disk` goes through `output_dir`."""
+    timeout: Annotated[float, Field(gt=0, le=86400), NUMBER] = 1200
+    """Seconds for one request, which include its samples' wait in the server's queue."""
+    retries: Annotated[int, Field(ge=0, le=100), NUMBER] = 3
+    """How often a request that has failed is sent again."""
+    max_logprob_gap: PositiveAmount = 0.2
+    """Stops the run if the servers' log-probabilities are further than this from the student's, in a step's mean."""
+    importance_cap: Annotated[float, Field(ge=1), NUMBER] | None = None
+    """Weighs each token's loss by the student's probability of it over the server's, up to this cap."""
 
     @model_validator(mode="after")
     def _lengths_in_order(self) -> Self:
@@ -50,6 +67,19 @@ class RolloutSettings(Section):
                 f"rollout.max_new_tokens ({self.max_new_tokens})"
             )
         return self
+
+    @model_validator(mode="after")
+    def _servers_are_named(self) -> Self:
+        if self.engine == "vllm" and not self.url:
+            raise ValueError("rollout.engine vllm needs rollout.url, such as http://127.0.0.1:8000")
+        if twice := [url for url in self.url if self.url.count(url) > 1]:
+            raise ValueError(f"rollout.url names {twice[0]} twice")
+        return self
+
+    @property
+    def longest_wait(self) -> float:
+        """Seconds for which a rank may be kept by a server before it gives up."""
+        return (self.retries + 1) * (self.timeout + LONGEST_PAUSE) if self.engine == "vllm" else 0
 
     @property
     def why_no_advantages(self) -> str | None:

@@ -69,7 +69,8 @@ class TrainSettings(Section):
     max_grad_norm: Amount = 1.0
     """Clips the gradient's norm. `0` turns clipping off."""
     zero_stage: Annotated[int, Field(ge=0, le=3), NUMBER] = 2
-    """`1` to `3` use DeepSpeed, in one process too. `0` is plain data parallelism."""
+    """`1` to `3` use DeepSpeed. `0` is plain data parallelism. A single process has nothing to partition, so it uses
+    DeepSpeed only if you or the launcher set a stage, or offload the optimizer."""
     offload_optimizer: bool = False
     """Keeps the optimizer's state on the CPU. Needs stage 1, 2 or 3."""
     sequence_parallel_size: PositiveCount = 1

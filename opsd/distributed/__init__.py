@@ -1,7 +1,14 @@
 """Ranks and their collective calls, the launcher's config, sequence parallelism, and the DDP and ZeRO engines."""
 
 from opsd.distributed import universal
-from opsd.distributed.engine import Engine, borrow_weights, build_engine, join_sequence_group, learning_rate_at
+from opsd.distributed.engine import (
+    Engine,
+    borrow_weights,
+    build_engine,
+    join_sequence_group,
+    learning_rate_at,
+    uses_deepspeed,
+)
 from opsd.distributed.faults import explain_lost_rank, explain_memory
 from opsd.distributed.launcher import reconcile
 from opsd.distributed.sequence_parallel import ALONE, SequenceGroup

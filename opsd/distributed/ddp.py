@@ -42,16 +42,26 @@ class DdpEngine:
         self._optimizer = build_optimizer(list(self._masters.values()), settings)
 
     def accumulate(self, last: bool, **inputs: Any) -> Any:
+        reduces = last and self._ranks > 1
+        for name, master in self._masters.items() if reduces else ():
+            if master.grad is not None:  # DDP sends the sum so far with this last part, in the weight's own type
+                self.weights[name].grad, master.grad = master.grad.to(self.weights[name].dtype), None
         with nullcontext() if last or self._ranks == 1 else self._module.no_sync():
             loss, stats = self._module(**inputs)
             (loss * self._ranks).backward()  # DDP averages over ranks
+        # A bfloat16 sum would lose more with every micro-batch. Autograd adds float32 gradients up in place.
+        for name, weight in self.weights.items():
+            if weight.grad is not None and (last or weight.dtype != torch.float32):
+                master = self._masters[name]
+                master.grad, weight.grad = (
+                    weight.grad.float() if master.grad is None else master.grad.add_(weight.grad),
+                    None,
+                )
         return stats
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> float:
-        for name, weight in self.weights.items():
-            assert weight.grad is not None
-            self._masters[name].grad, weight.grad = weight.grad.float(), None
+        assert all(master.grad is not None for master in self._masters.values())
         norm = nn.utils.clip_grad_norm_(self._masters.values(), self._max_norm).item()
         if math.isfinite(norm):
             for group in self._optimizer.param_groups:

@@ -48,11 +48,17 @@ def borrow_weights(module: nn.Module, weights: Iterable[nn.Parameter]) -> None:
     vars(module)["borrowed_weights"] = list(weights)
 
 
+def uses_deepspeed(settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]) -> bool:
+    """On one rank ZeRO has nothing to partition, and only copies weights and gradients. So it must be asked for."""
+    is_asked_for = "zero_stage" in settings.model_fields_set or settings.offload_optimizer or bool(launcher_options)
+    return settings.zero_stage > 0 and (world.size > 1 or is_asked_for)
+
+
 def build_engine(
     student: nn.Module, settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]
 ) -> Engine:
     # Imported here, so that stage 0 does not wait for DeepSpeed to import.
-    if settings.zero_stage == 0:
+    if not uses_deepspeed(settings, world, launcher_options):
         from opsd.distributed.ddp import DdpEngine
 
         return DdpEngine(student, settings, world)

@@ -4,7 +4,7 @@ import atexit
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -97,7 +97,7 @@ class World:
 
     def sampling(self) -> AbstractContextManager[None]:
         """Interruptible, unless the ranks of a sequence group wait for each other while they sample."""
-        return self.interruptible() if self.sequence_group.size == 1 else nullcontext()
+        return self.interruptible() if self.sequence_group.size == 1 else self.sync_errors()
 
     def barrier(self) -> None:
         self.all_gather(None)

@@ -30,6 +30,7 @@ def deepspeed_config(
 ) -> dict[str, Any]:
     defaults: dict[str, Any] = {
         "zero_optimization.reduce_bucket_size": bucket_elements,
+        "data_types.grad_accum_dtype": "fp32",  # a bfloat16 sum would lose more with every micro-batch
         "zero_force_ds_cpu_optimizer": False,  # torch's fused AdamW runs on the CPU, and needs no compiler
     }
     if settings.offload_optimizer:

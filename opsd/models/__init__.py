@@ -1,13 +1,12 @@
 """Pretrained models: opening them, encoding their prompts, and running them on the packed or the plain path."""
 
-from opsd.models.attention import additive_mask
 from opsd.models.backbone import Backbone
 from opsd.models.chat import TRIAL_VIEW, end_of_turn, end_of_turn_ids, read_replies, reference_ids, render, takes_tools
 from opsd.models.cpu_matmul import times_transposed
-from opsd.models.encoding import encode, encode_views, image_lengths, prompt_length
+from opsd.models.encoding import encode, encode_views, image_lengths, prompt_length, unprocessed
 from opsd.models.families.base import Family
 from opsd.models.frozen_tower import FrozenTowers
-from opsd.models.head import Head
+from opsd.models.head import ALIGNMENT, Head
 from opsd.models.host_cache import HostCache
 from opsd.models.own_forward import OwnCache
 from opsd.models.packed_backbone import PackedBackbone

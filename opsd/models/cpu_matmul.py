@@ -3,12 +3,16 @@
 The choice follows the processor and is never timed, so that a resumed run rounds as the first job did.
 """
 
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# With a decoding step's few rows, a smaller weight does not repay the time that oneDNN takes to start.
+_FEWEST_WEIGHTS = 100_000
 
 
 @cache
@@ -27,6 +31,12 @@ def times_transposed(first: Tensor, second: Tensor, bias: Tensor | None = None) 
     if _suits_onednn(first, second):
         return torch.ops.mkldnn._linear_pointwise(first, second, bias, "none", [], "")
     return nn.functional.linear(first, second, bias)
+
+
+def linear_for_few_rows(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    if weight.numel() >= _FEWEST_WEIGHTS and _suits_onednn(weight, weight):
+        return lambda inputs: torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+    return lambda inputs: nn.functional.linear(inputs, weight, bias)
 
 
 class _Linear(torch.autograd.Function):

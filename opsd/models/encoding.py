@@ -45,6 +45,16 @@ def encode_media(family: Family, view: View, pictures: Sequence[Image.Image], cl
         return _encode(family, view, pictures, clips, detail)
 
 
+def unprocessed(family: Family, view: View) -> tuple[list[int], list[Image.Image]] | None:
+    """Ids with one marker for each image, and the images within their budget. None if the processor needs more."""
+    pictures = [load_image(source) for source in view.images]
+    with _processing():
+        detail, _ = _detail_for(family, tuple(picture.size[::-1] for picture in pictures), view.image_budget)
+    return (
+        None if view.videos or detail.options else (tokenize(family, render(family, view)), _scaled(pictures, detail))
+    )
+
+
 def trial_prompt(family: Family) -> Prompt:
     """A short question, with a small picture in as few tiles as the family allows."""
     pictures = [Image.radial_gradient("L").resize(_TRIAL_SIZE).convert("RGB")] if family.takes else []
@@ -56,15 +66,18 @@ def trial_prompt(family: Family) -> Prompt:
 def _encode(
     family: Family, view: View, pictures: Sequence[Image.Image], clips: Sequence[Clip], detail: Detail
 ) -> Prompt:
-    sizes = [scaled_size((picture.height, picture.width), detail.max_pixels) for picture in pictures]
-    scaled = [picture.resize(size[::-1]) for picture, size in zip(pictures, sizes, strict=True)]
+    scaled = _scaled(pictures, detail)
+    sizes = [(picture.height, picture.width) for picture in scaled]
     encoded = family.process(render(family, view), media_arguments(scaled, detail.options, clips))
     images = family.split_images(encoded, sizes, detail.options) if pictures else []
     videos = family.split_videos(encoded) if clips else []
     inputs = family.model_inputs(encoded) if family.why_plain else {}
-    return Prompt(
-        encoded["input_ids"][0], (*images, *videos), family.feature_ids, family.grid_positions(encoded), inputs
-    )
+    ids, positions = encoded["input_ids"][0], family.grid_positions(encoded)
+    return Prompt(ids, (*images, *videos), family.feature_ids, positions, inputs, view=view)
+
+
+def _scaled(pictures: Sequence[Image.Image], detail: Detail) -> list[Image.Image]:
+    return [each.resize(scaled_size((each.height, each.width), detail.max_pixels)[::-1]) for each in pictures]
 
 
 def prompt_length(family: Family, view: View, sizes: Sequence[Size], shapes: Sequence[VideoShape] = ()) -> int:

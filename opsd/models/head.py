@@ -8,6 +8,9 @@ from torch import Tensor
 
 from opsd.models.cpu_matmul import times_transposed
 
+# A GPU's fastest matrix kernels need rows whose length is a multiple of this, which a tokenizer's size seldom is.
+ALIGNMENT = 8
+
 
 @dataclass(frozen=True, eq=False)
 class Head:
@@ -28,9 +31,11 @@ class Head:
     def cut(self, width: int) -> Self:
         return self.map(lambda each: each[:width])
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        """In float32, for use outside autograd."""
-        return self.finish(times_transposed(hidden.to(self.weight.device), self.weight).float())
+    def logits(self, hidden: Tensor, width: int | None = None) -> Tensor:
+        """The first `width`, in float32, for use outside autograd."""
+        width = width or len(self.weight)
+        weight = self.weight[: width + -width % ALIGNMENT]
+        return self.cut(width).finish(times_transposed(hidden.to(weight.device), weight)[..., :width].float())
 
     def finish(self, products: Tensor) -> Tensor:
         """Turns `hidden @ weight.T` into logits, in place."""

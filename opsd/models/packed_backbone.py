@@ -10,6 +10,7 @@ from opsd.batching import pack
 from opsd.distributed import ALONE, SequenceGroup
 from opsd.models.attention import ATTENTION_NAME, PackedAttention
 from opsd.models.backbone import Backbone
+from opsd.models.decoding import DecodingStep, LlamaStep
 from opsd.models.families.base import Parts
 from opsd.models.families.packed import PackedFamily
 from opsd.models.frozen_tower import FrozenTower
@@ -45,10 +46,20 @@ class PackedBackbone(Backbone):
     def prefill(self, prompts: Sequence[Prompt]) -> Prefill:
         return Prefill(tuple(prompts), *self._read(pack([(prompt, ()) for prompt in prompts]), record=True))
 
-    def advance(self, ids: Tensor, positions: Tensor, attention: Attention, recurrence: Recurrence) -> Tensor:
-        """One decoding step, from [samples] ids to [samples, hidden]."""
+    def decoding_step(self) -> DecodingStep:
+        """For the weights as they now lie, which must be whole."""
+        is_llama = self.family.has_llama_layers and not self.family.recurrent_layers
+        return LlamaStep(self.decoder) if is_llama else self._stock_step
+
+    def _stock_step(self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence) -> Tensor:
+        layers = self.family.attention_layers
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+            return attention(layers.index(layer), query, key, value, scale)[None]
+
         embeddings = self.decoder.get_input_embeddings()(ids[None])
-        return self._decode(embeddings, positions[None], attention, recurrence, None)[0]
+        return self._decode(embeddings, positions[None], attend, recurrence, None)[0]
 
     def _read(self, packed: PackedSequence, record: bool) -> tuple[KVStates, RecurrentStates, Tensor]:
         own, cache, arguments = self.sequence_group.shard(packed), packed.prefix_cache, dict[str, Any]()
@@ -59,7 +70,7 @@ class PackedBackbone(Backbone):
             features, places = self._image_features(packed.images)[own.features], own.image_positions.to(self.device)
             embeddings, arguments = self.family.insert_features(embeddings, places, features)
         last_layer = self.family.text_config.num_hidden_layers - 1
-        attention = PackedAttention(own.segments, last_layer, self.device, self.dtype, cache, record)
+        attention = PackedAttention(own.segments, last_layer, cache, record)
         recurrence = PackedRecurrence(own.segments, cache, record)
         positions, indices = own.positions.to(self.device).unsqueeze(-2), own.logits_indices.to(self.device)
         attend = self.sequence_group.across_ranks(attention)

@@ -3,15 +3,17 @@
 A stock layer would carry its state from one completion into the next, and give no error.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from opsd.models.attention import bundles
 from opsd.types import PrefixCache, RecurrentState, RecurrentStates, Scan, Segment
+
+# Completions are scanned in bundles of about this many tokens: few calls for short ones, little padding for long ones.
+BUNDLE_TOKENS = 1024
 
 
 class PackedRecurrence:
@@ -55,9 +57,20 @@ class PackedRecurrence:
 
 def _completions(scan: Scan, inputs: Tensor, lengths: Sequence[int], state: RecurrentState) -> list[Tensor]:
     """A bundle is scanned as one batch. Padding comes last, so no token sees it."""
-    bundled, outputs = list(bundles(lengths)), []
+    bundled, outputs = list(_bundles(lengths)), []
     for bundle, tokens in zip(bundled, inputs.split(list(map(sum, bundled)) or [0]), strict=False):
         start = tuple(part.expand(len(bundle), *part.shape[1:]) for part in state)
         padded, _ = scan(pad_sequence(list(tokens.split(bundle)), batch_first=True), start)
         outputs += [output[:length] for output, length in zip(padded, bundle, strict=True)]
     return outputs
+
+
+def _bundles(completions: Sequence[int]) -> Iterator[list[int]]:
+    bundle: list[int] = []
+    for length in filter(None, completions):
+        if bundle and sum(bundle) + length > BUNDLE_TOKENS:
+            yield bundle
+            bundle = []
+        bundle.append(length)
+    if bundle:
+        yield bundle

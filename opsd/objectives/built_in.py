@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from opsd.config import Config, LossSettings
-from opsd.objectives.divergence import compiled_divergence, divergence
-from opsd.objectives.variants import variant_divergence
+from opsd.objectives.compiling import fused
+from opsd.objectives.divergence import divergence
+from opsd.objectives.variants import Variant, variant_divergence
 from opsd.plugins import REFERENCE, TEACHER, Reading, TokenBatch, logprobs_at
 
 
@@ -24,7 +25,9 @@ def distil(batch: TokenBatch, config: Config) -> Tensor:
         advantages, bound = (theirs - ours).detach(), settings.sampled_token_clamp
         advantages = advantages.clamp(-bound, bound) if bound else advantages
         return batch.policy_gradient(advantages) if config.clips_ratio else -advantages * ours
-    return variant_divergence(student, teacher, settings) if settings.clip or settings.top_k else loss
+    if settings.clip or settings.top_k:
+        return fused(variant_divergence, student, settings)(student, teacher, Variant.of(settings))
+    return loss
 
 
 def grpo(batch: TokenBatch, config: Config) -> Tensor:
@@ -59,9 +62,8 @@ BUILT_IN = {
 
 
 def _fused(student: Tensor, teacher: Tensor, beta: float, settings: LossSettings) -> tuple[Tensor, dict[str, Tensor]]:
-    measure = compiled_divergence() if settings.compile else divergence
     with torch.no_grad():
-        loss, gradient, metrics = measure(student.detach(), teacher, beta)
+        loss, gradient, metrics = fused(divergence, student, settings)(student.detach(), teacher, beta)
     return _WithGradient.apply(student, loss, [gradient]), metrics
 
 

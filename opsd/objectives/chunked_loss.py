@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from opsd.config import LossSettings
 from opsd.errors import UserError
-from opsd.models import Head, times_transposed
+from opsd.models import ALIGNMENT, Head, times_transposed
 from opsd.objectives.divergence import divergence
 from opsd.objectives.loss import Loss
 from opsd.objectives.targets import Span
@@ -28,40 +29,46 @@ def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) ->
     """`hidden` has the spans' tokens, end to end."""
     stats, width = TokenStats.zeros(len(hidden), loss.terms, hidden.device, loss.explained), loss.width
     hidden_gradient = torch.zeros_like(hidden)
-    weight_gradient, bias_gradient = (
-        torch.zeros_like(each, dtype=torch.float32) if each is not None and each.requires_grad else None
-        for each in (head.weight, head.bias)
-    )
     with torch.no_grad():
-        prepared = cache(lambda each: each.cut(width).map(_operand))
+        prepared = cache(partial(_Prepared, width=width))
         ours = prepared(head)
+        rows = max(len(head.weight), len(ours.weight))
+        weight_gradient, bias_gradient = (
+            each.new_zeros(rows, *each.shape[1:], dtype=torch.float32)
+            if each is not None and each.requires_grad
+            else None
+            for each in (head.weight, head.bias)
+        )
         for chunk, span in _chunks([span.to(hidden.device) for span in spans], loss.config.loss.chunk_tokens):
             states = _operand(hidden[chunk])
-            logits = _logits(states, ours)
-            slopes = ours.slopes(logits)
+            padded, logits = ours.logits(states)
+            slopes = head.slopes(logits)
             try:
-                gradient = _gradient(logits, cache(partial(_teacher_logits, span, prepared)), span, loss, stats[chunk])
+                _gradient(logits, cache(partial(_teacher_logits, span, prepared)), span, loss, stats[chunk])
             except UserError as error:  # other ranks wait for this one's backward pass, so it is raised after that
                 stats.failures.append(str(error))
                 break
-            gradient = (gradient if slopes is None else gradient.mul_(slopes)).to(states.dtype)
+            if slopes is not None:
+                logits.mul_(slopes)
+            gradient = padded.to(states.dtype)
             hidden_gradient[chunk] = _product(gradient, ours.weight.T)
             if weight_gradient is not None:
-                _add_product(weight_gradient[:width], gradient.T, states)
+                _add_product(weight_gradient[: len(ours.weight)], gradient.T, states)
             if bias_gradient is not None:
-                bias_gradient[:width] += gradient.sum(0, dtype=torch.float32)
-            del logits, slopes, gradient  # before the next chunk's are made
-    gradients = [None if each is None else each.to(head.weight.dtype) for each in (weight_gradient, bias_gradient)]
+                bias_gradient[:width] += gradient[:, :width].sum(0, dtype=torch.float32)
+            del padded, logits, slopes, gradient  # before the next chunk's are made
+    totals = weight_gradient, bias_gradient
+    gradients = [None if each is None else each[: len(head.weight)].to(head.weight.dtype) for each in totals]
     return _KnownGradients.apply(hidden, head.weight, head.bias, stats, [hidden_gradient, *gradients]), stats
 
 
 @torch.no_grad()
 def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, temperatures: Tensor, width: int, size: int) -> Tensor:
     """Of `ids`, on the CPU. `size` tokens' logits exist at once."""
-    head, ids, temperatures = head.cut(width).map(_operand), ids.to(hidden.device), temperatures.to(hidden.device)
+    prepared, ids, temperatures = _Prepared(head, width), ids.to(hidden.device), temperatures.to(hidden.device)
     logprobs = []
     for chunk in _slices(len(hidden), size):
-        logits = _logits(hidden[chunk], head).div_(temperatures[chunk, None])
+        logits = prepared.logits(hidden[chunk])[1].div_(temperatures[chunk, None])
         logprobs.append(logprobs_at(logits, ids[chunk]))
     return torch.cat(logprobs).cpu()
 
@@ -71,13 +78,27 @@ def divergences(
     student: tuple[Tensor, Head], teacher: tuple[Tensor, Head], width: int, settings: LossSettings
 ) -> list[tuple[float, float]]:
     """Each token's forward and reverse KL, from both models' hidden states and heads."""
-    sides = [(hidden, head.cut(width).map(_operand)) for hidden, head in (student, teacher)]
+    sides = [(hidden, _Prepared(head, width)) for hidden, head in (student, teacher)]
     found: list[tuple[float, float]] = []
     for chunk in _slices(len(student[0]), settings.chunk_tokens):
-        ours, theirs = (_logits(hidden[chunk], head) / settings.temperature for hidden, head in sides)
+        ours, theirs = (head.logits(hidden[chunk])[1] / settings.temperature for hidden, head in sides)
         metrics = divergence(ours, theirs, beta=0).metrics
         found += zip(metrics["kl/forward"].tolist(), metrics["kl/reverse"].tolist(), strict=True)
     return found
+
+
+class _Prepared:
+    """A head cut to the loss's width. For a GPU's matrix kernels, rows of zeros bring that to their alignment."""
+
+    def __init__(self, head: Head, width: int) -> None:
+        self._head, self._width = head.cut(width).map(_operand), width
+        padding = _padding(self._head.weight)
+        self.weight = pad(self._head.weight, (0, 0, 0, padding)) if padding else self._head.weight
+
+    def logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """With the padding's zeros, and a view without them."""
+        padded = _product(_operand(hidden), self.weight)
+        return padded, self._head.finish(padded[:, : self._width])
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -113,7 +134,7 @@ def _chunks(spans: Sequence[Span], size: int) -> Iterator[tuple[slice, Span]]:
 
 def _gradient(
     logits: Tensor, teacher_logits: Callable[[str], Tensor], span: Span, loss: Loss, stats: TokenStats
-) -> Tensor:
+) -> None:
     """Fills in `stats`, and overwrites `logits` with the loss's gradient in them."""
 
     def of_piece(piece: slice, role: str) -> Tensor:
@@ -122,17 +143,16 @@ def _gradient(
     size = torch.get_num_threads() * max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
     for piece in _slices(len(logits), size):
         logits[piece] = loss.gradient(logits[piece], partial(of_piece, piece), span[piece], stats[piece])
-    return logits
 
 
 @torch.no_grad()
-def _teacher_logits(span: Span, prepared: Callable[[Head], Head], role: str) -> Tensor:
+def _teacher_logits(span: Span, prepared: Callable[[Head], _Prepared], role: str) -> Tensor:
     hidden, head = span.teacher(role)
-    return _logits(hidden, prepared(head))
+    return prepared(head).logits(hidden)[1]
 
 
-def _logits(hidden: Tensor, head: Head) -> Tensor:
-    return head.finish(_product(_operand(hidden), head.weight))
+def _padding(weight: Tensor) -> int:
+    return -len(weight) % ALIGNMENT if weight.is_cuda else 0
 
 
 def _operand(tensor: Tensor) -> Tensor:
@@ -151,4 +171,4 @@ def _add_product(total: Tensor, first: Tensor, second: Tensor) -> None:
     if first.dtype == torch.float32:
         total.addmm_(first, second)
     else:
-        total += _product(first, second.T)
+        torch.addmm(total, first, second, out_dtype=torch.float32, out=total)

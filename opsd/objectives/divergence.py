@@ -4,8 +4,6 @@ With M = beta * T + (1 - beta) * S, it is beta * KL(T || M) + (1 - beta) * KL(S 
 ends, so beta = 0 is defined as KL(T || S) and beta = 1 as KL(S || T).
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -51,12 +49,6 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor, beta: float) -> D
         "agreement/top1": agreement.to(loss.dtype),
     }
     return Divergence(loss, gradient, metrics)
-
-
-@cache
-def compiled_divergence() -> Callable[[Tensor, Tensor, float], Divergence]:
-    """Fuses some thirty passes over the logits into a few."""
-    return torch.compile(divergence, fullgraph=True)
 
 
 def _dot(first: Tensor, second: Tensor) -> Tensor:

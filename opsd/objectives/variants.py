@@ -1,6 +1,7 @@
 """The clipped and top-k divergences of one chunk of logits. Autograd takes their gradients."""
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,7 +9,21 @@ from torch import Tensor
 from opsd.config import LossSettings
 
 
-def variant_divergence(student_logits: Tensor, teacher_logits: Tensor, settings: LossSettings) -> Tensor:
+class Variant(NamedTuple):
+    """The settings as plain values, which `torch.compile` can trace."""
+
+    beta: float
+    clip: float | None
+    top_k: int | None
+    top_k_by: str
+    top_k_tail: bool
+
+    @classmethod
+    def of(cls, settings: LossSettings) -> "Variant":
+        return cls._make(getattr(settings, name) for name in cls._fields)
+
+
+def variant_divergence(student_logits: Tensor, teacher_logits: Tensor, settings: Variant) -> Tensor:
     student, teacher = student_logits.log_softmax(-1), teacher_logits.log_softmax(-1)
     if settings.top_k is not None and settings.top_k < student.shape[1]:
         top = (student if settings.top_k_by == "student" else teacher).topk(settings.top_k).indices

@@ -5,7 +5,6 @@ from typing import Protocol
 
 from opsd.config import Config, RolloutSettings
 from opsd.models import Backbone, Head, PackedBackbone, PlainBackbone
-from opsd.rollout.decoding import CudaGraphs
 from opsd.rollout.native_engine import NativeEngine
 from opsd.rollout.plain_engine import PlainEngine
 from opsd.rollout.sampler import Sampler
@@ -32,5 +31,5 @@ def build_rollout_engine(backbone: Backbone, head: Head, vocabulary: Vocabulary,
     if isinstance(backbone, PlainBackbone):
         return PlainEngine(backbone, sampler)
     assert isinstance(backbone, PackedBackbone)
-    graphs = CudaGraphs.for_backbone(backbone, config.rollout.cuda_graphs)
-    return NativeEngine(backbone, sampler, config.train.token_budget, graphs)
+    burst = 8 if backbone.device.type == "cuda" else 1  # reading a token makes the host wait for a GPU
+    return NativeEngine(backbone, sampler, config.train.token_budget, config.rollout.cuda_graphs, burst)

@@ -1,101 +1,88 @@
-"""Keys and values for sampling, with each prompt's held once for all of its samples."""
+"""Keys and values for sampling, in pages. A prompt's are held once, for all of its samples."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad
 
-from opsd.models import additive_mask
-from opsd.rollout.recurrent_cache import RecurrentCache
-from opsd.types import Attention
+from opsd.rollout.requests import Request, SampleState
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Who reads and writes which page in the next few steps.
+
+    A row is a sample's place in the batch. A split is one row's attention to one page. A page's splits lie together.
+    """
+
+    pages: np.ndarray  # those that are read
+    starts: np.ndarray  # [pages + 1]: each one's first split
+    filled: np.ndarray  # [steps, pages]: their tokens, with the step's own
+    readers: np.ndarray  # [splits]: rows
+    splits: np.ndarray  # [rows, the most that a row has], padded with -1
+    slots: np.ndarray  # [steps, rows]: where each step's token goes, as page * page size + place
 
 
 class KVCache:
-    """One row of slots for each prompt, set aside at the start: the prompt, then a slot for each sample at each step.
+    def __init__(self, pool: Tensor) -> None:
+        """`pool` is [layers, key or value, pages, heads, page size, dim], and may hold anything.
 
-    A prompt's samples attend to its row together, and a mask hides each from the others. A step is therefore one
-    fused call a layer, and reads each prompt's keys once.
-    """
-
-    def __init__(
-        self, prompt_lengths: Sequence[int], samples: int, steps: int, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self._lengths = list(prompt_lengths)
-        self._held = list(range(len(prompt_lengths)))  # the prompts that still have a row
-        self._samples = samples
-        self._first_step_slot = max(prompt_lengths)
-        self._slots = self._first_step_slot + samples * steps
-        self._device, self._dtype = device, dtype
-        self._layers: dict[int, Tensor] = {}  # [key or value, prompts, heads, slots, dim]
-        self._mask: Tensor | None = None
-        self.recurrent = RecurrentCache(len(prompt_lengths), samples)
-
-    def store(self, layer: int, prompt: int, keys: Tensor, values: Tensor) -> None:
-        """Each is [heads, the prompt's tokens, dim]."""
-        heads, length, dim = keys.shape
-        if layer not in self._layers:
-            self._layers[layer] = keys.new_zeros(2, len(self._lengths), heads, self._slots, dim)
-        self._layers[layer][0, prompt, :, :length] = keys
-        self._layers[layer][1, prompt, :, :length] = values
-
-    def places_of(self, rows: Sequence[int]) -> Tensor | None:
-        """Each of these samples' index among those of the prompts still held. None if that is all of them.
-
-        Prompts with no sample left are dropped once they fill half of the cache. Before that, the copy does not pay.
+        A page of keys lies transposed, as [dim, page size], which is how a product with queries reads it.
         """
-        self.recurrent.keep(rows)
-        needed = sorted({row // self._samples for row in rows})
-        if len(needed) <= len(self._held) / 2:
-            kept = torch.tensor([self._held.index(prompt) for prompt in needed]).to(self._device)
-            for layer, states in self._layers.items():
-                self._layers[layer] = states[:, kept]
-            self._held, self._mask = needed, None
-        if len(rows) == len(self._held) * self._samples:
-            return None
-        first = {prompt: number * self._samples for number, prompt in enumerate(self._held)}
-        return torch.tensor([first[row // self._samples] + row % self._samples for row in rows]).to(self._device)
+        self.pool, self.capacity, self.page_size = pool, pool.shape[2], pool.shape[4]
+        self.prompt_pages = 0
+        self._free = list(reversed(range(self.capacity)))
+        self._pages: dict[Request | SampleState, list[int]] = {}
 
-    def step_attention(self, step: int | Tensor, places: Tensor | None) -> Attention:
-        """Attention for one new token of each sample at `places`. Steps count from 0.
+    def pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)
 
-        A step that is a tensor gives the same shapes at every step, as a CUDA graph needs.
-        """
-        start = self._first_step_slot + step * self._samples
-        slots, end = start + torch.arange(self._samples, device=self._device), start + self._samples
-        reach = slice(end if isinstance(end, int) else None)
-        masks: list[Tensor] = []  # one, for all layers
+    def add_prompt(self, request: Request, layers: Sequence[Sequence[Tensor]]) -> None:
+        """Each layer has keys and values of [heads, tokens, dim]."""
+        pages = self._pages[request] = [self._free.pop() for _ in range(self.pages_for(len(request.prompt)))]
+        self.prompt_pages += len(pages)
+        places, padding = torch.tensor(pages).to(self.pool.device), -len(request.prompt) % self.page_size
+        for layer, states in zip(self.pool, layers, strict=True):
+            padded = (pad(each, (0, 0, 0, padding)).to(self.pool.dtype) for each in states)
+            keys, values = (each.unflatten(1, (len(pages), -1)).transpose(0, 1) for each in padded)
+            layer[0].index_copy_(0, places, keys.mT.reshape(values.shape))
+            layer[1].index_copy_(0, places, values)
 
-        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            query, key, value = (self._by_prompt(each, places) for each in (query, key, value))
-            keys, values = self._layers[layer]
-            keys.index_copy_(2, slots, key)
-            values.index_copy_(2, slots, value)
-            if not masks:
-                masks.append(self._mask_before(end, query.shape[1] // key.shape[1]))
-            # Query heads that share a key head become extra queries of it, so no key is copied.
-            folded = query.reshape(len(query), key.shape[1], -1, query.shape[3])
-            output = scaled_dot_product_attention(folded, keys[:, :, reach], values[:, :, reach], masks[0], scale=scale)
-            rows = output.reshape(query.shape).transpose(1, 2).flatten(0, 1)
-            return (rows if places is None else rows[places])[None]
+    def drop_prompt(self, request: Request) -> None:
+        self.prompt_pages -= len(self._pages[request])
+        self._free += self._pages.pop(request)
 
-        return attend
+    def reserve(self, sample: SampleState, tokens: int) -> int:
+        """Gives it pages for at least so many of its own tokens. Returns how many they hold."""
+        pages = self._pages.setdefault(sample, [])
+        while len(pages) < self.pages_for(tokens):
+            pages.append(self._free.pop())
+            self.pool[:, :, pages[-1]].zero_()  # a slot that is masked must still be finite
+        return len(pages) * self.page_size
 
-    def _by_prompt(self, states: Tensor, places: Tensor | None) -> Tensor:
-        """From [1, heads, rows, dim] to [prompts, heads, samples, dim], with zeros for samples that have ended."""
-        rows = states[0].transpose(0, 1)
-        if places is not None:
-            rows = rows.new_zeros(len(self._held) * self._samples, *rows.shape[1:]).index_copy_(0, places, rows)
-        return rows.unflatten(0, (-1, self._samples)).transpose(1, 2)
+    def drop_sample(self, sample: SampleState) -> None:
+        self._free += self._pages.pop(sample, [])
 
-    def _mask_before(self, end: int | Tensor, heads_per_key: int) -> Tensor:
-        """[prompts, 1, heads_per_key * samples, slots]"""
-        slot = torch.arange(self._slots, device=self._device)
-        if self._mask is None:
-            sample = torch.arange(self._samples, device=self._device).repeat(heads_per_key)[:, None]
-            lengths = torch.tensor([self._lengths[prompt] for prompt in self._held]).to(self._device)
-            own = (slot >= self._first_step_slot) & ((slot - self._first_step_slot) % self._samples == sample)
-            self._mask = additive_mask((slot < lengths[:, None, None, None]) | own, self._dtype)
-        if isinstance(end, int):
-            return self._mask[..., :end]
-        return additive_mask((self._mask == 0) & (slot < end), self._dtype)
+    def layout(self, rows: Sequence[tuple[SampleState, Request]], steps: int) -> Layout:
+        size, groups = self.page_size, dict[Request, list[int]]()
+        for row, (_, request) in enumerate(rows):
+            groups.setdefault(request, []).append(row)
+        # Each owner's pages, tokens and readers: first the prompts, then the samples, which grow with every step.
+        owners = [(self._pages[request], len(request.prompt), members) for request, members in groups.items()]
+        owners += [(self._pages[sample], sample.cached + 1, [row]) for row, (sample, _) in enumerate(rows)]
+        pages = np.array([page for own, _, _ in owners for page in own])
+        left = np.array([tokens - size * number for own, tokens, _ in owners for number in range(len(own))])
+        counts = np.cumsum([0, *(len(own) for own, _, _ in owners)])
+        starts = np.r_[0, np.repeat([len(members) for _, _, members in owners], np.diff(counts)).cumsum()]
+        readers = np.array([row for own, _, members in owners for row in members * len(own)])
+
+        ahead, firsts = np.arange(steps)[:, None], counts[len(groups) : -1]
+        filled = (left + ahead * (np.arange(len(pages)) >= firsts[0])).clip(0, size)
+        page, place = np.divmod(np.array([sample.cached for sample, _ in rows]) + ahead, size)
+        by_row = np.bincount(readers)
+        splits = np.full((len(rows), by_row.max()), -1)
+        splits[np.arange(by_row.max()) < by_row[:, None]] = readers.argsort(kind="stable")
+        return Layout(pages, starts, filled, readers, splits, pages[firsts + page] * size + place)

@@ -1,7 +1,8 @@
-"""Samples on the packed path: many prompts at once, each read once however many samples follow it."""
+"""Samples on the packed path, by continuous batching: a waiting sample takes the place of one that has ended."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -10,9 +11,13 @@ from torch import Tensor
 from opsd.batching import prefill_batches
 from opsd.config import RolloutSettings
 from opsd.models import PackedBackbone
-from opsd.rollout.decoding import CudaGraphs, DecodeStep
+from opsd.rollout.backends import build_runner
 from opsd.rollout.kv_cache import KVCache
+from opsd.rollout.requests import Request, SampleState
+from opsd.rollout.runner import MOST_ROWS, ModelRunner
 from opsd.rollout.sampler import Sampler
+from opsd.rollout.scheduler import Scheduler
+from opsd.rollout.transfer import send
 from opsd.types import Completion, Prefill, Prompt
 
 
@@ -21,7 +26,14 @@ class NativeEngine:
     backbone: PackedBackbone
     sampler: Sampler
     prefill_tokens: int
-    graphs: CudaGraphs = field(default_factory=CudaGraphs)
+    cuda_graphs: bool = False
+    burst: int = 1  # steps between two looks at the tokens. A sample that has ended is fed until the next.
+    headroom: int = 256  # see `Scheduler`
+
+    @cached_property
+    def runner(self) -> ModelRunner:
+        """Made at first use, since most teachers never sample."""
+        return build_runner(self.backbone, self.cuda_graphs)
 
     @torch.no_grad()
     def sample(
@@ -31,66 +43,76 @@ class NativeEngine:
         settings: RolloutSettings,
         prefill: Prefill | None = None,
     ) -> list[tuple[Completion, ...]]:
-        results: dict[int, tuple[Completion, ...]] = {}
-        for batch in _cache_batches(list(map(len, prompts)), self.backbone.family.recurrent_state_tokens, settings):
-            own_seeds = [seed for index in batch for seed in seeds[index]]
-            completions = self._sample_batch([prompts[index] for index in batch], own_seeds, settings, prefill)
-            for row, index in enumerate(batch):
-                first = row * settings.samples_per_prompt
-                results[index] = tuple(completions[first : first + settings.samples_per_prompt])
-        return [results[index] for index in range(len(prompts))]
+        groups = [[SampleState(np.random.default_rng(seed)) for seed in own] for own in seeds]
+        if not prompts:
+            return []
+        cap = settings.max_new_tokens
+        # A sequence group reads prompts together, so none may be read again for what one rank has sampled.
+        headroom = max(self.headroom, self.burst) if self.backbone.sequence_group.size == 1 else cap
+        with self.runner.caches(*self._room(prompts, sum(map(len, groups)), settings)) as (kv_cache, recurrent):
+            scheduler = Scheduler(self._requests(prompts, groups, prefill), kv_cache, recurrent, cap, headroom)
+            while scheduler.has_work:
+                while request := scheduler.next_request():
+                    self._start(request, scheduler, kv_cache, settings)
+                if scheduler.rows:
+                    self._decode(scheduler, settings)
+                    scheduler.retire_ended()
+        return [tuple(tuple(sample.ids) for sample in group) for group in groups]
 
-    def _sample_batch(
-        self,
-        prompts: Sequence[Prompt],
-        seeds: Sequence[int],
-        settings: RolloutSettings,
-        prefill: Prefill | None,
-    ) -> list[Completion]:
-        samples, steps, backbone = settings.samples_per_prompt, settings.max_new_tokens - 1, self.backbone
-        cache = KVCache([len(prompt) for prompt in prompts], samples, steps, backbone.device, backbone.dtype)
-        hidden = self._prefill(prompts, cache, prefill).repeat_interleave(samples, dim=0)
-        positions = torch.tensor([prompt.next_position for prompt in prompts]).repeat_interleave(samples)
-        decode: DecodeStep | None = None
+    def _room(self, prompts: Sequence[Prompt], samples: int, settings: RolloutSettings) -> tuple[int, int]:
+        """Pages and rows: no more than the budget or the work, and enough for the longest prompt with one sample."""
+        size, state = self.runner.attention.page_size, self.backbone.family.recurrent_state_tokens
+        rows = max(1, min(samples, MOST_ROWS, settings.max_cache_tokens // max(1, 2 * state)))
+        *of_prompts, of_sample = (-(-tokens // size) for tokens in (*map(len, prompts), settings.max_new_tokens))
+        most, least = sum(of_prompts) + rows * of_sample, max(of_prompts) + of_sample + 1  # if preempted
+        return max(least, min(most, (settings.max_cache_tokens - rows * state) // size)), rows
 
-        def advance(running: list[int], ids: list[int], step: int) -> Tensor:
-            nonlocal decode
-            if decode is None or not decode.suits(len(running)):
-                decode = DecodeStep(backbone, cache, running, positions, self.graphs, steps - step)
-            hidden = decode([ids[row] for row in decode.rows], step)
-            return (
-                hidden if len(running) == len(decode.rows) else hidden[np.searchsorted(decode.rows, running).tolist()]
+    def _requests(
+        self, prompts: Sequence[Prompt], groups: Sequence[list[SampleState]], prefill: Prefill | None
+    ) -> Iterator[Request]:
+        """In the order of the passes that read them. A pass runs when its first prompt is due."""
+        following: dict[Prompt, list[SampleState]] = {}
+        for prompt, group in zip(prompts, groups, strict=True):
+            following.setdefault(prompt, []).extend(group)
+        if prefill:
+            known = [prompt for prompt in dict.fromkeys(prefill.prompts) if prompt in following]
+            yield from [Request(prompt, following.pop(prompt), lambda: prefill) for prompt in known]
+        for batch in prefill_batches(list(following), self.prefill_tokens):
+            read = cache(partial(self.backbone.prefill, batch))
+            yield from (Request(prompt, following[prompt], read) for prompt in batch)
+
+    def _start(self, request: Request, scheduler: Scheduler, kv_cache: KVCache, settings: RolloutSettings) -> None:
+        """Caches the prompt, and draws each sample's next token from its last position."""
+        prefill, request.read = request.read() if request.read else self.backbone.prefill([request.prompt]), None
+        number, group, heads = (
+            prefill.prompts.index(request.prompt),
+            self.backbone.sequence_group,
+            self.backbone.family.key_heads,
+        )
+        layers = [
+            [group.with_all_heads(each[0], heads) for each in states[number]] for states in prefill.states.values()
+        ]
+        kv_cache.add_prompt(request, layers)
+        for start in range(0, len(request.samples), MOST_ROWS):
+            samples = request.samples[start : start + MOST_ROWS]
+            self.sampler.record(
+                samples, [self.sampler.choose(prefill.hidden[number, None], samples, settings)], settings
             )
+        ends = {layer: states[number][len(request.prompt)] for layer, states in prefill.recurrent.items()}
+        scheduler.start(request, ends)
 
-        return self.sampler.complete(hidden, advance, seeds, settings)
-
-    def _prefill(self, prompts: Sequence[Prompt], cache: KVCache, prefill: Prefill | None = None) -> Tensor:
-        """Fills the cache, and returns the hidden state at the end of each prompt."""
-        hidden = self._store(prefill, prompts, cache) if prefill else {}
-        unread = list(dict.fromkeys(prompt for index, prompt in enumerate(prompts) if index not in hidden))
-        for batch in prefill_batches(unread, self.prefill_tokens):
-            hidden |= self._store(self.backbone.prefill(batch), prompts, cache)
-        return torch.stack([hidden[index] for index in range(len(prompts))])
-
-    def _store(self, prefill: Prefill, prompts: Sequence[Prompt], cache: KVCache) -> dict[int, Tensor]:
-        """Caches those of `prompts` that `prefill` has read, and returns their last hidden states by index."""
-        numbers = {prompt: number for number, prompt in enumerate(prefill.prompts)}
-        found = {index: numbers[prompt] for index, prompt in enumerate(prompts) if prompt in numbers}
-        group, heads = self.backbone.sequence_group, self.backbone.family.key_heads
-        for layer, states in prefill.states.items():
-            for index, number in found.items():
-                cache.store(layer, index, *(group.with_all_heads(each[0], heads) for each in states[number]))
-        for layer, recurrent in prefill.recurrent.items():
-            for index, number in found.items():
-                cache.recurrent.store(layer, index, recurrent[number][len(prompts[index])])
-        return {index: prefill.hidden[number] for index, number in found.items()}
-
-
-def _cache_batches(lengths: Sequence[int], state_tokens: int, settings: RolloutSettings) -> Iterator[list[int]]:
-    """Prompts of like length, as many at a time as the cache may hold, and at least one."""
-    waiting = sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True)
-    while waiting:
-        slots = lengths[waiting[0]] + settings.samples_per_prompt * (settings.max_new_tokens + state_tokens)
-        count = max(1, settings.max_cache_tokens // slots)
-        yield waiting[:count]
-        waiting = waiting[count:]
+    @torch.inference_mode()  # spares each of a step's many small operations some bookkeeping
+    def _decode(self, scheduler: Scheduler, settings: RolloutSettings) -> None:
+        """Until a sample has ended, or the plan has."""
+        layout, positions = scheduler.plan(self.burst)
+        self.runner.load(layout, positions)
+        samples, steps, unread = scheduler.rows, len(layout.slots), list[Tensor]()
+        ids = send([sample.ids[-1] for sample in samples], self.backbone.device)
+        for step in range(steps):
+            unread.append(self.sampler.choose(self.runner.step(ids, step), samples, settings, ahead=len(unread)))
+            ids = unread[-1].clamp(min=0)  # a row whose logits are broken is reported when it is read
+            if len(unread) == self.burst or step == steps - 1:
+                self.sampler.record(samples, unread, settings)
+                if any(sample.has_ended for sample in samples):
+                    return
+                unread = []

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from opsd.config import RolloutSettings
 from opsd.models import OwnCache, PlainBackbone
+from opsd.rollout.requests import SampleState
 from opsd.rollout.sampler import Sampler
 from opsd.types import Completion, Prefill, Prompt
 
@@ -35,12 +36,13 @@ class PlainEngine:
         return results
 
     def _sample_batch(self, prompt: Prompt, seeds: Sequence[int], settings: RolloutSettings) -> list[Completion]:
-        cache = OwnCache(self.backbone.own, prompt)
-        places = dict.fromkeys(range(len(seeds)), 0)  # each sample's sequence in the cache
-
-        def advance(running: list[int], ids: list[int], step: int) -> Tensor:
-            sources = [places[row] for row in running]
-            places.update((row, place) for place, row in enumerate(running))
-            return cache.advance(sources, [ids[row] for row in running])
-
-        return self.sampler.complete(cache.hidden.repeat(len(seeds), 1), advance, seeds, settings)
+        cache, samples = OwnCache(self.backbone.own, prompt), [SampleState(np.random.default_rng(s)) for s in seeds]
+        running, hidden = samples, cache.hidden
+        while True:
+            self.sampler.record(running, [self.sampler.choose(hidden, running, settings)], settings)
+            rows = [row for row, sample in enumerate(running) if not sample.has_ended]
+            if not rows:
+                return [tuple(sample.ids) for sample in samples]
+            sources = rows if len(hidden) > 1 else [0] * len(rows)  # at first, the cache has only the prompt
+            running = [running[row] for row in rows]
+            hidden = cache.advance(sources, [sample.ids[-1] for sample in running])

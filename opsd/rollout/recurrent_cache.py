@@ -1,45 +1,37 @@
 """The states of recurrent layers in sampling. Each sample starts from a copy of its prompt's."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
 from opsd.types import RecurrentState, Scan
 
 
 class RecurrentCache:
-    """A `Recurrence` for one new token of each sample that it holds. It is empty for a model that only attends."""
+    """A `Recurrence` for one new token of each of the batch's rows. It is empty for a model that only attends."""
 
-    def __init__(self, prompts: int, samples: int) -> None:
-        self._samples = samples
-        self._rows = list(range(prompts * samples))
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
         self._layers: dict[int, RecurrentState] = {}
 
-    def store(self, layer: int, prompt: int, state: RecurrentState) -> None:
-        if layer not in self._layers:
-            self._layers[layer] = tuple(part.new_empty(len(self._rows), *part.shape[1:]) for part in state)
-        for held, part in zip(self._layers[layer], state, strict=True):
-            held[prompt * self._samples : (prompt + 1) * self._samples] = part
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [part for state in self._layers.values() for part in state]
 
-    def keep(self, rows: Sequence[int]) -> None:
-        if len(rows) < len(self._rows):
-            places = torch.searchsorted(torch.tensor(self._rows), torch.tensor(rows))
-            for layer, state in self._layers.items():
-                self._layers[layer] = tuple(part[places] for part in state)
-            self._rows = list(rows)
+    def store(self, row: int, states: Mapping[int, RecurrentState]) -> None:
+        for layer, state in states.items():
+            if layer not in self._layers:
+                self._layers[layer] = tuple(part.new_zeros(self.rows, *part.shape[1:]) for part in state)
+            for held, part in zip(self._layers[layer], state, strict=True):
+                held[row] = part[0]
+
+    def move(self, source: int, row: int) -> None:
+        for held in self.tensors:
+            held[row] = held[source]
 
     def __call__(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
-        output, state = scan(inputs.transpose(0, 1), self._layers[layer])
-        for held, part in zip(self._layers[layer], state, strict=True):
+        before = tuple(part[: inputs.shape[1]] for part in self._layers[layer])
+        output, after = scan(inputs.transpose(0, 1), before)
+        for held, part in zip(before, after, strict=True):
             held.copy_(part)  # in place, for a CUDA graph
         return output.transpose(0, 1)
-
-    @contextmanager
-    def undone(self) -> Iterator[None]:
-        """Steps that are taken inside leave no trace."""
-        before = [(part, part.clone()) for state in self._layers.values() for part in state]
-        yield
-        for part, copy in before:
-            part.copy_(copy)

@@ -1,23 +1,23 @@
-"""Draws completions token by token from hidden states, for any engine. No generation config applies."""
+"""Draws each sample's next token from its hidden state, for any engine. No generation config applies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from opsd.config import RolloutSettings
 from opsd.errors import UserError
 from opsd.models import Head
+from opsd.rollout.requests import SampleState
 from opsd.rollout.sampling import draw_tokens, truncate
+from opsd.rollout.transfer import send
 from opsd.rollout.vocabulary import Vocabulary
-from opsd.types import Completion
 
 _NOT_FINITE = -1  # stands in for the token of a row whose logits are broken
-
-# From the samples that go on, every sample's last id and the step, to the next hidden state of each that goes on.
-Advance = Callable[[list[int], list[int], int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,42 +26,48 @@ class Sampler:
     vocabulary: Vocabulary
     tokenizer: Any
 
-    def complete(
-        self, hidden: Tensor, advance: Advance, seeds: Sequence[int], settings: RolloutSettings
-    ) -> list[Completion]:
-        """`hidden` has a row for each seed: the state at the end of that sample's prompt."""
-        generators = [np.random.default_rng(seed) for seed in seeds]
-        biases = {may_stop: self.vocabulary.bias(may_stop, self.head.weight.device) for may_stop in (False, True)}
-        completions: list[list[int]] = [[] for _ in generators]
-        running = list(range(len(generators)))
-        for step in range(settings.max_new_tokens):
-            bias = biases[step >= settings.min_new_tokens]
-            chosen = self._choose(hidden, bias, [generators[row] for row in running], settings).tolist()
-            if _NOT_FINITE in chosen:
-                raise UserError("A model's logits are not finite. Check its weights, or lower train.learning_rate.")
-            for row, token in zip(running, chosen, strict=True):
-                completions[row].append(token)
-            running = [row for row in running if not self._has_ended(completions[row], settings)]
-            if not running:
-                break
-            hidden = advance(running, [completion[-1] for completion in completions], step)
-        return [tuple(completion) for completion in completions]
-
-    def _choose(
-        self, hidden: Tensor, bias: Tensor, generators: Sequence[np.random.Generator], settings: RolloutSettings
+    def choose(
+        self, hidden: Tensor, samples: Sequence[SampleState], settings: RolloutSettings, ahead: int = 0
     ) -> Tensor:
-        logits = self.head.cut(self.vocabulary.width).logits(hidden) + bias
+        """[samples] ids, which stay on the device. `ahead` counts each one's ids that are chosen and not yet recorded.
+
+        `hidden` has a row for each sample, or one for all.
+        """
+        logits = self.head.logits(hidden, self.vocabulary.width).expand(len(samples), -1).contiguous()
+        placeholders, stops = self._special_ids
+        logits.index_fill_(1, placeholders, -torch.inf)
+        if any(too_short := [len(sample.ids) + ahead < settings.min_new_tokens for sample in samples]):
+            logits[:, stops] = logits[:, stops].masked_fill(send(too_short, logits.device)[:, None], -torch.inf)
         best, tokens = logits.max(-1)
         if settings.temperature:
-            scaled = (logits - best[:, None]) / settings.temperature
-            tokens = draw_tokens(truncate(scaled, settings.top_k, settings.top_p), generators)
+            scaled = logits.sub_(best[:, None])
+            scaled = scaled if settings.temperature == 1 else scaled.div_(settings.temperature)
+            tokens = draw_tokens(truncate(scaled, settings.top_k, settings.top_p), [each.generator for each in samples])
         return tokens.where(best.isfinite(), _NOT_FINITE)
 
-    def _has_ended(self, completion: Sequence[int], settings: RolloutSettings) -> bool:
+    def record(self, samples: Sequence[SampleState], steps: Sequence[Tensor], settings: RolloutSettings) -> None:
+        """Reads the chosen ids back, and gives each sample those up to its end."""
+        for tokens in torch.stack(list(steps)).tolist():
+            for sample, token in zip(samples, tokens, strict=True):
+                if sample.has_ended:
+                    continue
+                if token == _NOT_FINITE:
+                    raise UserError("A model's logits are not finite. Check its weights, or lower train.learning_rate.")
+                sample.ids.append(token)
+                sample.has_ended = self.has_ended(sample.ids, settings)
+
+    def has_ended(self, completion: Sequence[int], settings: RolloutSettings) -> bool:
         if completion[-1] in self.vocabulary.stop_ids or len(completion) == settings.max_new_tokens:
             return True
         may_stop = bool(settings.stop) and len(completion) >= settings.min_new_tokens
         return may_stop and self._has_just_said(completion, settings.stop)
+
+    @cached_property
+    def _special_ids(self) -> list[Tensor]:
+        """The placeholders and the stop ids, of those that have a logit."""
+        vocabulary = self.vocabulary
+        kinds = (np.array(ids, dtype=np.int64) for ids in (vocabulary.placeholder_ids, vocabulary.stop_ids))
+        return [send(ids[ids < vocabulary.width], self.head.weight.device) for ids in kinds]
 
     def _has_just_said(self, completion: Sequence[int], stops: Sequence[str]) -> bool:
         """A token has at least one byte, so only the last few need decoding. One extra keeps a leading space."""

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from opsd.models import PretrainedModel, end_of_turn_ids
 
 
@@ -25,10 +22,3 @@ class Vocabulary:
             placeholder_ids=tuple({each for side, _ in sides for each in side.family.placeholder_ids}),
             stop_ids=tuple(sorted(stop_ids)),
         )
-
-    def bias(self, may_stop: bool, device: torch.device) -> Tensor:
-        """Added to the logits: minus infinity for each id that must not be sampled."""
-        barred = self.placeholder_ids + (() if may_stop else self.stop_ids)
-        bias = torch.zeros(self.width)
-        bias[[token for token in barred if token < self.width]] = -torch.inf
-        return bias.to(device)

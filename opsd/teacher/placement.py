@@ -27,7 +27,11 @@ def place_teacher(
     if setting == "auto":
         if topology.gpus <= 1:
             return Placement(own, "colocated, as there is one device")
-        return Placement(own, "colocated under ZeRO") if zero_stage else _complement(topology, local_rank)
+        if zero_stage:
+            return Placement(own, "colocated under ZeRO")
+        # On the next rank's GPU, its process and that student's would only take turns.
+        is_free = topology.gpus > len(topology.students)
+        return _complement(topology, local_rank) if is_free else Placement(own, "colocated, as no GPU is free")
 
     index = int(setting.removeprefix("cuda:"))
     if index >= topology.gpus:

@@ -11,7 +11,15 @@ import torch
 from opsd.checkpoints import CheckpointManager, RunIdentity
 from opsd.config import Config, TeacherSettings
 from opsd.data import DataOrder
-from opsd.distributed import Engine, World, build_engine, explain_memory, join_sequence_group, set_cpu_threads
+from opsd.distributed import (
+    Engine,
+    World,
+    build_engine,
+    explain_memory,
+    join_sequence_group,
+    set_cpu_threads,
+    uses_deepspeed,
+)
 from opsd.errors import SharedError
 from opsd.models import PretrainedModel
 from opsd.plugins import STUDENT, Plugin
@@ -23,6 +31,7 @@ from opsd.training.model_loading import Models, load_models
 from opsd.training.prompt_loader import PromptLoader
 from opsd.training.resume import ResumePoint, plan_order
 from opsd.training.resume_checks import ResumeChecker
+from opsd.training.serving import Serving, find_servers
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +53,7 @@ class Components:
     loader: PromptLoader
     method: Method
     callbacks: Sequence[Plugin]  # the user's, on the main rank only
+    serving: Serving | None  # with vLLM
 
 
 def build_components(
@@ -52,12 +62,14 @@ def build_components(
     set_cpu_threads(config.train.cpu_threads, world)
     with world.sync_errors():
         callbacks = load_callbacks(config) if world.is_main else []
+    servers = find_servers(config, world)
     checker, charts = ResumeChecker(start, config, world), Path(config.output_dir, "charts")
     inputs = open_inputs(checker.pinned_config(), world, charts, training_ranks=world.size, inspect=checker.inspect)
     student, data = inputs.student, checker.check_inputs(inputs)
     checker.check_plugins([*inputs.method.plugins, *callbacks], inputs.grader.fingerprints)
     devices = place_teachers(config, inputs.teachers, world)
-    set_cpu_threads(config.train.cpu_threads, world, *devices.values())
+    offloaded = [torch.device("cpu")] if config.train.offload_optimizer else []  # where AdamW then runs
+    set_cpu_threads(config.train.cpu_threads, world, *devices.values(), *offloaded)
     order = plan_order(config, data.train.sizes, start)
     world = join_sequence_group(world, config.train.sequence_parallel_size)
     with world.sync_errors(), explain_memory("load", config):
@@ -65,7 +77,7 @@ def build_components(
         models = load_models(config, student, inputs.teachers, world.device, devices, world.sequence_group, saved)
         checker.check_models(models, data)
     _require_same_paths(models, world)
-    _describe(config, models, order, world)
+    _describe(config, models, order, world, uses_deepspeed(config.train, world, launcher_options))
 
     averages = {ema.role: ema.averages for ema in models.emas if ema.averages}
     with explain_memory("optimizer", config):
@@ -102,6 +114,7 @@ def build_components(
         loader=loader,
         method=inputs.method,
         callbacks=callbacks,
+        serving=Serving(servers, models, student, config, world) if servers else None,
     )
 
 
@@ -129,10 +142,10 @@ def _require_same_paths(models: Models, world: World) -> None:
         raise SharedError("The packed path gives a model's own logits on some ranks only. Set train.backbone to plain.")
 
 
-def _describe(config: Config, models: Models, order: DataOrder, world: World) -> None:
+def _describe(config: Config, models: Models, order: DataOrder, world: World, is_zero: bool) -> None:
     train, backbone = config.train, models.student.network
     trained = sum(weight.numel() for weight in models.student.parameters() if weight.requires_grad)
-    engine = f"DeepSpeed ZeRO-{train.zero_stage}" if train.zero_stage else "plain data parallelism"
+    engine = f"DeepSpeed ZeRO-{train.zero_stage}" if is_zero else "plain data parallelism"
     offload = " with optimizer offload" if train.offload_optimizer else ""
     log.info(
         f"Training {trained:,} {str(backbone.dtype).removeprefix('torch.')} weights for {order.steps} steps "

@@ -52,8 +52,10 @@ def of_example(example: Example, config: Config, families: Sequence[Family]) -> 
             yield "the teacher's images keep their places in the text"
 
 
-def of_run(config: Config, is_evaluated: bool, stops_sooner: bool) -> Iterator[str]:
+def of_run(config: Config, is_evaluated: bool, stops_sooner: bool, is_bfloat16: bool) -> Iterator[str]:
     routing = config.loss.routing
+    if is_bfloat16:
+        yield "gradients are added up in float32 across micro-batches, where bfloat16 lost up to a few percent"
     if routing.depends_on_outcome or routing.needs_advantages:
         yield "grading: rewards see a reply's tags, and the built-in graders read more forms of an answer rightly"
     elif is_evaluated:

@@ -25,8 +25,12 @@ def sample(components: Components, batch: PromptBatch, reuse: PrefillReuse, mete
     batch = replace(batch, own={slot: each for slot, each in batch.own.items() if slot not in batch.off_policy})
     prompts = [each.student for each in batch.own.values()]
     seeds = [_seeds(batch, slot, config) for slot in batch.own]
-    with meter.phase("sample"), components.engine.gathered_parameters(), components.world.sampling():
-        completions = components.models.rollout_engine.sample(prompts, seeds, config.rollout, reuse.start(batch))
+    with meter.phase("sample"), components.engine.gathered_parameters():
+        if serving := components.serving:
+            serving.send_weights()
+        with components.world.sampling():
+            engine = serving.engine if serving else components.models.rollout_engine
+            completions = engine.sample(prompts, seeds, config.rollout, None if serving else reuse.start(batch))
     return nothing | dict(zip(batch.own, completions, strict=True))
 
 

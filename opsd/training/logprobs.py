@@ -18,8 +18,13 @@ from opsd.types import Group, MicroBatch, Target
 Logprobs = dict[int, Tensor]  # by the sample's index in the step
 
 
-def measure_logprobs(components: Components, groups: Sequence[Group], role: str, meter: StepMeter) -> Logprobs:
-    """A pass without gradient. Each rank takes it at its own pace, as it does sampling."""
+def measure_logprobs(
+    components: Components, groups: Sequence[Group], role: str, meter: StepMeter, as_served: bool = False
+) -> Logprobs:
+    """A pass without gradient. Each rank takes it at its own pace, as it does sampling.
+
+    `as_served` takes them as vLLM reports them: over the whole head, and at a temperature of 1.
+    """
     config, models = components.config, components.models
     batches = plan_micro_batches(groups, config.train, micro_batches_needed(groups, config.train))
 
@@ -43,7 +48,8 @@ def measure_logprobs(components: Components, groups: Sequence[Group], role: str,
                 samples = [target.sample for target in targets]
                 ids = torch.tensor([token for sample in samples for token in sample.ids])
                 heat = torch.cat([torch.full([len(each.ids)], policy_temperature(each, config)) for each in samples])
-                found = token_logprobs(hidden, head, ids, heat, models.width, config.loss.chunk_tokens)
+                heat, width = (torch.ones_like(heat), len(head.weight)) if as_served else (heat, models.width)
+                found = token_logprobs(hidden, head, ids, heat, width, config.loss.chunk_tokens)
                 for sample, own in zip(samples, found.split([len(each.ids) for each in samples]), strict=True):
                     logprobs[sample.index] = own.clone()  # a view would carry all of its base to the other ranks
         return logprobs

@@ -90,7 +90,8 @@ class ResumeChecker:
 
     def check_models(self, models: Models, data: Dataset) -> None:
         if self._is_earlier_version:
-            self._corrections.update(corrections.of_run(self._config, len(data.held_out) > 0, models.stops_sooner))
+            facts = len(data.held_out) > 0, models.stops_sooner, models.student.network.dtype == torch.bfloat16
+            self._corrections.update(corrections.of_run(self._config, *facts))
             if self._recorded is not None and corrections.pins_only_the_processor(self._config):
                 self._recorded = self._recorded | models.fingerprints
         self._check(models.fingerprints)

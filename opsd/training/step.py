@@ -9,6 +9,7 @@ from opsd.training.loss_metrics import Scores, loss_metrics
 from opsd.training.optimization import plan, score, update, update_teachers
 from opsd.training.prefill_reuse import PrefillReuse
 from opsd.training.rollout_metrics import batch_metrics
+from opsd.training.server_gap import measure_gap
 from opsd.training.step_meter import StepMeter
 from opsd.training.teacher_prompts import add_teacher_prompts
 from opsd.training.weighting import weigh
@@ -33,8 +34,9 @@ def train_step(components: Components, step: int) -> StepOutput:
         batch = components.loader.load(step)
     completions = sample(components, batch, reuse, meter)
     samples = grade(components, batch, completions, meter)
+    gap = measure_gap(components, batch, samples, meter)
     prompted = add_teacher_prompts(components, batch, samples, meter)
-    for mini_batch in weigh(components, batch, samples, prompted.groups, meter):
+    for mini_batch in weigh(components, batch, samples, prompted.groups, gap.importance, meter):
         micro_batches = plan(components, mini_batch, reuse)
         scores = score(components, batch, micro_batches, reuse, meter, number=len(updates))
         updates.append(update(components, batch, scores, meter))
@@ -42,5 +44,6 @@ def train_step(components: Components, step: int) -> StepOutput:
 
     components.models.release_images()
     metrics = loss_metrics(components, step, updates) | batch_metrics(components, step, samples.rollouts)
+    metrics |= prompted.metrics | gap.metrics
     details = TokenDetails.merged([each.details for each in updates])
-    return StepOutput(metrics | prompted.metrics | meter.worst_rank(), prompted.examples, prompted.rollouts, details)
+    return StepOutput(metrics | meter.worst_rank(), prompted.examples, prompted.rollouts, details)

@@ -41,7 +41,8 @@ class Trainer:
 
     def train(self) -> None:
         # Not before now: at start-up, ranks wait for each other's downloads and checks.
-        self._world.set_timeout(self._config.train.rank_timeout, self._components.engine.process_group)
+        seconds = self._config.train.rank_timeout + self._config.rollout.longest_wait
+        self._world.set_timeout(seconds, self._components.engine.process_group)
         stop, finished = None, False
         try:
             self._loop()

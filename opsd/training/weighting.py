@@ -21,7 +21,12 @@ Weights = Mapping[str, Mapping[Sample, float]]  # by objective
 
 
 def weigh(
-    components: Components, batch: PromptBatch, samples: StepSamples, groups: Sequence[Group], meter: StepMeter
+    components: Components,
+    batch: PromptBatch,
+    samples: StepSamples,
+    groups: Sequence[Group],
+    importance: Mapping[int, Tensor],
+    meter: StepMeter,
 ) -> list[list[Group]]:
     """This rank's groups for each of the step's updates. A completion that has no loss is left out."""
     method, settings = components.method, components.config.train
@@ -41,7 +46,7 @@ def weigh(
         members = [sample for slot in slots for sample in samples.groups[slot]]
         routed = {name: [sample for sample in members if name in sample.objectives] for name in terms}
         means = {name: shares(terms[name].reduction, own, len(batch.mini_batches)) for name, own in routed.items()}
-        weighted = partial(_weighted, components, means, given)
+        weighted = partial(_weighted, components, means, given, importance)
         updates.append(_trained([group for group in groups if group.targets[0].sample.group in slots], weighted))
     if _needs_ratio(components, terms):
         trained = [group for update in updates for group in update]
@@ -65,7 +70,12 @@ def _token_weights(
 
 
 def _weighted(
-    components: Components, means: Weights, given: Mapping[str, list[Tensor]], example: Example, target: Target
+    components: Components,
+    means: Weights,
+    given: Mapping[str, list[Tensor]],
+    importance: Mapping[int, Tensor],
+    example: Example,
+    target: Target,
 ) -> Target:
     """A sample of zero advantage, or without a prompt for its teacher, counts in the mean as zero."""
     sample, weights = target.sample, {}
@@ -73,7 +83,7 @@ def _weighted(
         own = given[name][sample.index] if name in given else torch.ones(len(sample.ids), dtype=torch.float64)
         has_teachers = all(example.role_for(role) in target.teachers for role in components.method.terms[name].teachers)
         if has_teachers and own.any() and (name not in BY_ADVANTAGE or sample.advantage):
-            weights[name] = own * (sample.objectives[name] * means[name][sample])
+            weights[name] = own * (sample.objectives[name] * means[name][sample]) * importance.get(sample.index, 1)
     return replace(target, weights=weights)
 
 

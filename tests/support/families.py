@@ -65,5 +65,6 @@ def assert_greedy_samples_follow_lone_forwards(checkpoint, rows):
     for row, group, (completion, _) in zip(read_rows(rows), groups, samples, strict=True):
         inputs = row_inputs(models.student.network.family.processor, row, Path(rows).parent)
         assert torch.equal(group.student.ids, inputs["input_ids"][0])
-        logits = completion_logits(plain, inputs, completion)[:, : vocabulary.width] + vocabulary.bias(True, "cpu")
+        logits = completion_logits(plain, inputs, completion)[:, : vocabulary.width]
+        logits[:, [token for token in vocabulary.placeholder_ids if token < vocabulary.width]] = -torch.inf
         assert tuple(logits.argmax(-1).tolist()) == completion

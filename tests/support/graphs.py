@@ -1,15 +1,19 @@
-"""A stand-in for CUDA graphs, and a count of their use. As a script, it is `opsd train` with that count."""
+"""Stand-ins for CUDA graphs, and a count of their use. As a script, it is `opsd train` with that count."""
 
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opsd.cli import main
-from opsd.rollout.decoding import CudaGraphs, record_cuda_graph
+from opsd.rollout import native_engine
+from opsd.rollout.backends import build_runner
+from opsd.rollout.cuda_graphs import CudaGraphs
+from opsd.rollout.paged_attention import TorchPagedAttention
+from opsd.rollout.runner import ModelRunner
 
 
 class Tape(TorchDispatchMode):
@@ -17,13 +21,17 @@ class Tape(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
-        self.operations = []
+        self.operations, self.overwritten = [], []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is torch.ops.aten.copy_.default:
+            self.overwritten.append((args[0], args[0].clone()))
         result = function(*args, **kwargs or {})
         assert all(isinstance(each, torch.Tensor | None) for each in tree_leaves(result)), f"{function} reads a value"
         assert "lift_fresh" not in str(function), "a tensor is made from Python's numbers, so on the host"
-        self.operations.append((function, args, kwargs or {}, result))
+        # A graph knows addresses only, so a weight that has moved since is read where it was.
+        held = tree_map(lambda each: each.data if isinstance(each, torch.nn.Parameter) else each, (args, kwargs or {}))
+        self.operations.append((function, *held, result))
         return result
 
     @torch.inference_mode()
@@ -40,27 +48,23 @@ class Tape(TorchDispatchMode):
         return output.copy_(fresh[id(output)])
 
 
-def record_on_tape(work, device):
-    work()
+def record_on_tape(work):
     with Tape() as tape:
         output = work()
+    for tensor, before in reversed(tape.overwritten):  # a real recording runs nothing
+        tensor.copy_(before)
     return lambda: tape.replay(output)
 
 
-@dataclass
-class CountedRecorder:
-    record: Callable
-    recordings: int = 0
-    replays: int = 0
+class CountedGraphs(CudaGraphs):
+    """Real ones on a GPU, and tapes on a CPU."""
 
-    @classmethod
-    def of(cls, graphs, device):
-        """On a GPU, the recorder that opsd chose, which must be the real one. On a CPU, the tape."""
-        assert graphs.recorder is (record_cuda_graph if device.type == "cuda" else None)
-        return cls(graphs.recorder or record_on_tape)
+    def __init__(self, device):
+        super().__init__(device)
+        self.recordings = self.replays = 0
 
-    def __call__(self, work, device):
-        replay = self.record(work, device)
+    def record(self, work):
+        replay = super().record(work) if self._device.type == "cuda" else record_on_tape(work)
         self.recordings += 1
 
         def counted():
@@ -70,16 +74,41 @@ class CountedRecorder:
         return counted
 
 
+class OpaqueAttention(TorchPagedAttention):
+    """Like Triton's, it is one operation that takes padded rows and finds the pool for itself."""
+
+    loaded = None
+
+    def load(self, pool, layout, heads):
+        super().load(pool, layout, heads)
+        OpaqueAttention.loaded, self.rows = self, len(layout.splits)
+
+    def __call__(self, layer, query, key, value, scale):
+        return _attend(layer, query, key, value, scale)
+
+
+@torch.library.custom_op("opsd_tests::attend", mutates_args=())
+def _attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    own = OpaqueAttention.loaded
+    output = TorchPagedAttention.__call__(own, layer, *(each[: own.rows] for each in (query, key, value)), scale)
+    return pad(output, (0, 0, 0, 0, 0, len(query) - own.rows))
+
+
+def counting_runner(backbone, wants_graphs=True):
+    """On a GPU, opsd must have chosen Triton's kernels and graphs by itself."""
+    chosen = build_runner(backbone, wants_graphs)
+    assert (chosen.graphs is not None) == (backbone.device.type == "cuda")
+    return ModelRunner(
+        backbone, chosen.attention if chosen.graphs else OpaqueAttention(), CountedGraphs(backbone.device)
+    )
+
+
 def train_and_count():
-    choose, recorders = CudaGraphs.for_backbone, []
-
-    def counting(backbone, wanted):
-        recorders.append(CountedRecorder.of(choose(backbone, wanted), backbone.device))
-        return CudaGraphs(recorders[-1])
-
-    CudaGraphs.for_backbone = counting
+    runners = []
+    native_engine.build_runner = lambda *arguments: runners.append(counting_runner(*arguments)) or runners[-1]
     main(["train", *sys.argv[1:]])
-    print(f"Graphs: {sum(r.recordings for r in recorders)} recorded, {sum(r.replays for r in recorders)} replayed")
+    (graphs,) = (runner.graphs for runner in runners)
+    print(f"Graphs: {graphs.recordings} recorded, {graphs.replays} replayed")
 
 
 if __name__ == "__main__":

@@ -62,7 +62,7 @@ def train_with_trl(
     """
     rows = [
         {"prompt": [{"role": "user", "content": row["prompt"]}]}
-        | {"image": Image.open(Path(rows_path).parent / name).convert("RGB") for name in row.get("images", ())}
+        | ({"image": Image.open(Path(rows_path).parent / row["images"][0]).convert("RGB")} if "images" in row else {})
         for row in read_rows(rows_path)
         for _ in range(samples)
     ]

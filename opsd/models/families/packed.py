@@ -43,6 +43,15 @@ class PackedFamily(Family):
         return getattr(self.text_config, "num_key_value_heads", None) or self.text_config.num_attention_heads
 
     @property
+    def head_dim(self) -> int:
+        text = self.text_config
+        return getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+
+    @property
+    def attention_layers(self) -> list[int]:
+        return sorted(set(range(self.text_config.num_hidden_layers)) - set(self.recurrent_layers))
+
+    @property
     def recurrent_layers(self) -> list[int]:
         """Those that call a `Recurrence` in place of attention."""
         return []
@@ -57,12 +66,11 @@ class PackedFamily(Family):
         text = self.text_config
         if text.model_type not in self.decoder_types:
             return tokens
-        dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        dim = self.head_dim
         queries, experts = text.num_attention_heads * dim, getattr(text, "num_experts_per_tok", 0)
         mlp = experts * text.moe_intermediate_size if experts else text.intermediate_size
         weights = text.hidden_size * (2 * queries + 2 * self.key_heads * dim + 3 * mlp)
-        attending = text.num_hidden_layers - len(self.recurrent_layers)
-        return 2 * tokens * (text.num_hidden_layers * weights + attending * queries * tokens)
+        return 2 * tokens * (text.num_hidden_layers * weights + len(self.attention_layers) * queries * tokens)
 
     def adapt_decoder(self, decoder: Any) -> None:
         """Changes layers that take no attention from transformers' `AttentionInterface`. It may be called again."""

@@ -98,7 +98,7 @@ def exhaust_memory(target, cuda):
     ("target", "cuda", "settings", "advice"),
     [
         ("transformers.AutoModelForImageTextToText.from_pretrained", True, {}, "teacher.placement"),
-        ("opsd.rollout.kv_cache.KVCache.store", False, {}, "Lower rollout.max_cache_tokens (131072)"),
+        ("opsd.rollout.kv_cache.KVCache.add_prompt", False, {}, "Lower rollout.max_cache_tokens (131072)"),
         ("opsd.teacher.scoring.Teacher.score", True, {}, "Lower train.max_tokens_per_micro_batch (16384)"),
         ("opsd.objectives.chunked_loss._KnownGradients.backward", False, {}, "lower loss.chunk_tokens (256)"),
         ("opsd.teacher.scoring.Teacher.score", False, {"train.gradient_accumulation_steps": 2}, "Raise train.grad"),

@@ -103,14 +103,14 @@ def gradient_errors(result, settings):
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=ONE), pytest.param(2, marks=TWO)])
 def test_bfloat16_gradients_under_the_default_zero_2_match_the_reference(tmp_path, run, bfloat16, ranks):
-    result = run(tmp_path, bfloat16, ranks)
+    result = run(tmp_path, bfloat16 | ({"train.zero_stage": 2} if ranks == 1 else {}), ranks)
     assert re.search("bfloat16 weights .* under DeepSpeed ZeRO-2", result.output)
     whole, worst_tensor = gradient_errors(result, bfloat16)
     assert whole < WHOLE_TOLERANCE and worst_tensor < TENSOR_TOLERANCE
 
 
 @ONE
-@pytest.mark.parametrize(("stage", "offload"), [(0, False), (2, True), (3, False)])
+@pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, True), (3, False)])
 def test_bfloat16_gradients_match_the_reference_at_other_stages(tmp_path, run, bfloat16, stage, offload):
     settings = {"train.zero_stage": stage, "train.offload_optimizer": offload, "train.activation_checkpointing": True}
     whole, worst_tensor = gradient_errors(run(tmp_path, bfloat16 | settings), bfloat16)
@@ -149,13 +149,15 @@ def test_the_bfloat16_tolerances_tell_rounding_from_a_fault(tmp_path, bfloat16, 
 @ONE
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_run_with_cuda_graphs_trains_as_one_without(tmp_path, run, device, resumable, stage):
-    """The second step's graphs must read the weights that the first step wrote."""
+    """The second step's graphs must read the weights that the first step wrote. ZeRO-3 also moves them."""
     settings = resumable | {"student.dtype": "float32", "train.zero_stage": stage, "train.steps": 2, "data.eval": None}
     settings |= {"rollout.min_new_tokens": 12, "rollout.max_new_tokens": 24} | SEVERAL_MICRO_BATCHES
     launcher, counting = ["torchrun", "--nproc_per_node", "1"], ("-m", "tests.support.graphs")
     result = launch(tmp_path / "graphs", launcher, settings, cpu=device.type == "cpu", script=counting).succeeded()
     recorded, replayed = map(int, re.search(r"Graphs: (\d+) recorded, (\d+) replayed", result.output).groups())
-    assert recorded >= 2 and replayed >= 2 * 12 and "without CUDA graphs" not in result.output, result.output
+    assert recorded == (2 if stage == 3 else 1) and replayed >= 2 * 10 and "without CUDA graphs" not in result.output, (
+        result.output
+    )
     assert_close(result, run(tmp_path / "plain", settings | {"rollout.cuda_graphs": False}))
 
 

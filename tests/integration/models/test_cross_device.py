@@ -4,14 +4,15 @@ import copy
 import threading
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsd.config.methods import RolloutSettings
 from opsd.models.pretrained import PretrainedModel
-from opsd.rollout.kv_cache import KVCache
+from opsd.rollout.paged_attention import TorchPagedAttention
+from opsd.rollout.runner import ModelRunner
+from opsd.rollout.sampler import Sampler
 from opsd.teacher.scoring import Teacher
 from opsd.training import model_loading, teacher_loading
 from tests.support import checkpoints
@@ -33,6 +34,7 @@ def move(module, device):
 def fake_run(student, rows, monkeypatch):
     """Builds the models as a run does, with the student on a fake GPU."""
     mode = FakeTensorMode(allow_non_fake_inputs=True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: (9, 0))
 
     def build(settings, teacher_device):
         groups = make_groups(make_models(student, settings), rows)
@@ -74,34 +76,41 @@ def test_a_forward_crosses_devices_and_reads_nothing_back(
     assert {weight.device for weight in models.teachers["teacher"].backbone.parameters()} == {teacher_device}
     with mode:
         scores = models.teachers["teacher"].score(groups)
-        loss, _ = student_loss(models, groups, {"loss.routing": ["distil", "grpo", "rlsd", "sft"]})
+        loss, _ = student_loss(
+            models, groups, {"loss.routing": ["distil", "grpo", "rlsd", "sft"], "loss.compile": False}
+        )
     assert (scores.device, scores.shape) == (GPU, (63, 48 if separate else 32))
     assert (loss.device, loss.dtype, loss.requires_grad) == (GPU, torch.float32, True)
 
 
-def test_a_sampling_step_on_another_device_than_the_head_reads_nothing_back(fake_run, teacher):
-    other = torch.device("cuda:1")
-    mode, models, groups = fake_run({"teacher.model": teacher, "student.dtype": "bfloat16"}, other)
-    rollout_engine, prompts = (
-        replace(models.teacher_engines["teacher"], prefill_tokens=200),
-        [group.teacher for group in groups],
-    )
-    with mode, torch.no_grad():
-        cache = KVCache([len(prompt) for prompt in prompts], 2, 4, other, torch.bfloat16)
-        assert rollout_engine._prefill(prompts, cache).shape == (7, 48)
-        ids = torch.zeros(14, dtype=torch.long, device=other)
-        hidden = rollout_engine.backbone.advance(ids, ids, cache.step_attention(0, None), cache.recurrent)
-        tokens = rollout_engine.sampler._choose(
-            hidden,
-            models.vocabulary.bias(True, GPU),
-            [np.random.default_rng(0)] * 14,
-            RolloutSettings(top_k=5, top_p=0.9),
-        )
+def decode_a_burst(engine, prompts, monkeypatch):
+    """Three steps, up to where their tokens would be read back."""
+    unread, settings = [], RolloutSettings(max_new_tokens=4, min_new_tokens=2, top_p=0.9)
+
+    def record(_, samples, steps, settings):
+        unread.append(steps)
+        for sample in samples:
+            sample.ids += [0] * len(steps)
+            sample.has_ended = len(sample.ids) == settings.max_new_tokens
+
+    monkeypatch.setattr(Sampler, "record", record)
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    vars(engine)["runner"] = ModelRunner(engine.backbone, TorchPagedAttention())
+    engine.sample(prompts, [[0, 1]] * len(prompts), settings)
+    assert len(unread[-1]) == 3
+    return unread[-1][-1]
+
+
+def test_a_burst_of_steps_on_another_device_than_the_head_reads_nothing_back(fake_run, teacher, monkeypatch):
+    mode, models, groups = fake_run({"teacher.model": teacher, "student.dtype": "bfloat16"}, torch.device("cuda:1"))
+    with mode:
+        engine = replace(models.teacher_engines["teacher"], prefill_tokens=200)
+        tokens = decode_a_burst(engine, [group.teacher for group in groups], monkeypatch)
     assert (tokens.device, tokens.shape) == (GPU, (14,))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_recurrent_layers_cross_devices_and_read_nothing_back(tmp_path, fake_run, dtype):
+def test_recurrent_layers_cross_devices_and_read_nothing_back(tmp_path, fake_run, monkeypatch, dtype):
     model, other = checkpoints.qwen3_vl(tmp_path, model_type="qwen3_5"), torch.device("cuda:1")
     mode, models, groups = fake_run({"student.model": model, "student.dtype": dtype}, other)
     prompts = [group.teacher for group in groups if not group.teacher.images]
@@ -110,14 +119,8 @@ def test_recurrent_layers_cross_devices_and_read_nothing_back(tmp_path, fake_run
             18,
             32,
         )
-        cache, engine = (
-            KVCache(list(map(len, prompts)), 2, 4, other, getattr(torch, dtype)),
-            models.teacher_engines["teacher"],
-        )
-        engine._prefill(prompts, cache)
-        ids = torch.zeros(4, dtype=torch.long, device=other)
-        hidden = engine.backbone.advance(ids, ids, cache.step_attention(0, None), cache.recurrent)
-    assert (hidden.device, hidden.shape) == (other, (4, 32))
+        tokens = decode_a_burst(models.teacher_engines["teacher"], prompts, monkeypatch)
+    assert (tokens.device, tokens.shape) == (GPU, (4,))
 
 
 def test_a_teacher_elsewhere_starts_on_the_next_batch_before_it_is_asked(student, teacher, rows, monkeypatch):

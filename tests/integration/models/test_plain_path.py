@@ -79,10 +79,10 @@ def test_rewards_and_references_train_as_on_the_packed_path(tmp_path, base):
 
 
 def spoil_one_ranks_packed_path():
-    from opsd.models import attention
+    from opsd.models.prefix_attention import PrefixAttention
 
     if os.environ["RANK"] == "1":
-        attention.additive_mask = lambda visible, dtype: torch.zeros(visible.shape, dtype=dtype)
+        PrefixAttention.__call__ = lambda _, query, *__: query
 
 
 def test_ranks_that_disagree_about_the_path_stop_together(tmp_path, base):

@@ -5,7 +5,6 @@ import torch
 
 from opsd.batching.packing import pack
 from opsd.batching.plan import balance, prefill_batches
-from opsd.models import attention
 from opsd.models.encoding import encode_views
 from opsd.models.families.packed import PackedFamily
 from tests.support import checkpoints
@@ -14,9 +13,7 @@ from tests.support.oracle import chat_inputs, completion_logits, load_plain
 from tests.support.parts import count_calls, make_groups, make_models, read_examples
 
 
-@pytest.mark.parametrize("bundle_tokens", [1024, 3])
-def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows, monkeypatch, bundle_tokens):
-    monkeypatch.setattr(attention, "BUNDLE_TOKENS", bundle_tokens)
+def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows):
     models = make_models(student, {"teacher.model": teacher})
     groups, plain, expected = make_groups(models, rows), load_plain(teacher), []
     for group in groups:

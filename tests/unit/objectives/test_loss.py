@@ -6,7 +6,9 @@ import torch
 
 from opsd.batching.packing import pack
 from opsd.models.head import Head
-from opsd.objectives.divergence import METRICS, compiled_divergence, divergence
+from opsd.objectives import chunked_loss
+from opsd.objectives.compiling import _Compiled
+from opsd.objectives.divergence import METRICS, divergence
 from tests.support import checkpoints
 from tests.support.objectives import dense_divergence
 from tests.support.oracle import dense_metrics
@@ -148,21 +150,47 @@ def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_
     assert all(shape.count(len(row.ids)) < 2 for shape in seen.shapes)
 
 
-@pytest.mark.parametrize("beta", [0, 0.5, 1])
+@pytest.mark.parametrize(
+    "kind", [{"beta": 0}, {"beta": 0.5}, {"beta": 1}, {"clip": 0.05}, {"top_k": 5, "top_k_tail": True}], ids=str
+)
 @on_both_devices
-def test_the_compiled_divergence_equals_the_plain_one(monkeypatch, beta, device):
+def test_the_compiled_divergence_equals_the_plain_one(monkeypatch, caplog, kind, device):
     if device.type == "cpu":  # traced and rewritten in the same way, without half a minute in a C++ compiler
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
-    compiled_divergence.cache_clear()
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
+    torch.compiler.reset()
+    _Compiled.of.cache_clear()
     torch.manual_seed(0)
     hidden, head, *teacher = (torch.randn(rows, 8, device=device, requires_grad=True) for rows in (11, 50, 11, 50))
     results = []
     for compiled in (True, False):
-        settings = {"beta": beta, "compile": compiled, "chunk_tokens": 7}
+        settings = kind | {"compile": compiled, "chunk_tokens": 7}
         loss, metrics = distillation_loss(hidden, head, *teacher, torch.ones(11), settings)
         results.append((metrics, torch.autograd.grad(loss, (hidden, head))))
-    assert compiled_divergence.cache_info().currsize == 1
+    assert _Compiled.of.cache_info().currsize == (1 if "beta" in kind else 2) and "torch.compile" not in caplog.text
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
+def test_the_loss_goes_on_where_it_cannot_be_compiled(monkeypatch, caplog):
+    def no_compiler(graph, inputs):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
+    torch.compiler.reset()
+    _Compiled.of.cache_clear()
+    inputs = [*(torch.randn(rows, 8) for rows in (11, 50, 11, 50)), torch.ones(11)]
+    losses = [distillation_loss(*inputs, {"compile": each, "chunk_tokens": 4})[0] for each in (True, False)]
+    assert losses[0] == losses[1] and caplog.text.count("without torch.compile") == 1
+
+
+def test_the_zeros_that_align_a_head_on_a_gpu_change_nothing(monkeypatch):
+    torch.manual_seed(0)
+    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((11, 8), (53, 8), (53,)))
+    teacher, results = (torch.randn(11, 8), Head(torch.randn(51, 8))), []
+    for padding in (0, 5):
+        monkeypatch.setattr(chunked_loss, "_padding", lambda _, padding=padding: padding)
+        loss, _ = loss_of(hidden, Head(weight, bias, 0.5, 3.0), *teacher, torch.ones(11), chunk_tokens=4)
+        results.append([loss, *torch.autograd.grad(loss, (hidden, weight, bias))])
+    torch.testing.assert_close(*results)
 
 
 def test_a_plugin_may_squeeze_a_chunk_of_one_token():

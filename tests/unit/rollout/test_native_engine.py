@@ -58,7 +58,7 @@ def test_a_row_samples_the_same_alone_and_beside_longer_ones(student, rows):
     assert sample(models.rollout_engine, groups) == [sample(models.rollout_engine, [group])[0] for group in groups]
 
 
-def test_activation_checkpointing_changes_neither_the_samples_nor_the_cache(teacher, rows):
+def test_activation_checkpointing_changes_no_sample_and_the_prompts_are_still_read_once(teacher, rows):
     plain, models = make_models(teacher), make_models(teacher, {"train.activation_checkpointing": True})
     groups, calls = make_groups(models, rows), count_calls(models.student.network.decoder)
     assert sample(models.rollout_engine, groups, min_new_tokens=10) == sample(
@@ -66,7 +66,7 @@ def test_activation_checkpointing_changes_neither_the_samples_nor_the_cache(teac
     )
     fed = [tuple(arguments["inputs_embeds"].shape[:2]) for _, arguments in calls]
     shared = groups[6].student.image_prefix.length  # the first and the last row have one image
-    assert fed == [(1, sum(len(group.student) for group in groups) - shared)] + [(1, 21)] * 9
+    assert fed == [(1, sum(len(group.student) for group in groups) - shared)]
 
 
 def favouring(rollout_engine, tokens):
@@ -104,6 +104,26 @@ def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
     for warper in (TopKLogitsWarper(top_k or 100), TopPLogitsWarper(top_p)):
         expected = warper(None, expected)
     assert torch.equal(truncate(logits, top_k, top_p), expected)
+
+
+@pytest.mark.parametrize("spread", [0.01, 1, 8])
+@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.95, 0.999])
+def test_top_p_keeps_what_a_sort_in_float64_keeps_at_a_real_vocabulary(spread, top_p):
+    logits = spread * torch.randn(3, 151_669, generator=torch.Generator().manual_seed(0))
+    logits[1], logits[2, ::2] = logits[1].bfloat16(), -torch.inf  # many ties, and barred ids
+    for row, kept in zip(logits, truncate(logits, None, top_p).isfinite(), strict=True):
+        ranked = row.double().sort(descending=True).values
+        last = ranked[(ranked.softmax(0).cumsum(0) < top_p).sum()]
+        assert kept[row >= last].all() and not kept[row < last - 2e-6].any()
+
+
+def test_the_noise_is_numpys_gumbel_noise_which_released_runs_drew():
+    logits = torch.randn(500, 100, generator=torch.Generator().manual_seed(0))
+    ours, theirs = np.random.default_rng(7), np.random.default_rng(7)
+    for row, token in zip(logits, draw_tokens(logits, [ours] * 500), strict=True):
+        noise, blocks = torch.tensor(theirs.gumbel(size=(2, 10))).float(), row.view(10, 10)
+        block = (blocks.logsumexp(1) + noise[0]).argmax()
+        assert token == 10 * block + (blocks[block] + noise[1]).argmax()
 
 
 def test_a_top_k_of_one_is_greedy_and_a_stop_string_ends_a_completion_with_its_last_token(teacher, rows):

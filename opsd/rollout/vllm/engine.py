@@ -1,0 +1,146 @@
+"""A `RolloutEngine` that asks vLLM servers, and trusts none of their answers unchecked."""
+
+import base64
+import io
+import logging
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+from opsd.config import RolloutSettings
+from opsd.errors import blame
+from opsd.models import Backbone, unprocessed
+from opsd.rollout.engine import RolloutEngine
+from opsd.rollout.vllm.server import Server, TryAgain, at_once
+from opsd.rollout.vocabulary import Vocabulary
+from opsd.types import Completion, Prefill, Prompt
+
+log = logging.getLogger(__name__)
+
+# A request's samples share one upload of its images. A server refuses more of them than its --max-num-seqs.
+_SAMPLES_A_REQUEST = 8
+_MOST_BIASES = 1024  # vLLM's limit
+
+Served = tuple[Completion, list[float]]  # with each token's log-probability, before temperature
+
+
+class VllmEngine:
+    def __init__(
+        self, servers: Sequence[Server], local: RolloutEngine, vocabulary: Vocabulary, head_width: int
+    ) -> None:
+        """`local` samples the prompts that a request cannot express."""
+        self.servers, self._local, self._stop_ids = servers, local, vocabulary.stop_ids
+        barred = [*vocabulary.placeholder_ids, *range(vocabulary.width, head_width)]
+        self._barred = [token for token in dict.fromkeys(barred) if token < head_width]
+        self._say_once = cache(log.warning)
+        self.version = ""  # of the weights that the servers must have
+        self.logprobs: dict[Prompt, list[list[float]]] = {}  # of the last call's samples, where a server drew them
+
+    @property
+    def backbone(self) -> Backbone:
+        return self._local.backbone
+
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        seeds: Sequence[Sequence[int]],
+        settings: RolloutSettings,
+        prefill: Prefill | None = None,
+    ) -> list[tuple[Completion, ...]]:
+        inputs = {number: self._inputs(prompt) for number, prompt in enumerate(prompts)}
+        here = [number for number, given in inputs.items() if given is None]
+        drawn = self._local.sample([prompts[n] for n in here], [seeds[n] for n in here], settings, prefill)
+        results = dict(zip(here, drawn, strict=True))
+
+        def ask(request: tuple[int, int]) -> list[Served]:
+            number, first = request
+            server, own = self.servers[number % len(self.servers)], seeds[number][first : first + _SAMPLES_A_REQUEST]
+            body = {"model": server.model_id, "return_token_ids": True, **(inputs[number] or {})}
+            body["sampling_params"] = self._parameters(own, settings)
+            with blame(prompts[number].origin):
+                served = server.with_retries(partial(self._generate, server, body, prompts[number], settings))
+            return served if settings.temperature else served * len(own)
+
+        # Of a sequence group, only the first rank's samples are used.
+        asked = [number for number in inputs if number not in results and self.backbone.sequence_group.rank == 0]
+        requests = [(number, first) for number in asked for first in range(0, len(seeds[number]), _SAMPLES_A_REQUEST)]
+        self.logprobs = {}
+        for (number, _), served in zip(requests, at_once(ask, requests), strict=True):
+            results[number] = (*results.get(number, ()), *(ids for ids, _ in served))
+            self.logprobs.setdefault(prompts[number], []).extend(logprobs for _, logprobs in served)
+        return [results.get(number, ()) for number in inputs]
+
+    def _inputs(self, prompt: Prompt) -> dict[str, Any] | None:
+        """The server expands each image's marker itself, and would do so again to ids that are expanded."""
+        if not (prompt.view and prompt.view.media):
+            return {"token_ids": prompt.ids.tolist()}
+        with blame(prompt.origin):
+            found = unprocessed(self.backbone.family, prompt.view)
+        if found is None:
+            self._say_once(
+                "Prompts with a video, or with an image budget that this model's processor must apply, are sampled "
+                "by the native engine: a request to vLLM cannot carry those."
+            )
+            return None
+        parts = []
+        for picture in found[1]:
+            picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+            parts.append(
+                {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+            )
+        return {"token_ids": found[0], "content_parts": parts}
+
+    def _parameters(self, seeds: Sequence[int], settings: RolloutSettings) -> dict[str, Any]:
+        """Each is stated, so that no generation config applies."""
+        return {
+            "n": len(seeds) if settings.temperature else 1,  # it refuses several greedy samples
+            "seed": seeds[0] % 2**62,  # the others get the numbers that follow
+            "temperature": settings.temperature,
+            "top_k": settings.top_k or 0,
+            "top_p": settings.top_p,
+            "min_tokens": settings.min_new_tokens,
+            "max_tokens": settings.max_new_tokens,
+            "ignore_eos": True,
+            "stop_token_ids": self._stop_ids,
+            "stop": settings.stop,
+            "detokenize": bool(settings.stop),
+            "skip_special_tokens": False,
+            "spaces_between_special_tokens": False,
+            "logit_bias": dict.fromkeys(self._barred[:_MOST_BIASES], -100),
+            "logprobs": 0,
+        }
+
+    def _generate(
+        self, server: Server, body: dict[str, Any], prompt: Prompt, settings: RolloutSettings
+    ) -> list[Served]:
+        answer = server.call_once("/inference/v1/generate", body)
+        theirs, ours = answer.get("prompt_token_ids") or [], prompt.ids.tolist()
+        if theirs != ours:
+            at = next(
+                (at for at, pair in enumerate(zip(theirs, ours, strict=False)) if pair[0] != pair[1]),
+                min(len(theirs), len(ours)),
+            )
+            raise server.error(
+                f"reads this prompt as {len(theirs)} ids, and opsd as {len(ours)}; they part at id {at}. "
+                "Give it student.processor's settings as --mm-processor-kwargs, or use rollout.engine native"
+            )
+        choices = sorted(answer.get("choices", ()), key=lambda choice: choice["index"])
+        if len(choices) != body["sampling_params"]["n"]:
+            raise TryAgain(f"gave {len(choices)} of {body['sampling_params']['n']} samples")
+        return [self._checked(server, choice, settings) for choice in choices]
+
+    def _checked(self, server: Server, choice: dict[str, Any], settings: RolloutSettings) -> Served:
+        ids, reason = choice["token_ids"], choice["finish_reason"]
+        if reason not in ("stop", "length") or not ids:
+            raise TryAgain(f"gave up on a sample ({reason})")
+        if reason == "length" and len(ids) < settings.max_new_tokens:
+            raise server.error(
+                f"cut a sample at {len(ids)} tokens, short of rollout.max_new_tokens. Raise its --max-model-len"
+            )
+        if {span["version"] for span in choice.get("weight_versions") or ()} != {self.version}:
+            raise server.error(
+                "sampled with stale weights: it has restarted since it was sent this step's, or another run uses it"
+            )
+        if barred := set(ids).intersection(self._barred):
+            raise server.error(f"sampled id {min(barred)}, which is a placeholder or past the tokenizer")
+        return tuple(ids), [entry["logprob"] for entry in choice["logprobs"]["content"]]
