@@ -46,13 +46,16 @@ def encode_media(family: Family, view: View, pictures: Sequence[Image.Image], cl
 
 
 def unprocessed(family: Family, view: View) -> tuple[list[int], list[Image.Image]] | None:
-    """Ids with one marker for each image, and the images within their budget. None if the processor needs more."""
+    """Ids with one marker for each image, and the images within their budget.
+
+    None if a processor that takes those images one by one, with no options, would make another prompt.
+    """
+    if view.videos or (len(view.images) > 1 and not family.tiles_images_singly):
+        return None
     pictures = [load_image(source) for source in view.images]
     with _processing():
         detail, _ = _detail_for(family, tuple(picture.size[::-1] for picture in pictures), view.image_budget)
-    return (
-        None if view.videos or detail.options else (tokenize(family, render(family, view)), _scaled(pictures, detail))
-    )
+    return None if detail.options else (tokenize(family, render(family, view)), _scaled(pictures, detail))
 
 
 def trial_prompt(family: Family) -> Prompt:

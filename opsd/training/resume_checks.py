@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
+import torch
 
 from opsd.config import Config, StudentSettings, TeacherSettings, build_config, is_import_path
 from opsd.distributed import World

@@ -47,7 +47,7 @@ def measure_gap(components: Components, batch: PromptBatch, samples: StepSamples
         raise SharedError(
             f"In step {batch.step}, the vLLM server's log-probabilities are {gap:.3g} nats a token from the student's, "
             f"above rollout.max_logprob_gap ({settings.max_logprob_gap:g}). Its weights are stale or quantized, or "
-            "it runs the model otherwise, or it was started with another --logprobs-mode."
+            "its processor has other settings than student.processor, or it was started with another --logprobs-mode."
         )
     metrics = {"vllm/logprob_gap": gap, "vllm/logprob_gap_max": every.abs().max().item()}
     if not (cap := settings.importance_cap):

@@ -28,7 +28,7 @@ class Workload:
     stops_early: bool = False
     dtype: str = "float32"
     checkpointing: bool = False
-    zero_stage: int = 2
+    zero_stage: int | None = None
     backbone: str = "auto"
     image_size: tuple[int, int] | None = (800, 557)  # None for text alone
     processor: dict[str, Any] = field(default_factory=dict)
@@ -54,7 +54,7 @@ class Workload:
             "rollout.min_new_tokens": self.least_tokens,
             "rollout.max_new_tokens": self.new_tokens,
             "train.activation_checkpointing": self.checkpointing,
-            "train.zero_stage": self.zero_stage,
+            **({} if self.zero_stage is None else {"train.zero_stage": self.zero_stage}),
             "train.backbone": self.backbone,
             "train.prompts_per_step": self.prompts,
             "train.epochs": 1,

@@ -9,7 +9,10 @@ from contextlib import contextmanager, suppress
 
 import httpx2
 import pytest
+from safetensors.torch import load_file, save_file
 
+from tests.support import checkpoints
+from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.files import REPOSITORY
 from tests.support.ranks import free_port
 
@@ -41,6 +44,21 @@ OPTIONS = {
     "limit-mm-per-prompt": json.dumps({"image": 4, "video": 0}, separators=(",", ":")),
 }
 ARGUMENTS = ["--enforce-eager", "--skip-mm-profiling", *(f"--{name}={value}" for name, value in OPTIONS.items())]
+
+
+def text_model(folder, seed=0):
+    return checkpoints.text_model(
+        folder, seed=seed, model_type="qwen3", hidden=128, head_dim=32, stop_ids=MANY_STOP_IDS, tie_word_embeddings=True
+    )
+
+
+def llava(folder, seed=0):
+    """With its tower's weights named as in the published files, which is how vLLM wants them."""
+    model = checkpoints.llava_onevision(folder, seed=seed, hidden=128, spread=0.1, stop_ids=MANY_STOP_IDS)
+    weights = load_file(file := folder / "model.safetensors")
+    nested = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
+    save_file(nested, file, {"format": "pt"})
+    return model
 
 
 @contextmanager

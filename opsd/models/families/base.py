@@ -53,6 +53,7 @@ class Family(ABC):
 
     takes: tuple[str, ...] = ("image",)  # besides text
     fixed_processor_settings: ClassVar[Mapping[str, str]] = {}  # those that the processor ignores, with what to set
+    tiles_images_singly: ClassVar[bool] = True  # whether an image's tiles are the same beside other images
 
     def __init__(self, config: Any, processor: Any) -> None:
         self.config = config

@@ -49,6 +49,7 @@ class Projector(nn.Module):
 
 class LlavaOnevision(PackedFamily):
     model_types = ("llava_onevision",)
+    tiles_images_singly = False
     takes = ("image", "video")
 
     def __init__(self, config: Any, processor: Any) -> None:

@@ -4,7 +4,7 @@ import base64
 import io
 import logging
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from opsd.config import RolloutSettings
@@ -32,7 +32,7 @@ class VllmEngine:
         self.servers, self._local, self._stop_ids = servers, local, vocabulary.stop_ids
         barred = [*vocabulary.placeholder_ids, *range(vocabulary.width, head_width)]
         self._barred = [token for token in dict.fromkeys(barred) if token < head_width]
-        self._say_once = cache(log.warning)
+        self._has_warned = False
         self.version = ""  # of the weights that the servers must have
         self.logprobs: dict[Prompt, list[list[float]]] = {}  # of the last call's samples, where a server drew them
 
@@ -77,10 +77,12 @@ class VllmEngine:
         with blame(prompt.origin):
             found = unprocessed(self.backbone.family, prompt.view)
         if found is None:
-            self._say_once(
-                "Prompts with a video, or with an image budget that this model's processor must apply, are sampled "
-                "by the native engine: a request to vLLM cannot carry those."
-            )
+            if not self._has_warned:
+                log.warning(
+                    f"{prompt.origin} is sampled by the native engine, as any like it will be: vLLM would process "
+                    "its video, its several images or its image budget otherwise."
+                )
+            self._has_warned = True
             return None
         parts = []
         for picture in found[1]:

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from tests.support.files import REPOSITORY
+from tests.support import vllm_server
+from tests.support.files import REPOSITORY, write_rows_for
 from tests.support.ranks import Result, write_config
 from tests.support.runs import assert_close
 
@@ -70,6 +71,32 @@ if "RANK" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
 """
 
 
+@needs_slurm
+def test_a_job_serves_vllm_on_its_spare_gpu_and_trains_on_the_other(tmp_path):
+    model = vllm_server.text_model(tmp_path / "student")
+    settings = {"student.model": model, "teacher.model": vllm_server.text_model(tmp_path / "teacher", seed=1)}
+    settings |= {"data.train": write_rows_for((), tmp_path), "train.steps": 2, "rollout.max_new_tokens": 4}
+    (tmp_path / "sitecustomize.py").write_text(SAY_DEVICES)
+    environment = os.environ | vllm_server.ENVIRONMENT | {"OPSD_VENV": sys.prefix, "ACCELERATE_USE_CPU": "true"}
+    environment |= {"OPSD_VLLM_GPUS": "1", "OPSD_VLLM_MODEL": model, "PYTHONPATH": f"{tmp_path}:{REPOSITORY}"}
+    environment["OPSD_VLLM_OPTIONS"] = " ".join(vllm_server.ARGUMENTS)
+    environment["OPSD_VLLM_SCRIPT"] = str(REPOSITORY / "scripts/serve_vllm.sh")
+    command = ["timeout", "500", REPOSITORY / "scripts/local_slurm.sh", "sbatch", "--wait", "--gpus-per-node=2"]
+    command += ["--output=job.log", SCRIPT, "--config", write_config(tmp_path, settings)]
+    status = subprocess.run(command, cwd=tmp_path, env=environment).returncode
+    result = Result(status, (tmp_path / "job.log").read_text(), tmp_path / "run").succeeded()
+    assert "vllm has GPU 1" in result.output and "torchrun has GPU 0" in result.output and "on 1 rank" in result.output
+    assert [step["vllm/logprob_gap"] < 1e-3 for step in result.steps] == [True, True]
+
+
+SAY_DEVICES = """
+import os, sys
+if (program := os.path.basename(sys.orig_argv[1])) in ("vllm", "torchrun"):
+    print(program, "has GPU", os.environ["CUDA_VISIBLE_DEVICES"], file=sys.stderr)
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # they are pretend ones
+"""
+
+
 SUBMIT_EACH = """
 for flags in "${@:2}"; do sbatch --nodes=2 --output="$flags.log" $flags "$1"; done
 while [[ -n $(squeue --noheader) ]]; do sleep 0.2; done
@@ -101,6 +128,8 @@ def submit(tmp_path):
     stand_ins = {
         "scontrol": 'case $2 in hostnames) echo a; echo b;; node) echo "NodeAddr=127.0.0.1 NodeHostName=a";; esac',
         "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
+        "curl": "sleep 0.2; [[ -s served ]]",
+        "serve": '[[ $1 == --install ]] || { echo "$CUDA_VISIBLE_DEVICES $*" >> served; exec sleep 2; }',
         "torchrun": 'printf "[%s]" "$@"; exit "${STATUS:-0}"',
     }
     (tmp_path / "bin").mkdir()
@@ -133,6 +162,20 @@ def test_ranks_and_rendezvous_come_from_the_allocation(submit, variables, ranks,
     )
 
 
+SERVING = {"OPSD_VLLM_GPUS": "4", "OPSD_VLLM_MODEL": "org/m", "OPSD_VLLM_SCRIPT": "serve", "OPSD_VLLM_PORT": "9000"}
+
+
+def test_servers_take_a_nodes_last_gpus_and_the_ranks_get_every_nodes_addresses(submit, tmp_path):
+    gpus = {"SLURM_GPUS_ON_NODE": "6", "CUDA_VISIBLE_DEVICES": "2,3,4,5,6,7", "OPSD_VLLM_TENSOR_PARALLEL": "2"}
+    printed = submit(**SERVING, **gpus, OPSD_VLLM_OPTIONS="--seed 1").stdout
+    urls = ",".join(f'"http://127.0.0.1:{port}"' for port in (9000, 9001) * 2)
+    assert "[--nproc_per_node][2]" in printed and printed.endswith(f"[--rollout.engine][vllm][--rollout.url][[{urls}]]")
+    assert sorted((tmp_path / "served").read_text().splitlines()) == [
+        f"{devices} org/m --host 127.0.0.1 --port {port} --tensor-parallel-size 2 --seed 1"
+        for devices, port in (("4,5", 9000), ("6,7", 9001))
+    ]
+
+
 @pytest.mark.parametrize(
     ("variables", "status", "message"),
     [
@@ -140,6 +183,10 @@ def test_ranks_and_rendezvous_come_from_the_allocation(submit, variables, ranks,
         ({"OPSD_TEACHER_GPUS": "some"}, 2, "should be half or shared"),
         ({"OPSD_VENV": "nowhere"}, 2, "nowhere has no bin/torchrun"),
         ({"STATUS": "7"}, 7, ""),
+        ({"OPSD_VLLM_GPUS": "two"}, 2, "should be a number"),
+        ({"OPSD_VLLM_GPUS": "1"}, 2, "needs OPSD_VLLM_MODEL"),
+        (SERVING | {"OPSD_VLLM_TENSOR_PARALLEL": "3"}, 2, "should divide"),
+        (SERVING | {"SLURM_GPUS_ON_NODE": "4"}, 2, "leaves none of a node's 4 GPU(s)"),
     ],
 )
 def test_a_failure_is_reported_and_not_requeued(submit, variables, status, message):

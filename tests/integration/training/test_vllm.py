@@ -1,19 +1,23 @@
 """Training against vLLM's own server. Each model's server starts once, which takes about a minute."""
 
 import json
+import math
+import os
+import socket
+from functools import partial
 
 import httpx2
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
+from opsd.models.families.llava_onevision import LlavaOnevision
+from opsd.rollout import Server, VllmEngine
 from opsd.training import serving
 from tests.support import checkpoints
-from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.files import write_rows_for
 from tests.support.oracle import load_plain
 from tests.support.ranks import train
-from tests.support.vllm_server import vllm_server
+from tests.support.vllm_server import llava, text_model, vllm_server
 
 # Large steps, so that a server with the last step's weights would sample otherwise.
 GREEDY = {"rollout.temperature": 0, "rollout.samples_per_prompt": 2, "rollout.max_new_tokens": 8, "train.steps": 3}
@@ -24,21 +28,6 @@ GREEDY |= {
     "train.warmup_steps": 0,
 }
 ONE_STEP = {"train.steps": 1}
-
-
-def text_model(folder, seed=0):
-    return checkpoints.text_model(
-        folder, seed=seed, model_type="qwen3", hidden=128, head_dim=32, stop_ids=MANY_STOP_IDS, tie_word_embeddings=True
-    )
-
-
-def llava(folder, seed=0):
-    """With its tower's weights named as in the published files, which is how vLLM wants them."""
-    model = checkpoints.llava_onevision(folder, seed=seed, hidden=128, spread=0.1, stop_ids=MANY_STOP_IDS)
-    weights = load_file(file := folder / "model.safetensors")
-    nested = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
-    save_file(nested, file, {"format": "pt"})
-    return model
 
 
 def served(build, takes, folder):
@@ -85,7 +74,9 @@ def post(url, path, **body):
 def test_three_greedy_steps_give_the_native_tokens_and_losses_and_the_server_loads_final(tmp_path, request, kind):
     settings = request.getfixturevalue(kind) | {"student.freeze": []}
     result, url = assert_trains_as_the_native_engine(tmp_path, settings), settings["rollout.url"]
-    assert len(result.steps) == 3 and "native engine" not in result.output
+    assert len(result.steps) == 3 and ("native engine" in result.output) == (
+        kind == "vision"
+    )  # two rows have several images
     assert not list(result.folder.glob(".vllm/*.safetensors"))
 
     prompt, parameters = list(b"How many?"), {"temperature": 0, "max_tokens": 1, "logprobs": 0}
@@ -118,27 +109,78 @@ def test_two_ranks_train_as_one_does_natively(tmp_path, text, layout):
 
 
 def test_an_image_budget_is_applied_first_and_a_video_is_sampled_here(tmp_path, vision):
-    settings = {"data.train": write_rows_for(("image", "frames"), tmp_path), "data.image_token_budgets": [40]}
+    settings = {"data.train": write_rows_for(("image", "frames"), tmp_path), "data.image_token_budgets": [50]}
     result = assert_trains_as_the_native_engine(tmp_path, vision | settings | {"train.steps": 2})
     assert result.output.count("sampled by the native engine") == 1
 
 
 def test_a_stop_string_ends_a_sample_where_the_native_engine_ends_it(tmp_path, text):
     free = train(tmp_path / "free", natively(text) | ONE_STEP).succeeded()
-    stops = sorted({chr(token) for *_, ids in tokens(free) for token in ids[1:4] if 32 < token < 127})
+    stops = sorted({each for row in free.rollouts for each in row["text"][1:4] if each.isascii()})
     stopped = assert_trains_as_the_native_engine(tmp_path, text | ONE_STEP | {"rollout.stop": stops})
     assert tokens(stopped) != tokens(free)
 
 
 def test_seeded_samples_repeat_differ_within_a_group_and_hold_no_barred_id(tmp_path, vision):
     settings = (
-        vision | ONE_STEP | {"rollout.temperature": 3, "rollout.samples_per_prompt": 10, "train.prompts_per_step": 2}
+        vision | ONE_STEP | {"rollout.temperature": 2, "rollout.samples_per_prompt": 10, "train.prompts_per_step": 2}
     )
     first, second = (tokens(train(tmp_path / name, settings).succeeded()) for name in "ab")
     assert first == second and len({tuple(ids) for *_, ids in first}) >= 18
     assert all(
         token < 261 and token not in (checkpoints.IMAGE, checkpoints.VIDEO) for *_, ids in first for token in ids
     )
+
+
+def shift_the_servers_logprobs():
+    checked = VllmEngine._checked
+
+    def shifted(*arguments):
+        ids, logprobs = checked(*arguments)
+        return ids, [each - 0.1 for each in logprobs]
+
+    VllmEngine._checked = shifted
+
+
+@pytest.mark.parametrize(("cap", "weight"), [(None, 1), (2, math.exp(0.1)), (1.05, 1.05)])
+def test_an_importance_weight_is_the_ratio_up_to_its_cap(tmp_path, text, cap, weight):
+    (plain,) = train(tmp_path / "native", natively(text) | ONE_STEP).succeeded().steps
+    settings = text | ONE_STEP | {"rollout.importance_cap": cap}
+    (step,) = train(tmp_path, settings, prepare=shift_the_servers_logprobs).succeeded().steps
+    expected = {"vllm/logprob_gap": 0.1, "loss": plain["loss"] * weight, "grad_norm": plain["grad_norm"] * weight}
+    expected |= {"vllm/importance_mean": weight, "vllm/importance_capped": cap == 1.05} if cap else {}
+    assert {name: float(value) for name, value in expected.items()} == pytest.approx(
+        {name: step[name] for name in expected}, rel=1e-3
+    )
+
+
+def hand_the_server_to_another_run():
+    begin = Server.begin_version
+    Server.begin_version = lambda server, version: begin(server, "another run's")
+
+
+def test_a_sample_from_another_runs_weights_is_refused(tmp_path, text):
+    train(tmp_path, text, prepare=hand_the_server_to_another_run).refused("stale weights", "another run uses it")
+
+
+def lose_the_server_on_one_rank(port):
+    sample, calls = VllmEngine.sample, []
+
+    def failing(engine, *arguments):
+        calls.append(None)
+        if len(calls) == 2 and os.environ["RANK"] == "1":
+            engine.servers[0]._client.base_url = f"http://127.0.0.1:{port}"
+        return sample(engine, *arguments)
+
+    VllmEngine.sample = failing
+
+
+def test_a_server_that_is_lost_in_a_step_leaves_the_last_one_saved(tmp_path, text):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        prepare = partial(lose_the_server_on_one_rank, closed.getsockname()[1])
+        result = train(tmp_path, text | {"rollout.retries": 1}, 2, prepare=prepare)
+    result.refused("cannot be reached", "tried 2 time(s)", "Step 1 is saved")
 
 
 def keep_the_first_weights():
@@ -158,9 +200,15 @@ def test_a_server_of_another_model_is_sent_no_weights(tmp_path, text, vision):
     assert httpx2.get(vision["rollout.url"] + "/weight_info", trust_env=False).json() == before
 
 
-def test_a_processor_that_differs_from_the_servers_is_refused(tmp_path, vision):
-    settings = vision | {"student.processor": {"image_grid_pinpoints": [[28, 28]]}}
-    train(tmp_path, settings).refused("rows.jsonl", "reads this prompt as", "--mm-processor-kwargs")
+def send_several_images():
+    LlavaOnevision.tiles_images_singly = True
+
+
+def test_a_prompt_that_the_server_reads_otherwise_is_refused(tmp_path, vision):
+    result = train(tmp_path / "ids", vision, prepare=send_several_images)
+    result.refused("rows.jsonl", "reads this prompt as", "--mm-processor-kwargs")
+    settings = {"student.processor": {"do_normalize": False}, "rollout.max_logprob_gap": 1e-3}
+    train(tmp_path / "pixels", vision | settings).refused("In step 1", "rollout.max_logprob_gap")
 
 
 def test_a_sample_that_the_servers_context_cuts_short_is_refused(tmp_path, text):
