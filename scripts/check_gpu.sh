@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs the gpu-marked tests and the CUDA benchmark, with no network. It installs nothing.
 #
-#   scripts/check_gpu.sh [--cpu] [the benchmark's options]
+#   scripts/check_gpu.sh [--cpu] [--no-tests] [the benchmark's workloads and options]
 #
 # --cpu rehearses both without a GPU. The Python is $PYTHON, else that of .venv, else the active one. Outside .venv,
 # the kit of scripts/build_gpu_kit.sh is put ahead of its packages, if there is one.
@@ -13,9 +13,13 @@ fail() {
   exit 2
 }
 
-rehearsal=false options=()
+rehearsal=false with_tests=true options=()
 for argument in "$@"; do
-  if [[ $argument == --cpu ]]; then rehearsal=true; else options+=("$argument"); fi
+  case $argument in
+    --cpu) rehearsal=true ;;
+    --no-tests) with_tests=false ;;
+    *) options+=("$argument") ;;
+  esac
 done
 
 work=$(mktemp -d)
@@ -41,9 +45,9 @@ fi
 
 if $rehearsal; then
   export CUDA_VISIBLE_DEVICES=
-  tests=(--gpu-tests-on-cpu) workload=miniature
+  tests=(--gpu-tests-on-cpu) workloads=(miniature miniature-long miniature-decoding)
 else
-  tests=() workload=full-size
+  tests=() workloads=() # the benchmark chooses the full ones, unless some are named
 fi
 "$python" - "$rehearsal" << 'END'
 import importlib.util
@@ -62,9 +66,11 @@ END
 # The tests' models are tiny, and most of a test is a launcher starting up, so many share the GPU.
 # A host's own pytest plugins stay out, since they were not made for the kit's packages.
 status=0
-PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest -p xdist -p timeout -p no:cacheprovider -m gpu --quiet -rfEs \
-  --basetemp "$work/tests" --numprocesses auto --maxprocesses 8 "${tests[@]}" || status=$?
-"$python" -m scripts.benchmark "$workload" "${options[@]}" || status=$?
+if $with_tests; then
+  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest -p xdist -p timeout -p no:cacheprovider -m gpu --quiet -rfEs \
+    --basetemp "$work/tests" --numprocesses auto --maxprocesses 8 "${tests[@]}" || status=$?
+fi
+"$python" -m scripts.benchmark "${workloads[@]}" "${options[@]}" || status=$?
 
 if $rehearsal; then
   cat << 'END'
@@ -73,7 +79,7 @@ This was a rehearsal on the CPU. It did not exercise:
   - CUDA's kernels and their rounding, NCCL, or GPU memory
   - real CUDA graphs: a tape of operations was recorded and replayed in their place
   - copies between devices: a teacher on another device, and optimizer offload
-  - the kernels that torch.compile and TRL generate
+  - FlashAttention, the Triton kernels of decoding, and those that torch.compile and TRL generate
   - the benchmark at full size: the times above say nothing about a GPU
 END
 fi

@@ -57,6 +57,8 @@ def draw_tokens(logits: Tensor, generators: Sequence[np.random.Generator]) -> Te
 
     Two levels need 2 * sqrt(vocabulary) random numbers a token, few enough to draw on the host. Unlike a search of
     the cumulative sum, the choice seldom changes when the logits are rounded differently.
+
+    A row's largest logit must be near 0, so that its exponentials are finite.
     """
     rows, width = logits.shape
     side = math.isqrt(width - 1) + 1
@@ -66,6 +68,6 @@ def draw_tokens(logits: Tensor, generators: Sequence[np.random.Generator]) -> Te
     # What `generator.gumbel` would give, with the logarithms left to the device.
     noise = send(1 - uniform, logits.device).log_().neg_().clamp_(min=1e-300).log_().neg_().to(logits.dtype)
     blocks = pad(logits, (0, side * side - width), value=-torch.inf).view(rows, side, side)
-    block = (blocks.logsumexp(-1) + noise[:, 0]).argmax(-1)
+    block = (blocks.exp().sum(-1).log_() + noise[:, 0]).argmax(-1)
     chosen = blocks.take_along_dim(block[:, None, None], dim=1)[:, 0]
     return block * side + (chosen + noise[:, 1]).argmax(-1)

@@ -1,7 +1,8 @@
-"""How opsd's costs grow: with the prompts of a step, with the steps of a run, and with a row divided among ranks."""
+"""How opsd's costs grow: with a step's prompts, samples and lengths, with a run's steps, and with a divided row."""
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -25,6 +26,42 @@ def more_prompts(workload: Workload, folder: Path, steps: int, prompts: int) -> 
         yield f"{count} prompt(s) a step: {timings[-1]}"
     few, many = timings
     yield f"Time grows {many.median() / few.median():.2f} times, peak memory {many.peak_gb / few.peak_gb:.2f} times."
+
+
+def larger_group(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
+    """The two take turns, twice, since the machine's speed drifts."""
+    seconds = {1: 0.0, 8: 0.0}
+    for turn, prompts in enumerate([*seconds] * 2):
+        own = replace(workload, prompts=prompts, samples=64 // prompts)
+        timing = apart(time_opsd, own.settings(folder / str(turn), own.write_rows(folder, WARM_UP_STEPS + steps)))
+        seconds[prompts] += timing.median("sample")
+        yield f"{prompts} prompt(s) with {own.samples} samples each: {timing}"
+    yield f"Sampling for one prompt takes {seconds[1] / seconds[8]:.2f} times as long."
+
+
+def longer_completions(workload: Workload, folder: Path) -> Iterator[str]:
+    """One step in one micro-batch."""
+    added = []
+    for length in (1024, 10240):
+        own = replace(workload, new_tokens=length)
+        settings = own.settings(folder / str(length), own.write_rows(folder, 1))
+        added.append(apart(_memory_of_a_step, settings | {"train.max_tokens_per_micro_batch": 1 << 20}))
+        yield f"{workload.samples} completions of {length:,} tokens add {added[-1]:.3f} GB to the loaded models."
+    yield f"Memory grows {added[1] / added[0]:.1f} times."
+
+
+def _memory_of_a_step(settings: dict[str, Any]) -> float:
+    memory = []
+
+    def reading_memory(_: Any, take: Callable[[], Any], __: int) -> Any:
+        with added_memory() as added:
+            outcome = take()
+            memory.append(added())
+        return outcome
+
+    around_each_step(reading_memory)
+    run_opsd(settings)
+    return memory[0]
 
 
 def long_run(workload: Workload, folder: Path) -> Iterator[str]:

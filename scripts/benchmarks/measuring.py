@@ -83,6 +83,8 @@ class FlopCount(TorchDispatchMode):
         named = dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | (kwargs or {})
         if name in ("mm", "bmm", "_linear_pointwise", "addmm", "addmm_"):
             self.total += 2 * result.numel() * args[name.startswith("add")].shape[-1]
+        elif name == "_embedding_bag_forward_only":
+            self.total += 2 * args[1].numel() * args[0].shape[1]
         elif name.startswith("_scaled_dot_product"):
             products = 5 if name.endswith("backward") else 2
             share = 0.5 if named.get("is_causal") else 1

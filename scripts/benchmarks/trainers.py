@@ -47,7 +47,7 @@ def time_opsd(settings: dict[str, Any]) -> Timing:
     flops = FlopCount()
 
     def counting_the_first(_: Any, take: Callable[[], Any], step: int) -> Any:
-        if step > 1:
+        if step > 1 or DEVICE.type == "cuda":  # it would miss what is compiled or replayed
             return take()
         with flops:
             return take()
@@ -65,7 +65,8 @@ def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
         workload.student,
         workload.teacher,
         rows,
-        prompts_per_step=workload.prompts,
+        prompts_per_step=workload.prompts // workload.trl_steps,
+        micro_batches=workload.trl_micro_batches,
         samples=workload.samples,
         generation={"min_new_tokens": workload.least_tokens},
         dtype=getattr(torch, workload.dtype),
@@ -75,15 +76,22 @@ def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
         beta=0.5,
         use_cpu=DEVICE.type == "cpu",
     )
-    return Timing(steps[WARM_UP_STEPS:], peak_gb())
+    parts = [steps[start : start + workload.trl_steps] for start in range(0, len(steps), workload.trl_steps)]
+    names = [name for name in steps[0] if name.startswith(("time/", "completions/mean"))]
+    whole = [
+        {name: (sum if name.startswith("time/") else fmean)([step[name] for step in part]) for name in names}
+        for part in parts
+    ]
+    return Timing(whole[WARM_UP_STEPS:], peak_gb())
 
 
 def compare(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
     rows = workload.write_rows(folder, WARM_UP_STEPS + steps)
     ours = apart(time_opsd, workload.settings(folder / "opsd", rows))
-    rate, best = ours.flops / ours.median(), apart(matmul_rate, getattr(torch, workload.dtype))
     yield f"opsd: {ours}"
-    yield f"      {rate / 1e9:,.0f} GFLOPS, which is {rate / best:.0%} of the matmul rate of {best / 1e9:,.0f}"
+    if ours.flops:
+        rate, best = ours.flops / ours.median(), apart(matmul_rate, getattr(torch, workload.dtype))
+        yield f"      {rate / 1e9:,.0f} GFLOPS, which is {rate / best:.0%} of the matmul rate of {best / 1e9:,.0f}"
     theirs = apart(time_trl, workload, folder / "trl", rows)
     yield f"TRL:  {theirs}"
     if workload.stops_early:

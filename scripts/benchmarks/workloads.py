@@ -32,6 +32,8 @@ class Workload:
     backbone: str = "auto"
     image_size: tuple[int, int] | None = (800, 557)  # None for text alone
     processor: dict[str, Any] = field(default_factory=dict)
+    trl_steps: int = 1  # that TRL takes for the same samples, where they would not fit its cache at once
+    trl_micro_batches: int = 1
 
     @property
     def least_tokens(self) -> int:
@@ -82,11 +84,11 @@ def narrow_text_pair(folder: Path) -> tuple[str, str]:
 
 
 def qwen3_pair(folder: Path, layers: int | None, shrink: int = 1) -> tuple[str, str]:
-    """Qwen3-1.7B twice, with random weights. One id in 1,000 is a stop id. `shrink` divides every width."""
+    """Qwen3-1.7B twice, with random weights. One id in 1,200 is a stop id. `shrink` divides every width."""
     widths = {"hidden": 2048 // shrink, "dim": 128 // shrink, "mlp": 6144 // shrink, "head": 151936 // shrink}
     with DEVICE:
         return _qwen3_pair(
-            folder, layers=layers or 28, heads=16, key_heads=8, stops=152 // shrink, tie_word_embeddings=True, **widths
+            folder, layers=layers or 28, heads=16, key_heads=8, stops=128 // shrink, tie_word_embeddings=True, **widths
         )
 
 

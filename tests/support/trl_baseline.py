@@ -54,6 +54,7 @@ def train_with_trl(
     generation=None,
     dtype=torch.float32,
     processor_settings=None,
+    micro_batches=1,
     **arguments,
 ):
     """One pass over the rows, with the tower frozen. Returns each step's log, with its times.
@@ -76,8 +77,8 @@ def train_with_trl(
     barred = [*filter(None, barred), *range(words, model.config.get_text_config().vocab_size)]
     settings = DistillationConfig(
         output_dir=str(folder),
-        per_device_train_batch_size=prompts_per_step * samples,
-        gradient_accumulation_steps=1,
+        per_device_train_batch_size=prompts_per_step * samples // micro_batches,
+        gradient_accumulation_steps=micro_batches,
         num_train_epochs=1,
         shuffle_dataset=False,
         generation_kwargs={"suppress_tokens": barred or None, **(generation or {})},

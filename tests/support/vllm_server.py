@@ -62,14 +62,13 @@ def llava(folder, seed=0):
 
 
 @contextmanager
-def vllm_server(model, log):
-    """Gives its address."""
-    assert (VENV / "bin/vllm").exists(), "scripts/test.sh installs vLLM"
+def vllm_server(model, log, arguments=ARGUMENTS, environment=ENVIRONMENT):
+    """Gives its address. By default it runs on the CPU, from the environment that scripts/test.sh installs."""
     port = free_port()
-    command = [REPOSITORY / "scripts/serve_vllm.sh", model, "--port", port, *ARGUMENTS]
+    command = [REPOSITORY / "scripts/serve_vllm.sh", model, "--port", port, *arguments]
     with log.open("w") as file:
         process = subprocess.Popen(
-            command, env=os.environ | ENVIRONMENT, stdout=file, stderr=file, start_new_session=True
+            command, env=os.environ | environment, stdout=file, stderr=file, start_new_session=True
         )
     try:
         deadline = time.monotonic() + 400

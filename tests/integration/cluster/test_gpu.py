@@ -162,6 +162,17 @@ def test_a_run_with_cuda_graphs_trains_as_one_without(tmp_path, run, device, res
 
 
 @ONE
+def test_long_completions_that_outgrow_the_cache_match_the_reference(tmp_path, run, base, student, teacher, rows):
+    """Each takes several pages, and together they take more than there are."""
+    settings = {"student.dtype": "float32", "rollout.samples_per_prompt": 2, "train.prompts_per_step": 2}
+    settings |= {"rollout.min_new_tokens": 400, "rollout.max_new_tokens": 400}
+    tight = run(tmp_path, base | REVEALING_STEP | settings | {"rollout.max_cache_tokens": 1400})
+    assert_step_matches(tight, student, reference_step(student, teacher, rows, tight.rollouts))
+    assert "goes on without" not in tight.output
+    assert tight.rollouts == run(tmp_path / "roomy", base | REVEALING_STEP | settings).rollouts
+
+
+@ONE
 @pytest.mark.parametrize(
     ("build", "takes"), [(checkpoints.qwen_vl, ("image", "frames")), (checkpoints.internvl, ("image",))]
 )

@@ -40,7 +40,7 @@ IMPORT_WITHOUT = """
 import sys
 sys.modules.update({name: None for name in sys.argv[1:] if name not in sys.modules})
 import opsd.commands.train, opsd.distributed.ddp, opsd.distributed.zero
-import scripts.benchmarks.trainers, tests.support.trl_baseline
+import scripts.benchmarks.decoding, scripts.benchmarks.trainers, tests.support.trl_baseline
 import pytest
 sys.exit(pytest.main(["-p", "timeout", "-p", "no:cacheprovider", "-m", "gpu", "--collect-only", "--quiet"]))
 """
@@ -55,7 +55,10 @@ def test_the_gpu_tests_and_the_benchmark_import_only_what_the_host_and_the_kit_h
     command = [sys.executable, "-c", IMPORT_WITHOUT, *absent]
     result = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert all(f"{name}.py::" in result.stdout for name in ("test_gpu", "test_decoding", "test_loss"))
+    assert all(
+        f"{name}.py::" in result.stdout
+        for name in ("test_gpu", "test_decoding", "test_paged_attention", "test_prefix_attention", "test_loss")
+    )
 
 
 @pytest.fixture
@@ -91,5 +94,5 @@ def test_a_kit_for_another_python_is_refused(tmp_path, script):
 @pytest.mark.parametrize("failing", ["pytest", "scripts.benchmark"])
 def test_the_check_runs_both_halves_and_fails_with_either(script, failing):
     result = script("check_gpu.sh", "--cpu", "--steps", "1", python3=f'echo "$@"; [[ $2 != {failing} ]]')
-    assert "--gpu-tests-on-cpu" in result.stdout and "benchmark miniature --steps 1" in result.stdout
+    assert "--gpu-tests-on-cpu" in result.stdout and "miniature-long miniature-decoding --steps 1" in result.stdout
     assert result.returncode == 1 and "It did not exercise" in result.stdout and "FAILED" in result.stdout
