@@ -3,7 +3,7 @@
 The choice follows the processor and is never timed, so that a resumed run rounds as the first job did.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -33,10 +33,17 @@ def times_transposed(first: Tensor, second: Tensor, bias: Tensor | None = None) 
     return nn.functional.linear(first, second, bias)
 
 
-def linear_for_few_rows(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-    if weight.numel() >= _FEWEST_WEIGHTS and _suits_onednn(weight, weight):
-        return lambda inputs: torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
-    return lambda inputs: nn.functional.linear(inputs, weight, bias)
+def linears_for_few_rows(layers: Sequence[nn.Linear]) -> Callable[[Tensor], Sequence[Tensor]]:
+    """Layers that read the same input, with the weights that they now have."""
+    weights: list[Tensor] = [layer.weight for layer in layers]
+    biases: list[Any] = [layer.bias for layer in layers]
+    if all(weight.is_cpu and weight.numel() < _FEWEST_WEIGHTS for weight in weights):
+        # Starting a product costs more than these take, so they are copied into one, laid out as it is read.
+        joined, widths = torch.cat(weights).T.contiguous(), list(map(len, weights))
+        if all(bias is None for bias in biases):
+            return lambda inputs: torch.mm(inputs, joined).split_with_sizes(widths, 1)
+        return lambda inputs: torch.addmm(torch.cat(biases), inputs, joined).split_with_sizes(widths, 1)
+    return lambda inputs: [times_transposed(inputs, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
 
 class _Linear(torch.autograd.Function):

@@ -1,19 +1,20 @@
 """One new token of each sample through a decoder of Llama's kind, in about half of transformers' operations.
 
-A decoding step is bound by the number of operations, on a CPU as on a GPU. It reads the modules' own weights.
+A decoding step is bound by the number of operations, on a CPU as on a GPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from opsd.models.cpu_matmul import linear_for_few_rows
+from opsd.models.cpu_matmul import linears_for_few_rows
 from opsd.types import Attention, Recurrence
 
 Function = Callable[[Tensor], Tensor]
+Linears = Callable[[Tensor], Sequence[Tensor]]
 
 
 class DecodingStep(Protocol):
@@ -40,51 +41,72 @@ class LlamaStep:
             return torch.addcmul(states * cos, states.roll(dim // 2, -1), sin)
 
         for number, layer in enumerate(self._layers):
-            normed = layer.attention_norm(hidden)
-            query = rotated(layer.query_norm(layer.query(normed).view(rows, -1, dim)))
-            key = rotated(layer.key_norm(layer.key(normed).view(rows, -1, dim)))
-            attended = attention(number, query, key, layer.value(normed).view(rows, -1, dim), self._scale)
-            hidden += layer.output(attended.view(rows, -1))
+            query, key, value = (each.view(rows, -1, dim) for each in layer.projections(layer.attention_norm(hidden)))
+            attended = attention(
+                number, rotated(layer.query_norm(query)), rotated(layer.key_norm(key)), value, self._scale
+            )
+            hidden += layer.output(attended.view(rows, -1))[0]
             hidden += layer.mlp(layer.mlp_norm(hidden))
         return self._norm(hidden)
 
 
 class _Layer(NamedTuple):
     attention_norm: Function
-    query: Function
-    key: Function
-    value: Function
-    output: Function
+    projections: Linears
     query_norm: Function
     key_norm: Function
+    output: Linears
     mlp_norm: Function
     mlp: Function
 
     @classmethod
     def of(cls, layer: Any) -> "_Layer":
         own = layer.self_attn
-        projections = (_linear(getattr(own, f"{name}_proj")) for name in "qkvo")
-        norms = (_norm(getattr(own, f"{name}_norm", None)) for name in "qk")
-        return cls._make(
-            [_norm(layer.input_layernorm), *projections, *norms, _norm(layer.post_attention_layernorm), _mlp(layer.mlp)]
+        return cls(
+            attention_norm=_norm(layer.input_layernorm),
+            projections=_linears(own.q_proj, own.k_proj, own.v_proj),
+            query_norm=_norm(getattr(own, "q_norm", None)),
+            key_norm=_norm(getattr(own, "k_norm", None)),
+            output=_linears(own.o_proj),
+            mlp_norm=_norm(layer.post_attention_layernorm),
+            mlp=_mlp(layer.mlp),
         )
 
 
-def _linear(module: nn.Module) -> Function:
-    """A layer with LoRA is called as it is."""
-    return linear_for_few_rows(module.weight, module.bias) if isinstance(module, nn.Linear) else module
+def _linears(*modules: Any) -> Linears:
+    """Layers with LoRA are called as they are."""
+    if all(isinstance(module, nn.Linear) for module in modules):
+        return linears_for_few_rows(modules)
+    return lambda states: [module(states) for module in modules]
 
 
 def _norm(module: Any) -> Function:
     if module is None:
         return lambda states: states
-    weight = module.weight
-    return partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=module.variance_epsilon)
+    weight, epsilon = module.weight, module.variance_epsilon
+    if not (weight.is_cpu and weight.dtype == torch.float32):
+        return partial(torch.rms_norm, normalized_shape=weight.shape, weight=weight, eps=epsilon)
+    least, share = weight.new_tensor(epsilon), 1 / len(weight)
+
+    def normed(states: Tensor) -> Tensor:
+        """A CPU has no fused kernel, and torch's own steps take twice as long."""
+        length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+        return (states * torch.addcmul(least, length, length, value=share).rsqrt_()).mul_(weight)
+
+    return normed
 
 
 def _mlp(module: Any) -> Function:
     if not hasattr(module, "gate_proj"):  # a mixture of experts
         return lambda states: module(states[None])[0]
-    gate, up, down = map(_linear, (module.gate_proj, module.up_proj, module.down_proj))
-    activation = module.act_fn.forward
-    return lambda states: down(activation(gate(states)).mul_(up(states)))
+    widen, narrow, activation = (
+        _linears(module.gate_proj, module.up_proj),
+        _linears(module.down_proj),
+        module.act_fn.forward,
+    )
+
+    def mlp(states: Tensor) -> Tensor:
+        gate, up = widen(states)
+        return narrow(activation(gate).mul_(up))[0]
+
+    return mlp

@@ -38,8 +38,10 @@ class Sampler:
         logits.index_fill_(1, placeholders, -torch.inf)
         if any(too_short := [len(sample.ids) + ahead < settings.min_new_tokens for sample in samples]):
             logits[:, stops] = logits[:, stops].masked_fill(send(too_short, logits.device)[:, None], -torch.inf)
-        best, tokens = logits.max(-1)
-        if settings.temperature:
+        best = logits.amax(-1)
+        if not settings.temperature:
+            tokens = logits.argmax(-1)
+        else:
             scaled = logits.sub_(best[:, None])
             scaled = scaled if settings.temperature == 1 else scaled.div_(settings.temperature)
             tokens = draw_tokens(truncate(scaled, settings.top_k, settings.top_p), [each.generator for each in samples])

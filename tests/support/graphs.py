@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opsd.cli import main
+from opsd.models import cpu_matmul
 from opsd.rollout import native_engine
 from opsd.rollout.backends import build_runner
 from opsd.rollout.cuda_graphs import CudaGraphs
@@ -105,6 +106,7 @@ def counting_runner(backbone, wants_graphs=True):
 
 def train_and_count():
     runners = []
+    cpu_matmul._FEWEST_WEIGHTS = 0  # as on a GPU, a rollout reads the weights where they lie
     native_engine.build_runner = lambda *arguments: runners.append(counting_runner(*arguments)) or runners[-1]
     main(["train", *sys.argv[1:]])
     (graphs,) = (runner.graphs for runner in runners)

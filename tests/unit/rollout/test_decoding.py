@@ -126,13 +126,34 @@ def test_logits_that_break_within_a_burst_are_reported(student, rows):
 
 
 def test_a_step_takes_at_most_half_of_the_operations_that_transformers_takes(tmp_path):
-    backbone = make_models(checkpoints.text_model(tmp_path, model_type="qwen3", layers=8)).student.network
+    backbone = make_models(
+        checkpoints.text_model(tmp_path, model_type="qwen3", layers=8), {"student.dtype": "bfloat16"}
+    ).student.network
     counts, ids = [], torch.arange(5)
     for step in (backbone.decoding_step(), backbone._stock_step):
         with torch.inference_mode(), Tape() as tape:
             step(ids, ids, attention=lambda layer, query, *_: query, recurrence=None)
         counts.append(sum(not function.is_view for function, *_ in tape.operations))
     assert 2 * counts[0] <= counts[1]
+
+
+@pytest.mark.parametrize("fewest", [0, 10**9], ids=["weights in place", "joined weights"])
+@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
+def test_a_step_gives_transformers_hidden_states(tmp_path, monkeypatch, model_type, fewest):
+    monkeypatch.setattr("opsd.models.cpu_matmul._FEWEST_WEIGHTS", fewest)
+    backbone, ids = (
+        make_models(checkpoints.text_model(tmp_path, model_type=model_type)).student.network,
+        torch.arange(5),
+    )
+
+    def attention(layer, query, key, value, scale):
+        return query * scale + (key - value * layer).repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+
+    with torch.no_grad():
+        for weight in backbone.parameters():  # biases start as zeros, and norms as ones
+            weight += 0.1 * torch.randn_like(weight)
+        steps = backbone.decoding_step(), backbone._stock_step
+        torch.testing.assert_close(*(step(ids, ids * 7, attention=attention, recurrence=None) for step in steps))
 
 
 @FAMILIES
@@ -156,12 +177,13 @@ def test_sampling_goes_on_when_a_graph_cannot_be_recorded(student, rows, caplog)
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_graphs_last_until_the_weights_move(student, rows, device, dtype):
+def test_graphs_last_until_the_weights_move(student, rows, monkeypatch, device, dtype):
+    monkeypatch.setattr("opsd.models.cpu_matmul._FEWEST_WEIGHTS", 0)  # as on a GPU, no weight is copied
     models = make_models(student, {"student.dtype": dtype}, device, device)
     groups, runner = make_groups(models, rows), counting_runner(models.student.network)
     recorded, plain = with_runner(models.rollout_engine, runner, burst=8), with_runner(models.rollout_engine)
-    weight, counts = models.student.network.decoder.norm.weight, []
-    for change in (lambda: None, lambda: weight.data.neg_().neg_(), lambda: setattr(weight, "data", -weight.data)):
+    weight, counts = models.student.network.decoder.layers[0].mlp.up_proj.weight, []
+    for change in (lambda: None, lambda: weight.data.neg_(), lambda: setattr(weight, "data", -weight.data)):
         change()
         same = np.equal(*([hash(ids) for group in sample(each, groups) for ids in group] for each in (recorded, plain)))
         # Other kernels round bfloat16 otherwise, which can turn a close draw.
