@@ -21,8 +21,8 @@ from tests.support.steps import around_each_step, spoil_before
 def count_the_students_tokens(folder):
     def wrapper(components, take, step):
         fed = []
-        components.models.student.network.decoder.register_forward_pre_hook(
-            lambda _, __, given: fed.append(given["inputs_embeds"].shape[1]), with_kwargs=True
+        components.models.student.network.decoder.get_input_embeddings().register_forward_pre_hook(
+            lambda _, given: fed.append(given[0].numel())
         )
         outcome = take()
         (folder / "fed.json").write_text(json.dumps(sum(fed)))

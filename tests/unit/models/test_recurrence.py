@@ -79,8 +79,8 @@ def test_recurrent_states_count_against_the_cache(hybrid, rows):
     models = make_models(hybrid)
     backbone, prompt = models.student.network, make_groups(models, rows)[1].student
     assert backbone.family.recurrent_state_tokens == (2 * 4 * 8 * 8 * 4) // (2 * 2 * 8 * 2)
-    calls, room = count_calls(backbone.decoder), 2 * (len(prompt) + 2)
-    for limit in (room, room + 2 * 32):
-        settings = RolloutSettings(samples_per_prompt=1, min_new_tokens=2, max_new_tokens=2, max_cache_tokens=limit)
-        models.rollout_engine.sample([prompt, prompt], [[0], [1]], settings)
-    assert [named["inputs_embeds"].shape[1] for _, named in calls[1::2]] == [1, 1, 2]
+    calls = count_calls(backbone.decoder)
+    for limit in (4 * 32 - 1, 4 * 32 + 64 * 3):  # states may take half of it
+        settings = RolloutSettings(samples_per_prompt=2, min_new_tokens=2, max_new_tokens=2, max_cache_tokens=limit)
+        models.rollout_engine.sample([prompt], [[0, 1]], settings)
+    assert [named["inputs_embeds"].shape[1] for _, named in calls] == [len(prompt), 1, 1, len(prompt), 2]

@@ -188,5 +188,5 @@ def test_graphs_last_until_the_weights_move(student, rows, monkeypatch, device, 
         same = np.equal(*([hash(ids) for group in sample(each, groups) for ids in group] for each in (recorded, plain)))
         # Other kernels round bfloat16 otherwise, which can turn a close draw.
         assert same.sum() >= (21 if dtype == "float32" else 12)
-        counts.append(runner.graphs.recordings)
-    assert 2 <= counts[0] == counts[1] < counts[2] and runner.graphs.replays >= 24 and not runner.graphs.have_failed
+        counts.append(runner.graphs.recordings - len(runner.graphs._replays))  # those that were thrown away
+    assert 0 == counts[0] == counts[1] < counts[2] and runner.graphs.replays >= 24 and not runner.graphs.have_failed
