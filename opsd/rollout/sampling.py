@@ -35,10 +35,8 @@ def truncate(logits: Tensor, top_k: int | None, top_p: float) -> Tensor:
 def _nucleus(logits: Tensor, top_p: float) -> Tensor:
     """Finds the last rank that is kept by a histogram for each digit, which spares a sort of the whole vocabulary."""
     base, gaps = 1 << _DIGIT_BITS, (logits.amax(-1, keepdim=True) - logits).nan_to_num_(nan=0)
-    ranks, masses = (
-        gaps.mul(_UNITS_A_NAT).clamp_(max=base**2).long().clamp_(max=base**2 - 1),
-        gaps.neg_().exp_().double(),
-    )
+    ranks = gaps.mul(_UNITS_A_NAT).clamp_(max=base**2).long().clamp_(max=base**2 - 1)  # which float32 cannot hold
+    masses = gaps.neg_().exp_().double()
 
     def crossing(digits: Tensor, masses: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
         """The digit at which the mass reaches `wanted`, and how much of that is left for the digit itself."""

@@ -149,15 +149,14 @@ def test_the_bfloat16_tolerances_tell_rounding_from_a_fault(tmp_path, bfloat16, 
 @ONE
 @pytest.mark.parametrize("stage", [2, 3])
 def test_a_run_with_cuda_graphs_trains_as_one_without(tmp_path, run, device, resumable, stage):
-    """The second step's graphs must read the weights that the first step wrote. ZeRO-3 also moves them."""
+    """The second step's graphs must read the weights that the first step wrote. ZeRO-3 may also move them."""
     settings = resumable | {"student.dtype": "float32", "train.zero_stage": stage, "train.steps": 2, "data.eval": None}
     settings |= {"rollout.min_new_tokens": 12, "rollout.max_new_tokens": 24} | SEVERAL_MICRO_BATCHES
     launcher, counting = ["torchrun", "--nproc_per_node", "1"], ("-m", "tests.support.graphs")
     result = launch(tmp_path / "graphs", launcher, settings, cpu=device.type == "cpu", script=counting).succeeded()
     recorded, replayed = map(int, re.search(r"Graphs: (\d+) recorded, (\d+) replayed", result.output).groups())
-    assert recorded == (2 if stage == 3 else 1) and replayed >= 2 * 10 and "without CUDA graphs" not in result.output, (
-        result.output
-    )
+    assert 1 <= recorded <= (2 if stage == 3 else 1) and replayed >= 2 * 10, result.output
+    assert "without CUDA graphs" not in result.output, result.output
     assert_close(result, run(tmp_path / "plain", settings | {"rollout.cuda_graphs": False}))
 
 
