@@ -150,7 +150,9 @@ def train_on_a_dataset(folder, config, rows):
 
 
 def test_a_dataset_with_pictures_trains_as_its_file_does_and_resumes_after_ctrl_c(tmp_path, resumable, unbroken, rows):
-    result = run_function(tmp_path, partial(train_on_a_dataset, tmp_path, nested(resumable), rows)).succeeded()
+    # With no DeepSpeed options, as `unbroken` has none: bits are equal only on the same engine.
+    script = partial(train_on_a_dataset, tmp_path, nested(resumable), rows)
+    result = run_ranks(tmp_path, None, prepare=script).succeeded()
     assert "Resuming after step 3" in result.output
     assert_identical(result, unbroken)
 
