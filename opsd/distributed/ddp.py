@@ -53,10 +53,8 @@ class DdpEngine:
         for name, weight in self.weights.items():
             if weight.grad is not None and (last or weight.dtype != torch.float32):
                 master = self._masters[name]
-                master.grad, weight.grad = (
-                    weight.grad.float() if master.grad is None else master.grad.add_(weight.grad),
-                    None,
-                )
+                master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
+                weight.grad = None
         return stats
 
     @torch.no_grad()

@@ -42,7 +42,8 @@ def linears_for_few_rows(layers: Sequence[nn.Linear]) -> Callable[[Tensor], Sequ
         joined, widths = torch.cat(weights).T.contiguous(), list(map(len, weights))
         if all(bias is None for bias in biases):
             return lambda inputs: torch.mm(inputs, joined).split_with_sizes(widths, 1)
-        return lambda inputs: torch.addmm(torch.cat(biases), inputs, joined).split_with_sizes(widths, 1)
+        bias = torch.cat(biases)
+        return lambda inputs: torch.addmm(bias, inputs, joined).split_with_sizes(widths, 1)
     return lambda inputs: [times_transposed(inputs, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 from opsd.rollout.requests import Request, SampleState
+from opsd.rollout.transfer import send
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class KVCache:
         """Each layer has keys and values of [heads, tokens, dim]."""
         pages = self._pages[request] = [self._free.pop() for _ in range(self.pages_for(len(request.prompt)))]
         self.prompt_pages += len(pages)
-        places, padding = torch.tensor(pages).to(self.pool.device), -len(request.prompt) % self.page_size
+        places, padding = send(pages, self.pool.device), -len(request.prompt) % self.page_size
         for layer, states in zip(self.pool, layers, strict=True):
             padded = (pad(each, (0, 0, 0, padding)).to(self.pool.dtype) for each in states)
             keys, values = (each.unflatten(1, (len(pages), -1)).transpose(0, 1) for each in padded)

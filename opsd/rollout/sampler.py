@@ -56,9 +56,9 @@ class Sampler:
                 if token == _NOT_FINITE:
                     raise UserError("A model's logits are not finite. Check its weights, or lower train.learning_rate.")
                 sample.ids.append(token)
-                sample.has_ended = self.has_ended(sample.ids, settings)
+                sample.has_ended = self._has_ended(sample.ids, settings)
 
-    def has_ended(self, completion: Sequence[int], settings: RolloutSettings) -> bool:
+    def _has_ended(self, completion: Sequence[int], settings: RolloutSettings) -> bool:
         if completion[-1] in self.vocabulary.stop_ids or len(completion) == settings.max_new_tokens:
             return True
         may_stop = bool(settings.stop) and len(completion) >= settings.min_new_tokens

@@ -27,9 +27,8 @@ def measure_gap(components: Components, batch: PromptBatch, samples: StepSamples
         return ServerGap()
     settings, groups, theirs = components.config.rollout, list[Group](), dict[int, list[float]]()
     for slot, encoded in batch.own.items():
-        if drawn := samples.groups[slot][: len(samples.rollouts[slot].completions)][
-            : None if settings.importance_cap else 1
-        ]:
+        drawn = samples.groups[slot][: len(samples.rollouts[slot].completions)]
+        if drawn := drawn if settings.importance_cap else drawn[:1]:
             group = Group(encoded.example, encoded.student, encoded.student, ())
             groups.append(group.with_targets([Target(sample, {}) for sample in drawn]))
             served = components.serving.engine.logprobs.get(encoded.student, ())
@@ -52,6 +51,7 @@ def measure_gap(components: Components, batch: PromptBatch, samples: StepSamples
     metrics = {"vllm/logprob_gap": gap, "vllm/logprob_gap_max": every.abs().max().item()}
     if not (cap := settings.importance_cap):
         return ServerGap(metrics)
-    metrics["vllm/importance_mean"] = every.exp().clamp(max=cap).mean().item()
-    metrics["vllm/importance_capped"] = (every.exp() > cap).double().mean().item()
+    ratios = every.exp()
+    metrics["vllm/importance_mean"] = ratios.clamp(max=cap).mean().item()
+    metrics["vllm/importance_capped"] = (ratios > cap).double().mean().item()
     return ServerGap(metrics, {index: each.exp().clamp(max=cap) for index, each in log_ratios.items()})
