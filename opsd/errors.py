@@ -16,13 +16,17 @@ class SharedError(UserError):
     """A `UserError` that every rank raises at the same point, so that they can still save a checkpoint."""
 
 
+class SharedOutOfMemory(SharedError):
+    """In the allocator's words. `explain_memory` adds the phase, and what to change."""
+
+
 @contextmanager
-def blame(origin: str) -> Iterator[None]:
+def blame(origin: str, mark: str = ":") -> Iterator[None]:
     """Puts a row's file and line in front of any `UserError` raised inside."""
     try:
         yield
     except UserError as error:
-        raise UserError(f"{origin}: {error}") from None
+        raise UserError(f"{origin}{mark} {error}") from None
 
 
 @contextmanager

@@ -24,7 +24,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
-        self._may_interrupt = False
+        self._may_interrupt = self._is_deferred = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -47,14 +47,30 @@ class StopRequest:
         finally:
             self._may_interrupt = False
 
+    @contextmanager
+    def deferred(self) -> Iterator[None]:
+        """Inside `interrupting`, for collective calls that must not be left half made."""
+        self._is_deferred = True
+        try:
+            yield
+        finally:
+            self._is_deferred = False
+        self._interrupt()
+
+    def end_interrupting(self) -> None:
+        self._may_interrupt = False
+
+    def _interrupt(self) -> None:
+        if self.signal is not None and self._may_interrupt and not self._is_deferred:
+            self._may_interrupt = False
+            raise Stopped(self.signal)
+
     def _receive(self, number: int, _: FrameType | None) -> None:
         # A second Ctrl-C exits at once. A second SIGTERM must not, since Slurm sends every rank two.
         if number == self.signal == signal.SIGINT:
             os._exit(128 + number)
         self.signal = self.signal or number
-        if self._may_interrupt:
-            self._may_interrupt = False
-            raise Stopped(self.signal)
+        self._interrupt()
 
 
 def has_launcher(environment: Mapping[str, str]) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -309,6 +310,25 @@ class Target:
     teachers: Mapping[str, Prompt]  # by role, what each would read before it. A context may have left some out.
     weights: Mapping[str, Tensor] = field(default_factory=dict)  # by objective: [tokens], their shares of the loss
     old_logprobs: Tensor | None = None  # only where a step has several updates
+    student_top_k: Tensor | None = None  # [tokens, k] ids, for a served teacher to score
+
+
+LIKELIEST = 5  # of a teacher's ids for each token, which the report shows
+
+
+@dataclass(frozen=True, eq=False)
+class TopK:
+    """All that is known of a served teacher's distributions. Each tensor has a row for each token."""
+
+    ids: Tensor  # the sampled one, then its `LIKELIEST` in order, then any others. An id may recur.
+    logprobs: Tensor  # of those
+    support: Tensor  # the ids that `loss.top_k` takes; none without it
+
+    def __getitem__(self, tokens: slice) -> TopK:
+        return TopK(self.ids[tokens], self.logprobs[tokens], self.support[tokens])
+
+    def split(self, lengths: Sequence[int]) -> list[TopK]:
+        return [self[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Starts a vLLM server that opsd can sample from and send weights to. docs/vllm.md has the rest.
+# Starts a vLLM server that opsd can sample from and send weights to, or use as a teacher.
+# docs/vllm.md has the rest.
 #
 #   CUDA_VISIBLE_DEVICES=7 scripts/serve_vllm.sh Qwen/Qwen3-1.7B [options of `vllm serve`]
 #   scripts/serve_vllm.sh --install
@@ -30,4 +31,5 @@ transfer=(--weight-transfer-config '{"backend": "nccl"}')
 [[ ${VLLM_TARGET_DEVICE:-} != cpu ]] || transfer=()
 export VLLM_SERVER_DEV_MODE=1 # the routes that load weights and reset caches
 export VLLM_NO_USAGE_STATS=1 PATH=$venv/bin:$PATH
-exec vllm serve "$1" --host 127.0.0.1 --enable-scale-out --generation-config vllm "${transfer[@]}" "${@:2}"
+exec vllm serve "$1" --host 127.0.0.1 --enable-scale-out --generation-config vllm --max-logprobs 1024 \
+  "${transfer[@]}" "${@:2}"

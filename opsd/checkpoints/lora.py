@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -24,24 +23,37 @@ def save_adapter(model: Any, state: dict[str, Tensor], base: PretrainedModel, fo
 
 
 def merged_state(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Turns the `state` of a model with adapters into that of a plain one.
+    """Turns the `state` of some layers of a model with adapters into that of a plain one.
 
     PEFT's own merge works in place, on weights that the teacher may share.
     """
-    from peft.tuners.lora import LoraLayer, ParamWrapper  # slow to import
+    merged = dict(state)
+    for name in (key.removesuffix(".lora_A.default.weight") for key in state if ".lora_A." in key):
+        layer, (down, up) = model.get_submodule(name), (state[f"{name}.lora_{half}.default.weight"] for half in "AB")
+        if hasattr(layer, "parameter_name"):  # experts have one wrapper around another, for each projection
+            (key,) = (key for key in state if key.startswith(f"{name}.") and key.endswith(f".{layer.parameter_name}"))
+            left, right = _expert_factors(layer, down, up)
+            change = left.float() @ right.float()
+        else:
+            key, change = f"{name}.base_layer.weight", up.float() @ down.float()
+            change = change.T if layer.fan_in_fan_out else change
+        merged[key] = (merged[key] + change * layer.scaling["default"]).to(merged[key].dtype)
+    return without_adapters(merged)
 
-    merged, names = dict(state), {weight: name for name, weight in model.named_parameters()}
-    for name, layer in model.named_modules():
-        if isinstance(layer, LoraLayer):
-            down, up = (merged.pop(f"{name}.lora_{half}.default.weight").float() for half in "AB")
-            if isinstance(layer, ParamWrapper):  # experts have one of these around another, for each projection
-                with torch.no_grad():
-                    left, right, _ = layer.get_delta_factors("default")
-                    key, change = names[layer.get_param()], (left.float() @ right.float()).to(up.device)
-            else:
-                key, change = f"{name}.base_layer.weight", (up @ down).T if layer.fan_in_fan_out else up @ down
-            merged[key] = (merged[key].to(up.device) + change * layer.scaling["default"]).to(merged[key].dtype)
-    return {name.replace(".base_layer", ""): tensor for name, tensor in merged.items()}
+
+def without_adapters(state: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name.replace(".base_layer", ""): tensor for name, tensor in state.items() if ".lora_" not in name}
+
+
+def _expert_factors(layer: Any, down: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    """PEFT reads them from the layer's own weights, which may be partitioned or untrained."""
+    weights = layer.lora_A["default"].weight, layer.lora_B["default"].weight
+    held = [weight.data for weight in weights]
+    try:
+        weights[0].data, weights[1].data = down, up
+        return layer.get_delta_factors("default")[:2]
+    finally:
+        weights[0].data, weights[1].data = held
 
 
 def _nest_tower(folder: Path, tower: str) -> None:

@@ -1,7 +1,7 @@
 """Writes a run's checkpoints, and deletes those that it no longer needs."""
 
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from opsd.config import TrainSettings
 from opsd.distributed import Engine, World, universal
 from opsd.errors import UserError
 
+_STATES = (universal.MASTER, *universal.MOMENTS)
 _FLUSH_THREADS = 16  # a disk commits waiting flushes together, and there are four files for each weight
 
 
@@ -31,7 +32,7 @@ class CheckpointManager:
     settings: TrainSettings
     engine: Engine
     world: World
-    teachers: Mapping[str, Mapping[str, Tensor]]  # by role, moving teachers' weights, which every rank has whole
+    teachers: Mapping[str, Callable[[str], Tensor]]  # by role, what gathers a moving teacher's weight of a given name
     files: Mapping[str, bytes]  # further files, which every checkpoint gets a copy of
 
     def saved(self) -> dict[int, Path]:
@@ -72,15 +73,16 @@ class CheckpointManager:
         for start in range(0, len(names), self.world.size):
             own: dict[str, dict[str, Tensor]] = {}
             for writer, name in enumerate(names[start : start + self.world.size]):
-                for key in (universal.MASTER, *universal.MOMENTS):
-                    state = self.engine.gathered_state(name, key)
+                for key in (*_STATES, *self.teachers):
+                    state = self.engine.gathered_state(name, key) if key in _STATES else self.teachers[key](name)
                     if writer == self.world.rank:
                         own.setdefault(name, {})[key] = state.to("cpu", copy=True)  # a view would save its base
             with self.world.sync_errors(), writing_to(folder):
                 for name, states in own.items():
-                    seals |= _write(folder, universal.weight_files(name, states, updates))
-                    for role, averages in self.teachers.items():
-                        seals |= _write(folder, universal.teacher_file(role, name, averages[name]))
+                    for role in self.teachers:
+                        seals |= _write(folder, universal.teacher_file(role, name, states.pop(role)))
+                    for file in universal.weight_files(name, states, updates):
+                        seals |= _write(folder, file)
         with self.world.sync_errors(), writing_to(folder), ThreadPoolExecutor(_FLUSH_THREADS) as pool:
             paths = [folder / name for name in seals]
             list(pool.map(flush, {*paths, *(path.parent for path in paths)}))

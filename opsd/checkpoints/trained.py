@@ -1,31 +1,47 @@
 """Lays a training checkpoint's weights over its base model, without an engine."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from opsd.checkpoints.manifest import MANIFEST, Manifest, verify_files
 from opsd.config import build_config
 from opsd.distributed import universal
 from opsd.errors import UserError
-from opsd.models import PlainBackbone, PretrainedModel, add_lora, freeze_parts, weights_fingerprint
-from opsd.objectives import Student
+from opsd.models import PretrainedModel, add_lora, freeze_parts, weights_fingerprint
+from opsd.objectives import checkpoint_names
 
 
 def is_checkpoint(folder: Path) -> bool:
     return (folder / MANIFEST).exists() or (folder / "zero").is_dir()
 
 
-def load_trained(model: Any, base: PretrainedModel, folder: Path, manifest: Manifest) -> Any:
-    """Changes `model`, and returns the transformers or PEFT model that saves it."""
+def open_trained(
+    model: Any, read_base: Callable[[Tensor], Tensor], base: PretrainedModel, folder: Path, manifest: Manifest
+) -> tuple[Any, Callable[[Tensor], Tensor]]:
+    """The transformers or PEFT model that saves `model`, and what reads any of its weights as it was trained."""
     verify_files(
         folder, [(name, seal) for name, seal in manifest.files.items() if name.endswith(f"/{universal.MASTER}.pt")]
     )
-    if weights_fingerprint(model) != manifest.run.fingerprints["student.model"]:
+    if weights_fingerprint(model, read_base) != manifest.run.fingerprints["student.model"]:
         raise UserError(f"{base.name} has other weights than the run of {folder} began with.")
     config = build_config(manifest.run.settings, {})
     targets, lora = freeze_parts(model, base.family, config.student, manifest.files), config.student.lora
     exported = add_lora(model, targets, lora) if lora else model
-    student = Student(PlainBackbone(base.family, model))  # both paths name the weights alike
-    for name, weight in universal.trained_weights(student).items():
-        weight.detach().copy_(universal.read_state(folder, name, universal.MASTER))
-    return exported
+    names = checkpoint_names(base.family, model)
+
+    def read(weight: Tensor) -> Tensor:
+        if weight not in names:
+            return read_base(weight)
+        return universal.read_state(folder, names[weight], universal.MASTER).to(weight.dtype).view(weight.shape)
+
+    return exported, read
+
+
+def load_trained(model: Any, base: PretrainedModel, folder: Path, manifest: Manifest) -> None:
+    """Into a `model` that is whole."""
+    _, read = open_trained(model, Tensor.detach, base, folder, manifest)
+    for weight in model.parameters():
+        weight.detach().copy_(read(weight))

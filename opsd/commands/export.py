@@ -5,10 +5,10 @@ from pathlib import Path
 
 import torch
 
-from opsd.checkpoints import best_step, is_checkpoint, list_checkpoints, load_trained, read_manifest, write_model
+from opsd.checkpoints import best_step, is_checkpoint, list_checkpoints, open_trained, read_manifest, write_model
 from opsd.config import build_config
 from opsd.errors import UserError
-from opsd.models import PretrainedModel
+from opsd.models import PretrainedModel, open_lazily
 from opsd.reporting import accuracies_in, read_metrics, set_up_messages
 
 log = logging.getLogger(__name__)
@@ -29,9 +29,9 @@ def export(source: Path, destination: Path, best: bool, merge_lora: bool, base_m
         base = PretrainedModel.open("student", name, config.student.processor, revision)
     except UserError as error:
         raise UserError(f"{error}. If the model has moved, give its place with --base-model.") from None
-    model = base.load_model(getattr(torch, manifest.run.dtype), torch.device("cpu"))
-    exported = load_trained(model, base, folder, manifest)
-    write_model(exported, base, destination, merge_lora)
+    model, read_base = open_lazily(base, getattr(torch, manifest.run.dtype))
+    exported, read = open_trained(model, read_base, base, folder, manifest)
+    write_model(exported, base, destination, merge_lora, read)
     log.info(f"Step {manifest.step} is in {destination}")
 
 

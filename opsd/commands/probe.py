@@ -16,10 +16,12 @@ from opsd.batching import pack
 from opsd.commands.eval_setup import EvalSetup, eval_setup
 from opsd.config import Config
 from opsd.data import load_image, load_video
+from opsd.distributed import WeightStore
 from opsd.errors import UserError, blame
 from opsd.evaluation import Side, describe_accuracy, paired_lead
 from opsd.models import encode_views
 from opsd.objectives import divergences
+from opsd.plugins import STUDENT
 from opsd.rollout import sample_seed
 from opsd.training import Models, load_models, place_teachers
 from opsd.types import Example, Group, ImageSource
@@ -39,6 +41,8 @@ Scores = Mapping[str, Sequence[float]]
 
 
 def probe(config: Config) -> None:
+    for role in (role for role, settings in config.all_teachers.items() if settings.url):
+        raise UserError(f"opsd probe needs the teacher's own weights. Add --{role}.url null.")
     config = _as_plain_distillation(config)
     with eval_setup(config) as setup:
         world = setup.world
@@ -48,9 +52,9 @@ def probe(config: Config) -> None:
             )
         if None in setup.split.teacher_roles():
             raise UserError(f"opsd probe needs each row's teacher, and some have no `{config.data.teacher_column}`.")
-        devices = place_teachers(config, setup.teachers, world)
+        stores = {STUDENT: WeightStore(world.device), **place_teachers(config, setup.teachers, world)}
         with world.sync_errors():
-            models = load_models(config, setup.student, setup.teachers, world.device, devices)
+            models = load_models(config, setup.student, setup.teachers, stores)
         scores = _scores(setup, models)
         forward, reverse = _starting_kl(setup, models, config)
         log.info(f"\n{f'On {len(setup.split)} examples':<34}Accuracy (95% interval)")

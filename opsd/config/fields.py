@@ -1,10 +1,21 @@
 """The kinds of value that settings hold, and the base of their sections."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, HttpUrl, JsonValue, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    HttpUrl,
+    JsonValue,
+    ValidationError,
+    WrapValidator,
+    model_validator,
+)
 
 BUILTIN_REWARDS = ("exact", "relaxed", "math", "chartqa", "anls", "vqa", "choice", "click", "format")
 
@@ -22,9 +33,27 @@ PositiveCount = Annotated[int, Field(gt=0), NUMBER]
 Amount = Annotated[float, Field(ge=0), NUMBER]
 PositiveAmount = Annotated[float, Field(gt=0), NUMBER]
 Decay = Annotated[float, Field(ge=0, lt=1), NUMBER]
+Timeout = Annotated[float, Field(gt=0, le=86400), NUMBER]
+Retries = Annotated[int, Field(ge=0, le=100), NUMBER]
 Name = Annotated[str, Field(min_length=1)]
 Dtype = Literal["auto", "float32", "bfloat16"]
 Part = Literal["vision_tower", "projector"]
+
+
+def _or_auto(kind: str) -> WrapValidator:
+    """One message, where pydantic would give one for each member of the union."""
+
+    def check(value: Any, validate: Callable[[Any], Any]) -> Any:
+        try:
+            return validate(value)
+        except ValidationError:
+            raise ValueError(f"should be {kind}, or auto") from None
+
+    return WrapValidator(check)
+
+
+CountOrAuto = Annotated[PositiveCount | Literal["auto"], _or_auto("a whole number above 0")]
+FlagOrAuto = Annotated[bool | Literal["auto"], _or_auto("true or false")]
 
 
 def as_list(given: Any) -> Sequence[Any]:

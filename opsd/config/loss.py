@@ -90,6 +90,11 @@ class LossSettings(Section):
     """Fuses the element-wise work of the divergence and its variants with `torch.compile`, which slows the first
     steps. `auto` does so on a GPU. Without a C compiler, the loss goes on unfused, after a warning."""
 
+    @property
+    def names_student_top_k(self) -> bool:
+        """Whether a served teacher must be told which ids the student finds likeliest."""
+        return bool(self.top_k) and self.top_k_by == "student" and "distil" in self.routing.objectives
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if problem := next(self._problems(), None):

@@ -9,17 +9,21 @@ from opsd.config.fields import (
     NUMBER,
     Amount,
     Count,
+    CountOrAuto,
     Name,
     NamedSection,
     Pattern,
     PositiveAmount,
     PositiveCount,
+    Retries,
     RewardName,
     Section,
+    Timeout,
     Url,
     as_list,
 )
 
+DEFAULT_CACHE_TOKENS = 131072
 LONGEST_PAUSE = 30  # seconds between two tries of a request
 
 
@@ -38,9 +42,10 @@ class RolloutSettings(Section):
     """Samples among the likeliest k ids only."""
     stop: tuple[Name, ...] = ()
     """Strings that end a completion, in evaluation too. The token that completes one is kept and trained."""
-    max_cache_tokens: PositiveCount = 131072
+    max_cache_tokens: CountOrAuto = DEFAULT_CACHE_TOKENS
     """The KV cache's size on a rank. A prompt takes its length once, and each sample its length so far; both take more
-    in [Qwen3.5](models.md#qwen35) and on the plain path. Samples that do not fit wait for others to end."""
+    in [Qwen3.5](models.md#qwen35) and on the plain path. Samples that do not fit wait for others to end.
+    [`auto`](planning.md#auto) takes what there is room for."""
     cuda_graphs: bool = True
     """On a GPU, replays the decoder's step as a [CUDA graph](performance.md#where-the-time-goes). If one cannot be
     recorded, sampling goes on without, after a warning."""
@@ -50,9 +55,9 @@ class RolloutSettings(Section):
     """The server's address, such as `http://127.0.0.1:8000`, or a list of several."""
     weight_transfer: Literal["auto", "nccl", "disk"] = "auto"
     """How new weights reach the servers. `auto` is `nccl` on a GPU. `disk` goes through `output_dir`."""
-    timeout: Annotated[float, Field(gt=0, le=86400), NUMBER] = 1200
+    timeout: Timeout = 1200
     """Seconds for one request, which include its samples' wait in the server's queue."""
-    retries: Annotated[int, Field(ge=0, le=100), NUMBER] = 3
+    retries: Retries = 3
     """How often a request that has failed is sent again."""
     max_logprob_gap: PositiveAmount = 0.2
     """Stops the run if the servers' log-probabilities are further than this from the student's, in a step's mean."""
@@ -77,9 +82,9 @@ class RolloutSettings(Section):
         return self
 
     @property
-    def longest_wait(self) -> float:
-        """Seconds for which a rank may be kept by a server before it gives up."""
-        return (self.retries + 1) * (self.timeout + LONGEST_PAUSE) if self.engine == "vllm" else 0
+    def cache_tokens(self) -> int:
+        """A run settles `auto` before it samples. Other commands take the default."""
+        return DEFAULT_CACHE_TOKENS if self.max_cache_tokens == "auto" else self.max_cache_tokens
 
     @property
     def why_no_advantages(self) -> str | None:

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from opsd.config.fields import (
     NUMBER,
@@ -14,7 +14,11 @@ from opsd.config.fields import (
     PluginSettings,
     PositiveAmount,
     PositiveCount,
+    Retries,
     Section,
+    Timeout,
+    Url,
+    as_list,
     plugin_among,
 )
 
@@ -58,7 +62,16 @@ class TeacherSettings(Section):
     chat_template_kwargs: dict[Name, Any] = Field(default={})
     """Passed to the teacher's chat template. For `self`, it is laid over `student.chat_template_kwargs`."""
     placement: str = "auto"
-    """`auto`, `colocate`, `complement`, `cuda:N` or `cpu`. See [placement](training.md#teacher-placement)."""
+    """`auto`, `colocate`, `sharded`, `complement`, `span`, `cuda:N` or `cpu`. See
+    [placement](training.md#teacher-placement)."""
+    offload: bool = False
+    """The teacher's weights, or its shards, [wait in host memory](scale.md#large-teachers) between their uses."""
+    url: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
+    """A [vLLM server](vllm.md#a-served-teacher) that scores in place of local weights, or a list of several."""
+    timeout: Timeout = 1200
+    """Seconds for one request to it, which include the wait in its queue."""
+    retries: Retries = 3
+    """How often a request that has failed is sent again."""
     dtype: Dtype = "auto"
     """`auto` is the student's."""
     processor: dict[str, Any] = Field(default={})
@@ -92,8 +105,8 @@ class TeacherSettings(Section):
     @field_validator("placement")
     @classmethod
     def _known_placement(cls, placement: str) -> str:
-        if not re.fullmatch(r"auto|colocate|complement|cpu|cuda:[0-9]+", placement):
-            raise ValueError("should be auto, colocate, complement, cuda:N or cpu")
+        if not re.fullmatch(r"auto|colocate|sharded|complement|span|cpu|cuda:[0-9]+", placement):
+            raise ValueError("should be auto, colocate, sharded, complement, span, cuda:N or cpu")
         return placement
 
     @model_validator(mode="after")
@@ -102,6 +115,10 @@ class TeacherSettings(Section):
             raise ValueError("teacher.bbox_scale has no effect without teacher.crop")
         if self.revision is not None and self.update_rate:
             raise ValueError(f"teacher.revision has no effect: a teacher.model of {self.model} follows the student")
+        if self.url and self.update_rate:
+            raise ValueError(f"teacher.url serves fixed weights, so teacher.model cannot be {self.model}")
+        if self.offload and self.placement in ("cpu", "span"):
+            raise ValueError(f"teacher.offload has no effect with a teacher.placement of {self.placement}")
         if self.ema_rate is not None and self.model != "ema":
             raise ValueError("teacher.ema_rate has no effect unless teacher.model is ema")
         if self.update_every > 1 and not self.update_rate:

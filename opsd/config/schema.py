@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_
 from opsd.config.data import DataSettings
 from opsd.config.fields import BUILTIN_REWARDS, NUMBER, Name, PluginSettings, Section, as_list, plugin_among
 from opsd.config.loss import LossSettings
-from opsd.config.methods import RewardSettings, RolloutSettings
+from opsd.config.methods import LONGEST_PAUSE, RewardSettings, RolloutSettings
 from opsd.config.models import StudentSettings, TeacherSettings
 from opsd.config.objects import with_names
 from opsd.config.routes import Routing
@@ -72,6 +72,8 @@ class Config(Section):
         for role, teacher in self.all_teachers.items():
             if teacher.resolution == "student" and not data.image_token_budgets:
                 yield f"{role}.resolution has no effect without data.image_token_budgets"
+            if self.rollout.engine == "vllm" and (both := set(teacher.url) & set(self.rollout.url)):
+                yield f"{role}.url and rollout.url both name {min(both)}, but sampling replaces that server's weights"
         if data.teacher_column and not self.teachers:
             yield "data.teacher_column chooses among `teachers`, and there are none"
         if self.loss.routing.needs_advantages and (problem := self.rollout.why_no_advantages):
@@ -108,6 +110,13 @@ class Config(Section):
         own = self.eval.model_dump(include={"max_new_tokens", "temperature", "top_p", "top_k"}, exclude_none=True)
         changes = {key: value or None for key, value in own.items()}  # a top_k of 0 is no limit
         return self.rollout.model_copy(update=changes | {"min_new_tokens": 0})
+
+    @property
+    def longest_wait(self) -> float:
+        """Seconds for which a rank may be kept by a vLLM server before it gives up."""
+        clients: list[RolloutSettings | TeacherSettings] = [self.rollout] if self.rollout.engine == "vllm" else []
+        clients += [each for each in self.all_teachers.values() if each.url]
+        return max(((each.retries + 1) * (each.timeout + LONGEST_PAUSE) for each in clients), default=0)
 
     @property
     def clips_ratio(self) -> bool:

@@ -4,7 +4,18 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from opsd.config.fields import NUMBER, Amount, Count, Decay, Name, PositiveAmount, PositiveCount, Section
+from opsd.config.fields import (
+    NUMBER,
+    Amount,
+    Count,
+    CountOrAuto,
+    Decay,
+    FlagOrAuto,
+    Name,
+    PositiveAmount,
+    PositiveCount,
+    Section,
+)
 
 DEFAULT_STEPS = 100
 DEFAULT_TOKEN_BUDGET = 16384
@@ -32,6 +43,11 @@ class EvalSettings(Section):
     """`null` is `rollout.top_k`, and `0` is no limit."""
     limit: PositiveCount | None = None
     """`opsd eval` and `opsd probe` score a seeded sample of this size. `null` is all rows, and for the probe 256."""
+    teachers: bool = True
+    """Measures the teachers' accuracy before step 1. A [large teacher](scale.md#large-teachers) answers slowly."""
+    gather_weights: bool = True
+    """Under ZeRO-3, each rank gathers the whole student to evaluate it. `false` gathers each weight for each token,
+    which is slow, and is for a student that does not fit one device."""
 
 
 class TrainSettings(Section):
@@ -50,8 +66,9 @@ class TrainSettings(Section):
     """How often a step goes through its mini-batches."""
     sft_steps: Count = 0
     """The first steps train with `sft` alone, whatever `loss.routing` says."""
-    max_tokens_per_micro_batch: PositiveCount | None = None
-    """The [token budget](training.md#micro-batches). `null` is 16384, unless `gradient_accumulation_steps` is set."""
+    max_tokens_per_micro_batch: CountOrAuto | None = None
+    """The [token budget](training.md#micro-batches). `null` is 16384, unless `gradient_accumulation_steps` is set.
+    [`auto`](planning.md#auto) takes what there is room for."""
     gradient_accumulation_steps: PositiveCount | None = None
     """A fixed number of micro-batches for each rank and update."""
     learning_rate: Amount = 1e-5
@@ -75,8 +92,8 @@ class TrainSettings(Section):
     """Keeps the optimizer's state on the CPU. Needs stage 1, 2 or 3."""
     sequence_parallel_size: PositiveCount = 1
     """How many ranks [divide each sequence](scale.md#long-sequences) among them."""
-    activation_checkpointing: bool = False
-    """Runs each layer again in the backward pass, to save memory."""
+    activation_checkpointing: FlagOrAuto = False
+    """Runs each layer again in the backward pass, to save memory. [`auto`](planning.md#auto) does so if need be."""
     backbone: Literal["auto", "plain"] = "auto"
     """`plain` sends both models down the [plain path](models.md#the-two-paths), to check the packed one against it."""
     reuse_prompt_pass: bool = True
@@ -124,7 +141,9 @@ class TrainSettings(Section):
 
     @property
     def token_budget(self) -> int:
-        return self.max_tokens_per_micro_batch or DEFAULT_TOKEN_BUDGET
+        """A run settles `auto` before it trains. Other commands take the default."""
+        budget = self.max_tokens_per_micro_batch
+        return budget if isinstance(budget, int) else DEFAULT_TOKEN_BUDGET
 
     @property
     def reuses_prefill(self) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -70,7 +71,7 @@ class DdpEngine:
         self._optimizer.zero_grad()
         return norm
 
-    def gathered_parameters(self) -> AbstractContextManager[None]:
+    def gathered_parameters(self, but: Collection[Tensor] = ()) -> AbstractContextManager[None]:
         return nullcontext()
 
     def gathered_state(self, name: str, key: str) -> Tensor:

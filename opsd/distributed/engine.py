@@ -1,7 +1,7 @@
 """What a step asks of a training engine, how one is set up, and the optimizer and schedule that both use."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from opsd.config import TrainSettings
 from opsd.distributed.sequence_parallel import SequenceGroup
+from opsd.distributed.stores import Partitioned, WeightStore
 from opsd.distributed.universal import MOMENTS
 from opsd.distributed.world import World
 
@@ -27,8 +28,8 @@ class Engine(Protocol):
     def step(self, learning_rate: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, no weight has changed."""
 
-    def gathered_parameters(self) -> AbstractContextManager[None]:
-        """Inside, the student runs without collective calls, so each rank can sample at its own pace."""
+    def gathered_parameters(self, but: Collection[Tensor] = ()) -> AbstractContextManager[None]:
+        """Inside, the student runs without the engine's collective calls, so each rank can work at its own pace."""
 
     def gathered_state(self, name: str, key: str) -> Tensor:
         """A weight's float32 master or one of its moments. Every rank must ask for the same."""
@@ -65,6 +66,24 @@ def build_engine(
     from opsd.distributed.zero import ZeroEngine
 
     return ZeroEngine(student, settings, world, launcher_options)
+
+
+def student_store(
+    settings: TrainSettings, world: World, launcher_options: Mapping[str, Any], dtype: torch.dtype
+) -> WeightStore:
+    """Under ZeRO-3 the student is partitioned as it is read, in the way that its engine will expect."""
+    if settings.zero_stage < 3:
+        return WeightStore(world.device)
+    from opsd.distributed.zero import student_partitioner
+
+    return Partitioned(world, student_partitioner(settings, world, launcher_options, dtype))
+
+
+def sharded_store(world: World, on_host: bool) -> WeightStore:
+    """For a model without an engine. `on_host` keeps the shards in host memory."""
+    from opsd.distributed.zero import frozen_partitioner
+
+    return Partitioned(world, frozen_partitioner(world, on_host))
 
 
 def join_sequence_group(world: World, size: int) -> World:

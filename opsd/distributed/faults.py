@@ -6,17 +6,21 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from opsd.config import Config
-from opsd.errors import UserError, first_line, is_out_of_memory
+from opsd.errors import SharedError, SharedOutOfMemory, UserError, first_line, is_out_of_memory
 
 
 @contextmanager
 def explain_memory(phase: str, config: Config) -> Iterator[None]:
     try:
         yield
+    except SharedOutOfMemory as error:
+        raise SharedError(f"Out of memory {_remedies(config)[phase]}.\n{error}") from None
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
             raise
-        raise UserError(f"Out of memory {_remedies(config)[phase]}.\n{first_line(error)}") from None
+        # Other ranks may be waiting inside a collective call, where they cannot be told to save.
+        resumes = "" if phase == "load" else " The run then resumes from its last checkpoint."
+        raise UserError(f"Out of memory {_remedies(config)[phase]}.{resumes}\n{first_line(error)}") from None
 
 
 def _remedies(config: Config) -> dict[str, str]:
@@ -26,14 +30,19 @@ def _remedies(config: Config) -> dict[str, str]:
         batch = f"Raise train.gradient_accumulation_steps ({train.gradient_accumulation_steps})"
     last = "use student.lora" if train.activation_checkpointing else "set train.activation_checkpointing"
     unkept = ". It also helps to turn off train.reuse_prompt_pass" if train.reuses_prefill else ""
+    cache = f"Lower rollout.max_cache_tokens ({config.rollout.cache_tokens})"
+    gathers = train.zero_stage == 3
+    teacher = "set teacher.placement to sharded, or set teacher.offload"
     return {
-        "load": "while loading the models. Move the teacher with teacher.placement, or set student.dtype to bfloat16",
+        "load": f"while loading the models. Use train.zero_stage 3, {teacher}. `opsd plan` finds settings that fit",
         "data": f"while reading images. Lower train.prompts_per_step ({train.prompts_per_step}) or "
         f"train.vision_cache_mb ({train.vision_cache_mb})",
-        "sample": f"while sampling. Lower rollout.max_cache_tokens ({config.rollout.max_cache_tokens}) or "
-        f"train.max_tokens_per_micro_batch ({train.token_budget}){unkept}",
+        "sample": f"while sampling. {cache} or train.max_tokens_per_micro_batch ({train.token_budget}){unkept}"
+        + ". If the student's whole weights do not fit, set rollout.engine to vllm" * gathers,
+        "eval": f"while evaluating. {cache}, or turn off {'eval.gather_weights or ' * gathers}eval.teachers",
+        "save": "while saving. Use train.zero_stage 3 on more ranks, or train.offload_optimizer",
         "reward": "in a reward function",
-        "teacher": f"in the teacher's pass. {batch}, or move the teacher with teacher.placement{unkept}",
+        "teacher": f"in the teacher's pass. {batch}, {teacher}{unkept}",
         "student": f"in the student's pass. {batch}, lower loss.chunk_tokens ({config.loss.chunk_tokens}), or {last}. "
         "For one very long prompt, raise train.sequence_parallel_size",
         "optimizer": f"in the optimizer. Use more ranks, a higher train.zero_stage ({train.zero_stage}), "

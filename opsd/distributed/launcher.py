@@ -62,8 +62,6 @@ def reconcile(config: Config, environment: Mapping[str, str]) -> tuple[Config, d
                 raise UserError(f"train.{ours} is {value}, but accelerate launch was given {given}. Remove one.")
     config = build_config(config.model_dump(exclude_unset=True), adopted, config.objects)
 
-    if environment.get("ACCELERATE_DEEPSPEED_ZERO3_INIT") == "true":
-        log.warning("zero3_init_flag is not used: each rank loads the whole student, and ZeRO-3 then partitions it.")
     return config, _engine_options(options, config.train.zero_stage)
 
 

@@ -5,7 +5,7 @@ number of ranks and at any stage.
 """
 
 import io
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from importlib.metadata import version
 from pathlib import Path
 from urllib.parse import quote
@@ -23,9 +23,10 @@ def trained_weights(student: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
 
 
-def weight_files(name: str, state: Mapping[str, Tensor], step: int) -> dict[str, bytes]:
-    files = {f"zero/{name}/{key}.pt": serialize({"param": tensor}) for key, tensor in state.items()}
-    return files | {f"zero/{name}/step.pt": serialize(step)}
+def weight_files(name: str, state: Mapping[str, Tensor], step: int) -> Iterator[dict[str, bytes]]:
+    """One at a time, since each is a copy of its tensor."""
+    yield from ({f"zero/{name}/{key}.pt": serialize({"param": tensor})} for key, tensor in state.items())
+    yield {f"zero/{name}/step.pt": serialize(step)}
 
 
 def optimizer_file(step: int) -> dict[str, bytes]:
@@ -39,7 +40,7 @@ def optimizer_file(step: int) -> dict[str, bytes]:
 
 
 def teacher_file(role: str, name: str, average: Tensor) -> dict[str, bytes]:
-    return {_teacher_path(role, name): serialize(average.to("cpu", copy=True))}
+    return {_teacher_path(role, name): serialize(average)}
 
 
 def read_teacher(folder: Path, role: str, name: str) -> Tensor:

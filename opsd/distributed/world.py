@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +16,8 @@ import torch.distributed as dist
 
 from opsd.distributed.gloo import gloo_interface
 from opsd.distributed.sequence_parallel import ALONE, SequenceGroup
-from opsd.errors import SharedError, UserError
+from opsd.distributed.shards import Abandoned, Shards
+from opsd.errors import SharedError, SharedOutOfMemory, UserError, first_line, is_out_of_memory
 from opsd.signals import Stopped, StopRequest, has_launcher
 
 T = TypeVar("T")
@@ -41,6 +43,7 @@ class World:
     host_group: Any  # gloo, so that plans and metrics never wait on a GPU
     stop: StopRequest = field(default_factory=StopRequest)
     sequence_group: SequenceGroup = ALONE  # this rank, and those with which it divides each sequence
+    shards: Shards = field(default_factory=Shards)
 
     @property
     def device(self) -> torch.device:
@@ -77,14 +80,27 @@ class World:
 
     @contextmanager
     def sync_errors(self) -> Iterator[None]:
-        """A `UserError` or a stop on one rank is raised on all. The block itself must make no collective call."""
+        """A `UserError`, a lack of memory or a stop on one rank is raised on all.
+
+        The block itself must make no collective call, other than through `shards`.
+        """
         failure: BaseException | None = None
+        is_abandoned = False
         try:
             yield
         except UserError as error:
-            failure = SharedError(str(error))
+            failure = error.with_traceback(None) if isinstance(error, SharedError) else SharedError(str(error))
         except Stopped as stop:
             failure = Stopped(stop.signal)
+        except Abandoned:
+            is_abandoned = True
+        except (MemoryError, RuntimeError) as error:
+            if not is_out_of_memory(error):
+                raise
+            traceback.clear_frames(error.__traceback__)  # their tensors take the room that a checkpoint needs
+            failure = SharedOutOfMemory(first_line(error))
+        if not is_abandoned:
+            self.shards.finish(has_failed=failure is not None)
         for each in self.all_gather(failure):
             if each is not None:
                 raise each

@@ -3,7 +3,7 @@
 import logging
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,30 @@ def start_deepspeed(world: World) -> None:
     deepspeed.init_distributed(dist_backend=torch.distributed.get_backend())
 
 
+def student_partitioner(
+    settings: TrainSettings, world: World, launcher_options: Mapping[str, Any], dtype: torch.dtype
+) -> Any:
+    start_deepspeed(world)
+    config = deepspeed_config(settings, dtype, _MAX_BUCKET[world.device.type], launcher_options)
+    with _explain_config():
+        return deepspeed.zero.Init(nn.Module(), config_dict_or_path=config, dtype=dtype)
+
+
+def frozen_partitioner(world: World, on_host: bool) -> Any:
+    start_deepspeed(world)
+    place = {"remote_device": "cpu", "pin_memory": world.device.type == "cuda"} if on_host else {}
+    return deepspeed.zero.Init(mem_efficient_linear=False, **place)
+
+
+@contextmanager
+def _explain_config() -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
+        raise UserError(f"DeepSpeed refuses its config: {problems}") from None
+
+
 class ZeroEngine:
     def __init__(
         self, student: nn.Module, settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]
@@ -69,21 +93,19 @@ class ZeroEngine:
         self.weights = trained_weights(student)
         weights = list(self.weights.values())
         bucket = min(_MAX_BUCKET[world.device.type], sum(weight.numel() for weight in weights))
-        try:
-            self._engine, *_ = deepspeed.initialize(
-                model=student,
-                optimizer=build_optimizer(weights, settings),
-                config=deepspeed_config(settings, weights[0].dtype, bucket, launcher_options),
-            )
-        except ValidationError as error:
-            problems = "; ".join(f"{'.'.join(map(str, each['loc']))}: {each['msg']}" for each in error.errors())
-            raise UserError(f"DeepSpeed refuses its config: {problems}") from None
+        config = deepspeed_config(settings, weights[0].dtype, bucket, launcher_options)
+        optimizer = build_optimizer(weights, settings)
+        for weight in filter(world.shards.__contains__, student.parameters()):
+            weight.data = weight.new_empty(0)  # in place of the placeholder, which has given the optimizer its shape
+        with _explain_config():
+            self._engine, *_ = deepspeed.initialize(model=student, optimizer=optimizer, config=config)
         if self._engine.dp_world_size != world.size:
             raise UserError(f"DeepSpeed divides the data among {self._engine.dp_world_size} of {world.size} ranks.")
         self.process_group, self.updates = self._engine.seq_data_parallel_group, 0
         self._ranks = world.size
         self._partitioned = settings.zero_stage == 3
         self._moments_linked = self._partitioned
+        world.shards.add(student.parameters() if self._partitioned else ())
         for module in student.modules() if self._partitioned else ():
             for weight in getattr(module, "borrowed_weights", ()):
                 deepspeed.zero.register_external_parameter(module, weight)
@@ -102,14 +124,14 @@ class ZeroEngine:
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
 
     @contextmanager
-    def gathered_parameters(self) -> Iterator[None]:
+    def gathered_parameters(self, but: Collection[Tensor] = ()) -> Iterator[None]:
         if not self._partitioned:
             yield
             return
         from trl.models.utils import add_hooks, remove_hooks  # slow to import
 
         # One gather serves a whole rollout. The hooks would gather and free each weight again for every token.
-        with deepspeed.zero.GatheredParameters(list(self._engine.module.parameters())):
+        with deepspeed.zero.GatheredParameters([each for each in self._engine.module.parameters() if each not in but]):
             remove_hooks(self._engine)
             try:
                 yield

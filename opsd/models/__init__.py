@@ -3,7 +3,7 @@
 from opsd.models.backbone import Backbone
 from opsd.models.chat import TRIAL_VIEW, end_of_turn, end_of_turn_ids, read_replies, reference_ids, render, takes_tools
 from opsd.models.cpu_matmul import times_transposed
-from opsd.models.encoding import encode, encode_views, image_lengths, prompt_length, unprocessed
+from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
 from opsd.models.families.base import Family
 from opsd.models.frozen_tower import FrozenTowers
 from opsd.models.head import ALIGNMENT, Head
@@ -14,5 +14,7 @@ from opsd.models.pair import open_student, open_teacher
 from opsd.models.paths import announce_paths, build_backbone, by_trial
 from opsd.models.plain_backbone import PlainBackbone
 from opsd.models.pretrained import PretrainedModel, is_adapter
+from opsd.models.streaming import stream, streamed_units, weights_of
 from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts
-from opsd.models.weights import frozen_copy, weights_fingerprint
+from opsd.models.weight_files import open_lazily
+from opsd.models.weights import frozen_copy, load_into, weights_fingerprint

@@ -45,12 +45,17 @@ def encode_media(family: Family, view: View, pictures: Sequence[Image.Image], cl
         return _encode(family, view, pictures, clips, detail)
 
 
+def needs_whole_prompt(family: Family, view: View) -> bool:
+    """Whether a processor that takes media one by one, and picks a video's frames itself, would make another prompt."""
+    return bool(view.videos) or (len(view.images) > 1 and not family.tiles_images_singly)
+
+
 def unprocessed(family: Family, view: View) -> tuple[list[int], list[Image.Image]] | None:
     """Ids with one marker for each image, and the images within their budget.
 
     None if a processor that takes those images one by one, with no options, would make another prompt.
     """
-    if view.videos or (len(view.images) > 1 and not family.tiles_images_singly):
+    if needs_whole_prompt(family, view):
         return None
     pictures = [load_image(source) for source in view.images]
     with _processing():

@@ -17,6 +17,7 @@ from opsd.models.frozen_tower import FrozenTower
 from opsd.models.head import Head
 from opsd.models.last_layer import narrow_last_layer
 from opsd.models.recurrence import PackedRecurrence
+from opsd.models.streaming import is_streamed
 from opsd.types import Attention, EncodedImage, KVStates, PackedSequence, Prefill, Prompt, Recurrence, RecurrentStates
 
 
@@ -46,9 +47,13 @@ class PackedBackbone(Backbone):
     def prefill(self, prompts: Sequence[Prompt]) -> Prefill:
         return Prefill(tuple(prompts), *self._read(pack([(prompt, ()) for prompt in prompts]), record=True))
 
+    @property
+    def is_streamed(self) -> bool:
+        return is_streamed(self.decoder)
+
     def decoding_step(self) -> DecodingStep:
-        """For the weights as they now lie, which must be whole."""
-        is_llama = self.family.has_llama_layers and not self.family.recurrent_layers
+        """For the weights as they now lie. Only a module's own forward fetches those that are streamed."""
+        is_llama = self.family.has_llama_layers and not self.family.recurrent_layers and not self.is_streamed
         return LlamaStep(self.decoder) if is_llama else self._stock_step
 
     def _stock_step(self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence) -> Tensor:

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from opsd.batching import dummy_sequence
 from opsd.distributed import ALONE, SequenceGroup, borrow_weights
 from opsd.models.backbone import Backbone
-from opsd.models.families.base import Family, Weights
+from opsd.models.families.base import Family
 from opsd.models.own_forward import OwnForward
 from opsd.types import PackedSequence
 
@@ -25,9 +25,7 @@ class PlainBackbone(Backbone):
         super().__init__(family, own.measure_head(), sequence_group)
         self.own = own
         # These come first, and so give the weights their names. They are never called.
-        self.tower, self.projector, self.decoder = (
-            part and Weights(part.named_parameters()) for part in (parts.tower, parts.projector, parts.decoder)
-        )
+        self.tower, self.projector, self.decoder = parts.as_weights()
         weights = list(self.parameters())
         layers, used = self._used_by_any_sample()
         self._occasional = [weight for weight in weights if weight.requires_grad and weight not in used]
@@ -52,7 +50,9 @@ class PlainBackbone(Backbone):
             layer.register_forward_pre_hook(lambda layer, _: called.update({layer: None}))
             for layer in _layers_of(self.own.model)
         ]
-        hidden = self.own.hidden(*dummy_sequence().samples[0])
+        # Nothing is kept for a backward pass, or every streamed weight would stay whole.
+        with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
+            hidden = self.own.hidden(*dummy_sequence().samples[0])
         for hook in hooks:
             hook.remove()
         return list(called), _leaves(hidden)

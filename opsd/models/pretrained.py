@@ -1,9 +1,11 @@
 """Opens a pretrained model: its config and processor first, its weights when asked."""
 
+import copy
 import hashlib
 import logging
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ from typing import Any
 import torch
 from PIL import Image
 from torch import nn
-from transformers import AutoConfig, AutoProcessor, PreTrainedConfig
+from transformers import AutoConfig, AutoProcessor, GenerationConfig, PreTrainedConfig
 
 from opsd.errors import UserError, as_user_error, nearest_hint
 from opsd.models.cpu_matmul import speed_up_linear_layers
@@ -109,9 +111,12 @@ class PretrainedModel:
     def on_plain_path(self, reason: str, cache_branches: bool = True) -> "PretrainedModel":
         return replace(self, family=self.family.on_plain_path(reason, cache_branches))
 
+    def loading(self) -> AbstractContextManager[None]:
+        return as_user_error(f"{self.role}.model: cannot load {self.name}")
+
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Any:
         """The transformers model, in evaluation mode so that no dropout applies."""
-        with as_user_error(f"{self.role}.model: cannot load {self.name}"):
+        with self.loading():
             model, report = self.family.model_class.from_pretrained(
                 self.name,
                 dtype=dtype,
@@ -122,17 +127,35 @@ class PretrainedModel:
                 adapter_kwargs=dict(self.hub_arguments),  # without these, its search for an adapter asks the hub
                 **self.hub_arguments,
             )
-            if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
-                raise UserError(f"{len(absent)} weight(s) are missing or of the wrong shape, such as {absent[0]}")
-            if not isinstance(model.get_output_embeddings(), nn.Linear):
-                raise UserError("its head is not a linear layer")
+            self.check_loaded(model, report)
+        speed_up_linear_layers(model)
+        return model.eval()
+
+    def skeleton(self, dtype: torch.dtype) -> Any:
+        """The model from its config alone. Its weights are on the meta device, and its buffers on the CPU."""
+        with self.loading():
+            with torch.device("meta"):
+                model = self.family.model_class.from_config(copy.deepcopy(self.family.config), dtype=dtype)
+            for module in model.modules():
+                for name, buffer in module.named_buffers(recurse=False):
+                    setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+            with torch.random.fork_rng([]):
+                model.initialize_weights()  # which is also how transformers fills in rotary frequencies
+            with suppress(OSError):  # without the file, it follows from the config
+                model.generation_config = GenerationConfig.from_pretrained(self.name, **self.hub_arguments)
+        return model.eval()
+
+    def check_loaded(self, model: Any, report: Mapping[str, Any]) -> None:
+        """`report` is transformers' own, of the weights that it found."""
+        if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
+            raise UserError(f"{len(absent)} weight(s) are missing or of the wrong shape, such as {absent[0]}")
+        if not isinstance(model.get_output_embeddings(), nn.Linear):
+            raise UserError("its head is not a linear layer")
         if unused := sorted(report["unexpected_keys"]):
             log.warning(f"{self.role}.model: {len(unused)} weight(s) in the files are unused, such as {unused[0]}.")
         # Checkpoints carry two tying flags that can disagree. A saved model must state what is true of it.
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
-        speed_up_linear_layers(model)
-        return model.eval()
 
     def eos_ids(self, model: Any) -> set[int]:
         """Those of the tokenizer and of the loaded `model`'s generation config."""

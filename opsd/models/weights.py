@@ -1,22 +1,61 @@
-"""Compares, fingerprints and copies a model's weights."""
+"""Loads, copies, compares and fingerprints a model's weights, wherever a store keeps them."""
 
 import copy
 import hashlib
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+
+from opsd.distributed import WeightStore, placeholder
+from opsd.models.cpu_matmul import speed_up_linear_layers
+from opsd.models.families.base import Family
+from opsd.models.pretrained import PretrainedModel
+from opsd.models.streaming import streamed_units, weights_of
+from opsd.models.weight_files import open_lazily
 
 _SAMPLED_ELEMENTS = 1024  # of each weight; hashing all of a 7B teacher would slow every start
 
 
-def weights_fingerprint(model: nn.Module) -> str:
-    """The same in either dtype, on any device, and whatever transformers calls the weights."""
-    digests = []
+def load_into(store: WeightStore, pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, str]:
+    """The model and its fingerprint. Of the weights that the store takes, only one is ever whole."""
+    if not store.streams:
+        model = pretrained.load_model(dtype, store.device)
+        return model, weights_fingerprint(model)
+    (model, read), digests = open_lazily(pretrained, dtype), []
+    large = weights_of(streamed_units(pretrained.family, model))
     for weight in model.parameters():
-        sample = weight.detach().flatten()[:: max(1, weight.numel() // _SAMPLED_ELEMENTS)]
-        digests.append(hashlib.sha256(sample.to(torch.bfloat16).float().cpu().numpy().tobytes()).digest())
-    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()
+        digests.append(_digest(value := read(weight)))
+        if weight in large:
+            store.put(weight, value)
+        else:
+            weight.data = value.to(store.device)
+        del value
+    speed_up_linear_layers(model.to(store.device))
+    return model, _joined(digests)
+
+
+def frozen_copy(model: Any, family: Family, source: WeightStore, store: WeightStore) -> Any:
+    """`model`, which is in `source`, as it is now. Weights that will not train share their memory where they can."""
+    twins = {weight: nn.Parameter(placeholder(weight, store.device), False) for weight in model.parameters()}
+    copied = copy.deepcopy(model, {id(weight): twin for weight, twin in twins.items()}).to(store.device)
+    large = weights_of(streamed_units(family, model))
+    for weight, twin in twins.items():
+        value = source.whole(weight)
+        is_at_hand = not weight.requires_grad and weight not in source and value.device == store.device
+        if weight not in large or is_at_hand:
+            twin.data = value.to(store.device, copy=weight.requires_grad)
+        else:
+            store.put(twin, value)
+            if not weight.requires_grad:
+                store.share(twin, weight)
+    return copied
+
+
+def weights_fingerprint(model: nn.Module, read: Callable[[Tensor], Tensor] = Tensor.detach) -> str:
+    """The same in either dtype, on any device, and whatever transformers calls the weights."""
+    return _joined(_digest(read(weight)) for weight in model.parameters())
 
 
 def same_weights(first: nn.Module, second: nn.Module) -> bool:
@@ -27,10 +66,10 @@ def same_weights(first: nn.Module, second: nn.Module) -> bool:
     )
 
 
-def frozen_copy(model: nn.Module, device: torch.device) -> Any:
-    """`model` as it is now. Weights that will not train share their memory, if the device is the same."""
-    parameters = {
-        id(weight): nn.Parameter(weight.detach().to(device, copy=weight.requires_grad), requires_grad=False)
-        for weight in model.parameters()
-    }
-    return copy.deepcopy(model, parameters).to(device)
+def _digest(value: Tensor) -> bytes:
+    sample = value.flatten()[:: max(1, value.numel() // _SAMPLED_ELEMENTS)]
+    return hashlib.sha256(sample.to(torch.bfloat16).float().cpu().numpy().tobytes()).digest()
+
+
+def _joined(digests: Iterable[bytes]) -> str:
+    return hashlib.sha256(b"".join(sorted(digests))).hexdigest()

@@ -18,6 +18,10 @@ def distil(batch: TokenBatch, config: Config) -> Tensor:
     if settings.temperature != 1:
         student, teacher = student / settings.temperature, teacher / settings.temperature
     loss, metrics = _fused(student, teacher, settings.beta, settings)
+    support = None
+    if served := batch._served:
+        support = served.support.to(student.device) if served.support.numel() else None
+        metrics["agreement/top1"] = student.argmax(-1) == served.ids[:, 1].to(student.device)
     for name, values in metrics.items():
         batch.log(name, values)
     if settings.sampled_token:
@@ -26,7 +30,7 @@ def distil(batch: TokenBatch, config: Config) -> Tensor:
         advantages = advantages.clamp(-bound, bound) if bound else advantages
         return batch.policy_gradient(advantages) if config.clips_ratio else -advantages * ours
     if settings.clip or settings.top_k:
-        return fused(variant_divergence, student, settings)(student, teacher, Variant.of(settings))
+        return fused(variant_divergence, student, settings)(student, teacher, Variant.of(settings), support)
     return loss
 
 

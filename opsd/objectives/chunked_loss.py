@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from opsd.config import LossSettings
-from opsd.errors import UserError
 from opsd.models import ALIGNMENT, Head, times_transposed
 from opsd.objectives.divergence import divergence
 from opsd.objectives.loss import Loss
 from opsd.objectives.targets import Span
 from opsd.objectives.token_stats import TokenStats
+from opsd.objectives.top_k import completed
 from opsd.plugins import logprobs_at
+from opsd.types import TopK
 
 # A CPU takes the element-wise work in pieces of about this many logits, which stay in its cache.
 _CACHED_LOGITS = 300_000
@@ -43,11 +44,7 @@ def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) ->
             states = _operand(hidden[chunk])
             padded, logits = ours.logits(states)
             slopes = head.slopes(logits)
-            try:
-                _gradient(logits, cache(partial(_teacher_logits, span, prepared)), span, loss, stats[chunk])
-            except UserError as error:  # other ranks wait for this one's backward pass, so it is raised after that
-                stats.failures.append(str(error))
-                break
+            _gradient(logits, cache(partial(_teacher_logits, span, prepared, logits)), span, loss, stats[chunk])
             if slopes is not None:
                 logits.mul_(slopes)
             gradient = padded.to(states.dtype)
@@ -71,6 +68,14 @@ def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, temperatures: Tensor
         logits = prepared.logits(hidden[chunk])[1].div_(temperatures[chunk, None])
         logprobs.append(logprobs_at(logits, ids[chunk]))
     return torch.cat(logprobs).cpu()
+
+
+@torch.no_grad()
+def likeliest_ids(hidden: Tensor, head: Head, count: int, width: int, size: int) -> Tensor:
+    """[tokens, count], on the CPU."""
+    prepared = _Prepared(head, width)
+    ids = [prepared.logits(hidden[chunk])[1].topk(min(count, width)).indices for chunk in _slices(len(hidden), size)]
+    return torch.cat(ids).cpu()
 
 
 @torch.no_grad()
@@ -146,9 +151,9 @@ def _gradient(
 
 
 @torch.no_grad()
-def _teacher_logits(span: Span, prepared: Callable[[Head], _Prepared], role: str) -> Tensor:
-    hidden, head = span.teacher(role)
-    return prepared(head).logits(hidden)[1]
+def _teacher_logits(span: Span, prepared: Callable[[Head], _Prepared], ours: Tensor, role: str) -> Tensor:
+    scores = span.teacher(role)
+    return completed(scores, ours) if isinstance(scores, TopK) else prepared(scores[1]).logits(scores[0])[1]
 
 
 def _padding(weight: Tensor) -> int:

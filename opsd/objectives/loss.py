@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 
 from torch import Tensor
 
 from opsd.config import Config
+from opsd.errors import UserError
 from opsd.objectives.built_in import distil
 from opsd.objectives.targets import Span
 from opsd.objectives.terms import Term
 from opsd.objectives.token_stats import Probabilities, TokenStats
-from opsd.plugins import Plugin, Sample, TokenBatch
+from opsd.plugins import TEACHER, Plugin, Sample, TokenBatch
+from opsd.types import LIKELIEST, TopK
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class Loss:
     ) -> Tensor:
         """Of the tokens' weighted losses, in `logits`."""
         config, sample = self.config, span.samples[0]
+        scores = span.teacher(TEACHER) if span.scored else None
         batch = TokenBatch(
             student_logits=logits,
             ids=span.ids,
@@ -40,12 +43,15 @@ class Loss:
             _ratio_clip=config.loss.ratio_clip if config.clips_ratio and not sample.is_reference else None,
             _logits=teacher_logits,
             _log=stats.set_metric,
+            _served=scores if isinstance(scores, TopK) else None,
         )
         self._measure(batch, span, stats)
         factor, gradients = self._ratio_factor(batch, span, stats), []
         for name, weights in span.weights.items():
             term, weights = self.terms[name], weights if factor is None else weights * factor
-            own = replace(batch, _log=stats.log_custom) if isinstance(term.function, Plugin) else batch
+            own = batch
+            if isinstance(term.function, Plugin):
+                own = replace(batch, _log=stats.log_custom, _logits=partial(_of_local, span, teacher_logits))
             loss, gradient = term.run(own, weights)
             stats.losses[name][:] = loss.double() * weights
             if name == "distil":
@@ -79,9 +85,17 @@ def policy_temperature(sample: Sample, config: Config) -> float:
     return 1.0 if sample.is_reference else config.rollout.temperature or 1.0
 
 
+def _of_local(span: Span, teacher_logits: Callable[[str], Tensor], role: str) -> Tensor:
+    """Most of a served teacher's logits are made up, which only the built-in objectives allow for."""
+    if isinstance(span.teacher(role), TopK):
+        raise UserError(f"it reads the logits of {role}, which is served and has none")
+    return teacher_logits(role)
+
+
 def _note_probabilities(batch: TokenBatch, scored: bool, noted: Probabilities) -> None:
     noted.student[:] = batch.student_logits.softmax(-1).gather(1, batch.ids[:, None])[:, 0]
     if scored:
         teacher = batch.teacher_logits.softmax(-1)
         noted.teacher[:] = teacher.gather(1, batch.ids[:, None])[:, 0]
-        noted.top_probabilities[:], noted.top_ids[:] = teacher.topk(noted.top_ids.shape[1])
+        noted.top_ids[:] = batch._served.ids[:, 1 : 1 + LIKELIEST] if batch._served else teacher.topk(LIKELIEST).indices
+        noted.top_probabilities[:] = teacher.gather(1, noted.top_ids)

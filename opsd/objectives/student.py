@@ -1,13 +1,21 @@
 """The module that an engine trains: one forward from a packed sequence to the loss."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 from torch import Tensor, nn
 
-from opsd.models import Backbone, Head
+from opsd.distributed import universal
+from opsd.models import Backbone, Family, Head
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.loss import Loss
 from opsd.objectives.targets import Targets
 from opsd.objectives.token_stats import TokenStats
 from opsd.types import PackedSequence
+
+Guard = Callable[[], AbstractContextManager[None]]
+_UNGUARDED = nullcontext, nullcontext
 
 
 class LossHead(nn.Module):
@@ -18,8 +26,9 @@ class LossHead(nn.Module):
         self.weight, self.bias = head.weight, head.bias
         self._head = head
 
-    def forward(self, hidden: Tensor, *, targets: Targets, loss: Loss) -> tuple[Tensor, TokenStats]:
-        return token_loss(hidden, self._head, targets.spans, loss)
+    def forward(self, hidden: Tensor, *, targets: Targets, loss: Loss, guard: Guard) -> tuple[Tensor, TokenStats]:
+        with guard():
+            return token_loss(hidden, self._head, targets.spans, loss)
 
 
 class Student(nn.Module):
@@ -30,6 +39,19 @@ class Student(nn.Module):
         self.network = backbone
         self.head = LossHead(backbone.head)
 
-    def forward(self, *, packed: PackedSequence, targets: Targets, loss: Loss) -> tuple[Tensor, TokenStats]:
-        hidden = self.network(packed=packed)
-        return self.head(hidden.index_select(0, targets.indices.to(hidden.device)), targets=targets, loss=loss)
+    def forward(
+        self, *, packed: PackedSequence, targets: Targets, loss: Loss, guards: tuple[Guard, Guard] = _UNGUARDED
+    ) -> tuple[Tensor, TokenStats]:
+        """`guards` are entered around the network and around the loss, between the engine's own collective calls."""
+        with guards[0]():
+            hidden = self.network(packed=packed)
+            hidden = hidden.index_select(0, targets.indices.to(hidden.device))
+        return self.head(hidden, targets=targets, loss=loss, guard=guards[1])
+
+
+def checkpoint_names(family: Family, model: Any) -> dict[Tensor, str]:
+    """What a `Student` of this model, on either path, calls each weight that trains. The model is not run."""
+    parts = family.parts(model)
+    network = nn.ModuleDict(dict(zip(("tower", "projector", "decoder"), parts.as_weights(), strict=True)))  # type: ignore[arg-type]
+    student = nn.ModuleDict({"network": network, "head": parts.head})
+    return {weight: name for name, weight in universal.trained_weights(student).items()}

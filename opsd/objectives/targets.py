@@ -13,9 +13,10 @@ from opsd.batching import dummy_sequence, pack
 from opsd.models import Head
 from opsd.objectives.terms import Term
 from opsd.plugins import TEACHER, Sample
-from opsd.types import Example, MicroBatch, PackedSequence, PrefixCache, Target
+from opsd.types import Example, MicroBatch, PackedSequence, PrefixCache, Target, TopK
 
-TeacherStates = Callable[[str | None, Sequence[Target]], tuple[Tensor, Head]]  # from a role and completions
+Scores = tuple[Tensor, Head] | TopK  # a local teacher's hidden states and head, or a served one's answer
+TeacherStates = Callable[[str | None, Sequence[Target]], Scores]  # from a role and completions
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,15 +29,15 @@ class Span:
     weights: dict[str, Tensor]  # by objective
     old_logprobs: Tensor | None
     scored: bool  # whether an objective reads the row's own teacher, which the metrics then compare with
-    teacher: Callable[[str], tuple[Tensor, Head]]  # from a role to its hidden states and its head
+    teacher: Callable[[str], Scores]  # by role
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, tokens: slice) -> Self:
-        def teacher(role: str) -> tuple[Tensor, Head]:
-            hidden, head = self.teacher(role)
-            return hidden[tokens], head
+        def teacher(role: str) -> Scores:
+            scores = self.teacher(role)
+            return scores[tokens] if isinstance(scores, TopK) else (scores[0][tokens], scores[1])
 
         return replace(self._map(lambda tensor: tensor[tokens]), samples=self.samples[tokens], teacher=teacher)
 

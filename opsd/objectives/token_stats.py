@@ -10,8 +10,7 @@ from torch import Tensor
 
 from opsd.errors import UserError
 from opsd.objectives.divergence import METRICS
-
-_TOP_TOKENS = 5
+from opsd.types import LIKELIEST
 
 
 class Probabilities(NamedTuple):
@@ -30,13 +29,12 @@ class TokenStats:
     divergence: Tensor  # before any weight
     probabilities: Probabilities | None  # on the steps that the report explains
     means: dict[str, tuple[Tensor, int]] = field(default_factory=dict)  # further metrics, as sums and counts
-    failures: list[str] = field(default_factory=list)  # of plug-ins. The ranks must finish the backward pass first.
 
     @classmethod
     def zeros(cls, tokens: int, objectives: Iterable[str], device: torch.device, explained: bool) -> "TokenStats":
         blank = partial(torch.zeros, tokens, dtype=torch.float64, device=device)
-        top_ids = blank(_TOP_TOKENS, dtype=torch.long)
-        probabilities = Probabilities(blank(), blank(), top_ids, blank(_TOP_TOKENS)) if explained else None
+        top_ids = blank(LIKELIEST, dtype=torch.long)
+        probabilities = Probabilities(blank(), blank(), top_ids, blank(LIKELIEST)) if explained else None
         losses, metrics = ({name: blank() for name in names} for names in (objectives, METRICS))
         return cls(losses, metrics, blank(), probabilities)
 

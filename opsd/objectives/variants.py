@@ -23,10 +23,14 @@ class Variant(NamedTuple):
         return cls._make(getattr(settings, name) for name in cls._fields)
 
 
-def variant_divergence(student_logits: Tensor, teacher_logits: Tensor, settings: Variant) -> Tensor:
+def variant_divergence(
+    student_logits: Tensor, teacher_logits: Tensor, settings: Variant, top: Tensor | None = None
+) -> Tensor:
+    """`top` has the k ids, where they were chosen ahead."""
     student, teacher = student_logits.log_softmax(-1), teacher_logits.log_softmax(-1)
     if settings.top_k is not None and settings.top_k < student.shape[1]:
-        top = (student if settings.top_k_by == "student" else teacher).topk(settings.top_k).indices
+        if top is None:
+            top = (student if settings.top_k_by == "student" else teacher).topk(settings.top_k).indices
         cut = _with_tail if settings.top_k_tail else _renormalised
         student, teacher = cut(student, top), cut(teacher, top)
     terms = _terms(student, teacher, settings.beta)

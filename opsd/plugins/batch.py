@@ -36,6 +36,7 @@ class TokenBatch:
     _ratio_clip: tuple[float, float] | None
     _logits: Callable[[str], Tensor] = field(repr=False)
     _log: Callable[[str, Any], None] = field(repr=False)
+    _served: Any = field(default=None, repr=False)  # the `TopK` of the row's teacher, if that is served
 
     @property
     def teacher_logits(self) -> Tensor:

@@ -12,6 +12,7 @@ from opsd.errors import UserError
 from opsd.models import PretrainedModel
 from opsd.objectives import Term, load_terms
 from opsd.plugins import REFERENCE, TEACHER, Plugin, Reading, role_of
+from opsd.preprocessing.served_losses import require_servable
 from opsd.preprocessing.trial import Trial, first_good_example
 from opsd.teacher import Context, TeacherViews
 
@@ -44,6 +45,8 @@ def load_method(config: Config, student: PretrainedModel, sources: Sequence[Sour
         if example := first_good_example(sources, role, views.without_row_contexts().add):
             reads |= trial_on(example).of_context(context, role)
 
+    logprobs = frozenset(reading.role for reading in reads if reading.what == "logprobs")
+    require_servable(terms, logprobs, views, config)
     kinds, reads_samples = {reading.what for reading in reads}, bool(own_terms or weights or views.after_sampling)
     if "advantage" in kinds and (problem := config.rollout.why_no_advantages):
         raise UserError(f"A plug-in that reads advantages {problem}.")
@@ -53,7 +56,7 @@ def load_method(config: Config, student: PretrainedModel, sources: Sequence[Sour
         terms=terms,
         views=views,
         plugins=[*own_terms.values(), *weights, *(context.plugin for context in views.contexts.values())],
-        logprobs=frozenset(reading.role for reading in reads if reading.what == "logprobs"),
+        logprobs=logprobs,
         needs_rewards=needs_rewards,
         needs_correct=routing.depends_on_outcome or "correct" in kinds,
         needs_references="sft" in terms or config.loss.off_policy_share > 0,

@@ -15,13 +15,13 @@ from opsd.config import Config
 from opsd.data import Clip, Source, load_image, load_video, unread_columns
 from opsd.distributed import World
 from opsd.errors import UserError, blame
-from opsd.models import Family, PretrainedModel, reference_ids
+from opsd.models import Family, PretrainedModel, needs_whole_prompt, reference_ids
 from opsd.plugins import STUDENT, TEACHER
 from opsd.preprocessing.method import Method
 from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash
 from opsd.preprocessing.truncation import Truncator
 from opsd.rewards import Grader
-from opsd.teacher import TeacherViews, overridden_settings
+from opsd.teacher import TeacherViews, cannot_be_served, overridden_settings
 from opsd.types import Example, ImageSource, VideoShape, VideoSource
 
 _CHUNK_ROWS = 64  # whose media are decoded side by side
@@ -137,6 +137,10 @@ class RowValidator:
             check, rewards = held_out or method.needs_correct, not held_out and method.needs_rewards
             self.grader.require_gradable(example, check, rewards)
             measured = truncator.measure(example)
+            for role, view in () if held_out else example.views.items():
+                is_served = role != STUDENT and self.config.all_teachers[role].url
+                if is_served and needs_whole_prompt(self.sides[role].family, view):
+                    raise UserError(cannot_be_served(role))
             if not held_out and method.needs_references:
                 self._require_reference(example, *measured[1:])
         return measured

@@ -3,6 +3,5 @@
 from opsd.rollout.engine import RolloutEngine, build_rollout_engine
 from opsd.rollout.sampling import sample_seed
 from opsd.rollout.vllm.engine import VllmEngine
-from opsd.rollout.vllm.server import Server, at_once
 from opsd.rollout.vllm.weight_transfer import NcclSender, load_from_disk
 from opsd.rollout.vocabulary import Vocabulary

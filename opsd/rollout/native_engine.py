@@ -62,10 +62,10 @@ class NativeEngine:
     def _room(self, prompts: Sequence[Prompt], samples: int, settings: RolloutSettings) -> tuple[int, int]:
         """Pages and rows: no more than the budget or the work, and enough for the longest prompt with one sample."""
         size, state = self.runner.attention.page_size, self.backbone.family.recurrent_state_tokens
-        rows = max(1, min(samples, MOST_ROWS, settings.max_cache_tokens // max(1, 2 * state)))
+        rows = max(1, min(samples, MOST_ROWS, settings.cache_tokens // max(1, 2 * state)))
         *of_prompts, of_sample = (-(-tokens // size) for tokens in (*map(len, prompts), settings.max_new_tokens))
         most, least = sum(of_prompts) + rows * of_sample, max(of_prompts) + of_sample + 1  # if preempted
-        return max(least, min(most, (settings.max_cache_tokens - rows * state) // size)), rows
+        return max(least, min(most, (settings.cache_tokens - rows * state) // size)), rows
 
     def _requests(
         self, prompts: Sequence[Prompt], groups: Sequence[list[SampleState]], prefill: Prefill | None

@@ -29,7 +29,7 @@ class PlainEngine:
         results = []
         for prompt, own in zip(prompts, seeds, strict=True):
             # Each sample has its own copy of the prompt in this cache.
-            most = max(1, settings.max_cache_tokens // (len(prompt) + settings.max_new_tokens))
+            most = max(1, settings.cache_tokens // (len(prompt) + settings.max_new_tokens))
             most = most if self.backbone.family.cache_branches else 1
             batches = (own[start : start + most] for start in range(0, len(own), most))
             results.append(tuple(each for batch in batches for each in self._sample_batch(prompt, batch, settings)))

@@ -32,6 +32,7 @@ class ModelRunner:
         self._cache = KVCache(torch.empty(shape, dtype=self.attention.dtype, device=backbone.device))
         self._recurrent, self._decode = RecurrentCache(rows), backbone.decoding_step()
         self._has_checked_graphs = False
+        self._graphs = None if backbone.is_streamed else self.graphs  # a graph cannot fetch weights
         try:
             yield self._cache, self._recurrent
         finally:
@@ -41,21 +42,21 @@ class ModelRunner:
     def load(self, layout: Layout, positions: Sequence[int]) -> None:
         self.attention.load(self._cache.pool, layout, self._backbone.family.text_config.num_attention_heads)
         self._positions = send(positions, self._backbone.device)
-        if self.graphs and not self._has_checked_graphs:
+        if self._graphs and not self._has_checked_graphs:
             # ZeRO-3 gathers the weights anew for each rollout, and recurrent states are freed after it.
             read = chain(self._backbone.decoder.parameters(), self._backbone.decoder.buffers(), self._recurrent.tensors)
-            self.graphs.keep_if_at(tuple((each.data_ptr(), each.shape) for each in read))
+            self._graphs.keep_if_at(tuple((each.data_ptr(), each.shape) for each in read))
             self._has_checked_graphs = True
 
     def step(self, ids: Tensor, step: int) -> Tensor:
         """From [rows] ids to [rows, hidden], for a step of the layout."""
         self.attention.go_to(step)
         decode, rows = partial(self._decode, attention=self.attention, recurrence=self._recurrent), len(ids)
-        if self.graphs is None:
+        if self._graphs is None:
             return decode(ids.to(self._backbone.device), self._positions + step)
         self._inputs[0, :rows] = ids
         torch.add(self._positions, step, out=self._inputs[1, :rows])
         padded = max(8, 1 << (rows - 1).bit_length())
         if self._recurrent.tensors:
             padded = min(padded, self._recurrent.rows)
-        return self.graphs.run(padded, partial(decode, *self._inputs[:, :padded]))[:rows]
+        return self._graphs.run(padded, partial(decode, *self._inputs[:, :padded]))[:rows]

@@ -1,10 +1,12 @@
-"""The teachers: what each is shown, the device that it runs on, its passes, and its EMA."""
+"""The teachers: what each is shown, the devices or servers that it runs on, its passes, and its EMA."""
 
 from opsd.teacher.context import Context
 from opsd.teacher.ema import EMA
 from opsd.teacher.passes import score_each
-from opsd.teacher.placement import place_teacher
+from opsd.teacher.placement import Placement, place_each
 from opsd.teacher.privilege import overridden_settings, teachers_template
 from opsd.teacher.scoring import Teacher
+from opsd.teacher.served import ServedTeacher, cannot_be_served
+from opsd.teacher.server_checks import connect
 from opsd.teacher.shuffling import choose_donors
 from opsd.teacher.views import TeacherViews

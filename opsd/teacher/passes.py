@@ -4,27 +4,28 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from opsd.models import Head
 from opsd.plugins import TEACHER, Reading, not_prepared
 from opsd.teacher.scoring import Teacher
-from opsd.types import Group, MicroBatch, Prompt, Target
+from opsd.teacher.served import ServedTeacher
+from opsd.types import Group, MicroBatch, Prompt, Target, TopK
 
+Teachers = Mapping[str, Teacher | ServedTeacher]
 Wanted = Callable[[Target], Collection[str]]  # the roles that score a completion. TEACHER stands for its row's own.
 
 
 class TeacherStates:
-    """The teachers' last hidden states for one micro-batch."""
+    """The teachers' last hidden states for one micro-batch, or a served one's log-probabilities."""
 
     def __init__(
-        self, teachers: Mapping[str, Teacher], batch: MicroBatch, timed: Callable[[], AbstractContextManager[None]]
+        self, teachers: Teachers, batch: MicroBatch, timed: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self._teachers, self._batch, self._timed = teachers, batch, timed
-        self._hidden: dict[tuple[str, Target], Tensor] = {}
+        self._hidden: dict[tuple[str, Target], Tensor | TopK] = {}
 
-    def add(self, role: str, groups: Sequence[Group], hidden: Tensor) -> None:
+    def add(self, role: str, groups: Sequence[Group], hidden: Tensor | TopK) -> None:
         targets = [target for group in groups for target in group.targets]
         for target, own in zip(targets, hidden.split([len(each.sample.ids) for each in targets]), strict=True):
             self._hidden[role, target] = own
@@ -32,7 +33,7 @@ class TeacherStates:
     def has(self, role: str, target: Target) -> bool:
         return (role, target) in self._hidden
 
-    def of(self, role: str | None, targets: Sequence[Target]) -> tuple[Tensor, Head]:
+    def of(self, role: str | None, targets: Sequence[Target]) -> tuple[Tensor, Head] | TopK:
         """A pass that was not run ahead is run now: a plug-in may read a teacher for some tokens only."""
         if role is None or any(role not in target.teachers for target in targets):
             raise not_prepared(Reading("logits", role or TEACHER))
@@ -40,11 +41,11 @@ class TeacherStates:
             with self._timed():
                 groups = _behind_prompts(self._batch, role, lambda _, target: target in late)
                 self.add(role, groups, self._teachers[role].score(groups))
-        return torch.cat([self._hidden[role, target] for target in targets]), self._teachers[role].head
+        return self._teachers[role].joined([self._hidden[role, target] for target in targets])
 
 
 def score_each(
-    teachers: Mapping[str, Teacher],
+    teachers: Teachers,
     batches: Sequence[MicroBatch],
     wanted: Wanted,
     timed: Callable[[], AbstractContextManager[None]],

@@ -1,17 +1,45 @@
-"""Chooses each rank's teacher device, as a pure function of the node's topology."""
+"""Chooses each rank's teacher devices, as a pure function of the node's topology."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 
 import torch
 
+from opsd.config import Config, TeacherSettings
 from opsd.distributed import Topology
 from opsd.errors import UserError
 
 
 @dataclass(frozen=True)
 class Placement:
-    device: torch.device
-    reason: str
+    device: torch.device  # that computes
+    reason: str = field(compare=False)
+    homes: tuple[torch.device, ...] = ()  # where its large weights wait, if not all on that device
+    is_sharded: bool = False
+
+
+def place_each(
+    config: Config, roles: Collection[str], topology: Topology, local_rank: int, ranks: int
+) -> dict[str, Placement]:
+    """Of the teachers that are not served."""
+    settings = {role: config.all_teachers[role] for role in roles if not config.all_teachers[role].url}
+
+    def place(role: str) -> Placement:
+        """`auto` joins a teacher of the same model that was placed, so that the two share their weights."""
+        alike = (each for each in (settings[role], *settings.values()) if each.model == settings[role].model)
+        own: TeacherSettings = next(
+            (each for each in alike if each.placement != "auto" or each.offload), settings[role]
+        )
+        if own.placement == "sharded":
+            reason = f"sharded over {ranks} ranks" if ranks > 1 else "colocated, as there is one rank"
+            found = Placement(topology.students[local_rank], reason, is_sharded=ranks > 1)
+        else:
+            found = place_teacher(own.placement, topology, local_rank, config.train.zero_stage, role)
+        if not own.offload:
+            return found
+        return replace(found, reason=f"{found.reason}, waiting in host memory", homes=(torch.device("cpu"),))
+
+    return {role: place(role) for role in settings}
 
 
 def place_teacher(
@@ -24,6 +52,8 @@ def place_teacher(
         return Placement(own, "colocated")
     if setting == "complement":
         return _complement(topology, local_rank)
+    if setting == "span":
+        return _span(topology, local_rank, role)
     if setting == "auto":
         if topology.gpus <= 1:
             return Placement(own, "colocated, as there is one device")
@@ -42,9 +72,26 @@ def place_teacher(
     return Placement(complement.device, f"{setting} holds this rank's student, so its complement: {complement.reason}")
 
 
-def _complement(topology: Topology, local_rank: int) -> Placement:
+def _span(topology: Topology, local_rank: int, role: str) -> Placement:
+    if not topology.gpus:
+        return _complement(topology, local_rank)
+    free, ranks = _free(topology), len(topology.students)
+    if len(free) < ranks:
+        raise UserError(
+            f"{role}.placement is span, but this node has {len(free)} free GPU(s) for {ranks} rank(s), each of which "
+            "has its own copy. Start fewer ranks, or set it to sharded."
+        )
+    own = tuple(free[local_rank::ranks][: len(free) // ranks])
+    return Placement(own[0], f"its weights span {', '.join(map(str, own))}", own if len(own) > 1 else ())
+
+
+def _free(topology: Topology) -> list[torch.device]:
     gpus = [torch.device("cuda", index) for index in range(topology.gpus)]
-    if free := [gpu for gpu in gpus if gpu not in topology.students]:
+    return [gpu for gpu in gpus if gpu not in topology.students]
+
+
+def _complement(topology: Topology, local_rank: int) -> Placement:
+    if free := _free(topology):
         return Placement(free[local_rank % len(free)], "a GPU that holds no student")
     following = topology.students[(local_rank + 1) % len(topology.students)]
     if following == topology.students[local_rank]:

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,6 +40,10 @@ class Teacher:
                 hidden = pending.result().to(self.head.weight.device) if pending else None
                 pending = next(started, None)
                 yield hidden
+
+    def joined(self, parts: Sequence[Any]) -> tuple[Tensor, Head]:
+        """What the loss reads, from the scores of some completions."""
+        return torch.cat(list(parts)), self.head
 
     @property
     def works_ahead(self) -> bool:

@@ -1,7 +1,8 @@
 """Builds a run's parts from its settings. The cheap checks come first, so that a mistake shows in seconds."""
 
 import logging
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from opsd.checkpoints import CheckpointManager, RunIdentity
-from opsd.config import Config, TeacherSettings
+from opsd.config import Config
 from opsd.data import DataOrder
 from opsd.distributed import (
     Engine,
@@ -18,6 +19,7 @@ from opsd.distributed import (
     explain_memory,
     join_sequence_group,
     set_cpu_threads,
+    student_store,
     uses_deepspeed,
 )
 from opsd.errors import SharedError
@@ -25,13 +27,13 @@ from opsd.models import PretrainedModel
 from opsd.plugins import STUDENT, Plugin
 from opsd.preprocessing import Dataset, Method, open_inputs
 from opsd.rewards import Grader
-from opsd.teacher import place_teacher
 from opsd.training.callbacks import load_callbacks
-from opsd.training.model_loading import Models, load_models
+from opsd.training.model_loading import Models, load_models, student_dtype
 from opsd.training.prompt_loader import PromptLoader
 from opsd.training.resume import ResumePoint, plan_order
 from opsd.training.resume_checks import ResumeChecker
 from opsd.training.serving import Serving, find_servers
+from opsd.training.teacher_setup import connect_teachers, place_teachers
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,17 @@ class Components:
     callbacks: Sequence[Plugin]  # the user's, on the main rank only
     serving: Serving | None  # with vLLM
 
+    @contextmanager
+    def student_at_own_pace(self, gathered: bool) -> Iterator[None]:
+        """For passes without the engine. Under ZeRO-3 it is `gathered` whole, or else one module at a time.
+
+        The latter's passes must lie in `World.sync_errors`.
+        """
+        models = self.models
+        left, streamed = ((), nullcontext) if gathered else (models.large_weights, models.streamed)
+        with self.engine.gathered_parameters(but=left), streamed():
+            yield
+
 
 def build_components(
     config: Config, world: World, launcher_options: Mapping[str, Any], start: ResumePoint
@@ -67,26 +80,27 @@ def build_components(
     inputs = open_inputs(checker.pinned_config(), world, charts, training_ranks=world.size, inspect=checker.inspect)
     student, data = inputs.student, checker.check_inputs(inputs)
     checker.check_plugins([*inputs.method.plugins, *callbacks], inputs.grader.fingerprints)
-    devices = place_teachers(config, inputs.teachers, world)
-    offloaded = [torch.device("cpu")] if config.train.offload_optimizer else []  # where AdamW then runs
-    set_cpu_threads(config.train.cpu_threads, world, *devices.values(), *offloaded)
-    order = plan_order(config, data.train.sizes, start)
     world = join_sequence_group(world, config.train.sequence_parallel_size)
-    with world.sync_errors(), explain_memory("load", config):
+    served = connect_teachers(config, student, inputs.teachers, world)
+    stores = place_teachers(config, inputs.teachers, world)
+    offloaded = [torch.device("cpu")] if config.train.offload_optimizer else []  # where AdamW then runs
+    set_cpu_threads(config.train.cpu_threads, world, *(each.device for each in stores.values()), *offloaded)
+    order = plan_order(config, data.train.sizes, start)
+    stores[STUDENT] = student_store(config.train, world, launcher_options, student_dtype(config, world.device))
+    with explain_memory("load", config), world.sync_errors():
         saved = start.manifest.files if start.manifest else ()
-        models = load_models(config, student, inputs.teachers, world.device, devices, world.sequence_group, saved)
+        models = load_models(config, student, inputs.teachers, stores, served, world.sequence_group, saved)
         checker.check_models(models, data)
     _require_same_paths(models, world)
     _describe(config, models, order, world, uses_deepspeed(config.train, world, launcher_options))
 
-    averages = {ema.role: ema.averages for ema in models.emas if ema.averages}
+    averages = {ema.role: ema.average for ema in models.emas if ema.is_saved}
     with explain_memory("optimizer", config):
         engine = build_engine(models.student, config.train, world, launcher_options)
         if start.checkpoint:
             engine.restore(start.checkpoint)
             for ema in models.emas:
-                with engine.gathered_parameters():
-                    ema.restore(start.checkpoint)
+                ema.restore(start.checkpoint)
             log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
     identity = RunIdentity(
         settings=config.resolved(),
@@ -98,8 +112,7 @@ def build_components(
     )
     root = Path(config.output_dir, "checkpoints")
     checkpoints = CheckpointManager(root, identity, config.train, engine, world, averages, checker.files)
-    families = {role: each.family for role, each in zip((STUDENT, *models.teachers), models.backbones, strict=True)}
-    loader = PromptLoader(data.train, order, families, config, world)
+    loader = PromptLoader(data.train, order, models.families, config, world)
     return Components(
         config=config,
         world=world,
@@ -116,24 +129,6 @@ def build_components(
         callbacks=callbacks,
         serving=Serving(servers, models, student, config, world) if servers else None,
     )
-
-
-def place_teachers(config: Config, roles: Collection[str], world: World) -> dict[str, torch.device]:
-    settings = {role: config.all_teachers[role] for role in roles}
-
-    def placement(own: TeacherSettings) -> str:
-        """`auto` joins a teacher of the same model that was placed, so that the two share their weights."""
-        alike = (each.placement for each in (own, *settings.values()) if each.model == own.model)
-        return next((each for each in alike if each != "auto"), "auto")
-
-    with world.sync_errors():
-        where = world.topology, world.local_rank, config.train.zero_stage
-        places = {role: place_teacher(placement(own), *where, role) for role, own in settings.items()}
-    teachers = ", ".join(f"{role} on {place.device} ({place.reason})" for role, place in places.items())
-    log.info(
-        "\n".join(world.all_gather(f"Rank {world.rank}: student on {world.device}, {teachers or 'and no teacher'}."))
-    )
-    return {role: place.device for role, place in places.items()}
 
 
 def _require_same_paths(models: Models, world: World) -> None:

@@ -25,10 +25,11 @@ def sample(components: Components, batch: PromptBatch, reuse: PrefillReuse, mete
     batch = replace(batch, own={slot: each for slot, each in batch.own.items() if slot not in batch.off_policy})
     prompts = [each.student for each in batch.own.values()]
     seeds = [_seeds(batch, slot, config) for slot in batch.own]
-    with meter.phase("sample"), components.engine.gathered_parameters():
+    with meter.phase("sample"):
         if serving := components.serving:
             serving.send_weights()
-        with components.world.sampling():
+        # With vLLM, the student itself reads only the few prompts that a request cannot express.
+        with components.student_at_own_pace(gathered=not serving), components.world.sampling():
             engine = serving.engine if serving else components.models.rollout_engine
             completions = engine.sample(prompts, seeds, config.rollout, None if serving else reuse.start(batch))
     return nothing | dict(zip(batch.own, completions, strict=True))

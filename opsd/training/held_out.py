@@ -9,17 +9,17 @@ from opsd.training.components import Components
 
 
 def held_out_metrics(components: Components, with_teachers: bool) -> dict[str, float]:
-    """A teacher whose context waits for the student's samples has nothing to read here, and is left out."""
+    """A served teacher is left out, as is one whose context waits for the student's samples."""
     config, models, split = components.config, components.models, components.data.held_out
     evaluator = Evaluator(components.grader, config, components.world)
     samples = config.eval.samples if config.eval_rollout.temperature else 0
-    with explain_memory("sample", config):
-        with components.engine.gathered_parameters():
+    with explain_memory("eval", config):
+        with components.student_at_own_pace(gathered=config.eval.gather_weights):
             replies = evaluator.replies(models.rollout_engine, "student", split.at_sharpest, len(split), samples)
         metrics = _by_source(replies, split.names, lambda own: {"accuracy": _accuracy(own), **sample_metrics(own)})
         waiting = components.method.views.after_sampling
         engines = {role: each for role, each in models.teacher_engines.items() if role not in waiting}
-        if with_teachers and engines:
+        if with_teachers and config.eval.teachers and engines:
             with components.world.sync_errors():
                 roles = split.teacher_roles()
             if replies := evaluator.teachers_replies(engines, "teacher", split.at_sharpest, roles):

@@ -89,6 +89,8 @@ def loss_metrics(components: Components, step: int, updates: Sequence[Scores]) -
         means = _means(over(slice(at, at + 1)))
         metrics |= {f"position/{span}/{name}": mean for name, mean in means.items() if name.startswith("kl/")}
     further = sorted(_added(each.means for each in updates).items())
+    if components.models.served:  # a few log-probabilities do not give it
+        metrics = {name: value for name, value in metrics.items() if not name.endswith("entropy/teacher")}
     return metrics | {
         **{name: float(total / count) for name, (total, count) in further if count},
         "micro_batches": sum(each.micro_batches for each in updates),

@@ -1,16 +1,19 @@
 """Loads a student and its teachers, sharing what they have in common."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import torch
 
 from opsd.config import Config
-from opsd.distributed import ALONE, SequenceGroup
+from opsd.distributed import ALONE, SequenceGroup, WeightStore
 from opsd.models import (
     Backbone,
+    Family,
     FrozenTowers,
     PretrainedModel,
     add_lora,
@@ -19,12 +22,16 @@ from opsd.models import (
     by_trial,
     enable_activation_checkpointing,
     freeze_parts,
-    weights_fingerprint,
+    load_into,
+    stream,
+    streamed_units,
+    weights_of,
 )
 from opsd.objectives import Student
+from opsd.plugins import STUDENT
 from opsd.rollout import RolloutEngine, Vocabulary, build_rollout_engine
-from opsd.teacher import EMA, Teacher
-from opsd.training.teacher_loading import TeacherLoader
+from opsd.teacher import EMA, ServedTeacher, Teacher
+from opsd.training.teacher_loading import Loaded, TeacherLoader
 
 
 @dataclass(frozen=True)
@@ -36,9 +43,22 @@ class Models:
     fingerprints: dict[str, str]  # of the models' initial weights, by setting
     stops_sooner: bool  # whether sampling also stops at ids that the student's own settings do not list
     width: int  # of the narrowest head
-    teachers: dict[str, Teacher]  # by role, those that something reads
+    teachers: dict[str, Teacher]  # by role, the local ones that something reads
+    served: Mapping[str, ServedTeacher]
     teacher_engines: dict[str, RolloutEngine]
     emas: list[EMA]
+    streamed: Callable[[], ExitStack]  # lets the student run on weights that are partitioned
+    large_weights: set[torch.Tensor]  # those that it then fetches
+
+    @property
+    def all_teachers(self) -> dict[str, Teacher | ServedTeacher]:
+        return {**self.teachers, **self.served}
+
+    @property
+    def families(self) -> dict[str, Family]:
+        """By role, each on the path that it takes."""
+        local = zip((STUDENT, *self.teachers), self.backbones, strict=True)
+        return {role: each.family for role, each in local} | {role: each.family for role, each in self.served.items()}
 
     @property
     def backbones(self) -> list[Backbone]:
@@ -54,16 +74,20 @@ def load_models(
     config: Config,
     student: PretrainedModel,
     teachers: Mapping[str, PretrainedModel],
-    device: torch.device,
-    teacher_devices: Mapping[str, torch.device],
+    stores: Mapping[str, WeightStore],
+    served: Mapping[str, ServedTeacher] = MappingProxyType({}),
     sequence_group: SequenceGroup = ALONE,
     saved: Collection[str] = (),
 ) -> Models:
-    """`saved` names the files of the checkpoint that the run resumes from."""
-    model = student.load_model(student_dtype(config, device), device)
-    fingerprint, student = weights_fingerprint(model), by_trial(student, model)
+    """`stores` has the student's and each local teacher's. `saved` names the files of the checkpoint to resume from."""
+    store = stores[STUDENT]
+    model, fingerprint = load_into(store, student, student_dtype(config, store.device))
+    units = streamed_units(student.family, model)
+    with stream(units, store):
+        student = by_trial(student, model)
     targets = freeze_parts(model, student.family, config.student, saved)
-    loader = TeacherLoader(config, student, model, teachers, teacher_devices)
+    local = {role: each for role, each in teachers.items() if role not in served}
+    loader = TeacherLoader(config, Loaded(student, model, store, fingerprint), local, stores)
     announce_paths([student, *loader.pretrained.values()], config.train)
     torch.manual_seed(config.seed)
     exported = add_lora(model, targets, config.student.lora) if config.student.lora else model
@@ -71,10 +95,12 @@ def load_models(
     if config.train.activation_checkpointing:
         enable_activation_checkpointing(model)
 
-    towers = FrozenTowers(model, student, config)
-    learner = Student(build_backbone(student.family, model, towers.student, sequence_group))
-    scorers, emas = loader.build(learner, device, towers, sequence_group)
-    vocabulary = Vocabulary.of((student, model), *loader.loaded)
+    towers, units = FrozenTowers(model, student, config), streamed_units(student.family, model)
+    with stream(units, store):
+        learner = Student(build_backbone(student.family, model, towers.student, sequence_group))
+    scorers, emas = loader.build(learner, towers, sequence_group)
+    remote = [(teachers[role], teachers[role].skeleton(model.dtype)) for role in served]
+    vocabulary = Vocabulary.of((student, model), *loader.loaded, *remote)
     heads = learner.network.head, *(each.head for each in scorers.values())
     engine_for = partial(build_rollout_engine, vocabulary=vocabulary, config=config)
     return Models(
@@ -84,10 +110,13 @@ def load_models(
         exported=exported,
         fingerprints={"student.model": fingerprint} | loader.fingerprints,
         stops_sooner=set(vocabulary.stop_ids) != student.eos_ids(model),
-        width=min(len(head.weight) for head in heads),
+        width=min(*(len(head.weight) for head in heads), *(each.width for each in served.values()), student.head_width),
         teachers=scorers,
+        served=served,
         teacher_engines={role: engine_for(each.backbone, each.head) for role, each in scorers.items()},
         emas=emas,
+        streamed=partial(stream, units, store),
+        large_weights=weights_of(units),
     )
 
 

@@ -1,15 +1,15 @@
 """One update: from weighted completions to micro-batches, their gradient, and new weights."""
 
 import math
-from collections.abc import Collection, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
 from opsd.batching import micro_batches_needed, plan_micro_batches
 from opsd.distributed import learning_rate_at
-from opsd.errors import UserError
-from opsd.objectives import Loss, collate
+from opsd.errors import UserError, blame
+from opsd.objectives import Guard, Loss, collate
 from opsd.plugins import Plugin
 from opsd.reporting import TokenDetails, is_explained
 from opsd.teacher import score_each
@@ -47,28 +47,22 @@ def score(
     explained = number < len(batch.mini_batches) and is_explained(batch.step, components.order.steps, config.logging)
     details = TokenDetails.of(batch.examples[: config.logging.explained_prompts]) if explained else None
     loss = Loss(components.method.terms, config, models.width, batch.step, explained)
-    sums, failures = TokenSums(components.data.train.names), list[str]()
-    passes = score_each(
-        models.teachers, micro_batches, partial(_teachers_of, components), partial(meter.phase, "teacher")
-    )
+    sums, wanted = TokenSums(components.data.train.names), partial(_teachers_of, components)
+    passes = score_each(models.all_teachers, micro_batches, wanted, partial(meter.phase, "teacher"))
     seed_plugins(components, batch.step, f"update {number}", world.rank)
+    of_teachers, of_student, guards = _guards(components, batch.step, is_first=number == 0)
 
-    # `accelerate launch` gives a single process five seconds to stop, so a signal must cut its backward pass short.
-    with world.stop.interrupting() if world.size == 1 and number == 0 else nullcontext():
-        for count, (micro_batch, states) in enumerate(zip(micro_batches, passes, strict=True), start=1):
-            with meter.phase("student"):
-                own = world.sequence_group.own_tokens
-                packed, targets = collate(micro_batch, loss.terms, states.of, own, reuse.take())
-                last = count == len(micro_batches)
-                stats = components.engine.accumulate(last, packed=packed, targets=targets, loss=loss)
-                del packed  # it holds the prefill
-                failures += stats.failures
-                sums.add(stats, targets.origins)
-                if details:
-                    details.add(stats, targets.origins)
-    with world.sync_errors():
-        if failures:
-            raise UserError(f"In step {batch.step}, {failures[0]}")
+    for count, micro_batch in enumerate(micro_batches, start=1):
+        with meter.phase("teacher"), of_teachers():
+            states = next(passes)
+        with meter.phase("student"), of_student():
+            packed, targets = collate(micro_batch, loss.terms, states.of, world.sequence_group.own_tokens, reuse.take())
+            last = count == len(micro_batches)
+            stats = components.engine.accumulate(last, packed=packed, targets=targets, loss=loss, guards=guards)
+            del packed  # it holds the prefill
+            sums.add(stats, targets.origins)
+            if details:
+                details.add(stats, targets.origins)
     details = TokenDetails.merged(world.all_gather(details)) if details else None
     return Scores(*sums.over_ranks(world), details, len(micro_batches))
 
@@ -86,9 +80,30 @@ def update(components: Components, batch: PromptBatch, scores: Scores, meter: St
 
 def update_teachers(components: Components, step: int, meter: StepMeter) -> None:
     if due := [ema for ema in components.models.emas if ema.is_due(step)]:
-        with meter.phase("optimizer"), components.engine.gathered_parameters():
+        with meter.phase("optimizer"):
             for ema in due:
                 ema.update()
+
+
+def _guards(components: Components, step: int, is_first: bool) -> tuple[Guard, Guard, tuple[Guard, Guard]]:
+    """Around the teachers' passes, the student's, and that one's network and loss.
+
+    They lie wherever no rank can be inside a collective call, so that all hear of a failure and can still save.
+    """
+    world = components.world
+
+    @contextmanager
+    def of_loss() -> Iterator[None]:
+        with world.sync_errors(), blame(f"In step {step}", ","):
+            yield
+
+    if world.size == 1:
+        # `accelerate launch` gives a single process five seconds to stop, so a signal must cut its passes short.
+        whole = world.interruptible if is_first else world.sync_errors
+        return whole, whole, (nullcontext, of_loss)
+    communicates = components.config.train.zero_stage == 3 or world.sequence_group.size > 1
+    of_teachers = world.sampling if is_first and components.models.served else world.sync_errors
+    return of_teachers, nullcontext, (nullcontext if communicates else world.sync_errors, of_loss)
 
 
 def _teachers_of(components: Components, target: Target) -> Collection[str]:

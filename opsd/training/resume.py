@@ -121,10 +121,9 @@ def rewind_folder(config: Config, start: ResumePoint) -> None:
 
 def _changes_that_forbid_resuming(manifest: Manifest, config: Config) -> Iterator[str]:
     earlier, schedule = build_config(manifest.run.settings, {}), config.train.lr_schedule
-    # `live` and `ema` are methods, not paths.
-    follow = {
-        f"{role}.model" for each in (earlier, config) for role, own in each.all_teachers.items() if own.update_rate
-    }
+    # `live` and `ema` are methods, not paths. A served teacher's weights cannot be compared.
+    teachers = [each for settings in (earlier, config) for each in settings.all_teachers.items()]
+    follow = {f"{role}.model" for role, own in teachers if own.update_rate or own.url}
     for key, change in changed_settings(earlier, config).items():
         if manifest.checksum is None and key.startswith(_NEW_READINGS):
             continue  # a run of 0.1.0 may need these to get past a row that it read on a guess

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from opsd.reporting import TokenDetails
 from opsd.training.components import Components
 from opsd.training.generation import grade, sample
+from opsd.training.logprobs import with_student_top_k
 from opsd.training.loss_metrics import Scores, loss_metrics
 from opsd.training.optimization import plan, score, update, update_teachers
 from opsd.training.prefill_reuse import PrefillReuse
@@ -37,7 +38,7 @@ def train_step(components: Components, step: int) -> StepOutput:
     gap = measure_gap(components, batch, samples, meter)
     prompted = add_teacher_prompts(components, batch, samples, meter)
     for mini_batch in weigh(components, batch, samples, prompted.groups, gap.importance, meter):
-        micro_batches = plan(components, mini_batch, reuse)
+        micro_batches = plan(components, with_student_top_k(components, mini_batch, meter), reuse)
         scores = score(components, batch, micro_batches, reuse, meter, number=len(updates))
         updates.append(update(components, batch, scores, meter))
     update_teachers(components, step, meter)

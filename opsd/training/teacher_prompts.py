@@ -57,7 +57,7 @@ def _from_context(
 ) -> Iterator[tuple[Sample, View, Prompt]]:
     """Samples that are given the same view get one prompt, which their teacher then reads once."""
     example, context = encoded.example, components.method.views.contexts[role]
-    family = components.models.teachers[role].backbone.family
+    family = components.models.families[role]
     views = context.of_samples(example, example.views[role], tuple(samples))
     distinct = list(dict.fromkeys(filter(None, views)))
     with blame(f"{example.origin}: the prompt of the context {context.plugin.name}"):

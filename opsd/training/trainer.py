@@ -41,7 +41,7 @@ class Trainer:
 
     def train(self) -> None:
         # Not before now: at start-up, ranks wait for each other's downloads and checks.
-        seconds = self._config.train.rank_timeout + self._config.rollout.longest_wait
+        seconds = self._config.train.rank_timeout + self._config.longest_wait
         self._world.set_timeout(seconds, self._components.engine.process_group)
         stop, finished = None, False
         try:
@@ -140,7 +140,7 @@ class Trainer:
         is_new = (folder := self._checkpoints.saved().get(self._step)) is None
         if folder is None:
             self._world.run_on_main(lambda: flush_records(self._folder))
-            with explain_memory("optimizer", self._config):
+            with explain_memory("save", self._config):
                 drawn = self._components.order.drawn_by(self._step)
                 folder = self._checkpoints.save(self._step, drawn, self._callbacks.files())
         self._checkpoints.prune(self._accuracies)
@@ -171,11 +171,11 @@ class Trainer:
         components, lora, saved = self._components, self._config.student.lora, self._checkpoints.saved()
         if (best := best_step(saved, self._accuracies)) is not None:
             log.info(f"The best checkpoint, at {self._accuracies[best]:.1%}, is {saved[best]}")
-        with explain_memory("load", self._config), components.engine.gathered_parameters(), self._world.sync_errors():
+        with explain_memory("save", self._config), self._world.sync_errors():
             if self._world.is_main:
                 flush_records(self._folder)
-                merge = bool(lora and lora.merge)
-                write_model(components.models.exported, components.base, self._folder / "final", merge_lora=merge)
+                merge, whole = bool(lora and lora.merge), self._world.shards.whole
+                write_model(components.models.exported, components.base, self._folder / "final", merge, whole)
 
 
 def _is_due(step: int, every: int) -> bool:

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from opsd.config.loading import build_config
 from opsd.data.source import Source
+from opsd.distributed import WeightStore
 from opsd.models.encoding import encode
 from opsd.models.pair import open_student, open_teacher
 from opsd.objectives import Loss, collate, load_terms
@@ -33,7 +34,9 @@ def read_examples(source, **settings):
 
 def make_models(student, settings=None, device=CPU, teacher_device=CPU):
     config = make_config({"student.model": student} | (settings or {}))
-    return load_models(config, *open_sides(config), device, {"teacher": teacher_device})
+    return load_models(
+        config, *open_sides(config), {"student": WeightStore(device), "teacher": WeightStore(teacher_device)}
+    )
 
 
 def open_sides(config):

@@ -31,6 +31,10 @@ class Parts:
     decoder: Any  # a transformers text model
     head: nn.Linear
 
+    def as_weights(self) -> tuple[nn.Module | None, ...]:
+        """The tower, the projector and the decoder."""
+        return tuple(part and Weights(part.named_parameters()) for part in (self.tower, self.projector, self.decoder))
+
 
 class Weights(nn.Module):
     """A part that only the model's own forward runs. It holds the weights under their whole, dotted names."""

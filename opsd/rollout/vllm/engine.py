@@ -1,7 +1,5 @@
 """A `RolloutEngine` that asks vLLM servers, and trusts none of their answers unchecked."""
 
-import base64
-import io
 import logging
 from collections.abc import Sequence
 from functools import partial
@@ -9,11 +7,11 @@ from typing import Any
 
 from opsd.config import RolloutSettings
 from opsd.errors import blame
-from opsd.models import Backbone, unprocessed
+from opsd.models import Backbone
 from opsd.rollout.engine import RolloutEngine
-from opsd.rollout.vllm.server import Server, TryAgain, at_once
 from opsd.rollout.vocabulary import Vocabulary
 from opsd.types import Completion, Prefill, Prompt
+from opsd.vllm import GENERATE, Server, TryAgain, at_once, request_inputs, require_same_ids
 
 log = logging.getLogger(__name__)
 
@@ -71,26 +69,13 @@ class VllmEngine:
         return [results.get(number, ()) for number in inputs]
 
     def _inputs(self, prompt: Prompt) -> dict[str, Any] | None:
-        """The server expands each image's marker itself, and would do so again to ids that are expanded."""
-        if not (prompt.view and prompt.view.media):
-            return {"token_ids": prompt.ids.tolist()}
-        with blame(prompt.origin):
-            found = unprocessed(self.backbone.family, prompt.view)
-        if found is None:
-            if not self._has_warned:
-                log.warning(
-                    f"{prompt.origin} is sampled by the native engine, as any like it will be: vLLM would process "
-                    "its video, its several images or its image budget otherwise."
-                )
+        if (inputs := request_inputs(self.backbone.family, prompt)) is None and not self._has_warned:
             self._has_warned = True
-            return None
-        parts = []
-        for picture in found[1]:
-            picture.save(file := io.BytesIO(), "PNG", compress_level=1)
-            parts.append(
-                {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
+            log.warning(
+                f"{prompt.origin} is sampled by the native engine, as any like it will be: vLLM would process "
+                "its video, its several images or its image budget otherwise."
             )
-        return {"token_ids": found[0], "content_parts": parts}
+        return inputs
 
     def _parameters(self, seeds: Sequence[int], settings: RolloutSettings) -> dict[str, Any]:
         """Each is stated, so that no generation config applies."""
@@ -115,17 +100,8 @@ class VllmEngine:
     def _generate(
         self, server: Server, body: dict[str, Any], prompt: Prompt, settings: RolloutSettings
     ) -> list[Served]:
-        answer = server.call_once("/inference/v1/generate", body)
-        theirs, ours = answer.get("prompt_token_ids") or [], prompt.ids.tolist()
-        if theirs != ours:
-            at = next(
-                (at for at, pair in enumerate(zip(theirs, ours, strict=False)) if pair[0] != pair[1]),
-                min(len(theirs), len(ours)),
-            )
-            raise server.error(
-                f"reads this prompt as {len(theirs)} ids, and opsd as {len(ours)}; they part at id {at}. "
-                "Give it student.processor's settings as --mm-processor-kwargs, or use rollout.engine native"
-            )
+        answer = server.call_once(GENERATE, body)
+        require_same_ids(server, answer, prompt.ids.tolist())
         choices = sorted(answer.get("choices", ()), key=lambda choice: choice["index"])
         if len(choices) != body["sampling_params"]["n"]:
             raise TryAgain(f"gave {len(choices)} of {body['sampling_params']['n']} samples")

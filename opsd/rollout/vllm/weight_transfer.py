@@ -1,7 +1,7 @@
 """Two ways for new weights to reach a server: a folder that it reads, or a broadcast to its workers."""
 
 import base64
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from opsd.rollout.vllm.nccl import Communicator, NcclError
-from opsd.rollout.vllm.server import Server, TryAgain, at_once
+from opsd.vllm import Server, TryAgain, at_once
+
+Layers = Callable[[], Iterable[Mapping[str, Tensor]]]  # gives the weights anew for each attempt
 
 
 def load_from_disk(server: Server, folder: Path) -> None:
@@ -23,12 +25,16 @@ class NcclSender:
         self._server, self._device = server, device
         self._communicator: Communicator | None = None
 
-    def send(self, weights: Mapping[str, Tensor]) -> None:
-        self._server.with_retries(partial(self._attempt, weights))
+    def send(self, layers: Layers) -> None:
+        self._server.with_retries(partial(self._attempt, layers))
 
-    def _attempt(self, weights: Mapping[str, Tensor]) -> None:
+    def _attempt(self, layers: Layers) -> None:
         try:
-            self._send(self._communicator or self._connect(), weights)
+            communicator = self._communicator or self._connect()
+            self._server.call_once("/start_weight_update")
+            for weights in layers():
+                self._send(communicator, weights)
+            self._server.call_once("/finish_weight_update", {})
         except BaseException as error:
             if self._communicator:  # or a broadcast would keep the GPU waiting, and nothing could be saved
                 self._communicator.abort()
@@ -55,9 +61,7 @@ class NcclSender:
             "dtype_names": [str(weight.dtype).removeprefix("torch.") for weight in weights.values()],
             "shapes": [list(weight.shape) for weight in weights.values()],
         }
-        self._server.call_once("/start_weight_update")
         self._beside("/update_weights", {"update_info": info}, broadcast)
-        self._server.call_once("/finish_weight_update", {})
 
     def _beside(self, path: str, body: object, own_part: Callable[[], None]) -> None:
         """The server answers only once its workers have met this process in NCCL."""

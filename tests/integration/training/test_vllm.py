@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from opsd.models.families.llava_onevision import LlavaOnevision
-from opsd.rollout import Server, VllmEngine
+from opsd.rollout import VllmEngine
 from opsd.training import serving
+from opsd.vllm import Server
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
 from tests.support.oracle import load_plain

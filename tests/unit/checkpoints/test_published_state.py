@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from opsd.checkpoints import published_state, write_model
+from opsd.checkpoints import plain_model, published_layers, write_model
 from opsd.models.pair import open_student
 from tests.support.families import BUILDERS
 from tests.support.parts import make_config, make_models
@@ -21,4 +21,5 @@ def test_the_weights_have_the_names_and_values_of_a_written_folder(tmp_path, nam
     for weight in exported.parameters():
         weight.data += 0.01 * weight.requires_grad
     write_model(exported, base, tmp_path / "written", merge_lora=True)
-    torch.testing.assert_close(published_state(exported, base), load_file(tmp_path / "written/model.safetensors"))
+    sent = {name: each for layer in published_layers(plain_model(exported), base) for name, each in layer.items()}
+    torch.testing.assert_close(sent, load_file(tmp_path / "written/model.safetensors"))

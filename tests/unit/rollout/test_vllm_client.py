@@ -13,8 +13,9 @@ import torch
 
 from opsd.config import RolloutSettings
 from opsd.errors import UserError
-from opsd.rollout import NcclSender, Server, VllmEngine, at_once
-from opsd.rollout.vllm import nccl, server, weight_transfer
+from opsd.rollout import NcclSender, VllmEngine
+from opsd.rollout.vllm import nccl, weight_transfer
+from opsd.vllm import Server, at_once, server
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
 from tests.support.parts import make_config, make_groups, make_models
@@ -199,8 +200,8 @@ def test_weights_are_broadcast_as_announced_and_a_failed_transfer_starts_anew(sc
 
     client, weights = scripted(answer), {"a": torch.ones(2, 3, dtype=torch.bfloat16)}
     sender = NcclSender(client, torch.device("cpu"))
-    sender.send(weights)
-    sender.send(weights)
+    sender.send(lambda: [weights])
+    sender.send(lambda: [weights])
     assert received == [("a", "bfloat16", [2, 3], weights["a"])] * 2 and (wire.made, wire.aborted) == (2, 1)
     assert client.calls[-6:] == ["/start_weight_update", "/update_weights", "/finish_weight_update"] * 2
 

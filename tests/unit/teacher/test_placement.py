@@ -57,4 +57,4 @@ def test_a_second_view_goes_where_its_model_was_placed():
     config = make_config({"teacher": {"model": "large", "placement": "cuda:1"}, "teachers": teachers})
     world = World(0, 1, 0, Topology(2, (torch.device("cuda:0"),)), None)
     devices = place_teachers(config, ["teacher", "teachers.view", "teachers.other"], world)
-    assert [device.index for device in devices.values()] == [1, 1, 0]
+    assert [store.device.index for store in devices.values()] == [1, 1, 0]

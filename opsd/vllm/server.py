@@ -8,8 +8,9 @@ from typing import Any, TypeVar
 
 import httpx2
 
-from opsd.config import LONGEST_PAUSE, RolloutSettings
+from opsd.config import LONGEST_PAUSE, RolloutSettings, TeacherSettings
 from opsd.errors import UserError, first_line
+from opsd.plugins import STUDENT
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -23,8 +24,10 @@ class TryAgain(Exception):
 
 
 class Server:
-    def __init__(self, url: str, model: str, settings: RolloutSettings) -> None:
-        self.url, self._model, self._settings = url, model, settings
+    def __init__(self, url: str, model: str, settings: RolloutSettings | TeacherSettings, role: str = STUDENT) -> None:
+        """`role` is the model that it serves."""
+        self.url, self.role, self._model, self._settings = url, role, model, settings
+        self._section = "rollout" if role == STUDENT else role
         self.model_id = model  # as the server spells it
         self._client = httpx2.Client(
             base_url=url,
@@ -34,7 +37,7 @@ class Server:
         )
 
     def error(self, problem: str) -> UserError:
-        return UserError(f"The vLLM server at {self.url} (rollout.url) {problem}.")
+        return UserError(f"The vLLM server at {self.url} ({self._section}.url) {problem}.")
 
     def with_retries(self, attempt: Callable[[], T]) -> T:
         for number in range(self._settings.retries + 1):
@@ -43,7 +46,7 @@ class Server:
                 return attempt()
             except TryAgain as error:
                 problem = str(error)
-        raise self.error(f"{problem}. It was tried {self._settings.retries + 1} time(s) (rollout.retries)")
+        raise self.error(f"{problem}. It was tried {self._settings.retries + 1} time(s) ({self._section}.retries)")
 
     def call(self, path: str, body: Any = None, method: str = "POST") -> Any:
         return self.with_retries(lambda: self.call_once(path, body, method))
@@ -52,7 +55,8 @@ class Server:
         try:
             response = self._client.request(method, path, json=body)
         except httpx2.ReadTimeout:
-            raise TryAgain(f"gave no answer to {path} in {self._settings.timeout:g} s (rollout.timeout)") from None
+            waited = f"{self._settings.timeout:g} s ({self._section}.timeout)"
+            raise TryAgain(f"gave no answer to {path} in {waited}") from None
         except httpx2.TransportError as error:
             raise TryAgain(f"cannot be reached ({first_line(error)})") from None
         try:
@@ -67,11 +71,12 @@ class Server:
         if response.status_code == 404 and not told:
             raise self.error(f"has no route {path}. Start it with scripts/serve_vllm.sh, which turns that on")
         if response.status_code in (400, 401, 403, 422):
-            raise self.error(problem)
+            too_many = "greater than max allowed" in problem
+            raise self.error(problem + ". Start it with a higher --max-logprobs, or lower loss.top_k" * too_many)
         raise TryAgain(problem)
 
     def require_model(self) -> None:
-        """Ahead of any weights, which would replace those of another user's model."""
+        """Ahead of any request, since new weights would replace those of another user's model."""
 
         def attempt() -> str:
             served = [str(each["id"]) for each in self.call_once("/v1/models", method="GET").get("data", ())]
@@ -79,7 +84,7 @@ class Server:
                 if Path(name).resolve() == Path(self._model).resolve():  # also for equal names on the hub
                     return name
             raise TryAgain(
-                f"serves {', '.join(served) or 'no model'}, but student.model is {self._model}. If that is a copy "
+                f"serves {', '.join(served) or 'no model'}, but {self.role}.model is {self._model}. If that is a copy "
                 f"of the same model, start the server with --served-model-name {self._model}"
             )
 
@@ -96,6 +101,14 @@ class Server:
         self.call("/reset_encoder_cache")
         self.call("/reset_mm_cache")
         self.call("/update_weight_version", {"new_version": version})
+
+
+def servers_for(
+    settings: RolloutSettings | TeacherSettings, model: str, rank: int, role: str = STUDENT
+) -> list[Server]:
+    """Each rank starts at another, so that few prompts still spread over all."""
+    urls = settings.url
+    return [Server(urls[(rank + number) % len(urls)], model, settings, role) for number in range(len(urls))]
 
 
 def at_once(task: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -1,0 +1,149 @@
+"""A teacher behind vLLM servers. It gives the log-probabilities of a few ids for each token, and no logits."""
+
+import base64
+import io
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import islice
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opsd.config import LossSettings
+from opsd.errors import UserError, blame
+from opsd.models import Family
+from opsd.types import LIKELIEST, Completion, Group, Prompt, TopK
+from opsd.vllm import GENERATE, Server, TryAgain, request_inputs, require_same_ids
+
+_AT_ONCE = 64  # requests of one rank
+_IDS_A_REQUEST = 20  # what a server allows by default
+
+
+@dataclass(frozen=True)
+class Query:
+    prompt: Prompt
+    inputs: dict[str, Any]  # the prompt, as a request states it
+    completion: Completion
+    named: Tensor | None = None  # [tokens, k]: the student's likeliest ids
+
+
+@dataclass(frozen=True)
+class ServedTeacher:
+    servers: Sequence[Server]
+    family: Family
+    width: int  # of the narrowest head
+    loss: LossSettings
+    excess: range = range(0)  # ids past `width` that hold enough of its probability to be taken out
+
+    def score(self, groups: Sequence[Group]) -> TopK:
+        (scores,) = self.score_each([groups])
+        assert scores is not None
+        return scores
+
+    def score_each(self, batches: Sequence[Sequence[Group]]) -> Generator[TopK | None, None, None]:
+        """None for an empty batch. All requests start at once, so the server reads on while the caller trains."""
+        # Daemon threads, so that neither an error nor a request to stop waits for the other requests.
+        with ThreadPool(_AT_ONCE) as pool:
+            answers = pool.imap(lambda each: self.ask(*each), self._queries(batches))
+            for groups in batches:
+                own = list(islice(answers, sum(len(group.completions) for group in groups)))
+                yield self.joined(own) if own else None
+
+    def joined(self, parts: Sequence[Any]) -> TopK:
+        return TopK(*map(torch.cat, zip(*((each.ids, each.logprobs, each.support) for each in parts), strict=True)))
+
+    def ask(self, server: Server, query: Query) -> TopK:
+        count, own = max(LIKELIEST, self._own_top_k), torch.tensor(query.completion)[:, None]
+        with blame(query.prompt.origin):
+            rows, of_named = self._request(server, query, count, query.named)
+            asked = count
+            while lacking := max(
+                0, *(count - sum(token < self.width for token in _ranked(row, asked)) for row in rows)
+            ):
+                rows, _ = self._request(server, query, asked := asked + lacking)
+            outside = self.probability_of(self.excess, server, query)
+        top = [[token for token in _ranked(row, asked) if token < self.width][:count] for row in rows]
+        ids = torch.cat([own, torch.tensor(top)], dim=1)
+        logprobs = torch.tensor([[row[token] for token in each] for row, each in zip(rows, ids.tolist(), strict=True)])
+        support = ids[:, 1 : 1 + self._own_top_k]
+        if query.named is not None:
+            ids, logprobs, support = torch.cat([ids, query.named], 1), torch.cat([logprobs, of_named], 1), query.named
+        return TopK(ids, logprobs - outside.neg().log1p()[:, None], support)
+
+    def probability_of(self, ids: range, server: Server, query: Query) -> Tensor:
+        """[tokens], of all of `ids` together."""
+        total = torch.zeros(len(query.completion))
+        for start in range(0, len(ids), _IDS_A_REQUEST):
+            named = torch.tensor(ids[start : start + _IDS_A_REQUEST]).expand(len(total), -1)
+            total += self._request(server, query, 0, named)[1].exp().sum(1)
+        return total
+
+    def query(self, prompt: Prompt, completion: Completion = (), named: Tensor | None = None) -> Query:
+        if (inputs := request_inputs(self.family, prompt)) is None:
+            raise UserError(f"{prompt.origin}: {cannot_be_served(self.servers[0].role)}")
+        return Query(prompt, inputs, completion, named)
+
+    @property
+    def _own_top_k(self) -> int:
+        return min(self.loss.top_k or 0, self.width) if self.loss.top_k_by == "teacher" else 0
+
+    def _queries(self, batches: Sequence[Sequence[Group]]) -> Iterator[tuple[Server, Query]]:
+        """A group stays with one server, which then reads its prompt once."""
+        inputs_of = cache(lambda prompt: self.query(prompt).inputs)
+        for number, group in enumerate(group for groups in batches for group in groups):
+            for target in group.targets:
+                query = Query(group.teacher, inputs_of(group.teacher), target.sample.ids, target.student_top_k)
+                yield self.servers[number % len(self.servers)], query
+
+    def _request(
+        self, server: Server, query: Query, count: int, named: Tensor | None = None
+    ) -> tuple[list[dict[int, float]], Tensor]:
+        """For each token, the log-probabilities of itself and of the likeliest `count` ids; and those of `named`."""
+        parameters = {
+            "max_tokens": 1,
+            "temperature": 0,
+            "detokenize": False,
+            "prompt_logprobs": count,
+            "prompt_logprob_start": len(query.prompt) - 1,
+            "prompt_logprob_token_ids": None if named is None else named.tolist(),
+            "skip_reading_prefix_cache": False,
+        }
+        body = {"model": server.model_id, "return_token_ids": True, "sampling_params": parameters, **query.inputs}
+        body["token_ids"] = [*query.inputs["token_ids"], *query.completion]
+        return server.with_retries(partial(_scores, server, body, query, named))
+
+
+def cannot_be_served(role: str) -> str:
+    return (
+        f"{role}.url cannot score this row, since vLLM would process its video, its several images or its image "
+        f"budget otherwise. Set {role}.placement to sharded instead"
+    )
+
+
+def _scores(
+    server: Server, body: dict[str, Any], query: Query, named: Tensor | None
+) -> tuple[list[dict[int, float]], Tensor]:
+    answer, count = server.call_once(GENERATE, body), body["sampling_params"]["prompt_logprobs"]
+    require_same_ids(server, answer, [*query.prompt.ids.tolist(), *query.completion])
+    try:
+        given = answer["prompt_logprobs"][len(query.prompt) :]
+        rows = [{int(token): float(each["logprob"]) for token, each in row.items()} for row in given]
+        stored = b"" if named is None else base64.b64decode(answer["prompt_token_id_logprobs"])
+        of_named = torch.tensor(np.load(io.BytesIO(stored)) if stored else []).float()
+        is_whole = all(token in row and len(row) >= count for row, token in zip(rows, query.completion, strict=True))
+    except (AttributeError, KeyError, TypeError, ValueError):
+        is_whole = False
+    if not is_whole or (named is not None and of_named.shape != named.shape):
+        raise TryAgain("did not give a score for every token")
+    if not (np.isfinite([each for row in rows for each in row.values()]).all() and (of_named < 1).all()):
+        raise TryAgain("gave scores that are not finite")
+    return rows, of_named
+
+
+def _ranked(row: dict[int, float], count: int) -> list[int]:
+    """A row also has the sampled id, however unlikely."""
+    return sorted(row, key=row.__getitem__, reverse=True)[:count]

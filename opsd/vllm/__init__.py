@@ -1,0 +1,4 @@
+"""The client of vLLM's server, which the rollout engine and a served teacher share."""
+
+from opsd.vllm.prompts import GENERATE, request_inputs, require_same_ids
+from opsd.vllm.server import Server, TryAgain, at_once, servers_for
