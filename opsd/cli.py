@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import itertools
+import math
 import multiprocessing
 import os
 import signal
@@ -47,8 +48,17 @@ def _run_config(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     from opsd.config import load_config
 
     config = load_config(options.config, overrides)
-    name, arguments = ("evaluate", [options.checkpoint]) if options.command == "eval" else (options.command, [])
-    _command(name)(config, *arguments)
+    own = {key: value for key, value in vars(options).items() if key not in ("command", "run", "config")}
+    _command("evaluate" if options.command == "eval" else options.command)(config, **own)
+
+
+def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not 0 < (value := kind(text)) < math.inf:
+            raise argparse.ArgumentTypeError(f"should be above 0, not {text}")
+        return value
+
+    return number
 
 
 def _grade(options: argparse.Namespace, overrides: Sequence[str]) -> None:
@@ -126,6 +136,19 @@ def _parser() -> argparse.ArgumentParser:
         "validate a run's settings and data, without loading weights",
         "List every bad row, give token lengths, and show the first prompts as both models will see them.",
     )
+    plan = with_config(
+        "plan",
+        "tell whether a run will fit, without weights or a GPU",
+        "Work out each GPU's peak by part, host memory, a checkpoint's size and a step's FLOPs. "
+        "If the run does not fit, give the cheapest change of settings that does.",
+        "--gpus N --gpu-memory GB [--nodes N] [--ranks N] [--json] ",
+    )
+    count = _above_zero(int)
+    plan.add_argument("--gpus", type=count, required=True, metavar="N", help="on all nodes, without vLLM's")
+    plan.add_argument("--gpu-memory", type=_above_zero(float), required=True, metavar="GB", help="of one GPU")
+    plan.add_argument("--nodes", type=count, metavar="N", help="default: one for every 8 GPUs")
+    plan.add_argument("--ranks", type=count, metavar="N", help="default: all GPUs, or half if teachers have their own")
+    plan.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object")
     with_config(
         "probe",
         "tell whether a teacher will help, before any training",

@@ -29,6 +29,7 @@ def run(config: Config, world: World, cleanup: ExitStack) -> Path:
             log.info(f"The run in {folder} has already finished. Nothing was changed.")
             print_outcome(folder, read_metrics(folder))
         else:
+            cleanup.callback(world.shards.close)
             components = build_components(config, world, launcher_options, find_resume_point(config, world))
             cleanup.callback(components.engine.close)
             trainer = Trainer(components)

@@ -2,6 +2,7 @@
 
 from opsd.distributed import universal
 from opsd.distributed.engine import (
+    MAX_BUCKET,
     Engine,
     borrow_weights,
     build_engine,

@@ -16,6 +16,10 @@ from opsd.distributed.stores import Partitioned, WeightStore
 from opsd.distributed.universal import MOMENTS
 from opsd.distributed.world import World
 
+# DeepSpeed's default of 5e8 elements would set aside gigabytes for even the smallest model.
+# A CPU's allocator reuses blocks under 32 MB, and has the kernel clear each larger one anew.
+MAX_BUCKET = {"cuda": 200_000_000, "cpu": 4_000_000}
+
 
 class Engine(Protocol):
     weights: dict[str, nn.Parameter]  # those that train
@@ -49,17 +53,17 @@ def borrow_weights(module: nn.Module, weights: Iterable[nn.Parameter]) -> None:
     vars(module)["borrowed_weights"] = list(weights)
 
 
-def uses_deepspeed(settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]) -> bool:
+def uses_deepspeed(settings: TrainSettings, ranks: int, has_launcher_options: bool) -> bool:
     """On one rank ZeRO has nothing to partition, and only copies weights and gradients. So it must be asked for."""
-    is_asked_for = "zero_stage" in settings.model_fields_set or settings.offload_optimizer or bool(launcher_options)
-    return settings.zero_stage > 0 and (world.size > 1 or is_asked_for)
+    is_asked_for = "zero_stage" in settings.model_fields_set or settings.offload_optimizer or has_launcher_options
+    return settings.zero_stage > 0 and (ranks > 1 or is_asked_for)
 
 
 def build_engine(
     student: nn.Module, settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]
 ) -> Engine:
     # Imported here, so that stage 0 does not wait for DeepSpeed to import.
-    if not uses_deepspeed(settings, world, launcher_options):
+    if not uses_deepspeed(settings, world.size, bool(launcher_options)):
         from opsd.distributed.ddp import DdpEngine
 
         return DdpEngine(student, settings, world)

@@ -32,6 +32,10 @@ class Shards:
         """Every rank calls it, ahead of any work that could fail on one alone."""
         self._link = host_group, stop
 
+    def close(self) -> None:
+        """Lets go of the weights."""
+        self._weights, self._numbers, self._link = [], {}, None
+
     def add(self, weights: Iterable[Tensor]) -> None:
         """Of DeepSpeed's, in the same order on every rank."""
         for weight in weights:

@@ -15,14 +15,10 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from opsd.config import TrainSettings, with_value
-from opsd.distributed.engine import build_optimizer, state_tensors
+from opsd.distributed.engine import MAX_BUCKET, build_optimizer, state_tensors
 from opsd.distributed.universal import MASTER, read_updates, trained_weights
 from opsd.distributed.world import World
 from opsd.errors import UserError
-
-# DeepSpeed's default of 5e8 elements would set aside gigabytes for even the smallest model.
-# A CPU's allocator reuses blocks under 32 MB, and has the kernel clear each larger one anew.
-_MAX_BUCKET = {"cuda": 200_000_000, "cpu": 4_000_000}
 
 
 def deepspeed_config(
@@ -65,7 +61,7 @@ def student_partitioner(
     settings: TrainSettings, world: World, launcher_options: Mapping[str, Any], dtype: torch.dtype
 ) -> Any:
     start_deepspeed(world)
-    config = deepspeed_config(settings, dtype, _MAX_BUCKET[world.device.type], launcher_options)
+    config = deepspeed_config(settings, dtype, MAX_BUCKET[world.device.type], launcher_options)
     with _explain_config():
         return deepspeed.zero.Init(nn.Module(), config_dict_or_path=config, dtype=dtype)
 
@@ -92,7 +88,7 @@ class ZeroEngine:
         start_deepspeed(world)
         self.weights = trained_weights(student)
         weights = list(self.weights.values())
-        bucket = min(_MAX_BUCKET[world.device.type], sum(weight.numel() for weight in weights))
+        bucket = min(MAX_BUCKET[world.device.type], sum(weight.numel() for weight in weights))
         config = deepspeed_config(settings, weights[0].dtype, bucket, launcher_options)
         optimizer = build_optimizer(weights, settings)
         for weight in filter(world.shards.__contains__, student.parameters()):

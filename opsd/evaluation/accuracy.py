@@ -14,7 +14,7 @@ from opsd.rewards import Grader
 from opsd.rollout import RolloutEngine, sample_seed
 from opsd.types import Example
 
-_BATCH = 32  # bounds the pixels held at once
+EVALUATED_AT_ONCE = 32  # bounds the pixels held at once
 
 Side = Literal["student", "teacher"]
 
@@ -42,8 +42,10 @@ class Evaluator:
         """Each side is shown its own view. Every rank gets all replies, in the examples' order."""
         share, own = self.world.shard(range(count)), []
         with self.world.sampling():
-            for start in range(0, len(share), _BATCH):
-                own += self._answer(engine, side, list(map(example_at, share[start : start + _BATCH])), samples)
+            for start in range(0, len(share), EVALUATED_AT_ONCE):
+                own += self._answer(
+                    engine, side, list(map(example_at, share[start : start + EVALUATED_AT_ONCE])), samples
+                )
                 engine.backbone.release_images()
         return [reply for ranks_share in self.world.all_gather_dp(own) for reply in ranks_share]
 

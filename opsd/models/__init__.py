@@ -5,7 +5,7 @@ from opsd.models.chat import TRIAL_VIEW, end_of_turn, end_of_turn_ids, read_repl
 from opsd.models.cpu_matmul import times_transposed
 from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
 from opsd.models.families.base import Family
-from opsd.models.frozen_tower import FrozenTowers
+from opsd.models.frozen_tower import FrozenTower, FrozenTowers
 from opsd.models.head import ALIGNMENT, Head
 from opsd.models.host_cache import HostCache
 from opsd.models.own_forward import OwnCache

@@ -58,7 +58,7 @@ class AttentionBackend(Protocol):
 
 
 def backend_for(query: Tensor) -> AttentionBackend:
-    if query.is_cpu:
+    if query.is_cpu or query.is_meta:  # a plan's trace, which needs a fused kernel's memory
         return CpuFlash()
     fits_flash = query.dtype == torch.bfloat16 and query.shape[-1] % 8 == 0 and query.shape[-1] <= 256
     is_ampere = query.is_cuda and fits_flash and torch.cuda.get_device_capability(query.device)[0] >= 8

@@ -68,6 +68,8 @@ class OwnForward:
     @torch.no_grad()
     def measure_head(self) -> Head:
         """Finds the scale and the cap from what the model makes of known products, whatever its config calls them."""
+        if self._device.type == "meta":  # a plan's trace, to which neither matters
+            return Head(self._head.weight, self._head.bias)
         products = torch.linspace(-100, 100, self._head.out_features, device=self._device)
         products[:2] = products.new_tensor([2.0**-10, 2.0**30])
         ids = torch.zeros(1, 1, dtype=torch.long, device=self._device)

@@ -1,4 +1,4 @@
-"""Chooses each rank's teacher devices, as a pure function of the node's topology."""
+"""Chooses each teacher's dtype, and its devices for each rank, as a pure function of the node's topology."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
@@ -16,6 +16,13 @@ class Placement:
     reason: str = field(compare=False)
     homes: tuple[torch.device, ...] = ()  # where its large weights wait, if not all on that device
     is_sharded: bool = False
+
+
+def teacher_dtype(role: str, settings: TeacherSettings, students: torch.dtype) -> torch.dtype:
+    dtype = students if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if settings.update_rate and dtype != students:
+        raise UserError(f"{role}.dtype: a {role}.model of {settings.model} has the student's dtype.")
+    return dtype
 
 
 def place_each(

@@ -27,6 +27,7 @@ from opsd.models import PretrainedModel
 from opsd.plugins import STUDENT, Plugin
 from opsd.preprocessing import Dataset, Method, open_inputs
 from opsd.rewards import Grader
+from opsd.training.auto_settings import settled
 from opsd.training.callbacks import load_callbacks
 from opsd.training.model_loading import Models, load_models, student_dtype
 from opsd.training.prompt_loader import PromptLoader
@@ -43,6 +44,7 @@ class Components:
     """All that a step and the loop around it use."""
 
     config: Config
+    stated: Config  # with `auto` where the user wrote it, which is how the run's files keep it
     world: World
     data: Dataset
     order: DataOrder
@@ -80,6 +82,7 @@ def build_components(
     inputs = open_inputs(checker.pinned_config(), world, charts, training_ranks=world.size, inspect=checker.inspect)
     student, data = inputs.student, checker.check_inputs(inputs)
     checker.check_plugins([*inputs.method.plugins, *callbacks], inputs.grader.fingerprints)
+    stated, config = config, settled(config, inputs, world, launcher_options)
     world = join_sequence_group(world, config.train.sequence_parallel_size)
     served = connect_teachers(config, student, inputs.teachers, world)
     stores = place_teachers(config, inputs.teachers, world)
@@ -92,7 +95,7 @@ def build_components(
         models = load_models(config, student, inputs.teachers, stores, served, world.sequence_group, saved)
         checker.check_models(models, data)
     _require_same_paths(models, world)
-    _describe(config, models, order, world, uses_deepspeed(config.train, world, launcher_options))
+    _describe(config, models, order, world, uses_deepspeed(config.train, world.size, bool(launcher_options)))
 
     averages = {ema.role: ema.average for ema in models.emas if ema.is_saved}
     with explain_memory("optimizer", config):
@@ -103,7 +106,7 @@ def build_components(
                 ema.restore(start.checkpoint)
             log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
     identity = RunIdentity(
-        settings=config.resolved(),
+        settings=stated.resolved(),
         fingerprints=checker.fingerprints,
         revisions={side.role: side.revision for side in inputs.sides if side.revision},
         base_model=student.name,
@@ -115,6 +118,7 @@ def build_components(
     loader = PromptLoader(data.train, order, models.families, config, world)
     return Components(
         config=config,
+        stated=stated,
         world=world,
         data=data,
         order=order,

@@ -6,7 +6,7 @@ from opsd.batching import first_micro_batch, micro_batches_needed
 from opsd.models import PackedBackbone
 from opsd.training.components import Components
 from opsd.training.prompt_loader import PromptBatch
-from opsd.types import Group, MicroBatch, Prefill
+from opsd.types import Group, MicroBatch, Prefill, PrefixCache
 
 
 class PrefillReuse:
@@ -45,6 +45,7 @@ class PrefillReuse:
         self._prefill = None
         return [], list(groups)
 
-    def take(self) -> Prefill | None:
+    def take(self) -> PrefixCache | None:
+        """Without its hidden states, which get no gradient and would keep the last layer's activations."""
         prefill, self._prefill = self._prefill, None
-        return prefill
+        return prefill and PrefixCache(prefill.prompts, prefill.states, prefill.recurrent)

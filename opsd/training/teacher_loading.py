@@ -10,7 +10,6 @@ import torch
 
 from opsd.config import Config, TeacherSettings
 from opsd.distributed import SequenceGroup, WeightStore, universal
-from opsd.errors import UserError
 from opsd.models import (
     FrozenTowers,
     Head,
@@ -24,7 +23,7 @@ from opsd.models import (
     streamed_units,
 )
 from opsd.objectives import Student
-from opsd.teacher import EMA, Teacher
+from opsd.teacher import EMA, Teacher, teacher_dtype
 
 
 @dataclass(frozen=True)
@@ -123,13 +122,6 @@ class TeacherLoader:
                 return by_trial(teacher, own.loaded.model)
         family = alike.family
         return teacher.on_plain_path(family.why_plain, family.cache_branches) if family.why_plain else teacher
-
-
-def teacher_dtype(role: str, settings: TeacherSettings, students: torch.dtype) -> torch.dtype:
-    dtype = students if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    if settings.update_rate and dtype != students:
-        raise UserError(f"{role}.dtype: a {role}.model of {settings.model} has the student's dtype.")
-    return dtype
 
 
 def _shared_weights(

@@ -35,7 +35,7 @@ class Trainer:
         with self._world.sync_errors():
             if self._world.is_main:
                 loggers = start_loggers(
-                    self._config, self._steps, start.wandb_id, start.history, components.data.skipped
+                    components.stated, self._steps, start.wandb_id, start.history, components.data.skipped
                 )
                 self._callbacks = Callbacks(components.callbacks, loggers)
 

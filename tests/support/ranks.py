@@ -151,13 +151,14 @@ def _hear_ctrl_c():
 
 
 @contextmanager
-def launched(folder, launcher, settings, cpu=True, port=None, script=("train.py",)):
+def launched(folder, launcher, settings, cpu=True, port=None, script=("train.py",), strict=True):
     """Starts train.py under a real launcher, such as `["torchrun", "--nproc_per_node", "2"]`."""
     prefix = "--master_" if launcher[0] == "torchrun" else "--main_process_"
     address = [prefix + ("addr" if launcher[0] == "torchrun" else "ip"), "127.0.0.1", f"{prefix}port"]
     command = [str(Path(sysconfig.get_path("scripts"), launcher[0])), *launcher[1:], *address, port or free_port()]
     command += [*script, "--config", write_config(folder, settings)]
-    environment = os.environ | _strict_partitioning(folder, settings) | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
+    environment = os.environ | _strict_partitioning(folder, settings if strict else {})
+    environment |= {"CUDA_VISIBLE_DEVICES": ""} if cpu else {}
     with subprocess.Popen(
         command,
         cwd=REPOSITORY,
@@ -173,7 +174,7 @@ def launched(folder, launcher, settings, cpu=True, port=None, script=("train.py"
             process.terminate()  # the launcher then ends its ranks
 
 
-def launch(folder, launcher, settings, cpu=True, script=("train.py",)):
-    with launched(folder, launcher, settings, cpu, script=script) as process:
+def launch(folder, launcher, settings, cpu=True, **options):
+    with launched(folder, launcher, settings, cpu, **options) as process:
         output, _ = process.communicate(timeout=2 * TIMEOUT)
     return Result(process.returncode, output, folder / "run")

@@ -1,0 +1,6 @@
+"""A run's memory and FLOPs, worked out from configs and data alone, and the settings under which it fits."""
+
+from opsd.planning.memory import PARTS, Cluster, estimate
+from opsd.planning.search import cheapest_change, has_auto, settle_auto
+from opsd.planning.totals import checkpoint_bytes, step_flops
+from opsd.planning.workload import Workload

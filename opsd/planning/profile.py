@@ -1,0 +1,178 @@
+"""What one model takes, found by building it on the meta device and running the passes that a step would."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsd.batching import dummy_sequence, pack
+from opsd.config import StudentSettings
+from opsd.errors import as_user_error
+from opsd.models import (
+    FrozenTower,
+    PretrainedModel,
+    add_lora,
+    build_backbone,
+    enable_activation_checkpointing,
+    freeze_parts,
+    streamed_units,
+    weights_of,
+)
+from opsd.planning.tracing import META, Trace
+from opsd.types import PackedSequence, Prompt
+
+_TRACED_TOKENS = 128  # of each of two completions. Memory is linear in them.
+
+
+class Cost(NamedTuple):
+    kept: float  # bytes, from the end of the forward pass to the backward
+    working: float  # the most bytes besides, at any moment
+    flops: float  # without attention and the head
+
+    def above(self, other: "Cost", count: int = 1) -> "Cost":
+        return Cost(*(max(0, ours - theirs) / count for ours, theirs in zip(self, other, strict=True)))
+
+
+class LinearCost(NamedTuple):
+    """Of a pass over some prompts like the traced one, and some completion tokens."""
+
+    fixed: Cost
+    prompt: Cost
+    token: Cost
+
+    def of(self, prompts: float, tokens: float) -> Cost:
+        return Cost(*(fixed + prompts * prompt + tokens * token for fixed, prompt, token in zip(*self, strict=True)))
+
+
+@dataclass(frozen=True)
+class WeightCounts:
+    """In elements. A store takes only the `large` ones."""
+
+    large: int
+    other: int
+
+    @property
+    def total(self) -> int:
+        return self.large + self.other
+
+
+class Profile:
+    def __init__(
+        self, pretrained: PretrainedModel, dtype: torch.dtype, prompt: Prompt, trains: StudentSettings | None
+    ) -> None:
+        """`prompt` is its longest. `trains` is for the student and its copies."""
+        self._pretrained, self.family, self.prompt, self.itemsize = (
+            pretrained,
+            pretrained.family,
+            prompt,
+            dtype.itemsize,
+        )
+        self._dtype, self._trains, self._costs = dtype, trains, dict[bool | None, LinearCost]()
+        self._model = model = self._build()
+        parts, units = self.family.parts(model), streamed_units(self.family, model)
+        self._large, in_tower = weights_of(units), set() if self._tower is None else set(self._tower.parameters())
+        self.trained = self._count(each for each in model.parameters() if each.requires_grad)
+        self.frozen = self._count(each for each in model.parameters() if not (each.requires_grad or each in in_tower))
+        self.frozen_tower = self._count(in_tower).total  # which no engine partitions
+        self.largest_unit = max((self._count(each).total for each in units.values()), default=0)
+        self.largest_weight = max(each.numel() for each in model.parameters())
+        self.largest_trained = max((each.numel() for each in model.parameters() if each.requires_grad), default=0)
+        self.head, self.hidden, self.trains_head = (
+            parts.head.weight.numel(),
+            parts.head.in_features,
+            parts.head.weight.requires_grad,
+        )
+        self.is_tied = parts.head.weight is model.get_input_embeddings().weight
+
+    @cached_property
+    def _attention_layers(self) -> int:
+        text = self.family.text_config
+        return getattr(text, "num_hidden_layers", 0) - (getattr(text, "layer_types", None) or []).count(
+            "linear_attention"
+        )
+
+    def _attention_width(self, kind: str) -> int:
+        """Over all layers, of a token's queries or keys."""
+        text = self.family.text_config
+        heads = getattr(text, "num_attention_heads", 0)
+        dim = getattr(text, "head_dim", None) or self.hidden // max(1, heads)
+        return self._attention_layers * (getattr(text, f"num_{kind}_heads", None) or heads) * dim
+
+    @property
+    def cached_elements(self) -> int:
+        """For each token."""
+        return 2 * self._attention_width("key_value")
+
+    def attention_flops(self, prompt: float, samples: int, tokens: int) -> float:
+        pairs = prompt**2 / 2 + samples * tokens * (prompt + tokens / 2)
+        return 4 * self._attention_width("attention") * pairs
+
+    @cached_property
+    def tower(self) -> Cost:
+        """Of a frozen one, for the traced prompt. Its outputs are kept for a step."""
+        if self._tower is None:
+            return Cost(0, 0, 0)
+        with self._tracing(), Trace() as trace:
+            tower = FrozenTower(self._tower, 0)
+            for image in self.prompt.images:
+                tower(image)
+        return Cost(trace.live, trace.peak - trace.live, trace.flops)
+
+    def cost(self, checkpointing: bool | None = None) -> LinearCost:
+        """Of a forward and a backward pass, without the weights' gradients. None is a pass without gradient."""
+        if checkpointing not in self._costs:
+            model, samples = self._build(), 1 if self.family.why_plain else 2
+            if checkpointing:
+                enable_activation_checkpointing(model)
+            entries = (dummy_sequence().samples[0][0], 1), (self.prompt, 2), (self.prompt, 2 + _TRACED_TOKENS)
+            packs = [pack([(prompt, [(0,) * tokens] * samples)]) for prompt, tokens in entries]
+            with self._tracing():
+                fixed, prompt, both = (self._trace(model, each, checkpointing is not None) for each in packs)
+            self._costs[checkpointing] = LinearCost(
+                fixed, prompt.above(fixed), both.above(prompt, samples * _TRACED_TOKENS)
+            )
+        return self._costs[checkpointing]
+
+    def _trace(self, model: Any, packed: PackedSequence, backward: bool) -> Cost:
+        tower = None if self._tower is None else FrozenTower(self._tower, 0)
+        with Trace():  # whose count is dropped
+            backbone = build_backbone(self.family, model, tower)
+            if tower is not None:
+                for image in packed.images:
+                    tower(image)
+        with Trace() as trace, torch.set_grad_enabled(backward):
+            hidden = backbone(packed=packed)
+            kept, trained = trace.live, [each for each in model.parameters() if each.requires_grad]
+            if hidden.requires_grad:
+                gradients = torch.autograd.grad(hidden, trained, torch.empty_like(hidden), allow_unused=True)
+                for gradient in (each for each in gradients if each is not None):
+                    trace.ignore(gradient)
+        return Cost(kept, trace.peak - kept, trace.flops)
+
+    @cached_property
+    def _tower(self) -> torch.nn.Module | None:
+        """A frozen one, on the packed path."""
+        tower = None if self.family.why_plain else self.family.parts(self._model).tower
+        return None if tower is None or any(each.requires_grad for each in tower.parameters()) else tower
+
+    def _build(self) -> Any:
+        model = self._pretrained.skeleton(self._dtype).to(META)
+        if self._trains is None:
+            return model.requires_grad_(False)
+        with self._tracing(), Trace():
+            targets = freeze_parts(model, self.family, self._trains)
+        if self._trains.lora:
+            with torch.device(META):
+                add_lora(model, targets, self._trains.lora)
+        return model
+
+    def _count(self, weights: Iterable[Tensor]) -> WeightCounts:
+        sizes = [(each in self._large, each.numel()) for each in weights]
+        return WeightCounts(*(sum(size for is_large, size in sizes if is_large == kind) for kind in (True, False)))
+
+    def _tracing(self) -> AbstractContextManager[None]:
+        return as_user_error(f"{self._pretrained.role}.model: cannot work out its memory without its weights")

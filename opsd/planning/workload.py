@@ -1,0 +1,65 @@
+"""What a plan knows of a run's models and rows. No setting that it may suggest changing alters any of this."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from opsd.config import Config
+from opsd.errors import blame
+from opsd.models import PretrainedModel, encode
+from opsd.planning.profile import Profile
+from opsd.plugins import STUDENT
+from opsd.preprocessing import Inputs
+from opsd.teacher import teacher_dtype
+
+
+@dataclass(frozen=True)
+class Workload:
+    student: Profile
+    teachers: Mapping[str, Profile]  # by role
+    copies: frozenset[str]  # the teachers that start as a copy of the student, and share what does not train
+    identities: Mapping[str, object]  # equal for teachers that have one copy of their weights, if placed alike
+    mean_prompts: tuple[float, float]  # the student's and the teachers', in tokens
+    rows: int
+    held_out_rows: int
+    held_out_prompts: tuple[int, int]  # the longest
+
+    @classmethod
+    def of(cls, inputs: Inputs, config: Config, dtype: torch.dtype) -> Self:
+        train, held_out, columns = inputs.data.train, inputs.data.held_out, ("student_length", "teacher_length")
+
+        def profile(role: str, side: PretrainedModel, own_dtype: torch.dtype, is_copy: bool) -> Profile:
+            example = train.at_sharpest(int(train.entries[columns[role != STUDENT]].argmax()))
+            with blame(example.origin):
+                prompt = encode(side.family, example.views.get(role, example.teacher))
+            return Profile(side, own_dtype, prompt, config.student if is_copy else None)
+
+        teachers, copies, identities = {}, set(), dict[str, object]()
+        for role, side in inputs.teachers.items():
+            settings = config.all_teachers[role]
+            own_dtype = teacher_dtype(role, settings, dtype)
+            if side.same_weights(inputs.student) and own_dtype == dtype:
+                copies.add(role)
+            teachers[role] = profile(role, side, own_dtype, role in copies)
+            identities[role] = side.name, side.revision, own_dtype, settings.update_rate, settings.update_every
+        means, longest = (
+            [float(train.entries[each].mean()) for each in columns],
+            [int(held_out.entries[each].max(initial=0)) for each in columns],
+        )
+        return cls(
+            student=profile(STUDENT, inputs.student, dtype, True),
+            teachers=teachers,
+            copies=frozenset(copies),
+            identities=identities,
+            mean_prompts=(means[0], means[1]),
+            rows=len(train),
+            held_out_rows=len(held_out),
+            held_out_prompts=(longest[0], longest[1]),
+        )
+
+    @property
+    def longest_prompt(self) -> int:
+        """Of any model, which is what the token budget counts."""
+        return max(len(each.prompt) for each in (self.student, *self.teachers.values()))
