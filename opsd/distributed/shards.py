@@ -4,6 +4,7 @@ A gather is a collective call, but ranks differ in how many passes they make, an
 they agree on the weight: the first that any of them waits for. A rank that does not need it still sends its shard.
 """
 
+import ctypes
 from collections.abc import Iterable
 from typing import Any
 
@@ -73,11 +74,33 @@ class Shards:
             return number, None if number in (_FAILED, _FINISHED) else _gather(self._weights[number])
 
 
+def return_freed_memory(after: Tensor) -> None:
+    """glibc keeps the gaps that large, short-lived tensors leave between lasting ones. They add up to whole models."""
+    if after.is_cpu and after.nbytes >= 2**20 and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
 def _gather(weight: Any) -> Tensor:
     """The weight is left as it was, since this rank may be in the middle of a module that reads it."""
+    shard = weight.ds_tensor
+    return_freed_memory(shard)
+    is_plain = (shard.dtype, len(shard)) == (weight.dtype, shard.ds_numel)  # neither quantized nor on disk
+    return (_by_broadcasts if weight.is_cpu and is_plain else _by_deepspeed)(weight)
+
+
+def _by_deepspeed(weight: Any) -> Tensor:
     held = weight.data
     weight.all_gather_coalesced([weight]).wait()
     gathered: Tensor = weight.data
     weight.partition()
     weight.data = held
     return gathered
+
+
+def _by_broadcasts(weight: Any) -> Tensor:
+    """gloo's all-gather would hold a second copy of the result."""
+    parts = weight.ds_tensor.new_empty(dist.get_world_size(), len(weight.ds_tensor))
+    parts[dist.get_rank()] = weight.ds_tensor
+    for rank, part in enumerate(parts):
+        dist.broadcast(part, rank)
+    return parts.flatten()[: weight.ds_numel].view(weight.ds_shape)

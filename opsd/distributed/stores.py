@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from opsd.distributed.shards import return_freed_memory
 from opsd.distributed.world import World
 
 
@@ -94,6 +95,7 @@ class Partitioned(WeightStore):
         weight.partition()
         weight.data = placeholder(value, self.device)
         self._world.shards.add([weight])
+        return_freed_memory(value)
 
     def __contains__(self, weight: Tensor) -> bool:
         return weight in self._world.shards

@@ -78,7 +78,7 @@ def estimate(workload: Workload, config: Config, cluster: Cluster) -> Plan:
             peak = Peak(phase, whole | {"reserve": _RESERVE * sum(whole.values())})
             peaks[device] = max(peaks.get(device, peak), peak, key=lambda each: each.total)
             worst[phase] = max(worst.get(phase, 0), peak.total)
-    return Plan(peaks, worst, count * ranks[0].on_host(), cluster.memory)
+    return Plan(peaks, worst, ranks[0].on_host(count), cluster.memory)
 
 
 def _added(*parts: Parts) -> dict[str, float]:
@@ -140,7 +140,8 @@ class _Rank:
                 work[place.device] = max(work[place.device], int(self._pass_of(role)), int(evaluating))
         return work
 
-    def on_host(self) -> float:
+    def on_host(self, ranks: int) -> float:
+        """For so many ranks like this one."""
         config, sides = self._config, (self._student, *self._workload.teachers.values())
         pixels = 2 * self._prompts * sum(image.tiles.nbytes for side in sides for image in side.prompt.images)
         features = sum(
@@ -148,12 +149,11 @@ class _Rank:
             for each in self._with_towers
         )
         prefixes = sum(config.all_teachers[role].prefix_cache_mb * 2**20 for role in self._places)
-        # Loading holds one weight in two types. A save holds one's three states, and a file of one of them.
-        passing = FLOAT * max(
-            2 * max(each.largest_weight for each in (self._student, *self._local.values())),
-            4 * self._student.largest_trained,
-        )
-        return self._state.on_host + self.teachers[HOST] + pixels + features + prefixes + passing
+        # Loading holds a weight in two types. A save holds one's three states and a file; each rank takes another.
+        loading = max(2 * each.itemsize * each.largest_weight for each in (self._student, *self._local.values()))
+        saving = 4 * FLOAT * sum(self._student.trained_sizes[:ranks])
+        own = self._state.on_host + self.teachers[HOST] + pixels + features + prefixes
+        return ranks * own + max(ranks * loading, saving)
 
     @property
     def _local(self) -> dict[str, Profile]:

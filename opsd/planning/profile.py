@@ -80,7 +80,7 @@ class Profile:
         self.frozen_tower = self._count(in_tower).total  # which no engine partitions
         self.largest_unit = max((self._count(each).total for each in units.values()), default=0)
         self.largest_weight = max(each.numel() for each in model.parameters())
-        self.largest_trained = max((each.numel() for each in model.parameters() if each.requires_grad), default=0)
+        self.trained_sizes = sorted((each.numel() for each in model.parameters() if each.requires_grad), reverse=True)
         self.head, self.hidden, self.trains_head = (
             parts.head.weight.numel(),
             parts.head.in_features,

@@ -31,7 +31,7 @@ class StudentState(NamedTuple):
 
 
 def student_state(student: Profile, config: Config, ranks: int, device: torch.device, is_zero: bool) -> StudentState:
-    size, trained, largest, train = student.itemsize, student.trained.total, student.largest_trained, config.train
+    size, trained, largest, train = student.itemsize, student.trained.total, student.trained_sizes[0], config.train
     in_engine, tower = size * (trained + student.frozen.total), size * student.frozen_tower
     whole, is_half = FLOAT * trained, size < FLOAT  # a half-precision gradient is added to a float32 one
     if not is_zero:

@@ -8,6 +8,7 @@ from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.families import family  # noqa: F401 (a fixture)
 from tests.support.files import write_mixed_rows
 from tests.support.kills import killable  # noqa: F401 (a fixture)
+from tests.support.large import large_models  # noqa: F401 (a fixture)
 from tests.support.published import published  # noqa: F401 (a fixture)
 from tests.support.ranks import train
 

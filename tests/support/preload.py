@@ -11,6 +11,7 @@ for name in (
     "opsd.data.readers.arrow",
     "opsd.commands.evaluate",
     "opsd.commands.export",
+    "opsd.commands.plan",
     "opsd.commands.probe",
     "opsd.commands.train",
     "opsd.distributed.ddp",

@@ -7,12 +7,14 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText, Qwen2Tokenizer
 
-from tests.support.files import SHARED_DATA, edited_json, edited_weights
+from tests.support.files import REPOSITORY, SHARED_DATA, edited_json, edited_weights
 
 BUILDER = SHARED_DATA.parent / "checkpoints/build.py"
+ASSEMBLED = yaml.safe_load((REPOSITORY / "tests/fixtures/assembled.yaml").read_text())
 
 
 @pytest.fixture(scope="session")
@@ -28,6 +30,21 @@ def published(tmp_path_factory):
         return str(root / name)
 
     return folder_of
+
+
+def without_weights(name, root):
+    """A model's folder at its full size, with all but its weights."""
+    if not BUILDER.is_file():
+        pytest.skip("needs published models' files that are kept elsewhere")
+    assembled = ASSEMBLED.get(name, {})
+    (folder := root / name).mkdir(exist_ok=True)
+    for source in (assembled.get("sibling", name), "qwen-vocabulary"):
+        for file in (BUILDER.parent / source).iterdir():
+            shutil.copyfile(file, folder / file.name)
+    with edited_json(folder / "config.json") as config:
+        config.update(assembled.get("config", {}))
+        config.get("vision_config", {}).update(assembled.get("vision_config", {}))
+    return str(folder)
 
 
 def _build_qwen3(name, folder):

@@ -52,9 +52,9 @@ def text_model(folder, seed=0):
     )
 
 
-def llava(folder, seed=0):
+def llava(folder, seed=0, **changes):
     """With its tower's weights named as in the published files, which is how vLLM wants them."""
-    model = checkpoints.llava_onevision(folder, seed=seed, hidden=128, spread=0.1, stop_ids=MANY_STOP_IDS)
+    model = checkpoints.llava_onevision(folder, seed=seed, hidden=128, spread=0.1, stop_ids=MANY_STOP_IDS, **changes)
     weights = load_file(file := folder / "model.safetensors")
     nested = {name.replace("vision_tower.", "vision_tower.vision_model."): each for name, each in weights.items()}
     save_file(nested, file, {"format": "pt"})

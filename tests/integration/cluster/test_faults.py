@@ -10,7 +10,8 @@ import torch
 
 from tests.support.interruptions import arm, event_counts, train_until
 from tests.support.ranks import train
-from tests.support.runs import assert_identical, checkpoint_names, snapshot
+from tests.support.runs import assert_close, assert_identical, checkpoint_names, snapshot
+from tests.support.steps import around_each_step
 
 
 @pytest.fixture(scope="module")
@@ -85,13 +86,21 @@ def test_a_final_model_that_does_not_fit_costs_no_training(tmp_path, resumable, 
     assert_identical(resumed, unbroken)
 
 
+FORWARD = "a layer of the student's, in training"
+
+
 def exhaust_memory(target, cuda):
     def allocate(*_, **__):
         if cuda:
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         torch.empty(2**60, dtype=torch.uint8)
 
-    pytest.MonkeyPatch().setattr(target, allocate)
+    if target == FORWARD:
+        torch.nn.modules.module.register_module_forward_hook(
+            lambda module, *_: allocate() if torch.is_grad_enabled() and hasattr(module, "down_proj") else None
+        )
+    else:
+        pytest.MonkeyPatch().setattr(target, allocate)
 
 
 @pytest.mark.parametrize(
@@ -107,6 +116,49 @@ def exhaust_memory(target, cuda):
 )
 def test_out_of_memory_names_the_setting(tmp_path, base, target, cuda, settings, advice):
     train(tmp_path, base | settings, prepare=partial(exhaust_memory, target, cuda)).refused("Out of memory", advice)
+
+
+def exhaust_memory_in_step(step, target, cuda):
+    """On the last rank only."""
+
+    def wrapper(components, take, current):
+        if current == step and components.world.rank == components.world.size - 1:
+            exhaust_memory(target, cuda)
+        return take()
+
+    around_each_step(wrapper)
+
+
+SAMPLER, LOSS = "opsd.rollout.sampler.Sampler.choose", "opsd.objectives.loss.Loss.gradient"
+BACKWARD = "opsd.objectives.chunked_loss._KnownGradients.backward"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout", "target", "phase"),
+    [
+        (2, {"train.zero_stage": 3}, SAMPLER, "while sampling"),
+        (2, {"teacher.placement": "sharded"}, "opsd.teacher.scoring.Teacher._read", "in the teacher's pass"),
+        (2, {"train.zero_stage": 0}, "opsd.models.packed_backbone.PackedBackbone.forward", "in the teacher's pass"),
+        (2, {"train.zero_stage": 2, "train.reuse_prompt_pass": False}, FORWARD, "in the student's pass"),
+        (2, {"train.zero_stage": 3}, LOSS, "in the student's pass"),
+        (1, {"train.zero_stage": 3}, BACKWARD, "in the student's pass"),
+    ],
+)
+def test_out_of_memory_on_one_rank_keeps_the_last_whole_step(
+    tmp_path, resumable, unbroken, ranks, layout, target, phase
+):
+    settings = resumable | layout
+    failed = train(tmp_path, settings, ranks, prepare=partial(exhaust_memory_in_step, 2, target, cuda=ranks > 1))
+    failed.refused(f"Out of memory {phase}", "Step 1 is saved")
+    assert checkpoint_names(failed) == ["step-000001"]
+    smaller = {"train.max_tokens_per_micro_batch": 125, "train.activation_checkpointing": True}
+    assert_close(train(tmp_path, settings | smaller, ranks).succeeded(), unbroken)
+
+
+def test_out_of_memory_among_collective_calls_leaves_the_last_checkpoint(tmp_path, resumable, unbroken):
+    failed = train(tmp_path, resumable, 2, prepare=partial(exhaust_memory_in_step, 4, BACKWARD, cuda=True))
+    assert failed.status and "Out of memory in the student's pass" in failed.output, failed.output
+    assert_close(train(tmp_path, resumable, 2).succeeded(), unbroken)
 
 
 @pytest.mark.parametrize(("stage", "kind"), [(0, "backward"), (2, "inference"), (3, "backward")])

@@ -61,6 +61,25 @@ def test_float32_matches_the_reference(
     assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
 
 
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [
+        pytest.param(1, {"teacher.offload": True}, marks=ONE),
+        pytest.param(1, {"teacher.model": "ema", "teacher.offload": True, "train.zero_stage": 3}, marks=ONE),
+        pytest.param(2, {"teacher.placement": "sharded", "train.zero_stage": 3}, marks=TWO),
+        pytest.param(2, {"teacher.placement": "sharded", "teacher.offload": True}, marks=TWO),
+        pytest.param(1, {"teacher.placement": "span"}, marks=pytest.mark.gpu(count=3)),
+    ],
+    ids=["offloaded", "offloaded EMA", "sharded", "sharded and offloaded", "spanning"],
+)
+def test_a_teacher_whose_weights_wait_elsewhere_matches_the_reference(
+    tmp_path, run, base, student, rows, ranks, layout
+):
+    settings = base | REVEALING_STEP | {"student.dtype": "float32", "rollout.max_cache_tokens": "auto"} | layout
+    result, teacher = run(tmp_path, settings, ranks), student if "teacher.model" in layout else base["teacher.model"]
+    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+
+
 @ONE
 @pytest.mark.parametrize("name", UNLIKE_LLAVA)
 def test_experts_recurrent_layers_and_the_plain_path_match_the_reference(tmp_path, run, base, rows, name):

@@ -3,34 +3,61 @@
 import os
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
 import torch.distributed as dist
 
 from tests.support.ranks import TIMEOUT, Result, free_port, launched, train
-from tests.support.runs import assert_close, checkpoint_names
+from tests.support.runs import assert_close, assert_identical, checkpoint_names
 
 ACCELERATE = ["accelerate", "launch"]
 
 
-def test_two_launchers_as_two_nodes_train_as_one_process(tmp_path, resumable, unbroken):
-    port, settings = free_port(), resumable | {"train.cpu_threads": 1}
+@contextmanager
+def two_nodes(folder, settings):
+    port, settings = free_port(), settings | {"train.cpu_threads": 1}
     nodes = [*ACCELERATE, "--use_deepspeed", "--deepspeed_multinode_launcher", "standard", "--num_machines", "2"]
     with ExitStack() as stack:
-        jobs = [
-            stack.enter_context(
-                launched(tmp_path, [*nodes, "--num_processes", "2", "--machine_rank", rank], settings, port=port)
-            )
-            for rank in "01"
-        ]
+        launchers = ([*nodes, "--num_processes", "2", "--machine_rank", rank] for rank in "01")
+        yield [stack.enter_context(launched(folder, each, settings, port=port)) for each in launchers]
+
+
+def train_on_two_nodes(folder, settings):
+    with two_nodes(folder, settings) as jobs:
         outputs = []
         for job in jobs:  # node 1 would wait for a node 0 that has failed, and hide its error
             outputs.append(job.communicate(timeout=2 * TIMEOUT)[0])
             assert job.returncode == 0, outputs[-1]
-    assert "on 2 rank(s), under DeepSpeed ZeRO-2" in outputs[0]
-    assert_close(Result(0, outputs[0], tmp_path / "run"), unbroken)
+    return Result(0, outputs[0], folder / "run")
+
+
+def test_two_launchers_as_two_nodes_train_as_one_process(tmp_path, resumable, unbroken):
+    result = train_on_two_nodes(tmp_path, resumable)
+    assert "on 2 rank(s), under DeepSpeed ZeRO-2" in result.output
+    assert_close(result, unbroken)
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_node_that_is_killed_ends_the_other_and_the_run_resumes(tmp_path, resumable, victim):
+    settings = resumable | {"train.zero_stage": 3, "teacher.placement": "sharded", "data.eval": None}
+    settings |= {"train.lr_schedule": "constant"}
+    with two_nodes(tmp_path, settings | {"train.steps": 100_000}) as jobs:
+        deadline = time.monotonic() + TIMEOUT
+        while not (tmp_path / "run/checkpoints/step-000002").exists():
+            assert time.monotonic() < deadline and all(job.poll() is None for job in jobs)
+            time.sleep(0.05)
+        launcher = psutil.Process(jobs[victim].pid)
+        for process in (*launcher.children(recursive=True), launcher):
+            process.kill()
+        # Well short of train.rank_timeout, and of the five minutes for which a launcher would wait at its exit.
+        output = jobs[1 - victim].communicate(timeout=TIMEOUT / 2)[0]
+    assert jobs[1 - victim].returncode and "lost touch with another rank" in output, output
+    settings["train.steps"] = len(Result(0, output, tmp_path / "run").steps) + 2
+    resumed = train_on_two_nodes(tmp_path, settings)
+    assert "Resuming after step" in resumed.output
+    assert_identical(resumed, train(tmp_path / "whole", settings, 2).succeeded())
 
 
 @pytest.mark.parametrize(

@@ -45,6 +45,19 @@ def test_a_sharded_teacher_gives_the_reference(tmp_path, base, student, teacher,
     assert_matches(result, student, teacher, rows)
 
 
+def gather_as_a_gpu_does():
+    from opsd.distributed import shards
+
+    shards._by_broadcasts = shards._by_deepspeed
+
+
+def test_deepspeeds_own_gather_gives_the_same_run(tmp_path, resumable):
+    settings = resumable | SHARDED | {"train.zero_stage": 3, "train.steps": 2, "eval.gather_weights": False}
+    settings |= {"teacher.model": "ema"}
+    theirs = train(tmp_path / "theirs", settings, 3, prepare=gather_as_a_gpu_does).succeeded()
+    assert_identical(theirs, train(tmp_path, settings, 3).succeeded())
+
+
 @pytest.mark.parametrize(("ranks", "stage", "prompts"), [(2, 2, 1), (2, 3, 2), (3, 2, 2), (3, 3, 2)])
 def test_ranks_without_an_image_or_without_work(tmp_path, base, student, teacher, ranks, stage, prompts):
     both = [{"id": "a", "prompt": "What?", "images": [write_picture(tmp_path / "a.png", 70, 50)]}]

@@ -63,6 +63,19 @@ def test_the_other_recipes_run_with_tiny_models(tmp_path, monkeypatch, recipe, f
     assert [step["kl/forward"] > 0 for step in result.steps] == [True, True] and len(result.evaluations) == 2
 
 
+@pytest.mark.parametrize("recipe", ["qwen3_8b_self.yaml", "qwen3_32b_to_8b.yaml", "qwen_vl_72b_to_7b.yaml"])
+def test_the_large_recipes_run_with_tiny_models(tmp_path, monkeypatch, recipe):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data").mkdir()
+    write_rows(tmp_path / "data/maths.jsonl", [{"problem": "2+2?", "solution": "Count on."}])
+    write_rows(tmp_path / "data/questions.jsonl", [{"question": "What?", "image": write_picture("data/a.png", 60, 40)}])
+    build = partial(checkpoints.qwen_vl, architecture="Qwen2_5_VL") if "vl" in recipe else checkpoints.text_model
+    overrides = {"student.model": build(tmp_path / "student"), "train.steps": 1, "train.prompts_per_step": 2}
+    overrides |= {} if "self" in recipe else {"teacher.model": build(tmp_path / "teacher", seed=1)}
+    result = run_recipe(tmp_path, recipe, overrides | {"rollout.max_new_tokens": 6}, ranks=2)
+    assert result.steps[0]["kl/forward"] > 0 and "sharded over 2" in result.output and "planned peak" in result.output
+
+
 def test_the_default_recipe_trains_the_real_smolvlm(tmp_path):
     write_chart_task(tmp_path / "charts/eval.jsonl", "eval", seed=0)
     held_out = write_rows(tmp_path / "charts/few.jsonl", read_rows(tmp_path / "charts/eval.jsonl")[:4])

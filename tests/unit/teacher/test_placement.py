@@ -3,7 +3,7 @@ import torch
 
 from opsd.distributed.world import Topology, World
 from opsd.errors import UserError
-from opsd.teacher.placement import place_teacher
+from opsd.teacher.placement import place_each, place_teacher
 from opsd.training import place_teachers
 from tests.support.parts import make_config
 
@@ -58,3 +58,22 @@ def test_a_second_view_goes_where_its_model_was_placed():
     world = World(0, 1, 0, Topology(2, (torch.device("cuda:0"),)), None)
     devices = place_teachers(config, ["teacher", "teachers.view", "teachers.other"], world)
     assert [store.device.index for store in devices.values()] == [1, 1, 0]
+
+
+@pytest.mark.parametrize(("gpus", "expected"), [(8, [[2, 4, 6], [3, 5, 7]]), (7, [[2, 4], [3, 5]]), (4, [[2], [3]])])
+def test_each_rank_spans_an_equal_share_of_the_free_gpus(gpus, expected):
+    places = [place_teacher("span", topology(gpus, 2), rank, 2) for rank in range(2)]
+    assert [[each.index for each in place.homes or [place.device]] for place in places] == expected
+    assert [place.device.index for place in places] == [2, 3]
+
+
+def test_spanning_needs_a_free_gpu_for_each_rank():
+    with pytest.raises(UserError, match="span, but this node has 1 free GPU.* for 3 rank.*sharded"):
+        place_teacher("span", topology(4, 3), 0, 2)
+
+
+def test_a_second_view_joins_shards_in_host_memory_and_a_served_teacher_has_no_place():
+    teachers = {"view": {"model": "large"}, "far": {"model": "large", "url": "127.0.0.1:1"}}
+    config = make_config({"teacher": {"model": "large", "placement": "sharded", "offload": True}, "teachers": teachers})
+    ours, view = place_each(config, ["teacher", "teachers.view", "teachers.far"], topology(2, 2), 1, 4).values()
+    assert ours == view and (ours.device.index, ours.homes, ours.is_sharded) == (1, (torch.device("cpu"),), True)
