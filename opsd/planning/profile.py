@@ -25,7 +25,8 @@ from opsd.models import (
 from opsd.planning.tracing import META, Trace
 from opsd.types import PackedSequence, Prompt
 
-_TRACED_TOKENS = 128  # of each of two completions. Memory is linear in them.
+# Of each of two completions. Memory is linear in them on the packed path, which has no masks.
+_TRACED_TOKENS = 129
 
 
 class Cost(NamedTuple):
@@ -62,9 +63,15 @@ class WeightCounts:
 
 class Profile:
     def __init__(
-        self, pretrained: PretrainedModel, dtype: torch.dtype, prompt: Prompt, trains: StudentSettings | None
+        self,
+        pretrained: PretrainedModel,
+        dtype: torch.dtype,
+        prompt: Prompt,
+        tokens: int,
+        trains: StudentSettings | None,
     ) -> None:
-        """`prompt` is its longest. `trains` is for the student and its copies."""
+        """`prompt` and `tokens` are the longest prompt and completion. `trains` is for the student and its copies."""
+        self._traced = max(3, tokens) if pretrained.family.why_plain else _TRACED_TOKENS
         self._pretrained, self.family, self.prompt, self.itemsize = (
             pretrained,
             pretrained.family,
@@ -128,12 +135,12 @@ class Profile:
             model, samples = self._build(), 1 if self.family.why_plain else 2
             if checkpointing:
                 enable_activation_checkpointing(model)
-            entries = (dummy_sequence().samples[0][0], 1), (self.prompt, 2), (self.prompt, 2 + _TRACED_TOKENS)
+            entries = (dummy_sequence().samples[0][0], 1), (self.prompt, 2), (self.prompt, self._traced)
             packs = [pack([(prompt, [(0,) * tokens] * samples)]) for prompt, tokens in entries]
             with self._tracing():
                 fixed, prompt, both = (self._trace(model, each, checkpointing is not None) for each in packs)
             self._costs[checkpointing] = LinearCost(
-                fixed, prompt.above(fixed), both.above(prompt, samples * _TRACED_TOKENS)
+                fixed, prompt.above(fixed), both.above(prompt, samples * (self._traced - 2))
             )
         return self._costs[checkpointing]
 

@@ -34,7 +34,7 @@ class Workload:
             example = train.at_sharpest(int(train.entries[columns[role != STUDENT]].argmax()))
             with blame(example.origin):
                 prompt = encode(side.family, example.views.get(role, example.teacher))
-            return Profile(side, own_dtype, prompt, config.student if is_copy else None)
+            return Profile(side, own_dtype, prompt, config.rollout.max_new_tokens, config.student if is_copy else None)
 
         teachers, copies, identities = {}, set(), dict[str, object]()
         for role, side in inputs.teachers.items():

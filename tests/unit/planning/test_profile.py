@@ -23,7 +23,7 @@ def test_weights_and_activations_are_those_of_the_real_model(tmp_path, name):
         trial_prompt(pretrained.family),
         make_models(folder, {f"student.{k}": v for k, v in settings.items()}),
     )
-    profile = Profile(pretrained, torch.float32, prompt, StudentSettings(model=folder, **settings))
+    profile = Profile(pretrained, torch.float32, prompt, 300, StudentSettings(model=folder, **settings))
     weights = list(models.exported.parameters())
     assert profile.trained.total == sum(each.numel() for each in weights if each.requires_grad)
     assert profile.trained.total + profile.frozen.total + profile.frozen_tower == sum(map(torch.numel, weights))
@@ -37,7 +37,7 @@ def test_flops_are_those_that_torch_counts(student, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "_onednn_is_faster", lambda: False)
     pretrained = PretrainedModel.open("student", student, {})
     prompt = trial_prompt(pretrained.family)
-    profile, backbone = Profile(pretrained, torch.float32, prompt, None), make_models(student).student.network
+    profile, backbone = Profile(pretrained, torch.float32, prompt, 400, None), make_models(student).student.network
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         backbone(packed=pack([(prompt, [(5,) * 400] * 2)]))
     products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))

@@ -68,7 +68,7 @@ def test_each_rank_spans_an_equal_share_of_the_free_gpus(gpus, expected):
 
 
 def test_spanning_needs_a_free_gpu_for_each_rank():
-    with pytest.raises(UserError, match="span, but this node has 1 free GPU.* for 3 rank.*sharded"):
+    with pytest.raises(UserError, match=r"span, but this node has 1 free GPU.* for 3 rank.*sharded"):
         place_teacher("span", topology(4, 3), 0, 2)
 
 

@@ -65,8 +65,10 @@ def test_a_divergence_from_the_completed_scores_is_that_over_their_ids_and_one_b
     for row, ids in enumerate(scores.ids.tolist()):
         known = [each[row].double().softmax(-1)[sorted(set(ids))] for each in (student, teacher)]
         ours, theirs = (torch.cat([each, 1 - each.sum(0, keepdim=True)]) for each in known)
-        assert metrics["kl/forward"][row] == pytest.approx((theirs * (theirs / ours).log()).sum(), rel=1e-4)
-        assert metrics["kl/reverse"][row] == pytest.approx((ours * (ours / theirs).log()).sum(), rel=1e-4)
+        assert metrics["kl/forward"][row].item() == pytest.approx(
+            (theirs * (theirs / ours).log()).sum().item(), rel=1e-4
+        )
+        assert metrics["kl/reverse"][row].item() == pytest.approx((ours * (ours / theirs).log()).sum().item(), rel=1e-4)
 
 
 def test_later_batches_are_requested_before_they_are_asked_for_and_groups_take_servers_in_turn():
