@@ -1,7 +1,6 @@
 """`opsd plan`: will this run fit? It needs no weights and no GPU, so it can be asked before a job is queued."""
 
 import json
-import logging
 import sys
 import tempfile
 from contextlib import redirect_stdout
@@ -17,8 +16,6 @@ from opsd.errors import UserError
 from opsd.planning import PARTS, Cluster, Workload, cheapest_change, checkpoint_bytes, estimate, settle_auto, step_flops
 from opsd.preprocessing import open_inputs
 from opsd.reporting import set_up_messages
-
-log = logging.getLogger(__name__)
 
 _GPUS_IN_A_NODE = 8
 
@@ -53,7 +50,7 @@ def summary(workload: Workload, config: Config, cluster: Cluster) -> dict[str, A
         "step_flops": {"total": sum(flops.values()), **flops},
         "longest_prompt": workload.longest_prompt,
         "auto": chosen,
-        "suggestion": change and {"settings": change.settings, "peak_gb": _gb(change.peak(workload, config, cluster))},
+        "suggestion": change and {"settings": change.settings, "peak_gb": _gb(change.peak)},
     }
 
 

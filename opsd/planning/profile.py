@@ -34,6 +34,10 @@ class Cost(NamedTuple):
     working: float  # the most bytes besides, at any moment
     flops: float  # without attention and the head
 
+    @property
+    def peak(self) -> float:
+        return self.kept + self.working
+
     def above(self, other: "Cost", count: int = 1) -> "Cost":
         return Cost(*(max(0, ours - theirs) / count for ours, theirs in zip(self, other, strict=True)))
 
@@ -72,12 +76,8 @@ class Profile:
     ) -> None:
         """`prompt` and `tokens` are the longest prompt and completion. `trains` is for the student and its copies."""
         self._traced = max(3, tokens) if pretrained.family.why_plain else _TRACED_TOKENS
-        self._pretrained, self.family, self.prompt, self.itemsize = (
-            pretrained,
-            pretrained.family,
-            prompt,
-            dtype.itemsize,
-        )
+        self._pretrained, self.family = pretrained, pretrained.family
+        self.prompt, self.itemsize = prompt, dtype.itemsize
         self._dtype, self._trains, self._costs = dtype, trains, dict[bool | None, LinearCost]()
         self._model = model = self._build()
         parts, units = self.family.parts(model), streamed_units(self.family, model)
@@ -88,26 +88,18 @@ class Profile:
         self.largest_unit = max((self._count(each).total for each in units.values()), default=0)
         self.largest_weight = max(each.numel() for each in model.parameters())
         self.trained_sizes = sorted((each.numel() for each in model.parameters() if each.requires_grad), reverse=True)
-        self.head, self.hidden, self.trains_head = (
-            parts.head.weight.numel(),
-            parts.head.in_features,
-            parts.head.weight.requires_grad,
-        )
+        self.head, self.hidden = parts.head.weight.numel(), parts.head.in_features
+        self.trains_head = parts.head.weight.requires_grad
         self.is_tied = parts.head.weight is model.get_input_embeddings().weight
-
-    @cached_property
-    def _attention_layers(self) -> int:
-        text = self.family.text_config
-        return getattr(text, "num_hidden_layers", 0) - (getattr(text, "layer_types", None) or []).count(
-            "linear_attention"
-        )
 
     def _attention_width(self, kind: str) -> int:
         """Over all layers, of a token's queries or keys."""
         text = self.family.text_config
         heads = getattr(text, "num_attention_heads", 0)
         dim = getattr(text, "head_dim", None) or self.hidden // max(1, heads)
-        return self._attention_layers * (getattr(text, f"num_{kind}_heads", None) or heads) * dim
+        recurrent = (getattr(text, "layer_types", None) or []).count("linear_attention")
+        layers = getattr(text, "num_hidden_layers", 0) - recurrent
+        return layers * (getattr(text, f"num_{kind}_heads", None) or heads) * dim
 
     @property
     def cached_elements(self) -> int:

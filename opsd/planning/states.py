@@ -8,12 +8,12 @@ import torch
 
 from opsd.config import Config
 from opsd.distributed import MAX_BUCKET
+from opsd.planning.parts import FLOAT
 from opsd.planning.profile import Profile
 from opsd.planning.workload import Workload
 from opsd.teacher import Placement
 
 HOST = "host"
-FLOAT = 4
 
 # DeepSpeed's defaults, in elements. It keeps a gathered weight that is needed again within 1e9: so the last 5e8.
 _KEPT_GATHERED, _PREFETCHED, _SUB_GROUP = 500_000_000, 50_000_000, 1_000_000_000

@@ -14,7 +14,7 @@ from scripts import write_settings
 from tests.support.files import REPOSITORY
 
 PAGES = {path: path.read_text() for path in (*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md")))}
-COMMANDS = ("train", "check", "probe", "eval", "grade", "convert", "export", "report", "dashboard")
+COMMANDS = ("train", "check", "plan", "probe", "eval", "grade", "convert", "export", "report", "dashboard")
 
 
 def blocks(language):

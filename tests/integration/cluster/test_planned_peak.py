@@ -33,9 +33,20 @@ WORKLOADS = {
         *(False, 1, 1500, 16),
         {"student.lora": {}, "train.activation_checkpointing": True, "teacher.model": "self"},
     ),
-    "Gemma 2 on the plain path, ZeRO-2, bfloat16": (
+    "Gemma 2 on the plain path, ZeRO-2, long prompts": (
         partial(TEXT, model_type="gemma2", sliding_window=64),
         *(False, 2, 1200, 16),
+        {},
+    ),
+    "Mistral, ZeRO-3, one micro-batch": (
+        partial(TEXT, model_type="mistral", hidden=768, layers=6),
+        *(False, 2, 300, 32),
+        {"train.zero_stage": 3},
+    ),
+    # Short rows, since a CPU without bfloat16 instructions multiplies very slowly.
+    "Qwen2, ZeRO-2, bfloat16, short rows": (
+        partial(TEXT, model_type="qwen2", hidden=768),
+        *(False, 2, 4, 4),
         {"student.dtype": "bfloat16"},
     ),
 }

@@ -1,0 +1,13 @@
+"""The devices that a plan is for."""
+
+from dataclasses import dataclass
+
+from opsd.distributed import Topology
+
+
+@dataclass(frozen=True)
+class Cluster:
+    node: Topology
+    ranks: int  # on all nodes
+    memory: float  # bytes of one device
+    has_launcher_options: bool = False

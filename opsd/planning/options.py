@@ -1,0 +1,80 @@
+"""The changes of settings that save memory and alter no result."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from opsd.config import Config, TrainSettings
+from opsd.planning.auto import BUDGET, BUDGETS, BUSY_TOKENS, CACHE, CACHES, CHECKPOINTING
+from opsd.planning.workload import Workload
+from opsd.plugins import TEACHER
+
+
+class Change(NamedTuple):
+    settings: Mapping[str, Any]  # by dotted key
+    cost: float  # roughly the share that it adds to a step. It is a guess, and only orders the changes.
+
+
+def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Change]]:
+    """Each list has changes that exclude each other, from the one that saves least."""
+    train, rollout = config.train, config.rollout
+    yield _stages(train, ranks)
+    for role in workload.teachers:
+        yield _placements(config, role, ranks)
+    if rollout.engine == "native" and ranks > 1:
+        yield [Change({"rollout.engine": "vllm"}, 2)]  # dearest, since it needs GPUs of its own
+    if workload.held_out_rows and config.eval.gather_weights and ranks > 1:
+        yield [Change({"eval.gather_weights": False}, 0.5)]
+    if workload.held_out_rows and config.eval.teachers:
+        yield [Change({"eval.teachers": False}, 0.3)]
+    if train.activation_checkpointing is False:
+        yield [Change({CHECKPOINTING: True}, 0.3)]
+    if train.max_tokens_per_micro_batch != "auto":
+        yield _budgets(train, workload.longest_prompt, rollout.max_new_tokens)
+    if rollout.max_cache_tokens != "auto":
+        now = rollout.cache_tokens
+        yield [Change({CACHE: each}, 0.02 * now / each) for each in CACHES if each < now]
+    if train.reuses_prefill:
+        yield [Change({"train.reuse_prompt_pass": False}, 0.1)]
+    if config.loss.chunk_tokens > 64:
+        yield [Change({"loss.chunk_tokens": 64}, 0.05)]
+    yield _sequence_groups(workload, train, ranks)
+
+
+def _stages(train: TrainSettings, ranks: int) -> list[Change]:
+    costs = {2: 0.02, 3: 0.15} if ranks > 1 else {}
+    higher = [Change({"train.zero_stage": stage}, cost) for stage, cost in costs.items() if stage > train.zero_stage]
+    if train.offload_optimizer:
+        return higher
+    with_zero = higher or [Change({} if train.zero_stage else {"train.zero_stage": 2}, 0)]
+    return higher + [Change({**each.settings, "train.offload_optimizer": True}, each.cost + 1) for each in with_zero]
+
+
+def _placements(config: Config, role: str, ranks: int) -> list[Change]:
+    settings = config.all_teachers[role]
+    if settings.url or settings.placement in ("cpu", "span"):
+        return []
+    # The reference that the settings do not describe reads the student's prompt.
+    is_described = role == TEACHER or role.removeprefix("teachers.") in config.teachers
+    change: dict[str, Any] = {} if is_described else {f"{role}.context": "student"}
+    found = []
+    if ranks > 1 and settings.placement != "sharded":
+        change = change | {f"{role}.placement": "sharded"}
+        found.append(Change(change, 0.1))
+    if not settings.offload:
+        found.append(Change(change | {f"{role}.offload": True}, 0.6))
+    return found
+
+
+def _budgets(train: TrainSettings, prompt: int, completion: int) -> list[Change]:
+    by_count = {"train.gradient_accumulation_steps": None} if train.gradient_accumulation_steps else {}
+    lower = [each for each in BUDGETS if 2 * each > prompt + completion and (by_count or each < train.token_budget)]
+    return [Change({BUDGET: each, **by_count}, max(BUSY_TOKENS / 8, prompt / 2) / each) for each in lower]
+
+
+def _sequence_groups(workload: Workload, train: TrainSettings, ranks: int) -> list[Change]:
+    families = [each.family for each in (workload.student, *workload.teachers.values())]
+    if any(each.why_plain or getattr(each, "recurrent_layers", ()) for each in families):
+        return []
+    divided = [ranks, *(each.text_config.num_attention_heads for each in families)]
+    sizes = [size for size in (2, 4, 8) if size > train.sequence_parallel_size and not any(n % size for n in divided)]
+    return [Change({"train.sequence_parallel_size": size}, 0.4 * size) for size in sizes]
