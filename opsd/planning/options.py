@@ -1,5 +1,6 @@
 """The changes of settings that save memory and alter no result."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ class Change(NamedTuple):
 
 
 def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Change]]:
-    """Each list has changes that exclude each other, from the one that saves least."""
+    """Each list has changes that exclude each other, from the one that saves least. No setting is `auto`."""
     train, rollout = config.train, config.rollout
     yield _stages(train, ranks)
     for role in workload.teachers:
@@ -26,13 +27,13 @@ def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Cha
         yield [Change({"eval.gather_weights": False}, 0.5)]
     if workload.held_out_rows and config.eval.teachers:
         yield [Change({"eval.teachers": False}, 0.3)]
-    if train.activation_checkpointing is False:
+    if not train.activation_checkpointing:
         yield [Change({CHECKPOINTING: True}, 0.3)]
-    if train.max_tokens_per_micro_batch != "auto":
-        yield _budgets(train, workload.longest_prompt, rollout.max_new_tokens)
-    if rollout.max_cache_tokens != "auto":
-        now = rollout.cache_tokens
-        yield [Change({CACHE: each}, 0.02 * now / each) for each in CACHES if each < now]
+    yield _budgets(train, workload.longest_prompt, rollout.max_new_tokens)
+    group = workload.longest_prompt + rollout.samples_per_prompt * rollout.max_new_tokens
+    used = min(rollout.cache_tokens, group * math.ceil(train.prompts_per_step / ranks))
+    # Half the cache that is used takes twice the decoding steps.
+    yield [Change({CACHE: each}, 0.2 * max(0.1, used / each - 1)) for each in CACHES if each < rollout.cache_tokens]
     if train.reuses_prefill:
         yield [Change({"train.reuse_prompt_pass": False}, 0.1)]
     if config.loss.chunk_tokens > 64:

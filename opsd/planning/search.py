@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opsd.config import Config
-from opsd.planning.auto import changed, leanest, settle_auto
+from opsd.planning.auto import BUDGET, CACHE, CHECKPOINTING, changed, leanest, settle_auto
 from opsd.planning.cluster import Cluster
 from opsd.planning.memory import estimate
 from opsd.planning.options import Change, options
@@ -18,10 +18,14 @@ class Suggestion(NamedTuple):
 
 def cheapest_change(workload: Workload, config: Config, cluster: Cluster) -> Suggestion | None:
     """None if no settings would do. `config` may have `auto`, which is settled anew under each change."""
-    choices = [[Change({}, 0), *each] for each in options(workload, config, cluster.ranks) if each]
+    # What `auto` would have to give up has a cost too, so the search starts from the defaults.
+    defaults = {BUDGET: config.train.token_budget, CACHE: config.rollout.cache_tokens, CHECKPOINTING: False}
+    auto = {key: defaults[key] for key in leanest(config)}
+    start = changed(config, auto)
+    choices = [[Change({}, 0), *each] for each in options(workload, start, cluster.ranks) if each]
 
     def fits(changes: Sequence[Change]) -> bool:
-        return estimate(workload, changed(config, {**leanest(config), **_joined(changes).settings}), cluster).fits
+        return estimate(workload, changed(start, _joined(changes).settings), cluster).fits
 
     def extended(taken: list[Change], best: Change | None) -> Change | None:
         if best and _joined(taken).cost >= best.cost:
@@ -36,8 +40,9 @@ def cheapest_change(workload: Workload, config: Config, cluster: Cluster) -> Sug
 
     if not (found := extended([], None)):
         return None
-    settled, _ = settle_auto(workload, changed(config, found.settings), cluster)
-    return Suggestion(found.settings, estimate(workload, settled, cluster).peak)
+    settings = {key: value for key, value in found.settings.items() if key not in auto}
+    settled, _ = settle_auto(workload, changed(config, settings), cluster)
+    return Suggestion(settings, estimate(workload, settled, cluster).peak)
 
 
 def _joined(changes: Sequence[Change]) -> Change:

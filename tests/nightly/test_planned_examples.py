@@ -1,4 +1,4 @@
-"""The plans in docs/scale.md are what `opsd plan` prints. With `-s`, this prints them."""
+"""The plans in the manual are what `opsd plan` prints. With `-rP`, this prints them."""
 
 import pytest
 
@@ -7,13 +7,14 @@ from tests.support.files import REPOSITORY, write_picture, write_rows
 from tests.support.published import without_weights
 from tests.support.ranks import run_ranks
 
-ZERO_3 = ["--train.zero_stage", "3"]
-EXAMPLES = {"llava_ov_chartqa": [], "qwen3_8b_self": [], "qwen3_32b_to_8b": ZERO_3, "qwen_vl_72b_to_7b": ZERO_3}
+RECIPES = ("llava_ov_chartqa", "qwen3_8b_self", "qwen3_32b_to_8b", "qwen_vl_72b_to_7b")
 
 
-@pytest.mark.parametrize("recipe", EXAMPLES)
-def test_the_manual_has_the_plan(tmp_path, recipe):
-    config, arguments = load_config(f"{recipe}.yaml"), [*EXAMPLES[recipe], "--gpus", "8", "--gpu-memory", "80"]
+@pytest.mark.parametrize(
+    ("recipe", "memory", "page"), [*((each, "80", "scale") for each in RECIPES), ("qwen3_32b_to_8b", "48", "planning")]
+)
+def test_the_manual_has_the_plan(tmp_path, recipe, memory, page):
+    config, arguments = load_config(f"{recipe}.yaml"), ["--gpus", "8", "--gpu-memory", memory]
     for role, model in (("student", config.student.model), ("teacher", config.teacher.model)):
         arguments += [] if model == "self" else [f"--{role}.model", without_weights(model.split("/")[1], tmp_path)]
     chart = {"question": " so" * 20, "image": write_picture(tmp_path / "chart.png", 800, 557), "answer": "4"}
@@ -22,4 +23,4 @@ def test_the_manual_has_the_plan(tmp_path, recipe):
     arguments += ["--data.train", rows, *(["--data.eval", rows] if config.data.eval else [])]
     output = run_ranks(tmp_path, ["plan", "--config", f"{recipe}.yaml", *arguments]).succeeded().output
     print(plan := output[output.index("GB at the peak") :])
-    assert plan in (REPOSITORY / "docs/scale.md").read_text()
+    assert plan in (REPOSITORY / f"docs/{page}.md").read_text()

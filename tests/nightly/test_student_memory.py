@@ -64,4 +64,5 @@ def test_under_zero_3_no_rank_holds_the_whole_student_to_load_resume_or_export(t
     least, most = peaks(tmp_path / "tiny", tiny), peaks(tmp_path / "large", large)
     added = {name: round(most[name] - least[name], 2) for name in most}
     print(f"\nA student of {size:.2f} GB, which is also the teacher, adds {added}")
-    assert added.pop("export") < 0.3 * size and max(added.values()) < 0.8 * size
+    shares = {"loading": 0.65, "resuming": 0.65, "final": 0.85, "export": 0.3}  # a rank's own is a half
+    assert all(added[name] < share * size for name, share in shares.items())

@@ -90,6 +90,14 @@ def test_the_suggested_change_fits_and_each_part_of_it_is_needed(tmp_path, wide,
         assert not planned(tmp_path, wide | served | {k: v for k, v in change.items() if k != key}, 8, memory)["fits"]
 
 
+def test_a_suggestion_leaves_auto_as_it_is_and_room_for_it(tmp_path, wide):
+    found = planned(tmp_path, wide | AUTO, 8, 8)
+    change = found["suggestion"]["settings"]
+    after = planned(tmp_path, wide | AUTO | change, 8, 8)
+    assert not found["fits"] and change.keys().isdisjoint(AUTO) and after["peak_gb"] == found["suggestion"]["peak_gb"]
+    assert after["fits"] and after["auto"]["rollout.max_cache_tokens"] > found["auto"]["rollout.max_cache_tokens"]
+
+
 def test_vllm_is_suggested_where_the_whole_student_does_not_fit(tmp_path, wide):
     settings = wide | {"student.model": wide["teacher.model"], "teacher.model": "self", "rollout.max_new_tokens": 64}
     said = plan(tmp_path, settings, 64, 7)
