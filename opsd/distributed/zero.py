@@ -10,6 +10,7 @@ from typing import Any
 
 import deepspeed
 import torch
+from deepspeed.runtime.zero.parameter_offload import FWD_MODULE_STACK
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state
 from pydantic import ValidationError
 from torch import Tensor, nn
@@ -158,4 +159,7 @@ class ZeroEngine:
             optimizer.update_lp_params()
 
     def close(self) -> None:
+        modules = set(self._engine.module.modules())
         self._engine.destroy()
+        # An error inside a forward pass leaves its modules on ZeRO-3's global stack.
+        FWD_MODULE_STACK[:] = [each for each in FWD_MODULE_STACK if each not in modules]

@@ -102,7 +102,7 @@ def train_at_each_stage(folder, config):
 def test_several_runs_in_one_process_equal_the_commands_and_leave_nothing_behind(tmp_path, resumable, ranks):
     settings = resumable | {"train.steps": 2}
     run_function(tmp_path, partial(train_at_each_stage, tmp_path, nested(settings)), ranks).succeeded()
-    command = train(tmp_path / "command", settings, ranks).succeeded()
+    command = train(tmp_path / "command", settings | {"train.zero_stage": 2}, ranks).succeeded()
     for number in "03":
         assert without_timings(tmp_path / number / "run") == without_timings(command.folder)
         assert final_weights(tmp_path / number / "run") == final_weights(command.folder)
