@@ -68,6 +68,8 @@ def matmul_rate(dtype: torch.dtype) -> float:
         start = now()
         multiply(matrix, matrix)  # type: ignore[operator]
         seconds.append(now() - start)
+        if len(seconds) > 1 and sum(seconds) > 10:  # bfloat16, on a CPU without instructions for it
+            break
     return 2 * side**3 / min(seconds)
 
 
