@@ -1,6 +1,6 @@
 """A run's memory and FLOPs, worked out from configs and data alone, and the settings under which it fits."""
 
-from opsd.planning.auto import has_auto, settle_auto
+from opsd.planning.auto import changed, has_auto, leanest_of, settle_auto
 from opsd.planning.cluster import Cluster
 from opsd.planning.memory import estimate
 from opsd.planning.parts import PARTS

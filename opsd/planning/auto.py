@@ -1,7 +1,7 @@
 """Settles the settings that are `auto`."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opsd.config import Config
@@ -27,6 +27,10 @@ def leanest(config: Config) -> dict[str, Any]:
     return {key: lean for key, value, lean in options if value == "auto"}
 
 
+def leanest_of(choices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    return {key: (max if key == CHECKPOINTING else min)(each[key] for each in choices) for key in choices[0]}
+
+
 def has_auto(config: Config) -> bool:
     return bool(leanest(config))
 
@@ -36,10 +40,9 @@ def settle_auto(workload: Workload, config: Config, cluster: Cluster) -> tuple[C
 
     Nothing depends on what is free at the moment, so the same devices always get the same values.
     """
-    chosen, rollout = leanest(config), config.rollout
-    group = workload.longest_prompt + rollout.samples_per_prompt * rollout.max_new_tokens
+    chosen = leanest(config)
     # A group that is split reads its prompt again, which matters where the prompt is much of it.
-    good = max(BUSY_TOKENS, min(group, 4 * workload.longest_prompt))
+    good = max(BUSY_TOKENS, min(workload.longest_group, 4 * workload.longest_prompt))
 
     def fits(settings: Mapping[str, Any]) -> bool:
         return estimate(workload, changed(config, {**chosen, **settings}), cluster).fits

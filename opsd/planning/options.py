@@ -30,8 +30,7 @@ def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Cha
     if not train.activation_checkpointing:
         yield [Change({CHECKPOINTING: True}, 0.3)]
     yield _budgets(train, workload.longest_prompt, rollout.max_new_tokens)
-    group = workload.longest_prompt + rollout.samples_per_prompt * rollout.max_new_tokens
-    used = min(rollout.cache_tokens, group * math.ceil(train.prompts_per_step / ranks))
+    used = min(rollout.cache_tokens, workload.longest_group * math.ceil(train.prompts_per_step / ranks))
     # Half the cache that is used takes twice the decoding steps.
     yield [Change({CACHE: each}, 0.2 * max(0.1, used / each - 1)) for each in CACHES if each < rollout.cache_tokens]
     if train.reuses_prefill:

@@ -29,7 +29,7 @@ class Passes:
     def __init__(self, workload: Workload, config: Config, ranks: int, device: torch.device) -> None:
         self._student, self._config, self._ranks, self._device = workload.student, config, ranks, device
         self._prompt, self._slices = workload.longest_prompt, config.train.sequence_parallel_size
-        self._group = self._prompt + config.rollout.samples_per_prompt * config.rollout.max_new_tokens
+        self._group = workload.longest_group
         self.prompts = self.share(config.train.prompts_per_step)
 
     def share(self, prompts: int) -> int:

@@ -18,7 +18,7 @@ def checkpoint_bytes(workload: Workload, config: Config) -> int:
 def step_flops(workload: Workload, config: Config) -> dict[str, float]:
     """Over all ranks and servers, for prompts of the mean length and the longest completions."""
     student, train, rollout = workload.student, config.train, config.rollout
-    tokens = rollout.samples_per_prompt * rollout.max_new_tokens
+    tokens = workload.completion_tokens
 
     def of_group(model: Profile, length: float, checkpointing: bool | None = None) -> float:
         cost, prompts = model.cost(checkpointing), length / len(model.prompt)

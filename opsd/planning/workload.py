@@ -12,7 +12,7 @@ from opsd.models import PretrainedModel, encode
 from opsd.planning.profile import Profile
 from opsd.plugins import STUDENT
 from opsd.preprocessing import Inputs
-from opsd.teacher import teacher_dtype
+from opsd.teacher import teacher_dtype, weights_identity
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Workload:
     copies: frozenset[str]  # the teachers that start as a copy of the student, and share what does not train
     identities: Mapping[str, object]  # equal for teachers that have one copy of their weights, if placed alike
     mean_prompts: tuple[float, float]  # the student's and the teachers', in tokens
+    completion_tokens: int  # the most that one prompt's samples have together
     rows: int
     held_out_rows: int
     held_out_prompts: tuple[int, int]  # the longest
@@ -43,7 +44,7 @@ class Workload:
             if side.same_weights(inputs.student) and own_dtype == dtype:
                 copies.add(role)
             teachers[role] = profile(role, side, own_dtype, role in copies)
-            identities[role] = side.name, side.revision, own_dtype, settings.update_rate, settings.update_every
+            identities[role] = weights_identity(side, settings, own_dtype)
         means, longest = (
             [float(train.entries[each].mean()) for each in columns],
             [int(held_out.entries[each].max(initial=0)) for each in columns],
@@ -54,6 +55,7 @@ class Workload:
             copies=frozenset(copies),
             identities=identities,
             mean_prompts=(means[0], means[1]),
+            completion_tokens=config.rollout.samples_per_prompt * config.rollout.max_new_tokens,
             rows=len(train),
             held_out_rows=len(held_out),
             held_out_prompts=(longest[0], longest[1]),
@@ -63,3 +65,7 @@ class Workload:
     def longest_prompt(self) -> int:
         """Of any model, which is what the token budget counts."""
         return max(len(each.prompt) for each in (self.student, *self.teachers.values()))
+
+    @property
+    def longest_group(self) -> int:
+        return self.longest_prompt + self.completion_tokens

@@ -1,6 +1,6 @@
 """Chooses each teacher's dtype, and its devices for each rank, as a pure function of the node's topology."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -8,6 +8,7 @@ import torch
 from opsd.config import Config, TeacherSettings
 from opsd.distributed import Topology
 from opsd.errors import UserError
+from opsd.models import PretrainedModel
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,11 @@ def teacher_dtype(role: str, settings: TeacherSettings, students: torch.dtype) -
     if settings.update_rate and dtype != students:
         raise UserError(f"{role}.dtype: a {role}.model of {settings.model} has the student's dtype.")
     return dtype
+
+
+def weights_identity(teacher: PretrainedModel, settings: TeacherSettings, dtype: torch.dtype) -> Hashable:
+    """Teachers for which it is equal have one copy of their weights, if they are placed alike."""
+    return teacher.name, teacher.revision, dtype, settings.update_rate, settings.update_every
 
 
 def place_each(

@@ -9,7 +9,7 @@ import torch
 
 from opsd.config import Config
 from opsd.distributed import World
-from opsd.planning import Cluster, Workload, estimate, has_auto, settle_auto
+from opsd.planning import Cluster, Workload, changed, estimate, has_auto, leanest_of, settle_auto
 from opsd.preprocessing import Inputs
 from opsd.training.model_loading import student_dtype
 
@@ -22,13 +22,18 @@ def settled(config: Config, inputs: Inputs, world: World, launcher_options: Mapp
     cluster = Cluster(world.topology, world.size, min(world.all_gather(device_memory(world))), bool(launcher_options))
     with world.sync_errors():
         workload = Workload.of(inputs, config, student_dtype(config, world.device))
-        own, chosen = settle_auto(workload, config, cluster)
-        plan = estimate(workload, own, cluster)
+        _, own = settle_auto(workload, config, cluster)
+    # Nodes can differ in their free GPUs, and ranks with other values would make other collective calls.
+    chosen = leanest_of(world.all_gather(own))
+    config = changed(config, chosen)
+    with world.sync_errors():
+        own_plan = estimate(workload, config, cluster)
+    plan = max(world.all_gather(own_plan), key=lambda each: each.peak / each.memory)
     values = ", ".join(f"{key} is {str(value).lower()}" for key, value in chosen.items())
     log.info(f"For {cluster.memory / 1e9:.1f} GB, {values}. The planned peak is {plan.peak / 1e9:.1f} GB.")
     if not plan.fits:
         log.warning("The longest rows may not fit. `opsd plan` finds settings under which they do.")
-    return own
+    return config
 
 
 def device_memory(world: World) -> float:

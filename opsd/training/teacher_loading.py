@@ -23,7 +23,7 @@ from opsd.models import (
     streamed_units,
 )
 from opsd.objectives import Student
-from opsd.teacher import EMA, Teacher, teacher_dtype
+from opsd.teacher import EMA, Teacher, teacher_dtype, weights_identity
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def _shared_weights(
     for role, teacher in teachers.items():
         settings = config.all_teachers[role]
         own_dtype = teacher_dtype(role, settings, dtype)
-        identity = teacher.name, teacher.revision, own_dtype, stores[role], settings.update_rate, settings.update_every
+        identity = weights_identity(teacher, settings, own_dtype), stores[role]
         weights[role] = distinct.setdefault(identity, _Weights(role, stores[role], own_dtype))
     return weights
 

@@ -1,6 +1,7 @@
 """`opsd plan`, and the settings that are `auto`."""
 
 import json
+import os
 import re
 from functools import partial
 
@@ -143,6 +144,23 @@ def test_auto_changes_no_result_and_is_settled_anew_by_each_job(tmp_path, resuma
     assert "train.activation_checkpointing is true" in tight.output and "may not fit" in tight.output
     assert tight.steps[-1]["micro_batches"] > 1
     assert_close(tight, unbroken)
+
+
+def with_a_fuller_second_node():
+    """As if its teachers had no free GPU to go to."""
+    from opsd.training import auto_settings
+
+    if os.environ["RANK"] == "1":
+        cluster = auto_settings.Cluster
+        auto_settings.Cluster = lambda node, ranks, _, options: cluster(node, ranks, 1e6, options)
+
+
+def test_nodes_that_differ_all_take_the_leanest_values(tmp_path, resumable, unbroken):
+    settings = resumable | AUTO | {"train.zero_stage": 3, "train.rank_timeout": 30}
+    mixed = train(tmp_path, settings, 2, prepare=with_a_fuller_second_node).succeeded()
+    assert "max_tokens_per_micro_batch is 256" in mixed.output and "checkpointing is true" in mixed.output
+    assert "may not fit" in mixed.output
+    assert_close(mixed, unbroken)
 
 
 @pytest.mark.parametrize("name", ASSEMBLED)
