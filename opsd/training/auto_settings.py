@@ -27,11 +27,11 @@ def settled(config: Config, inputs: Inputs, world: World, launcher_options: Mapp
     chosen = leanest_of(world.all_gather(own))
     config = changed(config, chosen)
     with world.sync_errors():
-        own_plan = estimate(workload, config, cluster)
-    plan = max(world.all_gather(own_plan), key=lambda each: each.peak / each.memory)
+        plan = estimate(workload, config, cluster)
+    peak = max(world.all_gather(plan.peak))
     values = ", ".join(f"{key} is {str(value).lower()}" for key, value in chosen.items())
-    log.info(f"For {cluster.memory / 1e9:.1f} GB, {values}. The planned peak is {plan.peak / 1e9:.1f} GB.")
-    if not plan.fits:
+    log.info(f"For {cluster.memory / 1e9:.1f} GB, {values}. The planned peak is {peak / 1e9:.1f} GB.")
+    if peak > cluster.memory:
         log.warning("The longest rows may not fit. `opsd plan` finds settings under which they do.")
     return config
 

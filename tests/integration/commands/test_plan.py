@@ -148,11 +148,10 @@ def test_auto_changes_no_result_and_is_settled_anew_by_each_job(tmp_path, resuma
 
 def with_a_fuller_second_node():
     """As if its teachers had no free GPU to go to."""
-    from opsd.training import auto_settings
+    from opsd.planning import memory
 
     if os.environ["RANK"] == "1":
-        cluster = auto_settings.Cluster
-        auto_settings.Cluster = lambda node, ranks, _, options: cluster(node, ranks, 1e6, options)
+        memory._RESERVE = 1e9
 
 
 def test_nodes_that_differ_all_take_the_leanest_values(tmp_path, resumable, unbroken):
