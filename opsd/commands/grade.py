@@ -23,11 +23,12 @@ def grade(config: Config, file: str) -> None:
                 grader.require_gradable(example, check=True, rewards=True)
             grades = grader.grade(example, replies, 0, check=True, rewards=True)
             record: dict[str, Any] = {"id": example.id, "correct": grades.correct[0], "score": grades.scores[0]}
-            if config.reward.functions:
+            if config.reward.lists_functions:
                 record |= {"reward": grades.totals[0], "rewards": {key: of[0] for key, of in grades.rewards.items()}}
             record |= {"feedback": grades.feedback[0]} if grades.feedback else {}
             print(json.dumps(record, default=str), file=results, flush=True)
             correct += grades.correct[0]
             scores += grades.scores
-    summary = f"{correct} of {len(scores)} replies are right by {config.data.answer_match}."
+    judge = f"the grader of each `{config.reward.column}`" if config.reward.column else config.data.answer_match
+    summary = f"{correct} of {len(scores)} replies are right by {judge}."
     print(f"{summary} The mean score is {fmean(scores):.1%}.", file=sys.stderr)

@@ -4,7 +4,7 @@ from opsd.config.data import DataSettings, SourceSettings
 from opsd.config.fields import BUILTIN_REWARDS, PluginSettings, is_import_path
 from opsd.config.loading import build_config, flatten, generic_key, load_config, override_config, with_value
 from opsd.config.loss import LossSettings, ObjectiveSettings, Reduction
-from opsd.config.methods import LONGEST_PAUSE, RewardSettings, RolloutSettings
+from opsd.config.methods import LONGEST_PAUSE, RewardCase, RewardSettings, RolloutSettings
 from opsd.config.models import LoraSettings, StudentSettings, TeacherSettings
 from opsd.config.routes import BY_ADVANTAGE, OUTCOMES, Routing
 from opsd.config.schema import Config

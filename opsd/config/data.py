@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from opsd.config.fields import NUMBER, Count, Name, PositiveAmount, PositiveCount, RewardName, Section, as_list
 
@@ -23,6 +23,8 @@ class SourceSettings(Section):
     """The dataset's configuration, or a workbook's sheet."""
     columns: dict[Name, Name | None] = Field(default={})
     """Laid over `data.columns`."""
+    defaults: dict[Name, JsonValue] = Field(default={})
+    """Values for the columns that a row lacks, such as `{data_source: gsm8k}`."""
     prompt_template: Name | None = None
     """In place of `data.prompt_template`."""
     media_root: Name | None = None
@@ -59,7 +61,8 @@ class DataSettings(Section):
     eval: Sources = ()
     """Held-out rows, in the same forms. Each needs what `data.answer_match` reads."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1), NUMBER] | None = None
-    """[Holds out](data.md#holding-out-a-share) this share of `data.train`, in place of `data.eval`."""
+    """[Holds out](data.md#holding-out-a-share) this share of `data.train`, in place of `data.eval`. Either of the
+    two, given on the command line, replaces the other in the file."""
     media_root: Name | None = None
     """Where [media paths](data.md#finding-media) start, before the data file's folder."""
     columns: dict[Name, Name | None] = Field(default={})

@@ -17,7 +17,7 @@ from pydantic import (
     model_validator,
 )
 
-BUILTIN_REWARDS = ("exact", "relaxed", "math", "chartqa", "anls", "vqa", "choice", "click", "format")
+BUILTIN_REWARDS = ("exact", "relaxed", "math", "chartqa", "anls", "vqa", "choice", "click", "code", "react", "format")
 
 
 def _refuse_bool(value: Any) -> Any:

@@ -105,9 +105,29 @@ class RewardFunction(NamedSection):
     """Calls `name` with these, to make the function."""
 
 
+RewardFunctions = Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)]
+
+
+class RewardCase(Section):
+    answer_match: RewardName
+    """In place of `data.answer_match`."""
+    functions: RewardFunctions = ()
+    """In place of `reward.functions`. Empty means the case's `answer_match`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_name(cls, given: Any) -> Any:
+        return {"answer_match": given} if isinstance(given, str) else given
+
+
 class RewardSettings(Section):
-    functions: Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)] = ()
+    functions: RewardFunctions = ()
     """[Names](grading.md), or mappings of the three keys below. Empty means `data.answer_match`."""
+    column: Name | None = None
+    """A column whose value [chooses a row's grader](grading.md#a-grader-for-each-kind-of-row) among `cases`."""
+    cases: dict[Name, RewardCase] = Field(default={})
+    """For each value, a function's name, or the keys below. Any other value keeps `data.answer_match` and
+    `reward.functions`."""
     extract: Pattern | None = None
     """`boxed`, `last_number` or a regular expression, to cut the answer out of a reply."""
     format: Pattern | None = None
@@ -120,6 +140,16 @@ class RewardSettings(Section):
     timeout: Annotated[float, Field(gt=0, le=1e6), NUMBER] | None = 300
     """Seconds that [your own function](grading.md#your-own-function) may take over one group. Keep it below
     `train.rank_timeout`. `null` is no limit."""
+
+    @property
+    def lists_functions(self) -> bool:
+        return bool(self.functions or any(case.functions for case in self.cases.values()))
+
+    @model_validator(mode="after")
+    def _cases_can_be_chosen(self) -> Self:
+        if bool(self.column) != bool(self.cases):
+            raise ValueError("set both reward.column and reward.cases, or neither")
+        return self
 
     @field_validator("click_scale", mode="wrap")
     @classmethod

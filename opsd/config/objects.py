@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from opsd.plugins import name_of
 
 _PLUGINS = re.compile(
-    r"loss\.(routing|token_weights|objectives)\b|teachers?\.(.*\.)?context\b|callbacks\b|reward\.functions\b"
+    r"loss\.(routing|token_weights|objectives)\b|teachers?\.(.*\.)?context\b|callbacks\b|reward\.(functions|cases)\b"
     r"|data\.answer_match\b"
 )
 _DATASETS = re.compile(r"data\.(train|eval)\b")

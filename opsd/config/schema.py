@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_
 from opsd.config.data import DataSettings
 from opsd.config.fields import BUILTIN_REWARDS, NUMBER, Name, PluginSettings, Section, as_list, plugin_among
 from opsd.config.loss import LossSettings
-from opsd.config.methods import LONGEST_PAUSE, RewardSettings, RolloutSettings
+from opsd.config.methods import LONGEST_PAUSE, RewardCase, RewardSettings, RolloutSettings
 from opsd.config.models import StudentSettings, TeacherSettings
 from opsd.config.objects import with_names
 from opsd.config.routes import Routing
@@ -78,21 +78,31 @@ class Config(Section):
             yield "data.teacher_column chooses among `teachers`, and there are none"
         if self.loss.routing.needs_advantages and (problem := self.rollout.why_no_advantages):
             yield f"loss.routing {problem}"
-        rewards = [function.name for function in self.reward.functions]
+        yield from self._reward_problems("reward", self.default_reward_case)
+        for value, case in self.reward.cases.items():
+            yield from self._reward_problems(f"reward.cases.{value}", case)
+        if self.train.patience and not ((data.eval or data.eval_fraction) and self.train.eval_every):
+            yield "train.patience needs held-out rows, and a train.eval_every above 0"
+
+    def _reward_problems(self, section: str, case: RewardCase) -> Iterator[str]:
+        rewards = [function.name for function in case.functions]
         if len(set(rewards)) < len(rewards):
-            yield f"reward.functions lists {max(rewards, key=rewards.count)} twice"
-        for function in self.reward.functions:
+            yield f"{section}.functions lists {max(rewards, key=rewards.count)} twice"
+        for function in case.functions:
             if function.arguments is not None and function.name in BUILTIN_REWARDS:
-                yield f"reward.functions: {function.name} takes no arguments"
-        if "format" in (*rewards, data.answer_match) and self.reward.format is None:
+                yield f"{section}.functions: {function.name} takes no arguments"
+        if "format" in (*rewards, case.answer_match) and self.reward.format is None:
             yield "the format reward needs reward.format, a regular expression"
-        if "click" in (*rewards, data.answer_match) and self.reward.click_scale is None:
+        if "click" in (*rewards, case.answer_match) and self.reward.click_scale is None:
             yield (
                 "the click reward needs reward.click_scale: 1 for SeeClick, 1000 for Qwen2-VL and InternVL, "
                 "resized for Qwen2.5-VL, or pixels"
             )
-        if self.train.patience and not ((data.eval or data.eval_fraction) and self.train.eval_every):
-            yield "train.patience needs held-out rows, and a train.eval_every above 0"
+
+    @property
+    def default_reward_case(self) -> RewardCase:
+        """How a row is graded unless `reward.column` chooses otherwise."""
+        return RewardCase(answer_match=self.data.answer_match, functions=self.reward.functions)
 
     @property
     def objects(self) -> Mapping[str, Any]:

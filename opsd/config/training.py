@@ -44,7 +44,8 @@ class EvalSettings(Section):
     limit: PositiveCount | None = None
     """`opsd eval` and `opsd probe` score a seeded sample of this size. `null` is all rows, and for the probe 256."""
     teachers: bool = True
-    """Measures the teachers' accuracy before step 1. A [large teacher](scale.md#large-teachers) answers slowly."""
+    """Measures the teachers' accuracy before step 1. A [large teacher](scale.md#large-teachers) answers slowly.
+    With `false`, held-out rows need no privilege."""
     gather_weights: bool = True
     """Under ZeRO-3, each rank gathers the whole student to evaluate it. `false` gathers each weight for each token,
     which is slow, and is for a student that does not fit one device."""

@@ -38,7 +38,7 @@ class Source:
         """
         self.name, self.weight, self.own_template = source.label, source.weight, source.prompt_template
         self.columns = settings.columns | source.columns
-        self._settings = settings
+        self._settings, self._defaults = settings, source.defaults
         root = source.media_root or settings.media_root
         media_root = Path(root).expanduser() if root else None
         if media_root is not None and not media_root.is_dir():
@@ -58,8 +58,10 @@ class Source:
         return len(self.rows)
 
     def written(self, index: int) -> dict[str, Any]:
+        """With the source's defaults, which so become part of the row's digest."""
         with blame(self.rows.origin(index)):
-            return self.rows[index]
+            row = self.rows[index]
+        return row | {name: value for name, value in self._defaults.items() if row.get(name) in (None, "")}
 
     def examples(self, index: int, written: Mapping[str, Any] | None = None) -> list[Example]:
         written, file, place = written or self.written(index), self.rows.file_of(index), self.rows.origin(index)

@@ -38,11 +38,17 @@ def check_dataset(
     config, teachers = validator.config, validator.method.views.teachers
     # Compiled first, so that no row is blamed for their syntax.
     templates = [teachers_template(settings, role) for role, settings in teachers.items()]
-    log.info(f"Checking {sum(map(len, train_sources))} training and {sum(map(len, eval_sources))} held-out rows.")
+    kinds = "" if config.data.eval_fraction else f" training and {sum(map(len, eval_sources))} held-out"
+    log.info(f"Checking {sum(map(len, train_sources))}{kinds} rows.")
     train, found = validator.scan(train_sources, held_out=False)
     held_out, found_in_eval = validator.scan([] if found.bad and validator.stop_at_bad else eval_sources, held_out=True)
-    if unread := [key for key in found.unread | found_in_eval.unread if key != config.data.teacher_column]:
-        log.warning(describe_unread(unread, {name for each in templates if each for name in each.variables}))
+    chosen_by = (config.data.teacher_column, config.reward.column)
+    if unread := [key for key in found.unread | found_in_eval.unread if key not in chosen_by]:
+        reading = [each for each in templates if each]
+        is_meant = all(any(each.reads(column) for each in reading) for column in unread)
+        (log.info if is_meant else log.warning)(
+            describe_unread(unread, {name for each in reading for name in each.variables})
+        )
     for side in validator.sides.values() if found.has_tools or found_in_eval.has_tools else ():
         if not takes_tools(side.family):
             log.warning(
@@ -136,7 +142,7 @@ def _warn_of_idle_work(train: Split, teacher_is_student: bool, config: Config) -
 
 
 def _warn_of_idle_settings(method: Method, shown: Collection[str], config: Config) -> None:
-    if config.reward.functions and not method.needs_rewards:
+    if config.reward.lists_functions and not method.needs_rewards:
         log.warning("reward.functions is not used: no objective reads rewards.")
     if TEACHER not in shown and config.teacher != TeacherSettings():
         log.warning("The teacher's settings are not used: no objective reads `teacher`.")

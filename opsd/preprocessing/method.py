@@ -51,7 +51,9 @@ def load_method(config: Config, student: PretrainedModel, sources: Sequence[Sour
     if "advantage" in kinds and (problem := config.rollout.why_no_advantages):
         raise UserError(f"A plug-in that reads advantages {problem}.")
     # A plug-in may read rewards on some calls only, so those that the settings name are always there for it.
-    needs_rewards = bool(kinds & {"reward", "advantage", "feedback"} or (reads_samples and config.reward.functions))
+    needs_rewards = bool(
+        kinds & {"reward", "advantage", "feedback"} or (reads_samples and config.reward.lists_functions)
+    )
     return Method(
         terms=terms,
         views=views,

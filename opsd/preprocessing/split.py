@@ -15,6 +15,7 @@ from opsd.config import Config, SourceSettings
 from opsd.data import BUILTIN_CHARTS, Source, SplitName, write_chart_task
 from opsd.distributed import World
 from opsd.errors import UserError
+from opsd.plugins import STUDENT
 from opsd.preprocessing.truncation import Truncation, at_resolution, truncated
 from opsd.teacher import TeacherViews, choose_donors
 from opsd.types import Example
@@ -53,6 +54,12 @@ class Split:
     def at_sharpest(self, index: int) -> Example:
         """The example as evaluation shows it: at the largest image budget that training uses."""
         return at_resolution(self[index], max(self.config.data.image_token_budgets, default=None), self.config)
+
+    def longest_for(self, role: str) -> Example | None:
+        """Of the examples that `role` reads. Another teacher's may have media that this one cannot take."""
+        lengths = self.entries["student_length" if role == STUDENT else "teacher_length"].astype(np.int64)
+        order, plain = map(int, np.argsort(-lengths, kind="stable")), self.without_row_contexts()
+        return next((self.at_sharpest(index) for index in order if role in plain[index].views), None)
 
     def without_row_contexts(self) -> "Split":
         return replace(self, views=self.views.without_row_contexts())

@@ -71,7 +71,7 @@ class RowValidator:
         return Split(sources, np.concatenate(whole.entries), self.config, self._views(held_out)), whole
 
     def _views(self, held_out: bool) -> TeacherViews:
-        return self.method.views.for_held_out() if held_out else self.method.views
+        return self.method.views.for_held_out(self.config.eval.teachers) if held_out else self.method.views
 
     def _scan_share(self, number: int, source: Source, held_out: bool) -> Findings:
         found, rows, count = Findings(), self.world.shard(range(len(source))), 0

@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
-from opsd.config import BUILTIN_REWARDS, Config
-from opsd.errors import UserError, blame
+from opsd.config import BUILTIN_REWARDS, Config, RewardCase
+from opsd.errors import UserError, blame, nearest_hint
+from opsd.rewards.actions import actions_in, reference_actions
 from opsd.rewards.answers import extract, final_answer, reference_in
 from opsd.rewards.benchmarks import anls, chartqa, vqa
 from opsd.rewards.choices import choice_in, lone_letter, options_named
 from opsd.rewards.clicks import is_inside, point_in, target_of
+from opsd.rewards.code_tests import run_tests, tests_of
 from opsd.rewards.custom import CustomReward, Score
 from opsd.rewards.matching import is_correct
 from opsd.rewards.mathematics import MathChecker
@@ -20,60 +23,97 @@ _BENCHMARKS = {"chartqa": chartqa, "anls": anls, "vqa": vqa}
 _ANSWERS = ("answer", "ground_truth")
 
 
-class Grader:
-    def __init__(self, config: Config, *, needs_images: bool = True) -> None:
-        """Without `needs_images`, a `bbox` that has no image and no scale of its own is on the replies' scale."""
-        self._settings, self._check, self._needs_images = config.reward, config.data.answer_match, needs_images
-        self._weights = {each.name: each.weight for each in config.reward.functions} or {self._check: 1.0}
-        named: dict[str, tuple[str, Any]] = {self._check: ("data.answer_match", None)}
-        named |= {each.name: ("reward.functions", each.arguments) for each in config.reward.functions}
-        limit = TimeLimit(config.reward.timeout)
-        self._custom = {
+@dataclass(frozen=True)
+class _Case:
+    """The functions that grade one kind of row."""
+
+    check: str
+    weights: dict[str, float]
+    custom: dict[str, CustomReward]
+
+    @classmethod
+    def load(cls, case: RewardCase, section: str | None, limit: TimeLimit, config: Config) -> Self:
+        named: dict[str, tuple[str, Any]] = {case.answer_match: (f"{section or 'data'}.answer_match", None)}
+        named |= {each.name: (f"{section or 'reward'}.functions", each.arguments) for each in case.functions}
+        custom = {
             name: CustomReward(name, arguments, setting, limit, config.objects)
             for name, (setting, arguments) in named.items()
             if name not in BUILTIN_REWARDS
         }
-        self._math = MathChecker() if "math" in named else None
+        weights = {each.name: each.weight for each in case.functions} or {case.answer_match: 1.0}
+        return cls(case.answer_match, weights, custom)
+
+    def names(self, check: bool, rewards: bool) -> list[str]:
+        return list(dict.fromkeys([*(self.weights if rewards else ()), *([self.check] if check else ())]))
+
+
+class Grader:
+    def __init__(self, config: Config, *, needs_images: bool = True) -> None:
+        """Without `needs_images`, a `bbox` that has no image and no scale of its own is on the replies' scale."""
+        self._settings, self._needs_images, limit = config.reward, needs_images, TimeLimit(config.reward.timeout)
+        self._default = _Case.load(config.default_reward_case, None, limit, config)
+        self._cases = {
+            value.casefold(): _Case.load(case, f"reward.cases.{value}", limit, config)
+            for value, case in config.reward.cases.items()
+        }
+        self._all = [self._default, *self._cases.values()]
+        self._math = MathChecker() if any("math" in case.names(True, True) for case in self._all) else None
 
     @property
     def fingerprints(self) -> dict[str, str]:
         """Of the user's own functions, by name."""
-        return {name: each.fingerprint for name, each in self._custom.items()}
+        return {name: each.fingerprint for case in self._all for name, each in case.custom.items()}
 
     def require_gradable(self, example: Example, check: bool, rewards: bool) -> None:
         """Raises if the row lacks what the answer check or the rewards need."""
-        for name in dict.fromkeys([*([self._check] if check else ()), *(self._weights if rewards else ())]):
-            if name == "click":
+        case = self._case_of(example) if check or rewards else self._default
+        for name in case.names(check, rewards):
+            if name == "code":
+                tests_of(example)
+            elif name == "click":
                 any_size = (1, 1) if example.student.images or not self._needs_images else None
                 target_of(example, self._settings, any_size, self._needs_images)
-            elif name in self._custom or name == "format":
+            elif name in case.custom or name == "format":
                 continue
             elif not example.answers and any(isinstance(example.fields.get(key), dict) for key in _ANSWERS):
                 raise UserError(f"`answer` is a mapping, which only a reward of your own can read, and not {name}")
             elif not example.answers:
                 raise UserError(f"the row needs an `answer`, to be scored by {name}")
+            elif name == "react":
+                reference_actions(example.answers[0])
             elif name == "choice" and None in self._letters(example):
                 raise UserError(f"`answer` should be a choice's letter, and is {example.answers[0]!r:.80}")
 
     def grade(self, example: Example, replies: Replies, step: int, check: bool, rewards: bool) -> Grades:
         """`check` asks whether each reply is right, and `rewards` for its rewards."""
-        names = dict.fromkeys([*(self._weights if rewards else ()), *([self._check] if check else ())])
         with blame(example.origin):
-            given = {name: self._score(name, example, replies, step) for name in names}
-        earned = {name: [each.value for each in given[name]] for name in self._weights if rewards}
+            case = self._case_of(example) if check or rewards else self._default
+            given = {name: self._score(name, case, example, replies, step) for name in case.names(check, rewards)}
+        earned = {name: [each.value for each in given[name]] for name in case.weights if rewards}
         totals = [
-            sum(self._weights[name] * (values[sample] or 0) for name, values in earned.items())
+            sum(case.weights[name] * (values[sample] or 0) for name, values in earned.items())
             for sample in range(len(replies.texts) if rewards else 0)
         ]
-        checked = [each.value for each in given.get(self._check, ())]
+        checked = [each.value for each in given.get(case.check, ())]
         correct = [(value or 0) >= 1 for value in checked]
-        scores = [float(value or 0) for value in (checked if self._check in _BENCHMARKS else correct)]
+        scores = [float(value or 0) for value in (checked if case.check in _BENCHMARKS else correct)]
         said = ["\n".join(filter(None, (each.feedback for each in own))) for own in zip(*given.values(), strict=True)]
         return Grades(correct, earned, totals, scores, said if any(said) else [])
 
-    def _score(self, name: str, example: Example, replies: Replies, step: int) -> list[Score]:
-        if name in self._custom:
-            return self._custom[name](example, replies, step)
+    def _case_of(self, example: Example) -> _Case:
+        if not (column := self._settings.column):
+            return self._default
+        if (value := example.fields.get(column)) is None:
+            raise UserError(
+                f"the row has no `{column}`, which reward.column reads.{nearest_hint(column, example.fields)}"
+            )
+        return self._cases.get(str(value).strip().casefold(), self._default)
+
+    def _score(self, name: str, case: _Case, example: Example, replies: Replies, step: int) -> list[Score]:
+        if name in case.custom:
+            return case.custom[name](example, replies, step)
+        if name == "code":
+            return run_tests([extract(text, self._settings.extract) or "" for text in replies.texts], tests_of(example))
         return [Score(float(value)) for value in self._built_in(name, example, replies)]
 
     def _built_in(self, name: str, example: Example, replies: Replies) -> list[float]:
@@ -94,6 +134,8 @@ class Grader:
     def _compare(self, name: str, text: str, example: Example) -> float:
         rule, answers, options = self._settings.extract, example.answers, example.options
         reply = extract(text, rule) or ""
+        if name == "react":
+            return actions_in(reply) == reference_actions(answers[0])
         if name in _BENCHMARKS:
             return _BENCHMARKS[name](reply, self._references(answers))
         if options:

@@ -24,9 +24,9 @@ class TeacherViews:
     column: str | None = None
     requires_column: bool = True
 
-    def for_held_out(self) -> Self:
+    def for_held_out(self, with_teacher: bool) -> Self:
         """Only a row's own teacher is evaluated, and a benchmark's rows need not name one."""
-        return replace(self, others=(), requires_column=False)
+        return replace(self, choices=self.choices if with_teacher else (), others=(), requires_column=False)
 
     def without_row_contexts(self) -> Self:
         """For a reader that can do without them, since a context may take long over its images."""

@@ -5,6 +5,7 @@ import pytest
 
 from opsd.errors import UserError
 from opsd.types import ImageSlot, ImageSource, Message, VideoSlot, View
+from tests.support.files import write_rows
 from tests.support.parts import read_examples
 
 SLOT = ImageSlot()
@@ -198,3 +199,12 @@ def test_an_empty_or_binary_file(read, tmp_path):
     (tmp_path / "rows.jsonl").write_bytes(b'{"prompt": "a"}\n\xfc')
     with pytest.raises(UserError, match="line 2: not UTF-8"):
         read_examples(tmp_path / "rows.jsonl")
+
+
+def test_a_sources_defaults_fill_only_what_a_row_lacks(tmp_path):
+    path = write_rows(
+        tmp_path / "rows.jsonl", [{"prompt": "a"}, {"prompt": "b", "kind": None}, {"prompt": "c", "kind": 0}]
+    )
+    examples = read_examples({"path": path, "defaults": {"kind": "sums", "system": "Be brief."}})
+    assert [each.fields["kind"] for each in examples] == ["sums", "sums", 0]
+    assert examples[0].student.messages[0].text == "Be brief."

@@ -5,6 +5,7 @@ import pytest
 from opsd.data import Source
 from opsd.errors import UserError
 from opsd.models import open_student
+from opsd.plugins import import_plugin
 from opsd.preprocessing.method import load_method
 from opsd.training import load_callbacks
 from tests.support.files import write_picture, write_rows
@@ -154,3 +155,22 @@ def test_a_run_prepares_what_its_method_reads(method_of, settings, teachers, nee
     method = method_of(settings)
     assert [*method.views.teachers] == teachers
     assert [each for each in ("rewards", "correct", "references") if getattr(method, f"needs_{each}")] == needs
+
+
+@pytest.mark.parametrize(
+    ("path", "ending"),
+    [
+        ("slips_loss:reverse_k1", "Did you mean reverse_kl?"),
+        ("slipsloss:reverse_kl", "Did you mean slips_loss:reverse_kl?"),
+        ("slips_loss.py:reverse_kl", "Did you mean slips_loss:reverse_kl?"),
+        ("slips_broken:reverse_kl", "No module named 'slips_los'"),
+    ],
+)
+def test_a_slip_in_an_import_path_gets_the_near_one(tmp_path, monkeypatch, path, ending):
+    (tmp_path / "slips_loss.py").write_text("def reverse_kl(batch): ...")
+    (tmp_path / "slips_broken.py").write_text("import slips_los")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError) as error:
+        import_plugin(path, "loss.routing", {})
+    assert str(error.value).endswith(ending)

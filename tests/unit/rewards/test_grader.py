@@ -1,33 +1,12 @@
+import json
 import math
 import re
 
 import pytest
-from PIL import Image
 
 from opsd.errors import UserError
 from opsd.rewards.answers import extract
 from opsd.rewards.choices import choice_in
-from opsd.rewards.grader import Grader
-from opsd.types import Replies
-from tests.support.checkpoints import byte_tokenizer
-from tests.support.files import write_rows
-from tests.support.parts import make_config, read_examples
-
-
-@pytest.fixture
-def grade(tmp_path):
-    Image.new("RGB", (200, 100)).save(tmp_path / "a.png")
-    tokenizer = byte_tokenizer()
-
-    def run(texts, row=None, **settings):
-        written = {"prompt": "Q", "image": "a.png", "hint": "H"} | (row or {"answer": "A"})
-        (example,) = read_examples(write_rows(tmp_path / "rows.jsonl", [written]))
-        grader = Grader(make_config({key.replace("__", "."): value for key, value in settings.items()}))
-        grader.require_gradable(example, check=True, rewards=True)
-        replies = Replies(texts, [tuple(tokenizer.encode(text)) for text in texts])
-        return grader.grade(example, replies, 5, check=True, rewards=True)
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -123,3 +102,53 @@ def test_a_reward_of_the_wrong_shape_names_itself_and_the_row(grade, value):
     function = {"name": "tests.support.rewards:returning", "arguments": {"value": value}}
     with pytest.raises(UserError, match=r"line 1 \(id 1\): the reward \S+:returning should return 2 finite"):
         grade(["a", "b"], reward__functions=[function])
+
+
+BY_KIND = {
+    "reward__column": "kind",
+    "reward__format": "It is .*",
+    "reward__cases": {
+        "multiple choice": "choice",
+        "sums": {"answer_match": "relaxed", "functions": [{"name": "relaxed", "weight": 0.9}, "format"]},
+    },
+}
+
+
+@pytest.mark.parametrize(
+    ("row", "texts", "correct", "rewards"),
+    [
+        ({"kind": "Multiple Choice ", "answer": "B"}, ["The answer is B", "C"], [True, False], {"choice": [1, 0]}),
+        ({"kind": "sums", "answer": 100}, ["101", "It is 7"], [True, False], {"relaxed": [1, 0], "format": [0, 1]}),
+        ({"kind": "other", "answer": 100}, ["101", "100"], [False, True], {"exact": [0, 1]}),
+    ],
+)
+def test_a_column_chooses_the_check_and_the_rewards(grade, row, texts, correct, rewards):
+    grades = grade(texts, row, **BY_KIND)
+    assert (grades.correct, grades.rewards) == (correct, rewards)
+    assert grades.totals == ([0.9, 1] if row["kind"] == "sums" else correct)
+
+
+@pytest.mark.parametrize(
+    ("row", "changes", "message"),
+    [
+        ({"kinds": "sums"}, {}, "has no `kind`, which reward.column reads. Did you mean kinds?"),
+        ({"kind": "multiple choice", "answer": "Paris"}, {}, "should be a choice's letter"),
+        (None, {"reward__column": None}, "set both reward.column and reward.cases"),
+        (None, {"reward__format": None}, "the format reward needs reward.format"),
+        (None, {"reward__cases": {"a": "no_such_module:f"}}, "reward.cases.a.answer_match"),
+        (None, {"reward__cases": {"a": {"answer_mach": "exact"}}}, "Did you mean reward.cases.a.answer_match?"),
+    ],
+)
+def test_mistakes_in_the_cases(grade, row, changes, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        grade(["a"], row, **BY_KIND | changes)
+
+
+def test_react_compares_the_tools_and_their_arguments(grade):
+    calls = [{"Action": "find", "Action_Input": '{"where": {"town": "Oslo"}}'}, {"Action": "send", "Action_Input": ""}]
+    find, send = 'Action: find\nAction Input: {"where": {"town":"Oslo"}} and then', "Action: send\nAction Input: {}"
+    texts = [f"Thought: go\n{find}\n{send}", f"{send}\n{find}", find, f"{find}\n{send}".replace("Oslo", "Rome"), "{"]
+    grades = grade(texts, {"answer": json.dumps(calls)}, data__answer_match="react")
+    assert grades.correct == [True, True, False, False, False]
+    with pytest.raises(UserError, match="should be the JSON text of a list of `Action`"):
+        grade(texts, {"answer": "find"}, data__answer_match="react")

@@ -1,0 +1,87 @@
+"""The `code` reward, on real processes."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from opsd.errors import UserError
+
+SUMS = {"inputs": ["10 20\n", "1 2\n"], "outputs": ["30\n", "3\n"], "testtype": "stdin", "fn_name": "", "time_limit": 1}
+PAIRS = {"inputs": ['[1, 2]\n"a b"'], "outputs": ['[3, "a b"]'], "testtype": "functional", "fn_name": "pair"}
+
+
+@pytest.fixture
+def run(grade):
+    def graded(*programs, tests=SUMS):
+        replies = [f"So:\n```python\n{program}\n```\nIt prints:\n```\n3\n```" for program in programs]
+        return grade(replies, {"tests": json.dumps(tests), "answer": "-"}, data__answer_match="code")
+
+    return graded
+
+
+def test_a_program_must_pass_every_test_and_is_told_the_shortest_that_it_fails(run):
+    grades = run("print(sum(map(int, input().split())))", "print(3)", "print(4)", "x = 1\nx / 0", "def f(:")
+    assert grades.correct == [True, False, False, False, False]
+    assert grades.feedback[:4] == [
+        "",
+        "The program gave\n3\nand should have given\n30\nIts input was\n10 20",
+        "The program gave\n4\nand should have given\n3\nIts input was\n1 2",
+        "The program failed: ZeroDivisionError: division by zero, on line 2\nIts input was\n1 2",
+    ]
+    assert "SyntaxError" in grades.feedback[4]
+
+
+def test_a_function_is_called_with_its_arguments_bare_or_as_a_method(run):
+    grades = run(
+        "def pair(values: List[int], text):\n    print('noise')\n    return sum(values), text",
+        "class Solution:\n    def pair(self, values, text): return [sum(values), text]",
+        "def pair(values, text): return [0, text]",
+        "def other(): pass",
+        "def pair(values, text): raise SystemExit(0)",
+        tests=PAIRS,
+    )
+    assert grades.correct == [True, True, False, False, False]
+    assert grades.feedback[2].endswith('should have given\n[3, "a b"]\nIts input was\n[1, 2], "a b"')
+    assert "defines no function pair" in grades.feedback[3] and "(nothing)" in grades.feedback[4]
+
+
+def test_a_reply_without_a_program_outside_its_thinking(grade):
+    program = "```python\nprint(sum(map(int, input().split())))\n```"
+    grades = grade(["3", f"<think>\n{program}</think>No.", program], {"tests": SUMS}, data__answer_match="code")
+    assert grades.correct == [False, False, True] and "has no program" in grades.feedback[1]
+
+
+def test_a_program_is_held_to_its_time_memory_and_output(run):
+    grades = run("while True: pass", "import time; time.sleep(60)", "bytes(2**32)", "while True: print('a' * 2**20)")
+    assert ["ran for more than 1 seconds" in each for each in grades.feedback[:2]] == [True, True]
+    assert "MemoryError" in grades.feedback[2] and "File too large" in grades.feedback[3]
+
+
+def test_a_program_sees_no_key_and_leaves_no_process(run, monkeypatch):
+    monkeypatch.setenv("WANDB_API_KEY", "secret")
+    child = "import subprocess, sys; print(subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(60)']).pid)"
+    seen, started = run("import os; print(os.environ.get('WANDB_API_KEY'))", child).feedback
+    assert "gave\nNone\n" in seen
+    state = Path(f"/proc/{started.split()[3]}/cmdline")
+    for _ in range(100):
+        if not (alive := state.exists() and state.read_bytes()):
+            break
+        time.sleep(0.05)
+    assert not alive
+
+
+@pytest.mark.parametrize(
+    ("tests", "cause"),
+    [
+        (None, "the row needs `tests`"),
+        ("-", "Invalid JSON"),
+        ({"inputs": [], "outputs": []}, "inputs List should have at least 1 item"),
+        ({"inputs": ["1", "2"], "outputs": ["1"]}, "2 inputs and 1 outputs"),
+        (PAIRS | {"outputs": ["a b"]}, "Expecting value"),
+    ],
+)
+def test_tests_that_cannot_be_run_are_refused(grade, tests, cause):
+    with pytest.raises(UserError, match=cause):
+        grade(["a"], {"tests": tests}, data__answer_match="code")
