@@ -45,10 +45,14 @@ def as_plain_text(message: str) -> str:
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], message)
 
 
+def nearest(name: str, valid: Iterable[str]) -> str | None:
+    """The valid name that `name` could be a slip for. A far one would send the user the wrong way."""
+    folded = {each.casefold(): each for each in valid}
+    return next((folded[each] for each in difflib.get_close_matches(name.casefold(), folded, n=1, cutoff=0.72)), None)
+
+
 def nearest_hint(name: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the valid name most like `name`."""
-    nearest = difflib.get_close_matches(name, list(valid), n=1, cutoff=0)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    return f" Did you mean {found}?" if (found := nearest(name, valid)) else ""
 
 
 def first_line(error: BaseException) -> str:

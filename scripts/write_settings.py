@@ -1,4 +1,4 @@
-"""Writes docs/settings.md from the config classes: python -m scripts.write_settings"""
+"""Writes docs/settings.md, and the tables of docs/switching.md, from opsd/config/: python -m scripts.write_settings"""
 
 import ast
 import inspect
@@ -11,11 +11,14 @@ import yaml
 from pydantic.fields import FieldInfo
 
 from opsd.config.fields import Section
-from opsd.config.loading import section_in
-from opsd.config.routes import PRESETS, Routing
+from opsd.config.keys import section_in
+from opsd.config.other_trainers import TRAINERS, Counterpart, counterparts
+from opsd.config.routes import Routing
 from opsd.config.schema import Config
 
 PAGE = Path(__file__).parents[1] / "docs/settings.md"
+SWITCHING = PAGE.with_name("switching.md")
+_MARK = "<!-- The rest is generated from opsd/config/other_trainers.yaml by `python -m scripts.write_settings`. -->\n"
 _OPENING = """\
 <!-- Generated from opsd/config/ by `python -m scripts.write_settings`. Edit the classes, and run that. -->
 
@@ -28,8 +31,8 @@ _OPENING = """\
 opsd train --config opsd.yaml --train.steps 20 --student.freeze "[]" --student.lora null
 ```
 
-Only `student.model` and `data.train` are required. An unknown key is refused, with the nearest valid one. Relative
-paths start at the working directory.
+Only `student.model` and `data.train` are required. An unknown key is refused, with a near valid one, or with our
+name for [another trainer's](switching.md). Relative paths start at the working directory.
 """
 _HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 
@@ -72,10 +75,26 @@ def _default(field: FieldInfo) -> str:
     if field.is_required():
         return "required"
     value = field.default
-    if isinstance(value, Routing):
-        value = next(name for name in PRESETS if Routing.model_validate(name) == value)
+    value = value.as_text if isinstance(value, Routing) else value
     return f"`{yaml.safe_dump([value], default_flow_style=True).strip()[1:-1]}`"
 
 
+def switching() -> str:
+    parts = [SWITCHING.read_text(encoding="utf-8").partition(_MARK)[0] + _MARK]
+    for topic, found in itertools.groupby(counterparts(), lambda each: each.topic):
+        rows = [_counterpart_cells(each) for each in found]
+        header = ["opsd", *TRAINERS, "Note"][-len(rows[0]) :]
+        table = "".join(f"| {' | '.join(row)} |\n" for row in [header, ["---"] * len(header), *rows])
+        parts += [f"## {topic}\n", table]
+    return "\n".join(parts)
+
+
+def _counterpart_cells(counterpart: Counterpart) -> list[str]:
+    theirs = (", ".join(f"`{key}`" for key in keys) for keys in counterpart.theirs.values())
+    ours = [f"`{counterpart.ours}`"] if counterpart.ours else []
+    return [*ours, *(cell.replace("actor_rollout_ref", "~") for cell in theirs), counterpart.note]
+
+
 if __name__ == "__main__":
+    SWITCHING.write_text(switching(), encoding="utf-8")
     PAGE.write_text(reference(), encoding="utf-8")

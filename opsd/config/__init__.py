@@ -1,8 +1,10 @@
 """The settings: their schema, and reading them from YAML and the command line."""
 
 from opsd.config.data import DataSettings, SourceSettings
+from opsd.config.differences import differing_settings
 from opsd.config.fields import BUILTIN_REWARDS, PluginSettings, is_import_path
-from opsd.config.loading import build_config, flatten, generic_key, load_config, override_config, with_value
+from opsd.config.keys import flatten, generic_key, with_value
+from opsd.config.loading import build_config, load_config, override_config
 from opsd.config.loss import LossSettings, ObjectiveSettings, Reduction
 from opsd.config.methods import LONGEST_PAUSE, RewardCase, RewardSettings, RolloutSettings
 from opsd.config.models import LoraSettings, StudentSettings, TeacherSettings

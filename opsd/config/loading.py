@@ -5,19 +5,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from os import PathLike, fspath
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
-from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
-from opsd.config.fields import Name, Pattern, Section
+from opsd.config.fields import Name, Pattern
+from opsd.config.keys import FIELDS, SECTIONS, generic_key, with_value
 from opsd.config.schema import Config
+from opsd.config.suggestions import describe_unknown, is_another_trainers
 from opsd.config.training import EXCLUSIVE_PAIRS
-from opsd.errors import UserError, nearest_hint
+from opsd.errors import UserError
 
 _MAX_BYTES, _MAX_NESTING = 1_000_000, 32
+_MERGED = (SECTIONS - {"callbacks"}) | {"student.lora", "loss.objectives", "reward.cases"}
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -53,40 +55,13 @@ def build_config(
     """Validates nested `settings` with `overrides`, whose keys are dotted, laid over them."""
     # An empty section reads as null. Required ones are kept, so that the error names their missing key.
     merged: dict[str, Any] = {"student": {}, "data": {}}
-    merged |= {key: value for key, value in settings.items() if value is not None or key not in _SECTIONS}
+    merged |= {key: value for key, value in settings.items() if value is not None or key not in SECTIONS}
     for key, value in overrides.items():
         merged = with_value(merged, key.split("."), value)
     try:
         return Config.model_validate(merged, context=objects)
     except ValidationError as error:
         raise UserError("\n".join(map(_describe, error.errors()))) from None
-
-
-def _walk(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    for name, field in section.model_fields.items():
-        yield prefix + name, field
-        if (inner := section_in(field.annotation)) and name != "teachers":  # those have the keys of `teacher`
-            yield from _walk(inner, f"{prefix}{name}.{'NAME.' * (get_origin(field.annotation) is dict)}")
-
-
-def section_in(annotation: Any) -> type[Section] | None:
-    if isinstance(annotation, type) and issubclass(annotation, Section):
-        return annotation
-    return next(filter(None, map(section_in, get_args(annotation))), None)
-
-
-FIELDS = dict(_walk(Config))
-_SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key} | {"teachers"}
-_MERGED = (_SECTIONS - {"callbacks"}) | {"student.lora", "loss.objectives"}
-
-
-def generic_key(key: str) -> str:
-    """A named teacher's setting as that of `teacher`, and an objective's with NAME for its name."""
-    for prefix, generic in (("teachers", "teacher"), ("loss.objectives", "loss.objectives.NAME")):
-        # A name may hold dots, so it ends where a known key begins.
-        keys = "|".join(each.removeprefix(f"{generic}.") for each in FIELDS if each.startswith(f"{generic}."))
-        key = re.sub(rf"^{prefix}\..+?(?=\.({keys})(\.|$)|$)", generic, key)
-    return key
 
 
 def _dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -166,6 +141,8 @@ def _parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
     remaining = list(arguments)
     while remaining:
         flag, equals, text = remaining.pop(0).partition("=")
+        if is_another_trainers(theirs := flag.lstrip("-+")):  # it may come without a value, or with several
+            raise UserError("\n".join(map(describe_unknown, _other_trainers_keys([theirs, *remaining]))))
         if not flag.startswith("--"):
             raise UserError(f"Unexpected argument {flag}. A setting is given as --section.key VALUE.")
         if not equals:
@@ -179,6 +156,12 @@ def _parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
             raise UserError(f"{flag}: {text!r} is not a valid YAML value.") from None
 
 
+def _other_trainers_keys(words: Sequence[str]) -> list[str]:
+    """All of a pasted command's, so that one error translates it."""
+    flags = (word for word in words if word is words[0] or word.startswith("--") or "=" in word)
+    return list(filter(is_another_trainers, dict.fromkeys(flag.partition("=")[0].lstrip("-+") for flag in flags)))
+
+
 def _holds_text(key: str, text: str) -> bool:
     """Text is taken as typed: YAML would read the template `Hint: {{ hint }}` as a mapping, and `007` as 7."""
     if key in ("data.train", "data.eval"):
@@ -189,31 +172,11 @@ def _holds_text(key: str, text: str) -> bool:
 
 def _drop_displaced_settings(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     """`--train.epochs 2` takes the place of the file's `steps`, and likewise for the other pairs."""
-    train = settings.get("train")
-    if isinstance(train, dict):
-        train = settings["train"] = dict(train)
-        for first, second, _ in EXCLUSIVE_PAIRS:
-            for given, displaced in ((first, second), (second, first)):
-                if overrides.get(f"train.{given}") is not None:
-                    train.pop(displaced, None)
-
-
-def with_value(node: Any, path: Sequence[str], value: Any) -> Any:
-    """A copy of nested mappings with `value` at `path`."""
-    if not path:
-        return value
-    children = dict(node) if isinstance(node, Mapping) else {}
-    children[path[0]] = with_value(children.get(path[0]), path[1:], value)
-    return children
-
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Nested mappings under dotted keys. An empty one is a value."""
-    for key, value in settings.items():
-        if isinstance(value, dict) and value:
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
+    pairs = [("train", first, second) for first, second, _ in EXCLUSIVE_PAIRS] + [("data", "eval", "eval_fraction")]
+    for section, *pair in pairs:
+        for given, displaced in (pair, pair[::-1]):
+            if isinstance(settings.get(section), dict) and overrides.get(f"{section}.{given}") not in (None, [], ()):
+                settings[section] = {key: value for key, value in settings[section].items() if key != displaced}
 
 
 def _describe(error: ErrorDetails) -> str:
@@ -221,11 +184,7 @@ def _describe(error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         if key in FIELDS:
             return f"{key}: write it as nested keys, not as one key with a dot."
-        section, _, leaf = key.rpartition(".")
-        beside = (each.rpartition(".") for each in FIELDS if generic_key(key) != key)
-        known = [f"{section}.{name}" for parent, _, name in beside if parent == generic_key(section)] or [*FIELDS]
-        misplaced = [each for each in known if each.rpartition(".")[2] == leaf]
-        return f"Unknown setting {key}.{nearest_hint(key, misplaced or known)}"
+        return describe_unknown(key, error["input"])
     if error["type"] == "missing":
         return f"{key} is required."
     if error["type"] == "model_type":
@@ -233,6 +192,6 @@ def _describe(error: ErrorDetails) -> str:
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
     if generic_key(key) == "teacher" != key:
         problem = problem.replace("teacher.", f"{key}.")
-    if not key or (generic_key(key) in _SECTIONS and error["type"] == "value_error"):
+    if not key or (generic_key(key) in SECTIONS and error["type"] == "value_error"):
         return problem if problem.endswith("?") else f"{problem}."
     return f"{key} {problem} (got {error['input']!r})."

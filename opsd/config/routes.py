@@ -1,5 +1,6 @@
 """Routing tables: for each outcome of a sample, the objectives that it is trained with."""
 
+import json
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, model_validator
@@ -56,6 +57,15 @@ class Routing(Section):
             if any(name in route for route in routes)
         ]
         return {name: max(route.get(name, 0.0) for route in routes) for name in names}
+
+    @property
+    def as_text(self) -> str:
+        """The shortest way to write it in the settings."""
+        if preset := next((name for name in PRESETS if Routing.model_validate(name) == self), None):
+            return preset
+        if not self.depends_on_outcome and list(self.right.values()) == [1]:
+            return next(iter(self.right))
+        return json.dumps(self.model_dump() if self.depends_on_outcome else self.right, sort_keys=True)
 
     @property
     def on_replies(self) -> dict[str, float]:

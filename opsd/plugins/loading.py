@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from opsd.errors import UserError, is_out_of_memory
+from opsd.errors import UserError, is_out_of_memory, nearest, nearest_hint
 
 # A user's code can raise anything. Ctrl-C and a request to stop are not its failures.
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)
@@ -73,7 +73,17 @@ def import_plugin(path: str, setting: str, objects: Mapping[str, Any]) -> Any:
     except SystemExit as error:
         raise UserError(f"{setting}: cannot load {path}: it {what_happened(error)}") from None
     except FAILURES as error:
-        raise UserError(f"{setting}: cannot load {path}: {type(error).__name__}: {error}") from None
+        hint = _slip_in(module, name, error)
+        raise UserError(f"{setting}: cannot load {path}: {type(error).__name__}: {error}{hint and '.'}{hint}") from None
+
+
+def _slip_in(module: str, name: str, error: BaseException) -> str:
+    """A hint where the path itself is at fault, and not the code that it names."""
+    if isinstance(error, ModuleNotFoundError) and error.name == module:
+        found = nearest(module.removesuffix(".py"), (file.stem for file in Path.cwd().glob("*.py")))
+        return f" Did you mean {found}:{name}?" if found else ""
+    is_missing = isinstance(error, AttributeError) and module in sys.modules and error.name == name
+    return nearest_hint(name, dir(sys.modules[module])) if is_missing else ""
 
 
 def name_of(given: Any) -> str:

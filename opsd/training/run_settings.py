@@ -1,10 +1,9 @@
 """Which settings may change when a run is resumed, and the error for those that may not."""
 
 import json
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping
 
-from opsd.config import Config, generic_key
+from opsd.config import Config, differing_settings
 from opsd.errors import UserError
 
 # These change where and how fast a run computes, or what it reports, and never what it learns.
@@ -62,8 +61,8 @@ LENGTH_SETTINGS = ("train.steps", "train.epochs")
 
 def changed_settings(earlier: Config, config: Config, ignored: Collection[str] = FREE_SETTINGS) -> dict[str, str]:
     """A sentence about each setting that differs, by its key."""
-    changes = _differences(earlier.resolved(), config.resolved(), ignored)
-    return {key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, old, new in changes}
+    changes = differing_settings([earlier, config], ignored).items()
+    return {key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, (old, new) in changes}
 
 
 def refuse_changes(changes: Iterable[str], config: Config) -> None:
@@ -84,13 +83,3 @@ def changed_sources(earlier: Mapping[str, str], fingerprints: Mapping[str, str])
         return f"{key} has other {'weights' if part == 'model' else 'rows, columns or weights'} than the run began with"
 
     return [describe(key) for key, now in fingerprints.items() if earlier.get(key, now) != now]
-
-
-def _differences(old: Any, new: Any, ignored: Collection[str], key: str = "") -> Iterator[tuple[str, Any, Any]]:
-    if generic_key(key) in ignored:
-        return
-    if isinstance(old, dict) and isinstance(new, dict):
-        for name in old | new:
-            yield from _differences(old.get(name), new.get(name), ignored, f"{key}.{name}" if key else name)
-    elif old != new and not (key == "student.freeze" and set(old) == set(new)):
-        yield key, old, new

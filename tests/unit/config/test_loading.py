@@ -124,3 +124,9 @@ def test_a_file_in_the_working_directory_comes_before_a_recipe(tmp_path, monkeyp
 def test_a_tilde_in_output_dir_is_the_home_folder(load, monkeypatch):
     monkeypatch.setenv("HOME", "/home/someone")
     assert load(MINIMAL + "output_dir: ~/runs").output_dir == "/home/someone/runs"
+
+
+def test_held_out_rows_on_the_command_line_replace_the_files_other_kind():
+    assert load_config("opsd.yaml", ["--data.eval_fraction", "0.1"]).data.eval == ()
+    assert load_config("starter.yaml", ["--data.eval", "a.jsonl"]).data.eval_fraction is None
+    assert load_config("starter.yaml", ["--data.eval", "null"]).data.eval_fraction == 0.2

@@ -1,4 +1,4 @@
-from opsd.config.loading import FIELDS
+from opsd.config.keys import FIELDS
 from opsd.training.run_settings import FREE_SETTINGS, LENGTH_SETTINGS, SOURCE_SETTINGS, changed_settings
 from tests.support.files import REPOSITORY
 from tests.support.parts import make_config

@@ -1,0 +1,114 @@
+# Other trainers' names for our settings. Errors offer these, and `python -m scripts.write_settings` writes the tables
+# of docs/switching.md from them. Under verl, `~` stands for `actor_rollout_ref`. `both` is TRL's and ms-swift's.
+# An entry without `ours` is a setting that has no counterpart.
+Models:
+  - {ours: student.model, TRL: model_name_or_path, verl: ~.model.path, ms-swift: model}
+  - {ours: student.revision, both: model_revision}
+  - {ours: student.dtype, TRL: dtype bf16, ms-swift: torch_dtype}
+  - {ours: student.lora, TRL: use_peft, ms-swift: tuner_type, note: "`{}` turns LoRA on. By default all weights train but the vision tower's."}
+  - {ours: student.lora.r, TRL: lora_r, verl: ~.model.lora_rank, ms-swift: lora_rank}
+  - {ours: student.lora.alpha, both: lora_alpha, verl: ~.model.lora_alpha}
+  - {ours: student.lora.target_modules, TRL: lora_target_modules, verl: ~.model.target_modules, ms-swift: target_modules}
+  - {ours: student.freeze, verl: ~.actor.freeze_vision_tower, ms-swift: freeze_vit freeze_aligner, note: "A list of `vision_tower` and `projector`."}
+  - {ours: student.chat_template_kwargs, TRL: chat_template_kwargs, verl: data.apply_chat_template_kwargs, ms-swift: enable_thinking}
+  - {ours: student.processor, verl: data.mm_processor_kwargs, ms-swift: max_pixels, note: "Such as `{max_pixels: 1003520}`."}
+  - {ours: teacher.model, TRL: teacher_model_name_or_path teacher_model_kind, verl: distillation.teacher_models.teacher_model.model_path, ms-swift: teacher_model, note: "Also `self`, `live` or `ema`."}
+  - {ours: teacher.revision, both: teacher_model_revision}
+  - {ours: teacher.ema_rate, TRL: teacher_update_rate}
+  - {ours: teacher.update_every, TRL: teacher_sync_steps}
+  - {ours: teacher.prompt_template, TRL: teacher_prompt_template, note: "Jinja. A `teacher_prompt` column needs none."}
+  - {ours: teacher.context, TRL: use_successful_as_teacher include_environment_feedback, note: "`sibling` is SDPO's."}
+  - {ours: teacher.placement, verl: distillation.n_gpus_per_node, ms-swift: teacher_deepspeed, note: "`sharded` is ZeRO-3; `complement` and `span` use spare GPUs."}
+  - {ours: teacher.offload, ms-swift: offload_teacher_model}
+  - {ours: teacher.url, ms-swift: teacher_model_server, note: "A plain vLLM server."}
+  - {ours: data.teacher_column, verl: distillation.teacher_key, ms-swift: teacher_tag_key, note: "Its values are keys of `teachers`."}
+Data:
+  - {ours: data.train, TRL: dataset_name, verl: data.train_files, ms-swift: dataset, note: "Their files load as they are."}
+  - {ours: data.eval, verl: data.val_files, ms-swift: val_dataset}
+  - {ours: data.eval_fraction, ms-swift: split_dataset_ratio}
+  - {ours: data.columns, verl: data.prompt_key data.image_key data.video_key, ms-swift: columns, note: "Our field comes first: `{prompt: your_column}`."}
+  - {ours: data.shuffle, TRL: shuffle_dataset, verl: data.shuffle, ms-swift: dataset_shuffle}
+  - {ours: data.max_prompt_tokens, TRL: max_prompt_length, verl: data.max_prompt_length, ms-swift: max_length, note: "It counts the prompt alone. A longer one stops the run."}
+  - {ours: data.skip_bad_rows, verl: data.filter_overlong_prompts}
+  - {ours: data.overlong, verl: data.truncation, ms-swift: truncation_strategy, note: "It drops turns or shrinks images. No text is cut."}
+  - {ours: data.workers, both: dataloader_num_workers, verl: data.dataloader_num_workers}
+Sampling:
+  - {ours: rollout.samples_per_prompt, both: num_generations, verl: ~.rollout.n}
+  - {ours: rollout.max_new_tokens, TRL: max_completion_length max_new_tokens, verl: data.max_response_length, ms-swift: max_completion_length}
+  - {ours: rollout.temperature, both: temperature, verl: ~.rollout.temperature, note: "TRL's also divides the logits in the loss, which here is `loss.temperature`."}
+  - {ours: rollout.top_p, both: top_p, verl: ~.rollout.top_p}
+  - {ours: rollout.top_k, both: top_k, verl: ~.rollout.top_k, note: "No limit is `null`."}
+  - {ours: rollout.stop, ms-swift: stop_words}
+  - {ours: rollout.engine, both: use_vllm vllm_mode, verl: ~.rollout.name, note: "`vllm` needs servers. In place of a colocated vLLM, use `native`."}
+  - {ours: rollout.url, both: vllm_server_base_url}
+  - {ours: rollout.max_cache_tokens, both: vllm_gpu_memory_utilization, verl: ~.rollout.gpu_memory_utilization, note: "Tokens, or `auto`, for the native engine."}
+  - {ours: rollout.importance_cap, TRL: vllm_importance_sampling_clip_max, verl: algorithm.rollout_correction.rollout_is_threshold, ms-swift: rollout_importance_sampling_threshold, note: "For each token."}
+  - {ours: eval.samples, both: num_generations_eval, verl: ~.rollout.val_kwargs.n, note: "Beside the greedy reply."}
+  - {ours: eval.temperature, verl: ~.rollout.val_kwargs.temperature}
+Loss:
+  - {ours: loss.routing, verl: algorithm.adv_estimator distillation.distillation_loss.use_task_rewards, ms-swift: rlhf_type sft_alpha, note: "Objectives with weights, such as `{distil: 1, grpo: 1}`."}
+  - {ours: loss.routing, verl: ~.actor.use_kl_loss ~.actor.kl_loss_coef, note: "A KL penalty is `{grpo: 1, kl: 0.04}`."}
+  - {ours: loss.beta, TRL: beta distillation_alpha, ms-swift: beta, note: "The default is 0.5. GRPO's `beta` is the weight of `kl` in `loss.routing`."}
+  - {ours: loss.off_policy_share, both: lmbda, note: "It is 1 less lambda."}
+  - {ours: loss.top_k, TRL: distillation_topk, verl: distillation.distillation_loss.topk, ms-swift: gkd_logits_topk, note: "For the teacher's ids, as in verl, set `loss.top_k_by`."}
+  - {ours: loss.top_k_tail, TRL: distillation_add_tail}
+  - {ours: loss.sampled_token, TRL: distillation_mode, verl: distillation.distillation_loss.loss_mode distillation.distillation_loss.use_policy_gradient, note: "It is verl's `k1` as a policy gradient."}
+  - {ours: loss.sampled_token_clamp, verl: distillation.distillation_loss.loss_max_clamp}
+  - {ours: loss.reduction, both: loss_type, verl: ~.actor.loss_agg_mode, note: "`dapo` is `token_mean`, and `grpo` is `sample_mean`."}
+  - {ours: loss.ratio_clip, both: epsilon epsilon_high, verl: ~.actor.clip_ratio ~.actor.clip_ratio_low ~.actor.clip_ratio_high, note: "A pair: below and above."}
+  - {ours: loss.ratio_cap, TRL: distillation_is_clip}
+  - {ours: loss.rlsd_lambda, ms-swift: rlsd_lambda}
+  - {ours: loss.rlsd_steps, ms-swift: rlsd_lambda_decay_steps}
+  - {ours: loss.rlsd_clip, ms-swift: rlsd_reweight_clip_range}
+  - {ours: reward.functions, both: reward_funcs reward_weights, verl: custom_reward_function.path reward.custom_reward_function.path, note: "Import paths of functions with TRL's signature."}
+  - {ours: reward.column, verl: data.reward_fn_key}
+Training:
+  - {ours: train.prompts_per_step, both: per_device_train_batch_size generation_batch_size, verl: data.train_batch_size, note: "It counts prompts, not samples, over all ranks."}
+  - {ours: train.gradient_accumulation_steps, both: gradient_accumulation_steps, note: "It divides a step, and does not enlarge it."}
+  - {ours: train.max_tokens_per_micro_batch, verl: ~.actor.ppo_max_token_len_per_gpu ~.actor.ppo_micro_batch_size_per_gpu, note: "Tokens, or `auto`."}
+  - {ours: train.mini_batches, both: steps_per_generation, verl: ~.actor.ppo_mini_batch_size, note: "How many updates a step is divided into, not their size."}
+  - {ours: train.ppo_epochs, both: num_iterations, verl: ~.actor.ppo_epochs}
+  - {ours: train.steps, both: max_steps, verl: trainer.total_training_steps}
+  - {ours: train.epochs, both: num_train_epochs, verl: trainer.total_epochs}
+  - {ours: train.learning_rate, both: learning_rate, verl: ~.actor.optim.lr}
+  - {ours: train.lr_schedule, both: lr_scheduler_type, verl: ~.actor.optim.lr_scheduler_type}
+  - {ours: train.warmup_steps, TRL: warmup_steps, verl: ~.actor.optim.lr_warmup_steps ~.actor.optim.lr_warmup_steps_ratio, ms-swift: warmup_ratio, note: "A number of steps."}
+  - {ours: train.weight_decay, both: weight_decay, verl: ~.actor.optim.weight_decay}
+  - {ours: train.adam_betas, both: adam_beta1 adam_beta2, verl: ~.actor.optim.betas}
+  - {ours: train.max_grad_norm, both: max_grad_norm, verl: ~.actor.grad_clip ~.actor.optim.clip_grad}
+  - {ours: train.zero_stage, both: deepspeed fsdp, verl: ~.actor.strategy, note: "In place of FSDP, use 3."}
+  - {ours: train.offload_optimizer, verl: ~.actor.fsdp_config.optimizer_offload}
+  - {ours: train.activation_checkpointing, both: gradient_checkpointing, verl: ~.model.enable_gradient_checkpointing}
+  - {ours: train.sequence_parallel_size, verl: ~.actor.ulysses_sequence_parallel_size, ms-swift: sequence_parallel_size}
+  - {ours: train.save_every, both: save_steps, verl: trainer.save_freq}
+  - {ours: train.keep_checkpoints, both: save_total_limit, verl: trainer.max_actor_ckpt_to_keep}
+  - {ours: train.eval_every, both: eval_steps, verl: trainer.test_freq}
+  - {ours: train.patience, ms-swift: early_stop_interval}
+  - {ours: train.rank_timeout, both: ddp_timeout, verl: ~.nccl_timeout}
+  - {ours: output_dir, both: output_dir, verl: trainer.default_local_dir}
+  - {ours: logging.wandb, both: report_to, verl: trainer.logger, note: "Any other logger is a callback."}
+  - {ours: logging.project, verl: trainer.project_name}
+  - {ours: logging.run_name, TRL: run_name, verl: trainer.experiment_name}
+  - {ours: logging.rollouts_every, both: log_completions, verl: trainer.rollout_data_dir}
+Not needed:
+  - {both: resume_from_checkpoint, verl: trainer.resume_mode trainer.resume_from_path, note: "The same command resumes the run in `output_dir`."}
+  - {both: logging_steps, note: "Every step is logged."}
+  - {verl: ~.model.use_remove_padding ~.actor.use_dynamic_bsz, ms-swift: packing padding_free, note: "Sequences are always packed."}
+  - {TRL: attn_implementation, ms-swift: attn_impl, note: "The attention kernel is chosen for the device."}
+  - {both: use_liger_kernel, verl: ~.model.use_liger ~.model.use_fused_kernels, note: "The loss is always taken in chunks of `loss.chunk_tokens`."}
+  - {verl: trainer.n_gpus_per_node trainer.nnodes, note: "The launcher sets the ranks. There is no Ray."}
+  - {ms-swift: external_plugins, note: "A plug-in is named by its import path, where it is used."}
+Missing:
+  - {TRL: load_in_4bit load_in_8bit, ms-swift: quant_bits quant_method, note: "There is no quantized training."}
+  - {both: lora_dropout use_dora use_rslora, note: "LoRA is plain, and has no dropout."}
+  - {both: optim, verl: ~.actor.optim.optimizer, ms-swift: vit_lr aligner_lr, note: "The optimizer is AdamW, with one rate for all weights."}
+  - {TRL: fp16, note: "Training is in bfloat16 or float32."}
+  - {TRL: use_uld_loss teacher_tokenizer_name_or_path, note: "A teacher must have the student's tokenizer."}
+  - {TRL: seq_kd, note: "A teacher writes no training samples. Put its replies in the data, and set `loss.off_policy_share`."}
+  - {TRL: max_tool_calling_iterations, verl: ~.rollout.multi_turn.enable, ms-swift: multi_turn_scheduler max_turns, note: "A sample is one turn. No tool or environment is run during it."}
+  - {both: min_p repetition_penalty, note: "Sampling has a temperature, top-p and top-k only."}
+  - {both: scale_rewards importance_sampling_level, verl: algorithm.norm_adv_by_std_in_grpo ~.actor.entropy_coeff, note: "`grpo` has no variants. Write one as an objective of your own."}
+  - {verl: algorithm.filter_groups.enable, ms-swift: dynamic_sample, note: "A group without an advantage is not sampled again."}
+  - {ms-swift: reward_model, verl: reward.reward_model.enable, note: "No reward model is loaded. A reward function can call one."}
+  - {TRL: trust_remote_code, verl: ~.model.trust_remote_code, note: "A model must be one that transformers has."}
+  - {both: push_to_hub, note: "Upload `final/` yourself."}
