@@ -1,13 +1,14 @@
 """Runs a model on the meta device, where tensors have shapes and no values, and counts their bytes and FLOPs."""
 
 import weakref
+from collections.abc import Collection, Hashable
 from itertools import accumulate, count
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.flop_counter import flop_registry
 
 aten = torch.ops.aten
@@ -23,6 +24,7 @@ class Trace(TorchDispatchMode):
         self._numbers, self._next = weakref.WeakKeyDictionary[torch.UntypedStorage, int](), count()
         self._changes: list[tuple[int, int]] = []  # a storage's number, and its bytes as it is made or freed
         self._ignored: set[int | None] = set()
+        self._known: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
 
     @property
     def live(self) -> int:
@@ -38,11 +40,15 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        given = {each.untyped_storage() for each in tree_leaves((args, kwargs)) if _is_meta(each)}
-        result = _on_meta(function, args, kwargs) if given else function(*args, **kwargs)
+        tensors = _tensors([args, *kwargs.values()])
+        given = {each.untyped_storage() for each in tensors if each.is_meta}
+        if given and all(each.is_meta for each in tensors) and not function._schema.is_mutable:
+            result = self._remembered(function, args, kwargs, given)
+        else:
+            result = _on_meta(function, args, kwargs) if given else function(*args, **kwargs)
         if not given and _is_meta(result) and not (result.is_floating_point() or result.is_complex()):
             return function(*args, **kwargs | {"device": torch.device("cpu")})
-        for storage in {each.untyped_storage() for each in tree_leaves(result) if _is_meta(each)} - given:
+        for storage in {each.untyped_storage() for each in _tensors(result) if each.is_meta} - given:
             number = self._numbers[storage] = next(self._next)
             self._changes.append((number, storage.nbytes()))
             weakref.finalize(storage, self._changes.append, (number, -storage.nbytes()))
@@ -51,6 +57,32 @@ class Trace(TorchDispatchMode):
         elif given and function.overloadpacket in _PRODUCTS:
             self.flops += flop_registry[function.overloadpacket](*args, **kwargs, out_val=result)
         return result
+
+    def _remembered(self, function: Any, args: Any, kwargs: Any, given: Collection[torch.UntypedStorage]) -> Any:
+        """torch takes up to a millisecond to work out a shape, and layers and chunks ask for the same ones again."""
+        key = function, _signature([args, *kwargs.items()])
+        if key in self._known:
+            shape, strides, dtype = self._known[key]
+            return torch.empty_strided(shape, strides, dtype=dtype, device=META)
+        result = _on_meta(function, args, kwargs)
+        is_new = _is_meta(result) and result.untyped_storage() not in given
+        if is_new and result.untyped_storage().nbytes() == result.nbytes:
+            self._known[key] = result.shape, result.stride(), result.dtype
+        return result
+
+
+def _signature(value: Any) -> tuple[Any, ...]:
+    """All that a result's shape and type can follow from."""
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    """In an operator's arguments or results. torch's own walk over a tree would take most of a trace's time."""
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors(each)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 _PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution
@@ -76,7 +108,8 @@ def _on_meta(function: Any, args: Any, kwargs: Any) -> Any:
         return args[0].new_empty(*groups, args[0].shape[-2], args[1].shape[-1])
     if function is aten.index.Tensor and _is_meta(first):  # a mask decides the shape; an unknown one takes all
         return function(first, tree_map_only(Tensor, _with_values, args[1]))
-    args, kwargs = tree_map_only(Tensor, lambda each: each.to(META) if each.ndim else each, (args, kwargs))
+    if not all(each.is_meta for each in _tensors([args, *kwargs.values()])):
+        args, kwargs = tree_map_only(Tensor, lambda each: each.to(META) if each.ndim else each, (args, kwargs))
     return function(*args, **kwargs)
 
 

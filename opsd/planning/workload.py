@@ -32,9 +32,10 @@ class Workload:
         train, held_out, columns = inputs.data.train, inputs.data.held_out, ("student_length", "teacher_length")
 
         def profile(role: str, side: PretrainedModel, own_dtype: torch.dtype, is_copy: bool) -> Profile:
-            example = train.at_sharpest(int(train.entries[columns[role != STUDENT]].argmax()))
+            example = train.longest_for(role) or held_out.longest_for(role)
+            assert example, "a teacher that reads no row is not opened"
             with blame(example.origin):
-                prompt = encode(side.family, example.views.get(role, example.teacher))
+                prompt = encode(side.family, example.views[role])
             return Profile(side, own_dtype, prompt, config.rollout.max_new_tokens, config.student if is_copy else None)
 
         teachers, copies, identities = {}, set(), dict[str, object]()

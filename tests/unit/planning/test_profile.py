@@ -8,6 +8,7 @@ from opsd.batching import pack
 from opsd.config import StudentSettings
 from opsd.models import PretrainedModel, cpu_matmul
 from opsd.models.encoding import trial_prompt
+from opsd.planning import tracing
 from opsd.planning.profile import Profile
 from tests.support.activations import kept_activations
 from tests.support.families import BUILDERS
@@ -31,6 +32,19 @@ def test_weights_and_activations_are_those_of_the_real_model(tmp_path, name):
     with kept_activations(weights) as kept:
         hidden = models.student.network(packed=pack([(prompt, completions)]))
     assert profile.cost(False).of(1, len(hidden)).kept == pytest.approx(kept(), rel=0.1)
+
+
+@pytest.mark.parametrize("name", BUILDERS)
+def test_remembered_shapes_change_no_figure(tmp_path, monkeypatch, name):
+    pretrained = PretrainedModel.open("student", folder := BUILDERS[name][0](tmp_path), {})
+
+    def cost():
+        trains = StudentSettings(model=folder, freeze=[])
+        return Profile(pretrained, torch.bfloat16, trial_prompt(pretrained.family), 20, trains).cost(True)
+
+    remembered = cost()
+    monkeypatch.setattr(tracing.Trace, "_remembered", lambda _, *call: tracing._on_meta(*call[:3]))
+    assert remembered == cost()
 
 
 def test_flops_are_those_that_torch_counts(student, monkeypatch):
