@@ -211,6 +211,18 @@ def _parser() -> argparse.ArgumentParser:
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run's output_dir")
     report.add_argument("--output", type=Path, metavar="FILE", help="default: report.html in the first RUN_DIR")
 
+    compare = add(
+        "compare",
+        "set runs side by side: settings, accuracy and paired differences",
+        "Print a table of the settings that differ, held-out accuracy, the paired difference from the first run, "
+        "tokens and time. Runs that differ only in seed are pooled. Also writes a page with overlaid curves and "
+        "the questions whose verdict changed.",
+    )
+    compare.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="an output_dir, or a predictions.jsonl")
+    compare.add_argument("--step", type=int, metavar="N", help="of the evaluation; default: each run's last")
+    compare.add_argument("--source", metavar="NAME", help="one of several held-out sets; default: all together")
+    compare.add_argument("--output", type=Path, metavar="FILE", help="default: comparison.html in the first RUN")
+
     dashboard = add(
         "dashboard",
         "save opsd's dashboard to a W&B project",

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median
 
-from opsd.evaluation.statistics import describe_accuracy
+from opsd.reporting.intervals import describe_accuracy
 from opsd.reporting.records import accuracies_in, read_metrics
 
 METHODS = {

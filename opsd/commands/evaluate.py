@@ -11,8 +11,9 @@ from opsd.checkpoints import is_checkpoint, list_checkpoints, load_trained, read
 from opsd.commands.eval_setup import eval_setup
 from opsd.config import Config
 from opsd.errors import UserError, as_user_error
-from opsd.evaluation import Reply, describe_accuracy, pass_at, sample_metrics, write_predictions
+from opsd.evaluation import Reply, pass_at, sample_metrics, write_predictions
 from opsd.models import PretrainedModel, is_adapter
+from opsd.reporting import PREDICTIONS_FILE, describe_accuracy
 from opsd.training import inference_engine, student_dtype
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ def evaluate(config: Config, checkpoint: str | None) -> None:
         log.info(f"Scoring {name} on {len(split)} examples, on {world.size} rank(s).")
         rollout_engine = inference_engine(model, setup.student, config)
         replies = setup.evaluator.replies(rollout_engine, "student", split.at_sharpest, len(split), config.eval.samples)
-        path = Path(config.output_dir, "predictions.jsonl")
+        path = Path(config.output_dir, PREDICTIONS_FILE)
         with world.sync_errors(), writing_to(path.parent):
             if world.is_main:
                 write_predictions(path, replies, name, len(split.names) > 1)

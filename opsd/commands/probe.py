@@ -18,10 +18,11 @@ from opsd.config import Config
 from opsd.data import load_image, load_video
 from opsd.distributed import WeightStore
 from opsd.errors import UserError, blame
-from opsd.evaluation import Side, describe_accuracy, paired_lead
+from opsd.evaluation import Side
 from opsd.models import encode_views
 from opsd.objectives import divergences
 from opsd.plugins import STUDENT
+from opsd.reporting import describe_accuracy, paired_lead
 from opsd.rollout import sample_seed
 from opsd.training import Models, load_models, place_teachers
 from opsd.types import Example, Group, ImageSource
@@ -100,9 +101,9 @@ def _as_plain_distillation(config: Config) -> Config:
     unshuffled = {"shuffle_privilege": False}
     teacher = config.teacher.model_copy(update=unshuffled)
     teachers = {name: each.model_copy(update=unshuffled) for name, each in config.teachers.items()}
-    limit = config.eval.model_copy(update={"limit": config.eval.limit or 256})
+    scope = config.eval.model_copy(update={"limit": config.eval.limit or 256, "teachers": True})
     return config.with_objective("distil").model_copy(
-        update={"data": data, "teacher": teacher, "teachers": teachers, "eval": limit}
+        update={"data": data, "teacher": teacher, "teachers": teachers, "eval": scope}
     )
 
 

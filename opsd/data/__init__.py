@@ -15,6 +15,7 @@ from opsd.data.messages import (
 )
 from opsd.data.names import plain_name
 from opsd.data.order import DataOrder, image_budget_at
+from opsd.data.questions import Question, question_in
 from opsd.data.reply_files import read_reply_file
 from opsd.data.rows import as_row
 from opsd.data.source import Source

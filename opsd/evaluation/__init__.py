@@ -1,5 +1,4 @@
-"""Held-out accuracy: answering and grading examples, and the statistics of the result."""
+"""Held-out accuracy: answering and grading examples, and each one's verdict."""
 
-from opsd.evaluation.accuracy import EVALUATED_AT_ONCE, Evaluator, Reply, Side, sample_metrics
-from opsd.evaluation.predictions import write_predictions
-from opsd.evaluation.statistics import describe_accuracy, paired_lead, pass_at
+from opsd.evaluation.accuracy import EVALUATED_AT_ONCE, Evaluator, Reply, Side, pass_at, sample_metrics
+from opsd.evaluation.predictions import verdict_of, write_predictions

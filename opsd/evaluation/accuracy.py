@@ -1,14 +1,15 @@
 """Answers held-out examples, each on exactly one rank or sequence group."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
 from opsd.config import Config
+from opsd.data import Question, question_in
 from opsd.distributed import World
 from opsd.errors import blame
-from opsd.evaluation.statistics import pass_at
 from opsd.models import encode, read_replies
 from opsd.rewards import Grader
 from opsd.rollout import RolloutEngine, sample_seed
@@ -28,6 +29,7 @@ class Reply:
     samples_correct: list[bool]  # for each further reply, which is sampled
     score: float  # of the greedy reply, from 0 to 1. Accuracy is its mean.
     samples_scores: list[float]
+    question: Question
 
 
 @dataclass(frozen=True)
@@ -65,12 +67,13 @@ class Evaluator:
         return [replies[index] for index in sorted(replies)]
 
     def _answer(self, engine: RolloutEngine, side: Side, batch: list[Example], samples: int) -> list[Reply]:
-        family, prompts = engine.backbone.family, []
+        family, prompts, questions = engine.backbone.family, [], []
         if side == "student":
             family = family.with_template_kwargs(self.config.eval.chat_template_kwargs)
         for example in batch:
             with blame(example.origin):
                 prompts.append(encode(family, getattr(example, side)))
+                questions.append(question_in(example))
         rollout = self.config.eval_rollout
         greedy = rollout.model_copy(update={"samples_per_prompt": 1, "temperature": 0})
         drawn = engine.sample(prompts, [[0]] * len(batch), greedy)
@@ -79,11 +82,11 @@ class Evaluator:
             more = engine.sample(prompts, seeds, rollout.model_copy(update={"samples_per_prompt": samples}))
             drawn = [first + rest for first, rest in zip(drawn, more, strict=True)]
         replies = []
-        for example, prompt, completions in zip(batch, prompts, drawn, strict=True):
+        for example, prompt, question, completions in zip(batch, prompts, questions, drawn, strict=True):
             given = read_replies(family, getattr(example, side), prompt, completions)
             grades = self.grader.grade(example, given, 0, check=True, rewards=False)
             (correct, *others), (score, *scores) = grades.correct, grades.scores
-            replies.append(Reply(example.id, example.source, given.texts[0], correct, others, score, scores))
+            replies.append(Reply(example.id, example.source, given.texts[0], correct, others, score, scores, question))
         return replies
 
 
@@ -93,3 +96,8 @@ def sample_metrics(replies: Sequence[Reply]) -> dict[str, float]:
         return {}
     mean = fmean(score for reply in replies for score in reply.samples_scores)
     return {f"mean@{k}": mean, f"pass@{k}": pass_at(k, [reply.samples_correct for reply in replies])}
+
+
+def pass_at(k: int, groups: Sequence[Sequence[bool]]) -> float:
+    """The chance that k of a group's samples hold a right one (Chen et al. 2021), averaged over the groups."""
+    return fmean(1 - math.comb(len(group) - sum(group), k) / math.comb(len(group), k) for group in groups)

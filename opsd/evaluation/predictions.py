@@ -1,10 +1,11 @@
-"""The replies that `opsd eval` leaves in the run folder."""
+"""A reply as a line of JSON, and the file of them that `opsd eval` leaves in the run folder."""
 
 import json
 import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from opsd.atomic_io import replace_text
@@ -21,11 +22,14 @@ def write_predictions(path: Path, replies: Sequence[Reply], model: str, several_
         log.info(f"The earlier replies are now in {path.rename(path.with_stem(f'{path.stem}-{last + 1}'))}")
     if (folder := Path(model).expanduser()).exists():
         model = str(folder.absolute())
-    replace_text(path, "".join(json.dumps(_record(reply, model, several_sources)) + "\n" for reply in replies))
+    lines = (json.dumps(verdict_of(reply, several_sources) | {"model": model}) for reply in replies)
+    replace_text(path, "".join(f"{line}\n" for line in lines))
 
 
-def _record(reply: Reply, model: str, several_sources: bool) -> dict[str, Any]:
+def verdict_of(reply: Reply, several_sources: bool) -> dict[str, Any]:
     record: dict[str, Any] = {"id": reply.id, "text": reply.text, "correct": reply.correct, "score": reply.score}
     record |= {"source": reply.source} if several_sources else {}
-    record |= {"samples_correct": reply.samples_correct} if reply.samples_correct else {}
-    return record | {"model": model}
+    if reply.samples_correct:
+        record |= {"samples_correct": reply.samples_correct, "samples_score": fmean(reply.samples_scores)}
+    asked = reply.question
+    return record | {"key": asked.key, "question": asked.text, "answers": [*asked.answers], "images": [*asked.images]}

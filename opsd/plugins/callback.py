@@ -23,6 +23,8 @@ class Event:
     """After a step: its samples, as the lines of rollouts.jsonl."""
     explanation: dict[str, Any] | None = None
     """After a step that the report explains: its file in samples/."""
+    verdicts: Sequence[Mapping[str, Any]] = ()
+    """After an evaluation: its questions and replies, as the lines of its file in verdicts/."""
     checkpoint: Path | None = None
     """After a save: the checkpoint's folder."""
     finished: bool = False

@@ -1,11 +1,25 @@
-"""What a run tells its user: the console, the run folder's logs, W&B and the HTML page. It imports no torch."""
+"""What a run tells its user: the console, the run folder's logs, W&B and the HTML pages. It imports no torch."""
 
+from opsd.reporting.comparison.pools import pools_of
+from opsd.reporting.comparison.results import read_result
+from opsd.reporting.comparison.table import table_of
 from opsd.reporting.console import set_up_messages
+from opsd.reporting.intervals import describe_accuracy, paired_lead
 from opsd.reporting.loggers import flush_records, print_outcome, rollout_records, start_loggers
-from opsd.reporting.page.render import write_report
+from opsd.reporting.page.comparison import COMPARISON_FILE, write_comparison
+from opsd.reporting.page.report import write_report
 from opsd.reporting.panels import PHASES, POSITIONS, SAMPLES_TABLE, SECTIONS
-from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, accuracies_in, read_metrics, rewind_records
+from opsd.reporting.records import (
+    METRICS_FILE,
+    PREDICTIONS_FILE,
+    ROLLOUTS_FILE,
+    Record,
+    accuracies_in,
+    read_metrics,
+    rewind_records,
+)
 from opsd.reporting.sample_files import is_explained, rewind_samples
 from opsd.reporting.samples import describe_step
 from opsd.reporting.token_details import TokenDetails
+from opsd.reporting.verdict_files import rewind_verdicts, stored_verdicts
 from opsd.reporting.wandb_run import LOCAL_MODES, project_name, with_sweep_folder

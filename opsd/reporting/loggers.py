@@ -12,9 +12,10 @@ from opsd.errors import UserError
 from opsd.plugins import Callback, Event
 from opsd.reporting.console import ProgressBar
 from opsd.reporting.health import Health
-from opsd.reporting.page.render import REPORT_FILE, write_report
+from opsd.reporting.page.report import REPORT_FILE, write_report
 from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, append_records
 from opsd.reporting.sample_files import write_samples
+from opsd.reporting.verdict_files import write_verdicts
 from opsd.reporting.wandb_run import WandbRun
 from opsd.types import Rollout
 
@@ -47,6 +48,8 @@ class FileLogger(Callback):
         self._add_line(event)
 
     def on_evaluate(self, event: Event) -> None:
+        with writing_to(event.output_dir):  # ahead of the line, which marks the evaluation as done
+            write_verdicts(event.output_dir, event.step, event.verdicts)
         self._add_line(event)
 
     def on_train_end(self, event: Event) -> None:
@@ -96,6 +99,8 @@ class ConsoleLogger(Callback):
         labels["eval/teacher_accuracy"] = "the teacher's"
         more = "".join(f", {label} {metrics[name]:.1%}" for name, label in labels.items() if name in metrics)
         log.info(f"Held-out accuracy at step {event.step}: {metrics['eval/accuracy']:.1%}{more}")
+        if event.step == 0 and metrics["eval/accuracy"] == 1:
+            log.warning("The student is already right on every held-out row, so no gain can show. Use harder ones.")
 
     def on_train_end(self, event: Event) -> None:
         self._bar.close()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from opsd.errors import UserError
 
 METRICS_FILE, ROLLOUTS_FILE = "metrics.jsonl", "rollouts.jsonl"
+PREDICTIONS_FILE = "predictions.jsonl"  # of `opsd eval`, without steps
 
 Record = Mapping[str, Any]
 
@@ -31,6 +33,11 @@ def rewind_records(path: Path, step: int) -> None:
 
 def accuracies_in(metrics: Iterable[Record]) -> dict[int, float]:
     return {line["step"]: line["eval/accuracy"] for line in metrics if "eval/accuracy" in line}
+
+
+def files_by_step(folder: Path, suffix: str) -> dict[int, Path]:
+    named = ((re.fullmatch(r"step-(\d+)", path.stem), path) for path in folder.glob(f"*{suffix}"))
+    return dict(sorted((int(found[1]), path) for found, path in named if found))
 
 
 def _scan(path: Path) -> Iterator[tuple[Record, int]]:

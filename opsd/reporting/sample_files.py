@@ -1,13 +1,13 @@
 """The run folder's samples/: a JSON file for each explained step. Older ones thin out, so their number is bounded."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
 from opsd.atomic_io import replace_text
 from opsd.config import LoggingSettings
 from opsd.errors import UserError
+from opsd.reporting.records import files_by_step
 
 SAMPLES_FOLDER = "samples"
 FORMAT = 1
@@ -61,5 +61,4 @@ def _stride(step: int, every: int) -> int:
 
 
 def _files(run_folder: Path) -> dict[int, Path]:
-    named = ((re.fullmatch(r"step-(\d+)\.json", path.name), path) for path in run_folder.glob(f"{SAMPLES_FOLDER}/*"))
-    return dict(sorted((int(found[1]), path) for found, path in named if found))
+    return files_by_step(run_folder / SAMPLES_FOLDER, ".json")

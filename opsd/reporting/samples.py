@@ -62,8 +62,8 @@ class _Describer:
         completions = [completion(rollout.completions[n], **rollout.verdict(n)) for n in distinct[:MOST_COMPLETIONS]]
         with blame(example.origin):
             return {
-                "id": _shortened(str(example.id)),
-                "answer": _shortened(" | ".join(example.answers)),
+                "id": shortened(str(example.id)),
+                "answer": shortened(" | ".join(example.answers)),
                 "student": self._side(example.student, rollout.prompt_tokens),
                 "teacher": self._side(example.teacher, rollout.teacher_tokens) if example.teacher_role else None,
                 "completions": completions
@@ -78,7 +78,7 @@ class _Describer:
         turns = [("tools", view.tools)] * bool(view.tools) + turns + [("assistant", view.prefill)] * bool(view.prefill)
         prompt = turns[0][1] if len(turns) == 1 else "\n\n".join(f"{role}: {text}" for role, text in turns)
         pictures = islice((number for source in view.media for number in self._pictures_of(source)), MOST_PICTURES)
-        return {"prompt": _shortened(prompt), "tokens": tokens, "pictures": list(pictures), "media": len(view.media)}
+        return {"prompt": shortened(prompt), "tokens": tokens, "pictures": list(pictures), "media": len(view.media)}
 
     def _pictures_of(self, source: ImageSource | VideoSource) -> list[int]:
         """A video is shown by frames from its whole length."""
@@ -86,7 +86,7 @@ class _Describer:
             frames = [load_image(source)] if isinstance(source, ImageSource) else load_video(source).frames
             chosen = frames[:: -(-len(frames) // MOST_PICTURES)]
             self._numbers[source] = [len(self.pictures) + number for number in range(len(chosen))]
-            self.pictures += map(_thumbnail, chosen)
+            self.pictures += map(thumbnail, chosen)
         return self._numbers[source]
 
     def _tokens(self, ids: Completion, details: Mapping[int, TokenDetail]) -> Iterator[dict[str, Any]]:
@@ -114,13 +114,13 @@ def _brief(number: float) -> float:
     return float(f"{number:.4g}")
 
 
-def _shortened(text: str) -> str:
+def shortened(text: str) -> str:
     """From the middle, since the question is often last."""
     half, excess = MOST_CHARACTERS // 2, len(text) - MOST_CHARACTERS
     return text if excess <= 0 else f"{text[:half]}\n[… {excess:,} characters …]\n{text[-half:]}"
 
 
-def _thumbnail(picture: Image.Image) -> str:
+def thumbnail(picture: Image.Image) -> str:
     small = picture.copy()
     small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
     small.save(file := io.BytesIO(), "JPEG", quality=80)

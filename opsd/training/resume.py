@@ -17,7 +17,15 @@ from opsd.config import Config, build_config, generic_key, load_config
 from opsd.data import DataOrder
 from opsd.distributed import World
 from opsd.errors import UserError
-from opsd.reporting import METRICS_FILE, ROLLOUTS_FILE, Record, read_metrics, rewind_records, rewind_samples
+from opsd.reporting import (
+    METRICS_FILE,
+    ROLLOUTS_FILE,
+    Record,
+    read_metrics,
+    rewind_records,
+    rewind_samples,
+    rewind_verdicts,
+)
 from opsd.training.run_settings import FREE_SETTINGS, LENGTH_SETTINGS, SOURCE_SETTINGS, changed_settings, refuse_changes
 
 log = logging.getLogger(__name__)
@@ -114,6 +122,7 @@ def rewind_folder(config: Config, start: ResumePoint) -> None:
         for name in (METRICS_FILE, ROLLOUTS_FILE):
             rewind_records(folder / name, start.step if start.manifest else -1)
         rewind_samples(folder, start.step)
+        rewind_verdicts(folder, start.step if start.manifest else -1)
         if config.logging.wandb != "disabled":
             (folder / _WANDB_ID_FILE).parent.mkdir(exist_ok=True)
             replace_text(folder / _WANDB_ID_FILE, start.wandb_id)

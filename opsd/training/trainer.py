@@ -9,11 +9,19 @@ from opsd.checkpoints import best_step, write_model
 from opsd.distributed import explain_memory
 from opsd.errors import SharedError, UserError
 from opsd.plugins import Event
-from opsd.reporting import accuracies_in, describe_step, flush_records, read_metrics, rollout_records, start_loggers
+from opsd.reporting import (
+    accuracies_in,
+    describe_step,
+    flush_records,
+    read_metrics,
+    rollout_records,
+    start_loggers,
+    stored_verdicts,
+)
 from opsd.signals import Stopped
 from opsd.training.callbacks import Callbacks
 from opsd.training.components import Components
-from opsd.training.held_out import held_out_metrics
+from opsd.training.held_out import evaluate_held_out
 from opsd.training.resume import rewind_folder
 from opsd.training.step import StepOutput, train_step
 from opsd.training.undo import Undo
@@ -103,9 +111,11 @@ class Trainer:
         self._should_stop = self._world.run_on_main(lambda: self._callbacks.notify(hook, self._event(**facts)))
 
     def _restore_callbacks(self) -> bool:
-        start = self._components.start
-        lines = [line for line in start.history if line["step"] == self._step and "eval/accuracy" in line]
-        evaluation = next((self._event(metrics={k: v for k, v in line.items() if k != "step"}) for line in lines), None)
+        start, evaluation = self._components.start, None
+        for line in (line for line in start.history if line["step"] == self._step and "eval/accuracy" in line):
+            metrics = {name: value for name, value in line.items() if name != "step"}
+            verdicts = stored_verdicts(self._folder, self._step) if self._config.callbacks else ()
+            evaluation = self._event(metrics=metrics, verdicts=verdicts)
         saved = self._event(checkpoint=start.checkpoint)
         return bool(start.checkpoint) and self._callbacks.restore(saved, evaluation, start.finished_at is not None)
 
@@ -132,9 +142,9 @@ class Trainer:
     def _evaluate(self) -> None:
         """The teachers are measured once, at step 0."""
         start = time.perf_counter()
-        metrics = held_out_metrics(self._components, with_teachers=self._step == 0)
+        metrics, verdicts = evaluate_held_out(self._components, with_teachers=self._step == 0)
         self._accuracies[self._step] = metrics["eval/accuracy"]
-        self._notify("on_evaluate", metrics=metrics | {"time/eval": time.perf_counter() - start})
+        self._notify("on_evaluate", metrics=metrics | {"time/eval": time.perf_counter() - start}, verdicts=verdicts)
 
     def _save(self, notify: bool = True) -> Path:
         is_new = (folder := self._checkpoints.saved().get(self._step)) is None

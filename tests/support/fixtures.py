@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support import checkpoints
+from tests.support.browser import browser  # noqa: F401 (a fixture)
 from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.families import family  # noqa: F401 (a fixture)
 from tests.support.files import write_mixed_rows

@@ -82,4 +82,4 @@ def script_accuracies(values):
     import opsd.training.trainer
 
     remaining = list(values)
-    opsd.training.trainer.held_out_metrics = lambda *_, **__: {"eval/accuracy": remaining.pop(0)}
+    opsd.training.trainer.evaluate_held_out = lambda *_, **__: ({"eval/accuracy": remaining.pop(0)}, [])

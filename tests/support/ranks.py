@@ -19,7 +19,7 @@ import pytest
 import torch
 import yaml
 
-from opsd.config.loading import with_value
+from opsd.config.keys import with_value
 from tests.support.files import REPOSITORY, read_rows
 
 TIMEOUT = 180

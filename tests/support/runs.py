@@ -13,6 +13,12 @@ def without_timings(folder):
     return [{key: value for key, value in line.items() if not key.startswith(("time/", "memory/"))} for line in lines]
 
 
+def verdicts(folder):
+    """Without their images' paths, which may lie in the run's folder."""
+    files = sorted(folder.glob("verdicts/*.jsonl"))
+    return {path.name: [line | {"images": None} for line in read_rows(path)] for path in files}
+
+
 def final_weights(folder):
     (file,) = folder.glob("final/*.safetensors")
     return file.read_bytes()
@@ -35,6 +41,7 @@ def assert_identical(result, unbroken):
     assert without_timings(result.folder) == without_timings(unbroken.folder)
     assert result.rollouts == unbroken.rollouts
     assert read_samples(result.folder) == read_samples(unbroken.folder)
+    assert verdicts(result.folder) == verdicts(unbroken.folder)
     assert final_weights(result.folder) == final_weights(unbroken.folder)
 
 

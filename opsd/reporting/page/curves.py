@@ -37,15 +37,15 @@ class Chart:
 Series = tuple[str, int, Sequence[Point]]  # label, colour, values by step
 
 
-def charts_by_section(runs: Sequence[RunRecord]) -> dict[str, list[Chart]]:
-    """Leaves out metrics that no run has. With several runs, each metric gets a chart and each run a colour."""
+def charts_by_section(runs: Sequence[RunRecord], colours: Sequence[int]) -> dict[str, list[Chart]]:
+    """Leaves out metrics that no run has. With several runs, each metric gets a chart and each run its colour."""
     steps = max(1, *(run.steps for run in runs))
     further = further_panels(sorted({name for run in runs for line in run.lines for name in line}))
     sections = {
         name: [
             _chart(title, drawn, steps, panel.is_share)
             for panel in panels
-            for title, series in _series_of(panel, runs)
+            for title, series in _series_of(panel, runs, colours)
             if (drawn := [each for each in series if each[2]])
         ]
         for name, panels in (SECTIONS | {"Further metrics": further}).items()
@@ -53,13 +53,13 @@ def charts_by_section(runs: Sequence[RunRecord]) -> dict[str, list[Chart]]:
     return {name: charts for name, charts in sections.items() if charts}
 
 
-def _series_of(panel: Panel, runs: Sequence[RunRecord]) -> Iterator[tuple[str, list[Series]]]:
+def _series_of(panel: Panel, runs: Sequence[RunRecord], colours: Sequence[int]) -> Iterator[tuple[str, list[Series]]]:
     if len(runs) == 1:
         yield panel.title, [(label, n, runs[0].series(metric)) for n, (metric, label) in enumerate(panel.lines.items())]
         return
     for metric, label in panel.lines.items():
         title = f"{panel.title}: {label}" if len(panel.lines) > 1 else panel.title
-        yield title, [(run.name, number, run.series(metric)) for number, run in enumerate(runs)]
+        yield title, [(run.name, colour, run.series(metric)) for run, colour in zip(runs, colours, strict=True)]
 
 
 def _chart(title: str, series: Sequence[Series], steps: int, is_share: bool) -> Chart:

@@ -1,13 +1,6 @@
-"""Fills in the page. Users' and models' text reaches it through Jinja's escaping, or as JSON that the script shows."""
+"""Fills in a page. Users' and models' text reaches it through Jinja's escaping, or as JSON that the script shows."""
 
-import base64
-import hashlib
-import json
-import os
-from collections.abc import Sequence
-from datetime import timedelta
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import jinja2
@@ -15,70 +8,28 @@ import jinja2
 from opsd.atomic_io import replace_text
 from opsd.errors import UserError
 from opsd.reporting.page import curves
-from opsd.reporting.page.runs import RunRecord
+from opsd.reporting.samples import shortened
 
-REPORT_FILE = "report.html"
 _FOLDER = Path(__file__).parent
 
 
-def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
-    """By default into the first run's folder."""
-    runs = [RunRecord.read(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
-    output = output or folders[0] / REPORT_FILE
-    try:
-        if output.is_dir():
-            raise UserError(f"{output} is a folder. Name a file, such as {output / REPORT_FILE}.")
-        replace_text(output, _render(runs))
-    except OSError as error:
-        raise UserError(f"Cannot write {output}: {error.strerror}.") from None
-    return output
-
-
-def _names(folders: Sequence[Path]) -> list[str]:
-    """As much of each path as tells it from the others."""
-    paths = [folder.resolve() for folder in folders]
-    shared = os.path.commonpath([path.parent for path in paths])
-    return [str(path.relative_to(shared)) for path in paths]
-
-
-def _render(runs: Sequence[RunRecord]) -> str:
+def write_page(output: Path, page: str, **values: Any) -> None:
+    """`page` is the file's usual name, which its template has too."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
-    environment.filters |= {"share": "{:.1%}".format, "visible": _visible}
-    script = (_FOLDER / "samples.js").read_text(encoding="utf-8")
-    return environment.get_template("report.html.jinja").render(
-        runs=runs,
-        summaries=[_summary(run) for run in runs],
-        sections=curves.charts_by_section(runs),
-        frame=curves,
-        settings=_settings_rows(runs),
-        samples=[{"name": run.name, "steps": run.samples} for run in runs if run.samples],
-        style=(_FOLDER / "report.css").read_text(encoding="utf-8"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
+    environment.filters |= {"share": "{:.1%}".format, "visible": _visible, "shortened": shortened, "verdict": _verdict}
+    environment.globals |= {"frame": curves, "style": (_FOLDER / "report.css").read_text(encoding="utf-8")}
+    try:
+        if output.is_dir():
+            raise UserError(f"{output} is a folder. Name a file, such as {output / page}.")
+        replace_text(output, environment.get_template(f"{page}.jinja").render(values))
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}. Name another file with --output.") from None
 
 
-def _summary(run: RunRecord) -> dict[str, Any]:
-    accuracies, teacher, kl = (run.series(name) for name in ("eval/accuracy", "eval/teacher_accuracy", "kl/forward"))
-    seconds = sum(value for name in ("time/step", "time/eval") for _, value in run.series(name))
-    ends = max(1, len(kl) // 10)  # single steps are noisy
-    return {
-        "before": dict(accuracies).get(0),
-        "after": accuracies[-1] if accuracies and accuracies[-1][0] else None,
-        "teacher": teacher[0][1] if teacher else None,
-        "kl": [fmean(value for _, value in part) for part in (kl[:ends], kl[-ends:])] if kl else None,
-        "time": timedelta(seconds=round(seconds)),
-    }
-
-
-def _settings_rows(runs: Sequence[RunRecord]) -> list[tuple[str, list[str], bool]]:
-    """Each key, its value in each run, and whether they differ. Those that do come first."""
-    settings = [run.settings for run in runs]
-    keys = dict.fromkeys(key for each in settings for key in each)
-    values = {key: [json.dumps(each.get(key), ensure_ascii=False) for each in settings] for key in keys}
-    return sorted(((key, own, len(set(own)) > 1) for key, own in values.items()), key=lambda row: not row[2])
+def _verdict(score: float) -> str:
+    return {0.0: "wrong", 1.0: "right"}.get(score, f"{score:.0%}")
 
 
 def _visible(token: str) -> str:

@@ -13,6 +13,11 @@ from opsd.reporting.records import METRICS_FILE, Record, read_metrics
 from opsd.reporting.sample_files import SampleRecord, read_samples
 
 _HEAVIEST_SHOWN = 15
+_REQUIRED = (METRICS_FILE, "config.yaml")
+
+
+def is_run_folder(folder: Path) -> bool:
+    return all((folder / file).is_file() for file in _REQUIRED)
 
 
 @dataclass(frozen=True)
@@ -24,12 +29,15 @@ class RunRecord:
     samples: list[SampleRecord]
 
     @classmethod
-    def read(cls, folder: Path, name: str) -> "RunRecord":
-        for file in (METRICS_FILE, "config.yaml"):
+    def read(cls, folder: Path, name: str, with_samples: bool = True) -> "RunRecord":
+        if not folder.exists():
+            raise UserError(f"{folder} does not exist. Give the output_dir of a run.")
+        for file in _REQUIRED:
             if not (folder / file).is_file():
                 raise UserError(f"{folder} has no {file}. Give the output_dir of a run that has begun to train.")
         config = load_config(str((folder / "config.yaml").absolute()))
-        return cls(name, (folder / "final").is_dir(), config, read_metrics(folder), read_samples(folder))
+        samples = read_samples(folder) if with_samples else []
+        return cls(name, (folder / "final").is_dir(), config, read_metrics(folder), samples)
 
     def series(self, metric: str) -> list[tuple[int, float]]:
         points = ((line["step"], line.get(metric)) for line in self.lines)

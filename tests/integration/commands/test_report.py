@@ -4,19 +4,15 @@ import json
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from opsd.reporting.page.curves import MOST_POINTS
-from opsd.reporting.page.render import write_report
+from opsd.reporting.page.report import write_report
 from opsd.reporting.sample_files import read_samples
+from tests.support.browser import MARKUP, opened
 from tests.support.files import FIXTURES, read_rows, write_picture, write_rows
 from tests.support.ranks import run_ranks, train
-
-MARKUP = "</script><script>document.title='run'</script><svg onload=alert(1)><!--"
-_QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 @pytest.fixture(scope="module")
@@ -33,27 +29,6 @@ def run(base, tmp_path_factory):
 @pytest.fixture
 def copied(run, tmp_path):
     return shutil.copytree(run.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints", "report.html"))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)):
-        pytest.skip("needs Chromium")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=_QUIET)
-
-
-@contextmanager
-def opened(browser, path):
-    """The page must ask for nothing but itself, and complain of nothing."""
-    page, requests, complaints = browser.new_page(offline=True), [], []
-    page.on("request", lambda request: requests.append(request.url))
-    for event in ("console", "pageerror", "dialog"):
-        page.on(event, lambda what: complaints.append(str(what)))
-    page.goto(path.as_uri())
-    yield page
-    page.close()
-    assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()] and complaints == []
 
 
 def test_training_ends_with_a_page_whose_tokens_explain_themselves(browser, run):
@@ -150,7 +125,7 @@ def test_the_command_needs_no_torch(copied):
 
 
 def test_mistakes_are_one_message_in_plain_text(tmp_path, copied):
-    result = run_ranks(tmp_path, ["report", str(tmp_path / "\x1b[2Jnone")]).refused("has no metrics.jsonl", "\\x1b[2J")
+    result = run_ranks(tmp_path, ["report", str(tmp_path / "\x1b[2Jnone")]).refused("does not exist", "\\x1b[2J")
     assert "\x1b" not in result.output
     run_ranks(tmp_path, ["report", str(copied), "--output", str(tmp_path / "no/x.html")]).refused("Cannot write")
     run_ranks(tmp_path, ["report", str(copied), "--output", str(tmp_path)]).refused("is a folder")

@@ -1,0 +1,93 @@
+"""Pools results that differ only in seed, and pairs one pool's questions with another's."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from statistics import fmean
+from typing import Any
+
+from opsd.config import differing_settings
+from opsd.reporting.comparison.results import Result, score_of
+from opsd.reporting.intervals import paired_lead, wilson_interval
+from opsd.reporting.records import Record
+
+_LABELS = ("output_dir", "logging.run_name")  # settings that only name a run
+
+Key = tuple[str, int]  # a question's digest, and how often the run had met it before
+
+
+@dataclass(frozen=True)
+class Pool:
+    results: Sequence[Result]
+
+    @property
+    def name(self) -> str:
+        return " + ".join(result.name for result in self.results)
+
+    def having(self, figure: str) -> list[Result]:
+        return [result for result in self.results if figure in result.figures]
+
+    def mean(self, figure: str) -> float | None:
+        return fmean(each.figures[figure] for each in own) if (own := self.having(figure)) else None
+
+    def interval(self, figure: str) -> tuple[float, float] | None:
+        """Seeds that answer the same question do not make it count twice."""
+        mean, own = self.mean(figure), self.having(figure)
+        if mean is None or not all(result.verdicts for result in own):
+            return None
+        return wilson_interval(mean, max(len(self.questions), *(len(result.verdicts) for result in own)))
+
+    @cached_property
+    def questions(self) -> dict[Key, list[tuple[Result, Record]]]:
+        """Each one's verdicts. Empty unless all evaluated results have theirs, or a part would pass for the pool."""
+        evaluated = [result for result in self.results if result.figures]
+        found: dict[Key, list[tuple[Result, Record]]] = {}
+        for result in evaluated if all(map(can_be_paired, evaluated)) else ():
+            met = Counter[str]()
+            for verdict in result.verdicts:
+                found.setdefault((verdict["key"], met[verdict["key"]]), []).append((result, verdict))
+                met[verdict["key"]] += 1
+        return found
+
+    def scores(self, figure: str) -> dict[Key, float]:
+        """Each question's mean over the seeds that answered it."""
+        scores = {
+            key: [score_of(verdict, figure) for result, verdict in given if figure in result.figures]
+            for key, given in self.questions.items()
+        }
+        return {key: fmean(own) for key, own in scores.items() if own}
+
+    def paired_with(self, first: "Pool", figure: str) -> dict[Key, tuple[float, float]]:
+        """Its score and the first pool's, on each question that both answered."""
+        theirs = first.scores(figure)
+        return {key: (score, theirs[key]) for key, score in self.scores(figure).items() if key in theirs}
+
+    def lead_over(self, first: "Pool", figure: str) -> tuple[float, float] | None:
+        """The paired difference, and its interval's half-width."""
+        pairs = self.paired_with(first, figure).values()
+        return paired_lead([own for own, _ in pairs], [theirs for _, theirs in pairs]) if pairs else None
+
+
+def can_be_paired(result: Result) -> bool:
+    return bool(result.verdicts) and all("key" in verdict for verdict in result.verdicts)
+
+
+def pools_of(results: Sequence[Result]) -> list[Pool]:
+    """In the order given. A second run of one seed stands apart: what differs, such as a plug-in's code, is unseen."""
+    groups: list[list[Result]] = []
+    for result in results:
+        if group := next((each for each in groups if all(_differs_in_seed(result, other) for other in each)), None):
+            group.append(result)
+        else:
+            groups.append([result])
+    return list(map(Pool, groups))
+
+
+def differences(results: Sequence[Result]) -> dict[str, list[Any]]:
+    """Each setting that differs, with the values of the results that have a run."""
+    return differing_settings([result.run.config for result in results if result.run], _LABELS, absent="")
+
+
+def _differs_in_seed(first: Result, second: Result) -> bool:
+    return first.is_training == second.is_training and differences([first, second]).keys() == {"seed"}

@@ -1,0 +1,64 @@
+"""The page of a run, or of several."""
+
+import base64
+import hashlib
+import json
+import os
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from opsd.reporting.page import curves
+from opsd.reporting.page.render import write_page
+from opsd.reporting.page.runs import RunRecord
+
+REPORT_FILE = "report.html"
+
+
+def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
+    """By default into the first run's folder."""
+    runs = [RunRecord.read(folder, name) for folder, name in zip(folders, _names(folders), strict=True)]
+    output = output or folders[0] / REPORT_FILE
+    script = Path(__file__).with_name("samples.js").read_text(encoding="utf-8")
+    write_page(
+        output,
+        REPORT_FILE,
+        runs=runs,
+        summaries=[_summary(run) for run in runs],
+        sections=curves.charts_by_section(runs, range(len(runs))),
+        settings=_settings_rows(runs),
+        samples=[{"name": run.name, "steps": run.samples} for run in runs if run.samples],
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    return output
+
+
+def _names(folders: Sequence[Path]) -> list[str]:
+    """As much of each path as tells it from the others."""
+    paths = [folder.resolve() for folder in folders]
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(shared)) for path in paths]
+
+
+def _summary(run: RunRecord) -> dict[str, Any]:
+    accuracies, teacher, kl = (run.series(name) for name in ("eval/accuracy", "eval/teacher_accuracy", "kl/forward"))
+    seconds = sum(value for name in ("time/step", "time/eval") for _, value in run.series(name))
+    ends = max(1, len(kl) // 10)  # single steps are noisy
+    return {
+        "before": dict(accuracies).get(0),
+        "after": accuracies[-1] if accuracies and accuracies[-1][0] else None,
+        "teacher": teacher[0][1] if teacher else None,
+        "kl": [fmean(value for _, value in part) for part in (kl[:ends], kl[-ends:])] if kl else None,
+        "time": timedelta(seconds=round(seconds)),
+    }
+
+
+def _settings_rows(runs: Sequence[RunRecord]) -> list[tuple[str, list[str], bool]]:
+    """Each key, its value in each run, and whether they differ. Those that do come first."""
+    settings = [run.settings for run in runs]
+    keys = dict.fromkeys(key for each in settings for key in each)
+    values = {key: [json.dumps(each.get(key), ensure_ascii=False) for each in settings] for key in keys}
+    return sorted(((key, own, len(set(own)) > 1) for key, own in values.items()), key=lambda row: not row[2])

@@ -1,0 +1,49 @@
+"""The run folder's verdicts/: for each evaluation, a JSONL file with a line for each held-out question."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from opsd.atomic_io import replace_text
+from opsd.errors import UserError, as_user_error
+from opsd.reporting.records import Record, files_by_step
+
+VERDICTS_FOLDER = "verdicts"
+
+
+def verdicts_path(run_folder: Path, step: int) -> Path:
+    return run_folder / VERDICTS_FOLDER / f"step-{step:06d}.jsonl"
+
+
+def write_verdicts(run_folder: Path, step: int, verdicts: Sequence[Record]) -> None:
+    (run_folder / VERDICTS_FOLDER).mkdir(exist_ok=True)
+    replace_text(verdicts_path(run_folder, step), "".join(json.dumps(verdict) + "\n" for verdict in verdicts))
+
+
+def rewind_verdicts(run_folder: Path, last_step: int) -> None:
+    for step, path in files_by_step(run_folder / VERDICTS_FOLDER, ".jsonl").items():
+        if step > last_step:
+            path.unlink()
+
+
+def stored_verdicts(run_folder: Path, step: int) -> list[Record]:
+    """Empty for an evaluation of version 0.1.0, which kept none."""
+    path = verdicts_path(run_folder, step)
+    return read_verdicts(path) if path.exists() else []
+
+
+def read_verdicts(path: Path) -> list[Record]:
+    """Also reads predictions.jsonl, whose lines had no `score` and no `key` in version 0.1.0."""
+    with as_user_error(f"Cannot read {path}", OSError):
+        lines = path.read_bytes().splitlines()
+    verdicts: list[Record] = []
+    for number, line in enumerate(lines, start=1):
+        try:
+            if line.strip():
+                verdict = json.loads(line)
+                if not 0 <= (score := float(verdict.get("score", verdict["correct"]))) <= 1:
+                    raise ValueError
+                verdicts.append(verdict | {"score": score})
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise UserError(f"{path}, line {number}: this is no verdict of training or of opsd eval.") from None
+    return verdicts

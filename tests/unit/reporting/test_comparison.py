@@ -1,0 +1,180 @@
+"""The table of `opsd compare`, against direct calculations."""
+
+import json
+import math
+from statistics import stdev
+
+import numpy as np
+import pytest
+
+from opsd.commands.compare import compare
+from opsd.errors import UserError
+from opsd.reporting.intervals import wilson_interval
+from tests.support.comparisons import cells_of, write_run
+from tests.support.files import FIXTURES, read_rows, write_rows
+
+
+@pytest.fixture
+def table(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*runs, step=None, source=None):
+        compare(runs, step, source, tmp_path / "page.html")
+        return cells_of(output := capsys.readouterr().out), output.partition("\n\n")[2]
+
+    return run
+
+
+def numbers(cell):
+    return [float(word.strip("()%")) for word in cell.split() if word != "to"]
+
+
+def test_wilsons_interval_against_published_values():
+    assert wilson_interval(81 / 263, 263) == pytest.approx((0.2553, 0.3662), abs=1e-4)  # Newcombe 1998
+    assert wilson_interval(0, 20) == pytest.approx((0, 0.1611), abs=1e-4)
+
+
+@pytest.mark.parametrize("seeds", [1, 3])
+def test_the_paired_difference_is_that_of_a_direct_calculation(table, seeds):
+    random = np.random.default_rng(seeds)
+    ease = random.random(400)
+    scores = {beta: random.random((seeds, 400)) < ease + beta / 5 for beta in (0.25, 0.75)}
+    runs = [
+        write_run(f"b{beta}-{seed}", dict(random.permutation([*enumerate(own[seed])])), {"loss.beta": beta}, seed)
+        for seed in range(seeds)
+        for beta, own in scores.items()
+    ]
+    rows, notes = table(*runs)
+    first, second = rows[len(rows) // 2 - 1], rows[-1]
+    gaps = scores[0.75].mean(0) - scores[0.25].mean(0)
+    lead, margin = gaps.mean(), 1.96 * stdev(gaps) / math.sqrt(400)
+    assert second["Paired difference"].startswith(f"{100 * lead:+.1f} (") and first["Paired difference"] == ""
+    assert numbers(second["Paired difference"])[1:] == pytest.approx(
+        [100 * (lead + s * margin) for s in (-1, 1)], abs=0.15
+    )
+    share = scores[0.75].mean()
+    expected = [100 * each for each in (share, *wilson_interval(share, 400))]
+    assert numbers(second["Accuracy (95% interval)"]) == pytest.approx(expected, abs=0.051)
+    assert (first["loss.beta"], second["loss.beta"], second["Questions"], notes) == ("0.25", "0.75", "400", "")
+    named = [f"b0.75-{seed}" for seed in range(seeds)] + ["3 seeds pooled"] * (seeds > 1)
+    assert [row["Run"] for row in rows[len(rows) // 2 :]] == named
+    assert (second["Tokens"], second["Time"], second["Step"], second["Before"]) == ("2,000", "0:01:00", "2", "0.0%")
+
+
+def test_it_says_where_questions_differ_and_pairs_those_that_are_shared(table):
+    first = write_run("a", {1: 0, 2: 1, 3: 1, 4: 1})
+    some, none = write_run("b", {1: 1, 2: 1, 5: 0}, {"loss.beta": 0}), write_run("c", {6: 1}, {"loss.beta": 1})
+    rows, notes = table(first, some, none)
+    assert rows[1]["Paired difference"].startswith("+50.0") and rows[2]["Paired difference"] == ""
+    assert (
+        "b and a were not evaluated on the same questions: they had 3 and 4. The paired difference is on the 2" in notes
+    )
+    assert "c and a were not evaluated on the same questions: they had 1 and 4. They share none." in notes
+
+
+def test_seeds_that_hold_out_their_own_questions_are_paired_seed_by_seed(table):
+    runs = [write_run("a0", {1: 0, 2: 0}), write_run("a1", {3: 1, 4: 0}, seed=1)]
+    runs += [write_run("b0", {1: 1, 2: 0}, {"loss.beta": 0}), write_run("b1", {3: 1, 4: 0}, {"loss.beta": 0}, 1)]
+    rows, notes = table(*runs)
+    assert [row["Paired difference"].partition(" ")[0] for row in rows[3:]] == ["+50.0", "+0.0", "+25.0"]
+    assert [row["seed"] for row in rows[3:]] == ["0", "1", ""] and rows[5]["Questions"] == "4"
+    assert notes.count("The seeds of") == 2 and "they had" not in notes
+
+
+def test_a_repeated_question_counts_each_time_and_a_repeated_seed_is_not_pooled(table):
+    rows, _ = table(write_run("a", [(1, 0), (1, 0), (2, 1)]), write_run("b", [(2, 1), (1, 1), (1, 0)]))
+    assert [row["Run"] for row in rows] == ["a", "b"] and rows[1]["Paired difference"].startswith("+33.3")
+
+
+def test_settings_are_shown_as_they_are_written_and_nothing_is_cut(table):
+    template = "The answer is {{ answer }} | or is it?\n\x1b[2J{{ prompt }}"
+    changes = {"loss.routing": "mine:loss", "teacher.prompt_template": template, "teachers.large.model": "a|b"}
+    first = write_run("a", {1: 1}, {"teachers.large.model": "c", "student.processor.size": 3, "logging.run_name": "n"})
+    rows, notes = table(first, write_run("b", {1: 1}, changes))
+    differing = {key: [row[key] for row in rows] for key in rows[0] if "." in key}
+    assert differing == {
+        "student.processor.size": ["3", ""],
+        "teacher.prompt_template": ["null", "[1]"],
+        "teachers.large.model": ["c", "a\\|b"],
+        "loss.routing": ["opsd", "mine:loss"],
+    }
+    assert notes == f"- [1] is {json.dumps(template)}\n"
+
+
+def test_what_a_run_lacks_is_blank(table, tmp_path):
+    runs = [write_run(name, {1: 1}, {"loss.beta": n / 4}) for n, name in enumerate(("whole", "early", "bare", "new"))]
+    write_rows("early/metrics.jsonl", read_rows("early/metrics.jsonl")[:2])
+    write_rows("bare/metrics.jsonl", [{"step": 1, "loss": 1.0, "time/step": 3}])
+    write_rows("new/metrics.jsonl", [])
+    (tmp_path / "whole/final").rmdir()
+    rows, notes = table(*runs)
+    measured = [[row[key] for key in ("Step", "Before", "Accuracy (95% interval)", "Tokens", "Time")] for row in rows]
+    assert measured[1:] == [["1", "0.0%", "", "1,000", "0:00:30"], ["1", "", "", "", "0:00:03"], ["0", "", "", "", ""]]
+    assert "whole is not finished" in notes and "early has no held-out accuracy at step 1" in notes
+
+
+def test_a_released_run_has_its_accuracy_and_cannot_be_paired(table):
+    released = FIXTURES / "format-1/routed"
+    rows, notes = table(released, FIXTURES / "format-1/full", write_run("new", {1: 1}))
+    tokens = sum(line.get("completion/tokens", 0) for line in read_rows(released / "metrics.jsonl"))
+    assert (rows[0]["Run"], rows[0]["Accuracy (95% interval)"], rows[0]["Tokens"]) == (
+        str(released),
+        "0.0%",
+        str(tokens),
+    )
+    assert rows[2]["Paired difference"] == "" and f"{released} has no record of its questions" in notes
+
+
+def test_a_pool_with_a_released_seed_has_no_interval_and_no_pairs(table, tmp_path):
+    runs = [write_run("a", {1: 0}, {"loss.beta": 0}), write_run("b0", {1: 1}), write_run("b1", {1: 0}, seed=1)]
+    (tmp_path / "b1/verdicts/step-000002.jsonl").unlink()
+    pooled = table(*runs)[0][-1]
+    assert (pooled["Accuracy (95% interval)"], pooled["Paired difference"]) == ("50.0%", "")
+
+
+def test_a_step_a_source_and_sampled_replies(table):
+    runs = [write_run("a", {1: 0, 2: 1, 3: 0}, sampled=True), write_run("b", {1: 1, 2: 1, 3: 1}, sampled=True)]
+    assert [table(*runs, step=0)[0][1][key] for key in ("Step", "Tokens")] == ["0", ""]
+    (_, row), _ = table(*runs, source="odd")
+    assert (row["Questions"], row["Paired difference"][:6]) == ("2", "+100.0")
+    assert (row["mean@2 (95% interval)"][:5], row["Paired difference in mean@2"][:5]) == ("50.0%", "+50.0")
+    for asked, words in (({"step": 7}, "at step 7"), ({"source": "od"}, "of the held-out set od")):
+        with pytest.raises(UserError, match=f"No run has an evaluation {words}"):
+            table(*runs, **asked)
+
+
+def test_files_of_opsd_eval_are_paired_and_keep_their_runs_settings(table, tmp_path):
+    run, files = write_run("a", {1: 1, 2: 1}, {"loss.beta": 0}), []
+    for name, model, scores in (("base", "owner/model", (0, 0)), ("a", tmp_path / "a/checkpoints/step-000001", (1, 0))):
+        verdicts = read_rows(run / "verdicts/step-000002.jsonl")
+        lines = [each | {"model": str(model), "score": score} for each, score in zip(verdicts, scores, strict=True)]
+        write_rows(files.append(tmp_path / f"{name}.jsonl") or files[-1], lines)
+    write_rows(released := tmp_path / "old.jsonl", [{"id": 1, "text": "4", "correct": True}])
+    rows, notes = table(*files, write_run("b", {1: 1, 2: 1}), released)
+    assert [row["loss.beta"] for row in rows] == ["", "0.0", "0.5", ""] and rows[1]["Tokens"] == "1,000"
+    assert [row["Paired difference"].partition(" ")[0] for row in rows] == ["", "+50.0", "+100.0", ""]
+    assert rows[3]["Accuracy (95% interval)"].startswith("100.0% (") and "old.jsonl has no record" in notes
+
+
+def test_what_is_no_run_is_refused(table, tmp_path):
+    run = write_run("a", {1: 1})
+    for path, cause in (
+        (tmp_path / "none", "does not exist"),
+        (tmp_path, "has no metrics.jsonl"),
+        (write_run("b", {1: math.nan}), "line 1: this is no verdict"),
+        (run / "config.yaml", "line 1: this is no verdict"),
+    ):
+        with pytest.raises(UserError, match=cause):
+            table(run, path)
+
+
+def test_a_seed_that_has_not_reached_the_step_is_left_out_of_its_pool(table):
+    runs = [write_run(f"s{seed}", {1: 1, 2: seed % 2}, seed=seed) for seed in range(3)]
+    write_rows("s2/metrics.jsonl", read_rows("s2/metrics.jsonl")[:2])
+    (*_, early, pooled), notes = table(*runs, step=2)
+    assert (pooled["Run"], pooled["Accuracy (95% interval)"][:5], pooled["Tokens"]) == (
+        "2 seeds pooled",
+        "75.0%",
+        "2,000",
+    )
+    assert (early["Step"], early["Tokens"], notes) == ("", "", "- s2 has only 1 step(s).\n")
