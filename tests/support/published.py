@@ -37,18 +37,28 @@ def without_weights(name, root):
     if not BUILDER.is_file():
         pytest.skip("needs published models' files that are kept elsewhere")
     assembled = ASSEMBLED.get(name, {})
-    (folder := root / name).mkdir(exist_ok=True)
+    (folder := root / name).mkdir(parents=True, exist_ok=True)
     for source in (assembled.get("sibling", name), "qwen-vocabulary"):
         for file in (BUILDER.parent / source).iterdir():
             shutil.copyfile(file, folder / file.name)
     with edited_json(folder / "config.json") as config:
         config.update(assembled.get("config", {}))
-        config.get("vision_config", {}).update(assembled.get("vision_config", {}))
+        for part in ("text_config", "vision_config"):
+            config.get(part, {}).update(assembled.get(part, {}))
+    if name.startswith("Qwen3.5"):
+        _fill_vocabulary(folder, config["text_config"])
     return str(folder)
 
 
+def _fill_vocabulary(folder, text):
+    """Qwen3.5 gets Qwen2's vocabulary, filled up to the length of its own."""
+    with edited_json(folder / "vocab.json") as vocabulary:
+        vocabulary.update({f"w{number}!": number for number in range(len(vocabulary), text["eos_token_id"])})
+    Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"))
+
+
 def _build_qwen3(name, folder):
-    """A name that ends in -MoE gets experts. Qwen3.5 gets Qwen2's vocabulary, filled up to the length of its own."""
+    """A name that ends in -MoE gets experts."""
     folder.mkdir()
     for source in (name.removesuffix("-MoE"), "qwen-vocabulary"):
         for file in (BUILDER.parent / source).iterdir():
@@ -60,9 +70,7 @@ def _build_qwen3(name, folder):
         vision.update(depth=4, hidden_size=16, intermediate_size=32, num_heads=1, out_hidden_size=16)
         if "layer_types" in text:
             text.update(layer_types=text["layer_types"][:4], linear_num_key_heads=1, linear_num_value_heads=1)
-            with edited_json(folder / "vocab.json") as vocabulary:
-                vocabulary.update({f"w{number}!": number for number in range(len(vocabulary), text["eos_token_id"])})
-            Qwen2Tokenizer.from_pretrained(folder).backend_tokenizer.save(str(folder / "tokenizer.json"))
+            _fill_vocabulary(folder, text)
         else:
             vision["deepstack_visual_indexes"] = [0, 1, 2]
         if name.endswith("-MoE"):

@@ -9,12 +9,14 @@ import pytest
 import yaml
 
 from opsd.cli import _parser
-from opsd.config.loading import FIELDS, build_config, generic_key, load_config
+from opsd.config.keys import FIELDS, generic_key
+from opsd.config.loading import build_config, load_config
+from opsd.config.other_trainers import by_their_key
 from scripts import write_settings
 from tests.support.files import REPOSITORY
 
 PAGES = {path: path.read_text() for path in (*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md")))}
-COMMANDS = ("train", "check", "plan", "probe", "eval", "grade", "convert", "export", "report", "dashboard")
+COMMANDS = ("train", "check", "plan", "probe", "eval", "grade", "convert", "export", "report", "compare", "dashboard")
 
 
 def blocks(language):
@@ -27,6 +29,7 @@ def blocks(language):
 def test_the_settings_page_is_what_the_classes_give():
     page = write_settings.PAGE.read_text()
     assert page == write_settings.reference(), "run python -m scripts.write_settings"
+    assert write_settings.SWITCHING.read_text() == write_settings.switching(), "run python -m scripts.write_settings"
     listed = set(re.findall(r"^\| `([\w.]+)`", page, re.MULTILINE))
     assert listed == {key for key in FIELDS if "." in key and not key.startswith("data.eval.")} | {
         "output_dir",
@@ -63,7 +66,7 @@ def test_every_setting_that_a_page_names_exists():
     sections = "|".join({key.partition(".")[0] for key in FIELDS if "." in key})
     named = {key for text in PAGES.values() for key in re.findall(rf"`((?:{sections})\.[a-z_.]+)[`:]", text)}
     files = {key for key in named if key.endswith((".py", ".sh", ".sbatch", ".json", ".jsonl", ".pt"))}
-    assert len(named) > 100 and {generic_key(key) for key in named - files} - FIELDS.keys() == set()
+    assert len(named) > 100 and {generic_key(key) for key in named - files} - FIELDS.keys() <= by_their_key().keys()
 
 
 def test_every_link_leads_somewhere():
