@@ -93,7 +93,8 @@ def _show_plugins(method: Method, callbacks: Sequence[Plugin]) -> None:
 
 
 def _show_lengths(title: str, split: Split) -> None:
-    for role in ("student", "teacher") if len(split) else ():
+    roles = ("student", "teacher") if split.views.choices or split.views.others else ("student",)
+    for role in roles if len(split) else ():
         figures = np.percentile(split.entries[f"{role}_length"], [0, 50, 95, 100], method="higher")
         log.info(f"{f'{title}, {role}':<32}{len(split):>10}" + "".join(f"{figure:>8}" for figure in figures))
 

@@ -65,6 +65,14 @@ def test_check_shows_lengths_both_prompts_and_a_leaked_answer(tmp_path, base):
     assert "prompt in 1 example(s), first at" in output and "line 3 (id 3): 'south'" in output
 
 
+@pytest.mark.parametrize("teachers", [True, False])
+def test_check_gives_a_teachers_lengths_only_for_rows_that_it_reads(tmp_path, base, rows, teachers):
+    held_out = write_rows(tmp_path / "held.jsonl", [{"prompt": "How many?", "answer": "4"}])
+    output = check(tmp_path, base | {"data.eval": held_out, "eval.teachers": teachers}).succeeded().output
+    assert "train, rows, teacher" in output and "held out, held, student" in output
+    assert ("held out, held, teacher" in output) == teachers
+
+
 def test_bad_rows_are_refused_unless_they_are_skipped(tmp_path, base, student, teacher, rows, with_bad_rows):
     settings = base | with_bad_rows | REVEALING_STEP | {"train.zero_stage": 3}
     refused = train(tmp_path, settings, 2).refused("line 2", "cut.png cannot be read", "line 11", "data.skip_bad_rows")
