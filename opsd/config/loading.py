@@ -142,7 +142,7 @@ def _parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
     while remaining:
         flag, equals, text = remaining.pop(0).partition("=")
         if is_another_trainers(theirs := flag.lstrip("-+")):  # it may come without a value, or with several
-            raise UserError("\n".join(map(describe_unknown, _other_trainers_keys([theirs, *remaining]))))
+            raise UserError("\n".join(map(describe_unknown, _other_trainers_keys(theirs, remaining))))
         if not flag.startswith("--"):
             raise UserError(f"Unexpected argument {flag}. A setting is given as --section.key VALUE.")
         if not equals:
@@ -156,9 +156,9 @@ def _parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
             raise UserError(f"{flag}: {text!r} is not a valid YAML value.") from None
 
 
-def _other_trainers_keys(words: Sequence[str]) -> list[str]:
+def _other_trainers_keys(first: str, words: Sequence[str]) -> list[str]:
     """All of a pasted command's, so that one error translates it."""
-    flags = (word for word in words if word is words[0] or word.startswith("--") or "=" in word)
+    flags = [first, *(word for word in words if word.startswith("--") or "=" in word)]
     return list(filter(is_another_trainers, dict.fromkeys(flag.partition("=")[0].lstrip("-+") for flag in flags)))
 
 

@@ -14,7 +14,7 @@ _PARENTS = {key.rpartition(".")[0] for key in FIELDS}
 
 
 def is_another_trainers(key: str) -> bool:
-    return key in by_their_key() and key not in FIELDS
+    return key not in FIELDS and key in by_their_key()
 
 
 def describe_unknown(key: str, value: Any = None) -> str:

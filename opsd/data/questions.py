@@ -9,6 +9,7 @@ from pathlib import Path
 from opsd.data.columns import as_text
 from opsd.data.messages import parse_turns, split_at_markers
 from opsd.data.names import PROMPT_KEYS, plain_name
+from opsd.data.templates import question_of
 from opsd.errors import as_user_error
 from opsd.types import ColumnRole, Example, ImageSource
 
@@ -29,9 +30,8 @@ def question_in(example: Example) -> Question:
         for medium in view.media:
             for content in _contents(medium.path if isinstance(medium, ImageSource) else medium.content):
                 digest.update(content)
-    text = next(message.text for message in reversed(view.messages) if message.role == "user")
     images = tuple(str(image.path.absolute()) for image in view.images if isinstance(image.path, Path))
-    return Question(digest.hexdigest()[:16], text, example.answers, images)
+    return Question(digest.hexdigest()[:16], question_of(view.messages).text, example.answers, images)
 
 
 def _own_words(example: Example) -> list[str]:

@@ -56,8 +56,8 @@ class FileLogger(Callback):
         try:
             if event.finished:
                 write_report([event.output_dir])
-        except UserError as error:  # the model is whole, and `opsd report` can try again
-            log.warning(f"The report was not written. {error}")
+        except UserError as error:  # the model is whole
+            log.warning(f"The report was not written, and `opsd report` can try again. {error}")
 
     def _add_line(self, event: Event) -> None:
         with writing_to(event.output_dir):

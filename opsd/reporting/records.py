@@ -40,6 +40,12 @@ def files_by_step(folder: Path, suffix: str) -> dict[int, Path]:
     return dict(sorted((int(found[1]), path) for found, path in named if found))
 
 
+def rewind_files(folder: Path, suffix: str, last_step: int) -> None:
+    for step, path in files_by_step(folder, suffix).items():
+        if step > last_step:
+            path.unlink()
+
+
 def _scan(path: Path) -> Iterator[tuple[Record, int]]:
     """Each whole record, and the offset of its end."""
     try:

@@ -7,7 +7,7 @@ from typing import Any
 from opsd.atomic_io import replace_text
 from opsd.config import LoggingSettings
 from opsd.errors import UserError
-from opsd.reporting.records import files_by_step
+from opsd.reporting.records import files_by_step, rewind_files
 
 SAMPLES_FOLDER = "samples"
 FORMAT = 1
@@ -32,9 +32,7 @@ def write_samples(run_folder: Path, record: SampleRecord, every: int) -> None:
 
 
 def rewind_samples(run_folder: Path, last_step: int) -> None:
-    for step, path in _files(run_folder).items():
-        if step > last_step:
-            path.unlink()
+    rewind_files(run_folder / SAMPLES_FOLDER, ".json", last_step)
 
 
 def read_samples(run_folder: Path) -> list[SampleRecord]:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opsd.atomic_io import replace_text
 from opsd.errors import UserError, as_user_error
-from opsd.reporting.records import Record, files_by_step
+from opsd.reporting.records import Record, rewind_files
 
 VERDICTS_FOLDER = "verdicts"
 
@@ -21,9 +21,7 @@ def write_verdicts(run_folder: Path, step: int, verdicts: Sequence[Record]) -> N
 
 
 def rewind_verdicts(run_folder: Path, last_step: int) -> None:
-    for step, path in files_by_step(run_folder / VERDICTS_FOLDER, ".jsonl").items():
-        if step > last_step:
-            path.unlink()
+    rewind_files(run_folder / VERDICTS_FOLDER, ".jsonl", last_step)
 
 
 def stored_verdicts(run_folder: Path, step: int) -> list[Record]:
