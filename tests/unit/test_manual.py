@@ -64,9 +64,11 @@ def test_every_example_command_parses_and_its_settings_load():
 
 def test_every_setting_that_a_page_names_exists():
     sections = "|".join({key.partition(".")[0] for key in FIELDS if "." in key})
-    named = {key for text in PAGES.values() for key in re.findall(rf"`((?:{sections})\.[a-z_.]+)[`:]", text)}
+    by_page = {path: set(re.findall(rf"`((?:{sections})\.[a-z_.]+)[`:]", text)) for path, text in PAGES.items()}
+    by_page[REPOSITORY / "docs/switching.md"] -= by_their_key().keys()
+    named = set().union(*by_page.values())
     files = {key for key in named if key.endswith((".py", ".sh", ".sbatch", ".json", ".jsonl", ".pt"))}
-    assert len(named) > 100 and {generic_key(key) for key in named - files} - FIELDS.keys() <= by_their_key().keys()
+    assert len(named) > 100 and {generic_key(key) for key in named - files} - FIELDS.keys() == set()
 
 
 def test_every_link_leads_somewhere():
