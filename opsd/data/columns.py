@@ -115,9 +115,8 @@ def unread_columns(roles: Mapping[str, ColumnRole]) -> dict[str, None]:
     return dict.fromkeys(key for key, role in roles.items() if role in (ColumnRole.UNREAD, ColumnRole.BOX_BY_SIZE))
 
 
-def describe_unread(unread: Collection[str], for_teacher: Collection[str] = ()) -> str:
-    """`for_teacher` has the variables of the teacher's template."""
-    privileged = [key for key in unread if plain_name(key) in map(plain_name, for_teacher)]
+def describe_unread(unread: Collection[str], privileged: Collection[str] = ()) -> str:
+    """`privileged` are those of them that a teacher's template reads."""
     sentences = []
     if others := [key for key in unread if key not in privileged]:
         sentences.append(

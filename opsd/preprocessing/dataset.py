@@ -44,11 +44,8 @@ def check_dataset(
     held_out, found_in_eval = validator.scan([] if found.bad and validator.stop_at_bad else eval_sources, held_out=True)
     chosen_by = (config.data.teacher_column, config.reward.column)
     if unread := [key for key in found.unread | found_in_eval.unread if key not in chosen_by]:
-        reading = [each for each in templates if each]
-        is_meant = all(any(each.reads(column) for each in reading) for column in unread)
-        (log.info if is_meant else log.warning)(
-            describe_unread(unread, {name for each in reading for name in each.variables})
-        )
+        for_teacher = [key for key in unread if any(each.reads(key) for each in templates if each)]
+        log.log(logging.INFO if for_teacher == unread else logging.WARNING, describe_unread(unread, for_teacher))
     for side in validator.sides.values() if found.has_tools or found_in_eval.has_tools else ():
         if not takes_tools(side.family):
             log.warning(

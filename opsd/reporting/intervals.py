@@ -18,8 +18,12 @@ def wilson_interval(share: float, count: int) -> tuple[float, float]:
 
 
 def describe_accuracy(scores: Sequence[float]) -> str:
-    low, high = wilson_interval(fmean(scores), len(scores))
-    return f"{fmean(scores):.1%} ({low:.1%} to {high:.1%})"
+    return describe_share(fmean(scores), len(scores))
+
+
+def describe_share(share: float, count: int) -> str:
+    low, high = wilson_interval(share, count)
+    return f"{share:.1%} ({low:.1%} to {high:.1%})"
 
 
 def paired_lead(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from opsd.config import differing_settings
 from opsd.reporting.comparison.results import Result, score_of
-from opsd.reporting.intervals import paired_lead, wilson_interval
+from opsd.reporting.intervals import describe_share, paired_lead
 from opsd.reporting.records import Record
 
 _LABELS = ("output_dir", "logging.run_name")  # settings that only name a run
@@ -28,15 +28,14 @@ class Pool:
     def having(self, figure: str) -> list[Result]:
         return [result for result in self.results if figure in result.figures]
 
-    def mean(self, figure: str) -> float | None:
-        return fmean(each.figures[figure] for each in own) if (own := self.having(figure)) else None
-
-    def interval(self, figure: str) -> tuple[float, float] | None:
-        """Seeds that answer the same question do not make it count twice."""
-        mean, own = self.mean(figure), self.having(figure)
-        if mean is None or not all(result.verdicts for result in own):
-            return None
-        return wilson_interval(mean, max(len(self.questions), *(len(result.verdicts) for result in own)))
+    def describe(self, figure: str) -> str:
+        """The mean, with its interval if verdicts were kept. A question that several seeds answer counts once."""
+        if not (own := self.having(figure)):
+            return ""
+        mean = fmean(result.figures[figure] for result in own)
+        if not all(result.verdicts for result in own):
+            return f"{mean:.1%}"
+        return describe_share(mean, max(len(self.questions), *(len(result.verdicts) for result in own)))
 
     @cached_property
     def questions(self) -> dict[Key, list[tuple[Result, Record]]]:

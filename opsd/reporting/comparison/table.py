@@ -76,9 +76,8 @@ def _measured(pool: Pool, first: Pool | None, figures: Sequence[str]) -> Iterato
     yield f"{count:,}" if (count := len(pool.questions) or min(len(each.verdicts) for each in results)) else ""
     yield "" if (before := _mean(result.before for result in results)) is None else f"{before:.1%}"
     for figure in figures:
-        mean, interval, lead = pool.mean(figure), pool.interval(figure), first and pool.lead_over(first, figure)
-        yield "" if mean is None else f"{mean:.1%}" + (" ({:.1%} to {:.1%})".format(*interval) if interval else "")
-        yield _in_points(*lead) if lead else ""
+        yield pool.describe(figure)
+        yield _in_points(*lead) if (lead := first and pool.lead_over(first, figure)) else ""
     tokens, seconds = (_mean(each.total(name) for each in results) for name in ("completion/tokens", "time/step"))
     yield "" if tokens is None else f"{tokens:,.0f}"
     yield "" if seconds is None else str(timedelta(seconds=round(seconds)))
