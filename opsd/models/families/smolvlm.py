@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from transformers.models.idefics3.image_processing_idefics3 import get_resize_output_image_size
 
 from opsd.models.families.base import Detail, Encoded, ImageOptions, Parts
 from opsd.models.families.packed import PackedFamily
@@ -57,7 +59,13 @@ class SmolVLM(PackedFamily):
 
     def _grid(self, size: Size, options: ImageOptions) -> tuple[int, int]:
         """Rows and columns of tiles; both 0 for an image that is not split."""
-        return self.processor.image_processor.get_number_of_image_patches(*size, dict(options))[1:]
+        images, tile = self.processor.image_processor, self.config.vision_config.image_size
+        edge = options.get("size", images.size)["longest_edge"] if images.do_image_splitting else 0
+        if edge % tile:
+            # The processor then scales both sides up to whole tiles, and transformers' prediction leaves that out.
+            size = get_resize_output_image_size(torch.empty(size, device="meta"), edge)
+            options = {**options, "size": {"longest_edge": -(-edge // tile) * tile}}
+        return images.get_number_of_image_patches(*size, dict(options))[1:]
 
     def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
         grids = [

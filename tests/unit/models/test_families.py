@@ -53,6 +53,15 @@ def test_lengths_are_predicted_and_budgets_kept_on_odd_sizes(family):
     assert reduced > 5 or not family.takes or family.name == "gemma3"  # its images all take the same
 
 
+@pytest.mark.parametrize("edge", [20, 45, 63, 70, 96])
+def test_smolvlms_tiles_are_predicted_for_any_longest_edge(smol, edge):
+    rng, opened = random.Random(edge), PretrainedModel.open("student", smol, {"size": {"longest_edge": edge}}).family
+    view = View((Message("user", (ImageSlot(), "Why?")),), ())
+    for size in [(56, 80), (80, 56), *((rng.randint(9, 260), rng.randint(9, 260)) for _ in range(40))]:
+        prompt = encode_media(opened, view, [Image.new("RGB", size[::-1])])
+        assert prompt_length(opened, view, [size], []) == len(prompt), size
+
+
 def test_a_smaller_budget_keeps_the_aspect_ratio_and_uses_most_of_the_budget(tmp_path):
     opened = PretrainedModel.open("student", checkpoints.qwen_vl(tmp_path), {"max_pixels": 10**6}).family
     messages, picture = [Message("user", (ImageSlot(), "?"))], Image.new("RGB", (840, 420))
