@@ -1,4 +1,4 @@
-"""`opsd probe`: will this teacher help? What a student can gain follows its teacher's lead over it."""
+"""`opsd probe`: will this teacher help? It measures the teacher's lead over the student, beside controls."""
 
 import io
 import json
@@ -14,15 +14,16 @@ from PIL import Image
 from opsd.atomic_io import replace_text, writing_to
 from opsd.batching import pack
 from opsd.commands.eval_setup import EvalSetup, eval_setup
+from opsd.commands.probe_verdict import lead_at_cap, shows_answer, verdict
 from opsd.config import Config
 from opsd.data import load_image, load_video
 from opsd.distributed import WeightStore
 from opsd.errors import UserError, blame
-from opsd.evaluation import Side
+from opsd.evaluation import Reply, Side, write_predictions
 from opsd.models import encode_views
 from opsd.objectives import divergences
 from opsd.plugins import STUDENT
-from opsd.reporting import describe_accuracy, paired_lead
+from opsd.reporting import describe_accuracy
 from opsd.rollout import sample_seed
 from opsd.training import Models, load_models, place_teachers
 from opsd.types import Example, Group, ImageSource
@@ -30,6 +31,7 @@ from opsd.types import Example, Group, ImageSource
 log = logging.getLogger(__name__)
 
 _KL_EXAMPLES = 32
+_REPLIES = "probe"  # a folder, with a file for each row of the table
 _ROWS = {
     "student": "Student",
     "teacher": "Teacher",
@@ -37,8 +39,6 @@ _ROWS = {
     "teacher_with_shuffled_privilege": "Teacher with shuffled privilege",
     "student_on_blank_image": "Student on a blank image",
 }
-
-Scores = Mapping[str, Sequence[float]]
 
 
 def probe(config: Config) -> None:
@@ -56,41 +56,36 @@ def probe(config: Config) -> None:
         stores = {STUDENT: WeightStore(world.device), **place_teachers(config, setup.teachers, world)}
         with world.sync_errors():
             models = load_models(config, setup.student, setup.teachers, stores)
-        scores = _scores(setup, models)
-        forward, reverse = _starting_kl(setup, models, config)
-        log.info(f"\n{f'On {len(setup.split)} examples':<34}Accuracy (95% interval)")
-        for key, title in _ROWS.items():
-            log.info(f"{title:<34}{describe_accuracy(scores[key]) if key in scores else 'does not apply'}")
-        log.info(f"{'Starting KL, in nats a token':<34}forward {forward:.4f}, reverse {reverse:.4f}")
-        log.info(f"\nVerdict: {verdict(scores)}")
-        result = {key: fmean(own) for key, own in scores.items()}
-        result |= {"kl/forward": forward, "kl/reverse": reverse, "examples": len(setup.split)}
-        with world.sync_errors(), writing_to(Path(config.output_dir)):
-            if world.is_main:
-                replace_text(Path(config.output_dir, "probe.json"), json.dumps(result | {"verdict": verdict(scores)}))
+        replies = _replies(setup, models)
+        _report(setup, replies, *_starting_kl(setup, models, config))
 
 
-def verdict(scores: Scores) -> str:
-    def leads(first: str, second: str) -> bool:
-        lead, margin = paired_lead(scores[first], scores[second])
-        return lead > margin
-
-    lead, margin = paired_lead(scores["teacher"], scores["student"])
-    gap = f"{abs(lead) * 100:.0f} points (give or take {margin * 100:.0f})"
-    if lead > margin:
-        words = f"this teacher should help. It leads the student by {gap}."
-        if "teacher_with_shuffled_privilege" in scores and not leads("teacher", "teacher_with_shuffled_privilege"):
-            words += " It does about as well with another row's privilege, so the lead is not from the content."
-    elif lead < -margin:
-        words = f"this teacher is likely to harm. It trails the student by {gap}."
-    else:
-        words = (
-            f"no evidence that this teacher helps. It differs from the student by {gap}. "
-            "Try a stronger teacher or privilege, or more examples."
-        )
-    if "student_on_blank_image" in scores and any(scores["student"]) and not leads("student", "student_on_blank_image"):
-        words += " The student does about as well on a blank image, so it is hardly using the picture."
-    return words
+def _report(setup: EvalSetup, replies: Mapping[str, Sequence[Reply]], forward: float, reverse: float) -> None:
+    split, world, folder = setup.split, setup.world, Path(setup.evaluator.config.output_dir)
+    scores = {key: [reply.score for reply in own] for key, own in replies.items()}
+    at_cap = {key: [reply.at_cap for reply in own] for key, own in replies.items()}
+    answer_shown = fmean(shows_answer(split[index]) for index in range(len(split)))
+    words = verdict(scores, at_cap, answer_shown)
+    log.info(f"\n{f'On {len(split)} examples':<34}{'Accuracy (95% interval)':<28}At the cap")
+    for key, title in _ROWS.items():
+        cells = f"{describe_accuracy(scores[key]):<28}{fmean(at_cap[key]):.0%}" if key in scores else "does not apply"
+        log.info(f"{title:<34}{cells}")
+    log.info(f"{'Starting KL, in nats a token':<34}forward {forward:.4f}, reverse {reverse:.4f}")
+    log.info(f"\nVerdict: {words}")
+    result = {key: fmean(own) for key, own in scores.items()}
+    result |= {f"at_cap/{key}": fmean(own) for key, own in at_cap.items()}
+    result |= {"lead_at_cap": lead_at_cap(scores, at_cap), "answer_shown": answer_shown}
+    result |= {"kl/forward": forward, "kl/reverse": reverse, "examples": len(split)}
+    with world.sync_errors(), writing_to(folder):
+        if world.is_main:
+            (folder / _REPLIES).mkdir(exist_ok=True)
+            for key in _ROWS:
+                path = folder / _REPLIES / f"{key}.jsonl"
+                path.unlink(missing_ok=True)  # an earlier probe's, which may have had other rows
+                if key in replies:
+                    write_predictions(path, replies[key], key, len(split.names) > 1)
+            replace_text(folder / "probe.json", json.dumps(result | {"verdict": words}))
+    log.info(f"The replies are in {folder / _REPLIES}")
 
 
 def _as_plain_distillation(config: Config) -> Config:
@@ -107,32 +102,34 @@ def _as_plain_distillation(config: Config) -> Config:
     )
 
 
-def _scores(setup: EvalSetup, models: Models) -> Scores:
+def _replies(setup: EvalSetup, models: Models) -> Mapping[str, Sequence[Reply]]:
     split, evaluator, roles = setup.split, setup.evaluator, setup.split.teacher_roles()
 
-    def score(key: str, side: Side, example_at: Callable[[int], Example]) -> None:
+    def answer(key: str, side: Side, example_at: Callable[[int], Example]) -> None:
         log.info(f"Scoring: {_ROWS[key].lower()}")
         if key.startswith("student"):
-            replies = evaluator.replies(models.rollout_engine, side, example_at, len(split))
+            replies[key] = evaluator.replies(models.rollout_engine, side, example_at, len(split))
         else:
-            replies = evaluator.teachers_replies(models.teacher_engines, side, example_at, roles)
-        scores[key] = [reply.score for reply in replies]
+            replies[key] = evaluator.teachers_replies(models.teacher_engines, side, example_at, roles)
 
-    scores: dict[str, list[float]] = {}
-    score("student", "student", split.at_sharpest)
-    score("teacher", "teacher", split.at_sharpest)
-    asked = setup.student.family.with_template_kwargs(evaluator.config.eval.chat_template_kwargs).template_kwargs
+    replies: dict[str, list[Reply]] = {}
+    answer("student", "student", split.at_sharpest)
+    answer("teacher", "teacher", split.at_sharpest)
+    switches = evaluator.config.eval.chat_template_kwargs
+    asked = setup.student.family.with_template_kwargs(switches).template_kwargs
     if all(
         setup.student.same_weights(each) and asked == each.family.template_kwargs for each in setup.teachers.values()
     ):
-        scores["teacher_without_privilege"] = scores["student"]
+        replies["teacher_without_privilege"] = replies["student"]
+    elif not switches and all(each.teacher == each.student for each in map(split.at_sharpest, range(len(split)))):
+        replies["teacher_without_privilege"] = replies["teacher"]
     else:
-        score("teacher_without_privilege", "student", split.at_sharpest)
+        answer("teacher_without_privilege", "student", split.at_sharpest)
     if setup.data.privileged and len(split) > 1:
-        score("teacher_with_shuffled_privilege", "teacher", split.shuffled(setup.teachers).at_sharpest)
+        answer("teacher_with_shuffled_privilege", "teacher", split.shuffled(setup.teachers).at_sharpest)
     if any(split[index].student.media for index in range(len(split))):
-        score("student_on_blank_image", "student", lambda index: _blanked(split.at_sharpest(index)))
-    return scores
+        answer("student_on_blank_image", "student", lambda index: _blanked(split.at_sharpest(index)))
+    return replies
 
 
 def _blanked(example: Example) -> Example:

@@ -30,6 +30,7 @@ class Reply:
     score: float  # of the greedy reply, from 0 to 1. Accuracy is its mean.
     samples_scores: list[float]
     question: Question
+    at_cap: bool  # whether the greedy reply took all the tokens that it may
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,8 @@ class Evaluator:
             given = read_replies(family, getattr(example, side), prompt, completions)
             grades = self.grader.grade(example, given, 0, check=True, rewards=False)
             (correct, *others), (score, *scores) = grades.correct, grades.scores
-            replies.append(Reply(example.id, example.source, given.texts[0], correct, others, score, scores, question))
+            text, at_cap = given.texts[0], len(completions[0]) >= rollout.max_new_tokens
+            replies.append(Reply(example.id, example.source, text, correct, others, score, scores, question, at_cap))
         return replies
 
 

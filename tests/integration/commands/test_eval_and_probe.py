@@ -100,6 +100,32 @@ def test_the_probes_kl_is_the_first_training_steps(tmp_path, base):
     )
 
 
+def test_the_probe_keeps_each_rows_replies_as_opsd_eval_would_give_them(tmp_path, base):
+    rows = [{"prompt": f"What is {n} and {n}?", "answer": str(2 * n)} for n in range(5)]
+    settings = base | {"data.eval": write_rows(tmp_path / "held.jsonl", rows), "eval.max_new_tokens": 1}
+    expected = {}
+    for side in ("student", "teacher"):
+        alone = command("eval", tmp_path, settings | {"student.model": base[f"{side}.model"]}).succeeded()
+        expected[side] = [each["text"] for each in read_rows(alone.folder / "predictions.jsonl")]
+    assert expected["student"] != expected["teacher"]
+
+    def probe(changes):
+        result = command("probe", tmp_path, settings | changes).succeeded()
+        texts = {path.stem: [each["text"] for each in read_rows(path)] for path in (result.folder / "probe").iterdir()}
+        return result.output, texts, json.loads((result.folder / "probe.json").read_text())
+
+    _, texts, found = probe({"teacher.prompt_template": "{{ prompt }} It is {{ answer }}"})
+    assert texts["teacher_without_privilege"] == expected["teacher"] and "teacher_with_shuffled_privilege" in texts
+    assert found["answer_shown"] == found["at_cap/student"] == 1
+
+    # Without a privilege the teacher answers once, and the last probe's further rows are gone.
+    output, texts, found = probe({})
+    assert texts == expected | {"teacher_without_privilege": expected["teacher"]}
+    assert "Scoring: teacher without" not in output and found["answer_shown"] == 0
+    files = [str(tmp_path / f"run/probe/{side}.jsonl") for side in expected]
+    assert files[1] in run_ranks(tmp_path, ["compare", *files]).succeeded().output
+
+
 def test_named_sets_get_the_mean_and_the_pass_rate_of_samples_with_their_own_settings(tmp_path, resumable, rows):
     sets = [
         write_rows(rows.replace("rows.jsonl", f"{name}.jsonl"), read_rows(rows)[at::2]) for at, name in enumerate("ab")

@@ -1,6 +1,7 @@
 import pytest
 
-from opsd.commands.probe import verdict
+from opsd.commands.probe_verdict import lead_at_cap, shows_answer, verdict
+from opsd.types import Example, Message, View
 
 
 @pytest.mark.parametrize(
@@ -18,3 +19,40 @@ def test_verdicts(student, teacher, shuffled, blank, said, unsaid):
         key: [n < count for n in range(100)] for key, count in (counts | {"student_on_blank_image": blank}).items()
     }
     assert all(words in verdict(scores) for words in said) and unsaid not in verdict(scores)
+
+
+def first(count):
+    return [n < count for n in range(100)]
+
+
+@pytest.mark.parametrize(("student", "teacher", "part"), [(50, 0, 0.3), (50, 30, 0.2), (25, 0, 0.05), (100, 100, 0)])
+def test_the_lead_is_counted_where_only_the_student_runs_to_the_cap(student, teacher, part):
+    """The teacher alone is right on examples 20 to 59."""
+    scores = {"student": first(20), "teacher": first(60)}
+    at_cap = {"student": first(student), "teacher": first(teacher)}
+    assert lead_at_cap(scores, at_cap) == pytest.approx(part)
+    assert (f"wins {part * 100:.0f} points where only the student's" in verdict(scores, at_cap)) == (part >= 0.1)
+
+
+@pytest.mark.parametrize(
+    ("shown", "teacher", "said"), [(1.0, 90, ["Copying"]), (1.0, 40, ["hardly reads"]), (0.2, 90, []), (0.2, 5, [])]
+)
+def test_a_teacher_that_is_told_the_answer_either_copies_it_or_overlooks_it(shown, teacher, said):
+    words = verdict({"student": first(20), "teacher": first(teacher)}, answer_shown=shown)
+    assert [each for each in ("Copying", "hardly reads") if each in words] == said
+
+
+@pytest.mark.parametrize(
+    ("question", "hint", "answer", "shown"),
+    [
+        ("How many?", "The answer is 5.", "5", True),
+        ("How many?", "Add 15, 2.5, 5.1 and 5,000.", "5", False),
+        ("Cats or dogs?", "Look at the ears.", "dogs", False),
+        ("Cats or dogs?", "They are dogs.", "dogs", True),
+        ("Which set?", "It is [a, b]", "[a, b]", True),
+        ("Which?", "Look left.", "", False),
+    ],
+)
+def test_an_answer_is_shown_only_by_the_teachers_own_words(question, hint, answer, shown):
+    student, teacher = (View((Message("user", (text,)),), ()) for text in (question, f"{hint}\n{question}"))
+    assert shows_answer(Example(0, "row", student, teacher, (answer,), {})) == shown
