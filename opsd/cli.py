@@ -221,6 +221,7 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="an output_dir, or a predictions.jsonl")
     compare.add_argument("--step", type=int, metavar="N", help="of the evaluation; default: each run's last")
     compare.add_argument("--source", metavar="NAME", help="one of several held-out sets; default: all together")
+    compare.add_argument("--no-settings", action="store_true", help="print the table without them; the page keeps them")
     compare.add_argument("--output", type=Path, metavar="FILE", help="default: comparison.html in the first RUN")
 
     dashboard = add(

@@ -37,11 +37,11 @@ class Table:
         return "\n".join([table, *[""] * bool(self.notes), *(f"- {as_plain_text(note)}" for note in self.notes)])
 
 
-def table_of(pools: Sequence[Pool]) -> Table:
+def table_of(pools: Sequence[Pool], with_settings: bool = True) -> Table:
     """A row for each run, and one more for each pool of several."""
     results = [result for pool in pools for result in pool.results]
     figures = list(dict.fromkeys([ACCURACY, *(name for result in results for name in result.figures)]))
-    differing, long = differences(results), dict[str, str]()
+    differing, long = differences(results) if with_settings else {}, dict[str, str]()
     columns = [iter([_shown(value, long) for value in values]) for values in differing.values()]
     rows = []
     for number, pool in enumerate(pools):

@@ -18,8 +18,8 @@ from tests.support.files import FIXTURES, read_rows, write_rows
 def table(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(*runs, step=None, source=None):
-        compare(runs, step, source, tmp_path / "page.html")
+    def run(*runs, step=None, source=None, no_settings=False):
+        compare(runs, step, source, tmp_path / "page.html", no_settings)
         return cells_of(output := capsys.readouterr().out), output.partition("\n\n")[2]
 
     return run
@@ -59,6 +59,15 @@ def test_the_paired_difference_is_that_of_a_direct_calculation(table, seeds):
     named = [f"b0.75-{seed}" for seed in range(seeds)] + ["3 seeds pooled"] * (seeds > 1)
     assert [row["Run"] for row in rows[len(rows) // 2 :]] == named
     assert (second["Tokens"], second["Time"], second["Step"], second["Before"]) == ("2,000", "0:01:00", "2", "0.0%")
+
+
+def test_settings_can_be_left_to_the_page(table, tmp_path):
+    runs = [write_run(f"a{seed}", {1: 0, 2: seed}, seed=seed) for seed in (0, 1)]
+    runs.append(write_run("b", {1: 1, 2: 1}, {"data.instruction": "Be brief. " * 9}))
+    (whole, notes), (short, no_notes) = table(*runs), table(*runs, no_settings=True)
+    assert short == [{key: row[key] for key in row if key not in ("seed", "data.instruction")} for row in whole]
+    assert short != whole and "Be brief." in notes and not no_notes
+    assert "data.instruction</th>" in (tmp_path / "page.html").read_text()
 
 
 def test_it_says_where_questions_differ_and_pairs_those_that_are_shared(table):
