@@ -8,7 +8,9 @@ from opsd.errors import UserError, as_plain_text
 from opsd.reporting import COMPARISON_FILE, pools_of, read_result, table_of, write_comparison
 
 
-def compare(runs: Sequence[Path], step: int | None, source: str | None, output: Path | None, no_settings: bool = False) -> None:
+def compare(
+    runs: Sequence[Path], step: int | None, source: str | None, output: Path | None, no_settings: bool = False
+) -> None:
     results = [read_result(path, step, source) for path in runs]
     if (step is not None or source) and not any(result.figures for result in results):
         asked = [f"of the held-out set {source}"] * bool(source) + [f"at step {step}"] * (step is not None)

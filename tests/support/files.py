@@ -25,6 +25,16 @@ def write_picture(path, width, height, seed=0):
     return Path(path).name
 
 
+def write_chartqa(folder, charts):
+    """In the release's layout. Chart n has a human's question, and if n is odd a generated one too."""
+    (folder / "png").mkdir(parents=True)
+    for kind, numbers in (("human", charts), ("augmented", [n for n in charts if n % 2])):
+        images = [write_picture(folder / f"png/{n}.png", 80, 56, n) for n in numbers]
+        rows = [{"imgname": image, "query": f"{kind} {image}?", "label": "3"} for image in images]
+        (folder / f"test_{kind}.json").write_text(json.dumps(rows))
+    return folder
+
+
 def write_video(path, frames, fps, size=(48, 32), codec="mpeg4", rotation=0, **options):
     """Frame n is a picture whose left half has the grey level 2n, so that a decoded frame tells its number."""
     import av  # a GPU host need not have it

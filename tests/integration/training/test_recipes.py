@@ -6,7 +6,7 @@ import yaml
 
 from opsd.data.charts import write_chart_task
 from tests.support import checkpoints
-from tests.support.files import SHARED_DATA, needs_shared_data, read_rows, write_picture, write_rows
+from tests.support.files import SHARED_DATA, needs_shared_data, read_rows, write_chartqa, write_picture, write_rows
 from tests.support.ranks import run_ranks, train
 
 
@@ -118,14 +118,11 @@ def test_smolvlm_trains_on_real_chartqa_rows_with_tables_for_the_teacher(tmp_pat
     assert skipped and all("'table' is undefined" in line for line in skipped)
 
 
-def test_the_smolvlm_recipe_runs_with_tiny_models(tmp_path, monkeypatch, smol):
-    (folder := tmp_path / "data/chartqa/test/png").mkdir(parents=True)
-    for number, kind in enumerate(("human", "augmented")):
-        images = [write_picture(folder / f"{number}{n}.png", 80, 56, 3 * number + n) for n in range(3)]
-        rows = [{"imgname": image, "query": "Value?", "label": "3"} for image in images]
-        (folder.parent / f"test_{kind}.json").write_text(json.dumps(rows))
-    monkeypatch.chdir(tmp_path)
-    result = run_recipe(
-        tmp_path, "smolvlm_chartqa.yaml", {"student.model": smol, "teacher.model": smol, "train.steps": 1}
-    )
-    assert "Holding out 2 of 6" in result.output and "eval/teacher_accuracy" in result.evaluations[0]
+@pytest.mark.parametrize("held_out", [False, True])
+def test_the_smolvlm_recipe_needs_no_answers_to_train_on(tmp_path, smol, held_out):
+    rows = [{"question": "Value?", "image": write_picture(tmp_path / f"{n}.png", 80, 56, n)} for n in range(3)]
+    overrides = {"student.model": smol, "teacher.model": smol, "teacher.processor": "{}", "train.steps": 1}
+    overrides |= {"data.train": write_rows(tmp_path / "rows.jsonl", rows)}
+    overrides |= {"data.eval": write_chartqa(tmp_path / "test", range(2)) / "test_*.json"} if held_out else {}
+    result = run_recipe(tmp_path, "smolvlm_chartqa.yaml", overrides)
+    assert result.steps[0]["loss"] > 0 and len(result.evaluations) == 2 * held_out
