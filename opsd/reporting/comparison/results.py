@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -33,7 +33,7 @@ class Result:
 def read_result(path: Path, step: int | None, source: str | None) -> Result:
     """`step` chooses the evaluation, by default the last. `source` narrows it to one held-out set."""
     if not is_run_folder(path) and (path / PREDICTIONS_FILE).is_file():
-        path /= PREDICTIONS_FILE
+        return replace(_from_predictions(path / PREDICTIONS_FILE, source), name=str(path))
     return _from_predictions(path, source) if path.is_file() else _from_run(path, step, source)
 
 
