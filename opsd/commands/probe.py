@@ -66,6 +66,7 @@ def _report(setup: EvalSetup, replies: Mapping[str, Sequence[Reply]], forward: f
     at_cap = {key: [reply.at_cap for reply in own] for key, own in replies.items()}
     answer_shown = fmean(shows_answer(split[index]) for index in range(len(split)))
     words = verdict(scores, at_cap, answer_shown)
+    log.info(f"The replies go to {folder / _REPLIES}")
     log.info(f"\n{f'On {len(split)} examples':<34}{'Accuracy (95% interval)':<28}At the cap")
     for key, title in _ROWS.items():
         cells = f"{describe_accuracy(scores[key]):<28}{fmean(at_cap[key]):.0%}" if key in scores else "does not apply"
@@ -85,7 +86,6 @@ def _report(setup: EvalSetup, replies: Mapping[str, Sequence[Reply]], forward: f
                 if key in replies:
                     write_predictions(path, replies[key], key, len(split.names) > 1)
             replace_text(folder / "probe.json", json.dumps(result | {"verdict": words}))
-    log.info(f"The replies are in {folder / _REPLIES}")
 
 
 def _as_plain_distillation(config: Config) -> Config:
