@@ -7,11 +7,11 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from opsd.atomic_io import replace_text, writing_to
 from opsd.errors import UserError
+from opsd.reporting import PREDICTIONS_FILE, read_result
 from scripts.study.splits import Row
 
 RECIPE = "smolvlm_chartqa.yaml"
@@ -55,9 +55,9 @@ class Study:
 
     def score(self, rows: str, name: str, model: Path | str) -> float:
         """Returns the accuracy."""
-        result = self.folder / rows / name / "predictions.jsonl"
+        result = self.folder / rows / name / PREDICTIONS_FILE
         self._make(result, "eval", {"data.eval": self.rows(rows), "checkpoint": model})
-        return fmean(json.loads(line)["score"] for line in result.read_bytes().splitlines())
+        return read_result(result, step=None, source=None).figures["accuracy"]
 
     def compare(self, rows: str, names: Sequence[str], title: str) -> str:
         """Returns the table, and leaves it and its page in the study's folder."""

@@ -126,3 +126,4 @@ def test_the_smolvlm_recipe_needs_no_answers_to_train_on(tmp_path, smol, held_ou
     overrides |= {"data.eval": write_chartqa(tmp_path / "test", range(2)) / "test_*.json"} if held_out else {}
     result = run_recipe(tmp_path, "smolvlm_chartqa.yaml", overrides)
     assert result.steps[0]["loss"] > 0 and len(result.evaluations) == 2 * held_out
+    assert not held_out or "eval/teacher_accuracy" in result.evaluations[0]
