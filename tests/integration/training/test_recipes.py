@@ -118,12 +118,19 @@ def test_smolvlm_trains_on_real_chartqa_rows_with_tables_for_the_teacher(tmp_pat
     assert skipped and all("'table' is undefined" in line for line in skipped)
 
 
-@pytest.mark.parametrize("held_out", [False, True])
-def test_the_smolvlm_recipe_needs_no_answers_to_train_on(tmp_path, smol, held_out):
+def run_smolvlm_recipe(folder, model, overrides):
+    tiny = {"student.model": model, "teacher.model": model, "teacher.processor": "{}", "train.steps": 1}
+    return run_recipe(folder, "smolvlm_chartqa.yaml", tiny | overrides)
+
+
+def test_the_smolvlm_recipe_needs_no_answers_to_train_on(tmp_path, smol):
     rows = [{"question": "Value?", "image": write_picture(tmp_path / f"{n}.png", 80, 56, n)} for n in range(3)]
-    overrides = {"student.model": smol, "teacher.model": smol, "teacher.processor": "{}", "train.steps": 1}
-    overrides |= {"data.train": write_rows(tmp_path / "rows.jsonl", rows)}
-    overrides |= {"data.eval": write_chartqa(tmp_path / "test", range(2)) / "test_*.json"} if held_out else {}
-    result = run_recipe(tmp_path, "smolvlm_chartqa.yaml", overrides)
-    assert result.steps[0]["loss"] > 0 and len(result.evaluations) == 2 * held_out
-    assert not held_out or "eval/teacher_accuracy" in result.evaluations[0]
+    result = run_smolvlm_recipe(tmp_path, smol, {"data.train": write_rows(tmp_path / "rows.jsonl", rows)})
+    assert result.steps[0]["loss"] > 0 and not result.evaluations
+
+
+def test_the_smolvlm_recipe_reads_chartqa_by_default_and_can_hold_some_out(tmp_path, monkeypatch, smol):
+    monkeypatch.chdir(tmp_path)
+    write_chartqa(tmp_path / "data/chartqa/test", range(4))
+    result = run_smolvlm_recipe(tmp_path, smol, {"data.eval_fraction": 0.25})
+    assert len(result.evaluations) == 2 and "eval/teacher_accuracy" in result.evaluations[0]
