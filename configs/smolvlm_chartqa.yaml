@@ -1,8 +1,8 @@
 # Runs on a CPU: SmolVLM-500M teaches SmolVLM-256M to answer questions about charts. The rows need no answers.
 #   opsd train --config smolvlm_chartqa.yaml --data.train rows.jsonl
 # Add --data.eval or --data.eval_fraction for an accuracy. By default it reads ChartQA (github.com/vis-nlp/ChartQA),
-# from data/chartqa/test. It is the distillation that the study in docs/measurements.md chose. There it taught the form
-# of an answer, and SFT on 32 labelled rows did better.
+# from data/chartqa/test. It is the distillation that the study in docs/measurements.md chose. There it tied with SFT on
+# 32 labelled rows, and did not improve on the untrained student with this prompt.
 output_dir: runs/smolvlm_chartqa
 
 student:
@@ -17,8 +17,15 @@ teacher:
 
 data:
   train: data/chartqa/test/test_*.json
-  instruction: Answer with a single word or number.
+  # Rules before the question get a bare value from both models, which a line after it does not.
+  prompt_template: |-
+    Keep to these instructions for the question below:
+    -Use as few words as you can.
+    -Write a number in full, in digits, without units.
+    -Do not end with a period.
+    Question: {{ prompt }}
   answer_match: relaxed
 
 rollout: {samples_per_prompt: 2, max_new_tokens: 10}
-train: {steps: 48, prompts_per_step: 8, learning_rate: 5.0e-4, lr_schedule: linear, warmup_steps: 3, eval_every: 0}
+loss: {beta: 0}
+train: {steps: 40, prompts_per_step: 8, learning_rate: 1.0e-3, lr_schedule: linear, warmup_steps: 3, eval_every: 0}
