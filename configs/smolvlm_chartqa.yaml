@@ -1,5 +1,6 @@
 # Runs on a CPU: SmolVLM-500M teaches SmolVLM-256M to answer questions about charts. The rows need no answers.
 #   opsd train --config smolvlm_chartqa.yaml --data.train rows.jsonl
+# On 2 cores in float32 that takes 28 minutes, when every row has a chart of its own. More rows add no steps.
 # Add --data.eval or --data.eval_fraction for an accuracy. By default it reads ChartQA (github.com/vis-nlp/ChartQA),
 # from data/chartqa/test. It is the distillation that the study in docs/measurements.md chose. There it tied with SFT on
 # 32 labelled rows, and did not improve on the untrained student with this prompt.
