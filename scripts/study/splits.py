@@ -13,8 +13,12 @@ def charts_in(folder: Path) -> list[list[Row]]:
     """Each chart's questions, in the order of its file's hash: a shuffle that no name or path can change."""
     charts: dict[str, list[Row]] = {}
     for path in sorted(path for pictures in folder.resolve().rglob("png") for path in pictures.parent.glob("*.json")):
-        with as_user_error(f"Cannot read {path} as ChartQA's questions", OSError, ValueError, KeyError, TypeError):
-            for given in json.loads(path.read_bytes()):
+        with as_user_error(f"Cannot read {path} as ChartQA's questions", OSError, ValueError, TypeError):
+            for number, given in enumerate(json.loads(path.read_bytes()), 1):
+                # Checked now, since the held-out rows are first read after hours of training.
+                for key in ("imgname", "query", "label"):
+                    if key not in given or given[key] is None or not str(given[key]).strip():
+                        raise ValueError(f"question {number} has no `{key}`.")
                 image = path.parent / "png" / given["imgname"]
                 row = {"question": given["query"], "image": str(image), "answer": given["label"]}
                 charts.setdefault(hashlib.sha256(image.read_bytes()).hexdigest(), []).append(row)

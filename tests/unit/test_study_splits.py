@@ -48,7 +48,6 @@ def test_a_file_that_was_saved_again_reads_the_same(tmp_path, encoding):
     [
         (lambda folder: shutil.rmtree(folder / "png"), "holds no ChartQA"),
         (lambda folder: (folder / "png/3.png").unlink(), r"test_augmented\.json.*3\.png"),
-        (lambda folder: (folder / "test_human.json").write_text('[{"imgname": "0.png"}]'), r"test_human\.json.*query"),
         (lambda folder: (folder / "test_human.json").write_text("[{"), r"test_human\.json"),
         (lambda folder: (folder / "test_human.json").unlink(), "needs 26 questions.* 10 run out in the set `held_out`"),
     ],
@@ -57,6 +56,16 @@ def test_a_folder_that_cannot_serve_is_refused(tmp_path, spoil, said):
     spoil(write_chartqa(tmp_path, range(20)))
     with pytest.raises(UserError, match=said):
         questions(tmp_path)
+
+
+@pytest.mark.parametrize("key", ["imgname", "query", "label"])
+@pytest.mark.parametrize("values", [[], [None], [""], [" "]])
+def test_a_question_that_lacks_a_field_is_named(tmp_path, key, values):
+    whole = {"imgname": "0.png", "query": "How many?", "label": 0}
+    spoilt = {name: value for name, value in whole.items() if name != key} | dict(zip([key], values, strict=False))
+    (write_chartqa(tmp_path, range(20)) / "test_human.json").write_text(json.dumps([whole, spoilt]))
+    with pytest.raises(UserError, match=rf"test_human\.json.*question 2 has no `{key}`"):
+        charts_in(tmp_path)
 
 
 def test_a_study_continues_only_with_its_own_data_and_arguments(tmp_path):
