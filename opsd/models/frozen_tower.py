@@ -19,7 +19,7 @@ from opsd.errors import UserError
 from opsd.models.families.packed import PackedFamily
 from opsd.models.host_cache import HostCache
 from opsd.models.pretrained import PretrainedModel
-from opsd.models.weights import same_weights, weights_fingerprint
+from opsd.models.weights import same_weights
 from opsd.types import EncodedImage
 
 log = logging.getLogger(__name__)
@@ -71,8 +71,7 @@ class FrozenTower:
         if not self._has_warned:
             self._has_warned = True
             log.warning(
-                f"train.vision_cache_dir: {path} is damaged, or is from a version that wrote no checksum. "
-                "It is computed again, as is any other such entry.",
+                f"train.vision_cache_dir: {path} is damaged. It is computed again, as is any other such entry.",
                 extra={"any_rank": True},
             )
         return None
@@ -111,9 +110,17 @@ def _folder(tower: nn.Module, pretrained: PretrainedModel, config: Config) -> Pa
     if not config.train.vision_cache_dir:
         return None
     weight = next(tower.parameters())
-    identity = weights_fingerprint(tower), _settings(pretrained), weight.dtype, weight.device.type
+    identity = _tower_digest(tower), _settings(pretrained), weight.dtype, weight.device.type
     name = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
     return Path(config.train.vision_cache_dir).expanduser() / name
+
+
+def _tower_digest(tower: nn.Module) -> str:
+    """Hash every byte of a tower's weights and stored buffers, since any of them changes its outputs."""
+    digest = hashlib.sha256()
+    for tensor in tower.state_dict().values():
+        digest.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _packed_tower(model: Any, pretrained: PretrainedModel) -> nn.Module | None:
