@@ -79,7 +79,7 @@ def build_components(
         callbacks = load_callbacks(config) if world.is_main else []
     servers = find_servers(config, world)
     checker, charts = ResumeChecker(start, config, world), Path(config.output_dir, "charts")
-    inputs = open_inputs(checker.pinned_config(), world, charts, training_ranks=world.size, inspect=checker.inspect)
+    inputs = open_inputs(checker.pinned_config(), world, charts, training_ranks=world.size)
     student, data = inputs.student, checker.check_inputs(inputs)
     checker.check_plugins([*inputs.method.plugins, *callbacks], inputs.grader.fingerprints)
     stated, config = config, settled(config, inputs, world, launcher_options)
@@ -93,7 +93,7 @@ def build_components(
     with explain_memory("load", config), world.sync_errors():
         saved = start.manifest.files if start.manifest else ()
         models = load_models(config, student, inputs.teachers, stores, served, world.sequence_group, saved)
-        checker.check_models(models, data)
+        checker.check_models(models)
     _require_same_paths(models, world)
     _describe(config, models, order, world, uses_deepspeed(config.train, world.size, bool(launcher_options)))
 

@@ -33,8 +33,6 @@ log = logging.getLogger(__name__)
 _LOCK_FILE, _WANDB_ID_FILE = ".lock", "wandb/run-id"
 _CONFIG_FILE = "config.yaml"
 _OUTPUTS = (_CONFIG_FILE, METRICS_FILE, ROLLOUTS_FILE, "skipped_rows.txt", "report.html")
-_NEW_COLUMNS = ("answer_index", "answer_text", "bbox_xywh")
-_NEW_READINGS = ("data.media_markers", *(f"data.columns.{name}" for name in _NEW_COLUMNS))
 
 
 @dataclass(frozen=True)
@@ -134,8 +132,6 @@ def _changes_that_forbid_resuming(manifest: Manifest, config: Config) -> Iterato
     teachers = [each for settings in (earlier, config) for each in settings.all_teachers.items()]
     follow = {f"{role}.model" for role, own in teachers if own.update_rate or own.url}
     for key, change in changed_settings(earlier, config).items():
-        if manifest.checksum is None and key.startswith(_NEW_READINGS):
-            continue  # a run of 0.1.0 may need these to get past a row that it read on a guess
         if generic_key(key) not in SOURCE_SETTINGS + LENGTH_SETTINGS or key in follow:
             yield change
         elif key in LENGTH_SETTINGS and schedule != "constant":

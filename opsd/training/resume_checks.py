@@ -7,18 +7,14 @@ from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
-import torch
 
 from opsd.config import Config, StudentSettings, TeacherSettings, build_config, is_import_path
 from opsd.distributed import World
-from opsd.models import Family
 from opsd.plugins import STUDENT, TEACHER, Plugin, role_of
 from opsd.preprocessing import Dataset, Inputs, Split
-from opsd.training import corrections
 from opsd.training.model_loading import Models
 from opsd.training.resume import ResumePoint
 from opsd.training.run_settings import changed_sources, refuse_changes
-from opsd.types import Example
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +29,6 @@ class ResumeChecker:
     def __init__(self, start: ResumePoint, config: Config, world: World) -> None:
         self._start, self._config, self._world = start, config, world
         self._recorded = start.manifest.run.fingerprints if start.manifest else None
-        self._is_earlier_version = start.manifest is not None and start.manifest.checksum is None
-        self._corrections: set[str] = set()
         self.fingerprints: dict[str, str] = {}
         self.files: dict[str, bytes] = {}
 
@@ -58,19 +52,12 @@ class ResumeChecker:
         teacher = pinned(TEACHER, config.teacher, earlier.teacher)
         return config.model_copy(update={"student": student, "teacher": teacher, "teachers": teachers})
 
-    def inspect(self, example: Example, families: Sequence[Family]) -> None:
-        if self._is_earlier_version:
-            self._corrections.update(corrections.of_example(example, self._config, families))
-
     def check_inputs(self, inputs: Inputs) -> Dataset:
         """Returns the data to go on with."""
         self._check({f"{side.role}.chat_template": side.template_fingerprint for side in inputs.sides})
-        self._corrections = set().union(*self._world.all_gather(self._corrections))
         data, splits = inputs.data, _splits(inputs.data)
         if self._recorded is not None and changed_sources(self._recorded, _fingerprints(splits)):
-            if self._is_earlier_version:
-                self._excuse_other_rows(splits, len(data.skipped))
-            elif data.skipped and (began := self._rows_at_the_start(data)):
+            if data.skipped and (began := self._rows_at_the_start(data)):
                 data, splits = self._without_lost_rows(data, began), began
         self._check(_fingerprints(splits))
         np.savez(file := io.BytesIO(), allow_pickle=False, **{key: split.entries for key, split in splits.items()})
@@ -89,38 +76,13 @@ class ResumeChecker:
                     "code, so its results may differ from those it would have had."
                 )
 
-    def check_models(self, models: Models, data: Dataset) -> None:
-        if self._is_earlier_version:
-            facts = len(data.held_out) > 0, models.stops_sooner, models.student.network.dtype == torch.bfloat16
-            self._corrections.update(corrections.of_run(self._config, *facts))
-            if self._recorded is not None and corrections.pins_only_the_processor(self._config):
-                self._recorded = self._recorded | models.fingerprints
+    def check_models(self, models: Models) -> None:
         self._check(models.fingerprints)
-        if self._corrections:
-            log.warning(
-                "This run began under an earlier version. It goes on with these faults corrected, so its results "
-                "may differ from those it would have had:"
-                + "".join(f"\n  {each}" for each in sorted(self._corrections))
-            )
 
     def _check(self, fingerprints: Mapping[str, str]) -> None:
         self.fingerprints |= fingerprints
         if self._recorded is not None:
             refuse_changes(changed_sources(self._recorded, fingerprints), self._config)
-
-    def _excuse_other_rows(self, splits: Mapping[str, Split], skipped: int) -> None:
-        assert self._recorded is not None
-        data = self._config.data
-        before = next((line["data/skipped_rows"] for line in self._start.history if "data/skipped_rows" in line), 0)
-        # What is held out and how a prompt is shortened follow from how its row is read.
-        follows = bool(self._corrections and (data.eval_fraction or data.overlong or data.skip_bad_rows))
-        for key, split in splits.items():
-            reasons = set(corrections.of_reading(split, before, skipped))
-            if self._recorded[key] != split.fingerprint() and (reasons or follows):
-                self._corrections |= reasons | {
-                    f"{key} gives other rows for that reason, so its files were not checked"
-                }
-                self._recorded = self._recorded | {key: split.fingerprint()}
 
     def _rows_at_the_start(self, data: Dataset) -> dict[str, Split] | None:
         """None unless the data is the same, but for rows that have gone bad."""
