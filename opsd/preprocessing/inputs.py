@@ -1,19 +1,20 @@
 """The start-up that all commands with a config share: everything that is opened and checked before any weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import UserError
-from opsd.models import PretrainedModel, open_student, open_teacher
+from opsd.models import Family, PretrainedModel, open_student, open_teacher
 from opsd.plugins import STUDENT
 from opsd.preprocessing.dataset import Dataset, check_dataset
 from opsd.preprocessing.method import Method, load_method
 from opsd.preprocessing.split import open_sources
 from opsd.preprocessing.validation import RowValidator
 from opsd.rewards import Grader
+from opsd.types import Example
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ def open_inputs(
     training_ranks: int | None = None,
     with_training_rows: bool = True,
     list_bad_rows: bool = False,
+    inspect: Callable[[Example, Sequence[Family]], None] = lambda *_: None,
 ) -> Inputs:
     """`charts` is where the built-in task is drawn. `list_bad_rows` prints them all, and refuses none."""
     train = open_sources("train", config, charts, world) if with_training_rows else []
@@ -49,7 +51,7 @@ def open_inputs(
         if training_ranks:
             _check_sequence_size(config.train.sequence_parallel_size, training_ranks, [*sides.values()])
     stop_at_bad = not (list_bad_rows or config.data.skip_bad_rows)
-    validator = RowValidator(sides, method, grader, config, world, stop_at_bad)
+    validator = RowValidator(sides, method, grader, config, world, stop_at_bad, inspect)
     data = check_dataset(train, held_out, validator, list_bad_rows)
     return Inputs(student, {role: each for role, each in teachers.items() if role in data.shown}, method, grader, data)
 

@@ -1,7 +1,7 @@
 """Checks every row of a split against the models, before any weights load. Each rank takes a share."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from opsd.config import Config
 from opsd.data import Clip, Source, load_image, load_video, unread_columns
 from opsd.distributed import World
 from opsd.errors import UserError, blame
-from opsd.models import PretrainedModel, needs_whole_prompt, reference_ids
+from opsd.models import Family, PretrainedModel, needs_whole_prompt, reference_ids
 from opsd.plugins import STUDENT, TEACHER
 from opsd.preprocessing.method import Method
 from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash
@@ -51,6 +51,7 @@ class RowValidator:
     config: Config
     world: World
     stop_at_bad: bool
+    inspect: Callable[[Example, Sequence[Family]], None]  # is shown each good example, and its models' families
 
     def scan(self, sources: Sequence[Source], held_out: bool) -> tuple[Split, Findings]:
         whole = Findings([np.empty(0, ENTRY)], [np.empty((0, 2), np.int64)])
@@ -107,6 +108,7 @@ class RowValidator:
         found.privileged |= {role for role, view in views.items() if view != example.student}
         found.unread |= unread_columns(example.roles)
         found.has_tools |= bool(example.student.tools)
+        self.inspect(example, [self.sides[role].family for role in views])
 
     def _truncator(self, media: "_Measurer", held_out: bool) -> Truncator:
         """Under `data.eval_fraction`, any row may be held out, so each must leave room for the longer reply."""
