@@ -22,6 +22,8 @@ if TYPE_CHECKING:
         TokenWeights,
     )
 
+__version__ = "0.3.0"
+
 __all__ = [
     "Callback",
     "Config",

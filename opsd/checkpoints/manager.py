@@ -23,12 +23,27 @@ def best_step(steps: Iterable[int], accuracies: Mapping[int, float]) -> int | No
     return max((step for step in steps if step in accuracies), key=accuracies.__getitem__, default=None)
 
 
+def describe_best(checkpoints: Mapping[int, Path], accuracies: Mapping[int, float]) -> str | None:
+    """Name the checkpoint of highest accuracy, or say that no step beat the untrained student."""
+    later = best_step([step for step in accuracies if step], accuracies)
+    if later is not None and 0 in accuracies and accuracies[later] <= accuracies[0]:
+        return (
+            f"No step beat the start: held-out accuracy was {accuracies[0]:.1%} before training, and at most "
+            f"{accuracies[later]:.1%} after it."
+        )
+    best = best_step(checkpoints, accuracies)
+    if best is None:
+        return None
+    if accuracies[best] <= accuracies.get(0, -1):
+        return f"Step {later} was the best, at {accuracies[later or 0]:.1%}, but has no checkpoint."
+    return f"The best checkpoint, at {accuracies[best]:.1%}, is {checkpoints[best]}"
+
+
 @dataclass(frozen=True)
 class CheckpointManager:
     """Every rank must make the same calls."""
 
     root: Path
-    identity: RunIdentity
     settings: TrainSettings
     engine: Engine
     world: World
@@ -38,14 +53,14 @@ class CheckpointManager:
     def saved(self) -> dict[int, Path]:
         return self.world.run_on_main(lambda: list_checkpoints(self.root))
 
-    def save(self, step: int, rows_drawn: int, files: Mapping[str, bytes]) -> Path:
+    def save(self, step: int, rows_drawn: int, identity: RunIdentity, files: Mapping[str, bytes]) -> Path:
         """`files` are the main rank's, and this checkpoint's alone."""
         folder = self.root / folder_name(step)
         partial = partial_path(folder)
         try:
             shares = self.world.all_gather(self._write_share(partial, files))
             seals = {name: each for share in shares for name, each in share.items()}
-            manifest = Manifest(step=step, rows_drawn=rows_drawn, run=self.identity, files=seals)
+            manifest = Manifest(step=step, rows_drawn=rows_drawn, run=identity, files=seals)
             self.world.run_on_main(lambda: _commit(folder, manifest))
         except UserError as error:
             if self.world.is_main:

@@ -29,14 +29,15 @@ class Damaged(UserError):
 
 
 class RunIdentity(BaseModel, frozen=True, extra="forbid"):
-    """What all checkpoints of one job have in common."""
+    """What a job's results were made from."""
 
     settings: dict[str, Any]
-    fingerprints: dict[str, str]  # of the models and data, by the setting that names them
+    fingerprints: dict[str, str]  # the digest of each part of the run's inputs
     base_model: str  # student.model, as found from any working directory
     dtype: str
     wandb_id: str
     revisions: dict[str, str] = {}  # the commits of the student and the teacher, where they are from the hub
+    version: str | None = None  # of opsd. Versions before 0.3.0 wrote none.
 
     @property
     def base_revision(self) -> str | None:

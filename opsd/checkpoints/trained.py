@@ -9,8 +9,7 @@ from torch import Tensor
 from opsd.checkpoints.manifest import MANIFEST, Manifest, verify_files
 from opsd.config import build_config
 from opsd.distributed import universal
-from opsd.errors import UserError
-from opsd.models import PretrainedModel, add_lora, freeze_parts, weights_fingerprint
+from opsd.models import PretrainedModel, add_lora, freeze_parts
 from opsd.objectives import checkpoint_names
 
 
@@ -25,8 +24,6 @@ def open_trained(
     verify_files(
         folder, [(name, seal) for name, seal in manifest.files.items() if name.endswith(f"/{universal.MASTER}.pt")]
     )
-    if weights_fingerprint(model, read_base) != manifest.run.fingerprints["student.model"]:
-        raise UserError(f"{base.name} has other weights than the run of {folder} began with.")
     config = build_config(manifest.run.settings, {})
     targets, lora = freeze_parts(model, base.family, config.student, manifest.files), config.student.lora
     exported = add_lora(model, targets, lora) if lora else model

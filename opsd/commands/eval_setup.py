@@ -1,7 +1,5 @@
 """The start-up that `opsd eval` and `opsd probe` share: ranks, and the held-out examples that training would use."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,13 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from opsd.atomic_io import writing_to
 from opsd.config import Config
 from opsd.distributed import World, explain_lost_rank, explain_memory, join_world, leave_world, set_cpu_threads
 from opsd.errors import UserError
 from opsd.evaluation import Evaluator
 from opsd.models import PretrainedModel
-from opsd.preprocessing import Dataset, Split, open_inputs
+from opsd.preprocessing import Dataset, Split, open_inputs, scratch_charts
 from opsd.reporting import set_up_messages
 
 
@@ -36,22 +33,14 @@ def eval_setup(config: Config) -> Iterator[EvalSetup]:
     world = join_world()
     set_up_messages(world.is_main)
     set_cpu_threads(config.train.cpu_threads, world)
-    # Not the run's own charts/, which a job may be reading.
-    charts = world.run_on_main(lambda: _scratch_folder(Path(config.output_dir)))
-    try:
-        with explain_lost_rank(world.rank, config), explain_memory("sample", config):
-            inputs = open_inputs(config, world, charts, with_training_rows=not config.data.eval)
-            chosen = np.random.default_rng(config.seed).permutation(len(inputs.data.held_out))[: config.eval.limit]
-            split, evaluator = inputs.data.held_out.where(np.sort(chosen)), Evaluator(inputs.grader, config, world)
-            yield EvalSetup(world, inputs.student, inputs.teachers, inputs.data, split, evaluator)
-            world.barrier()  # every rank is done with the charts
-    finally:
-        if world.is_main:
-            shutil.rmtree(charts, ignore_errors=True)
+    with (
+        explain_lost_rank(world.rank, config),
+        explain_memory("sample", config),
+        scratch_charts(Path(config.output_dir), world) as charts,
+    ):
+        inputs = open_inputs(config, world, charts, with_training_rows=not config.data.eval)
+        chosen = np.random.default_rng(config.seed).permutation(len(inputs.data.held_out))[: config.eval.limit]
+        split = inputs.data.held_out.where(np.sort(chosen))
+        evaluator = Evaluator(inputs.grader, config, world)
+        yield EvalSetup(world, inputs.student, inputs.teachers, inputs.data, split, evaluator)
     leave_world()
-
-
-def _scratch_folder(parent: Path) -> Path:
-    with writing_to(parent):
-        parent.mkdir(parents=True, exist_ok=True)
-        return Path(tempfile.mkdtemp(prefix=".charts-", dir=parent))

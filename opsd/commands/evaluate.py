@@ -6,15 +6,19 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from opsd.atomic_io import writing_to
 from opsd.checkpoints import is_checkpoint, list_checkpoints, load_trained, read_manifest
 from opsd.commands.eval_setup import eval_setup
 from opsd.config import Config
 from opsd.errors import UserError, as_user_error
 from opsd.evaluation import Reply, pass_at, sample_metrics, write_predictions
+from opsd.identity import base_of_adapter, require_same_base
 from opsd.models import PretrainedModel, is_adapter
+from opsd.preprocessing import Split
 from opsd.reporting import PREDICTIONS_FILE, describe_accuracy
-from opsd.training import inference_engine, student_dtype
+from opsd.training import inference_engine, stored_entries, student_dtype
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +38,11 @@ def evaluate(config: Config, checkpoint: str | None) -> None:
         config = config.with_objective("sft")
     with eval_setup(config) as setup:
         world, split = setup.world, setup.split
+        world.run_on_main(lambda: _check_rows_are_unseen(Path(name).expanduser(), split, config))
         with world.sync_errors():
             model = setup.student.load_model(student_dtype(config, world.device), world.device)
+            if world.is_main:
+                _require_its_base(Path(name).expanduser(), setup.student, model)
             finish(model, setup.student)
         log.info(f"Scoring {name} on {len(split)} examples, on {world.size} rank(s).")
         rollout_engine = inference_engine(model, setup.student, config)
@@ -75,6 +82,42 @@ def _base_of(name: str) -> tuple[str, str | None, Finish]:
             settings = PeftConfig.from_pretrained(folder)
             return settings.base_model_name_or_path, settings.revision, adapt
     return name, None, lambda model, _: model
+
+
+def _require_its_base(folder: Path, base: PretrainedModel, model: Any) -> None:
+    """Refuse a checkpoint or an adapter whose base, loaded as `model`, has changed since it was trained."""
+    recorded: dict[str, str] = {}
+    if is_checkpoint(folder):
+        recorded = read_manifest(folder).run.fingerprints
+    elif is_adapter(folder):
+        recorded = base_of_adapter(folder)
+    if recorded:
+        require_same_base(recorded, folder, base, model)
+
+
+def _check_rows_are_unseen(folder: Path, held_out: Split, config: Config) -> None:
+    """Look for held-out rows among those that a run's checkpoint or final model was trained on."""
+    checkpoint: Path | None = folder
+    if folder.resolve().name.startswith("final"):
+        saved = list_checkpoints(folder.resolve().parent / "checkpoints")
+        checkpoint = saved[max(saved)] if saved else None
+    trained = stored_entries(checkpoint).get("data.train")
+    if trained is None:
+        return
+    seen = np.flatnonzero(np.isin(held_out.entries["digest"], trained["digest"]))
+    if not len(seen):
+        return
+    problem = (
+        f"{len(seen)} of the {len(held_out)} held-out example(s) are training rows of {folder}, first "
+        f"{held_out.origin(int(seen[0]))}."
+    )
+    if config.data.eval:  # the user chose these rows
+        log.warning(problem)
+        return
+    raise UserError(
+        f"{problem} data.eval_fraction now holds out other rows than it did for that run, since data.train, the "
+        "fraction or the seed has changed. Put that back, or name the rows to score as data.eval."
+    )
 
 
 def _report(replies: Sequence[Reply], sources: Sequence[str], samples: int) -> None:

@@ -5,9 +5,18 @@ from pathlib import Path
 
 import torch
 
-from opsd.checkpoints import best_step, is_checkpoint, list_checkpoints, open_trained, read_manifest, write_model
+from opsd.checkpoints import (
+    best_step,
+    describe_best,
+    is_checkpoint,
+    list_checkpoints,
+    open_trained,
+    read_manifest,
+    write_model,
+)
 from opsd.config import build_config
 from opsd.errors import UserError
+from opsd.identity import require_same_base
 from opsd.models import PretrainedModel, open_lazily
 from opsd.reporting import accuracies_in, read_metrics, set_up_messages
 
@@ -30,6 +39,7 @@ def export(source: Path, destination: Path, best: bool, merge_lora: bool, base_m
     except UserError as error:
         raise UserError(f"{error}. If the model has moved, give its place with --base-model.") from None
     model, read_base = open_lazily(base, getattr(torch, manifest.run.dtype))
+    require_same_base(manifest.run.fingerprints, folder, base, model, read_base)
     exported, read = open_trained(model, read_base, base, folder, manifest)
     write_model(exported, base, destination, merge_lora, read)
     log.info(f"Step {manifest.step} is in {destination}")
@@ -43,7 +53,12 @@ def _choose(source: Path, best: bool) -> Path:
     saved = list_checkpoints(source / "checkpoints")
     if not saved:
         raise UserError(f"{source} is neither a checkpoint nor a run folder that holds one.")
-    step = best_step(saved, accuracies_in(read_metrics(source))) if best else max(saved)
+    if not best:
+        return saved[max(saved)]
+    accuracies = accuracies_in(read_metrics(source))
+    step = best_step(saved, accuracies)
     if step is None:
         raise UserError(f"--best: no checkpoint of {source} was evaluated. That needs data.eval.")
+    if accuracies[step] <= accuracies.get(0, -1):
+        log.warning(describe_best(saved, accuracies))
     return saved[step]

@@ -8,7 +8,14 @@ from pathlib import Path
 from opsd.config import Config
 from opsd.distributed import World, explain_lost_rank, join_world, leave_world, reconcile
 from opsd.reporting import print_outcome, read_metrics, set_up_messages, with_sweep_folder
-from opsd.training import Trainer, build_components, claim_output_dir, find_resume_point, is_finished
+from opsd.training import (
+    Trainer,
+    build_components,
+    claim_output_dir,
+    find_resume_point,
+    is_finished,
+    require_same_inputs,
+)
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +32,7 @@ def run(config: Config, world: World, cleanup: ExitStack) -> Path:
     config, launcher_options = reconcile(config, os.environ)
     with explain_lost_rank(world.rank, config), claim_output_dir(config, world):
         if world.run_on_main(lambda: is_finished(config)):
+            require_same_inputs(config, world)
             folder = Path(config.output_dir)
             log.info(f"The run in {folder} has already finished. Nothing was changed.")
             print_outcome(folder, read_metrics(folder))

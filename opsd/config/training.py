@@ -104,7 +104,7 @@ class TrainSettings(Section):
     """Host memory, for each rank and frozen tower, that keeps the tower's outputs between steps."""
     vision_cache_dir: Name | None = None
     """A folder that keeps those outputs between runs, for sweeps over a small dataset. Nothing is deleted from it. A
-    tower is known by [a sample of its weights](scale.md#settings-that-may-change)."""
+    tower is known by all of its weights, and an image by its pixels."""
     cpu_threads: PositiveCount | None = None
     """Threads for each rank. By default, ranks that run a model on the CPU share the node's cores, though a launcher
     would allow each only one."""
@@ -119,6 +119,9 @@ class TrainSettings(Section):
     """Steps between evaluations. With `0`, they run only before and after training."""
     patience: PositiveCount | None = None
     """Ends the run after this many evaluations without a new best."""
+    allow_changed_inputs: bool = False
+    """Resumes a run although its rows, its media, its models' config or processor files, or its settings of
+    evaluation [have changed](scale.md#inputs-that-have-changed)."""
     rank_timeout: Annotated[float, Field(ge=1, le=1e6), NUMBER] = 600
     """Seconds that a rank waits for a [silent one](scale.md#faults) before it ends the job."""
 

@@ -2,6 +2,7 @@
 
 from opsd.plugins.batch import Objective, TokenBatch, logprobs_at
 from opsd.plugins.callback import HOOKS, Callback, Event
+from opsd.plugins.contents import object_contents
 from opsd.plugins.loading import FAILURES, Plugin, fingerprint, import_plugin, load_plugin, name_of, what_happened
 from opsd.plugins.samples import (
     REFERENCE,
@@ -16,3 +17,4 @@ from opsd.plugins.samples import (
     not_prepared,
     role_of,
 )
+from opsd.plugins.sources import imported_sources

@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import importlib
 import inspect
 import re
 import sys
@@ -15,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from opsd.errors import UserError, is_out_of_memory, nearest, nearest_hint
+from opsd.plugins.contents import definition_of
+from opsd.plugins.sources import import_current
 
 # A user's code can raise anything. Ctrl-C and a request to stop are not its failures.
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)
@@ -67,9 +68,8 @@ def import_plugin(path: str, setting: str, objects: Mapping[str, Any]) -> Any:
     module, _, name = path.rpartition(":" if ":" in path else ".")
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
-    importlib.invalidate_caches()  # a notebook may have just written the file
     try:
-        return getattr(importlib.import_module(module), name)
+        return getattr(import_current(module), name)
     except SystemExit as error:
         raise UserError(f"{setting}: cannot load {path}: it {what_happened(error)}") from None
     except FAILURES as error:
@@ -88,7 +88,7 @@ def _slip_in(module: str, name: str, error: BaseException) -> str:
 
 def name_of(given: Any) -> str:
     """What the settings call an object. It is its import path, if it has one."""
-    definition = _definition(given)
+    definition = definition_of(given)
     return ":".join(re.sub(r"[^\w.]", "", each) for each in (definition.__module__ or "__main__", definition.__name__))
 
 
@@ -102,7 +102,7 @@ def fingerprint(found: Any, is_object: bool) -> str:
     """Of its file. An object's file is often the script that holds the settings, so only its own code counts."""
     if not is_object:
         with suppress(OSError, TypeError):
-            return hashlib.sha256(Path(inspect.getfile(_definition(found))).read_bytes()).hexdigest()
+            return hashlib.sha256(Path(inspect.getfile(definition_of(found))).read_bytes()).hexdigest()
     return hashlib.sha256(repr(_content(found, set())).encode()).hexdigest()
 
 
@@ -114,7 +114,7 @@ def _content(value: Any, seen: set[int]) -> Any:
         return [_content(each, seen) for each in (value.func, *value.args, *value.keywords.values())]
     if not callable(value) and seen:  # data that it reads, such as a list that it fills
         return None
-    definition = _definition(value)
+    definition = definition_of(value)
     if id(definition) in seen:
         return None
     seen.add(id(definition))
@@ -134,13 +134,6 @@ def _content(value: Any, seen: set[int]) -> Any:
                 if isinstance(each, _CONSTANTS) or getattr(each, "__module__", None) == definition.__module__:
                     content.append((name, _content(each, seen)))
     return content
-
-
-def _definition(given: Any) -> Any:
-    """The function or the class behind a partial, a method or an instance."""
-    if isinstance(given, partial):
-        return _definition(given.func)
-    return inspect.unwrap(given) if inspect.isroutine(given) or inspect.isclass(given) else type(given)
 
 
 def _place(error: BaseException) -> str:

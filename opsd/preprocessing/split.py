@@ -30,6 +30,7 @@ ENTRY = np.dtype(
         ("teacher_length", "u4"),
         ("answered", "?"),  # whether it could be held out
         ("digest", "<u8"),  # of the row as written
+        ("media", "<u8"),  # of its image and video files
     ]
 )
 
@@ -76,6 +77,11 @@ class Split:
     def _plain(self, index: int) -> Example:
         entry = self.entries[index]
         return self.sources[entry["source"]].examples(int(entry["row"]))[entry["turn"]]
+
+    def origin(self, index: int) -> str:
+        """Return an example's file and line."""
+        entry = self.entries[index]
+        return self.sources[entry["source"]].rows.origin(int(entry["row"]))
 
     def where(self, mask: np.ndarray) -> "Split":
         return Split(self.sources, self.entries[mask], self.config, self.views)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from opsd.config import Config
 from opsd.data import Clip, Source, load_image, load_video, unread_columns
 from opsd.distributed import World
 from opsd.errors import UserError, blame
+from opsd.file_digests import FileDigests
 from opsd.models import Family, PretrainedModel, needs_whole_prompt, reference_ids
 from opsd.plugins import STUDENT, TEACHER
+from opsd.preprocessing.media_digests import media_digest
 from opsd.preprocessing.method import Method
 from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash
 from opsd.preprocessing.truncation import Truncator
@@ -75,7 +78,8 @@ class RowValidator:
 
     def _scan_share(self, number: int, source: Source, held_out: bool) -> Findings:
         found, rows, count = Findings(), self.world.shard(range(len(source))), 0
-        with _Measurer(keyed=self.config.data.eval_fraction is not None) as media:
+        scope = f"media of {source.path} in {Path.cwd()}, share {self.world.rank} of {self.world.size}, {held_out}"
+        with _Measurer(keyed=self.config.data.eval_fraction is not None) as media, FileDigests(scope) as digests:
             truncator = self._truncator(media, held_out)
             for start in range(0, len(rows), _CHUNK_ROWS):
                 chunk = {row: self._read(source, row, held_out) for row in rows[start : start + _CHUNK_ROWS]}
@@ -87,12 +91,14 @@ class RowValidator:
                             raise UserError(read)
                         examples, digest = read
                         checked = [self._check(example, truncator, held_out) for example in examples]
+                        files = [self._media_digest(example, digests, held_out) for example in examples]
                     except UserError as error:
                         found.bad.append(str(error))
                         continue
                     for turn, (example, measured) in enumerate(zip(examples, checked, strict=True)):
                         links += [(count, key) for key in media.keys_of(example, digest)]
-                        entries.append((number, row, turn, *measured, self._can_be_held_out(example), digest))
+                        answered = self._can_be_held_out(example)
+                        entries.append((number, row, turn, *measured, answered, digest, files[turn]))
                         self._note(example, found)
                         count += 1
                 found.entries.append(np.array(entries, ENTRY))
@@ -100,6 +106,12 @@ class RowValidator:
                 if found.bad and self.stop_at_bad:
                     break
         return found
+
+    def _media_digest(self, example: Example, digests: FileDigests, held_out: bool) -> int:
+        # Whether teachers see a held-out row depends on `eval.teachers`, which may change when a run resumes.
+        views = [example.student] if held_out else example.views.values()
+        with blame(example.origin):
+            return media_digest(views, digests)
 
     def _note(self, example: Example, found: Findings) -> None:
         views = example.views

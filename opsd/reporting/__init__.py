@@ -21,5 +21,5 @@ from opsd.reporting.records import (
 from opsd.reporting.sample_files import is_explained, rewind_samples
 from opsd.reporting.samples import describe_step
 from opsd.reporting.token_details import TokenDetails
-from opsd.reporting.verdict_files import rewind_verdicts, stored_verdicts
+from opsd.reporting.verdict_files import VERDICTS_FOLDER, rewind_verdicts, stored_verdicts
 from opsd.reporting.wandb_run import LOCAL_MODES, project_name, with_sweep_folder

@@ -1,7 +1,7 @@
 """Builds a run's parts from its settings. The cheap checks come first, so that a mistake shows in seconds."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from opsd import __version__
 from opsd.checkpoints import CheckpointManager, RunIdentity
 from opsd.config import Config
 from opsd.data import DataOrder
@@ -23,16 +24,19 @@ from opsd.distributed import (
     uses_deepspeed,
 )
 from opsd.errors import SharedError
+from opsd.identity import sampled_weights_part
 from opsd.models import PretrainedModel
 from opsd.plugins import STUDENT, Plugin
 from opsd.preprocessing import Dataset, Method, open_inputs
 from opsd.rewards import Grader
 from opsd.training.auto_settings import settled
 from opsd.training.callbacks import load_callbacks
+from opsd.training.input_checks import JobInputs, with_pinned_revisions
+from opsd.training.lost_rows import ROWS_FILE, rows_file
 from opsd.training.model_loading import Models, load_models, student_dtype
 from opsd.training.prompt_loader import PromptLoader
 from opsd.training.resume import ResumePoint, plan_order
-from opsd.training.resume_checks import ResumeChecker
+from opsd.training.resume_checks import accept_inputs, refuse_changed_inputs
 from opsd.training.serving import Serving, find_servers
 from opsd.training.teacher_setup import connect_teachers, place_teachers
 
@@ -52,6 +56,7 @@ class Components:
     engine: Engine  # DDP or ZeRO
     base: PretrainedModel  # what the student started from
     start: ResumePoint
+    identity: Callable[[], RunIdentity]  # what the job's results are made from, as the main rank sees it
     checkpoints: CheckpointManager
     grader: Grader
     loader: PromptLoader
@@ -78,10 +83,13 @@ def build_components(
     with world.sync_errors():
         callbacks = load_callbacks(config) if world.is_main else []
     servers = find_servers(config, world)
-    checker, charts = ResumeChecker(start, config, world), Path(config.output_dir, "charts")
-    inputs = open_inputs(checker.pinned_config(), world, charts, training_ranks=world.size)
-    student, data = inputs.student, checker.check_inputs(inputs)
-    checker.check_plugins([*inputs.method.plugins, *callbacks], inputs.grader.fingerprints)
+    recorded = start.manifest.run if start.manifest else None
+    charts = Path(config.output_dir, "charts")
+    inputs = open_inputs(with_pinned_revisions(config, recorded), world, charts, training_ranks=world.size)
+    job = JobInputs(inputs, callbacks, config, world, recorded, start.checkpoint)
+    refuse_changed_inputs(job, start, config, world)  # again below, once the models are known too
+    student = inputs.student
+    data = job.data
     stated, config = config, settled(config, inputs, world, launcher_options)
     world = join_sequence_group(world, config.train.sequence_parallel_size)
     served = connect_teachers(config, student, inputs.teachers, world)
@@ -93,7 +101,10 @@ def build_components(
     with explain_memory("load", config), world.sync_errors():
         saved = start.manifest.files if start.manifest else ()
         models = load_models(config, student, inputs.teachers, stores, served, world.sequence_group, saved)
-        checker.check_models(models)
+    job.add_model_files()
+    job.parts += [sampled_weights_part(setting, fingerprint) for setting, fingerprint in models.fingerprints.items()]
+    refuse_changed_inputs(job, start, config, world)
+    start = accept_inputs(job, start, config, world)
     _require_same_paths(models, world)
     _describe(config, models, order, world, uses_deepspeed(config.train, world.size, bool(launcher_options)))
 
@@ -105,16 +116,20 @@ def build_components(
             for ema in models.emas:
                 ema.restore(start.checkpoint)
             log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
-    identity = RunIdentity(
-        settings=stated.resolved(),
-        fingerprints=checker.fingerprints,
-        revisions={side.role: side.revision for side in inputs.sides if side.revision},
-        base_model=student.name,
-        dtype=str(models.student.network.dtype).removeprefix("torch."),
-        wandb_id=start.wandb_id,
-    )
+
+    def identity() -> RunIdentity:
+        return RunIdentity(
+            settings=stated.resolved(),
+            fingerprints=job.fingerprints(),
+            revisions={side.role: side.revision for side in inputs.sides if side.revision},
+            base_model=student.name,
+            dtype=str(models.student.network.dtype).removeprefix("torch."),
+            wandb_id=start.wandb_id,
+            version=__version__,
+        )
+
     root = Path(config.output_dir, "checkpoints")
-    checkpoints = CheckpointManager(root, identity, config.train, engine, world, averages, checker.files)
+    checkpoints = CheckpointManager(root, config.train, engine, world, averages, {ROWS_FILE: rows_file(job.splits)})
     loader = PromptLoader(data.train, order, models.families, config, world)
     return Components(
         config=config,
@@ -126,6 +141,7 @@ def build_components(
         engine=engine,
         base=student,
         start=start,
+        identity=identity,
         checkpoints=checkpoints,
         grader=inputs.grader,
         loader=loader,

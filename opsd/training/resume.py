@@ -17,6 +17,7 @@ from opsd.config import Config, build_config, generic_key, load_config
 from opsd.data import DataOrder
 from opsd.distributed import World
 from opsd.errors import UserError
+from opsd.identity import IDENTITY_FILE
 from opsd.reporting import (
     METRICS_FILE,
     ROLLOUTS_FILE,
@@ -26,13 +27,14 @@ from opsd.reporting import (
     rewind_samples,
     rewind_verdicts,
 )
+from opsd.training.earlier_scores import set_scores_aside
 from opsd.training.run_settings import FREE_SETTINGS, LENGTH_SETTINGS, SOURCE_SETTINGS, changed_settings, refuse_changes
 
 log = logging.getLogger(__name__)
 
 _LOCK_FILE, _WANDB_ID_FILE = ".lock", "wandb/run-id"
 _CONFIG_FILE = "config.yaml"
-_OUTPUTS = (_CONFIG_FILE, METRICS_FILE, ROLLOUTS_FILE, "skipped_rows.txt", "report.html")
+_OUTPUTS = (_CONFIG_FILE, METRICS_FILE, ROLLOUTS_FILE, "skipped_rows.txt", "report.html", IDENTITY_FILE)
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,7 @@ class ResumePoint:
     checkpoint: Path | None = None
     manifest: Manifest | None = None
     finished_at: int | None = None  # the step that final/ is of, if a finished run is being made longer
+    has_outdated_scores: bool = False  # whether the folder's evaluations were measured in another way
 
     @property
     def step(self) -> int:
@@ -121,6 +124,10 @@ def rewind_folder(config: Config, start: ResumePoint) -> None:
             rewind_records(folder / name, start.step if start.manifest else -1)
         rewind_samples(folder, start.step)
         rewind_verdicts(folder, start.step if start.manifest else -1)
+        if start.has_outdated_scores:
+            target = _free_name(folder / "scores", f"step-{start.step}")
+            set_scores_aside(folder, target)
+            log.info(f"The earlier scores, their verdicts and their best checkpoint are now in {target}.")
         if config.logging.wandb != "disabled":
             (folder / _WANDB_ID_FILE).parent.mkdir(exist_ok=True)
             replace_text(folder / _WANDB_ID_FILE, start.wandb_id)
@@ -179,7 +186,11 @@ def _wandb_id(config: Config, restarted: bool) -> str:
 
 
 def _set_aside(folder: Path, label: str) -> Path:
+    return folder.rename(_free_name(folder, label))
+
+
+def _free_name(folder: Path, label: str) -> Path:
     target = folder.with_name(f"{folder.name}.{label}")
     while target.exists():
         target = target.with_name(f"{target.name}_")
-    return folder.rename(target)
+    return target

@@ -1,7 +1,7 @@
 """Which settings may change when a run is resumed, and the error for those that may not."""
 
 import json
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 
 from opsd.config import Config, differing_settings
 from opsd.errors import UserError
@@ -50,7 +50,8 @@ FREE_SETTINGS = (
     "train.eval_every",
     "train.patience",
     "train.rank_timeout",
-    "eval",
+    "train.allow_changed_inputs",
+    "eval",  # but see `changed_scoring_settings`
     "logging",
     "callbacks",
 )
@@ -71,15 +72,3 @@ def refuse_changes(changes: Iterable[str], config: Config) -> None:
             f"output_dir {config.output_dir} holds a run with other settings:{lines}\n"
             "Put them back to go on with that run, or choose another --output_dir."
         )
-
-
-def changed_sources(earlier: Mapping[str, str], fingerprints: Mapping[str, str]) -> list[str]:
-    """Version 0.1.0 recorded no chat template, so a key that `earlier` lacks counts as unchanged."""
-
-    def describe(key: str) -> str:
-        side, _, part = key.rpartition(".")
-        if part == "chat_template":
-            return f"{side}.model has another chat template than the run began with"
-        return f"{key} has other {'weights' if part == 'model' else 'rows, columns or weights'} than the run began with"
-
-    return [describe(key) for key, now in fingerprints.items() if earlier.get(key, now) != now]

@@ -5,9 +5,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from opsd.checkpoints import best_step, write_model
+from opsd.checkpoints import RunIdentity, best_step, describe_best, write_model
 from opsd.distributed import explain_memory
 from opsd.errors import SharedError, UserError
+from opsd.identity import write_identity
 from opsd.plugins import Event
 from opsd.reporting import (
     accuracies_in,
@@ -46,6 +47,7 @@ class Trainer:
                     components.stated, self._steps, start.wandb_id, start.history, components.data.skipped
                 )
                 self._callbacks = Callbacks(components.callbacks, loggers)
+        self._record_identity()
 
     def train(self) -> None:
         # Not before now: at start-up, ranks wait for each other's downloads and checks.
@@ -146,13 +148,23 @@ class Trainer:
         self._accuracies[self._step] = metrics["eval/accuracy"]
         self._notify("on_evaluate", metrics=metrics | {"time/eval": time.perf_counter() - start}, verdicts=verdicts)
 
+    def _record_identity(self) -> RunIdentity:
+        """Write the run folder's record of this job's inputs, and return it."""
+
+        def record() -> RunIdentity:
+            identity = self._components.identity()
+            write_identity(self._folder, identity)
+            return identity
+
+        return self._world.run_on_main(record)
+
     def _save(self, notify: bool = True) -> Path:
         is_new = (folder := self._checkpoints.saved().get(self._step)) is None
         if folder is None:
             self._world.run_on_main(lambda: flush_records(self._folder))
             with explain_memory("save", self._config):
                 drawn = self._components.order.drawn_by(self._step)
-                folder = self._checkpoints.save(self._step, drawn, self._callbacks.files())
+                folder = self._checkpoints.save(self._step, drawn, self._record_identity(), self._callbacks.files())
         self._checkpoints.prune(self._accuracies)
         if is_new and notify:
             self._notify("on_save", checkpoint=folder)
@@ -179,8 +191,9 @@ class Trainer:
     def _write_final(self) -> None:
         """Last of all, since final/ marks the run as finished."""
         components, lora, saved = self._components, self._config.student.lora, self._checkpoints.saved()
-        if (best := best_step(saved, self._accuracies)) is not None:
-            log.info(f"The best checkpoint, at {self._accuracies[best]:.1%}, is {saved[best]}")
+        if outcome := describe_best(saved, self._accuracies):
+            log.info(outcome)
+        self._record_identity()
         with explain_memory("save", self._config), self._world.sync_errors():
             if self._world.is_main:
                 flush_records(self._folder)

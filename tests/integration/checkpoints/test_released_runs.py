@@ -1,4 +1,4 @@
-"""Run folders that version 0.1.0 wrote resume as they would have, and `opsd report` and `opsd export` open them."""
+"""Run folders that versions 0.1.0 and 0.2.0 wrote resume as they would have, and open for a report and an export."""
 
 import json
 import os
@@ -10,13 +10,16 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.support.files import FIXTURES, read_rows
+import opsd
+from tests.support.files import FIXTURES, edited_weights, key_ending, read_rows
 from tests.support.ranks import run_ranks
+from tests.support.runs import verdicts
 
 
 @pytest.fixture
 def stored(tmp_path):
-    return shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
+    shutil.copytree(FIXTURES / "format-1", tmp_path / "stored")
+    return shutil.copytree(FIXTURES / "release-0.2.0", tmp_path / "stored", dirs_exist_ok=True)
 
 
 def resume(stored, run, rows, *arguments, ranks=1):
@@ -35,7 +38,7 @@ def tokens(path):
 @pytest.mark.parametrize(("run", "ranks", "stage"), [("full", 1, 0), ("full", 2, 3), ("lora", 2, 2)])
 def test_the_losses_are_those_of_the_unbroken_run(stored, run, ranks, stage):
     result = resume(stored, run, "rows.jsonl", f"--train.zero_stage={stage}", ranks=ranks).succeeded()
-    assert "Resuming after step 2" in result.output and "earlier version" not in result.output
+    assert "Resuming after step 2" in result.output and result.output.count("CHANGELOG.md") == 1
     losses = json.loads((stored / "losses.json").read_text())
     assert [step["loss"] for step in result.steps] == pytest.approx(losses[run], rel=1e-4)
 
@@ -60,7 +63,7 @@ def test_so_are_all_metrics_samples_and_token_details_with_an_ema_and_every_obje
             assert token[number] == pytest.approx(released[number], rel=1e-3)
 
 
-@pytest.mark.parametrize("run", ["full", "lora", "corrected", "routed"])
+@pytest.mark.parametrize("run", ["full", "lora", "corrected", "routed", "stopped", "finished"])
 def test_report_and_export_open_it(stored, run):
     run_ranks(stored, ["report", str(stored / run)]).succeeded()
     assert "KL divergence" in (stored / run / "report.html").read_text()
@@ -73,14 +76,16 @@ def test_report_and_export_open_it(stored, run):
         torch.testing.assert_close(exported, expected, rtol=0, atol=0)
 
 
-def test_a_run_that_a_corrected_fault_touches_resumes_and_is_told_once(stored):
-    output = (
-        resume(stored, "corrected", "questions", "--train.steps=2", "--logging.rollouts_every=1").succeeded().output
-    )
+def test_rows_that_now_read_differently_need_one_setting_once(stored):
+    arguments = "corrected", "questions", "--train.steps=2", "--logging.rollouts_every=1"
+    resume(stored, *arguments).refused("data.train has other rows", "train.allow_changed_inputs", "CHANGELOG.md")
+    output = resume(stored, *arguments, "--train.allow_changed_inputs=true").succeeded().output
     assert "Resuming after step 1" in output
-    assert all(output.count(name) == 1 for name in ("multiple choice", "a folder gives", "stays text"))
     assert "A. 3\\nB. 8" in next(stored.glob("corrected/samples/*2.json")).read_text()
-    assert "earlier version" not in resume(stored, "corrected", "questions", "--train.steps=3").succeeded().output
+    manifest = json.loads((stored / "corrected/checkpoints/step-000002/checkpoint.json").read_text())
+    assert manifest["run"]["version"] == opsd.__version__
+    later = resume(stored, "corrected", "questions", "--train.steps=3", "--train.allow_changed_inputs=false")
+    assert "CHANGELOG.md" not in later.succeeded().output
 
 
 def test_it_still_knows_its_rows(stored):
@@ -88,7 +93,35 @@ def test_it_still_knows_its_rows(stored):
     resume(stored, "lora", "other.jsonl").refused("data.train has other rows")
 
 
-def test_it_goes_on_without_an_image_that_has_gone_bad(stored):
+def test_a_run_of_0_2_0_resumes_as_its_unbroken_run_did(stored):
+    result = resume(stored, "stopped", "answered.jsonl").succeeded()
+    assert "Resuming after step 2" in result.output and result.output.count("CHANGELOG.md") == 1
+    assert "has changed" not in result.output
+    unbroken = stored / "finished"
+    assert result.rollouts == read_rows(unbroken / "rollouts.jsonl")
+    assert verdicts(result.folder) == verdicts(unbroken)
+    steps = [line for line in read_rows(unbroken / "metrics.jsonl") if "loss" in line]
+    for name in ("loss", "custom/steps"):
+        assert [step[name] for step in result.steps] == pytest.approx([step[name] for step in steps], rel=1e-4)
+    found, expected = (load_file(run / "final/adapter_model.safetensors") for run in (result.folder, unbroken))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
+
+
+def test_a_run_of_0_2_0_goes_on_without_an_image_that_has_gone_bad(stored):
     (stored / "b.png").unlink()
-    output = resume(stored, "lora", "rows.jsonl", "--data.skip_bad_rows=true").succeeded().output
-    assert "1 bad row(s) are skipped, where 0 were" in output and "Resuming after step 2" in output
+    output = resume(stored, "stopped", "answered.jsonl", "--data.skip_bad_rows=true").succeeded().output
+    assert "1 training and 0 held-out example(s)" in output and "Resuming after step 2" in output
+
+
+def test_a_finished_run_of_0_2_0_knows_its_inputs_and_its_base(stored):
+    training = ["train", "--config=finished/config.yaml"]
+    inside = partial(os.chdir, stored)
+    assert "already finished" in run_ranks(stored, training, prepare=inside).succeeded().output
+    scoring = ["eval", "--config=finished/config.yaml", "--checkpoint=finished"]
+    run_ranks(stored, scoring, prepare=inside).succeeded()
+
+    (stored / "method.py").write_text((stored / "method.py").read_text().replace("0.5 *", "0.25 *"))
+    run_ranks(stored, training, prepare=inside).refused("the objective method:loss has changed")
+    with edited_weights(stored / "student") as weights:
+        weights[key_ending(weights, "model.norm.weight")] *= 1.02
+    run_ranks(stored, scoring, prepare=inside).refused("has other weights")

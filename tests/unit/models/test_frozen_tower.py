@@ -70,6 +70,16 @@ def test_a_folder_serves_the_next_run_of_the_same_tower_only(tmp_path, student, 
     assert scores_and_passes(teacher) == scores_and_passes(teacher, None)
 
 
+def test_a_folder_knows_a_tower_by_the_last_bit_of_each_weight(tmp_path, student):
+    tuned = copy_checkpoint(student, tmp_path / "tuned")
+    with edited_weights(tuned) as weights:
+        patches = weights[key_ending(weights, "patch_embedding.weight")].view(-1)
+        patches[1] = patches[1].nextafter(patches[1] + 1)
+    settings = {"train.vision_cache_dir": str(tmp_path / "cache")}
+    towers = [make_models(model, settings).student.network.frozen_tower for model in (student, student, tuned)]
+    assert towers[0]._folder == towers[1]._folder != towers[2]._folder
+
+
 def test_any_changed_byte_in_the_folder_is_noticed_once_and_mended(tmp_path, monkeypatch):
     module, warnings = Tower(2, 2), []
     monkeypatch.setattr(

@@ -1,0 +1,29 @@
+"""The run folder's identity.json, which says what its held-out scores and its final/ were made from."""
+
+from pathlib import Path
+
+from opsd.atomic_io import replace_text, writing_to
+from opsd.checkpoints import Damaged, RunIdentity, list_checkpoints, read_manifest
+from opsd.errors import as_user_error
+
+IDENTITY_FILE = "identity.json"
+
+
+def write_identity(run_folder: Path, identity: RunIdentity) -> None:
+    """Record the inputs of the job that is running."""
+    with writing_to(run_folder):
+        replace_text(run_folder / IDENTITY_FILE, identity.model_dump_json(indent=2))
+
+
+def read_identity(run_folder: Path) -> RunIdentity | None:
+    """Return the inputs of a run's last job. Without the file, as before 0.3.0, its newest checkpoint has them."""
+    path = run_folder / IDENTITY_FILE
+    if path.exists():
+        with as_user_error(f"Cannot read {path}", OSError, ValueError):
+            return RunIdentity.model_validate_json(path.read_bytes())
+    for checkpoint in reversed(list_checkpoints(run_folder / "checkpoints").values()):
+        try:
+            return read_manifest(checkpoint).run
+        except Damaged:
+            continue
+    return None

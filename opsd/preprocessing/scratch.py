@@ -1,0 +1,28 @@
+"""A place for the built-in task's charts, for commands that must leave the run's own charts/ alone."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from opsd.atomic_io import writing_to
+from opsd.distributed import World
+
+
+@contextmanager
+def scratch_charts(run_folder: Path, world: World) -> Iterator[Path]:
+    """Make a folder that all ranks see, and delete it afterwards."""
+
+    def make_folder() -> Path:
+        with writing_to(run_folder):
+            run_folder.mkdir(parents=True, exist_ok=True)
+            return Path(tempfile.mkdtemp(prefix=".charts-", dir=run_folder))
+
+    charts = world.run_on_main(make_folder)
+    try:
+        yield charts
+        world.barrier()  # every rank is done with the charts
+    finally:
+        if world.is_main:
+            shutil.rmtree(charts, ignore_errors=True)

@@ -1,0 +1,72 @@
+"""Keeps held-out scores that were measured in another way apart from a run's new ones."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from opsd.atomic_io import flush, partial_path, publish, replace_text
+from opsd.checkpoints import RunIdentity, best_step, list_checkpoints
+from opsd.config import Config, build_config
+from opsd.reporting import METRICS_FILE, VERDICTS_FOLDER, Record, accuracies_in, read_metrics, rewind_verdicts
+
+
+def changed_scoring_settings(recorded: RunIdentity, config: Config, history: Sequence[Record]) -> list[str]:
+    """Return a sentence about each changed setting that a score in `history` depends on."""
+    if not accuracies_in(history):
+        return []
+    has_samples = any(name.startswith("eval/mean@") for line in history for name in line)
+    earlier = _scoring_settings(build_config(recorded.settings, {}), has_samples)
+    return [
+        f"{key} was {json.dumps(earlier[key])} and is now {json.dumps(value)}"
+        for key, value in _scoring_settings(config, has_samples).items()
+        if value != earlier[key]
+    ]
+
+
+def without_scores(history: Sequence[Record]) -> list[Record]:
+    """Return the lines of metrics.jsonl that are no evaluations."""
+    return [line for line in history if "eval/accuracy" not in line]
+
+
+def set_scores_aside(run_folder: Path, target: Path) -> None:
+    """Move a run's evaluations and their verdicts into `target`, with a copy of the checkpoint that was best by them.
+
+    Nothing leaves the run folder before `target` is whole, so a kill loses nothing.
+    """
+    history = read_metrics(run_folder)
+    partial = partial_path(target)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    replace_text(partial / METRICS_FILE, _as_lines([line for line in history if "eval/accuracy" in line]))
+    if (run_folder / VERDICTS_FOLDER).exists():
+        shutil.copytree(run_folder / VERDICTS_FOLDER, partial / VERDICTS_FOLDER)
+    checkpoints = list_checkpoints(run_folder / "checkpoints")
+    best = best_step(checkpoints, accuracies_in(history))
+    if best is not None:
+        shutil.copytree(checkpoints[best], partial / "checkpoints" / checkpoints[best].name)
+    for path in partial.rglob("*"):
+        flush(path)
+    publish(target)
+
+    replace_text(run_folder / METRICS_FILE, _as_lines(without_scores(history)))
+    rewind_verdicts(run_folder, -1)
+
+
+def _scoring_settings(config: Config, has_samples: bool) -> dict[str, Any]:
+    """Return the settings of evaluation as they apply. Those of sampling leave the greedy accuracy alone."""
+    rollout = config.eval_rollout
+    settings: dict[str, Any] = {
+        "eval.max_new_tokens": rollout.max_new_tokens,
+        "eval.chat_template_kwargs": config.resolved()["eval"]["chat_template_kwargs"],
+    }
+    if has_samples:
+        settings["eval.temperature"] = rollout.temperature
+        settings["eval.top_p"] = rollout.top_p
+        settings["eval.top_k"] = rollout.top_k
+    return settings
+
+
+def _as_lines(records: Sequence[Record]) -> str:
+    return "".join(json.dumps(record) + "\n" for record in records)
