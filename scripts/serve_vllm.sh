@@ -30,6 +30,7 @@ fi
 transfer=(--weight-transfer-config '{"backend": "nccl"}')
 [[ ${VLLM_TARGET_DEVICE:-} != cpu ]] || transfer=()
 export VLLM_SERVER_DEV_MODE=1 # the routes that load weights and reset caches
+export VLLM_MAX_STOP_STRINGS=${VLLM_MAX_STOP_STRINGS:-64} # for rollout.stop; vLLM's own limit is 4
 export VLLM_NO_USAGE_STATS=1 PATH=$venv/bin:$PATH
 exec vllm serve "$1" --host 127.0.0.1 --enable-scale-out --generation-config vllm --max-logprobs 1024 \
   "${transfer[@]}" "${@:2}"

@@ -4,22 +4,23 @@ import logging
 import shutil
 import uuid
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
 from opsd.checkpoints import plain_model, published_layers, write_model
-from opsd.config import Config
+from opsd.config import Config, RolloutSettings
 from opsd.distributed import World
 from opsd.models import PretrainedModel
-from opsd.rollout import NcclSender, VllmEngine, load_from_disk
+from opsd.rollout import NcclSender, VllmEngine, load_from_disk, require_same_nccl, uses_nccl
 from opsd.training.model_loading import Models
-from opsd.vllm import Server, at_once, servers_for
+from opsd.vllm import Server, at_once, require_stop_strings, servers_for
 
 log = logging.getLogger(__name__)
 
 
 def find_servers(config: Config, world: World) -> list[Server]:
-    """None for the native engine."""
+    """Connect to the servers of `rollout.url`, before any weights load. The native engine has none."""
     is_used = config.rollout.engine == "vllm"
     if not is_used and (config.rollout.url or config.rollout.importance_cap):
         log.warning("rollout.url and rollout.importance_cap are not used, since rollout.engine is native.")
@@ -27,7 +28,16 @@ def find_servers(config: Config, world: World) -> list[Server]:
     if servers:
         with world.sync_errors():
             at_once(Server.require_model, servers)
+        world.run_on_main(partial(at_once, partial(_prepare, settings=config.rollout), servers))
     return servers
+
+
+def _prepare(server: Server, settings: RolloutSettings) -> None:
+    """Check that the server can do what the settings ask, and clean up after the job that used it last."""
+    require_stop_strings(server, settings.stop)
+    if settings.weight_transfer == "nccl":
+        require_same_nccl(server)
+    server.recover()
 
 
 class Serving:
@@ -36,8 +46,8 @@ class Serving:
     ) -> None:
         self.engine = VllmEngine(servers, models.rollout_engine, models.vocabulary, base.head_width)
         self._model, self._base, self._world = models.exported, base, world
-        self._folder, way = Path(config.output_dir, ".vllm"), config.rollout.weight_transfer
-        over_nccl = way == "nccl" or (way == "auto" and world.device.type == "cuda")
+        self._folder = Path(config.output_dir, ".vllm")
+        over_nccl = world.run_on_main(partial(uses_nccl, config.rollout.weight_transfer, servers, world.device))
         self._senders = [NcclSender(server, world.device) for server in servers] if over_nccl else []
 
     def send_weights(self) -> None:
@@ -45,16 +55,23 @@ class Serving:
         self.engine.version = self._world.run_on_main(self._send)
 
     def _send(self) -> str:
-        servers, version = self.engine.servers, uuid.uuid4().hex
+        servers = self.engine.servers
+        version = uuid.uuid4().hex
         at_once(Server.require_model, servers)
-        if self._senders:
-            layers = partial(published_layers, plain_model(self._model), self._base, self._world.shards.whole)
-            for sender in self._senders:  # in turn, since two communicators on one GPU can wait for each other
-                sender.send(layers)
-        else:
-            self._through_disk(servers)
-        at_once(partial(Server.begin_version, version=version), servers)
+        with ExitStack() as pauses:
+            for server in servers:
+                pauses.enter_context(server.paused())
+            if self._senders:
+                self._over_nccl()
+            else:
+                self._through_disk(servers)
+            at_once(partial(Server.begin_version, version=version), servers)
         return version
+
+    def _over_nccl(self) -> None:
+        layers = partial(published_layers, plain_model(self._model), self._base, self._world.shards.whole)
+        for sender in self._senders:  # in turn, since two communicators on one GPU can wait for each other
+            sender.send(layers)
 
     def _through_disk(self, servers: Sequence[Server]) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -2,3 +2,4 @@
 
 from opsd.vllm.prompts import GENERATE, request_inputs, require_same_ids
 from opsd.vllm.server import Server, TryAgain, at_once, servers_for
+from opsd.vllm.server_info import require_stop_strings, served_nccl_version

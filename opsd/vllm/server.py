@@ -1,7 +1,8 @@
 """One vLLM server's routes, with bounded retries and errors that name it."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,6 +18,7 @@ R = TypeVar("R")
 
 _MOST_AT_ONCE = 512
 _SECONDS_TO_CONNECT = 10
+_SECONDS_TO_CLEAN_UP = 30  # a server that hangs must not hold up the checkpoint of a run that is failing
 
 
 class TryAgain(Exception):
@@ -29,9 +31,9 @@ class Server:
         self.url, self.role, self._model, self._settings = url, role, model, settings
         self._section = "rollout" if role == STUDENT else role
         self.model_id = model  # as the server spells it
+        self.max_length: int | None = None  # its --max-model-len, which `require_model` reads
         self._client = httpx2.Client(
             base_url=url,
-            timeout=httpx2.Timeout(settings.timeout, connect=min(settings.timeout, _SECONDS_TO_CONNECT)),
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),  # training outlasts a connection
             trust_env=False,  # a cluster's proxy is for the internet
         )
@@ -52,11 +54,14 @@ class Server:
         return self.with_retries(lambda: self.call_once(path, body, method))
 
     def call_once(self, path: str, body: Any = None, method: str = "POST") -> Any:
+        return self._request(path, body, method, self._settings.timeout)
+
+    def _request(self, path: str, body: Any, method: str, seconds: float) -> Any:
+        timeout = httpx2.Timeout(seconds, connect=min(seconds, _SECONDS_TO_CONNECT))
         try:
-            response = self._client.request(method, path, json=body)
+            response = self._client.request(method, path, json=body, timeout=timeout)
         except httpx2.ReadTimeout:
-            waited = f"{self._settings.timeout:g} s ({self._section}.timeout)"
-            raise TryAgain(f"gave no answer to {path} in {waited}") from None
+            raise TryAgain(f"gave no answer to {path} in {seconds:g} s ({self._section}.timeout)") from None
         except httpx2.TransportError as error:
             raise TryAgain(f"cannot be reached ({first_line(error)})") from None
         try:
@@ -78,17 +83,54 @@ class Server:
     def require_model(self) -> None:
         """Ahead of any request, since new weights would replace those of another user's model."""
 
-        def attempt() -> str:
-            served = [str(each["id"]) for each in self.call_once("/v1/models", method="GET").get("data", ())]
-            for name in served:
+        def attempt() -> dict[str, Any]:
+            cards = self.call_once("/v1/models", method="GET").get("data", ())
+            served: dict[str, dict[str, Any]] = {str(card["id"]): card for card in cards}
+            for name, card in served.items():
                 if Path(name).resolve() == Path(self._model).resolve():  # also for equal names on the hub
-                    return name
+                    return card
             raise TryAgain(
                 f"serves {', '.join(served) or 'no model'}, but {self.role}.model is {self._model}. If that is a copy "
                 f"of the same model, start the server with --served-model-name {self._model}"
             )
 
-        self.model_id = self.with_retries(attempt)
+        card = self.with_retries(attempt)
+        self.model_id = str(card["id"])
+        self.max_length = card.get("max_model_len")
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Pause the server for a weight update, and resume it even if the update fails.
+
+        vLLM fills its GPU with cache, and lends that memory to an update only while it is paused.
+        """
+        try:
+            self.call("/pause")
+            yield
+        except BaseException:
+            self.recover()
+            raise
+        self.call("/resume")
+
+    def recover(self) -> None:
+        """Undo what a failed update or a killed job may have left behind: an open update, and a pause."""
+        self.close_open_update()  # first, since it gives back the cache that requests need
+        self._post_ignoring_errors("/resume")
+
+    def close_open_update(self) -> None:
+        """End an interrupted NCCL update, which would make the server refuse all later ones.
+
+        A server that has none answers with an error, which is ignored. Its workers are still asked first: vLLM reads
+        only the first worker's error, and takes those of the others for their answers to the calls that follow.
+        """
+        answer = self._post_ignoring_errors("/collective_rpc", {"method": "has_incomplete_weight_update"})
+        if set(answer.get("results", ())) != {"False"}:
+            self._post_ignoring_errors("/finish_weight_update", {})
+
+    def _post_ignoring_errors(self, path: str, body: Any = None) -> Any:
+        with suppress(TryAgain, UserError):
+            return self._request(path, body, "POST", min(self._settings.timeout, _SECONDS_TO_CLEAN_UP))
+        return {}
 
     def begin_version(self, version: str) -> None:
         """After new weights. What it has cached was computed with the old ones."""

@@ -21,14 +21,27 @@ class _UniqueId(ctypes.Structure):
     _fields_ = (("internal", ctypes.c_ubyte * 128),)
 
 
+def nccl_version() -> str:
+    """Return the version of the NCCL library that this process uses, such as `2.30.7`."""
+    code = ctypes.c_int()
+    _load_library().ncclGetVersion(ctypes.byref(code))
+    major, rest = divmod(code.value, 10_000)
+    minor, patch = divmod(rest, 100)
+    return f"{major}.{minor}.{patch}"
+
+
+def _load_library() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libnccl.so.2")  # the copy that torch has loaded
+    except OSError as error:
+        raise NcclError(str(error)) from None
+
+
 class Communicator:
     """Rank 0 of one. `join` and `broadcast` wait for the others. `abort` ends that wait from another thread."""
 
     def __init__(self, device: torch.device) -> None:
-        try:
-            self._library = ctypes.CDLL("libnccl.so.2")  # the copy that torch has loaded
-        except OSError as error:
-            raise NcclError(str(error)) from None
+        self._library = _load_library()
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
         self._device, self._handle, self._id = device, ctypes.c_void_p(), _UniqueId()
         self._call("ncclGetUniqueId", ctypes.byref(self._id))

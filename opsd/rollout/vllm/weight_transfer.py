@@ -1,17 +1,61 @@
 """Two ways for new weights to reach a server: a folder that it reads, or a broadcast to its workers."""
 
 import base64
-from collections.abc import Callable, Iterable, Mapping
+import logging
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from opsd.rollout.vllm.nccl import Communicator, NcclError
-from opsd.vllm import Server, TryAgain, at_once
+from opsd.errors import UserError
+from opsd.rollout.vllm.nccl import Communicator, NcclError, nccl_version
+from opsd.vllm import Server, TryAgain, at_once, served_nccl_version
+
+log = logging.getLogger(__name__)
 
 Layers = Callable[[], Iterable[Mapping[str, Tensor]]]  # gives the weights anew for each attempt
+
+
+def uses_nccl(weight_transfer: str, servers: Sequence[Server], device: torch.device) -> bool:
+    """Return whether weights go over NCCL. Under `auto` that takes a GPU, and one version of NCCL everywhere."""
+    if weight_transfer != "auto":
+        return weight_transfer == "nccl"
+    if device.type != "cuda":
+        return False
+    obstacle = _obstacle_to_nccl(servers)
+    if obstacle:
+        log.warning(f"Weights go to vLLM through output_dir, which is slower than NCCL, since {obstacle}.")
+    return obstacle is None
+
+
+def _obstacle_to_nccl(servers: Sequence[Server]) -> str | None:
+    try:
+        local_version = nccl_version()
+    except NcclError as error:
+        return f"NCCL cannot be loaded ({error})"
+    for server in servers:
+        served_version = served_nccl_version(server)
+        if served_version is None:
+            return f"the server at {server.url} does not show that it has this job's NCCL {local_version}"
+        if served_version != local_version:
+            return f"the server at {server.url} has NCCL {served_version}, and this job has {local_version}"
+    return None
+
+
+def require_same_nccl(server: Server) -> None:
+    """Refuse a server that shows another version of NCCL. NCCL refuses it too, but does not say why."""
+    try:
+        local_version = nccl_version()
+    except NcclError as error:
+        raise UserError(f"rollout.weight_transfer is nccl, but NCCL cannot be loaded: {error}") from None
+    served_version = served_nccl_version(server)
+    if served_version not in (None, local_version):
+        raise server.error(
+            f"has NCCL {served_version}, and this job has {local_version}. NCCL cannot join two versions, so install "
+            "the same torch for both, or set rollout.weight_transfer to disk"
+        )
 
 
 def load_from_disk(server: Server, folder: Path) -> None:
@@ -44,6 +88,7 @@ class NcclSender:
             raise
 
     def _connect(self) -> Communicator:
+        self._server.close_open_update()
         size = 1 + self._server.call_once("/get_world_size", method="GET")["world_size"]
         self._communicator = Communicator(self._device)
         info = {"nccl_unique_id_b64": base64.b64encode(self._communicator.unique_id).decode(), "packed": False}

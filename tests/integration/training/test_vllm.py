@@ -5,15 +5,18 @@ import math
 import os
 import socket
 from functools import partial
+from pathlib import Path
 
 import httpx2
 import pytest
 import torch
 
+from opsd.config import RolloutSettings
 from opsd.models.families.llava_onevision import LlavaOnevision
 from opsd.rollout import VllmEngine
+from opsd.rollout.vllm.nccl import nccl_version
 from opsd.training import serving
-from opsd.vllm import Server
+from opsd.vllm import Server, served_nccl_version
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
 from tests.support.oracle import load_plain
@@ -120,6 +123,21 @@ def test_a_stop_string_ends_a_sample_where_the_native_engine_ends_it(tmp_path, t
     stops = sorted({each for row in free.rollouts for each in row["text"][1:4] if each.isascii()})
     stopped = assert_trains_as_the_native_engine(tmp_path, text | ONE_STEP | {"rollout.stop": stops})
     assert tokens(stopped) != tokens(free)
+
+
+def test_a_server_that_was_left_paused_serves_a_run_with_five_stop_strings(tmp_path, text):
+    url = text["rollout.url"]
+    post(url, "/pause")
+    stops = [f"end {number}" for number in range(5)]
+    assert_trains_as_the_native_engine(tmp_path, text | {"train.steps": 2, "rollout.stop": stops})
+    assert httpx2.get(url + "/is_paused", trust_env=False).json() == {"is_paused": False}
+    assert "POST /finish_weight_update" not in (Path(text["student.model"]).parent / "server.log").read_text()
+
+
+def test_the_server_shows_the_version_of_nccl_that_it_shares_with_the_tests(text):
+    if not torch.distributed.is_nccl_available():
+        pytest.skip("this torch has no NCCL")
+    assert served_nccl_version(Server(text["rollout.url"], "unused", RolloutSettings())) == nccl_version()
 
 
 def test_seeded_samples_repeat_differ_within_a_group_and_hold_no_barred_id(tmp_path, vision):

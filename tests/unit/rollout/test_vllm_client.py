@@ -5,6 +5,7 @@ import json
 import queue
 import threading
 import time
+from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -13,8 +14,9 @@ import torch
 
 from opsd.config import RolloutSettings
 from opsd.errors import UserError
-from opsd.rollout import NcclSender, VllmEngine
+from opsd.rollout import NcclSender, VllmEngine, uses_nccl
 from opsd.rollout.vllm import nccl, weight_transfer
+from opsd.training.serving import Serving, find_servers
 from opsd.vllm import Server, at_once, server
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
@@ -217,3 +219,138 @@ def test_the_nccl_library_takes_these_calls(monkeypatch):
     assert len(communicator.unique_id) == 128 and any(communicator.unique_id)
     with pytest.raises(nccl.NcclError, match="ncclBroadcast: invalid argument"):
         communicator.broadcast(torch.ones(3))
+    assert nccl.nccl_version() == ".".join(map(str, torch.cuda.nccl.version()))
+
+
+class StatefulVllm:
+    """Answers as vLLM 0.35 does, whose pause and whose open update outlast the job that began them."""
+
+    def __init__(self, nccl_versions=("2.30.7",), variables=None):
+        packages = ["nccl4py==0.1.0", *(f"nvidia-nccl-cu13=={version}" for version in nccl_versions), "torch==2.14.0"]
+        self.info = {"vllm_env": variables or {}, "system_env": {"pip_packages": "\n".join(packages)}}
+        self.is_paused = False
+        self.is_updating = False
+        self.failing_routes = set()
+        self.paused_during_loads = []
+
+    def __call__(self, path, body):
+        is_out_of_turn = path == ("/start_weight_update" if self.is_updating else "/finish_weight_update")
+        if path in self.failing_routes or is_out_of_turn:
+            return 500, {"error": {"message": f"{path} has failed"}}
+        if path == "/collective_rpc" and body["method"] == "has_incomplete_weight_update":
+            return 200, {"results": [str(self.is_updating)] * 2}
+        if path in ("/pause", "/resume"):
+            self.is_paused = path == "/pause"
+        if path in ("/start_weight_update", "/finish_weight_update"):
+            self.is_updating = path == "/start_weight_update"
+        if path in ("/collective_rpc", "/update_weights"):
+            self.paused_during_loads.append(self.is_paused)
+        return 200, {"data": [{"id": "org/model"}], "success": True, "world_size": 2, **self.info}
+
+
+@pytest.fixture
+def connect(monkeypatch, tmp_path):
+    """Starts the serving of a job that has one rank on a GPU, NCCL 2.30.7, and a model of one weight."""
+    communicator = SimpleNamespace(unique_id=b"id", join=lambda _: None, broadcast=lambda _: None, abort=lambda: None)
+    monkeypatch.setattr(weight_transfer, "Communicator", lambda _: communicator)
+    monkeypatch.setattr(weight_transfer, "nccl_version", lambda: "2.30.7")
+    monkeypatch.setattr("opsd.training.serving.plain_model", lambda model: model)
+    monkeypatch.setattr("opsd.training.serving.published_layers", lambda *_: [{"a": torch.ones(1)}])
+    monkeypatch.setattr("opsd.training.serving.write_model", lambda *_, **__: None)
+    world = SimpleNamespace(
+        dp_rank=0,
+        device=torch.device("cuda"),
+        shards=SimpleNamespace(whole=None),
+        sync_errors=nullcontext,
+        run_on_main=lambda task: task(),
+    )
+    vocabulary = SimpleNamespace(stop_ids=(), placeholder_ids=(), width=8)
+    models = SimpleNamespace(rollout_engine=None, vocabulary=vocabulary, exported=None)
+
+    def connect(client, **rollout):
+        rollout |= {"engine": "vllm", "url": client.url, "retries": 1}
+        settings = {f"rollout.{key}": value for key, value in rollout.items()}
+        config = make_config(settings | {"student.model": "org/model", "output_dir": str(tmp_path)})
+        return Serving(find_servers(config, world), models, SimpleNamespace(head_width=8), config, world)
+
+    return connect
+
+
+@pytest.mark.parametrize("way", ["nccl", "disk"])
+def test_a_server_is_paused_for_each_update_and_resumed_even_if_that_fails(scripted, connect, way):
+    vllm = StatefulVllm()
+    client = scripted(vllm)
+    serving = connect(client, weight_transfer=way)
+    serving.send_weights()
+    serving.send_weights()
+    assert vllm.paused_during_loads == [True, True] and not vllm.is_paused
+    # One too many would fail on each worker of the server, and put their answers out of step.
+    assert client.calls.count("/finish_weight_update") == client.calls.count("/start_weight_update")
+
+    vllm.failing_routes = {"/collective_rpc", "/update_weights"}
+    with pytest.raises(UserError, match=r"(/collective_rpc|/update_weights) has failed"):
+        serving.send_weights()
+    assert not vllm.is_paused and not vllm.is_updating
+
+
+@pytest.mark.parametrize("way", ["nccl", "disk"])
+def test_connecting_ends_the_update_and_the_pause_that_a_killed_job_left(scripted, connect, way):
+    vllm = StatefulVllm()
+    vllm.is_paused = True
+    vllm.is_updating = True
+    serving = connect(scripted(vllm), weight_transfer=way)
+    assert not vllm.is_paused and not vllm.is_updating
+    serving.send_weights()
+    assert vllm.paused_during_loads == [True]
+
+
+def test_an_attempt_that_broke_off_does_not_block_the_next(scripted, connect):
+    vllm = StatefulVllm()
+    failures = {"/update_weights": (502, {})}
+    connect(scripted(lambda path, body: failures.pop(path, None) or vllm(path, body))).send_weights()
+    assert not failures and vllm.paused_during_loads == [True]
+
+
+@pytest.mark.parametrize(
+    ("installation", "over_nccl"),
+    [
+        ({}, True),
+        ({"nccl_versions": ["2.30.4"]}, False),
+        ({"nccl_versions": []}, False),
+        ({"nccl_versions": ["2.30.7", "2.28.9"]}, False),
+        ({"variables": {"VLLM_NCCL_SO_PATH": "/opt/libnccl.so"}}, False),
+    ],
+)
+def test_auto_takes_nccl_only_where_the_server_shows_the_same_version(scripted, connect, installation, over_nccl):
+    vllm = StatefulVllm(**installation)
+    client = scripted(vllm)
+    connect(client).send_weights()
+    assert ("/update_weights" in client.calls) == over_nccl and len(vllm.paused_during_loads) == 1
+
+
+def test_nccl_by_name_is_refused_for_another_version_and_tried_for_an_unknown_one(scripted, connect):
+    with pytest.raises(UserError, match=r"has NCCL 2\.30\.4, and this job has 2\.30\.7.*weight_transfer to disk"):
+        connect(scripted(StatefulVllm(["2.30.4"])), weight_transfer="nccl")
+
+    vllm = StatefulVllm()
+    vllm.failing_routes = {"/server_info"}
+    client = scripted(vllm)
+    connect(client, weight_transfer="nccl").send_weights()
+    assert "/update_weights" in client.calls
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.distributed.is_nccl_available(), reason="this torch has no NCCL")
+def test_auto_compares_with_the_nccl_that_torch_uses_on_the_gpu(scripted):
+    version = ".".join(map(str, torch.cuda.nccl.version()))
+    assert uses_nccl("auto", [scripted(StatefulVllm([version]))], torch.device("cuda"))
+    assert not uses_nccl("auto", [scripted(StatefulVllm(["2.9.0"]))], torch.device("cuda"))
+
+
+@pytest.mark.parametrize(("variables", "limit"), [({}, 4), ({"VLLM_MAX_STOP_STRINGS": 6}, 6)])
+def test_more_stop_strings_than_the_server_takes_are_refused_on_connecting(scripted, connect, variables, limit):
+    client = scripted(StatefulVllm(variables=variables))
+    stops = [f"end {number}" for number in range(limit)]
+    connect(client, stop=[*stops, stops[0]])
+    with pytest.raises(UserError, match=f"takes {limit} stop strings, and rollout.stop has {limit + 1}"):
+        connect(client, stop=[*stops, "one more"])
