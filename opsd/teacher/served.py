@@ -21,6 +21,7 @@ from opsd.vllm import GENERATE, Server, TryAgain, request_inputs, require_same_i
 
 _AT_ONCE = 64  # requests of one rank
 _IDS_A_REQUEST = 20  # what a server allows by default
+_UNTOUCHED = "default"  # vLLM's label for the weights that it started with
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,12 @@ class ServedTeacher:
     width: int  # of the narrowest head
     loss: LossSettings
     excess: range = range(0)  # ids past `width` that hold enough of its probability to be taken out
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that every server scores. A request also needs room for the one token that it samples."""
+        limits = [server.max_length - 1 for server in self.servers if server.max_length]
+        return min([self.family.context_length, *limits])
 
     def score(self, groups: Sequence[Group]) -> TopK:
         (scores,) = self.score_each([groups])
@@ -129,6 +136,7 @@ def _scores(
 ) -> tuple[list[dict[int, float]], Tensor]:
     answer, count = server.call_once(GENERATE, body), body["sampling_params"]["prompt_logprobs"]
     require_same_ids(server, answer, [*query.prompt.ids.tolist(), *query.completion])
+    _require_initial_weights(server, answer)
     try:
         given = answer["prompt_logprobs"][len(query.prompt) :]
         rows = [{int(token): float(each["logprob"]) for token, each in row.items()} for row in given]
@@ -142,6 +150,13 @@ def _scores(
     if not (np.isfinite([each for row in rows for each in row.values()]).all() and (of_named < 1).all()):
         raise TryAgain("gave scores that are not finite")
     return rows, of_named
+
+
+def _require_initial_weights(server: Server, answer: dict[str, Any]) -> None:
+    """Refuse a server that a run has sampled from. It still has the model's name, but that run's weights."""
+    for choice in answer.get("choices", ()):
+        if any(span["version"] != _UNTOUCHED for span in choice.get("weight_versions") or ()):
+            raise server.error("has had its weights replaced, as by a run that names it in rollout.url. Restart it")
 
 
 def _ranked(row: dict[int, float], count: int) -> list[int]:

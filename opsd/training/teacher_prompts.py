@@ -1,17 +1,21 @@
 """Puts each completion behind its teachers' prompts, and runs the contexts that wait for a group's samples."""
 
+import logging
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from opsd.errors import UserError, blame
-from opsd.models import encode_views
+from opsd.data import with_slots
+from opsd.errors import blame
+from opsd.models import Family, encode_views, prompt_length
 from opsd.plugins import Sample
 from opsd.training.components import Components
 from opsd.training.prompt_loader import PromptBatch
 from opsd.training.step_meter import StepMeter
 from opsd.training.step_samples import StepSamples, seed_plugins
 from opsd.types import EncodedExample, Example, Group, Prompt, Rollout, Target, View
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class _Told:
 
     asked: Counter[str] = field(default_factory=Counter)  # samples, by role
     given: Counter[str] = field(default_factory=Counter)  # those that got a prompt
+    too_long: Counter[str] = field(default_factory=Counter)  # those whose prompt did not fit its teacher
     shown: dict[int, tuple[View, int]] = field(default_factory=dict)  # by slot, its teacher's first prompt and length
 
 
@@ -43,6 +48,9 @@ def add_teacher_prompts(components: Components, batch: PromptBatch, samples: Ste
                 seed_plugins(components, batch.step, role, slot)
                 told.asked[role] += len(asked)
                 for sample, view, prompt in _from_context(components, each, role, asked):
+                    if prompt is None:
+                        told.too_long[role] += 1
+                        continue
                     prompts[sample][role] = prompt
                     told.given[role] += 1
                     if role == each.example.teacher_role and slot < components.config.logging.explained_prompts:
@@ -54,22 +62,42 @@ def add_teacher_prompts(components: Components, batch: PromptBatch, samples: Ste
 
 def _from_context(
     components: Components, encoded: EncodedExample, role: str, samples: Sequence[Sample]
-) -> Iterator[tuple[Sample, View, Prompt]]:
-    """Samples that are given the same view get one prompt, which their teacher then reads once."""
-    example, context = encoded.example, components.method.views.contexts[role]
+) -> Iterator[tuple[Sample, View, Prompt | None]]:
+    """Yield each sample that the context gives a view, with its prompt, or with None if the two do not fit the teacher.
+
+    An overflow is no error, since a resumed run would draw the same samples and meet it again. Samples that are given
+    the same view get one prompt, which their teacher then reads once.
+    """
+    example = encoded.example
+    context = components.method.views.contexts[role]
     family = components.models.families[role]
+    served_teacher = components.models.served.get(role)
+    context_length = (served_teacher or family).context_length
     views = context.of_samples(example, example.views[role], tuple(samples))
-    distinct = list(dict.fromkeys(filter(None, views)))
     with blame(f"{example.origin}: the prompt of the context {context.plugin.name}"):
-        prompts = dict(zip(distinct, encode_views([(family, view) for view in distinct]), strict=True))
-        for sample, view in zip(samples, views, strict=True):
-            if view and len(prompts[view]) + len(sample.ids) > family.context_length:
-                raise UserError(
-                    f"its {len(prompts[view])} tokens and the sample's {len(sample.ids)} are past the {role}'s "
-                    f"context length of {family.context_length}."
-                )
-    prompts = {view: replace(prompt, origin=example.origin) for view, prompt in prompts.items()}
-    return ((sample, view, prompts[view]) for sample, view in zip(samples, views, strict=True) if view)
+        prompts = _encode_distinct(family, filter(None, views), example.origin)
+    for sample, view in zip(samples, views, strict=True):
+        if view is None:
+            continue
+        prompt = prompts.get(view)
+        if prompt is not None and len(prompt) + len(sample.ids) > context_length:
+            prompt = None
+        yield sample, view, prompt
+
+
+def _encode_distinct(family: Family, views: Iterable[View], origin: str) -> dict[View, Prompt]:
+    """Encode each view once, but for those whose text alone is past the model's context.
+
+    Feedback can be of any size, and a tokenizer aborts the process on a text that it has no memory for.
+    """
+    kept = [view for view in dict.fromkeys(views) if _text_length(family, view) <= family.context_length]
+    prompts = encode_views([(family, view) for view in kept])
+    return {view: replace(prompt, origin=origin) for view, prompt in zip(kept, prompts, strict=True)}
+
+
+def _text_length(family: Family, view: View) -> int:
+    without_media = replace(view, messages=with_slots(view.messages, images=0, videos=0))
+    return prompt_length(family, without_media, sizes=())
 
 
 def _with_summary(groups: list[Group], batch: PromptBatch, samples: StepSamples, ranks: Sequence[_Told]) -> Prompted:
@@ -77,8 +105,17 @@ def _with_summary(groups: list[Group], batch: PromptBatch, samples: StepSamples,
     for told in ranks:
         whole.asked += told.asked
         whole.given += told.given
+        whole.too_long += told.too_long
         for slot, (view, length) in told.shown.items():
             examples[slot] = replace(examples[slot], teacher=view)
             rollouts[slot] = replace(rollouts[slot], teacher_tokens=length)
-    metrics = {f"context/{role}": whole.given[role] / count for role, count in sorted(whole.asked.items())}
+    metrics = {}
+    for role, count in sorted(whole.asked.items()):
+        metrics[f"context/{role}"] = whole.given[role] / count
+        metrics[f"context/{role}/too_long"] = whole.too_long[role] / count
+        if whole.too_long[role] and not whole.given[role]:
+            log.warning(
+                f"In step {batch.step}, {role} scores no sample: every prompt of {role}.context is past its context "
+                "length, or its server's --max-model-len."
+            )
     return Prompted(groups, examples, rollouts, metrics)

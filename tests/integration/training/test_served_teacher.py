@@ -3,6 +3,7 @@
 import socket
 from functools import partial
 
+import httpx2
 import pytest
 
 from tests.support.files import copy_checkpoint, edited_json, read_rows, write_rows, write_rows_for
@@ -136,3 +137,33 @@ def test_a_server_that_one_rank_loses_leaves_the_last_whole_step(tmp_path, text)
 
 def test_the_probe_says_that_it_needs_weights(tmp_path, text):
     run_ranks(tmp_path, ["probe", "--config", write_config(tmp_path, text)]).refused("--teacher.url null")
+
+
+def up_to_the_servers_length(row, samples):
+    """With its sample, the first prompt has 511 tokens, the most that the server scores. Each other has 512."""
+    empty_chat = [{"role": "user", "content": ""}]
+    template_ids = samples[0].tokenizer.apply_chat_template(empty_chat, add_generation_prompt=True)["input_ids"]
+    prompts = ["x" * (512 - len(template_ids) - len(sample.ids)) for sample in samples]
+    return [prompts[0][:-1], *prompts[1:]]
+
+
+def test_a_context_past_the_servers_length_is_left_out(tmp_path, text):
+    settings = {
+        "teacher.context": f"{__name__}:up_to_the_servers_length",
+        "train.steps": 1,
+        "train.prompts_per_step": 1,
+    }
+    (step,) = train(tmp_path, text | SAMPLED | settings).succeeded().steps
+    assert step["context/teacher"] == step["context/teacher/too_long"] == 0.5
+
+
+def test_a_server_whose_weights_a_run_has_replaced_is_no_teacher(tmp_path, text):
+    def label(version):
+        route = text["teacher.url"] + "/update_weight_version"
+        httpx2.post(route, json={"new_version": version}, trust_env=False).raise_for_status()
+
+    label("of an earlier run")
+    try:
+        train(tmp_path, text | SAMPLED).refused("has had its weights replaced")
+    finally:
+        label("default")

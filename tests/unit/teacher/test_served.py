@@ -88,6 +88,7 @@ def test_later_batches_are_requested_before_they_are_asked_for_and_groups_take_s
         ({"prompt_logprobs": [None, None, {"3": {"logprob": -1.0}}]}, "did not give a score"),
         ({"prompt_logprobs": [None, None, {str(n): {"logprob": "nan"} for n in range(6)}]}, "not finite"),
         ({"prompt_token_ids": [1, 1, 2, 3]}, "they part at id 1. Give it teacher.processor's"),
+        ({"choices": [{"weight_versions": [{"version": "a run's"}]}]}, "has had its weights replaced"),
     ],
 )
 def test_a_bad_answer_is_never_trained_on(monkeypatch, change, words):
