@@ -10,6 +10,7 @@ from torch import Tensor
 
 from opsd.config import Config, ObjectiveSettings, PluginSettings, Reduction
 from opsd.objectives.built_in import BUILT_IN
+from opsd.objectives.frozen_plugins import require_frozen, require_no_trainable_input
 from opsd.objectives.token_weights import position_decay
 from opsd.plugins import Objective, Plugin, Reading, TokenBatch, load_plugin
 
@@ -45,6 +46,7 @@ def load_terms(config: Config) -> dict[str, Term]:
         if (plugin := next((each for known, each in loaded if known == settings), None)) is None:
             objects = {**config.objects, "position_decay": position_decay}
             plugin = load_plugin("token weights function", settings.name, settings.arguments, setting, objects)
+            require_frozen(plugin)
             loaded.append((settings, plugin))
         return plugin
 
@@ -58,6 +60,7 @@ def load_terms(config: Config) -> dict[str, Term]:
         else:
             where = setting if name in loss.objectives else "loss.routing"
             function = load_plugin("objective", own.name or name, own.arguments, where, config.objects)
+            require_frozen(function)
         # A first phase of SFT is plain SFT, and takes nothing from the method that follows it.
         shared = loss if name in loss.routing.objectives else ObjectiveSettings()
         weights = own.token_weights or shared.token_weights
@@ -82,6 +85,7 @@ def _run_plugin(plugin: Plugin, batch: TokenBatch, logits: Tensor, weights: Tens
         raise plugin.error(
             f"should return a tensor of shape [{len(logits)}], a loss for each token, and returned {found}"
         )
+    require_no_trainable_input(plugin, loss)
     with plugin.blamed():
         (gradient,) = (
             torch.autograd.grad(loss, logits, weights.to(loss), allow_unused=True) if loss.requires_grad else [None]
