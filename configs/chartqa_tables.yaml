@@ -16,7 +16,7 @@ data:
   train: [data/chartqa/train/train_human.json, data/chartqa/train/train_augmented.json]
   eval: [data/chartqa/val/val_human.json, data/chartqa/val/val_augmented.json]
   instruction: Answer with a single word or number.
-  answer_match: relaxed
+  answer_match: chartqa
 
 rollout: {samples_per_prompt: 8, max_new_tokens: 32}
 train: {epochs: 1, prompts_per_step: 32, warmup_steps: 20, activation_checkpointing: true, eval_every: 100}

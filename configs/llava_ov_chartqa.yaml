@@ -17,7 +17,7 @@ data:
   train: [data/chartqa/train/train_human.json, data/chartqa/train/train_augmented.json]
   eval: [data/chartqa/val/val_human.json, data/chartqa/val/val_augmented.json]
   instruction: Answer with a single word or number.
-  answer_match: relaxed
+  answer_match: chartqa
 
 rollout:
   samples_per_prompt: 8

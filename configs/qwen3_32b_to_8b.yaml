@@ -13,6 +13,7 @@ teacher:
 data:
   train: data/maths.jsonl
   instruction: Reason step by step, and put the final answer in \boxed{}.
+  answer_match: math
 
 rollout: {samples_per_prompt: 4, max_new_tokens: 8192, max_cache_tokens: auto}
 loss: {beta: 1.0}

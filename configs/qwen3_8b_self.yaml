@@ -21,6 +21,7 @@ teacher:
 data:
   train: data/maths.jsonl
   instruction: Reason step by step, and put the final answer in \boxed{}.
+  answer_match: math
 
 rollout: {max_new_tokens: 4096, max_cache_tokens: auto}
 loss: {beta: 0.0, clip: 0.05}

@@ -20,6 +20,7 @@ data:
   train: data/maths.jsonl
   eval_fraction: 0.02
   instruction: Reason step by step, and put the final answer in \boxed{}.
+  answer_match: math
 
 reward: {extract: boxed}
 rollout: {max_new_tokens: 1024}
