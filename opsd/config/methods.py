@@ -54,7 +54,8 @@ class RolloutSettings(Section):
     url: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
     """The server's address, such as `http://127.0.0.1:8000`, or a list of several."""
     weight_transfer: Literal["auto", "nccl", "disk"] = "auto"
-    """How new weights reach the servers. `auto` is `nccl` on a GPU. `disk` goes through `output_dir`."""
+    """How new weights [reach the servers](vllm.md#how-weights-travel). `auto` is `nccl` on a GPU where they have the
+    job's version of NCCL, and otherwise `disk`, which goes through `output_dir`."""
     timeout: Timeout = 1200
     """Seconds for one request, which include its samples' wait in the server's queue."""
     retries: Retries = 3
