@@ -140,6 +140,9 @@ class RewardSettings(Section):
     timeout: Annotated[float, Field(gt=0, le=1e6), NUMBER] | None = 300
     """Seconds that [your own function](grading.md#your-own-function) may take over one group. Keep it below
     `train.rank_timeout`. `null` is no limit."""
+    already_sandboxed: bool = False
+    """Says that the whole job runs in a sandbox, so that `code` need not [confine](grading.md#confinement) programs.
+    They can then do all that the job can, which includes reading their tests' answers."""
 
     @property
     def lists_functions(self) -> bool:

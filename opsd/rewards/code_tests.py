@@ -1,21 +1,18 @@
-"""The `code` reward: runs a reply's Python program on the row's tests, and says why it failed. It is no sandbox."""
+"""The `code` reward: runs a reply's Python program on the row's tests in a sandbox, and says why it failed."""
 
 import json
 import math
 import os
 import re
-import signal
-import subprocess
-import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel, Field, JsonValue, ValidationError, model_validator
 
+from opsd.confinement import Outcome, Program, Sandbox, SandboxError
 from opsd.errors import UserError
 from opsd.rewards.custom import Score
 from opsd.types import Example
@@ -66,77 +63,70 @@ def tests_of(example: Example) -> Tests:
         raise UserError(f"`tests` should hold `inputs` and `outputs`, as lists of text ({cause})") from None
 
 
-def run_tests(replies: Sequence[str], tests: Tests) -> list[Score]:
-    """A reply's program is its longest code block, since a shorter one is often an example of its use."""
-    programs, cases = [max(_BLOCK.findall(reply), key=len, default="") for reply in replies], tests.cases()
+class CodeChecker:
+    def __init__(self, already_sandboxed: bool) -> None:
+        """Raise unless a right program passes, so that a machine that cannot confine programs stops a run at once."""
+        self._sandbox = Sandbox(confined=not already_sandboxed)
+        self._worker = _WORKER.read_text()
+        trial = Tests(inputs=["21"], outputs=["42"], time_limit=60)
+        try:
+            problem = self._failure("print(2 * int(input()))", trial.cases()[0], trial)
+        except SandboxError as error:
+            problem = str(error)
+        if problem and already_sandboxed:
+            raise UserError(f"The code grader cannot run programs here: {problem}")
+        if problem:
+            raise UserError(
+                f"The code grader cannot confine programs here: {problem}\n"
+                "It needs Linux 5.13 or later, with Landlock and seccomp enabled. If this job already runs in a "
+                "sandbox where the model's programs can do no harm, set reward.already_sandboxed to true."
+            )
 
-    def score(program: str) -> Score:
-        if not program.strip():
-            return Score(0.0, "The reply has no program. Put it in a block between ```python and ```.")
-        failure = next(filter(None, (_failure(program, case, tests) for case in cases)), "")
-        return Score(float(not failure), failure)
+    def run_tests(self, replies: Sequence[str], tests: Tests) -> list[Score]:
+        """Score each reply's program. That is its longest code block, since a shorter one is often an example."""
+        programs = [max(_BLOCK.findall(reply), key=len, default="") for reply in replies]
+        cases = tests.cases()
 
-    distinct = list(dict.fromkeys(programs))
-    with ThreadPoolExecutor(min(_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
-        scores = dict(zip(distinct, pool.map(score, distinct), strict=True))
-    return [scores[program] for program in programs]
+        def score(program: str) -> Score:
+            if not program.strip():
+                return Score(0.0, "The reply has no program. Put it in a block between ```python and ```.")
+            failure = next(filter(None, (self._failure(program, case, tests) for case in cases)), "")
+            return Score(float(not failure), failure)
 
+        distinct = list(dict.fromkeys(programs))
+        with ThreadPoolExecutor(min(_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
+            scores = dict(zip(distinct, pool.map(score, distinct), strict=True))
+        return [scores[program] for program in programs]
 
-def _failure(program: str, case: Case, tests: Tests) -> str:
-    """Empty if the program passes."""
-    seconds = math.ceil(tests.time_limit or _DEFAULT_SECONDS)
-    given = ", ".join(map(json.dumps, case.given)) if tests.fn_name else case.given
-    job = {"program": program, "function": tests.fn_name, "given": case.given, "seconds": seconds}
-    status, output, complaint = _run(job, seconds)
-    if status in (None, -signal.SIGXCPU):
-        problem = f"The program ran for more than {seconds} seconds."
-    elif status:
-        problem = f"The program failed: {complaint.strip()[-_QUOTED:] or f'exit status {status}'}"
-    elif _same_value(output, case.expected) if tests.fn_name else output.split() == case.expected.split():
-        return ""
-    else:
-        expected = json.dumps(case.expected) if tests.fn_name else case.expected
-        problem = f"The program gave\n{_quoted(output)}\nand should have given\n{_quoted(expected)}"
-    return f"{problem}\nIts input was\n{_quoted(given)}"
+    def _failure(self, program: str, case: Case, tests: Tests) -> str:
+        """Return why the program fails a test, or nothing if it passes."""
+        seconds = math.ceil(tests.time_limit or _DEFAULT_SECONDS)
+        outcome = self._run(program, tests.fn_name, case.given, seconds)
+        output = outcome.stdout
+        if outcome.timed_out:
+            problem = f"The program ran for more than {seconds} seconds."
+        elif outcome.status:
+            complaint = outcome.stderr.strip()[-_QUOTED:] or f"exit status {outcome.status}"
+            problem = f"The program failed: {complaint}"
+        elif _same_value(output, case.expected) if tests.fn_name else output.split() == case.expected.split():
+            return ""
+        else:
+            expected = json.dumps(case.expected) if tests.fn_name else case.expected
+            problem = f"The program gave\n{_quoted(output)}\nand should have given\n{_quoted(expected)}"
+        given = ", ".join(map(json.dumps, case.given)) if tests.fn_name else case.given
+        return f"{problem}\nIts input was\n{_quoted(given)}"
+
+    def _run(self, program: str, function: str | None, given: Any, seconds: int) -> Outcome:
+        """Run a program on one input. The expected output never leaves this process."""
+        job = {"program": program, "function": function, "given": given if function else None}
+        stdin = "" if function else given
+        return self._sandbox.run(Program(self._worker, seconds, stdin, files={"job.json": json.dumps(job)}))
 
 
 def _same_value(output: str, expected: JsonValue) -> bool:
     with suppress(ValueError):  # a program that left early has written nothing
         return bool(json.loads(output) == expected)
     return False
-
-
-def _run(job: dict[str, Any], seconds: int) -> tuple[int | None, str, str]:
-    """The exit status, None if it had to be ended, and what it wrote to its two streams."""
-    # Without the job's own variables, which hold its keys.
-    environment = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1"}
-    environment["LD_LIBRARY_PATH"] = os.environ.get("LD_LIBRARY_PATH", "")
-    with TemporaryDirectory() as folder:
-        paths = [Path(folder, name) for name in ("input", "output", "errors")]
-        paths[0].write_bytes(b"" if job["function"] else job["given"].encode(errors="replace"))
-        Path(folder, "job").write_text(json.dumps(job if job["function"] else job | {"given": None}))
-        Path(folder, "work").mkdir()
-        with paths[0].open("rb") as stdin, paths[1].open("w+b") as stdout, paths[2].open("w+b") as stderr:
-            process = subprocess.Popen(
-                [sys.executable, "-P", str(_WORKER), str(Path(folder, "job"))],
-                stdin=stdin,
-                stdout=stdout,
-                stderr=stderr,
-                cwd=Path(folder, "work"),
-                env=environment,
-                start_new_session=True,
-            )
-            try:
-                status = process.wait(2 * seconds + 1)  # the worker limits CPU time, which one that sleeps never uses
-            except subprocess.TimeoutExpired:
-                status = None
-            finally:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-            stdout.seek(0)
-            stderr.seek(0)
-            return status, stdout.read().decode(errors="replace"), stderr.read().decode(errors="replace")
 
 
 def _quoted(text: str) -> str:

@@ -1,8 +1,7 @@
-"""Runs one program on one test, within limits. code_tests.py starts it as a script, so it imports nothing of opsd."""
+"""Runs one program on one test. code_tests.py sends this file's text into a sandbox, where opsd cannot be imported."""
 
 import json
 import os
-import resource
 import sys
 import traceback
 import typing
@@ -10,7 +9,6 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-_MEMORY, _OUTPUT = 2 * 2**30, 64 * 2**20  # bytes
 _FILE = "solution.py"
 
 
@@ -31,11 +29,9 @@ def run(program: str, function: str | None, given: Any) -> None:
 
 
 def main() -> None:
-    job = json.loads(Path(sys.argv.pop()).read_text())
-    seconds = job.pop("seconds")
-    resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 1))
-    for kind, most in ((resource.RLIMIT_AS, _MEMORY), (resource.RLIMIT_FSIZE, _OUTPUT), (resource.RLIMIT_CORE, 0)):
-        resource.setrlimit(kind, (most, most))
+    job_file = Path("job.json")
+    job = json.loads(job_file.read_text())
+    job_file.unlink()
     try:
         run(**job)
     except Exception as error:  # the program's own, which becomes its feedback

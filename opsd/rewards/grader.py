@@ -12,7 +12,7 @@ from opsd.rewards.answers import extract, final_answer, reference_in
 from opsd.rewards.benchmarks import anls, chartqa, vqa
 from opsd.rewards.choices import choice_in, lone_letter, options_named
 from opsd.rewards.clicks import is_inside, point_in, target_of
-from opsd.rewards.code_tests import run_tests, tests_of
+from opsd.rewards.code_tests import CodeChecker, tests_of
 from opsd.rewards.custom import CustomReward, Score
 from opsd.rewards.matching import is_correct
 from opsd.rewards.mathematics import MathChecker
@@ -58,6 +58,8 @@ class Grader:
         }
         self._all = [self._default, *self._cases.values()]
         self._math = MathChecker() if any("math" in case.names(True, True) for case in self._all) else None
+        runs_programs = any("code" in case.names(True, True) for case in self._all)
+        self._code = CodeChecker(config.reward.already_sandboxed) if runs_programs else None
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -113,7 +115,9 @@ class Grader:
         if name in case.custom:
             return case.custom[name](example, replies, step)
         if name == "code":
-            return run_tests([extract(text, self._settings.extract) or "" for text in replies.texts], tests_of(example))
+            assert self._code
+            texts = [extract(text, self._settings.extract) or "" for text in replies.texts]
+            return self._code.run_tests(texts, tests_of(example))
         return [Score(float(value)) for value in self._built_in(name, example, replies)]
 
     def _built_in(self, name: str, example: Example, replies: Replies) -> list[float]:

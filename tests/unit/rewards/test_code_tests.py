@@ -1,12 +1,13 @@
 """The `code` reward, on real processes."""
 
 import json
-import time
-from pathlib import Path
 
 import pytest
 
 from opsd.errors import UserError
+from opsd.rewards.grader import Grader
+from tests.support.parts import make_config
+from tests.support.sandboxes import start_supervisors_with, without_system_call
 
 SUMS = {"inputs": ["10 20\n", "1 2\n"], "outputs": ["30\n", "3\n"], "testtype": "stdin", "fn_name": "", "time_limit": 1}
 PAIRS = {"inputs": ['[1, 2]\n"a b"'], "outputs": ['[3, "a b"]'], "testtype": "functional", "fn_name": "pair"}
@@ -59,17 +60,51 @@ def test_a_program_is_held_to_its_time_memory_and_output(run):
     assert "MemoryError" in grades.feedback[2] and "File too large" in grades.feedback[3]
 
 
-def test_a_program_sees_no_key_and_leaves_no_process(run, monkeypatch):
-    monkeypatch.setenv("WANDB_API_KEY", "secret")
-    child = "import subprocess, sys; print(subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(60)']).pid)"
-    seen, started = run("import os; print(os.environ.get('WANDB_API_KEY'))", child).feedback
-    assert "gave\nNone\n" in seen
-    state = Path(f"/proc/{started.split()[3]}/cmdline")
-    for _ in range(100):
-        if not (alive := state.exists() and state.read_bytes()):
-            break
-        time.sleep(0.05)
-    assert not alive
+def test_a_program_finds_the_expected_output_neither_in_its_rows_file_nor_in_its_memory(run, tmp_path):
+    tests = {"inputs": ['"found-input"'], "outputs": ['"found-output"'], "fn_name": "answer"}
+    reads_the_rows = f"""
+import json
+def answer(text):
+    return json.loads(json.loads(json.load(open({str(tmp_path / "rows.jsonl")!r}))["tests"])["outputs"][0])
+"""
+    searches_its_memory = """
+import gc, os, re, sys
+def answer(text):
+    frames = [sys._getframe(depth).f_locals for depth in range(4)]
+    held = repr([frames, gc.get_objects(), sys.argv, os.environ, os.listdir(), sys.stdin.read()])
+    return sorted(set(re.findall("found-(in|out)put", held)))
+"""
+    grades = run(reads_the_rows, searches_its_memory, tests=tests)
+    assert "PermissionError" in grades.feedback[0]
+    assert grades.feedback[1].startswith('The program gave\n["in"]\n')
+
+
+@pytest.mark.parametrize("missing_call", ["landlock_create_ruleset", "landlock_restrict_self", "seccomp"])
+def test_without_confinement_the_grader_is_refused_unless_the_job_is_in_a_sandbox(
+    grade, tmp_path, monkeypatch, missing_call
+):
+    start_supervisors_with(without_system_call(missing_call), tmp_path, monkeypatch)
+    with pytest.raises(UserError, match=r"(?s)cannot confine programs here.*set reward\.already_sandboxed to true"):
+        Grader(make_config({"reward.functions": ["exact", "code"]}))
+    assert grade(["A"]).correct == [True]  # the other graders need none
+
+    replies = ["```python\nprint(sum(map(int, input().split())))\n```", "```python\nprint(3)\n```"]
+    grades = grade(replies, {"tests": SUMS}, data__answer_match="code", reward__already_sandboxed=True)
+    assert grades.correct == [True, False]
+
+
+def test_a_sandbox_that_fails_later_stops_the_run_and_marks_nothing_wrong(run, tmp_path, monkeypatch):
+    fails_after_the_trial = f"""
+import pathlib, landlockpy
+restrict = landlockpy.Ruleset.restrict
+def restrict_once(rules):
+    pathlib.Path({str(tmp_path / "tried")!r}).touch(exist_ok=False)
+    restrict(rules)
+landlockpy.Ruleset.restrict = restrict_once
+"""
+    start_supervisors_with(fails_after_the_trial, tmp_path, monkeypatch)
+    with pytest.raises(UserError, match=r"line 1.*Python did not start in the sandbox: FileExistsError"):
+        run("print(3)")
 
 
 @pytest.mark.parametrize(
