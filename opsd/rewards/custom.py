@@ -1,6 +1,5 @@
 """A user's reward function, called as TRL's GRPOTrainer calls one."""
 
-import asyncio
 import inspect
 import logging
 import math
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 
 from opsd.errors import UserError
 from opsd.plugins import FAILURES, fingerprint, import_plugin, what_happened
+from opsd.rewards.event_loop import run_coroutine
 from opsd.rewards.time_limit import TimeLimit
 from opsd.types import Example, Replies
 
@@ -55,7 +55,7 @@ class CustomReward:
             if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
                 arguments = {key: value for key, value in arguments.items() if key in parameters}
             values = self._function(**arguments)
-            values = asyncio.run(values) if inspect.iscoroutine(values) else values
+            values = run_coroutine(values) if inspect.iscoroutine(values) else values
             return list(values) if isinstance(values, Iterator) else values
         except FAILURES as error:
             raise UserError(f"the reward {self._name} {what_happened(error)}") from None

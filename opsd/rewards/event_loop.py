@@ -1,0 +1,79 @@
+"""Runs the coroutines of async rewards, whether or not the caller is inside an event loop, as it is in Jupyter."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import Future
+from functools import cache
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+_SECONDS_TO_CANCEL = 1.0
+
+
+def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Return a coroutine's result. If the wait is interrupted, as by the time limit, the coroutine is cancelled."""
+    if _kept_loop(os.getpid()).is_running():  # an earlier reward still blocks it, past its time limit
+        _kept_loop.cache_clear()
+    loop = _kept_loop(os.getpid())
+    task = loop.create_task(coroutine)
+    if _is_inside_a_loop():
+        _finish_on_another_thread(task)
+    else:
+        _finish_on_this_thread(task)
+    return task.result()
+
+
+@cache
+def _kept_loop(process: int) -> asyncio.AbstractEventLoop:
+    """Return the process's one loop for rewards.
+
+    A client's connections belong to the loop that opened them. A reward may keep a client in its module, where it
+    outlives a call and even a run, so the loop has to live as long.
+    """
+    return asyncio.new_event_loop()
+
+
+def _is_inside_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _run_until_done(task: asyncio.Task[Any]) -> None:
+    task.get_loop().run_until_complete(asyncio.wait([task]))
+
+
+def _finish_on_this_thread(task: asyncio.Task[Any]) -> None:
+    """Run the task's loop here, where the reward can use signals."""
+    try:
+        _run_until_done(task)
+    finally:
+        if task.cancel():
+            _run_until_done(task)
+
+
+def _finish_on_another_thread(task: asyncio.Task[Any]) -> None:
+    """Run the task's loop on a new thread, since a thread can run only one loop at a time."""
+    finished: Future[None] = Future()
+
+    def finish() -> None:
+        try:
+            _finish_on_this_thread(task)
+        except BaseException as error:  # such as a reward's SystemExit, which the waiting thread raises in turn
+            finished.set_exception(error)
+        else:
+            finished.set_result(None)
+
+    thread = threading.Thread(target=finish, daemon=True)
+    thread.start()
+    try:
+        finished.result()
+    finally:
+        if not task.done():
+            task.get_loop().call_soon_threadsafe(task.cancel)
+            thread.join(_SECONDS_TO_CANCEL)
