@@ -1,5 +1,5 @@
 # SDPO with feedback: Qwen3-8B writes programs. Its moving average has read a right one, or else why this one failed.
-# The reward runs the model's programs. docs/grading.md#programs says how they are confined.
+# The reward runs the model's programs, confined by the kernel. docs/grading.md#confinement says what that needs.
 #
 # Source: Hübotter et al. 2026, arXiv 2601.20802; experiments/rich_feedback/run_sdpo.sh in github.com/lasgroup/SDPO.
 # Published score: 48.8 on LiveCodeBench v6, against 41.2 for GRPO. We have not reproduced it: this file has been

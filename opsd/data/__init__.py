@@ -20,5 +20,5 @@ from opsd.data.reply_files import read_reply_file
 from opsd.data.rows import as_row
 from opsd.data.source import Source
 from opsd.data.templates import Template, compile_template, question_of
-from opsd.data.video import Clip, load_video
+from opsd.data.video import Clip, frames_in, load_video
 from opsd.data.writing import as_native_json

@@ -1,7 +1,6 @@
 """Fetches media by URL, once, into the user's cache."""
 
 import hashlib
-import os
 import tempfile
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import httpx2
 
 from opsd.data.limits import MAX_DOWNLOAD_BYTES
 from opsd.errors import UserError, as_user_error
+from opsd.file_digests import users_cache
 
 _TIMEOUT_SECONDS = 30
 
@@ -18,7 +18,7 @@ def refuse_url(url: str) -> Path:
 
 
 def download(url: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opsd", "media")
+    cache = users_cache() / "media"
     path = cache / hashlib.sha256(url.encode()).hexdigest()
     if path.exists():
         return path

@@ -37,6 +37,7 @@ class Source:
         `dataset` is the object that the source's path stands for, if `opsd.train` was given one.
         """
         self.name, self.weight, self.own_template = source.label, source.weight, source.prompt_template
+        self.path = source.path
         self.columns = settings.columns | source.columns
         self._settings, self._defaults = settings, source.defaults
         root = source.media_root or settings.media_root

@@ -27,14 +27,19 @@ class Clip:
 def load_video(source: VideoSource) -> Clip:
     content = source.content
     if isinstance(content, Path) and content.is_dir():
-        frames = [path for path in content.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES]
-        if not frames:
-            raise UserError(f"video {content} is a folder without images")
-        content = tuple(sorted(frames, key=_in_counting_order))
+        content = frames_in(content)
     clip = _from_frames(content, source) if isinstance(content, tuple) else _from_file(content, source)
     if len(sizes := {frame.size for frame in clip.frames}) > 1:
         raise UserError(f"the frames of a video differ in size: {' and '.join(map(str, sorted(sizes)[:2]))}")
     return clip
+
+
+def frames_in(folder: Path) -> tuple[Path, ...]:
+    """List the frames of a video that is a folder of images, in order."""
+    frames = [path for path in folder.iterdir() if path.suffix.lower() in IMAGE_SUFFIXES]
+    if not frames:
+        raise UserError(f"video {folder} is a folder without images")
+    return tuple(sorted(frames, key=_in_counting_order))
 
 
 def evenly(total: int, count: int) -> list[int]:

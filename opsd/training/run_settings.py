@@ -31,6 +31,7 @@ FREE_SETTINGS = (
     "rollout.weight_transfer",
     "rollout.max_logprob_gap",
     "reward.timeout",
+    "reward.already_sandboxed",
     "loss.chunk_tokens",
     "loss.compile",
     "train.max_tokens_per_micro_batch",
