@@ -2,6 +2,7 @@
 
 from opsd.plugins.batch import Objective, TokenBatch, logprobs_at
 from opsd.plugins.callback import HOOKS, Callback, Event
+from opsd.plugins.environment import names_variable, with_variables
 from opsd.plugins.loading import FAILURES, Plugin, fingerprint, import_plugin, load_plugin, name_of, what_happened
 from opsd.plugins.samples import (
     REFERENCE,
