@@ -13,6 +13,7 @@ from opsd.config.methods import LONGEST_PAUSE, RewardCase, RewardSettings, Rollo
 from opsd.config.models import StudentSettings, TeacherSettings
 from opsd.config.objects import with_names
 from opsd.config.routes import Routing
+from opsd.config.secrets import hide_url_credentials
 from opsd.config.training import EXCLUSIVE_PAIRS, EvalSettings, LoggingSettings, TrainSettings
 from opsd.plugins import REFERENCE, TEACHER, role_of
 
@@ -73,7 +74,8 @@ class Config(Section):
             if teacher.resolution == "student" and not data.image_token_budgets:
                 yield f"{role}.resolution has no effect without data.image_token_budgets"
             if self.rollout.engine == "vllm" and (both := set(teacher.url) & set(self.rollout.url)):
-                yield f"{role}.url and rollout.url both name {min(both)}, but sampling replaces that server's weights"
+                url = hide_url_credentials(min(both))
+                yield f"{role}.url and rollout.url both name {url}, but sampling replaces that server's weights"
         if data.teacher_column and not self.teachers:
             yield "data.teacher_column chooses among `teachers`, and there are none"
         if self.loss.routing.needs_advantages and (problem := self.rollout.why_no_advantages):
