@@ -4,13 +4,15 @@ import logging
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from opsd.config import hide_url_credentials
 from opsd.errors import as_plain_text
 
 _PLAIN_LINE_SECONDS = 10
@@ -20,7 +22,7 @@ class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # Looks up sys.stdout each time: the bar redirects it, so that messages land above the bar.
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + as_plain_text(record.getMessage()), file=sys.stdout, flush=True)
+        print(prefix + as_plain_text(hide_url_credentials(record.getMessage())), file=sys.stdout, flush=True)
 
 
 def set_up_messages(is_main: bool) -> None:
@@ -35,6 +37,28 @@ def set_up_messages(is_main: bool) -> None:
     # What its load reports would say is checked and reported in our own words.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+@contextmanager
+def restoring_messages() -> Iterator[None]:
+    """Undo `set_up_messages` at the end, for a caller whose process goes on."""
+    import transformers
+
+    logger = logging.getLogger("opsd")
+    handlers = list(logger.handlers)
+    level = logger.level
+    propagates = logger.propagate
+    verbosity = transformers.logging.get_verbosity()
+    shows_bars = transformers.logging.is_progress_bar_enabled()
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        logger.setLevel(level)
+        logger.propagate = propagates
+        transformers.logging.set_verbosity(verbosity)
+        if shows_bars:
+            transformers.logging.enable_progress_bar()
 
 
 class ProgressBar:

@@ -21,7 +21,11 @@ class Health:
     def new_warnings(self, metrics: Step) -> list[str]:
         self._first = [*self._first, metrics][:WINDOW]
         self._recent = [*self._recent, metrics][-ROUTE_WINDOW:]
-        signs = _signs(self._first, self._recent, self._config) if len(self._recent) >= WINDOW else {}
+        return self.closing_warnings() if len(self._recent) >= WINDOW else []
+
+    def closing_warnings(self) -> list[str]:
+        """Return the signs that are still unsaid. A run shorter than the window is judged by the steps that it has."""
+        signs = _signs(self._first, self._recent, self._config)
         fresh = [message for sign, message in signs.items() if sign not in self._said]
         self._said.update(signs)
         return fresh

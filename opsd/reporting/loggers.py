@@ -7,13 +7,15 @@ from pathlib import Path
 import yaml
 
 from opsd.atomic_io import flush, replace_text, writing_to
-from opsd.config import Config
+from opsd.config import Config, hide_secrets
 from opsd.errors import UserError
 from opsd.plugins import Callback, Event
+from opsd.reporting.accuracy_notes import lack_of_gain
 from opsd.reporting.console import ProgressBar
 from opsd.reporting.health import Health
+from opsd.reporting.intervals import describe_share
 from opsd.reporting.page.report import REPORT_FILE, write_report
-from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, append_records
+from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, accuracies_in, append_records
 from opsd.reporting.sample_files import write_samples
 from opsd.reporting.verdict_files import write_verdicts
 from opsd.reporting.wandb_run import WandbRun
@@ -33,8 +35,14 @@ def start_loggers(
 class FileLogger(Callback):
     def __init__(self, config: Config, skipped: Sequence[str]) -> None:
         self._every, folder = config.logging.rollouts_every, Path(config.output_dir)
+        settings = config.resolved()
+        if hide_secrets(settings) != settings:
+            log.warning(
+                "The settings seem to hold a secret. The report and W&B hide it, but config.yaml and the checkpoints "
+                "keep it. A plug-in's argument can be given as {from_env: VARIABLE} instead."
+            )
         with writing_to(folder):
-            replace_text(folder / "config.yaml", yaml.safe_dump(config.resolved(), sort_keys=False, allow_unicode=True))
+            replace_text(folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
             (folder / METRICS_FILE).touch()
             if skipped:
                 replace_text(folder / "skipped_rows.txt", "".join(f"{row}\n" for row in skipped))
@@ -98,13 +106,17 @@ class ConsoleLogger(Callback):
         labels = {name: name.removeprefix("eval/") for name in metrics if name.startswith(("eval/mean@", "eval/pass@"))}
         labels["eval/teacher_accuracy"] = "the teacher's"
         more = "".join(f", {label} {metrics[name]:.1%}" for name, label in labels.items() if name in metrics)
-        log.info(f"Held-out accuracy at step {event.step}: {metrics['eval/accuracy']:.1%}{more}")
+        questions = len(event.verdicts)
+        accuracy = describe_share(metrics["eval/accuracy"], questions)
+        log.info(f"Held-out accuracy at step {event.step}: {accuracy} on {questions:,} question(s){more}")
         if event.step == 0 and metrics["eval/accuracy"] == 1:
             log.warning("The student is already right on every held-out row, so no gain can show. Use harder ones.")
 
     def on_train_end(self, event: Event) -> None:
         self._bar.close()
         if event.finished:
+            for warning in self._health.closing_warnings():
+                log.warning(warning)
             print_outcome(event.output_dir, self._history)
 
 
@@ -135,3 +147,5 @@ def print_outcome(folder: Path, history: Sequence[Record]) -> None:
         if "eval/teacher_accuracy" in before:
             start += f"teacher {before['eval/teacher_accuracy']:.1%}, "
         log.info(f"Held-out accuracy: {start}after {after['eval/accuracy']:.1%}")
+    if note := lack_of_gain(accuracies_in(history)):
+        log.warning(note)

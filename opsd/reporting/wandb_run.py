@@ -8,10 +8,11 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from opsd.config import Config
+from opsd.config import Config, hide_secrets
 from opsd.errors import UserError, first_line
 from opsd.reporting.sample_files import SampleRecord, read_samples
 from opsd.reporting.wandb_samples import as_artifact, as_run_files
+from opsd.reporting.wandb_session import WandbSession
 
 log = logging.getLogger(__name__)
 
@@ -36,22 +37,35 @@ class WandbRun:
         mode: str = config.logging.wandb
         if mode == "auto":
             mode = os.environ.get("WANDB_MODE") or mode
-        if mode not in LOCAL_MODES:
-            with self._survive("cannot go online", "Logging offline"):
-                if _logged_in():
-                    self._run = _start(config, "online", run_id)
-                    self._first_step = self._run.step
-                elif mode == "online":
-                    log.warning("W&B is not logged in (run `wandb login`). Logging offline.")
-        if self._run is None and mode != "disabled":
-            with self._survive("cannot start"):
-                self._run = _start(config, "offline", run_id)
-                log.info(f"W&B is offline. Upload the run later with: wandb sync {Path(self._run.dir).parent}")
-        samples = _earlier_samples(Path(config.output_dir)) if self._run is not None else {}
+        self._session = None
+        if mode != "disabled":
+            self._session = WandbSession()
+            self._open(self._session, mode, run_id)
+        samples: dict[int, SampleRecord] = {}
+        if self._run is not None:
+            samples = _earlier_samples(Path(config.output_dir))
         for line in history:
             self.log(int(line["step"]), {name: value for name, value in line.items() if name != "step"})
             if record := samples.pop(int(line["step"]), None):
                 self.log_samples(record)
+
+    def _open(self, session: WandbSession, mode: str, run_id: str) -> None:
+        with self._survive("cannot join the open run"):
+            self._run = session.callers_run(run_id)
+            if self._run is not None:
+                self._first_step = self._run.step
+                return
+        if mode not in LOCAL_MODES:
+            with self._survive("cannot go online", "Logging offline"):
+                if _logged_in():
+                    self._run = _start(session, self._config, "online", run_id)
+                    self._first_step = self._run.step
+                elif mode == "online":
+                    log.warning("W&B is not logged in (run `wandb login`), or is in use offline. Logging offline.")
+        if self._run is None:
+            with self._survive("cannot start"):
+                self._run = _start(session, self._config, "offline", run_id)
+                log.info(f"W&B is offline. Upload the run later with: wandb sync {Path(self._run.dir).parent}")
 
     def log(self, step: int, metrics: Mapping[str, Any]) -> None:
         """W&B cannot add to a step that an earlier job has sent, so a step waits here for its evaluation."""
@@ -71,9 +85,10 @@ class WandbRun:
         """After a failure, a step that still waits is left to the job that resumes."""
         if not failed:
             self._send()
-        if self._run is not None:
-            with self._survive("cannot finish"):
-                self._run.finish(exit_code=int(failed))
+        if self._session is not None:
+            # If W&B has failed before, that has been said.
+            with self._survive("cannot finish", quietly=self._run is None):
+                self._session.close(failed)
 
     def _is_evaluated(self, step: int) -> bool:
         data, every = self._config.data, self._config.train.eval_every
@@ -101,12 +116,15 @@ class WandbRun:
             log.warning(f"W&B cannot take the table of samples: {first_line(error)}. `opsd report` shows them.")
 
     @contextmanager
-    def _survive(self, failure: str, consequence: str = "metrics.jsonl has every metric") -> Iterator[None]:
+    def _survive(
+        self, failure: str, consequence: str = "metrics.jsonl has every metric", quietly: bool = False
+    ) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # whatever is wrong with the dashboard, the training is worth more
             self._run = None
-            log.warning(f"W&B {failure}: {first_line(error)}. {consequence}.")
+            if not quietly:
+                log.warning(f"W&B {failure}: {first_line(error)}. {consequence}.")
 
 
 def with_sweep_folder(config: Config) -> Config:
@@ -138,25 +156,31 @@ def _require_room(run: Any) -> None:
 def _logged_in() -> bool:
     import wandb
 
+    if wandb.run is not None:  # `login` refuses to answer while a run is open
+        return not (wandb.run.offline or wandb.run.disabled)
     return wandb.login(prompt=False, verify=False)
 
 
-def _start(config: Config, mode: Any, run_id: str) -> Any:
+def _start(session: WandbSession, config: Config, mode: Any, run_id: str) -> Any:
     import wandb
 
-    logging.raiseExceptions = False  # or each line that W&B's debug log cannot take prints a traceback
-    wandb.teardown()  # after a failed attempt to go online, W&B's service would say that the id is in use
-    run = wandb.init(
+    run = session.start(
+        run_id,
         mode=mode,
-        id=run_id,
         # Each job's offline folder holds the whole run so far, so it replaces the one before.
         resume="allow" if mode == "online" else None,
         dir=config.output_dir,
         project=project_name(config.logging.project),
         name=config.logging.run_name or os.environ.get("WANDB_NAME", Path(config.output_dir).name),
-        config=config.resolved(),
+        config=hide_secrets(config.resolved()),
         settings=wandb.Settings(
-            silent=True, console="off", init_timeout=PATIENCE_SECONDS, finish_timeout=PATIENCE_SECONDS
+            silent=True,
+            console="off",
+            init_timeout=PATIENCE_SECONDS,
+            finish_timeout=PATIENCE_SECONDS,
+            # The metadata has the command line, and the code has the calling script. Either may hold a key.
+            x_disable_meta=True,
+            save_code=False,
         ),
     )
     if mode == "online":

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from opsd.config import differing_settings
+from opsd.reporting.accuracy_notes import scoring_differences
 from opsd.reporting.comparison.results import Result, score_of
 from opsd.reporting.intervals import describe_share, paired_lead
 from opsd.reporting.records import Record
@@ -24,6 +25,25 @@ class Pool:
     @property
     def name(self) -> str:
         return " + ".join(result.name for result in self.results)
+
+    @property
+    def scoring(self) -> dict[str, Any] | None:
+        """The settings of evaluation, which all of a pool's results share."""
+        return self.results[0].scoring
+
+    def is_scored_otherwise(self, first: "Pool") -> bool:
+        return bool(scoring_differences(first.scoring or {}, self.scoring or {}))
+
+    def count_regraded(self, first: "Pool") -> int:
+        """Count the questions to which both pools gave the same reply, and got different scores for it."""
+        return sum(
+            any(
+                verdict.get("text") == other.get("text") and verdict["score"] != other["score"]
+                for _, verdict in given
+                for _, other in first.questions.get(key, ())
+            )
+            for key, given in self.questions.items()
+        )
 
     def having(self, figure: str) -> list[Result]:
         return [result for result in self.results if figure in result.figures]
@@ -89,4 +109,5 @@ def differences(results: Sequence[Result]) -> dict[str, list[Any]]:
 
 
 def _differs_in_seed(first: Result, second: Result) -> bool:
-    return first.is_training == second.is_training and differences([first, second]).keys() == {"seed"}
+    is_same_measure = first.is_training == second.is_training and first.scoring == second.scoring
+    return is_same_measure and differences([first, second]).keys() == {"seed"}

@@ -2,10 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
+from opsd.config import scoring_settings
 from opsd.errors import UserError
 from opsd.reporting.page.runs import RunRecord, is_run_folder
 from opsd.reporting.records import PREDICTIONS_FILE, Record
@@ -23,6 +25,8 @@ class Result:
     figures: dict[str, float]  # `accuracy`, and `mean@k` if replies were sampled
     verdicts: Sequence[Record]
     is_training: bool = True  # whether the evaluation is the run's own, and not one of `opsd eval`
+    scoring: dict[str, Any] | None = None  # its `scoring_settings`, which a file of an earlier `opsd eval` lacks
+    accuracies: dict[int, float] = field(default_factory=dict)  # of the run's evaluations up to this one, by step
 
     def total(self, metric: str) -> float | None:
         """Over the steps that led to the evaluation."""
@@ -49,11 +53,14 @@ def _from_run(folder: Path, step: int | None, source: str | None) -> Result:
     if step is None:
         # The evaluation before training says nothing of a run that has since taken steps.
         step = max(lines.keys() - {0}, default=run.steps)
+    scoring = scoring_settings(run.config)
     if step not in lines:
-        return Result(str(folder), run, step if step <= run.steps else None, before, {}, ())
+        return Result(str(folder), run, step if step <= run.steps else None, before, {}, (), scoring=scoring)
     own = {name.removeprefix(prefix): value for name, value in lines[step].items() if name.startswith(prefix)}
     figures = {name: value for name, value in own.items() if name == ACCURACY or name.startswith("mean@")}
-    return Result(str(folder), run, step, before, figures, _of_source(stored_verdicts(folder, step), source))
+    verdicts = _of_source(stored_verdicts(folder, step), source)
+    accuracies = {earlier: line[prefix + ACCURACY] for earlier, line in lines.items() if earlier <= step}
+    return Result(str(folder), run, step, before, figures, verdicts, scoring=scoring, accuracies=accuracies)
 
 
 def _from_predictions(path: Path, source: str | None) -> Result:
@@ -64,7 +71,10 @@ def _from_predictions(path: Path, source: str | None) -> Result:
     names = [ACCURACY, *[f"mean@{samples}"] * bool(samples)] if verdicts else []
     figures = {name: fmean(score_of(verdict, name) for verdict in verdicts) for name in names}
     run, step = _trained_by(str(every[0].get("model")))
-    return Result(str(path), run, step, None, figures, verdicts, is_training=False)
+    scoring = every[0].get("scoring")
+    if not isinstance(scoring, dict | None) or any(verdict.get("scoring") != scoring for verdict in every):
+        raise UserError(f"{path} does not have the same `scoring` settings on every line, so it is not one evaluation.")
+    return Result(str(path), run, step, None, figures, verdicts, is_training=False, scoring=scoring)
 
 
 def _trained_by(model: str) -> tuple[RunRecord | None, int | None]:

@@ -8,6 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from opsd.errors import as_plain_text
+from opsd.reporting.accuracy_notes import lack_of_gain, scoring_notes
 from opsd.reporting.comparison.pools import Pool, can_be_paired, differences
 from opsd.reporting.comparison.results import ACCURACY, Result
 
@@ -77,10 +78,19 @@ def _measured(pool: Pool, first: Pool | None, figures: Sequence[str]) -> Iterato
     yield "" if (before := _mean(result.before for result in results)) is None else f"{before:.1%}"
     for figure in figures:
         yield pool.describe(figure)
-        yield _in_points(*lead) if (lead := first and pool.lead_over(first, figure)) else ""
+        yield _difference(pool, first, figure) if first else ""
     tokens, seconds = (_mean(each.total(name) for each in results) for name in ("completion/tokens", "time/step"))
     yield "" if tokens is None else f"{tokens:,.0f}"
     yield "" if seconds is None else str(timedelta(seconds=round(seconds)))
+
+
+def _difference(pool: Pool, first: Pool, figure: str) -> str:
+    lead = pool.lead_over(first, figure)
+    if lead is None:
+        return ""
+    # The cell says so itself, since a table is often copied without its notes.
+    caveat = ", scored otherwise" if pool.is_scored_otherwise(first) else ""
+    return _in_points(*lead) + caveat
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
@@ -94,8 +104,12 @@ def _in_points(lead: float, margin: float) -> str:
 
 def _notes(pools: Sequence[Pool]) -> Iterator[str]:
     first = pools[0]
+    yield from _notes_on_scoring(pools)
     for pool in pools:
         yield from filter(None, map(_what_is_lacking, pool.results))
+        for result in pool.results:
+            if note := lack_of_gain(result.accuracies):
+                yield f"{result.name}: {note}"
         if pool.questions and any(len(given) < len(pool.having(ACCURACY)) for given in pool.questions.values()):
             yield f"The seeds of {pool.name} were not evaluated on the same questions. Their pool has those of all."
         if pool.questions and first.questions and pool.questions.keys() != first.questions.keys():
@@ -107,6 +121,24 @@ def _notes(pools: Sequence[Pool]) -> Iterator[str]:
             )
 
 
+def _notes_on_scoring(pools: Sequence[Pool]) -> Iterator[str]:
+    scored = [pool for pool in pools if any(result.figures or result.before is not None for result in pool.results)]
+    yield from scoring_notes([(pool.name, pool.scoring) for pool in scored if pool.scoring is not None])
+    unknown = [result.name for pool in scored for result in pool.results if result.scoring is None]
+    if unknown and sum(len(pool.results) for pool in scored) > 1:
+        yield (
+            f"The settings of evaluation are not recorded in {', '.join(unknown)}, so they may differ. "
+            "Score again with opsd eval to record them."
+        )
+    for pool in scored[1:]:
+        # Settings do not show that a grader's code was edited, or that another version of opsd graded.
+        if not pool.is_scored_otherwise(scored[0]) and (count := pool.count_regraded(scored[0])):
+            yield (
+                f"{pool.name} and {scored[0].name} got different scores for the same reply to {count:,} question(s), "
+                "so their graders do not agree."
+            )
+
+
 def _what_is_lacking(result: Result) -> str | None:
     if result.run and result.step is None:
         return f"{result.name} has only {result.run.steps} step(s)."
@@ -114,8 +146,8 @@ def _what_is_lacking(result: Result) -> str | None:
         return f"{result.name} has no held-out accuracy at step {result.step}." if result.run else None
     if not can_be_paired(result):
         return (
-            f"{result.name} has no record of its questions, so it cannot be paired. Score its model with opsd eval, "
-            "and give that predictions.jsonl in its place."
+            f"{result.name} has no record of its questions, so it cannot be paired, and they may not be those of the "
+            "others. Score its model with opsd eval, and give that predictions.jsonl in its place."
         )
     if result.run and result.is_training and not result.run.finished:
         return f"{result.name} is not finished."

@@ -4,12 +4,15 @@ import base64
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from opsd.config import scoring_settings
+from opsd.reporting.accuracy_notes import lack_of_gain, scoring_notes
+from opsd.reporting.intervals import wilson_interval
 from opsd.reporting.page import curves
 from opsd.reporting.page.render import write_page
 from opsd.reporting.page.runs import RunRecord
@@ -27,6 +30,7 @@ def write_report(folders: Sequence[Path], output: Path | None = None) -> Path:
         REPORT_FILE,
         runs=runs,
         summaries=[_summary(run) for run in runs],
+        notes=list(_notes(runs)),
         sections=curves.charts_by_section(runs, range(len(runs))),
         settings=_settings_rows(runs),
         samples=[{"name": run.name, "steps": run.samples} for run in runs if run.samples],
@@ -47,13 +51,36 @@ def _summary(run: RunRecord) -> dict[str, Any]:
     accuracies, teacher, kl = (run.series(name) for name in ("eval/accuracy", "eval/teacher_accuracy", "kl/forward"))
     seconds = sum(value for name in ("time/step", "time/eval") for _, value in run.series(name))
     ends = max(1, len(kl) // 10)  # single steps are noisy
+    by_step = dict(accuracies)
+    last_step = max(by_step, default=0)
     return {
-        "before": dict(accuracies).get(0),
-        "after": accuracies[-1] if accuracies and accuracies[-1][0] else None,
+        "before": _evaluation(run, 0, by_step[0]) if 0 in by_step else None,
+        "after": _evaluation(run, last_step, by_step[last_step]) if last_step else None,
+        "lack_of_gain": lack_of_gain(by_step),
         "teacher": teacher[0][1] if teacher else None,
         "kl": [fmean(value for _, value in part) for part in (kl[:ends], kl[-ends:])] if kl else None,
         "time": timedelta(seconds=round(seconds)),
     }
+
+
+def _evaluation(run: RunRecord, step: int, accuracy: float) -> dict[str, Any]:
+    count = len(run.questions(step))
+    interval = wilson_interval(accuracy, count) if count else None
+    return {"step": step, "accuracy": accuracy, "questions": count, "interval": interval}
+
+
+def _notes(runs: Sequence[RunRecord]) -> Iterator[str]:
+    """Yield the reasons why the runs' accuracies, which share a chart, are not of one measure."""
+    evaluated = [run for run in runs if run.series("eval/accuracy")]
+    if len(evaluated) < 2:
+        return
+    yield from scoring_notes([(run.name, scoring_settings(run.config)) for run in evaluated])
+    questions = [run.questions(run.series("eval/accuracy")[-1][0]) for run in evaluated]
+    for run, keys in zip(evaluated, questions, strict=True):
+        if not keys:
+            yield f"{run.name} has no record of its questions, so they may not be those of the other runs."
+        elif questions[0] and keys != questions[0]:
+            yield f"{run.name} and {evaluated[0].name} were not evaluated on the same questions."
 
 
 def _settings_rows(runs: Sequence[RunRecord]) -> list[tuple[str, list[str], bool]]:

@@ -6,11 +6,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from opsd.config import Config, TeacherSettings, flatten, load_config
+from opsd.config import Config, TeacherSettings, flatten, hide_secrets, load_config
 from opsd.errors import UserError
 from opsd.reporting.health import Health
 from opsd.reporting.records import METRICS_FILE, Record, read_metrics
 from opsd.reporting.sample_files import SampleRecord, read_samples
+from opsd.reporting.verdict_files import stored_verdicts
 
 _HEAVIEST_SHOWN = 15
 _REQUIRED = (METRICS_FILE, "config.yaml")
@@ -27,6 +28,7 @@ class RunRecord:
     config: Config
     lines: list[Record]
     samples: list[SampleRecord]
+    folder: Path
 
     @classmethod
     def read(cls, folder: Path, name: str, with_samples: bool = True) -> "RunRecord":
@@ -37,11 +39,15 @@ class RunRecord:
                 raise UserError(f"{folder} has no {file}. Give the output_dir of a run that has begun to train.")
         config = load_config(str((folder / "config.yaml").absolute()))
         samples = read_samples(folder) if with_samples else []
-        return cls(name, (folder / "final").is_dir(), config, read_metrics(folder), samples)
+        return cls(name, (folder / "final").is_dir(), config, read_metrics(folder), samples, folder)
 
     def series(self, metric: str) -> list[tuple[int, float]]:
         points = ((line["step"], line.get(metric)) for line in self.lines)
         return [(step, value) for step, value in points if isinstance(value, int | float) and math.isfinite(value)]
+
+    def questions(self, step: int) -> list[str]:
+        """Return the keys of an evaluation's questions, in sorted order. Version 0.1.0 kept none."""
+        return sorted(verdict.get("key", "") for verdict in stored_verdicts(self.folder, step))
 
     @property
     def steps(self) -> int:
@@ -59,11 +65,13 @@ class RunRecord:
     def warnings(self) -> list[tuple[int, str]]:
         """As the console gave them, with their steps."""
         health = Health(self.config)
-        return [(line["step"], each) for line in self.lines if "loss" in line for each in health.new_warnings(line)]
+        steps = [line for line in self.lines if "loss" in line]
+        warnings = [(line["step"], warning) for line in steps for warning in health.new_warnings(line)]
+        return warnings + [(self.steps, warning) for warning in health.closing_warnings()]
 
     @property
     def settings(self) -> dict[str, Any]:
-        return dict(flatten(self.config.resolved()))
+        return dict(flatten(hide_secrets(self.config.resolved())))
 
     @cached_property
     def heaviest(self) -> list[dict[str, Any]]:

@@ -2,16 +2,20 @@
 
 import json
 import math
+from pathlib import Path
 from statistics import stdev
 
 import numpy as np
 import pytest
 
 from opsd.commands.compare import compare
+from opsd.data import Question
 from opsd.errors import UserError
+from opsd.evaluation import Reply, write_predictions
 from opsd.reporting.intervals import wilson_interval
 from tests.support.comparisons import cells_of, write_run
 from tests.support.files import FIXTURES, read_rows, write_rows
+from tests.support.parts import make_config
 
 
 @pytest.fixture
@@ -62,12 +66,12 @@ def test_the_paired_difference_is_that_of_a_direct_calculation(table, seeds):
 
 
 def test_settings_can_be_left_to_the_page(table, tmp_path):
-    runs = [write_run(f"a{seed}", {1: 0, 2: seed}, seed=seed) for seed in (0, 1)]
-    runs.append(write_run("b", {1: 1, 2: 1}, {"data.instruction": "Be brief. " * 9}))
+    runs = [write_run(f"a{seed}", {1: 1, 2: seed}, seed=seed) for seed in (0, 1)]
+    runs.append(write_run("b", {1: 1, 2: 1}, {"teacher.prompt_template": "Be brief. " * 9}))
     (whole, notes), (short, no_notes) = table(*runs), table(*runs, no_settings=True)
-    assert short == [{key: row[key] for key in row if key not in ("seed", "data.instruction")} for row in whole]
+    assert short == [{key: row[key] for key in row if key not in ("seed", "teacher.prompt_template")} for row in whole]
     assert short != whole and "Be brief." in notes and not no_notes
-    assert "data.instruction</th>" in (tmp_path / "page.html").read_text()
+    assert "teacher.prompt_template</th>" in (tmp_path / "page.html").read_text()
 
 
 def test_it_says_where_questions_differ_and_pairs_those_that_are_shared(table):
@@ -187,3 +191,66 @@ def test_a_seed_that_has_not_reached_the_step_is_left_out_of_its_pool(table):
         "2,000",
     )
     assert (early["Step"], early["Tokens"], notes) == ("", "", "- s2 has only 1 step(s).\n")
+
+
+JUDGED = {"data.answer_match": "my:judge", "reward.functions": {"name": "my:judge", "arguments": {"strict": True}}}
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "words"),
+    [
+        ({}, {"data.answer_match": "relaxed"}, 'data.answer_match is "relaxed" against "exact"'),
+        ({}, {"reward.extract": "boxed"}, 'reward.extract is "boxed" against null'),
+        ({}, {"eval.max_new_tokens": 8}, "eval.max_new_tokens is 8 against 256"),
+        ({}, {"rollout.max_new_tokens": 8}, "eval.max_new_tokens is 8 against 256"),
+        ({"eval.samples": 2}, {"eval.samples": 2, "rollout.top_k": 5}, "eval.top_k is 5 against null"),
+        (
+            JUDGED,
+            JUDGED | {"reward.functions": {"name": "my:judge", "arguments": {"strict": False}}},
+            '"strict": false',
+        ),
+        ({}, {"rollout.max_new_tokens": 8, "eval.max_new_tokens": 256}, None),
+        ({}, {"rollout.temperature": 0.5, "reward.functions": "relaxed", "eval.teachers": False}, None),
+    ],
+)
+def test_scores_under_other_settings_are_marked_even_without_the_settings_columns(table, first, second, words):
+    rows, notes = table(write_run("a", {1: 1, 2: 0}, first), write_run("b", {1: 1, 2: 1}, second), no_settings=True)
+    assert rows[1]["Paired difference"].endswith(", scored otherwise") == bool(words)
+    if words:
+        assert notes.startswith("- b and a were scored under different settings") and words in notes
+    else:
+        assert notes == ""
+
+
+def write_scored(run, settings):
+    """Write what `opsd eval` would, for the run's model under `settings`."""
+    question = Question(key="k1", text="Question 1?", answers=("4",), images=())
+    reply = Reply(1, "odd", "Reply 1", True, [], 1.0, [], question, False)
+    write_predictions(run / "predictions.jsonl", [reply], str(run / "final"), False, make_config(settings))
+    return run / "predictions.jsonl"
+
+
+def test_a_file_of_opsd_eval_is_known_by_its_own_settings_and_not_by_its_runs(table):
+    first = write_scored(write_run("a", {1: 1}), {})
+    second = write_scored(write_run("b", {1: 1}, seed=1), {"eval.max_new_tokens": 8})
+    rows, notes = table(first, second)
+    assert len(rows) == 2 and "eval.max_new_tokens is 8 against 256" in notes  # and the seeds are not pooled
+    assert table(first, first.parent)[1] == ""
+
+    write_rows("mixed.jsonl", read_rows(first) + read_rows(second))
+    with pytest.raises(UserError, match="not one evaluation"):
+        table(Path("mixed.jsonl"))
+    write_rows(second, [{key: value for key, value in read_rows(second)[0].items() if key != "scoring"}])
+    assert "settings of evaluation are not recorded in b/predictions.jsonl" in table(first, second)[1]
+
+
+def test_a_grader_that_changed_under_the_same_name_shows_in_its_scores(table):
+    _, notes = table(write_run("a", {1: 1, 2: 0}, text="Four"), write_run("b", {1: 1, 2: 1}, text="Four"))
+    assert "b and a got different scores for the same reply to 1 question(s)" in notes
+
+
+def test_it_says_of_a_run_that_no_step_beat_the_start(table):
+    runs = [write_run("a", {1: 0, 2: 1}), write_run("b", {1: 0, 2: 0})]
+    assert table(*runs)[1].startswith("- b: No step beat the start")
+    assert "- a: No step beat the start" in table(*runs, source="odd")[1]
+    assert table(*runs, step=0)[1] == ""

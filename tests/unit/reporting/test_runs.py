@@ -20,5 +20,5 @@ from tests.support.parts import make_config
         ),
     ],
 )
-def test_the_teachers_that_it_names(settings, metric, teachers):
-    assert RunRecord("run", True, make_config(settings), [{"step": 1, metric: 0.5}], []).teachers == teachers
+def test_the_teachers_that_it_names(settings, metric, teachers, tmp_path):
+    assert RunRecord("run", True, make_config(settings), [{"step": 1, metric: 0.5}], [], tmp_path).teachers == teachers

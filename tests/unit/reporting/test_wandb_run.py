@@ -17,12 +17,16 @@ def test_online_the_same_run_gets_only_the_steps_that_it_lacks(monkeypatch, serv
     resumed = WandbRun(make_config({"logging.wandb": "online"}), "same", [{"step": n, "loss": 1} for n in (1, 2, 3)])
     for step in (4, 5, 6):
         resumed.log(step, {"loss": 1})
+    resumed.finish(failed=False)
     assert (options["id"], options["resume"], steps) == ("same", "allow", list(range(server_step, 7)))
 
 
 class FakeRun:
     dir, url = tempfile.gettempdir(), "somewhere"
     step = 0
+
+    def finish(self, exit_code):
+        pass
 
     def log(self, *_, **__):
         raise BrokenPipeError("the service died")
@@ -52,7 +56,7 @@ def test_the_mode(monkeypatch, setting, variable, logged_in, reachable, attempts
     monkeypatch.setenv("WANDB_MODE", variable)
     monkeypatch.setattr(wandb, "init", init)
     monkeypatch.setattr(wandb_run, "_logged_in", lambda: logged_in)
-    WandbRun(make_config({"logging.wandb": setting}), "id")
+    WandbRun(make_config({"logging.wandb": setting}), "id").finish(failed=False)
     assert modes == attempts
 
 

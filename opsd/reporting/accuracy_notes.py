@@ -1,0 +1,43 @@
+"""What must be said beside held-out accuracies: that training did not raise them, or that they are of two measures."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+_LONGEST_VALUE = 80  # characters
+
+
+def lack_of_gain(accuracies: Mapping[int, float]) -> str | None:
+    """Return a sentence if there are evaluations after step 0, and none of them is above it."""
+    later = [accuracy for step, accuracy in accuracies.items() if step > 0]
+    if 0 not in accuracies or not later or max(later) > accuracies[0]:
+        return None
+    return (
+        f"No step beat the start: accuracy was {accuracies[0]:.1%} before training, and at most {max(later):.1%} "
+        f"in the evaluations up to step {max(accuracies)}."
+    )
+
+
+def scoring_differences(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[str]:
+    """Describe each of two results' `scoring_settings` that differs. Those of sampling count if both sampled."""
+    return [
+        f"{key} is {_quote(second[key])} against {_quote(value)}"
+        for key, value in first.items()
+        if key in second and second[key] != value
+    ]
+
+
+def scoring_notes(scorings: Sequence[tuple[str, Mapping[str, Any]]]) -> Iterator[str]:
+    """Yield a note for each named result that was scored otherwise than the first."""
+    for name, scoring in scorings[1:]:
+        first_name, first_scoring = scorings[0]
+        if differences := scoring_differences(first_scoring, scoring):
+            yield (
+                f"{name} and {first_name} were scored under different settings, so a gap between them need not come "
+                f"from the models: {'; '.join(differences)}."
+            )
+
+
+def _quote(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
