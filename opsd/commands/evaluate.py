@@ -50,7 +50,7 @@ def evaluate(config: Config, checkpoint: str | None) -> None:
         path = Path(config.output_dir, PREDICTIONS_FILE)
         with world.sync_errors(), writing_to(path.parent):
             if world.is_main:
-                write_predictions(path, replies, name, len(split.names) > 1)
+                write_predictions(path, replies, name, len(split.names) > 1, config)
         _report(replies, split.names, config.eval.samples)
         log.info(f"The replies are in {path}")
 

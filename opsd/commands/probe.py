@@ -84,7 +84,7 @@ def _report(setup: EvalSetup, replies: Mapping[str, Sequence[Reply]], forward: f
                 path = folder / _REPLIES / f"{key}.jsonl"
                 path.unlink(missing_ok=True)  # an earlier probe's, which may have had other rows
                 if key in replies:
-                    write_predictions(path, replies[key], key, len(split.names) > 1)
+                    write_predictions(path, replies[key], key, len(split.names) > 1, setup.evaluator.config)
             replace_text(folder / "probe.json", json.dumps(result | {"verdict": words}))
 
 

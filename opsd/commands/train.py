@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opsd.config import Config
 from opsd.distributed import World, explain_lost_rank, join_world, leave_world, reconcile
-from opsd.reporting import print_outcome, read_metrics, set_up_messages, with_sweep_folder
+from opsd.reporting import print_outcome, read_metrics, restoring_messages, set_up_messages, with_sweep_folder
 from opsd.training import (
     Trainer,
     build_components,
@@ -27,6 +27,7 @@ def train(config: Config) -> None:
 
 def run(config: Config, world: World, cleanup: ExitStack) -> Path:
     """Returns the run's folder. Closing `cleanup` lets go of the models."""
+    cleanup.enter_context(restoring_messages())
     set_up_messages(world.is_main)
     config = with_sweep_folder(config)
     config, launcher_options = reconcile(config, os.environ)

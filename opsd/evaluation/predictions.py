@@ -9,12 +9,13 @@ from statistics import fmean
 from typing import Any
 
 from opsd.atomic_io import replace_text
+from opsd.config import Config, scoring_settings
 from opsd.evaluation.accuracy import Reply
 
 log = logging.getLogger(__name__)
 
 
-def write_predictions(path: Path, replies: Sequence[Reply], model: str, several_sources: bool) -> None:
+def write_predictions(path: Path, replies: Sequence[Reply], model: str, several_sources: bool, config: Config) -> None:
     """An earlier file takes the next free number, so `predictions-1.jsonl` is the oldest."""
     if path.exists():
         numbered = (re.fullmatch(rf"{path.stem}-(\d+)", each.stem) for each in path.parent.iterdir())
@@ -22,7 +23,8 @@ def write_predictions(path: Path, replies: Sequence[Reply], model: str, several_
         log.info(f"The earlier replies are now in {path.rename(path.with_stem(f'{path.stem}-{last + 1}'))}")
     if (folder := Path(model).expanduser()).exists():
         model = str(folder.absolute())
-    lines = (json.dumps(verdict_of(reply, several_sources) | {"model": model}) for reply in replies)
+    origin = {"model": model, "scoring": scoring_settings(config)}
+    lines = (json.dumps(verdict_of(reply, several_sources) | origin) for reply in replies)
     replace_text(path, "".join(f"{line}\n" for line in lines))
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from opsd.errors import UserError, is_out_of_memory, nearest, nearest_hint
 from opsd.plugins.contents import definition_of
+from opsd.plugins.environment import with_variables
 from opsd.plugins.sources import import_current
 
 # A user's code can raise anything. Ctrl-C and a request to stop are not its failures.
@@ -53,6 +54,8 @@ def load_plugin(
 ) -> Plugin:
     """A class is made with `arguments`, and a function gets them on every call."""
     found = import_plugin(name, setting, objects)
+    if arguments is not None:
+        arguments = with_variables(arguments, setting, name)
     with Plugin(kind, name, found, "").blamed():
         if inspect.isclass(found):
             target = found(**arguments or {})

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from opsd.errors import UserError
-from opsd.plugins import FAILURES, fingerprint, import_plugin, what_happened
+from opsd.plugins import FAILURES, fingerprint, import_plugin, what_happened, with_variables
 from opsd.rewards.event_loop import run_coroutine
 from opsd.rewards.time_limit import TimeLimit
 from opsd.types import Example, Replies
@@ -84,6 +84,8 @@ class CustomReward:
 
 def _made(found: Any, arguments: Mapping[str, Any] | None, setting: str, name: str) -> Callable[..., Any]:
     """With `arguments`, `found` is a function that makes the reward, as TRL's are."""
+    if arguments is not None:
+        arguments = with_variables(arguments, setting, name)
     try:
         function = found if arguments is None else found(**arguments)
     except FAILURES as error:
