@@ -18,7 +18,8 @@ from opsd.config.suggestions import describe_unknown, is_another_trainers
 from opsd.config.training import EXCLUSIVE_PAIRS
 from opsd.errors import UserError
 
-_MAX_BYTES, _MAX_NESTING = 1_000_000, 32
+_MAX_BYTES = 1_000_000
+_MAX_NESTING = 32
 _MERGED = (SECTIONS - {"callbacks"}) | {"student.lora", "loss.objectives", "reward.cases"}
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
@@ -87,12 +88,16 @@ def _find(name: str) -> Path:
 class _Loader(yaml.SafeLoader):
     """PyYAML keeps the last of two equal keys, which would drop a setting without a word."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        first: dict[str, yaml.Node] = {}
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Refuse a key that is written twice. Later, a mapping also holds the keys that `<<` merges into it."""
+        node = super().compose_mapping_node(anchor)
+        written: set[str] = set()
         for key, _ in node.value:
-            if first.setdefault(str(key.value) if isinstance(key, yaml.ScalarNode) else "", key) is not key:
-                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in written:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+                written.add(key.value)
+        return node
 
 
 # YAML 1.1 reads 1e-5 as text, which a processor's settings would pass on as it is.

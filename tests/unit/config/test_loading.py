@@ -130,3 +130,17 @@ def test_held_out_rows_on_the_command_line_replace_the_files_other_kind():
     assert load_config("opsd.yaml", ["--data.eval_fraction", "0.1"]).data.eval == ()
     assert load_config("starter.yaml", ["--data.eval", "a.jsonl"]).data.eval_fraction is None
     assert load_config("starter.yaml", ["--data.eval", "null"]).data.eval_fraction == 0.2
+
+
+def test_chained_merges_load_and_each_link_overrides_the_last(tmp_path):
+    chain = "teachers:\n  a: &a {model: ema, ema_rate: 0.1}\n  b: &b {<<: *a, ema_rate: 0.2}\nteacher: {<<: *b}\n"
+    (tmp_path / "c.yaml").write_text(MINIMAL + chain)
+    config = load_config(str(tmp_path / "c.yaml"))
+    assert (config.teachers["a"].ema_rate, config.teachers["b"].ema_rate) == (0.1, 0.2)
+    assert (config.teacher.model, config.teacher.ema_rate) == ("ema", 0.2)
+
+
+def test_a_merged_mapping_hides_no_repeated_key(tmp_path):
+    (tmp_path / "c.yaml").write_text(MINIMAL + "teacher: {<<: {ema_rate: 0.1, ema_rate: 0.2}}")
+    with pytest.raises(UserError, match="ema_rate is set twice"):
+        load_config(str(tmp_path / "c.yaml"))
