@@ -57,7 +57,7 @@ Sources = Annotated[tuple[SourceSettings, ...], BeforeValidator(_as_sources)]
 class DataSettings(Section):
     train: Sources
     """A [file or dataset](data.md#files-and-datasets), `builtin:charts`, a mapping of the keys below, or a list of
-    these."""
+    these. A [list of rows](data.md#rows-in-a-list) may stand for a file."""
     eval: Sources = ()
     """Held-out rows, in the same forms. Each needs what `data.answer_match` reads."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1), NUMBER] | None = None

@@ -8,6 +8,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from opsd.config.data import SourceSettings
+from opsd.errors import nearest
 from opsd.plugins import name_of
 
 _PLUGINS = re.compile(
@@ -15,6 +17,7 @@ _PLUGINS = re.compile(
     r"|data\.answer_match\b"
 )
 _DATASETS = re.compile(r"data\.(train|eval)\b")
+_ROW_LISTS = re.compile(r"data\.(train|eval)(\.path)?")
 _PLAIN = (str, bytes, int, float, type(None))
 
 
@@ -28,12 +31,29 @@ def with_names(given: Any, objects: dict[str, Any], key: str = "") -> Any:
         named = {with_names(name, objects, key): value for name, value in given.items()}
         return {name: with_names(value, objects, f"{key}.{name}".lstrip(".")) for name, value in named.items()}
     if isinstance(given, Sequence):
+        if (found := _ROW_LISTS.fullmatch(key)) and _are_rows(given, is_path=bool(found[2])):
+            return _register(given, f"{found[1]}_dataset", objects)
         return [with_names(each, objects, key) for each in given]
     if _PLUGINS.match(key) and not hasattr(given, "__float__"):
         return _register(given, name_of(given), objects)
     if (found := _DATASETS.match(key)) and _is_dataset(given):
         return _register(given, f"{found[1]}_dataset", objects)
     return given
+
+
+def _are_rows(items: Sequence[Any], is_path: bool) -> bool:
+    """Tell a list of rows from a list of sources. Under a source's `path`, a list can only be rows."""
+    mappings = [item for item in items if isinstance(item, Mapping) and not _is_dataset(item)]
+    if not mappings or is_path:
+        return bool(mappings)
+    if any(isinstance(item, str | PathLike | list | tuple | SourceSettings) or _is_dataset(item) for item in items):
+        return False
+    return not any(map(_are_source_keys, {frozenset(mapping) for mapping in mappings}))
+
+
+def _are_source_keys(keys: frozenset[Any]) -> bool:
+    """Return whether each key is a source's, or a slip for one. A row may have a `path`, but has a question too."""
+    return bool(keys) and all(nearest(str(key), SourceSettings.model_fields) for key in keys)
 
 
 def _is_dataset(given: Any) -> bool:

@@ -6,7 +6,6 @@ from opsd.data.held_out import choose_held_out
 from opsd.data.images import load_image, scaled_size
 from opsd.data.messages import (
     as_chat,
-    media_come_first,
     past_exchanges,
     with_extra_image,
     with_question,
@@ -15,7 +14,7 @@ from opsd.data.messages import (
 )
 from opsd.data.names import plain_name
 from opsd.data.order import DataOrder, image_budget_at
-from opsd.data.questions import Question, question_in
+from opsd.data.questions import Question, question_in, repeat_keys
 from opsd.data.reply_files import read_reply_file
 from opsd.data.rows import as_row
 from opsd.data.source import Source

@@ -4,7 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from opsd.data.columns import Columns, is_blank, parsed
-from opsd.data.names import ANSWER_KEYS, NAMES, REPLY_KEYS, SHORT_ANSWER_KEYS
+from opsd.data.names import NAMES, REPLY_KEYS, SHORT_ANSWER_KEYS
 from opsd.data.turns import Turn, is_chat, parsed_chat, read_chat, reply_text
 from opsd.types import ColumnRole
 
@@ -22,8 +22,6 @@ class Answer(NamedTuple):
 def take_answer(row: Columns, reply: Turn | None, is_table: bool) -> Answer | None:
     """`reply` is the conversation's last turn. If it is not the answer, it stays as `response`."""
     answer = _choose(row, reply, is_table)
-    if answer and answer.field not in ("answer", "reply") and (row.among(ANSWER_KEYS) or reply):
-        row.roles[answer.column] = ColumnRole.PREFERRED_ANSWER
     if reply is not None and (answer is None or answer.field != "reply") and (text := reply_text(reply)):
         row.fields.setdefault("response", text)
     return answer
@@ -48,10 +46,7 @@ def _choose(row: Columns, reply: Turn | None, is_table: bool) -> Answer | None:
             name = "solution"
         if name is None:
             return spoken
-    given = row.left[name]
-    value = _value(given, name, is_table)
-    is_listed = isinstance(given, str) and isinstance(value, list)
-    row.take(name, ColumnRole.LISTED_ANSWERS if is_listed else ColumnRole.ANSWER)
+    value = _value(row.take(name, ColumnRole.OTHER), name, is_table)
     return Answer(value, name, row.written_as(name))
 
 

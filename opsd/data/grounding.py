@@ -39,7 +39,7 @@ def fill_objects(row: Columns, turns: list[Turn]) -> Any:
     spoken = [turn for turn in turns if isinstance(turn["content"], str)]
     if not isinstance(objects, dict) or not any(re.search("<ref-object>|<bbox>", turn["content"]) for turn in spoken):
         return None
-    row.take("objects", ColumnRole.OBJECTS)
+    row.take("objects", ColumnRole.OTHER)
     names, boxes = (list(each) if isinstance(each, list) else [] for each in map(objects.get, ("ref", "bbox")))
     if sum(turn["content"].count("<ref-object>") for turn in spoken) != len(names):
         raise UserError(

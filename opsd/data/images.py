@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from opsd.data.limits import MAX_IMAGE_PIXELS
-from opsd.errors import UserError, first_line
+from opsd.errors import UserError, as_user_error, first_line
 from opsd.types import Box, ImageSource, Size
 
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # such an image is past our limit, and is refused
@@ -30,6 +30,15 @@ def load_image(source: ImageSource) -> Image.Image:
     except (OSError, ValueError, SyntaxError) as error:
         raise UserError(f"image {describe(path)} cannot be read: {first_line(error)}") from None
     return image if source.crop is None else _crop(image, source.crop, source.crop_scale)
+
+
+def as_png(image: Image.Image) -> bytes:
+    """Encode an image that is in memory, so that `load_image` gives what it would have given for its file."""
+    content = io.BytesIO()
+    with as_user_error("an image cannot be read", OSError, ValueError):
+        require_pixels(*image.size)
+        _as_rgb(ImageOps.exif_transpose(image)).save(content, "PNG", compress_level=1)
+    return content.getvalue()
 
 
 def describe(file: Path | bytes) -> str:

@@ -49,7 +49,7 @@ def to_native(written: Mapping[str, Any], layout: Layout) -> NativeRow:
     # TRL continues such a `prompt`. Under any other name it is a whole conversation.
     if reply and key == "prompt" and plain_name(row.written_as(key)) == "prompt" and "tool_calls" not in reply:
         prefill, reply = reply_text(reply), None
-    system = _take_system(row, chat, key)
+    system = _take_system(row, chat)
     options, tools = take_options(row), _take_tools(row)
     answer = take_answer(row, reply, layout.is_table)
     native: dict[str, Any] = {"prompt": system + chat.turns}
@@ -128,20 +128,18 @@ def _pop_reply(chat: Chat) -> Turn | None:
     return chat.turns.pop() if len(chat.turns) > 1 and chat.turns[-1]["role"] == "assistant" else None
 
 
-def _take_system(row: Columns, chat: Chat, key: str | None) -> list[Turn]:
-    """The system column as a turn, unless the conversation already opens with the same one."""
-    for name in row.among(NAMES["system"]):
-        role = ColumnRole.PROMPT if name == "system" and key != "prompt" else ColumnRole.SYSTEM
-        turns = read_chat([{"role": "system", "content": row.take(name, role)}], name, markers=False).turns
-        if turns != chat.turns[:1]:
-            return turns
-        row.roles[row.written_as(name)] = ColumnRole.SYSTEM
-        break
-    return []
+def _take_system(row: Columns, chat: Chat) -> list[Turn]:
+    """Return the system column as a turn, unless the conversation already opens with the same one."""
+    names = row.among(NAMES["system"])
+    if not names:
+        return []
+    content = row.take(names[0], ColumnRole.SYSTEM)
+    turns = read_chat([{"role": "system", "content": content}], names[0], markers=False).turns
+    return [] if turns == chat.turns[:1] else turns
 
 
 def _take_tools(row: Columns) -> list[Any]:
-    tools = parsed(row.take("tools", ColumnRole.TOOLS)) if row.among(["tools"]) else []
+    tools = parsed(row.take("tools", ColumnRole.OTHER)) if row.among(["tools"]) else []
     tools = list(map(parsed, tools)) if isinstance(tools, list) else [tools]
     if not all(isinstance(tool, dict) for tool in tools):
         raise UserError("`tools` should be a list of JSON schemas; if it holds none, set data.columns to {tools: null}")

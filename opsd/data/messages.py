@@ -92,13 +92,13 @@ def last_question(messages: Sequence[Message]) -> int:
     return asked[-1]
 
 
-def media_come_first(parts: Sequence[str | Slot]) -> bool:
+def _media_come_first(parts: Sequence[str | Slot]) -> bool:
     return not any(isinstance(part, str) and not isinstance(after, str) for part, after in pairwise(parts))
 
 
 def text_with_slots(parts: Sequence[str | Slot]) -> str:
     """Text for a template. Slots inside it become characters that `with_question` turns back into slots."""
-    if media_come_first(parts):
+    if _media_come_first(parts):
         return "\n".join(part for part in parts if isinstance(part, str))
     carriers = {slot: carrier for carrier, slot in _CARRIERS.items()}
     return "".join(part if isinstance(part, str) else carriers[part] for part in parts)

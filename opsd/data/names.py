@@ -37,7 +37,7 @@ PUBLIC_SETS: dict[str, tuple[set[str], dict[str, str | None]]] = {
     "WinoGrande": ({"sentence", "option1", "option2"}, {"prompt": "sentence", "answer_index_from_1": "answer"}),
 }
 
-PROMPT_KEYS, ANSWER_KEYS = NAMES["prompt"], NAMES["answer"]
+PROMPT_KEYS = NAMES["prompt"]
 MEDIA_KEYS = {field: NAMES[field] for field in ("images", "videos", "teacher_images", "teacher_videos")}
 # One of these tells a header from a title, and a row from an object that holds the rows.
 ROW_KEYS = (*PROMPT_KEYS, "elements", "chosen", *filter(None, (each.get("prompt") for _, each in PUBLIC_SETS.values())))

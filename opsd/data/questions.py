@@ -1,8 +1,8 @@
-"""What makes two runs' examples the same question, whatever file, template or instruction each run reads it with."""
+"""What makes two examples the same question, whatever file, template or instruction each is read with."""
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,6 +32,35 @@ def question_in(example: Example) -> Question:
                 digest.update(content)
     images = tuple(str(image.path.absolute()) for image in view.images if isinstance(image.path, Path))
     return Question(digest.hexdigest()[:16], question_of(view.messages).text, example.answers, images)
+
+
+def repeat_keys(example: Example, media_keys: Sequence[int]) -> tuple[int, int]:
+    """Return two digests. An example repeats another if they have one in common.
+
+    The first is of all that the student is shown. The second is of the question as the row has it, so it outlasts
+    another template or system prompt. Those may hold what is asked about, so it takes the answers too.
+    `media_keys` are equal for equal pixels.
+    """
+    view = example.student
+    shown = [message.text + message.extras for message in view.messages]
+    templated = [as_text(example.fields.get(key)) for key, role in example.roles.items() if role == ColumnRole.TEMPLATE]
+    # A set, since a question's column is among both if a template reads it by name.
+    written = sorted({_plain_text([text]) for text in (*_own_words(example), *templated)})
+    answers = sorted(_plain_text([answer]) for answer in example.answers)
+    return (
+        _short_digest(_plain_text([*shown, view.tools, view.prefill]), media_keys),
+        _short_digest(written, example.options, answers, media_keys),
+    )
+
+
+def _plain_text(texts: Iterable[str]) -> str:
+    """Join texts without their media markers, letter case and spacing."""
+    parts = (part for text in texts for part in split_at_markers(text) if isinstance(part, str))
+    return " ".join(" ".join(parts).casefold().split())
+
+
+def _short_digest(*values: object) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(values).encode()).digest()[:8], signed=True)
 
 
 def _own_words(example: Example) -> list[str]:

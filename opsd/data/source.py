@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,10 @@ from opsd.data.layouts import Layout, NativeRow, to_native
 from opsd.data.locating import MediaLocator
 from opsd.data.messages import MARKERS_ADVICE
 from opsd.data.names import MEDIA_KEYS, ROW_KEYS, plain_name
+from opsd.data.placements import MediaFolders
 from opsd.data.readers import File, open_rows
+from opsd.data.readers.delimited import refuse_decimal_comma
+from opsd.data.relocation import MediaName
 from opsd.data.rows import parse_row
 from opsd.data.templates import compile_template
 from opsd.errors import UserError, blame, nearest_hint
@@ -50,7 +53,8 @@ class Source:
         keys = [column] if (column := self.columns.get("prompt")) else ROW_KEYS
         self.rows = open_rows(source, setting, {*map(plain_name, (*keys, *(variables or ())))}, dataset)
         get = fetch or (download if settings.allow_urls else refuse_url)
-        self._locator = cache(lambda folder: MediaLocator(folder, media_root, get, self.rows.folder))
+        folders = cache(lambda folder: MediaFolders(folder, media_root, self.rows.folder))
+        self._locator = cache(lambda file: MediaLocator(folders(file.folder), get, partial(self._media_names, file)))
         self._tally, self._rows_by_index = cache(self._count_readings), cache(_rows_by_index)
         self._require_columns(source.path)
 
@@ -68,6 +72,9 @@ class Source:
         with blame(place):
             elements = split_elements(written)
             rows = [self._native(each, file) for each in elements or [written]]
+            for row in rows:
+                if file.has_semicolons and row.answer and not row.options:
+                    refuse_decimal_comma(row.answer.value, row.answer.column)
         examples = []
         for number, row in enumerate(rows, start=1):
             identifier = row.fields.get("id", index + 1)
@@ -100,14 +107,14 @@ class Source:
         return fits
 
     def _media(self, row: NativeRow, file: File) -> dict[str, Any]:
-        locate, found = self._locator(file.folder), dict[str, Any]()
-        for field in MEDIA_KEYS.keys() & row.fields.keys():
-            kind, items = "video" if "video" in field else "image", row.fields[field]
-            if field == "images" and "index" in row.fields and len(items) == 1 and _could_be_an_index(items[0]):
-                items = self._borrowed_images(items[0], file) or items
+        locate = self._locator(file)
+        found: dict[str, Any] = {}
+        for field, kind, items in self._written_media(row, file):
             try:
                 found[field] = [
-                    [locate(frame, "image") for frame in item] if isinstance(item, list) else locate(item, kind)
+                    [locate(frame, "image", field) for frame in item]
+                    if isinstance(item, list)
+                    else locate(item, kind, field)
                     for item in items
                 ]
             except UserError as error:
@@ -115,6 +122,24 @@ class Source:
         if "imgname" in row.fields and "table" not in row.fields and found.get("images"):
             found |= _chartqa_table(found["images"][0])
         return found
+
+    def _written_media(self, row: NativeRow, file: File) -> Iterator[tuple[str, str, list[Any]]]:
+        """Yield each media field of a row with its kind and its items. An item that is a list holds frames."""
+        for field in MEDIA_KEYS:
+            if field not in row.fields:
+                continue
+            items = row.fields[field]
+            if field == "images" and "index" in row.fields and len(items) == 1 and _could_be_an_index(items[0]):
+                items = self._borrowed_images(items[0], file) or items
+            yield field, "video" if "video" in field else "image", items
+
+    def _media_names(self, file: File) -> Iterator[MediaName]:
+        """Yield the media names of all of a file's rows. A bad row gives none, and is reported when it is checked."""
+        for written in _readable(file):
+            with suppress(UserError):
+                for element in split_elements(written) or [written]:
+                    for field, kind, items in self._written_media(self._native(element, file), file):
+                        yield from _names_among(items, kind, field)
 
     def _borrowed_images(self, index: str, file: File) -> list[Any] | None:
         """VLMEvalKit holds an image once, and other rows give the `index` of the row that has it."""
@@ -142,6 +167,14 @@ def _readable(file: File) -> Iterator[dict[str, Any]]:
             yield file[index]
         except UserError:
             yield {}
+
+
+def _names_among(items: list[Any], kind: str, field: str) -> Iterator[MediaName]:
+    for item in items:
+        if isinstance(item, list):
+            yield from _names_among(item, "image", field)
+        elif isinstance(item, str):
+            yield MediaName(item, kind, field)
 
 
 def _could_be_an_index(image: str | bytes) -> bool:

@@ -10,9 +10,10 @@ from typing import Any, Protocol
 
 from opsd.config import SourceSettings
 from opsd.data.readers.compressed import unpacked
-from opsd.data.readers.delimited import delimited_rows
+from opsd.data.readers.delimited import delimited_rows, find_header
 from opsd.data.readers.folders import DATA_SUFFIXES, DELIMITED, JSON, files_in, files_matching, format_suffix
 from opsd.data.readers.json_text import json_rows
+from opsd.data.readers.listed import ListedRows
 from opsd.data.readers.spool import Spool, Store
 from opsd.errors import UserError
 
@@ -27,6 +28,7 @@ _OTHER_FORMATS = {
 class File(Protocol):
     folder: Path  # where media paths start
     is_table: bool  # whether every value is text
+    has_semicolons: bool  # whether they end its cells, as they do where the comma marks decimals
 
     def __hash__(self) -> int: ...
 
@@ -80,6 +82,11 @@ def open_rows(source: SourceSettings, setting: str, prompt_keys: Collection[str]
 
 
 def _given(dataset: Any, source: SourceSettings, setting: str) -> Rows:
+    if isinstance(dataset, Sequence):
+        if source.split or source.subset:
+            raise UserError(f"{setting}: a list of rows has no parts, so leave out `split` and `subset`.")
+        return Rows([ListedRows(dataset, source.path, Path.cwd())])
+
     from opsd.data.readers.arrow import dataset_rows
 
     return Rows([dataset_rows(dataset, Path.cwd(), source, setting)])
@@ -135,9 +142,11 @@ def _open_file(
                 # The content decides between JSON and JSONL, and where the name says nothing, whether it is a table.
                 start = text.read(4096).removeprefix("\ufeff").lstrip()
                 text.seek(0)
-                is_json = not start or suffix in JSON or (suffix not in DELIMITED and start[:1] in "[{")
-                rows = (json_rows if is_json else delimited_rows)(text, path, prompt_keys)
-                return Spool(path, rows, store, is_table=not is_json)
+                if not start or suffix in JSON or (suffix not in DELIMITED and start[:1] in "[{"):
+                    return Spool(path, json_rows(text, path, prompt_keys), store, is_table=False)
+                header = find_header(text, path, prompt_keys)
+                rows = delimited_rows(text, path, header)
+                return Spool(path, rows, store, is_table=True, has_semicolons=header.delimiter == ";")
         except UnicodeError as error:
             raise UserError(f"{setting}: {path} cannot be decoded ({error}). Save it as UTF-8.") from None
 

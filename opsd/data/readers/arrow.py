@@ -20,12 +20,13 @@ Decoder = Callable[[Any], Any]
 
 class ArrowRows:
     is_table = False
+    has_semicolons = False
 
     def __init__(self, dataset: Any, label: str, folder: Path) -> None:
         self.folder = folder
         self._label = label
         self._table = dataset.with_format("arrow")  # leaves images and videos undecoded
-        self.decode = _decoder(dict(dataset.features))
+        self._decode = _decoder(dict(dataset.features))
         self._mapped = {Path(each["filename"]): Path(each["filename"]).stat() for each in dataset.cache_files}
 
     def __len__(self) -> int:
@@ -34,7 +35,7 @@ class ArrowRows:
     def __getitem__(self, index: int) -> dict[str, Any]:
         self._require_unchanged()
         (row,) = self._table[index].to_pylist()
-        row = self.decode(row) if self.decode else row
+        row = self._decode(row) if self._decode else row
         return {key: value for key, value in row.items() if value == value}  # NaN is how pandas leaves a cell empty
 
     def origin(self, index: int) -> str:

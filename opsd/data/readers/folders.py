@@ -67,7 +67,7 @@ def files_in(folder: Path, source: SourceSettings, setting: str) -> list[Path]:
 
 def choose_split(splits: Collection[str], source: SourceSettings, setting: str) -> str:
     usual = ["validation", "val", "test"] if setting == "data.eval" else ["train"]
-    for name in [source.split, *_splits_named(source.split)] if source.split else usual:
+    for name in [source.split, *splits_named(source.split)] if source.split else usual:
         if name in splits:
             return name
     if len(splits) == 1 and not source.split:
@@ -92,12 +92,23 @@ def _split_of(path: Path, setting: str) -> str | None:
     if path.parent.name == "data" and (shard := _SHARD.match(path.name)):
         return shard[1]
     for part in path.parts:
-        if len(splits := _splits_named(part)) > 1:
+        if len(splits := splits_named(part)) > 1:
             raise UserError(f"{setting}: {path} may be of the split {splits[0]} or {splits[1]}. Give files by name.")
         if splits:
             return splits[0]
     return None
 
 
-def _splits_named(name: str) -> list[str]:
-    return [split for split, words in _SPLITS.items() if re.search(f"(?<![a-z])({words})(?![a-z])", name.lower())]
+def splits_named(name: str) -> list[str]:
+    return [split for split, words in _SPLITS.items() if re.search(_whole_words(words), name.lower())]
+
+
+def differ_by_split(first: str, second: str) -> bool:
+    """Return whether two folders' names are those of two splits of one set, as `train2017` and `val2017` are."""
+    any_split = _whole_words("|".join(_SPLITS.values()))
+    is_one_set = re.split(any_split, first.lower()) == re.split(any_split, second.lower())
+    return is_one_set and splits_named(first) != splits_named(second)
+
+
+def _whole_words(words: str) -> str:
+    return f"(?<![a-z])(?:{words})(?![a-z])"

@@ -1,28 +1,23 @@
 """Finds the rows of JSONL, or of a JSON document that lists them or keys them by id."""
 
 import json
-import re
 from collections.abc import Collection, Iterator
-from functools import partial
-from json.decoder import JSONArray, JSONObject  # type: ignore[attr-defined]
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import TextIO
 
 from opsd.data.limits import MAX_ROW_CHARACTERS
 from opsd.data.names import plain_name
-from opsd.data.readers.spool import TOO_DEEP, TOO_LONG, NumberedRow
+from opsd.data.readers.json_stream import JsonStream, Value
+from opsd.data.readers.spool import TOO_LONG, NumberedRow
 from opsd.errors import UserError
 
 _ROW_LISTS = ("data", "rows", "records", "examples", "samples", "items", "questions", "annotations")
-_NOT_SPACE = re.compile(r"[^ \t\n\r\ufeff]")
-_LAST_COMMA = re.compile(r"\s*,(?=\s*[]}])")  # which scripts that print a row at a time leave behind
-_SKIMMER = json.JSONDecoder(object_pairs_hook=lambda _: None, parse_int=lambda _: None)  # keeps nothing in memory
 
 
 def json_rows(file: TextIO, path: Path, prompt_keys: Collection[str]) -> Iterator[NumberedRow]:
     is_document = _is_document(file, prompt_keys)
     file.seek(0)
-    return _documents(file.read(), path, prompt_keys) if is_document else _lines(file)
+    return _documents(JsonStream(file, path, MAX_ROW_CHARACTERS), prompt_keys) if is_document else _lines(file)
 
 
 def _is_document(file: TextIO, prompt_keys: Collection[str]) -> bool:
@@ -55,68 +50,65 @@ def _lines(file: TextIO) -> Iterator[NumberedRow]:
             yield number, row
 
 
-class _Value(NamedTuple):
-    """Where a value lies in the text. `json.loads` does not tell, and an error must name its row's line."""
+def _documents(stream: JsonStream, prompt_keys: Collection[str]) -> Iterator[NumberedRow]:
+    """Read the rows of every document in the file. Several may follow each other, as `jq` prints them."""
+    while opening := stream.peek():
+        if opening == "{":
+            yield from _object_rows(stream, prompt_keys)
+        elif opening == "[":
+            yield from map(_as_row, stream.items())
+        else:
+            yield _as_row(stream.value())
 
-    start: int
-    end: int
-    children: Any  # an array's list of values or an object's tuple of keys and values, if it was opened
 
-
-class _Unusable(json.JSONDecodeError):
-    """Valid JSON, whose rows cannot be found."""
-
-
-def _locate(text: str, start: int, depth: int) -> tuple[_Value, int]:
-    """The library does all the parsing. It opens `depth` levels, and calls this function for each value in them."""
-    start += text.startswith("\ufeff", start)  # a row that was a file of its own
-    opening, each = text[start : start + 1] if depth else "", partial(_locate, depth=depth - 1)
-    if opening == "[":
-        children, end = JSONArray((text, start + 1), each)
-    elif opening == "{":
-        children, end = JSONObject((text, start + 1), True, each, None, tuple)
+def _object_rows(stream: JsonStream, prompt_keys: Collection[str]) -> Iterator[NumberedRow]:
+    """Read an object that holds a list of rows, or maps ids to rows, or is itself a row."""
+    line = stream.line
+    keys = stream.keys()
+    members: list[str] = []
+    length = 0
+    has_prompt = False
+    too_long: list[Value] = []  # these show no keys, so the first member that is shorter tells the layout
+    for key in keys:
+        if not has_prompt and _opens_rows(key, stream):
+            yield from map(_as_row, stream.items())
+            _refuse_rivals(key, keys, stream, prompt_keys)
+            return
+        has_prompt |= plain_name(key) in prompt_keys
+        value = stream.value()
+        if value.text is None:
+            too_long.append(value)
+        elif not members and not has_prompt and any(plain_name(inner) in prompt_keys for inner in value.keys):
+            yield from map(_as_row, too_long)
+            yield _with_id(key, value)
+            yield from (_with_id(later, stream.value()) for later in keys)
+            return
+        elif length <= MAX_ROW_CHARACTERS:
+            members.append(f"{json.dumps(key)}:{value.text}")
+            length += len(members[-1]) + 1
+    if too_long or length >= MAX_ROW_CHARACTERS:
+        yield line, UserError(TOO_LONG)
     else:
-        try:
-            children, end = None, _SKIMMER.raw_decode(text, start)[1]
-        except RecursionError:
-            raise _Unusable(TOO_DEEP, text, start) from None
-    return _Value(start, end, children), comma.end() if (comma := _LAST_COMMA.match(text, end)) else end
+        yield line, f"{{{','.join(members)}}}"
 
 
-def _documents(text: str, path: Path, prompt_keys: Collection[str]) -> Iterator[NumberedRow]:
-    """Several may follow each other, as `jq` prints them."""
-    end, line, counted = 0, 1, 0
-    try:
-        while opening := _NOT_SPACE.search(text, end):
-            document, end = _locate(text, opening.start(), depth=2 if opening[0] == "{" else 1)
-            for offset, row in _rows(text, document, prompt_keys):
-                line, counted = line + text.count("\n", counted, offset), offset
-                yield line, row if len(row) <= MAX_ROW_CHARACTERS else UserError(TOO_LONG)
-    except json.JSONDecodeError as error:
-        problem = error.msg if isinstance(error, _Unusable) else f"not valid JSON ({error.msg})"
-        raise UserError(f"{path}, line {error.lineno}: {problem}") from None
+def _opens_rows(key: str, stream: JsonStream) -> bool:
+    return stream.peek() == "[" and plain_name(key) in _ROW_LISTS
 
 
-def _rows(text: str, document: _Value, prompt_keys: Collection[str]) -> Iterator[tuple[int, str]]:
-    """A document lists rows, or maps ids to them, or is one, or holds a list of them. Each comes with its offset."""
-    if not isinstance(members := document.children, tuple):
-        yield from ((each.start, text[each.start : each.end]) for each in ([document] if members is None else members))
-        return
-    lists = {key for key, value in members if plain_name(key) in _ROW_LISTS and isinstance(value.children, list)}
-    telling = [(key, value) for key, value in members if key in lists or plain_name(key) in prompt_keys]
-    if members and members[0] not in telling and not _keys(members[0][1]).isdisjoint(prompt_keys):
-        for key, value in members:
-            row, lacks_id = text[value.start : value.end], (keys := _keys(value)) and "id" not in keys
-            yield value.start, f'{{"id":{json.dumps(key)},{row[1:]}' if lacks_id else row
-    elif not telling or plain_name(telling[0][0]) in prompt_keys:
-        pairs = (f"{json.dumps(key)}:{text[value.start : value.end]}" for key, value in members)
-        yield document.start, f"{{{','.join(pairs)}}}"  # joined anew, which drops a last comma
-    elif len(telling) == 1:
-        yield from _rows(text, telling[0][1], prompt_keys)
-    else:
-        problem = f"it is unclear whether the rows are under `{telling[0][0]}`, since `{telling[1][0]}` follows"
-        raise _Unusable(problem, text, telling[1][1].start)
+def _refuse_rivals(chosen: str, later_keys: Iterator[str], stream: JsonStream, prompt_keys: Collection[str]) -> None:
+    """Read the rest of an object whose rows were under `chosen`."""
+    for key in later_keys:
+        if _opens_rows(key, stream) or plain_name(key) in prompt_keys:
+            raise stream.error(f"it is unclear whether the rows are under `{chosen}`, since `{key}` follows")
+        stream.value()
 
 
-def _keys(value: _Value) -> set[str]:
-    return {plain_name(key) for key, _ in value.children} if isinstance(value.children, tuple) else set()
+def _with_id(key: str, value: Value) -> NumberedRow:
+    if value.text and value.keys and "id" not in map(plain_name, value.keys):
+        return value.line, f'{{"id":{json.dumps(key)},{value.text[1:]}'
+    return _as_row(value)
+
+
+def _as_row(value: Value) -> NumberedRow:
+    return value.line, value.text or UserError(TOO_LONG)

@@ -52,9 +52,16 @@ class Store:
 
 class Spool:
     def __init__(
-        self, path: Path, rows: Iterable[NumberedRow], store: Store, is_table: bool, unit: str = "line"
+        self,
+        path: Path,
+        rows: Iterable[NumberedRow],
+        store: Store,
+        is_table: bool,
+        unit: str = "line",
+        has_semicolons: bool = False,
     ) -> None:
         self.folder, self.is_table = path.parent.resolve(), is_table
+        self.has_semicolons = has_semicolons
         self._path, self._store, self._unit = path, store, unit
         self._lines, self._ends = array("q"), array("q", [store.size])
         for line, row in rows:

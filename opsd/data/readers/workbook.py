@@ -3,6 +3,7 @@
 import logging
 import re
 import warnings
+import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import closing
 from datetime import datetime, time
@@ -20,11 +21,18 @@ from opsd.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
+_BLOCK = 1 << 16
+_MOST_BYTES_A_CHARACTER = 4
+
 
 def workbook_rows(content: Path, path: Path, prompt_keys: Collection[str], sheet: str | None) -> Iterator[NumberedRow]:
     """`content` has the bytes of the file that the user knows as `path`."""
     warnings.filterwarnings("ignore", module="openpyxl")  # of styles and extensions, which hold no values
     try:
+        with zipfile.ZipFile(content) as archive:
+            _refuse_long_cells(archive, path)
+            if any(name.startswith("xl/media/") for name in archive.namelist()):
+                log.warning(f"{path} holds pictures, which are not read. Name each row's image file in a column.")
         # One reading has the formulas' results, and only the other shows a formula that was never worked out.
         with (
             content.open("rb") as file,
@@ -39,6 +47,20 @@ def workbook_rows(content: Path, path: Path, prompt_keys: Collection[str], sheet
         raise
     except Exception as error:  # openpyxl passes on whatever zipfile and the XML parser raise
         raise UserError(f"{path} is not a workbook that can be read: {first_line(error)}") from None
+
+
+def _refuse_long_cells(archive: zipfile.ZipFile, path: Path) -> None:
+    """Measure the text between the workbook's XML tags, since openpyxl reads a cell whole before it can be judged."""
+    limit = _MOST_BYTES_A_CHARACTER * MAX_ROW_CHARACTERS
+    for member in archive.infolist():
+        if member.file_size <= limit or not member.filename.endswith(".xml"):
+            continue
+        with archive.open(member) as file:
+            since_tag = 0
+            while block := file.read(_BLOCK):
+                since_tag = 0 if b"<" in block else since_tag + len(block)
+                if since_tag > limit:
+                    raise UserError(f"{path}: a cell is longer than the limit of {MAX_ROW_CHARACTERS:,} characters")
 
 
 def _choose_sheet(book: Any, path: Path, prompt_keys: Collection[str], wanted: str | None) -> tuple[str, int]:

@@ -1,6 +1,7 @@
 """Files as people save them give the clean file's rows, or a message that names the cause."""
 
 import csv
+import gzip
 import io
 import json
 import random
@@ -8,12 +9,14 @@ import re
 import tracemalloc
 
 import datasets
+import openpyxl
+import openpyxl.drawing.image
 import pytest
 
 from opsd.config.data import SourceSettings
 from opsd.data.images import load_image
 from opsd.data.names import PROMPT_KEYS
-from opsd.data.readers import delimited, json_text, open_rows
+from opsd.data.readers import delimited, json_stream, json_text, open_rows, workbook
 from opsd.errors import UserError
 from tests.support.files import write_picture
 from tests.support.parts import read_examples
@@ -195,6 +198,104 @@ def test_a_row_past_the_limit_is_refused_without_being_held(tmp_path, monkeypatc
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 2_000_000
+
+
+@pytest.mark.parametrize(
+    ("form", "filling"),
+    [
+        ('{"prompt": "%s"}\n{"prompt": "Q"}\n', "x"),
+        ('{"image": "%s", "prompt": "R"}\n{"prompt": "Q"}\n', '\\"'),
+        ('{"prompt": "R", "sizes": [%s1]}\n{"prompt": "Q"}\n', "1,"),
+        ('[{"prompt": "%s"}, {"prompt": "Q"}]', "]}"),
+        ('{\n"data": [\n{"prompt": "%s"},\n{"prompt": "Q"}\n]}', "x"),
+        ('{"a": {"prompt": "%s"}, "b": {"prompt": "Q"}}', "x"),
+    ],
+)
+def test_a_long_first_row_is_not_held_and_spoils_no_other(tmp_path, monkeypatch, form, filling):
+    monkeypatch.setattr(json_text, "MAX_ROW_CHARACTERS", 100_000)
+    path = tmp_path / "a.jsonl.gz"
+    path.write_bytes(gzip.compress((form % (filling * 10_000_000)).encode(), compresslevel=1))
+    tracemalloc.start()
+    rows = open_rows(SourceSettings(path=str(path)), "data.train", PROMPT_KEYS)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 6_000_000
+    assert len(rows) == 2
+    assert rows[1]["prompt"] == "Q"
+    with pytest.raises(UserError, match="longer than the limit"):
+        rows[0]
+
+
+@pytest.mark.parametrize("block", [1, 2, 7, 50])
+def test_a_document_on_one_long_line_reads_alike_wherever_its_blocks_end(tmp_path, monkeypatch, block):
+    monkeypatch.setattr(json_text, "MAX_ROW_CHARACTERS", 400)
+    monkeypatch.setattr(json_stream, "_BLOCK", block)
+    rng = random.Random(block)
+    rows = [{"prompt": random_text(rng), "more": [rng.random() * 1e-9, True, None, {"n": -n}]} for n in range(60)]
+    document = {"version": 1.25e30, "info": ['"\\]' * 300, {"a": "}"}], "data": rows, "count": 1234567}
+    assert rows_of(tmp_path / "a.json", json.dumps(document)) == rows
+    assert rows_of(tmp_path / "a.json", json.dumps(rows)) == rows
+
+
+def test_a_tables_row_is_measured_over_all_of_its_lines(tmp_path, monkeypatch):
+    monkeypatch.setattr(delimited, "MAX_ROW_CHARACTERS", 100)
+    assert len(rows_of(tmp_path / "a.csv", "question,answer\n" + "Q,1\n" * 100)) == 100
+    with pytest.raises(UserError, match="line 3: the row is longer than the limit"):
+        rows_of(tmp_path / "a.csv", "question,answer\nQ,1\n" + '"a\nb",' * 100)
+
+
+def test_a_workbooks_long_cell_is_refused_before_the_workbook_is_loaded(tmp_path, monkeypatch):
+    book = openpyxl.Workbook()
+    book.active.append(["question"])
+    book.active.append(["x" * 30_000])
+    book.save(tmp_path / "a.xlsx")
+    monkeypatch.setattr(workbook, "MAX_ROW_CHARACTERS", 2_000)
+    monkeypatch.setattr(workbook, "_BLOCK", 100)
+    monkeypatch.delattr(openpyxl, "load_workbook")
+    with pytest.raises(UserError, match="a cell is longer than the limit"):
+        rows_of(tmp_path / "a.xlsx")
+
+
+def test_a_workbooks_pictures_are_not_left_out_in_silence(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(workbook.log, "warning", warnings.append)
+    book = openpyxl.Workbook()
+    book.active.append(["question"])
+    book.active.append(["Q"])
+    book.active.add_image(openpyxl.drawing.image.Image(tmp_path / write_picture(tmp_path / "a.png", 9, 7)), "B2")
+    book.save(tmp_path / "a.xlsx")
+    assert rows_of(tmp_path / "a.xlsx") == [{"question": "Q"}]
+    assert len(warnings) == 1 and "holds pictures" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    "number",
+    [
+        "12,5",
+        "1 250,75",
+        "1\u00a0250,75",
+        "1\u202f250,75",
+        "1'250,75",
+        "1.250,75",
+        "0,125",
+        "\u22123,5",
+        "12,5 €",
+        "1,5E-3",
+    ],
+)
+@pytest.mark.parametrize("column", ["answer", "Antwort"])
+def test_among_semicolons_every_decimal_comma_is_refused(tmp_path, number, column):
+    (tmp_path / "a.csv").write_text(f"question;{column}\nQ;{number}\n")
+    with pytest.raises(UserError, match=re.escape(f"line 2: `{column}` is {number}, which may be a decimal")):
+        read_examples(tmp_path / "a.csv", columns={"answer": column})
+
+
+def test_other_commas_are_text(tmp_path):
+    answers = ["12, 5", "1,250,000", "1,250.75", "(1,2)", "Paris,Rome"]
+    (tmp_path / "a.csv").write_text("question;answer;output\n" + "".join(f"Q;{answer};1,5\n" for answer in answers))
+    assert [example.answers[0] for example in read_examples(tmp_path / "a.csv")] == answers
+    (tmp_path / "a.csv").write_text("question;A;B;answer\nQ;1,5;2,5;2,5\n")
+    assert read_examples(tmp_path / "a.csv")[0].answers == ("B", "2,5")
 
 
 @pytest.fixture
