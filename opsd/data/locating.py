@@ -56,7 +56,7 @@ class MediaLocator:
         (placement,) = fits
         if placement.rank != AS_WRITTEN and (objection := self._relocation.objection(placement, field)):
             raise UserError(f"{kind} {name} {objection}; mend the path, or set data.media_root to the right folder")
-        return placement.path
+        return Path(placement.path)
 
     @cached_property
     def _relocation(self) -> Relocation:

@@ -1,13 +1,14 @@
 """Finds where one media name could lie on this machine. `relocation` holds that against the rest of its file."""
 
+# Paths are strings here, for the reason that `Placement` gives.
+# ruff: noqa: PTH111, PTH118
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import takewhile
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -35,11 +36,14 @@ AS_WRITTEN = Rank(is_searched=False, dropped=0, root=0)
 
 @dataclass(frozen=True)
 class Placement:
-    """A file that a name fits once its leading parts are replaced by `root`."""
+    """A file that a name fits once its leading parts are replaced by `root`.
+
+    Its paths are strings, since making a `Path` for each of a large file's names takes longer than finding them.
+    """
 
     written: Parts
-    root: Path
-    path: Path
+    root: str
+    path: str
     rank: Rank
 
     @property
@@ -58,29 +62,28 @@ class MediaFolders:
         roots = [self.first, folder, folder.parent]
         if top and top != folder:
             roots += [top, top.parent]
-        self._roots = list(dict.fromkeys(roots))
+        self._roots = list(dict.fromkeys(map(str, roots)))
         self.placements = lru_cache(maxsize=4096)(self._placements)
 
-    def share_a_name(self, folders: Collection[Path]) -> bool:
+    def share_a_name(self, folders: set[str]) -> bool:
         """Return whether two of the searched `folders` hold media of the same name."""
-        wanted = set(map(str, folders))
         return any(
-            len(wanted.intersection(holders)) > 1 and name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)
+            len(folders.intersection(holders)) > 1 and name.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)
             for name, holders in self._folders_by_name.items()
         )
 
     def _placements(self, name: str, kind: str) -> list[Placement]:
         """Return the best placement of a name. A search can find several that are equally good."""
         written = unquote(name.removeprefix("file://")) if name.startswith("file://") else name
-        written = os.path.expanduser(written.replace("\\", "/"))  # noqa: PTH111 (it never raises)
+        written = os.path.expanduser(written.replace("\\", "/"))
         exists = os.path.exists if kind == "video" else os.path.isfile  # a video can be a folder of frames
-        parts = PurePosixPath(written).parts
+        parts = _parts_of(written)
         is_absolute = bool(_ABSOLUTE.match(written))
         # Another machine's path often ends as this machine's does.
         cuts = range(1, len(parts) - 1) if is_absolute else ()
         for dropped in (0, *cuts):
             for position, root in enumerate(self._roots):
-                path = root.joinpath(*parts[dropped:])
+                path = os.path.join(root, *parts[dropped:])
                 if exists(path):
                     return [Placement(parts, root, path, Rank(False, dropped, position))]
         if not parts or ("/" in written and not is_absolute):
@@ -90,15 +93,15 @@ class MediaFolders:
             found = self._search_by_id(name)
         return [_searched(parts, path) for path in found]
 
-    def _search(self, parts: Parts) -> list[Path]:
+    def _search(self, parts: Parts) -> list[str]:
         """Return the files of that name whose folders agree furthest with `parts`."""
-        found = sorted(Path(folder, parts[-1]) for folder in self._folders_by_name.get(parts[-1], ()))
+        found = sorted(os.path.join(folder, parts[-1]) for folder in self._folders_by_name.get(parts[-1], ()))
         if len(found) < 2:
             return found
         best = max(_agreement(parts, path) for path in found)
-        return list({path.resolve(): path for path in found if _agreement(parts, path) == best}.values())
+        return list({os.path.realpath(path): path for path in found if _agreement(parts, path) == best}.values())
 
-    def _search_by_id(self, name: str) -> list[Path]:
+    def _search_by_id(self, name: str) -> list[str]:
         """Search for an id, which lacks the file's ending. COCO's files pad it with zeros."""
         padded = [f"{prefix}{name:0>12}" for prefix in _COCO_PREFIXES] if name.isdigit() else []
         stems = dict.fromkeys([name, *padded])
@@ -122,11 +125,16 @@ class MediaFolders:
         return folders
 
 
-def _agreement(parts: Parts, path: Path) -> int:
+def _parts_of(written: str) -> Parts:
+    parts = tuple(part for part in written.split("/") if part not in ("", "."))
+    return ("/", *parts) if written.startswith("/") else parts
+
+
+def _agreement(parts: Parts, path: str) -> int:
     """Count the trailing parts that a name and a path have in common."""
-    return len(list(takewhile(bool, map(str.__eq__, reversed(path.parts), reversed(parts)))))
+    return len(list(takewhile(bool, map(str.__eq__, reversed(path.split("/")), reversed(parts)))))
 
 
-def _searched(parts: Parts, path: Path) -> Placement:
+def _searched(parts: Parts, path: str) -> Placement:
     kept = max(1, _agreement(parts, path))  # an id stands for the whole of its file's name
-    return Placement(parts, path.parents[kept - 1], path, Rank(True, len(parts) - kept, 0))
+    return Placement(parts, path.rsplit("/", kept)[0], path, Rank(True, len(parts) - kept, 0))

@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cache
 from itertools import combinations
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from opsd.data.placements import MediaFolders, Parts, Placement
 from opsd.data.readers.folders import differ_by_split, splits_named
 
-_COCO_STEM = re.compile(r"(COCO_[a-z]+[0-9]{4}_)?[0-9]{12}")  # these ids are unique across the splits
+_COCO_NAME = re.compile(r"(COCO_[a-z]+[0-9]{4}_)?[0-9]{12}\.\w+")  # these ids are unique across the splits
 
 
 class MediaName(NamedTuple):
@@ -32,10 +33,11 @@ class Relocation:
 
     def __init__(self, names: Iterable[MediaName], folders: MediaFolders) -> None:
         self._folders = folders
+        self._stands_for_another = cache(self._judge_stand_in)
         self._rules: dict[_Scope, Placement] = {}  # the best placement that any name of a scope has
-        self._claims: dict[Path, tuple[Parts, Parts]] = {}  # files that two different names fit
-        first_claims: dict[Path, Parts] = {}
-        searched: dict[_Scope, set[Path]] = defaultdict(set)
+        self._claims: dict[str, tuple[Parts, Parts]] = {}  # files that two different names fit
+        first_claims: dict[str, Parts] = {}
+        searched: dict[_Scope, set[str]] = defaultdict(set)
         for name in dict.fromkeys(names):
             for placement in folders.placements(name.text, name.kind):
                 if self._is_in_another_folder(placement):
@@ -45,8 +47,9 @@ class Relocation:
                     earlier = first_claims.setdefault(placement.path, placement.written)
                     if not _end_alike(earlier, placement.written):
                         self._claims[placement.path] = (earlier, placement.written)
-                if placement.rank.is_searched and not _COCO_STEM.fullmatch(placement.path.stem):
-                    searched[_scope(placement.written[:-1], name.field)].add(placement.path.parent)
+                folder, _, file_name = placement.path.rpartition("/")
+                if placement.rank.is_searched and not _COCO_NAME.fullmatch(file_name):
+                    searched[_scope(placement.written[:-1], name.field)].add(folder)
         self._rivals = {scope: sorted(found) for scope, found in searched.items() if self._are_rivals(scope, found)}
 
     def objection(self, placement: Placement, field: str) -> str | None:
@@ -56,10 +59,10 @@ class Relocation:
             rule = self._rules.get(scope)
             if rule and rule.rank < placement.rank:
                 written = PurePosixPath(*rule.written)
-                place = "is where it says" if written == rule.path else f"is at {rule.path}"
+                place = "is where it says" if str(written) == rule.path else f"is at {rule.path}"
                 return f"{missing}, since this file's {written} {place}"
         if self._is_in_another_folder(placement):
-            return f"{missing}, since that lies in `{placement.root.name}` and not in `{placement.dropped[-1]}`"
+            return f"{missing}, since that lies in `{Path(placement.root).name}` and not in `{placement.dropped[-1]}`"
         if placement.dropped and placement.path in self._claims:
             first, second = (PurePosixPath(*parts) for parts in self._claims[placement.path])
             return f"{missing}, since that would stand for both {first} and {second}"
@@ -79,16 +82,20 @@ class Relocation:
 
     def _is_in_another_folder(self, placement: Placement) -> bool:
         """Return whether the folder that stands in for the name's is another one, and not the same renamed."""
-        if placement.rank.dropped < 2 or placement.root == self._folders.media_root:
+        if placement.rank.dropped < 2:
             return False
-        written_folder = placement.dropped[-1]
-        if written_folder == placement.root.name:
-            return False
-        namesake = placement.root.parent.joinpath(*placement.written[placement.rank.dropped - 1 : -1])
-        is_beside_it = namesake != self._folders.folder and os.path.isdir(namesake)  # noqa: PTH112 (it never raises)
-        return is_beside_it or differ_by_split(written_folder, placement.root.name)
+        return self._stands_for_another(placement.root, placement.written[placement.rank.dropped - 1 : -1])
 
-    def _are_rivals(self, scope: _Scope, found: set[Path]) -> bool:
+    def _judge_stand_in(self, root: str, written_folders: Parts) -> bool:
+        """`root` takes the place of the first of `written_folders`."""
+        folder = Path(root)
+        if folder == self._folders.media_root or folder.name == written_folders[0]:
+            return False
+        namesake = folder.parent.joinpath(*written_folders)
+        is_beside_it = namesake != self._folders.folder and os.path.isdir(namesake)  # noqa: PTH112 (it never raises)
+        return is_beside_it or differ_by_split(written_folders[0], folder.name)
+
+    def _are_rivals(self, scope: _Scope, found: set[str]) -> bool:
         """Return whether a name's being in only one of these folders may be an accident.
 
         Bare names may be spread over the shards of one collection, which have no name in common.
@@ -97,7 +104,7 @@ class Relocation:
             return False
         if scope.folders or self._folders.share_a_name(found):
             return True
-        folder_names = {part for folder in found for part in folder.parts if splits_named(part)}
+        folder_names = {part for folder in found for part in folder.split("/") if splits_named(part)}
         return any(differ_by_split(first, second) for first, second in combinations(folder_names, 2))
 
 
