@@ -102,11 +102,7 @@ class ColumnRole(StrEnum):
     PROMPT = auto()
     SYSTEM = auto()
     TEMPLATE = auto()  # read by `data.prompt_template`
-    TOOLS = auto()
     OPTIONS = auto()
-    ANSWER = auto()
-    PREFERRED_ANSWER = auto()  # chosen from several columns that could be the answer
-    LISTED_ANSWERS = auto()  # a list that was written as text
     REJECTION = auto()  # says that the row's reply is wrong
     IMAGES = auto()
     VIDEOS = auto()
@@ -115,7 +111,6 @@ class ColumnRole(StrEnum):
     NUMBERED_IMAGES = auto()
     IMAGE_ID = auto()
     BOX_BY_SIZE = auto()
-    OBJECTS = auto()  # ms-swift's
 
 
 @dataclass(frozen=True)

@@ -24,18 +24,10 @@ def best_step(steps: Iterable[int], accuracies: Mapping[int, float]) -> int | No
 
 
 def describe_best(checkpoints: Mapping[int, Path], accuracies: Mapping[int, float]) -> str | None:
-    """Name the checkpoint of highest accuracy, or say that no step beat the untrained student."""
-    later = best_step([step for step in accuracies if step], accuracies)
-    if later is not None and 0 in accuracies and accuracies[later] <= accuracies[0]:
-        return (
-            f"No step beat the start: held-out accuracy was {accuracies[0]:.1%} before training, and at most "
-            f"{accuracies[later]:.1%} after it."
-        )
+    """Name the checkpoint of highest accuracy, unless it is no better than the untrained student."""
     best = best_step(checkpoints, accuracies)
-    if best is None:
+    if best is None or accuracies[best] <= accuracies.get(0, -1):
         return None
-    if accuracies[best] <= accuracies.get(0, -1):
-        return f"Step {later} was the best, at {accuracies[later or 0]:.1%}, but has no checkpoint."
     return f"The best checkpoint, at {accuracies[best]:.1%}, is {checkpoints[best]}"
 
 

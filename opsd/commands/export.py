@@ -7,7 +7,6 @@ import torch
 
 from opsd.checkpoints import (
     best_step,
-    describe_best,
     is_checkpoint,
     list_checkpoints,
     open_trained,
@@ -60,5 +59,8 @@ def _choose(source: Path, best: bool) -> Path:
     if step is None:
         raise UserError(f"--best: no checkpoint of {source} was evaluated. That needs data.eval.")
     if accuracies[step] <= accuracies.get(0, -1):
-        log.warning(describe_best(saved, accuracies))
+        log.warning(
+            f"No checkpoint beat the start: accuracy was {accuracies[0]:.1%} before training, and is "
+            f"{accuracies[step]:.1%} at step {step}."
+        )
     return saved[step]

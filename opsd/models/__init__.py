@@ -1,7 +1,7 @@
 """Pretrained models: opening them, encoding their prompts, and running them on the packed or the plain path."""
 
 from opsd.models.backbone import Backbone
-from opsd.models.chat import TRIAL_VIEW, end_of_turn, end_of_turn_ids, read_replies, reference_ids, render, takes_tools
+from opsd.models.chat import TRIAL_VIEW, end_of_turn_ids, read_replies, reference_ids, render, takes_tools
 from opsd.models.cpu_matmul import times_transposed
 from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
 from opsd.models.families.base import Family

@@ -12,6 +12,7 @@ from opsd.errors import UserError
 from opsd.models import TRIAL_VIEW, render, takes_tools
 from opsd.plugins import STUDENT, TEACHER, role_of
 from opsd.preprocessing.method import Method
+from opsd.preprocessing.repeats import warn_of_repeats
 from opsd.preprocessing.split import Split
 from opsd.preprocessing.validation import Findings, RowValidator
 from opsd.teacher import teachers_template
@@ -59,12 +60,17 @@ def check_dataset(
     _require_examples(train, "data.train")
     _require_examples(held_out, "data.eval")
 
+    train_keys = np.array(found.questions, np.int64)
+    held_out_keys = np.array(found_in_eval.questions, np.int64)
     if config.data.eval_fraction:
         links = np.concatenate(found.links)
         chosen = choose_held_out(train.entries["answered"], links, config.data.eval_fraction, config.seed)
         train, held_out = train.where(~chosen), train.where(chosen)
+        held_out_keys = train_keys[chosen]
+        train_keys = train_keys[~chosen]
         log.info(f"Holding out {len(held_out)} of {len(chosen)} examples, none with an image that is trained on.")
         _require_examples(train, "data.train")
+    warn_of_repeats(train, train_keys, held_out, held_out_keys, list_all=list_bad_rows)
     shown, privileged = found.shown | found_in_eval.shown, found.privileged | found_in_eval.privileged
     teacher_is_student = len(train) > 0 and _teacher_is_student(found, validator)
     if len(train):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from opsd.config import Config
-from opsd.data import Clip, Source, load_image, load_video, unread_columns
+from opsd.data import Clip, Source, load_image, load_video, repeat_keys, unread_columns
 from opsd.distributed import World
 from opsd.errors import UserError, blame
 from opsd.file_digests import FileDigests
@@ -38,6 +38,7 @@ Measure = tuple[Any, int]  # a size or a video's shape, and a key that is equal 
 class Findings:
     entries: list[np.ndarray] = field(default_factory=list)
     links: list[np.ndarray] = field(default_factory=list)  # rows of (entry, key), for `choose_held_out`
+    questions: list[tuple[int, int]] = field(default_factory=list)  # each entry's `repeat_keys`, if any is held out
     bad: list[str] = field(default_factory=list)
     overridden: Counter[str] = field(default_factory=Counter)
     shown: set[str] = field(default_factory=set)  # the roles of the models that read any row
@@ -63,6 +64,7 @@ class RowValidator:
                 earlier = sum(map(len, whole.entries))
                 whole.links += [links + np.array([earlier, 0]) for links in share.links]
                 whole.entries += share.entries
+                whole.questions += share.questions
                 whole.bad += share.bad
                 whole.overridden += share.overridden
                 whole.shown |= share.shown
@@ -79,7 +81,8 @@ class RowValidator:
     def _scan_share(self, number: int, source: Source, held_out: bool) -> Findings:
         found, rows, count = Findings(), self.world.shard(range(len(source))), 0
         scope = f"media of {source.path} in {Path.cwd()}, share {self.world.rank} of {self.world.size}, {held_out}"
-        with _Measurer(keyed=self.config.data.eval_fraction is not None) as media, FileDigests(scope) as digests:
+        holds_out_rows = bool(self.config.data.eval or self.config.data.eval_fraction)
+        with _Measurer(keyed=holds_out_rows) as media, FileDigests(scope) as digests:
             truncator = self._truncator(media, held_out)
             for start in range(0, len(rows), _CHUNK_ROWS):
                 chunk = {row: self._read(source, row, held_out) for row in rows[start : start + _CHUNK_ROWS]}
@@ -99,6 +102,7 @@ class RowValidator:
                         links += [(count, key) for key in media.keys_of(example, digest)]
                         answered = self._can_be_held_out(example)
                         entries.append((number, row, turn, *measured, answered, digest, files[turn]))
+                        found.questions += media.questions_of(example)
                         self._note(example, found)
                         count += 1
                 found.entries.append(np.array(entries, ENTRY))
@@ -203,6 +207,11 @@ class _Measurer(ThreadPoolExecutor):
             yield from (self._measured(medium)[1] for medium in view.media)
             if not view.media:
                 yield short_hash(repr(view.messages).encode())
+
+    def questions_of(self, example: Example) -> Iterator[tuple[int, int]]:
+        """Yield the example's `repeat_keys`, in a run that holds out rows."""
+        if self._keyed:
+            yield repeat_keys(example, [self._measured(medium)[1] for medium in example.student.media])
 
     def _measured(self, medium: Medium) -> Measure:
         if isinstance(measure := self._chunk[medium], str):

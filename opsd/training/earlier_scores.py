@@ -8,7 +8,7 @@ from typing import Any
 
 from opsd.atomic_io import flush, partial_path, publish, replace_text
 from opsd.checkpoints import RunIdentity, best_step, list_checkpoints
-from opsd.config import Config, build_config
+from opsd.config import Config, build_config, scoring_settings
 from opsd.reporting import METRICS_FILE, VERDICTS_FOLDER, Record, accuracies_in, read_metrics, rewind_verdicts
 
 
@@ -55,17 +55,9 @@ def set_scores_aside(run_folder: Path, target: Path) -> None:
 
 
 def _scoring_settings(config: Config, has_samples: bool) -> dict[str, Any]:
-    """Return the settings of evaluation as they apply. Those of sampling leave the greedy accuracy alone."""
-    rollout = config.eval_rollout
-    settings: dict[str, Any] = {
-        "eval.max_new_tokens": rollout.max_new_tokens,
-        "eval.chat_template_kwargs": config.resolved()["eval"]["chat_template_kwargs"],
-    }
-    if has_samples:
-        settings["eval.temperature"] = rollout.temperature
-        settings["eval.top_p"] = rollout.top_p
-        settings["eval.top_k"] = rollout.top_k
-    return settings
+    """Return the settings that decide scores. Those of sampling count if the run has any sampled score."""
+    evaluation = config.eval.model_copy(update={"samples": int(has_samples)})
+    return scoring_settings(config.model_copy(update={"eval": evaluation}))
 
 
 def _as_lines(records: Sequence[Record]) -> str:

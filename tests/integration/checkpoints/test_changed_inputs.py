@@ -101,7 +101,10 @@ def test_a_mended_answer_check_starts_the_scores_anew(tmp_path, settings):
     (tmp_path / "checks.py").write_text(source.format(0))
     settings |= {"data.answer_match": "checks:check"}
     inside = partial(os.chdir, tmp_path)
-    assert "No step beat the start" in train(tmp_path, settings, prepare=inside).succeeded().output
+    first = train(tmp_path, settings, prepare=inside).succeeded()
+    assert "No step beat the start" in first.output and "best checkpoint" not in first.output
+    export = ["export", str(first.folder), str(tmp_path / "best"), "--best"]
+    assert "warning: No checkpoint beat the start" in run_ranks(tmp_path, export).succeeded().output
     (tmp_path / "checks.py").write_text(source.format(1.0))
     result = train(tmp_path, settings | {"train.steps": 2}, prepare=inside).succeeded()
     assert "cannot be compared" in result.output
