@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import httpx2
 
-from opsd.config import LONGEST_PAUSE, RolloutSettings, TeacherSettings
+from opsd.config import LONGEST_PAUSE, RolloutSettings, TeacherSettings, hide_url_credentials
 from opsd.errors import UserError, first_line
 from opsd.plugins import STUDENT
 
@@ -39,7 +39,7 @@ class Server:
         )
 
     def error(self, problem: str) -> UserError:
-        return UserError(f"The vLLM server at {self.url} ({self._section}.url) {problem}.")
+        return UserError(f"The vLLM server at {hide_url_credentials(self.url)} ({self._section}.url) {problem}.")
 
     def with_retries(self, attempt: Callable[[], T]) -> T:
         for number in range(self._settings.retries + 1):
