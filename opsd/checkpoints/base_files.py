@@ -107,3 +107,4 @@ def _patch_config(staged: Path, saved: dict[str, Any]) -> None:
         config.pop("transformers_weights", None)  # the name of the base's own weights file
         if "quantization_config" not in saved:  # it was dequantized on loading
             config.pop("quantization_config", None)
+            (config.get("text_config") or {}).pop("quantization_config", None)

@@ -51,6 +51,12 @@ class PackedBackbone(Backbone):
     def is_streamed(self) -> bool:
         return is_streamed(self.decoder)
 
+    @property
+    def experts_wait_for_host(self) -> bool:
+        """Whether each step reads its experts' loads back to the host, which a CUDA graph cannot record."""
+        has_experts = bool(getattr(self.family.text_config, "num_experts_per_tok", 0))
+        return has_experts and not _has_grouped_kernel(self.device, self.dtype)
+
     def decoding_step(self) -> DecodingStep:
         """For the weights as they now lie. Only a module's own forward fetches those that are streamed."""
         is_llama = self.family.has_llama_layers and not self.family.recurrent_layers and not self.is_streamed
@@ -119,3 +125,13 @@ class PackedBackbone(Backbone):
         shown = images or [self.family.blank_image()]
         outputs = self.tower(torch.cat([image.tiles for image in shown]).to(self.device, self.dtype), images=shown)
         return outputs if images else outputs[:0]
+
+
+def _has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether torch's `grouped_mm` is one kernel, as it is in bfloat16 on Hopper and data-centre Blackwell.
+
+    Anywhere else it is a loop over the experts on the host.
+    """
+    if device.type != "cuda" or torch.version.hip or dtype != torch.bfloat16:
+        return False
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)

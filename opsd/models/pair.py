@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 def open_student(config: Config) -> PretrainedModel:
     ours = config.student
     student = PretrainedModel.open("student", ours.model, ours.processor, ours.revision, ours.chat_template_kwargs)
+    student.check_weight_format()
     student.check_template_kwargs(config.eval.chat_template_kwargs, "eval.chat_template_kwargs")
     return by_settings(student, config.train)
 
@@ -25,6 +26,8 @@ def open_teacher(role: str, student: PretrainedModel, config: Config) -> Pretrai
         revision = revision or (None if theirs.update_rate else processor.get("revision")) or student.revision
         name, processor, kwargs = student.name, ours.processor | processor, ours.chat_template_kwargs | kwargs
     teacher = PretrainedModel.open(role, name, processor, revision, kwargs)
+    if not theirs.url:  # a server reads the weights itself, in any format that it knows
+        teacher.check_weight_format()
     _check_same_tokenizer(student, teacher)
     return by_settings(teacher, config.train)
 

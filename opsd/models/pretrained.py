@@ -1,4 +1,7 @@
-"""Opens a pretrained model: its config and processor first, its weights when asked."""
+"""Opens a pretrained model: its config and processor first, its weights when asked.
+
+Every model is built here, by `load_model` or by `skeleton`. The device decides where it lies, and nothing else.
+"""
 
 import copy
 import hashlib
@@ -21,6 +24,8 @@ from opsd.models.encoding import encode_media
 from opsd.models.families import check_architecture, family_of
 from opsd.models.families.base import Family
 from opsd.models.hub import pin
+from opsd.models.kernel_choice import check_fetches_no_kernel, drop_kernel_requests, pin_kernels
+from opsd.models.quantized import check_can_dequantize, check_scales_were_applied, request_dequantizing
 from opsd.types import ImageSlot, Message, View
 
 log = logging.getLogger(__name__)
@@ -62,9 +67,11 @@ class PretrainedModel:
             if is_adapter(folder):
                 raise UserError("it holds only a LoRA adapter; write whole weights with `opsd export --merge-lora`")
             where = processor_settings.get("cache_dir"), processor_settings.get("local_files_only", False)
-            hub = {} if folder.is_dir() else pin(name, revision, *where)
+            hub = {} if folder.is_dir() else pin(role, name, revision, *where)
             check_architecture(PreTrainedConfig.get_config_dict(name, **hub)[0])
             config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+            check_fetches_no_kernel(config)
+            drop_kernel_requests(config)
             family = family_of(config)
             processor = AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **processor_settings, **hub})
             if family.takes:
@@ -112,27 +119,40 @@ class PretrainedModel:
         return replace(self, family=self.family.on_plain_path(reason, cache_branches))
 
     def loading(self) -> AbstractContextManager[None]:
+        """Name the setting and the model in any error that is raised inside."""
         return as_user_error(f"{self.role}.model: cannot load {self.name}")
 
+    def check_weight_format(self) -> None:
+        """Refuse weights that opsd cannot compute with. The config tells, so none are downloaded for it."""
+        with self.loading():
+            check_can_dequantize(self.family.config)
+
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Any:
-        """The transformers model, in evaluation mode so that no dropout applies."""
+        """Load the whole transformers model onto `device`, in evaluation mode so that no dropout applies."""
+        self.check_weight_format()
+        config = copy.deepcopy(self.family.config)
+        vars(config).pop("fusion_config", None)  # only `from_pretrained` fuses layers, so a skeleton would differ
+        request_dequantizing(config)
         with self.loading():
             model, report = self.family.model_class.from_pretrained(
                 self.name,
+                config=config,
                 dtype=dtype,
                 device_map=device,  # eight ranks' 7B teachers would not all fit in host memory on their way
                 trust_remote_code=False,
+                use_kernels=False,  # the default replaces layers with code from the hub
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,  # so that they are reported, and refused below by name
                 adapter_kwargs=dict(self.hub_arguments),  # without these, its search for an adapter asks the hub
                 **self.hub_arguments,
             )
             self.check_loaded(model, report)
+        pin_kernels(model)
         speed_up_linear_layers(model)
         return model.eval()
 
     def skeleton(self, dtype: torch.dtype) -> Any:
-        """The model from its config alone. Its weights are on the meta device, and its buffers on the CPU."""
+        """Build the model from its config alone. Its weights are on the meta device, and its buffers on the CPU."""
         with self.loading():
             with torch.device("meta"):
                 model = self.family.model_class.from_config(copy.deepcopy(self.family.config), dtype=dtype)
@@ -143,15 +163,17 @@ class PretrainedModel:
                 model.initialize_weights()  # which is also how transformers fills in rotary frequencies
             with suppress(OSError):  # without the file, it follows from the config
                 model.generation_config = GenerationConfig.from_pretrained(self.name, **self.hub_arguments)
+        pin_kernels(model)
         return model.eval()
 
     def check_loaded(self, model: Any, report: Mapping[str, Any]) -> None:
-        """`report` is transformers' own, of the weights that it found."""
+        """Refuse a model that its files do not fill. `report` is transformers' own, of the weights that it found."""
         if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
             raise UserError(f"{len(absent)} weight(s) are missing or of the wrong shape, such as {absent[0]}")
         if not isinstance(model.get_output_embeddings(), nn.Linear):
             raise UserError("its head is not a linear layer")
         if unused := sorted(report["unexpected_keys"]):
+            check_scales_were_applied(model, unused)
             log.warning(f"{self.role}.model: {len(unused)} weight(s) in the files are unused, such as {unused[0]}.")
         # Checkpoints carry two tying flags that can disagree. A saved model must state what is true of it.
         tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight

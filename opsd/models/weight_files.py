@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 from transformers.modeling_utils import _get_resolved_checkpoint_files
+from transformers.utils import find_adapter_config_file
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from opsd.distributed import placeholder
 from opsd.errors import as_user_error
 from opsd.models.pretrained import PretrainedModel
+from opsd.models.quantized import quantization_of
 
 Reader = Callable[[Tensor], Tensor]  # from a weight to its values, on the CPU
 
@@ -25,14 +27,17 @@ _CPU = torch.device("cpu")
 def open_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
     """A model on the CPU whose weights are placeholders, and what reads them.
 
-    Quantized and pickled files cannot be read in parts, so such a model is loaded whole.
+    Quantized and pickled files cannot be read in parts, so such a model is loaded whole. So is one with an adapter
+    beside its weights, which only `from_pretrained` lays over them.
     """
+    pretrained.check_weight_format()
     with pretrained.loading():
         explicit = getattr(pretrained.family.config, "transformers_weights", None)
         files, _ = _get_resolved_checkpoint_files(
             pretrained.name, None, None, None, None, False, explicit, dict(pretrained.hub_arguments)
         )
-    if hasattr(pretrained.family.config, "quantization_config") or not files[0].endswith(".safetensors"):
+        has_adapter = find_adapter_config_file(pretrained.name, **pretrained.hub_arguments) is not None
+    if has_adapter or quantization_of(pretrained.family.config) or not files[0].endswith(".safetensors"):
         return pretrained.load_model(dtype, _CPU), Tensor.detach
     with pretrained.loading():
         model = pretrained.skeleton(dtype)

@@ -17,7 +17,7 @@ def load_plain(checkpoint, dtype=torch.float64):
         AutoConfig.from_pretrained(checkpoint), "vision_config"
     )
     loader = AutoModelForCausalLM if is_text else AutoModelForImageTextToText
-    model = loader.from_pretrained(checkpoint, dtype=dtype, experts_implementation="eager").eval()
+    model = loader.from_pretrained(checkpoint, dtype=dtype, experts_implementation="eager", use_kernels=False).eval()
     for module in model.modules():
         if type(module).__name__.endswith("GatedDeltaNet") and dtype == torch.float64:
             module.forward = partial(gated_delta_net, module)

@@ -21,7 +21,9 @@ def read(folder, base=None, settings=None):
     tokenizer = getattr(processor, "tokenizer", processor)
     inputs = _inputs(processor, takes_images)
     loader = hf.AutoModelForImageTextToText if takes_images else hf.AutoModelForCausalLM
-    model, report = loader.from_pretrained(base or folder, dtype=torch.float32, output_loading_info=True)
+    model, report = loader.from_pretrained(
+        base or folder, dtype=torch.float32, output_loading_info=True, use_kernels=False
+    )
     unmatched = [*report["missing_keys"], *report["unexpected_keys"]]
     if base:
         from peft import PeftConfig, PeftModel

@@ -69,7 +69,7 @@ def train_with_trl(
     ]
     processor = AutoProcessor.from_pretrained(student, padding_side="left", **processor_settings or {})
     kind = AutoModelForImageTextToText if "image" in rows[0] else AutoModelForCausalLM
-    model, teacher_model = (kind.from_pretrained(path, dtype=dtype) for path in (student, teacher))
+    model, teacher_model = (kind.from_pretrained(path, dtype=dtype, use_kernels=False) for path in (student, teacher))
     if "image" in rows[0]:
         model.get_encoder("image").requires_grad_(False)
     barred = [getattr(model.config, f"{kind}_token_id", None) for kind in ("image", "video")]

@@ -1,0 +1,79 @@
+"""What a user is told when the hub refuses a model. The hub is a mock on loopback."""
+
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+import torch
+from huggingface_hub import constants
+
+from opsd.errors import UserError
+from opsd.models import PretrainedModel
+from tests.support import checkpoints
+from tests.support.parts import CPU
+
+COMMIT = "a" * 40
+
+
+class RefusingHub(BaseHTTPRequestHandler):
+    def do_HEAD(self):
+        status, headers = self.server.answer
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": "0"}).items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def do_GET(self):
+        self.do_HEAD()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with ThreadingHTTPServer(("127.0.0.1", 0), RefusingHub) as server:
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "words"),
+    [
+        (401, {"X-Error-Code": "GatedRepo"}, "the model is gated.*hf auth login"),
+        (403, {"X-Error-Code": "GatedRepo"}, "the model is gated.*Ask for access"),
+        (
+            401,
+            {"X-Error-Code": "RepoNotFound"},
+            "Check the spelling.*private.*hf auth login",
+        ),
+        (404, {"X-Error-Code": "RepoNotFound"}, "no model on the hub has that name"),
+        (404, {"X-Error-Code": "RevisionNotFound"}, "no branch, tag or commit named v9. Check teacher.revision$"),
+        (404, {"X-Error-Code": "EntryNotFound"}, "it has no config.json"),
+        (401, {"X-Error-Message": "Invalid credentials in Authorization header"}, "your token.*hf auth login"),
+        (403, {}, "forbids access.*hf auth login"),
+    ],
+)
+def test_a_refusal_names_its_cause(hub, status, headers, words):
+    hub.answer = status, headers
+    with pytest.raises(UserError, match=f"^teacher.model: cannot load someone/model: .*{words}"):
+        PretrainedModel.open("teacher", "someone/model", {}, "v9")
+
+
+def test_a_cached_model_serves_behind_a_gate_and_the_run_says_so(hub, tmp_path, caplog):
+    checkpoints.text_model(tmp_path / "models--someone--model/snapshots" / COMMIT)
+    hub.answer = 403, {"X-Error-Code": "GatedRepo"}
+    with caplog.at_level("INFO", "opsd"):
+        model = PretrainedModel.open("student", "someone/model", {}, COMMIT).load_model(torch.float32, CPU)
+    assert model.config.model_type == "llama"
+    assert f"at commit {COMMIT} in the cache. The model is gated" in caplog.text
