@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,6 @@ from opsd.errors import UserError, as_user_error, is_out_of_memory
 from opsd.models.backbone import Backbone
 from opsd.models.chat import tokenize
 from opsd.models.encoding import trial_prompt
-from opsd.models.expert_lora import expert_weights
 from opsd.models.families.base import Family
 from opsd.models.families.packed import PackedFamily
 from opsd.models.frozen_tower import FrozenTower
@@ -23,12 +23,15 @@ from opsd.models.own_forward import OwnCache, OwnForward
 from opsd.models.packed_backbone import PackedBackbone
 from opsd.models.plain_backbone import PlainBackbone
 from opsd.models.pretrained import PretrainedModel
+from opsd.models.widening import in_float32
 from opsd.types import Completion, Prompt
 
 log = logging.getLogger(__name__)
 
 # The share by which logits may differ from the model's own. CUDA's kernels can round float32 to TF32.
-_TOLERANCES = {torch.float32: 3e-3, torch.bfloat16: 0.15}
+_FLOAT32_TOLERANCE = 3e-3
+# Wide enough for rounding, and so also for a position that is off by one. It only shows a kernel that is broken.
+_BFLOAT16_TOLERANCE = 0.15
 
 
 def by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> PretrainedModel:
@@ -45,29 +48,39 @@ def by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> Pretrai
 
 @torch.no_grad()
 def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
-    """On the plain path, if the packed one does not give `model`'s own logits. Refuses it if neither does."""
+    """Move to the plain path if the packed one does not give `model`'s own logits. Refuse a model if neither does.
+
+    The logits are compared in float32, since bfloat16's rounding is as large as the effect of a small fault.
+    """
     family = pretrained.family
-    if advice := family.speed_advice(model.device, model.dtype):
-        log.warning(f"{pretrained.role}.model: {advice}")
-    failure = f"{pretrained.role}.model: cannot run {pretrained.name}, of type {family.config.model_type}"
-    with as_user_error(failure):
-        own, prompt = OwnForward(model), trial_prompt(family.on_plain_path("a trial"))
+    with _running(pretrained):
+        prompt = trial_prompt(family.on_plain_path("a trial"))
         completion = tuple(tokenize(family, "It is 4 or 5."))[:5]
-        expected, tolerance = own.logits(prompt, completion), _TOLERANCES[model.dtype]
-    if not expected.isfinite().any(-1).all():
-        return pretrained  # its weights are broken, which the first step reports
-    if isinstance(family, PackedFamily) and not family.why_plain:
-        if (error := _difference(_packed_logits(family, model, prompt, completion), expected)) <= tolerance:
+        in_own_dtype = OwnForward(model).logits(prompt, completion)
+        if not in_own_dtype.isfinite().any(-1).all():
+            return pretrained  # its weights are broken, which the first step reports
+        expected = in_own_dtype
+        if model.dtype != torch.float32:
+            with in_float32(family, model):
+                expected = OwnForward(model).logits(prompt, completion)
+    reason = family.why_plain
+    if isinstance(family, PackedFamily) and not reason:
+        if advice := family.prepare_kernels(model.device, model.dtype):
+            log.warning(f"{pretrained.role}.model: {advice}")
+        with in_float32(family, model):
+            error = _difference(_packed_logits(family, model, prompt, completion), expected)
+        passes = error <= _FLOAT32_TOLERANCE
+        if passes and model.dtype != torch.float32:  # a GPU has other kernels for bfloat16
+            error = _difference(_packed_logits(family, model, prompt, completion), in_own_dtype)
+            passes = error <= _BFLOAT16_TOLERANCE
+        if passes:
             return pretrained
-        pretrained = pretrained.on_plain_path(f"on a trial prompt, its packed logits are {error:.1%} from its own")
-    with as_user_error(failure):
-        # What follows a token changes no shape, and so not even its rounding, except in a mixture's experts.
-        leak = _difference(own.logits(prompt, completion[::-1])[:1], expected[:1])
-        if leak > (tolerance if expert_weights(model) else _TOLERANCES[torch.float32]):
-            raise UserError("its logits depend on later tokens, so it is not causal")
-        if not (error := _difference(_cached_logits(own, prompt, completion), expected)) <= tolerance:
-            raise UserError(f"through its cache, its logits are {error:.1%} from those of one forward")
-    return pretrained.on_plain_path(pretrained.family.why_plain, _cache_branches(own, prompt, completion, expected))
+        reason = f"on a trial prompt, its packed logits are {error:.1%} from its own"
+    with in_float32(family, model):
+        forward = OwnForward(model)
+        with _running(pretrained):
+            _check_plain_path(forward, prompt, completion, expected)
+        return pretrained.on_plain_path(reason, _cache_branches(forward, prompt, completion, expected))
 
 
 def announce_paths(sides: Sequence[PretrainedModel], settings: TrainSettings) -> None:
@@ -85,6 +98,20 @@ def build_backbone(
     if isinstance(family, PackedFamily) and not family.why_plain:
         return PackedBackbone(family, family.parts(model), frozen_tower, sequence_group)
     return PlainBackbone(family, model, sequence_group)
+
+
+def _running(pretrained: PretrainedModel) -> AbstractContextManager[None]:
+    model_type = pretrained.family.config.model_type
+    return as_user_error(f"{pretrained.role}.model: cannot run {pretrained.name}, of type {model_type}")
+
+
+def _check_plain_path(forward: OwnForward, prompt: Prompt, completion: Completion, expected: Tensor) -> None:
+    """Refuse a model that reads ahead, or whose cache does not give the logits of a whole forward."""
+    if _difference(forward.logits(prompt, completion[::-1])[:1], expected[:1]) > _FLOAT32_TOLERANCE:
+        raise UserError("its logits depend on later tokens, so it is not causal")
+    error = _difference(_cached_logits(forward, prompt, completion), expected)
+    if not error <= _FLOAT32_TOLERANCE:  # NaN fails too
+        raise UserError(f"through its cache, its logits are {error:.1%} from those of one forward")
 
 
 def _packed_logits(family: PackedFamily, model: Any, prompt: Prompt, completion: Completion) -> Tensor:
@@ -113,7 +140,7 @@ def _cache_branches(own: OwnForward, prompt: Prompt, completion: Completion, exp
         if is_out_of_memory(error):
             raise
         return False
-    return _difference(own.measure_head().logits(torch.cat(hidden)), expected) <= _TOLERANCES[own.model.dtype]
+    return _difference(own.measure_head().logits(torch.cat(hidden)), expected) <= _FLOAT32_TOLERANCE
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:

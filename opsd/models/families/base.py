@@ -172,8 +172,8 @@ class Family(ABC):
         """In the layout of the makers' files, where transformers would write another."""
         return None
 
-    def speed_advice(self, device: torch.device, dtype: torch.dtype) -> str:
-        """A sentence for a run that could use faster kernels."""
+    def prepare_kernels(self, device: torch.device, dtype: torch.dtype) -> str:
+        """Try any optional kernels of the packed path. Return a sentence for a run that must do without them."""
         return ""
 
     def unread_weights(self, tower: nn.Module) -> list[nn.Parameter]:

@@ -9,7 +9,7 @@ from torch.nn.functional import softplus
 from transformers.activations import ACT2FN
 
 from opsd.distributed import borrow_weights
-from opsd.models.delta_rule import delta_rule, uses_kernels
+from opsd.models.delta_rule import Heads, delta_rule, why_no_kernels
 from opsd.models.families.packed import PackedFamily
 from opsd.models.families.qwen3_vl import Qwen3VL
 from opsd.models.families.text import Text
@@ -31,9 +31,12 @@ class Hybrid(PackedFamily):
         state = 4 * recurrent * text.linear_num_value_heads * text.linear_key_head_dim * text.linear_value_head_dim
         return state // (4 * max(1, text.num_hidden_layers - recurrent) * self.key_heads * text.head_dim)
 
-    def speed_advice(self, device: torch.device, dtype: torch.dtype) -> str:
-        lacking = device.type == "cuda" and not uses_kernels(device, dtype)
-        return "Its recurrent layers are faster in bfloat16 with flash-linear-attention installed." if lacking else ""
+    def prepare_kernels(self, device: torch.device, dtype: torch.dtype) -> str:
+        text = self.text_config
+        heads = Heads(text.linear_num_value_heads, text.linear_key_head_dim, text.linear_value_head_dim)
+        if device.type == "cuda" and (reason := why_no_kernels(device, dtype, heads)):
+            return f"Its recurrent layers run in plain torch, which is slower: {reason}."
+        return ""
 
     def adapt_decoder(self, decoder: Any) -> None:
         for layer in self.recurrent_layers:

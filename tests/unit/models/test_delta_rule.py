@@ -6,7 +6,9 @@ import torch
 from torch.nn.functional import normalize
 
 from opsd.models import delta_rule as module
-from opsd.models.delta_rule import delta_rule, uses_kernels
+from opsd.models.delta_rule import Heads, delta_rule, kernel_fault, why_no_kernels
+
+HEADS = Heads(2, 8, 6)
 
 
 def token_by_token(query, key, value, decay, beta, state):
@@ -41,11 +43,49 @@ def test_outputs_states_and_gradients_equal_the_definitions(tokens, fastest_deca
     )
 
 
-@pytest.mark.parametrize("installed", [False, True])
-def test_kernels_are_used_on_cuda_in_half_precision_where_they_are_installed(monkeypatch, installed):
+@pytest.mark.parametrize(
+    ("device", "dtype", "installed", "fault", "reason"),
+    [
+        ("cuda", torch.bfloat16, True, "", ""),
+        ("cuda", torch.bfloat16, True, "no backward", "failed its trial: no backward"),
+        ("cuda", torch.bfloat16, False, "", "is not installed"),
+        ("cuda", torch.float32, True, "", "need CUDA and bfloat16"),
+        ("cpu", torch.bfloat16, True, "", "need CUDA and bfloat16"),
+    ],
+)
+def test_kernels_are_used_only_where_they_pass_their_trial(monkeypatch, device, dtype, installed, fault, reason):
     monkeypatch.setattr(module, "is_flash_linear_attention_available", lambda: installed)
-    cases = [("cuda", torch.bfloat16), ("cuda", torch.float32), ("cpu", torch.bfloat16)]
-    assert [uses_kernels(torch.device(device), dtype) for device, dtype in cases] == [installed, False, False]
+    monkeypatch.setattr(module, "kernel_fault", lambda *_: fault)
+    found = why_no_kernels(torch.device(device), dtype, HEADS)
+    assert found.endswith(reason) and bool(found) == bool(reason)
+
+
+def raise_as_on_hopper(gradient):
+    raise RuntimeError("Triton is too old for this GPU.\nInstall tilelang.")
+
+
+@pytest.mark.parametrize(
+    ("backward", "decoding_scale", "fault"),
+    [
+        (torch.clone, 1, ""),
+        (raise_as_on_hopper, 1, "Triton is too old for this GPU"),
+        (torch.neg, 1, "its gradient for the query is not torch's"),
+        (torch.clone, torch.nan, "its decoded output is not torch's"),
+    ],
+    ids=["sound", "backward raises", "backward is wrong", "decoding is wrong"],
+)
+@torch.no_grad()  # as at the start of a run
+def test_the_trial_runs_the_kernels_backwards_too(monkeypatch, backward, decoding_scale, fault):
+    def kernel(query, key, value, *, g, beta, initial_state, **_):
+        output, state = module._in_torch(query, key, value, g, beta, initial_state)
+        if not output.requires_grad:
+            return output * decoding_scale, state
+        output.register_hook(backward)
+        return output, state
+
+    kernels = SimpleNamespace(chunk_gated_delta_rule=kernel, fused_recurrent_gated_delta_rule=kernel)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", kernels)
+    assert kernel_fault.__wrapped__(torch.device("cpu"), torch.bfloat16, HEADS) == fault
 
 
 def test_only_decoding_takes_the_kernel_without_a_backward(monkeypatch):
@@ -66,7 +106,7 @@ def test_only_decoding_takes_the_kernel_without_a_backward(monkeypatch):
         chunk_gated_delta_rule=stand_in("chunk"), fused_recurrent_gated_delta_rule=stand_in("step")
     )
     monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", kernels)
-    monkeypatch.setattr(module, "uses_kernels", lambda *_: True)
+    monkeypatch.setattr(module, "why_no_kernels", lambda *_: "")
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             torch.testing.assert_close(delta_rule(*inputs), expected)
