@@ -2,6 +2,7 @@
 
 import logging
 import shutil
+from collections.abc import Collection
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from torch import Tensor
 from opsd.atomic_io import flush, partial_path, publish
 from opsd.checkpoints.base_files import use_base_files
 from opsd.checkpoints.lora import save_adapter
+from opsd.checkpoints.stop_ids import trained_eos_ids, write_eos_ids
 from opsd.checkpoints.weight_files import Whole, write_weights
 from opsd.errors import UserError, as_user_error
 from opsd.models import PretrainedModel
@@ -19,9 +21,17 @@ log = logging.getLogger(__name__)
 
 
 def write_model(
-    model: Any, base: PretrainedModel, folder: Path, merge_lora: bool, whole: Whole = Tensor.detach
+    model: Any,
+    base: PretrainedModel,
+    folder: Path,
+    merge_lora: bool,
+    whole: Whole = Tensor.detach,
+    stop_ids: Collection[int] = (),
 ) -> None:
-    """`model` is a transformers or PEFT model. `folder` appears only once it is complete."""
+    """Write a transformers or PEFT model to `folder`, which appears only once it is complete.
+
+    `stop_ids` are those that ended the run's samples. The model's own ends of a reply count without being named.
+    """
     partial = partial_path(folder)
     plain = plain_model(model)
     with as_user_error(f"Cannot write the model to {folder}"), ExitStack() as cleanup:
@@ -47,6 +57,7 @@ def write_model(
                     "transformers 5 writes them, which transformers 4 misreads. With an unchanged copy of the base, "
                     "`opsd export --base-model` writes a folder for both."
                 )
+        write_eos_ids(plain, trained_eos_ids(plain, base, stop_ids), partial)
         for path in partial.rglob("*"):
             if path.is_file():  # safetensors writes for the owner alone, but the folder was made under the umask
                 path.chmod(partial.stat().st_mode & 0o666)
