@@ -24,11 +24,13 @@ def in_float32(family: Family, model: Any) -> Iterator[None]:
     originals = {tensor: tensor.data for tensor in tensors if tensor.dtype == torch.bfloat16}
     units = _units(family, model) if originals else {}
 
+    def put_back(unit: nn.Module, *_: Any) -> None:
+        for weight in units[unit]:
+            weight.data = originals[weight]
+
     def widen(unit: nn.Module, *_: Any) -> None:
         for weight in units[unit]:
-            was_just_fetched = weight.dtype == torch.bfloat16  # by the hook of a store, which runs before this one
-            values = weight.data if was_just_fetched else originals[weight]
-            weight.data = values.float()
+            weight.data = weight.data.float()
 
     def release(unit: nn.Module, *_: Any) -> None:
         for weight in units[unit]:
@@ -41,6 +43,8 @@ def in_float32(family: Family, model: Any) -> Iterator[None]:
         for unit in units:
             # Models cast their inputs to a weight's dtype, so a weight must look wide even while it waits.
             release(unit)
+            # A store's own hook runs between these two. It must find the weight as it left it, to fetch its values.
+            cleanup.enter_context(unit.register_forward_pre_hook(put_back, prepend=True))
             cleanup.enter_context(unit.register_forward_pre_hook(widen))
             cleanup.enter_context(unit.register_forward_hook(release))
         yield
