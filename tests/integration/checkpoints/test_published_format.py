@@ -138,12 +138,17 @@ def test_published_qwen3_models_train_as_the_reference_does_and_load_again(tmp_p
     for name in ("Qwen3-VL-4B-Instruct", "Qwen3-VL-4B-Instruct-MoE", "Qwen3.5-0.8B"):
         base, final = published(name), tmp_path / name / "run/final"
         result = train(tmp_path / name, settings | {"student.model": base, "train.learning_rate": 1e-2}).succeeded()
-        assert "plain path" not in result.output and changed_files(final, base) <= {"config.json"}
+        expected, changed = read(base), {"config.json"}
+        if "3.5" in name:  # it is published without a generation config, and its config.json omits <|im_end|>
+            changed.add("generation_config.json")
+            expected["generation"]["eos_token_id"] = [248044, 248046]
+            expected["generation"].pop("_from_model_config", None)
+        assert "plain path" not in result.output and changed_files(final, base) <= changed
         metrics, _ = reference_step(base, base, rows, result.rollouts)
         assert result.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=1e-4)
         ours, theirs = (load_file(f"{each}/model.safetensors") for each in (final, base))
         assert {key: each.shape for key, each in ours.items()} == {key: each.shape for key, each in theirs.items()}
-        assert_reads_as(read(final), read(base))
+        assert_reads_as(read(final), expected)
         requests |= {} if "3.5" in name else {name: [final]}  # transformers 4 has no Qwen3.5
     for name, four in read_with_transformers_4(tmp_path, requests).items():
         assert four["unmatched"] == []
