@@ -38,6 +38,7 @@ class RunIdentity(BaseModel, frozen=True, extra="forbid"):
     wandb_id: str
     revisions: dict[str, str] = {}  # the commits of the student and the teacher, where they are from the hub
     version: str | None = None  # of opsd. Versions before 0.3.0 wrote none.
+    stop_ids: tuple[int, ...] = ()  # those that ended the run's samples. Versions before 0.3.0 recorded none.
 
     @property
     def base_revision(self) -> str | None:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from opsd.checkpoints.manifest import MANIFEST, Manifest, verify_files
+from opsd.checkpoints.stop_ids import trained_eos_ids
 from opsd.config import build_config
 from opsd.distributed import universal
 from opsd.models import PretrainedModel, add_lora, freeze_parts
@@ -42,3 +43,4 @@ def load_trained(model: Any, base: PretrainedModel, folder: Path, manifest: Mani
     _, read = open_trained(model, Tensor.detach, base, folder, manifest)
     for weight in model.parameters():
         weight.detach().copy_(read(weight))
+    model.generation_config.eos_token_id = trained_eos_ids(model, base, manifest.run.stop_ids)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from transformers import GenerationConfig
 
 from opsd.atomic_io import writing_to
 from opsd.checkpoints import is_checkpoint, list_checkpoints, load_trained, read_manifest
@@ -76,6 +77,8 @@ def _base_of(name: str) -> tuple[str, str | None, Finish]:
 
         def adapt(model: Any, _: PretrainedModel) -> Any:
             with as_user_error(f"Cannot load the adapter {folder}"):
+                if (folder / "generation_config.json").is_file():  # it lists the ids at which the run's samples ended
+                    model.generation_config = GenerationConfig.from_pretrained(folder)
                 return PeftModel.from_pretrained(model, folder, torch_device="cpu", autocast_adapter_dtype=False)
 
         with as_user_error(f"Cannot read {folder / 'adapter_config.json'}", OSError, ValueError, KeyError, TypeError):

@@ -40,7 +40,7 @@ def export(source: Path, destination: Path, best: bool, merge_lora: bool, base_m
     model, read_base = open_lazily(base, getattr(torch, manifest.run.dtype))
     require_same_base(manifest.run.fingerprints, folder, base, model, read_base)
     exported, read = open_trained(model, read_base, base, folder, manifest)
-    write_model(exported, base, destination, merge_lora, read)
+    write_model(exported, base, destination, merge_lora, read, manifest.run.stop_ids)
     log.info(f"Step {manifest.step} is in {destination}")
 
 

@@ -20,7 +20,8 @@ def build_runner(backbone: PackedBackbone, wants_graphs: bool) -> ModelRunner:
     attention = _triton_attention(backbone) if backbone.device.type == "cuda" else None
     # This kind of RoPE reads the positions on the host in every step, which a graph cannot record.
     reads_positions = backbone.family.text_config.rope_parameters.get("rope_type") == "dynamic"
-    graphs = CudaGraphs(backbone.device) if attention and wants_graphs and not reads_positions else None
+    can_record = not reads_positions and not backbone.experts_wait_for_host
+    graphs = CudaGraphs(backbone.device) if attention and wants_graphs and can_record else None
     return ModelRunner(backbone, attention or TorchPagedAttention(), graphs)
 
 

@@ -126,6 +126,7 @@ def build_components(
             dtype=str(models.student.network.dtype).removeprefix("torch."),
             wandb_id=start.wandb_id,
             version=__version__,
+            stop_ids=models.vocabulary.stop_ids,
         )
 
     root = Path(config.output_dir, "checkpoints")

@@ -198,7 +198,8 @@ class Trainer:
             if self._world.is_main:
                 flush_records(self._folder)
                 merge, whole = bool(lora and lora.merge), self._world.shards.whole
-                write_model(components.models.exported, components.base, self._folder / "final", merge, whole)
+                stop_ids = components.models.vocabulary.stop_ids
+                write_model(components.models.exported, components.base, self._folder / "final", merge, whole, stop_ids)
 
 
 def _is_due(step: int, every: int) -> bool:
