@@ -2,9 +2,10 @@
 
 import logging
 import shutil
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor
@@ -27,10 +28,12 @@ def write_model(
     merge_lora: bool,
     whole: Whole = Tensor.detach,
     stop_ids: Collection[int] = (),
+    adapter_files: Mapping[str, str] = MappingProxyType({}),
 ) -> None:
     """Write a transformers or PEFT model to `folder`, which appears only once it is complete.
 
     `stop_ids` are those that ended the run's samples. The model's own ends of a reply count without being named.
+    `adapter_files` has the text of further files, by name, that go beside an adapter.
     """
     partial = partial_path(folder)
     plain = plain_model(model)
@@ -47,6 +50,8 @@ def write_model(
             save_adapter(
                 model, {name: whole(each).to("cpu", copy=True) for name, each in adapters.items()}, base, partial
             )
+            for name, text in adapter_files.items():
+                (partial / name).write_text(text, encoding="utf-8")
         with base.family.control_tokens.lifted():
             base.family.processor.save_pretrained(partial)
             try:

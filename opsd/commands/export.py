@@ -15,7 +15,7 @@ from opsd.checkpoints import (
 )
 from opsd.config import build_config
 from opsd.errors import UserError
-from opsd.identity import require_same_base
+from opsd.identity import adapter_files, require_same_base
 from opsd.models import PretrainedModel, open_lazily
 from opsd.reporting import accuracies_in, read_metrics, set_up_messages
 
@@ -40,7 +40,9 @@ def export(source: Path, destination: Path, best: bool, merge_lora: bool, base_m
     model, read_base = open_lazily(base, getattr(torch, manifest.run.dtype))
     require_same_base(manifest.run.fingerprints, folder, base, model, read_base)
     exported, read = open_trained(model, read_base, base, folder, manifest)
-    write_model(exported, base, destination, merge_lora, read, manifest.run.stop_ids)
+    write_model(
+        exported, base, destination, merge_lora, read, manifest.run.stop_ids, adapter_files(manifest.run.fingerprints)
+    )
     log.info(f"Step {manifest.step} is in {destination}")
 
 

@@ -5,11 +5,9 @@ import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from transformers.modeling_utils import _get_resolved_checkpoint_files
-
 from opsd.file_digests import FileDigests, digest_bytes
 from opsd.identity.parts import Kind, Part
-from opsd.models import PretrainedModel
+from opsd.models import PretrainedModel, weight_paths
 from opsd.plugins import STUDENT
 
 _SETTINGS_FILES = (
@@ -20,6 +18,7 @@ _SETTINGS_FILES = (
     "video_preprocessor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    "adapter_config.json",
 )
 _BLOCK_BYTES = 2**22
 _HASHING_THREADS = 8
@@ -41,11 +40,9 @@ def model_parts(model: PretrainedModel) -> list[Part]:
     """Describe a model by every byte of its weights, and by the files of its config, tokenizer and processor."""
     setting = f"{model.role}.model"
     with model.loading():
-        explicit = getattr(model.family.config, "transformers_weights", None)
-        names, _ = _get_resolved_checkpoint_files(
-            model.name, None, None, None, None, False, explicit, dict(model.hub_arguments)
-        )
-        weight_files = [Path(name) for name in names]
+        weight_files = [Path(name) for name in weight_paths(model)]
+        # transformers lays an adapter over the weights beside it.
+        weight_files += weight_files[0].parent.glob("adapter_model.*")
         change = f"{setting} has other weights than the run began with"
         parts = [Part(f"{setting} weights", _weights_digest(weight_files), Kind.WEIGHTS, change)]
         for name in _SETTINGS_FILES:

@@ -16,5 +16,5 @@ from opsd.models.plain_backbone import PlainBackbone
 from opsd.models.pretrained import PretrainedModel, is_adapter
 from opsd.models.streaming import stream, streamed_units, weights_of
 from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts
-from opsd.models.weight_files import open_lazily
+from opsd.models.weight_files import open_lazily, weight_paths
 from opsd.models.weights import frozen_copy, load_into, weights_fingerprint

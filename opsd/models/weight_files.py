@@ -24,6 +24,15 @@ Reader = Callable[[Tensor], Tensor]  # from a weight to its values, on the CPU
 _CPU = torch.device("cpu")
 
 
+def weight_paths(pretrained: PretrainedModel) -> list[str]:
+    """Return the files that hold a model's weights, after fetching any that the hub's cache lacks."""
+    explicit = getattr(pretrained.family.config, "transformers_weights", None)
+    files, _ = _get_resolved_checkpoint_files(
+        pretrained.name, None, None, None, None, False, explicit, dict(pretrained.hub_arguments)
+    )
+    return files
+
+
 def open_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
     """A model on the CPU whose weights are placeholders, and what reads them.
 
@@ -32,10 +41,7 @@ def open_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, R
     """
     pretrained.check_weight_format()
     with pretrained.loading():
-        explicit = getattr(pretrained.family.config, "transformers_weights", None)
-        files, _ = _get_resolved_checkpoint_files(
-            pretrained.name, None, None, None, None, False, explicit, dict(pretrained.hub_arguments)
-        )
+        files = weight_paths(pretrained)
         has_adapter = find_adapter_config_file(pretrained.name, **pretrained.hub_arguments) is not None
     if has_adapter or quantization_of(pretrained.family.config) or not files[0].endswith(".safetensors"):
         return pretrained.load_model(dtype, _CPU), Tensor.detach

@@ -41,7 +41,6 @@ class Models:
     vocabulary: Vocabulary
     exported: Any  # the transformers or PEFT model over the student's weights
     fingerprints: dict[str, str]  # of the models' initial weights, by setting
-    stops_sooner: bool  # whether sampling also stops at ids that the student's own settings do not list
     width: int  # of the narrowest head
     teachers: dict[str, Teacher]  # by role, the local ones that something reads
     served: Mapping[str, ServedTeacher]
@@ -109,7 +108,6 @@ def load_models(
         vocabulary=vocabulary,
         exported=exported,
         fingerprints={"student.model": fingerprint} | loader.fingerprints,
-        stops_sooner=set(vocabulary.stop_ids) != student.eos_ids(model),
         width=min(*(len(head.weight) for head in heads), *(each.width for each in served.values()), student.head_width),
         teachers=scorers,
         served=served,

@@ -8,7 +8,7 @@ from typing import Any
 from opsd.checkpoints import RunIdentity, best_step, describe_best, write_model
 from opsd.distributed import explain_memory
 from opsd.errors import SharedError, UserError
-from opsd.identity import write_identity
+from opsd.identity import adapter_files, write_identity
 from opsd.plugins import Event
 from opsd.reporting import (
     accuracies_in,
@@ -193,13 +193,20 @@ class Trainer:
         components, lora, saved = self._components, self._config.student.lora, self._checkpoints.saved()
         if outcome := describe_best(saved, self._accuracies):
             log.info(outcome)
-        self._record_identity()
+        identity = self._record_identity()
         with explain_memory("save", self._config), self._world.sync_errors():
             if self._world.is_main:
                 flush_records(self._folder)
                 merge, whole = bool(lora and lora.merge), self._world.shards.whole
-                stop_ids = components.models.vocabulary.stop_ids
-                write_model(components.models.exported, components.base, self._folder / "final", merge, whole, stop_ids)
+                write_model(
+                    components.models.exported,
+                    components.base,
+                    self._folder / "final",
+                    merge,
+                    whole,
+                    identity.stop_ids,
+                    adapter_files(identity.fingerprints),
+                )
 
 
 def _is_due(step: int, every: int) -> bool:
