@@ -64,7 +64,7 @@ def _report(setup: EvalSetup, replies: Mapping[str, Sequence[Reply]], forward: f
     split, world, folder = setup.split, setup.world, Path(setup.evaluator.config.output_dir)
     scores = {key: [reply.score for reply in own] for key, own in replies.items()}
     at_cap = {key: [reply.at_cap for reply in own] for key, own in replies.items()}
-    answer_shown = fmean(shows_answer(split[index]) for index in range(len(split)))
+    answer_shown = [shows_answer(split[index]) for index in range(len(split))]
     words = verdict(scores, at_cap, answer_shown)
     log.info(f"The replies go to {folder / _REPLIES}")
     log.info(f"\n{f'On {len(split)} examples':<34}{'Accuracy (95% interval)':<28}At the cap")
@@ -75,7 +75,7 @@ def _report(setup: EvalSetup, replies: Mapping[str, Sequence[Reply]], forward: f
     log.info(f"\nVerdict: {words}")
     result = {key: fmean(own) for key, own in scores.items()}
     result |= {f"at_cap/{key}": fmean(own) for key, own in at_cap.items()}
-    result |= {"lead_at_cap": lead_at_cap(scores, at_cap), "answer_shown": answer_shown}
+    result |= {"lead_at_cap": lead_at_cap(scores, at_cap), "answer_shown": fmean(answer_shown)}
     result |= {"kl/forward": forward, "kl/reverse": reverse, "examples": len(split)}
     with world.sync_errors(), writing_to(folder):
         if world.is_main:
