@@ -25,7 +25,9 @@ data:
     -Write a number in full, in digits, without units.
     -Do not end with a period.
     Question: {{ prompt }}
-  answer_match: relaxed
+  answer_match: chartqa
+
+reward: {extract: '^.*[^.\s]'}   # drops SmolVLM's closing full stop, for which `chartqa` would mark "Yes." wrong
 
 rollout: {samples_per_prompt: 2, max_new_tokens: 10}
 loss: {beta: 0}

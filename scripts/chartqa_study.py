@@ -58,6 +58,7 @@ def main() -> None:
     )
     parser.add_argument("--folder", type=Path, default=Path("runs/chartqa_study"), help="default: %(default)s")
     parser.add_argument("--seeds", type=_count, default=3, help="of the control and the best distillation; default: 3")
+    parser.add_argument("--sets-only", action="store_true", help="write the three sets of questions, and run no job")
     for name, size in SIZES.items():
         parser.add_argument(
             f"--{name.replace('_', '-')}", type=_count, default=size, help=f"questions; default: {size}"
@@ -71,7 +72,8 @@ def main() -> None:
             study.prepare(sets)
             for name, rows in sets.items():
                 print(f"{name}: {len(rows)} questions about {len({row['image'] for row in rows})} charts", flush=True)
-            run(study, recipe, options.seeds)
+            if not options.sets_only:
+                run(study, recipe, options.seeds)
     except UserError as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:

@@ -18,6 +18,9 @@ RECIPE = "smolvlm_chartqa.yaml"
 
 Settings = dict[str, Any]  # by dotted key
 
+# The study's tables in docs/measurements.md were graded this way, which is more lenient than the recipe's own.
+GRADING: Settings = {"data.answer_match": "relaxed", "reward.extract": None}
+
 
 @dataclass(frozen=True)
 class Study:
@@ -70,7 +73,7 @@ class Study:
     def _make(self, result: Path, command: str, settings: Settings) -> None:
         if not result.exists():
             print(f"\n== {command}: {result.parent.relative_to(self.folder)}", flush=True)
-            shared = {"train.vision_cache_dir": self.folder / "towers", "logging.wandb": "disabled"}
+            shared = {"train.vision_cache_dir": self.folder / "towers", "logging.wandb": "disabled", **GRADING}
             own = {"data.train": self.rows("training"), **settings, "output_dir": result.parent}
             _opsd([command, f"--config={RECIPE}", *flags(shared), *self.overrides, *flags(own)])
 

@@ -40,6 +40,7 @@ def test_the_study_chooses_on_the_tuning_set_and_does_each_job_once(tmp_path, mo
             stops.remove(len(done))
             raise KeyboardInterrupt
         config = load_config(jobs.RECIPE, [word for word in words[2:] if not word.startswith("--checkpoint")])
+        assert (config.data.answer_match, config.reward.extract) == ("relaxed", None)
         run_ranks(tmp_path, words).succeeded()
         output = Path(config.output_dir).relative_to(folder)
         done.append((words[0], str(output), [Path(each.path).stem for each in config.data.eval]))
@@ -68,6 +69,15 @@ def test_the_study_chooses_on_the_tuning_set_and_does_each_job_once(tmp_path, mo
     assert all(row["Paired difference"] for row in cells_of(table)[3:])
     model = read_rows(folder / "held_out/teacher/predictions.jsonl")[0]["model"]
     assert model == str(tmp_path / "teacher")
+
+
+def test_the_sets_can_be_written_without_running_a_job(tmp_path):
+    charts = write_chartqa(tmp_path / "chartqa", range(12))
+    options = [f"--folder={tmp_path / 'sets'}", "--held-out=4", "--tuning=3", "--training=4", "--sets-only"]
+    command = [sys.executable, "-m", "scripts.chartqa_study", charts, *options]
+    subprocess.run(command, cwd=REPOSITORY, check=True, timeout=60)
+    assert len(read_rows(tmp_path / "sets/data/held_out.jsonl")) >= 4
+    assert [path.name for path in (tmp_path / "sets").iterdir() if path.is_dir()] == ["data"]
 
 
 def test_a_signal_ends_the_running_job_too(arguments):
