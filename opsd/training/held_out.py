@@ -1,6 +1,7 @@
 """An evaluation during training: its metrics, and each question's verdict."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean
 
 from opsd.distributed import explain_memory
@@ -9,36 +10,69 @@ from opsd.reporting import Record
 from opsd.training.components import Components
 
 
-def evaluate_held_out(components: Components, with_teachers: bool) -> tuple[dict[str, float], list[Record]]:
-    """A served teacher is left out, as is one whose context waits for the student's samples."""
-    config, models, split = components.config, components.models, components.data.held_out
+@dataclass(frozen=True)
+class HeldOutResult:
+    metrics: dict[str, float]
+    verdicts: list[Record]  # of the student's replies to all questions
+    teacher_replies: Sequence[Reply]  # empty if no teacher was measured
+    paired_student_replies: Sequence[Reply]  # to the questions of `teacher_replies`, in their order
+
+
+def evaluate_held_out(components: Components, with_teachers: bool) -> HeldOutResult:
+    """Score the student on the held-out questions, and with `with_teachers` each question's teacher too."""
+    config = components.config
+    split = components.data.held_out
     evaluator = Evaluator(components.grader, config, components.world)
     samples = config.eval.samples if config.eval_rollout.temperature else 0
+    teacher_replies: dict[int, Reply] = {}
     with explain_memory("eval", config):
         with components.student_at_own_pace(gathered=config.eval.gather_weights):
-            replies = evaluator.replies(models.rollout_engine, "student", split.at_sharpest, len(split), samples)
-        metrics = _by_source(replies, split.names, lambda own: {"accuracy": _accuracy(own), **sample_metrics(own)})
-        verdicts: list[Record] = [verdict_of(reply, len(split.names) > 1) for reply in replies]
-        waiting = components.method.views.after_sampling
-        engines = {role: each for role, each in models.teacher_engines.items() if role not in waiting}
-        if with_teachers and config.eval.teachers and engines:
-            with components.world.sync_errors():
-                roles = split.teacher_roles()
-            if replies := evaluator.teachers_replies(engines, "teacher", split.at_sharpest, roles):
-                metrics |= _by_source(replies, split.names, lambda own: {"teacher_accuracy": _accuracy(own)})
-    return metrics, verdicts
+            engine = components.models.rollout_engine
+            replies = evaluator.replies(engine, "student", split.at_sharpest, len(split), samples)
+        if with_teachers and config.eval.teachers:
+            teacher_replies = _ask_teachers(components, evaluator)
+    metrics = _by_source(replies, split.names, _student_metrics)
+    if teacher_replies:
+        metrics |= _by_source(list(teacher_replies.values()), split.names, _teacher_metrics)
+    return HeldOutResult(
+        metrics=metrics,
+        verdicts=[verdict_of(reply, len(split.names) > 1) for reply in replies],
+        teacher_replies=list(teacher_replies.values()),
+        paired_student_replies=[replies[index] for index in teacher_replies],
+    )
 
 
-def _accuracy(replies: Sequence[Reply]) -> float:
-    return fmean(reply.score for reply in replies)
+def _ask_teachers(components: Components, evaluator: Evaluator) -> dict[int, Reply]:
+    """Map each question's index to its teacher's reply.
+
+    A served teacher is left out, as is one whose context waits for the student's samples.
+    """
+    split = components.data.held_out
+    waiting = components.method.views.after_sampling
+    engines = {role: engine for role, engine in components.models.teacher_engines.items() if role not in waiting}
+    if not engines:
+        return {}
+    with components.world.sync_errors():
+        roles = split.teacher_roles()
+    answered = [index for index, role in enumerate(roles) if role in engines]
+    replies = evaluator.teachers_replies(engines, "teacher", split.at_sharpest, roles)
+    return dict(zip(answered, replies, strict=True))
+
+
+def _student_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+    return {"accuracy": fmean(reply.score for reply in replies), **sample_metrics(replies)}
+
+
+def _teacher_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+    return {"teacher_accuracy": fmean(reply.score for reply in replies)}
 
 
 def _by_source(
     replies: Sequence[Reply], sources: Sequence[str], measure: Callable[[Sequence[Reply]], Mapping[str, float]]
 ) -> dict[str, float]:
-    """Over all held-out examples, and for each source."""
+    """Measure all held-out examples together, and each source alone if there are several."""
     metrics = {f"eval/{name}": value for name, value in measure(replies).items()}
     for source in sources if len(sources) > 1 else ():
-        if own := [reply for reply in replies if reply.source == source]:
-            metrics |= {f"source/{source}/eval/{name}": value for name, value in measure(own).items()}
+        if source_replies := [reply for reply in replies if reply.source == source]:
+            metrics |= {f"source/{source}/eval/{name}": value for name, value in measure(source_replies).items()}
     return metrics
