@@ -1,10 +1,11 @@
 """The README's first recipe, and its stop for a teacher that does not lead."""
 
 import json
+import re
 
 import pytest
 
-from tests.support.files import read_rows, write_picture, write_rows
+from tests.support.files import REPOSITORY, read_rows, write_picture, write_rows
 from tests.support.ranks import run_ranks, train
 
 
@@ -34,6 +35,19 @@ def test_the_starters_teacher_gets_rules_and_a_hint_but_never_the_answer(tmp_pat
     assert {"Count on.\nKeep to" in prompt for prompt in teacher_prompts} == {True, False}
     assert not any("secret" in prompt for prompt in teacher_prompts)
     assert not any("Use as few words" in prompt or "Count on." in prompt for prompt in student_prompts)
+
+
+def test_the_starter_takes_the_readmes_loss_and_a_held_out_file(tmp_path, monkeypatch, smol):
+    monkeypatch.chdir(tmp_path)
+    readme = (REPOSITORY / "README.md").read_text()
+    (tmp_path / "my_loss.py").write_text(re.search("```python\n(.*?)```", readme, re.DOTALL)[1])
+    write_rows(tmp_path / "rows.jsonl", [{"question": "1 + 1?", "answer": "2"}])
+    write_rows(tmp_path / "held.jsonl", [{"question": "1 + 2?", "answer": "3"}])
+    command = ["train", "--config=starter.yaml", "--data.eval=held.jsonl", "--loss.routing=my_loss:reverse_kl"]
+    command += [f"--student.model={smol}", "--output_dir=run", "--logging.wandb=disabled", "--train.steps=1"]
+    run_ranks(tmp_path, command).refused("does not lead", "On 1 held-out")
+    (step,) = run_ranks(tmp_path, [*command, "--train.min_teacher_lead=null"]).succeeded().steps
+    assert step["loss"] == pytest.approx(step["kl/reverse"], rel=1e-2) and step["loss"] > 0
 
 
 def test_a_run_stops_until_its_teacher_leads_and_then_trains_in_the_same_folder(tmp_path, base):
