@@ -11,5 +11,5 @@ from opsd.config.models import LoraSettings, StudentSettings, TeacherSettings
 from opsd.config.routes import BY_ADVANTAGE, OUTCOMES, Routing
 from opsd.config.schema import Config
 from opsd.config.scoring import scoring_settings
-from opsd.config.secrets import hide_secrets, hide_url_credentials
+from opsd.config.secrets import hide_secrets, hide_url_credentials, without_credentials
 from opsd.config.training import DEFAULT_STEPS, EXCLUSIVE_PAIRS, LoggingSettings, TrainSettings

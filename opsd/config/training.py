@@ -122,6 +122,9 @@ class TrainSettings(Section):
     allow_changed_inputs: bool = False
     """Resumes a run although its rows, its media, its models' config or processor files, or its settings of
     evaluation [have changed](scale.md#inputs-that-have-changed)."""
+    min_teacher_lead: Annotated[float, Field(gt=0, le=1), NUMBER] | None = None
+    """[Stops the run](evaluation.md#stopping-when-the-teacher-does-not-lead) before step 1 unless the teacher's
+    held-out accuracy is this far above the student's. `0.05` is 5 points."""
     rank_timeout: Annotated[float, Field(ge=1, le=1e6), NUMBER] = 600
     """Seconds that a rank waits for a [silent one](scale.md#faults) before it ends the job."""
 

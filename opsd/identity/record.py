@@ -4,13 +4,15 @@ from pathlib import Path
 
 from opsd.atomic_io import replace_text, writing_to
 from opsd.checkpoints import Damaged, RunIdentity, list_checkpoints, read_manifest
+from opsd.config import without_credentials
 from opsd.errors import as_user_error
 
 IDENTITY_FILE = "identity.json"
 
 
 def write_identity(run_folder: Path, identity: RunIdentity) -> None:
-    """Record the inputs of the job that is running."""
+    """Record the inputs of the job that is running. Only checkpoints and config.yaml need its credentials."""
+    identity = identity.model_copy(update={"settings": without_credentials(identity.settings)})
     with writing_to(run_folder):
         replace_text(run_folder / IDENTITY_FILE, identity.model_dump_json(indent=2))
 

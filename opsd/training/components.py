@@ -38,6 +38,7 @@ from opsd.training.prompt_loader import PromptLoader
 from opsd.training.resume import ResumePoint, plan_order
 from opsd.training.resume_checks import accept_inputs, refuse_changed_inputs
 from opsd.training.serving import Serving, find_servers
+from opsd.training.teacher_lead import require_measurable_lead
 from opsd.training.teacher_setup import connect_teachers, place_teachers
 
 log = logging.getLogger(__name__)
@@ -90,6 +91,9 @@ def build_components(
     refuse_changed_inputs(job, start, config, world)  # again below, once the models are known too
     student = inputs.student
     data = job.data
+    if start.step == 0:
+        with world.sync_errors():
+            require_measurable_lead(config, data.held_out)
     stated, config = config, settled(config, inputs, world, launcher_options)
     world = join_sequence_group(world, config.train.sequence_parallel_size)
     served = connect_teachers(config, student, inputs.teachers, world)

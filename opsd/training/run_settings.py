@@ -50,6 +50,7 @@ FREE_SETTINGS = (
     "train.keep_best",
     "train.eval_every",
     "train.patience",
+    "train.min_teacher_lead",
     "train.rank_timeout",
     "train.allow_changed_inputs",
     "eval",  # but see `changed_scoring_settings`

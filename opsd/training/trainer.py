@@ -25,6 +25,7 @@ from opsd.training.components import Components
 from opsd.training.held_out import evaluate_held_out
 from opsd.training.resume import rewind_folder
 from opsd.training.step import StepOutput, train_step
+from opsd.training.teacher_lead import require_lead
 from opsd.training.undo import Undo
 
 log = logging.getLogger(__name__)
@@ -144,9 +145,14 @@ class Trainer:
     def _evaluate(self) -> None:
         """The teachers are measured once, at step 0."""
         start = time.perf_counter()
-        metrics, verdicts = evaluate_held_out(self._components, with_teachers=self._step == 0)
+        result = evaluate_held_out(self._components, with_teachers=self._step == 0)
+        metrics = result.metrics | {"time/eval": time.perf_counter() - start}
         self._accuracies[self._step] = metrics["eval/accuracy"]
-        self._notify("on_evaluate", metrics=metrics | {"time/eval": time.perf_counter() - start}, verdicts=verdicts)
+        self._notify("on_evaluate", metrics=metrics, verdicts=result.verdicts)
+        if self._step == 0:
+            self._world.run_on_main(
+                lambda: require_lead(self._config, result.paired_student_replies, result.teacher_replies)
+            )
 
     def _record_identity(self) -> RunIdentity:
         """Write the run folder's record of this job's inputs, and return it."""

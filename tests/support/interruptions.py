@@ -80,6 +80,9 @@ def train_until(step, folder, settings, ranks=1, number=signal.SIGTERM):
 
 def script_accuracies(values):
     import opsd.training.trainer
+    from opsd.training.held_out import HeldOutResult
 
     remaining = list(values)
-    opsd.training.trainer.evaluate_held_out = lambda *_, **__: ({"eval/accuracy": remaining.pop(0)}, [])
+    opsd.training.trainer.evaluate_held_out = lambda *_, **__: HeldOutResult(
+        {"eval/accuracy": remaining.pop(0)}, [], [], []
+    )

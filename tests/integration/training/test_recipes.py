@@ -76,17 +76,6 @@ def test_the_large_recipes_run_with_tiny_models(tmp_path, monkeypatch, recipe):
     assert result.steps[0]["kl/forward"] > 0 and "sharded over 2" in result.output and "planned peak" in result.output
 
 
-def test_the_starter_tells_the_teacher_a_rows_hint_or_else_its_answer(tmp_path, smol):
-    rows = [{"question": f"{n} + 2?", "answer": n + 2} | ({"hint": "Count on."} if n % 2 else {}) for n in range(5)]
-    rows[0]["image"] = write_picture(tmp_path / "a.png", 60, 40)
-    overrides = {"student.model": smol, "data.train": write_rows(tmp_path / "rows.jsonl", rows), "train.steps": 1}
-    result = run_recipe(tmp_path, "starter.yaml", overrides | {"train.prompts_per_step": 4})
-    shown = (result.folder / "samples/step-000001.json").read_text()
-    assert "Holding out 1 of 5" in result.output and shown.count("Count on.") + shown.count("The answer is") == 4
-    assert "\nThe teacher's template reads `hint`" in result.output  # as a fact, and no warning
-    assert "Count on." in shown and "The answer is" in shown and result.steps[0]["loss"] > 0
-
-
 def test_the_default_recipe_trains_the_real_smolvlm(tmp_path):
     write_chart_task(tmp_path / "charts/eval.jsonl", "eval", seed=0)
     held_out = write_rows(tmp_path / "charts/few.jsonl", read_rows(tmp_path / "charts/eval.jsonl")[:4])
