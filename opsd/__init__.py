@@ -22,8 +22,6 @@ if TYPE_CHECKING:
         TokenWeights,
     )
 
-__version__ = "0.3.0"
-
 __all__ = [
     "Callback",
     "Config",

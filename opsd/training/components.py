@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from opsd import __version__
 from opsd.checkpoints import CheckpointManager, RunIdentity
 from opsd.config import Config
 from opsd.data import DataOrder
@@ -40,6 +39,7 @@ from opsd.training.resume_checks import accept_inputs, refuse_changed_inputs
 from opsd.training.serving import Serving, find_servers
 from opsd.training.teacher_lead import require_measurable_lead
 from opsd.training.teacher_setup import connect_teachers, place_teachers
+from opsd.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -129,7 +129,7 @@ def build_components(
             base_model=student.name,
             dtype=str(models.student.network.dtype).removeprefix("torch."),
             wandb_id=start.wandb_id,
-            version=__version__,
+            version=VERSION,
             stop_ids=models.vocabulary.stop_ids,
         )
 

@@ -1,7 +1,7 @@
 """Compares a job's inputs with those that its run has recorded, and collects the identity that it will record."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeVar
 
@@ -115,7 +115,7 @@ class JobInputs:
             parts += plugin_parts("reward", name, fingerprint, self._config)
         return parts
 
-    def _splits_before_rows_went_bad(self) -> Mapping[str, Split] | None:
+    def _splits_before_rows_went_bad(self) -> dict[str, Split] | None:
         recorded = self._recorded
         if recorded is None or not self._stored_entries or not self.data.skipped:
             return None

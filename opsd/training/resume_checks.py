@@ -4,7 +4,6 @@ import logging
 from dataclasses import replace
 from pathlib import Path
 
-from opsd import __version__
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import UserError
@@ -13,6 +12,7 @@ from opsd.reporting import accuracies_in
 from opsd.training.earlier_scores import changed_scoring_settings, without_scores
 from opsd.training.input_checks import JobInputs
 from opsd.training.resume import ResumePoint
+from opsd.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def refuse_changed_inputs(job: JobInputs, start: ResumePoint, config: Config, wo
     advice = "Put them back to go on with that run, or choose another --output_dir."
     if not other_weights:
         advice += " To go on with these regardless, set --train.allow_changed_inputs true."
-    if start.manifest.run.version != __version__:
+    if start.manifest.run.version != VERSION:
         advice += f" {_other_version(start)} It may read the same files otherwise: see CHANGELOG.md."
     raise UserError(f"output_dir {config.output_dir} holds a run of other inputs:{lines}\n{advice}")
 
@@ -42,7 +42,7 @@ def accept_inputs(job: JobInputs, start: ResumePoint, config: Config, world: Wor
     """Tell the user of the changes that the run goes on with, and leave out the scores that they outdate."""
     if start.manifest is None:
         return start
-    if start.manifest.run.version != __version__:
+    if start.manifest.run.version != VERSION:
         log.warning(f"{_other_version(start)} CHANGELOG.md says where its results differ.")
     for change in job.changes(Kind.CODE):
         log.warning(
@@ -67,4 +67,4 @@ def accept_inputs(job: JobInputs, start: ResumePoint, config: Config, world: Wor
 def _other_version(start: ResumePoint) -> str:
     assert start.manifest is not None
     written_by = start.manifest.run.version or "0.2.0 or earlier"
-    return f"The checkpoint was written by opsd {written_by}, and this is version {__version__}."
+    return f"The checkpoint was written by opsd {written_by}, and this is version {VERSION}."

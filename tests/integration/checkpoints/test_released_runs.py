@@ -10,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-import opsd
+from opsd.version import VERSION
 from tests.support.files import FIXTURES, edited_weights, key_ending, read_rows
 from tests.support.ranks import run_ranks
 from tests.support.runs import verdicts
@@ -83,7 +83,7 @@ def test_rows_that_now_read_differently_need_one_setting_once(stored):
     assert "Resuming after step 1" in output
     assert "A. 3\\nB. 8" in next(stored.glob("corrected/samples/*2.json")).read_text()
     manifest = json.loads((stored / "corrected/checkpoints/step-000002/checkpoint.json").read_text())
-    assert manifest["run"]["version"] == opsd.__version__
+    assert manifest["run"]["version"] == VERSION
     later = resume(stored, "corrected", "questions", "--train.steps=3", "--train.allow_changed_inputs=false")
     assert "CHANGELOG.md" not in later.succeeded().output
 

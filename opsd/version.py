@@ -1,0 +1,3 @@
+"""The version of opsd, which the package and each checkpoint record."""
+
+VERSION = "0.3.0"
