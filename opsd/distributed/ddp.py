@@ -18,16 +18,20 @@ from opsd.distributed.world import World
 
 
 class _Replica(nn.Module):
-    """The student as DDP sees it. Called without inputs, it only touches each weight that trains, in order."""
+    """The student as DDP sees it."""
 
     def __init__(self, student: nn.Module) -> None:
         super().__init__()
         self.student = student
 
-    def forward(self, **inputs: Any) -> Any:
-        if inputs:
-            return self.student(**inputs)
-        return sum(weight.sum() for weight in self.parameters() if weight.requires_grad)
+    def forward(self, *, only_touch_weights: bool = False, **inputs: Any) -> Any:
+        """Run the student, or only touch each weight that trains, in order.
+
+        That takes an argument because on GPUs, where DDP has `device_ids`, it cannot be called without any.
+        """
+        if only_touch_weights:
+            return sum(weight.sum() for weight in self.parameters() if weight.requires_grad)
+        return self.student(**inputs)
 
 
 class DdpEngine:
@@ -102,7 +106,7 @@ class DdpEngine:
             raise RuntimeError(f"Accelerate did not set up DDP over {world.size} ranks: {accelerator.state}")
         # DDP lays its buckets out anew after a job's first backward pass, and a gradient's place in its bucket decides
         # the order in which ranks are added. With the same first pass in every job, a resumed one rounds alike.
-        module().backward()
+        module(only_touch_weights=True).backward()
         module.zero_grad()
         return module
 
