@@ -30,6 +30,7 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | Config, **overrid
     `datasets.Dataset` may stand where their names would. Under a launcher, every rank must make the same call.
 
     A mistake raises `UserError`. Ctrl-C saves the last whole step, and then raises `KeyboardInterrupt`.
+    The run computes under its own settings of torch, such as float32 without TF32. The caller's are restored after it.
     """
     settings = override_config(config, overrides)
 

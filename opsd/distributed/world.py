@@ -5,7 +5,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from opsd.distributed.gloo import gloo_interface
 from opsd.distributed.sequence_parallel import ALONE, SequenceGroup
 from opsd.distributed.shards import Abandoned, Shards
+from opsd.distributed.torch_settings import set_up_torch
 from opsd.errors import SharedError, SharedOutOfMemory, UserError, first_line, is_out_of_memory
 from opsd.signals import Stopped, StopRequest, has_launcher
 
@@ -135,8 +136,12 @@ class World:
         return self.all_gather(result)[0]
 
 
-def join_world() -> World:
-    """Starts the process group from the launcher's variables. Without a launcher, the world is this process."""
+def join_world(cleanup: ExitStack | None = None) -> World:
+    """Start the process group from the launcher's variables, and set torch up for this rank's device.
+
+    Without a launcher, the world is this process. Closing `cleanup` restores torch's settings. A command needs none,
+    since its process ends.
+    """
     size, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
     if dist.is_initialized():  # by the script that calls `opsd.train`, or by its earlier call
         size, rank = dist.get_world_size(), dist.get_rank()
@@ -154,8 +159,7 @@ def join_world() -> World:
     os.environ["DS_ACCELERATOR"] = "cuda" if gpus else "cpu"
     if gpus:
         torch.cuda.set_device(students[local_rank])
-        # cuDNN's attention plans anew for every new length, and packing and sampling seldom repeat one.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+    set_up_torch(students[local_rank], cleanup or ExitStack())
     uses_gloo = size > 1 or not gpus
     if uses_gloo and (interface := gloo_interface(os.environ, one_node=size in (1, stated_local_size))):
         os.environ["GLOO_SOCKET_IFNAME"] = interface
@@ -193,18 +197,27 @@ def leave_world() -> None:
 
 @contextmanager
 def borrowed_world() -> Iterator[World]:
-    """For a run inside a user's program, which may go on to another run or to work of its own."""
-    environment, is_ours = {name: os.environ.get(name) for name in _VARIABLES}, not dist.is_initialized()
-    world = join_world()
-    try:
-        yield world
-        if world.size > 1 and is_ours:  # not after a failure, when leaving could wait for ranks that are still at work
-            atexit.register(leave_world)
-    finally:
-        if world.size == 1 and is_ours:
-            leave_world()
+    """Join the world for a run inside a user's program, which may go on to another run or to work of its own.
+
+    The environment and torch's settings are restored afterwards, even if joining fails.
+    """
+    starts_group = not dist.is_initialized()
+    with ExitStack() as cleanup:
+        cleanup.callback(_restore_environment, {name: os.environ.get(name) for name in _VARIABLES})
+        world = join_world(cleanup)
+        if world.size == 1 and starts_group:
+            cleanup.callback(leave_world)
         else:  # a launcher's ranks can meet only once, so their group stays, without this run's time limit
-            world.set_timeout(dist.default_pg_timeout.total_seconds(), None)
-        for name, value in environment.items():
+            cleanup.callback(world.set_timeout, dist.default_pg_timeout.total_seconds(), None)
+        yield world
+        # Not after a failure, when leaving could wait for ranks that are still at work.
+        if world.size > 1 and starts_group:
+            atexit.register(leave_world)
+
+
+def _restore_environment(values: Mapping[str, str | None]) -> None:
+    for name, value in values.items():
+        if value is None:
             os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
+        else:
+            os.environ[name] = value

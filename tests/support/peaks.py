@@ -1,9 +1,9 @@
 """Measures a run's peak of tensor memory, beside its plan. Each rank runs this module, or calls `record`."""
 
+import argparse
 import ctypes
 import gc
 import json
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -24,21 +24,29 @@ class MallocPeak(TorchDispatchMode):
         super().__init__()
         self._read = ctypes.CDLL(None).mallinfo2
         self._read.restype = _Mallinfo
-        self._start, self.bytes = self._in_use(), 0
+        self._start, self.bytes = self._handed_out(), 0
 
-    def _in_use(self):
+    def _handed_out(self):
         info = self._read()
         return info.field_4 + info.field_7  # in blocks that are mapped alone, and in the heaps
+
+    def in_use(self):
+        """The bytes at this moment, where `bytes` is their peak."""
+        return self._handed_out() - self._start
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **(kwargs or {}))
         if not isinstance(result, torch.Tensor) or result.nbytes > 100_000:  # reading is slow
-            self.bytes = max(self.bytes, self._in_use() - self._start)
+            self.bytes = max(self.bytes, self.in_use())
         return result
 
 
-def record():
-    """The main rank writes peak.json into the run's folder: the plan's tensors, and the peak of all steps."""
+def record(room=None):
+    """The main rank writes peak.json into the run's folder: the plan's tensors, and the peak of all steps.
+
+    `planned_with_reserve` and `reserved` are the same two with the allocator's gaps, which a CPU does not show.
+    With `room`, a GPU's allocator may reserve only so many times the plan, as if the GPU were that small.
+    """
     from opsd.planning import Cluster, Workload, estimate
     from opsd.training import components, student_dtype
 
@@ -49,6 +57,10 @@ def record():
         plan = estimate(workload, config, Cluster(world.topology, world.size, 1e15, bool(launcher_options)))
         peak = plan.devices[world.device]
         found.update(planned=peak.total - peak.parts["reserve"], phase=peak.phase, parts=peak.parts, measured=0)
+        found.update(planned_with_reserve=peak.total, reserved=[])
+        if room and world.device.type == "cuda":
+            capacity = torch.cuda.get_device_properties(world.device).total_memory
+            torch.cuda.set_per_process_memory_fraction(room * peak.total / capacity, world.device)
         gc.collect()
         found["meter"] = MallocPeak() if world.device.type == "cpu" else None
         return settle(config, inputs, world, launcher_options)
@@ -58,6 +70,7 @@ def record():
             result = take()
         own = found["meter"].bytes if found["meter"] else torch.cuda.max_memory_allocated(run.world.device)
         found["measured"] = max(found["measured"], *run.world.all_gather(own))
+        found["reserved"].append(own if found["meter"] else torch.cuda.max_memory_reserved(run.world.device))
         if run.world.is_main:
             Path(run.config.output_dir, "peak.json").write_text(json.dumps(found | {"meter": None}))
         return result
@@ -69,5 +82,8 @@ def record():
 if __name__ == "__main__":
     from opsd.cli import main
 
-    record()
-    main(["train", *sys.argv[1:]])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--room", type=float)
+    options, arguments = parser.parse_known_args()
+    record(options.room)
+    main(["train", *arguments])

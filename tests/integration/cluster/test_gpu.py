@@ -25,9 +25,8 @@ WHOLE_TOLERANCE, TENSOR_TOLERANCE = 0.03, 0.06
 
 
 @pytest.fixture
-def run(device, monkeypatch):
+def run(device):
     """Trains under torchrun on GPUs. CPU ranks are forked, which saves most of a rehearsal's time."""
-    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")  # cuDNN would round the tower's convolution to 10 bits
 
     def on_ranks(folder, settings, ranks=1):
         settings = settings | SEVERAL_MICRO_BATCHES
