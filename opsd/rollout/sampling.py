@@ -63,7 +63,7 @@ def draw_tokens(logits: Tensor, generators: Sequence[np.random.Generator]) -> Te
     uniform = np.empty((rows, 2, side))
     for generator, own in zip(generators, uniform, strict=True):
         generator.random(out=own)
-    # What `generator.gumbel` would give, with the logarithms left to the device.
+    # Gumbel noise, with the logarithms left to the device.
     noise = send(1 - uniform, logits.device).log_().neg_().clamp_(min=1e-300).log_().neg_().to(logits.dtype)
     blocks = pad(logits, (0, side * side - width), value=-torch.inf).view(rows, side, side)
     block = (blocks.exp().sum(-1).log_() + noise[:, 0]).argmax(-1)

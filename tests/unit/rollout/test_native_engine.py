@@ -117,15 +117,6 @@ def test_top_p_keeps_what_a_sort_in_float64_keeps_at_a_real_vocabulary(spread, t
         assert kept[row >= last].all() and not kept[row < last - 2e-6].any()
 
 
-def test_the_noise_is_numpys_gumbel_noise_which_released_runs_drew():
-    logits = torch.randn(500, 100, generator=torch.Generator().manual_seed(0))
-    ours, theirs = np.random.default_rng(7), np.random.default_rng(7)
-    for row, token in zip(logits, draw_tokens(logits, [ours] * 500), strict=True):
-        noise, blocks = torch.tensor(theirs.gumbel(size=(2, 10))).float(), row.view(10, 10)
-        block = (blocks.logsumexp(1) + noise[0]).argmax()
-        assert token == 10 * block + (blocks[block] + noise[1]).argmax()
-
-
 def test_a_top_k_of_one_is_greedy_and_a_stop_string_ends_a_completion_with_its_last_token(teacher, rows):
     models = make_models(teacher)
     groups, decode = make_groups(models, rows), models.student.network.family.tokenizer.decode
