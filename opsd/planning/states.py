@@ -31,26 +31,50 @@ class StudentState(NamedTuple):
 
 
 def student_state(student: Profile, config: Config, ranks: int, device: torch.device, is_zero: bool) -> StudentState:
-    size, trained, largest, train = student.itemsize, student.trained.total, student.trained_sizes[0], config.train
-    in_engine, tower = size * (trained + student.frozen.total), size * student.frozen_tower
-    whole, is_half = FLOAT * trained, size < FLOAT  # a half-precision gradient is added to a float32 one
+    """Return the bytes that one rank's engine holds. Gradients are added up in float32, whatever the weights' type."""
+    size = student.itemsize
+    is_half = size < FLOAT
+    stage = config.train.zero_stage
+    trained = student.trained.total
+    largest = student.trained_sizes[0]
+    in_engine = size * (trained + student.frozen.total)
+    tower = size * student.frozen_tower
+    whole = FLOAT * trained  # one float32 value for each weight that trains
     if not is_zero:
         fresh = size * (trained if is_half else largest)
         return StudentState(in_engine + tower, (2 + is_half) * whole, size * trained * (ranks > 1), whole, fresh)
-    share, reducing = whole / ranks, size * (largest + 2 * min(MAX_BUCKET[device.type], trained))
-    state = StudentState(in_engine + tower, 3 * share, 0, share, reducing + share * (not is_half), share)
-    if train.zero_stage == 1 and is_half:
-        state = state._replace(buffers=whole, summed=size * trained, in_backward=size * trained + whole)
-    elif train.zero_stage == 1:
-        state = state._replace(summed=whole, in_backward=max(share, reducing))
-    elif train.zero_stage == 3:
+
+    share = whole / ranks
+    in_transit = largest + 2 * min(MAX_BUCKET[device.type], trained)  # elements of gradients, while they are reduced
+    reducing = size * in_transit
+    if stage == 3:
+        weights = in_engine / ranks + tower
         gathered = min(in_engine, size * (_KEPT_GATHERED + _PREFETCHED + student.head))
-        stepping = min(share, FLOAT * _SUB_GROUP)
-        state = StudentState(in_engine / ranks + tower, 3 * share, share, 0, reducing, stepping, gathered)
-    if not train.offload_optimizer:
-        return state
-    state = state._replace(optimizer=0, in_update=0, on_host=5 * share)  # with the gradient, and its sum so far
-    return state if train.zero_stage == 1 else state._replace(buffers=0, summed=0, in_backward=reducing)
+        if config.train.offload_optimizer:
+            # The host has the masters, two moments, the gradient and its sum so far.
+            return StudentState(weights, 0, 0, 0, reducing, gathered=gathered, on_host=5 * share)
+        return StudentState(weights, 3 * share, share, 0, reducing, min(share, FLOAT * _SUB_GROUP), gathered)
+
+    weights = in_engine + tower
+    if config.train.offload_optimizer:
+        # The host has the masters, two moments, the gradient, and the new weights on their way back.
+        on_host = 4 * share + size * trained / ranks
+        if stage == 1:  # the whole sum stays on the device, and is reduced in float32 after the last micro-batch
+            summed = whole
+            in_backward = FLOAT * in_transit + share * is_half
+        elif is_half:  # the rank's partition of the sum stays on the device until the last micro-batch has ended
+            summed = share
+            in_backward = reducing
+        else:  # only float32 gradients are added up on the host
+            summed = 0
+            in_backward = reducing
+            on_host += share
+        return StudentState(weights, 0, size * largest, summed, in_backward, on_host=on_host)
+    if stage == 2:
+        return StudentState(weights, 3 * share, 0, share, reducing + share * (not is_half), share)
+    if is_half:
+        return StudentState(weights, 3 * share, whole, size * trained, size * trained + whole, share)
+    return StudentState(weights, 3 * share, 0, whole, max(share, reducing), share)
 
 
 def teacher_weights(
