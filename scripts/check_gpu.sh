@@ -65,6 +65,8 @@ END
 
 # The tests' models are tiny, and most of a test is a launcher starting up, so many share the GPU.
 # A host's own pytest plugins stay out, since they were not made for the kit's packages.
+# The tests check what opsd itself chooses for TF32 and the allocator, so the host's choices are unset.
+unset NVIDIA_TF32_OVERRIDE PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF
 status=0
 if $with_tests; then
   PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest -p xdist -p timeout -p no:cacheprovider -m gpu --quiet -rfEs \
@@ -76,7 +78,7 @@ if $rehearsal; then
   cat << 'END'
 
 This was a rehearsal on the CPU. It did not exercise:
-  - CUDA's kernels and their rounding, NCCL, or GPU memory
+  - CUDA's kernels and their rounding, TF32, NCCL, or GPU memory and its allocator
   - real CUDA graphs: a tape of operations was recorded and replayed in their place
   - copies between devices: a teacher on another device, and optimizer offload
   - FlashAttention, the Triton kernels of decoding, and those that torch.compile and TRL generate

@@ -55,10 +55,8 @@ def test_the_gpu_tests_and_the_benchmark_import_only_what_the_host_and_the_kit_h
     command = [sys.executable, "-c", IMPORT_WITHOUT, *absent]
     result = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert all(
-        f"{name}.py::" in result.stdout
-        for name in ("test_gpu", "test_decoding", "test_paged_attention", "test_prefix_attention", "test_loss")
-    )
+    marked = [path for path in REPOSITORY.glob("tests/**/test_*.py") if re.search(r"mark\.gpu\b", path.read_text())]
+    assert marked and [path.name for path in marked if f"{path.name}::" not in result.stdout] == []
 
 
 @pytest.fixture
