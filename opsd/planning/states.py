@@ -60,7 +60,7 @@ def student_state(student: Profile, config: Config, ranks: int, device: torch.de
         # The host has the masters, two moments, the gradient, and the new weights on their way back.
         on_host = 4 * share + size * trained / ranks
         if stage == 1:  # the whole sum stays on the device, and is reduced in float32 after the last micro-batch
-            summed = whole
+            summed: float = whole
             in_backward = FLOAT * in_transit + share * is_half
         elif is_half:  # the rank's partition of the sum stays on the device until the last micro-batch has ended
             summed = share
