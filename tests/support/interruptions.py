@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -79,10 +80,12 @@ def train_until(step, folder, settings, ranks=1, number=signal.SIGTERM):
 
 
 def script_accuracies(values):
-    import opsd.training.trainer
-    from opsd.training.held_out import HeldOutResult
+    """Has each evaluation report the next of `values` as its accuracy."""
+    from opsd.training import trainer
 
     remaining = list(values)
-    opsd.training.trainer.evaluate_held_out = lambda *_, **__: HeldOutResult(
-        {"eval/accuracy": remaining.pop(0)}, [], [], []
-    )
+
+    def evaluate(*arguments, real=trainer.evaluate_held_out, **options):
+        return replace(real(*arguments, **options), metrics={"eval/accuracy": remaining.pop(0)})
+
+    trainer.evaluate_held_out = evaluate

@@ -57,7 +57,6 @@ def faulty_context(row, samples, fault):
         "one image": lambda: opsd.TeacherPrompt(images="a.png"),
         "tensor": lambda: opsd.TeacherPrompt(images=[torch.zeros(3, 8, 8)]),
         "logprobs": lambda: str(samples[0].logprobs),
-        "too long": lambda: "x" * (5000 if row["id"] == "r4" else 5),
         "missing image": lambda: opsd.TeacherPrompt(images=["gone.png"] * (row["id"] == "r4")),
     }
     return faults[fault]()

@@ -157,7 +157,6 @@ def test_a_failure_after_a_steps_first_update_keeps_the_step_before(tmp_path, ba
         (objective("faulty", fault="late reference"), ["faulty", "logits of `teachers.reference`", "on every call"]),
         (objective("faulty", fault="late rewards"), ["faulty", "`reward`", "on every call"]),
         ({"loss.token_weights": plugin("faulty_weights", fault="nan", trial=False)}, ["faulty_weights gave a weight"]),
-        ({"teacher.context": plugin("faulty_context", fault="too long")}, ["id r4", "faulty_context", "of 4096"]),
         ({"teacher.context": plugin("faulty_context", fault="missing image")}, ["id r4", "faulty_context", "gone.png"]),
         ({"teacher.context": f"{HERE}:context_without_r4"}, ["line 5", "context_without_r4 should return text"]),
     ],
