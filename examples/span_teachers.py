@@ -3,10 +3,9 @@
 The description learns from a teacher that sees only the image, and the reasoning from one that knows the answer. A
 sample without both spans learns from a third. Each term is a mean over its own tokens.
 
-The idea and the three terms are those of ViGOS (arXiv 2606.19120), but this is not that method:
-- There, the second teacher reads the reasoning span alone. Here, every teacher reads the whole sample, so that one has
-  also read the student's description. A span chooses only which tokens have a loss.
-- There, the student is asked for the format, and its reply is begun with `<description>`. These settings do neither.
+The three terms are those of ViGOS (arXiv 2606.19120), but this is not that method. There, the second teacher reads the
+reasoning span alone, and the student is asked for the format and has its reply begun with `<description>`. Here every
+teacher reads the whole sample, and a span chooses only which tokens have a loss.
 """
 
 import re
