@@ -13,11 +13,12 @@ from opsd.config import Config, is_import_path
 from opsd.data import DataOrder, image_budget_at
 from opsd.distributed import single_process_world
 from opsd.errors import UserError
+from opsd.method import Method
 from opsd.models import PretrainedModel, announce_paths, encode
 from opsd.plugins import Plugin
-from opsd.preprocessing import Dataset, Method, Split, at_resolution, open_inputs
+from opsd.preprocessing import Dataset, Split, at_resolution, open_inputs
 from opsd.reporting import set_up_messages
-from opsd.training import load_callbacks
+from opsd.setup import load_callbacks
 from opsd.types import Example
 
 log = logging.getLogger(__name__)

@@ -19,7 +19,8 @@ from opsd.identity import base_of_adapter, require_same_base
 from opsd.models import PretrainedModel, is_adapter
 from opsd.preprocessing import Split
 from opsd.reporting import PREDICTIONS_FILE, describe_accuracy
-from opsd.training import inference_engine, stored_entries, student_dtype
+from opsd.resuming import stored_entries
+from opsd.setup import inference_engine, student_dtype
 
 log = logging.getLogger(__name__)
 

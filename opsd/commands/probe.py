@@ -25,7 +25,7 @@ from opsd.objectives import divergences
 from opsd.plugins import STUDENT
 from opsd.reporting import describe_accuracy
 from opsd.rollout import sample_seed
-from opsd.training import Models, load_models, place_teachers
+from opsd.setup import Models, load_models, place_teachers
 from opsd.types import Example, Group, ImageSource
 
 log = logging.getLogger(__name__)

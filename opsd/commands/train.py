@@ -8,14 +8,9 @@ from pathlib import Path
 from opsd.config import Config
 from opsd.distributed import World, explain_lost_rank, join_world, leave_world, reconcile
 from opsd.reporting import print_outcome, read_metrics, restoring_messages, set_up_messages, with_sweep_folder
-from opsd.training import (
-    Trainer,
-    build_components,
-    claim_output_dir,
-    find_resume_point,
-    is_finished,
-    require_same_inputs,
-)
+from opsd.resuming import claim_output_dir, find_resume_point, is_finished, require_same_inputs
+from opsd.setup import build_components
+from opsd.training import Trainer
 
 log = logging.getLogger(__name__)
 

@@ -1,20 +1,20 @@
 """Pretrained models: opening them, encoding their prompts, and running them on the packed or the plain path."""
 
-from opsd.models.backbone import Backbone
+from opsd.models.backbones.base import Backbone
+from opsd.models.backbones.frozen_tower import FrozenTower, FrozenTowers
+from opsd.models.backbones.packed import PackedBackbone
+from opsd.models.backbones.plain import PlainBackbone
+from opsd.models.backbones.selection import announce_paths, build_backbone, by_trial
+from opsd.models.backbones.transformers_forward import OwnCache
 from opsd.models.chat import TRIAL_VIEW, end_of_turn_ids, read_replies, reference_ids, render, takes_tools
-from opsd.models.cpu_matmul import times_transposed
 from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
 from opsd.models.families.base import Family
-from opsd.models.frozen_tower import FrozenTower, FrozenTowers
-from opsd.models.head import ALIGNMENT, Head
 from opsd.models.host_cache import HostCache
-from opsd.models.own_forward import OwnCache
-from opsd.models.packed_backbone import PackedBackbone
-from opsd.models.pair import open_student, open_teacher
-from opsd.models.paths import announce_paths, build_backbone, by_trial
-from opsd.models.plain_backbone import PlainBackbone
-from opsd.models.pretrained import PretrainedModel, is_adapter
+from opsd.models.layers.cpu_matmul import times_transposed
+from opsd.models.layers.head import ALIGNMENT, Head
+from opsd.models.loading.pretrained import PretrainedModel, is_adapter
+from opsd.models.loading.weight_files import open_lazily, weight_paths
+from opsd.models.loading.weights import frozen_copy, load_into, weights_fingerprint
+from opsd.models.opening import open_student, open_teacher
 from opsd.models.streaming import stream, streamed_units, weights_of
 from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts
-from opsd.models.weight_files import open_lazily, weight_paths
-from opsd.models.weights import frozen_copy, load_into, weights_fingerprint

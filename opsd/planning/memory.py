@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import torch
 
 from opsd.config import Config
+from opsd.planning.breakdown import Parts, added
 from opsd.planning.cluster import Cluster
-from opsd.planning.parts import Parts, added
 from opsd.planning.phases import Rank
 from opsd.planning.workload import Workload
 

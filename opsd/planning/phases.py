@@ -8,9 +8,9 @@ import torch
 from opsd.config import Config
 from opsd.distributed import uses_deepspeed
 from opsd.evaluation import EVALUATED_AT_ONCE
+from opsd.planning.breakdown import FLOAT, Parts, added, largest
 from opsd.planning.cluster import Cluster
-from opsd.planning.parts import FLOAT, Parts, added, largest
-from opsd.planning.passes import Passes
+from opsd.planning.pass_memory import Passes
 from opsd.planning.states import HOST, student_state, teacher_weights
 from opsd.planning.workload import Workload
 from opsd.teacher import place_each

@@ -8,7 +8,7 @@ import torch
 
 from opsd.config import Config
 from opsd.distributed import MAX_BUCKET
-from opsd.planning.parts import FLOAT
+from opsd.planning.breakdown import FLOAT
 from opsd.planning.profile import Profile
 from opsd.planning.workload import Workload
 from opsd.teacher import Placement

@@ -1,7 +1,7 @@
 """The size of a checkpoint, and the FLOPs of a step."""
 
 from opsd.config import Config
-from opsd.planning.parts import FLOAT
+from opsd.planning.breakdown import FLOAT
 from opsd.planning.profile import Profile
 from opsd.planning.workload import Workload
 

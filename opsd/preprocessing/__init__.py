@@ -2,7 +2,6 @@
 
 from opsd.preprocessing.dataset import Dataset
 from opsd.preprocessing.inputs import Inputs, open_inputs
-from opsd.preprocessing.method import Method
 from opsd.preprocessing.scratch import scratch_charts
 from opsd.preprocessing.split import ENTRY, Split
 from opsd.preprocessing.truncation import at_resolution

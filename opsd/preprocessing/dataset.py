@@ -9,9 +9,9 @@ import numpy as np
 from opsd.config import Config, LossSettings, TeacherSettings
 from opsd.data import Source, choose_held_out, describe_unread
 from opsd.errors import UserError
+from opsd.method import Method
 from opsd.models import TRIAL_VIEW, render, takes_tools
 from opsd.plugins import STUDENT, TEACHER, role_of
-from opsd.preprocessing.method import Method
 from opsd.preprocessing.repeats import warn_of_repeats
 from opsd.preprocessing.split import Split
 from opsd.preprocessing.validation import Findings, RowValidator

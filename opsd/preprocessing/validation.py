@@ -17,10 +17,10 @@ from opsd.data import Clip, Source, load_image, load_video, repeat_keys, unread_
 from opsd.distributed import World
 from opsd.errors import UserError, blame
 from opsd.file_digests import FileDigests
+from opsd.method import Method
 from opsd.models import Family, PretrainedModel, needs_whole_prompt, reference_ids
 from opsd.plugins import STUDENT, TEACHER
 from opsd.preprocessing.media_digests import media_digest
-from opsd.preprocessing.method import Method
 from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash
 from opsd.preprocessing.truncation import Truncator
 from opsd.rewards import Grader

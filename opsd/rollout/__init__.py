@@ -1,8 +1,7 @@
 """Sampling completions from prompts and seeds: the engines, their caches, and the choice of each token."""
 
 from opsd.rollout.engine import RolloutEngine, build_rollout_engine
-from opsd.rollout.runner import MOST_ROWS
+from opsd.rollout.native.runner import MOST_ROWS
 from opsd.rollout.sampling import sample_seed
-from opsd.rollout.vllm.engine import VllmEngine
-from opsd.rollout.vllm.weight_transfer import NcclSender, load_from_disk, require_same_nccl, uses_nccl
+from opsd.rollout.vllm_engine import VllmEngine
 from opsd.rollout.vocabulary import Vocabulary

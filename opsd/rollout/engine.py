@@ -5,7 +5,7 @@ from typing import Protocol
 
 from opsd.config import Config, RolloutSettings
 from opsd.models import Backbone, Head, PackedBackbone, PlainBackbone
-from opsd.rollout.native_engine import NativeEngine
+from opsd.rollout.native.engine import NativeEngine
 from opsd.rollout.plain_engine import PlainEngine
 from opsd.rollout.sampler import Sampler
 from opsd.rollout.vocabulary import Vocabulary

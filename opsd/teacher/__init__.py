@@ -2,7 +2,7 @@
 
 from opsd.teacher.context import Context
 from opsd.teacher.ema import EMA
-from opsd.teacher.passes import score_each
+from opsd.teacher.micro_batches import score_each
 from opsd.teacher.placement import Placement, place_each, teacher_dtype, weights_identity
 from opsd.teacher.privilege import overridden_settings, teachers_template
 from opsd.teacher.scoring import Teacher

@@ -1,49 +1,21 @@
 """Calls a run's callbacks, the user's and then the loggers, and keeps the user's state for checkpoints."""
 
-import inspect
 import io
 import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 
-from opsd.config import Config
 from opsd.distributed import universal
-from opsd.errors import UserError, nearest_hint
-from opsd.plugins import HOOKS, Callback, Event, Plugin, load_plugin
+from opsd.plugins import Callback, Event, Plugin
+from opsd.setup import callback_state
 
 log = logging.getLogger(__name__)
 
 _FILE = "callbacks.pt"
-
-
-def load_callbacks(config: Config) -> list[Plugin]:
-    """Makes each one and tries its state. No hook is called, since a hook may send or write something."""
-    plugins = []
-    for settings in config.callbacks:
-        plugin = load_plugin("callback", settings.name, settings.arguments, "callbacks", config.objects)
-        hooks = [
-            name for name in dir(plugin.target) if name.startswith("on_") and callable(getattr(plugin.target, name))
-        ]
-        if not hooks and callable(plugin.target):
-            plugin, hooks = replace(plugin, target=SimpleNamespace(on_step_end=plugin.target)), ["on_step_end"]
-        if not hooks:
-            raise plugin.error(f"has none of the hooks {', '.join(HOOKS)}")
-        for hook in hooks:
-            if hook not in HOOKS:
-                raise UserError(f"{plugin.error(f'has {hook}, which is no hook')}{nearest_hint(hook, HOOKS)}")
-            try:
-                inspect.signature(getattr(plugin.target, hook)).bind(None)
-            except TypeError:
-                raise plugin.error(f"should take one argument in {hook}: the event") from None
-        if _state_of(plugin) and not _defines(plugin, "load_state_dict"):
-            raise plugin.error("has a state_dict but no load_state_dict, so its state would be lost on resuming")
-        plugins.append(plugin)
-    return plugins
 
 
 class Callbacks:
@@ -54,7 +26,7 @@ class Callbacks:
         self._plugins = {f"{each.name} {names[:at].count(each.name)}": each for at, each in enumerate(plugins)}
         self._loggers = loggers
         # Taken after each hook, so that a callback which fails leaves its last good state.
-        self._states = {key: _state_of(plugin) for key, plugin in self._plugins.items()}
+        self._states = {key: callback_state(plugin) for key, plugin in self._plugins.items()}
         self._evaluated, self._should_stop = -1, False
 
     def notify(self, hook: str, event: Event) -> bool:
@@ -98,22 +70,6 @@ class Callbacks:
             if bad := [name for name, value in added.items() if not math.isfinite(value)]:
                 raise plugin.error(f"added the metric {bad[0]}, which is NaN or infinite")
             event.metrics.update(added)
-            self._states[key] = _state_of(plugin)
+            self._states[key] = callback_state(plugin)
             self._should_stop |= bool(own.should_stop)
         self._evaluated = event.step if hook == "on_evaluate" else self._evaluated
-
-
-def _defines(plugin: Plugin, method: str) -> bool:
-    return getattr(type(plugin.target), method, None) not in (None, getattr(Callback, method))
-
-
-def _state_of(plugin: Plugin) -> bytes | None:
-    if not _defines(plugin, "state_dict"):
-        return None
-    with plugin.blamed():
-        state = universal.serialize(plugin.target.state_dict())
-    if kinds := torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(state)):
-        raise plugin.error(
-            f"has a {kinds[0]} in its state, which may hold numbers, text, tensors, lists and dictionaries"
-        )
-    return state

@@ -7,7 +7,7 @@ from statistics import fmean
 from opsd.distributed import explain_memory
 from opsd.evaluation import Evaluator, Reply, sample_metrics, verdict_of
 from opsd.reporting import Record
-from opsd.training.components import Components
+from opsd.setup.run import Components
 
 
 @dataclass(frozen=True)

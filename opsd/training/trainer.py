@@ -19,14 +19,14 @@ from opsd.reporting import (
     start_loggers,
     stored_verdicts,
 )
+from opsd.resuming.resume_point import rewind_folder
+from opsd.setup.run import Components
+from opsd.setup.teacher_lead import require_lead
 from opsd.signals import Stopped
+from opsd.step.train_step import StepOutput, train_step
 from opsd.training.callbacks import Callbacks
-from opsd.training.components import Components
 from opsd.training.held_out import evaluate_held_out
-from opsd.training.resume import rewind_folder
-from opsd.training.step import StepOutput, train_step
-from opsd.training.teacher_lead import require_lead
-from opsd.training.undo import Undo
+from opsd.training.optimizer_snapshot import Undo
 
 log = logging.getLogger(__name__)
 

@@ -2,4 +2,5 @@
 
 from opsd.vllm.prompts import GENERATE, request_inputs, require_same_ids
 from opsd.vllm.server import Server, TryAgain, at_once, servers_for
-from opsd.vllm.server_info import require_stop_strings, served_nccl_version
+from opsd.vllm.server_info import require_stop_strings
+from opsd.vllm.weight_transfer import NcclSender, load_from_disk, require_same_nccl, uses_nccl

@@ -9,7 +9,7 @@ import torch
 from opsd.config import build_config
 from opsd.models import encode, open_student
 from opsd.rollout import RolloutEngine, VllmEngine, Vocabulary
-from opsd.training.model_loading import inference_engine
+from opsd.setup.model_loading import inference_engine
 from opsd.vllm import Server
 from scripts.benchmarks.measuring import DEVICE, apart, now
 from scripts.benchmarks.trainers import WARM_UP_STEPS

@@ -9,12 +9,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opsd.cli import main
-from opsd.models import cpu_matmul
-from opsd.rollout import native_engine
-from opsd.rollout.backends import build_runner
-from opsd.rollout.cuda_graphs import CudaGraphs
-from opsd.rollout.paged_attention import TorchPagedAttention
-from opsd.rollout.runner import ModelRunner
+from opsd.models.layers import cpu_matmul
+from opsd.rollout.native import engine as native_engine
+from opsd.rollout.native.backends import build_runner
+from opsd.rollout.native.cuda_graphs import CudaGraphs
+from opsd.rollout.native.paged_attention import TorchPagedAttention
+from opsd.rollout.native.runner import ModelRunner
 
 
 class Tape(TorchDispatchMode):

@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from opsd.rollout.kv_cache import KVCache
+from opsd.rollout.native.kv_cache import KVCache
 from opsd.rollout.requests import Request, SampleState
 from opsd.types import Prompt
 
@@ -59,9 +59,9 @@ def interpret(model, rows):
     from dataclasses import replace
 
     from opsd.config import RolloutSettings
-    from opsd.rollout import triton_attention
-    from opsd.rollout.backends import agrees_with_torch
-    from opsd.rollout.runner import ModelRunner
+    from opsd.rollout.native import triton_attention
+    from opsd.rollout.native.backends import agrees_with_torch
+    from opsd.rollout.native.runner import ModelRunner
     from tests.support.graphs import CountedGraphs
     from tests.support.parts import CPU, make_groups, make_models
 
@@ -86,7 +86,7 @@ def compile_for_hopper():
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from opsd.rollout.triton_attention import attend, merge, store
+    from opsd.rollout.native.triton_attention import attend, merge, store
 
     for dtype, heads, key_heads, dim in (("bf16", 16, 8, 128), ("bf16", 8, 2, 256), ("fp32", 4, 2, 8)):
         sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "PAGE": 64, "DIM": dim, "WIDTH": max(16, dim)}

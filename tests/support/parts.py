@@ -10,10 +10,10 @@ from opsd.config.loading import build_config
 from opsd.data.source import Source
 from opsd.distributed import WeightStore
 from opsd.models.encoding import encode
-from opsd.models.pair import open_student, open_teacher
+from opsd.models.opening import open_student, open_teacher
 from opsd.objectives import Loss, collate, load_terms
+from opsd.setup.model_loading import load_models
 from opsd.teacher import score_each
-from opsd.training.model_loading import load_models
 from opsd.types import Group, Target
 from tests.support.spans import make_sample
 

@@ -48,7 +48,8 @@ def record(room=None):
     With `room`, a GPU's allocator may reserve only so many times the plan, as if the GPU were that small.
     """
     from opsd.planning import Cluster, Workload, estimate
-    from opsd.training import components, student_dtype
+    from opsd.setup import run as components
+    from opsd.setup import student_dtype
 
     found, settle = {}, components.settled
 

@@ -9,10 +9,10 @@ from torch.nn.functional import softplus
 from transformers.activations import ACT2FN
 
 from opsd.distributed import borrow_weights
-from opsd.models.delta_rule import Heads, delta_rule, why_no_kernels
 from opsd.models.families.packed import PackedFamily
 from opsd.models.families.qwen3_vl import Qwen3VL
 from opsd.models.families.text import Text
+from opsd.models.layers.delta_rule import Heads, delta_rule, why_no_kernels
 from opsd.types import Recurrence, RecurrentState
 
 

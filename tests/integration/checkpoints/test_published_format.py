@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from opsd.checkpoints.hugging_face import write_model
 from opsd.config.models import LoraSettings
-from opsd.models.pretrained import PretrainedModel
+from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.trainable import add_lora, lora_targets
 from opsd.types import VideoShape
 from tests.support import checkpoints

@@ -107,7 +107,7 @@ def exhaust_memory(target, cuda):
     ("target", "cuda", "settings", "advice"),
     [
         ("transformers.AutoModelForImageTextToText.from_pretrained", True, {}, "teacher.placement"),
-        ("opsd.rollout.kv_cache.KVCache.add_prompt", False, {}, "Lower rollout.max_cache_tokens (131072)"),
+        ("opsd.rollout.native.kv_cache.KVCache.add_prompt", False, {}, "Lower rollout.max_cache_tokens (131072)"),
         ("opsd.teacher.scoring.Teacher.score", True, {}, "Lower train.max_tokens_per_micro_batch (16384)"),
         ("opsd.objectives.chunked_loss._KnownGradients.backward", False, {}, "lower loss.chunk_tokens (256)"),
         ("opsd.teacher.scoring.Teacher.score", False, {"train.gradient_accumulation_steps": 2}, "Raise train.grad"),
@@ -138,7 +138,7 @@ BACKWARD = "opsd.objectives.chunked_loss._KnownGradients.backward"
     [
         (2, {"train.zero_stage": 3}, SAMPLER, "while sampling"),
         (2, {"teacher.placement": "sharded"}, "opsd.teacher.scoring.Teacher._read", "in the teacher's pass"),
-        (2, {"train.zero_stage": 0}, "opsd.models.packed_backbone.PackedBackbone.forward", "in the teacher's pass"),
+        (2, {"train.zero_stage": 0}, "opsd.models.backbones.packed.PackedBackbone.forward", "in the teacher's pass"),
         (2, {"train.zero_stage": 2, "train.reuse_prompt_pass": False}, FORWARD, "in the student's pass"),
         (2, {"train.zero_stage": 3}, LOSS, "in the student's pass"),
         (1, {"train.zero_stage": 3}, BACKWARD, "in the student's pass"),

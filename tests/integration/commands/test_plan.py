@@ -127,7 +127,7 @@ def test_a_mistake(tmp_path, wide, settings, flags, words):
 
 
 def with_memory(size):
-    from opsd.training import auto_settings
+    from opsd.setup import auto_settings
 
     auto_settings.device_memory = lambda _: size
 

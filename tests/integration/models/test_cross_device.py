@@ -10,12 +10,12 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsd.config.methods import RolloutSettings
 from opsd.distributed import WeightStore
-from opsd.models.pretrained import PretrainedModel
-from opsd.rollout.paged_attention import TorchPagedAttention
-from opsd.rollout.runner import ModelRunner
+from opsd.models.loading.pretrained import PretrainedModel
+from opsd.rollout.native.paged_attention import TorchPagedAttention
+from opsd.rollout.native.runner import ModelRunner
 from opsd.rollout.sampler import Sampler
+from opsd.setup import model_loading, teacher_loading
 from opsd.teacher.scoring import Teacher
-from opsd.training import model_loading, teacher_loading
 from tests.support import checkpoints
 from tests.support.parts import CPU, make_config, make_groups, make_models, open_sides, student_loss
 
@@ -50,11 +50,13 @@ def fake_run(student, rows, monkeypatch):
         twin = copy.deepcopy(loaded["student"]).requires_grad_(False)
         monkeypatch.setattr(PretrainedModel, "load_model", lambda each, _, device: move(loaded[each.role], device))
         # These need the weights' values.
-        monkeypatch.setattr("opsd.models.weights.weights_fingerprint", lambda _: "")
+        monkeypatch.setattr("opsd.models.loading.weights.weights_fingerprint", lambda _: "")
         for module in (model_loading, teacher_loading):
             monkeypatch.setattr(module, "by_trial", lambda pretrained, _: pretrained)
         monkeypatch.setattr(teacher_loading, "frozen_copy", lambda *given: move(twin, given[-1].device))
-        monkeypatch.setattr("opsd.models.frozen_tower.same_weights", lambda *_: config.teacher.model == "self")
+        monkeypatch.setattr(
+            "opsd.models.backbones.frozen_tower.same_weights", lambda *_: config.teacher.model == "self"
+        )
         stores = {"student": WeightStore(GPU), "teacher": WeightStore(teacher_device)}
         with mode:
             return mode, model_loading.load_models(config, ours, theirs, stores), groups

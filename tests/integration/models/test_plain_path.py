@@ -79,7 +79,7 @@ def test_rewards_and_references_train_as_on_the_packed_path(tmp_path, base):
 
 
 def spoil_one_ranks_packed_path():
-    from opsd.models.prefix_attention import PrefixAttention
+    from opsd.models.layers.prefix_attention import PrefixAttention
 
     if os.environ["RANK"] == "1":
         PrefixAttention.__call__ = lambda _, query, *__: query

@@ -187,7 +187,7 @@ def test_under_lora_a_sharded_self_teacher_uses_the_students_shards(tmp_path, re
 
 
 def break_the_files_of_rank_1():
-    from opsd.models import weight_files
+    from opsd.models.loading import weight_files
 
     read, calls = weight_files._Files.read, iter(range(10**6))
 

@@ -95,7 +95,7 @@ def test_the_kls_stay_unclipped(tmp_path, base, student, teacher, rows):
 
 
 def forbid_sampling():
-    pytest.MonkeyPatch().delattr("opsd.rollout.native_engine.NativeEngine.sample")
+    pytest.MonkeyPatch().delattr("opsd.rollout.native.engine.NativeEngine.sample")
 
 
 def test_sft_loads_no_teacher_and_samples_nothing(tmp_path, base):

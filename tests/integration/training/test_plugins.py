@@ -172,7 +172,7 @@ def test_broken_weights_are_not_blamed_on_the_plugin(tmp_path, base, teacher):
 
 
 def forbid_loading_weights():
-    pytest.MonkeyPatch().delattr("opsd.models.pretrained.PretrainedModel.load_model")
+    pytest.MonkeyPatch().delattr("opsd.models.loading.pretrained.PretrainedModel.load_model")
 
 
 def test_check_tries_every_kind_of_plugin_without_weights(tmp_path, base):

@@ -37,7 +37,7 @@ def test_a_teacher_with_more_tokens_at_the_end_teaches(tmp_path, quick):
 
 
 def show_what_is_sampled():
-    from opsd.rollout.native_engine import NativeEngine
+    from opsd.rollout.native.engine import NativeEngine
 
     def sample(rollout_engine, prompts, seeds, rollout, *rest, take=NativeEngine.sample):
         ending = rollout_engine.backbone.family.tokenizer.decode(prompts[0].ids[-4:])

@@ -14,9 +14,9 @@ import torch
 from opsd.config import RolloutSettings
 from opsd.models.families.llava_onevision import LlavaOnevision
 from opsd.rollout import VllmEngine
-from opsd.rollout.vllm.nccl import nccl_version
-from opsd.training import serving
+from opsd.step import weight_sync as serving
 from opsd.vllm import Server, served_nccl_version
+from opsd.vllm.nccl import nccl_version
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
 from tests.support.oracle import load_plain

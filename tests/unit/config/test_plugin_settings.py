@@ -8,7 +8,7 @@ import pytest
 
 import opsd
 from opsd.config import build_config, load_config, override_config
-from opsd.training.run_settings import changed_settings
+from opsd.resuming.run_settings import changed_settings
 from tests.support.files import REPOSITORY
 from tests.support.parts import make_config
 

@@ -3,7 +3,7 @@ import pytest
 from opsd.commands.compare import compare
 from opsd.config import hide_secrets
 from opsd.reporting import write_report
-from opsd.training.run_settings import changed_settings
+from opsd.resuming.run_settings import changed_settings
 from tests.support.comparisons import write_run
 from tests.support.parts import make_config
 

@@ -8,7 +8,7 @@ import pytest
 
 from opsd.models.chat import read_replies, reference_ids, render
 from opsd.models.encoding import encode, prompt_length
-from opsd.models.pretrained import PretrainedModel
+from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import Example, ImageSlot, ImageSource, Message, View
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_json, write_picture

@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from opsd.models import cpu_matmul
+from opsd.models.layers import cpu_matmul
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

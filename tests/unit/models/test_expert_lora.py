@@ -5,7 +5,7 @@ from peft import PeftModel
 from opsd.batching.packing import pack
 from opsd.checkpoints.hugging_face import write_model
 from opsd.config.models import StudentSettings
-from opsd.models.pretrained import PretrainedModel
+from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.trainable import freeze_parts
 from tests.support import architectures, checkpoints
 from tests.support.files import write_rows_for

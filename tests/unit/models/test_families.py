@@ -10,7 +10,7 @@ from opsd.data.video import Clip
 from opsd.errors import UserError
 from opsd.models.encoding import encode_media, image_lengths, prompt_length
 from opsd.models.families import FAMILIES
-from opsd.models.pretrained import PretrainedModel
+from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import ImageSlot, Message, VideoShape, VideoSlot, View
 from tests.support import checkpoints
 from tests.support.families import BUILDERS, assert_greedy_samples_follow_lone_forwards

@@ -6,7 +6,7 @@ from safetensors.torch import save
 
 from opsd.batching.packing import pack
 from opsd.config.methods import RolloutSettings
-from opsd.models.frozen_tower import FrozenTower
+from opsd.models.backbones.frozen_tower import FrozenTower
 from opsd.types import EncodedImage
 from tests.support.files import copy_checkpoint, edited_json, edited_weights, key_ending
 from tests.support.parts import count_calls, make_groups, make_models
@@ -83,7 +83,7 @@ def test_a_folder_knows_a_tower_by_the_last_bit_of_each_weight(tmp_path, student
 def test_any_changed_byte_in_the_folder_is_noticed_once_and_mended(tmp_path, monkeypatch):
     module, warnings = Tower(2, 2), []
     monkeypatch.setattr(
-        logging.getLogger("opsd.models.frozen_tower"), "warning", lambda text, **_: warnings.append(text)
+        logging.getLogger("opsd.models.backbones.frozen_tower"), "warning", lambda text, **_: warnings.append(text)
     )
     tower, calls = FrozenTower(module, 0, tmp_path), count_calls(module)
     expected, other = tower(image(1)), tower(image(2))

@@ -17,7 +17,7 @@ from opsd.checkpoints import write_model
 from opsd.distributed import Parked
 from opsd.errors import UserError
 from opsd.models import PretrainedModel, enable_activation_checkpointing, load_into, stream, streamed_units
-from opsd.models.kernel_choice import TYPES_THAT_FETCH_KERNELS
+from opsd.models.loading.kernel_choice import TYPES_THAT_FETCH_KERNELS
 from tests.support import checkpoints, quantized
 from tests.support.files import edited_json
 from tests.support.oracle import load_plain

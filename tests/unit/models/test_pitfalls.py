@@ -9,7 +9,7 @@ from opsd.batching.plan import balance
 from opsd.checkpoints.hugging_face import write_model
 from opsd.config.methods import RolloutSettings
 from opsd.errors import UserError
-from opsd.models.pretrained import PretrainedModel
+from opsd.models.loading.pretrained import PretrainedModel
 from tests.support.checkpoints import EOS
 from tests.support.files import (
     copy_checkpoint,

@@ -5,9 +5,9 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opsd.models import attention_kernels, prefix_attention
-from opsd.models.attention_kernels import Blockwise, CpuFlash, CudaFlash, Sequences, backend_for
-from opsd.models.prefix_attention import PrefixAttention
+from opsd.models.layers import attention_kernels, prefix_attention
+from opsd.models.layers.attention_kernels import Blockwise, CpuFlash, CudaFlash, Sequences, backend_for
+from opsd.models.layers.prefix_attention import PrefixAttention
 from tests.support.parts import ShapeLog
 
 CASES = pytest.mark.parametrize(

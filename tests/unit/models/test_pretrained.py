@@ -8,7 +8,7 @@ from PIL import Image
 from opsd.batching.packing import pack
 from opsd.errors import UserError
 from opsd.models.encoding import encode, prompt_length
-from opsd.models.pretrained import PretrainedModel
+from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import ImageSlot, ImageSource, Message, View
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_weights, key_ending

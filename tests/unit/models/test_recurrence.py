@@ -40,7 +40,7 @@ def reference(hybrid, rows):
 @pytest.mark.parametrize(("prefilled", "bundle_tokens"), [(0, 1024), (0, 3), (3, 1024), (7, 1024)])
 def test_logits_and_gradients_equal_lone_forwards(hybrid, rows, reference, monkeypatch, prefilled, bundle_tokens):
     """The last row has the first one's image, so it branches off inside a prompt that is packed or prefilled."""
-    monkeypatch.setattr("opsd.models.recurrence.BUNDLE_TOKENS", bundle_tokens)
+    monkeypatch.setattr("opsd.models.layers.recurrence.BUNDLE_TOKENS", bundle_tokens)
     models = make_models(hybrid, {"student.freeze": [], "train.activation_checkpointing": True})
     backbone, prompts = models.student.network, [group.student for group in make_groups(models, rows)]
     packed = pack(

@@ -7,10 +7,11 @@ import torch
 
 from opsd.batching import pack
 from opsd.distributed import Parked, WeightStore
-from opsd.models import PretrainedModel, by_trial, load_into, paths, stream, streamed_units
+from opsd.models import PretrainedModel, by_trial, load_into, stream, streamed_units
+from opsd.models.backbones import selection as paths
+from opsd.models.backbones.transformers_forward import OwnForward
+from opsd.models.backbones.widening import in_float32
 from opsd.models.encoding import trial_prompt
-from opsd.models.own_forward import OwnForward
-from opsd.models.widening import in_float32
 from tests.support import checkpoints
 from tests.support.parts import CPU
 

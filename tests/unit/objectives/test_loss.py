@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from opsd.batching.packing import pack
-from opsd.models.head import Head
+from opsd.models.layers.head import Head
 from opsd.objectives import chunked_loss
 from opsd.objectives.compiling import _Compiled
 from opsd.objectives.divergence import METRICS, divergence

@@ -6,8 +6,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from opsd.batching import pack
 from opsd.config import StudentSettings
-from opsd.models import PretrainedModel, cpu_matmul
+from opsd.models import PretrainedModel
 from opsd.models.encoding import trial_prompt
+from opsd.models.layers import cpu_matmul
 from opsd.planning import tracing
 from opsd.planning.profile import Profile
 from tests.support.activations import kept_activations

@@ -12,7 +12,7 @@ from PIL import Image
 from opsd.errors import UserError
 from opsd.models.chat import read_replies
 from opsd.models.encoding import encode
-from opsd.models.pair import open_student
+from opsd.models.opening import open_student
 from opsd.rewards import mathematics
 from opsd.rewards.grader import Grader
 from opsd.types import Example, Replies, View

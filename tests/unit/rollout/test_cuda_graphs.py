@@ -5,7 +5,7 @@ import weakref
 import pytest
 import torch
 
-from opsd.rollout.cuda_graphs import CudaGraphs
+from opsd.rollout.native.cuda_graphs import CudaGraphs
 
 CPU = torch.device("cpu")
 

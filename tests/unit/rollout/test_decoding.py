@@ -11,10 +11,10 @@ import torch
 from opsd.config.methods import RolloutSettings
 from opsd.errors import UserError
 from opsd.models import PackedBackbone
-from opsd.rollout import native_engine
-from opsd.rollout.paged_attention import TorchPagedAttention
-from opsd.rollout.runner import ModelRunner
-from opsd.rollout.scheduler import Scheduler
+from opsd.rollout.native import engine as native_engine
+from opsd.rollout.native.paged_attention import TorchPagedAttention
+from opsd.rollout.native.runner import ModelRunner
+from opsd.rollout.native.scheduler import Scheduler
 from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.files import write_rows_for
@@ -140,7 +140,7 @@ def test_a_step_takes_at_most_half_of_the_operations_that_transformers_takes(tmp
 @pytest.mark.parametrize("fewest", [0, 10**9], ids=["weights in place", "joined weights"])
 @pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
 def test_a_step_gives_transformers_hidden_states(tmp_path, monkeypatch, model_type, fewest):
-    monkeypatch.setattr("opsd.models.cpu_matmul._FEWEST_WEIGHTS", fewest)
+    monkeypatch.setattr("opsd.models.layers.cpu_matmul._FEWEST_WEIGHTS", fewest)
     backbone, ids = (
         make_models(checkpoints.text_model(tmp_path, model_type=model_type)).student.network,
         torch.arange(5),
@@ -178,7 +178,7 @@ def test_sampling_goes_on_when_a_graph_cannot_be_recorded(student, rows, caplog)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_graphs_last_until_the_weights_move(student, rows, monkeypatch, device, dtype):
-    monkeypatch.setattr("opsd.models.cpu_matmul._FEWEST_WEIGHTS", 0)  # as on a GPU, no weight is copied
+    monkeypatch.setattr("opsd.models.layers.cpu_matmul._FEWEST_WEIGHTS", 0)  # as on a GPU, no weight is copied
     models = make_models(student, {"student.dtype": dtype}, device, device)
     groups, runner = make_groups(models, rows), counting_runner(models.student.network)
     recorded, plain = with_runner(models.rollout_engine, runner, burst=8), with_runner(models.rollout_engine)

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from opsd.config.methods import RolloutSettings
-from opsd.rollout import backends
-from opsd.rollout.paged_attention import TorchPagedAttention
+from opsd.rollout.native import backends
+from opsd.rollout.native.paged_attention import TorchPagedAttention
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
 from tests.support.parts import make_groups, make_models

@@ -5,8 +5,8 @@ import sys
 import pytest
 import torch
 
-from opsd.rollout import backends
-from opsd.rollout.paged_attention import TorchPagedAttention
+from opsd.rollout.native import backends
+from opsd.rollout.native.paged_attention import TorchPagedAttention
 from tests.support import checkpoints
 from tests.support.files import REPOSITORY, write_rows_for
 from tests.support.paging import SHAPES, assert_attends_as_a_list_does
@@ -28,7 +28,7 @@ def test_torch_attends_to_pages_as_to_a_list(device, dtype):
 def test_triton_attends_to_pages_as_to_a_list(device, dtype, shape):
     if device.type == "cpu":
         pytest.skip("Triton's interpreter has a test of its own")
-    from opsd.rollout.triton_attention import TritonPagedAttention
+    from opsd.rollout.native.triton_attention import TritonPagedAttention
 
     assert_attends_as_a_list_does(TritonPagedAttention(device, dtype), shape, device, dtype, padding=3)
 
@@ -70,6 +70,6 @@ def without_a_compiler(*_):
     ],
 )
 def test_kernels_that_fail_their_trial_are_not_used(student, monkeypatch, caplog, kernels, warning):
-    monkeypatch.setattr("opsd.rollout.triton_attention.TritonPagedAttention", kernels)
+    monkeypatch.setattr("opsd.rollout.native.triton_attention.TritonPagedAttention", kernels)
     assert (backends._triton_attention(make_models(student).student.network) is None) == bool(warning)
     assert warning in caplog.text if warning else "Triton" not in caplog.text

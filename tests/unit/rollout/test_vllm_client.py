@@ -14,10 +14,9 @@ import torch
 
 from opsd.config import RolloutSettings
 from opsd.errors import UserError
-from opsd.rollout import NcclSender, VllmEngine, uses_nccl
-from opsd.rollout.vllm import nccl, weight_transfer
-from opsd.training.serving import Serving, find_servers
-from opsd.vllm import Server, at_once, server
+from opsd.rollout import VllmEngine
+from opsd.step.weight_sync import Serving, find_servers
+from opsd.vllm import NcclSender, Server, at_once, nccl, server, uses_nccl, weight_transfer
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
 from tests.support.parts import make_config, make_groups, make_models
@@ -254,9 +253,9 @@ def connect(monkeypatch, tmp_path):
     communicator = SimpleNamespace(unique_id=b"id", join=lambda _: None, broadcast=lambda _: None, abort=lambda: None)
     monkeypatch.setattr(weight_transfer, "Communicator", lambda _: communicator)
     monkeypatch.setattr(weight_transfer, "nccl_version", lambda: "2.30.7")
-    monkeypatch.setattr("opsd.training.serving.plain_model", lambda model: model)
-    monkeypatch.setattr("opsd.training.serving.published_layers", lambda *_: [{"a": torch.ones(1)}])
-    monkeypatch.setattr("opsd.training.serving.write_model", lambda *_, **__: None)
+    monkeypatch.setattr("opsd.step.weight_sync.plain_model", lambda model: model)
+    monkeypatch.setattr("opsd.step.weight_sync.published_layers", lambda *_: [{"a": torch.ones(1)}])
+    monkeypatch.setattr("opsd.step.weight_sync.write_model", lambda *_, **__: None)
     world = SimpleNamespace(
         dp_rank=0,
         device=torch.device("cuda"),

@@ -3,8 +3,8 @@ import torch
 
 from opsd.distributed.world import Topology, World
 from opsd.errors import UserError
+from opsd.setup import place_teachers
 from opsd.teacher.placement import place_each, place_teacher
-from opsd.training import place_teachers
 from tests.support.parts import make_config
 
 

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from opsd.data import load_image
+from opsd.method.loading import _teacher_views
 from opsd.plugins import TeacherPrompt
-from opsd.preprocessing.method import _teacher_views
 from opsd.teacher.sibling import sibling
 from opsd.types import ImageSlot
 from tests.support.files import write_picture, write_rows

@@ -1,0 +1,33 @@
+"""What a step asks of the student and the teacher alike: the last hidden states for a packed sequence."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from opsd.distributed import SequenceGroup
+from opsd.models.backbones.frozen_tower import FrozenTower
+from opsd.models.families.base import Family
+from opsd.models.layers.head import Head
+from opsd.types import PackedSequence
+
+
+class Backbone(nn.Module, ABC):
+    """A checkpoint names weights by the submodules `tower`, `projector` and `decoder`, on either path."""
+
+    frozen_tower: FrozenTower | None = None
+
+    def __init__(self, family: Family, head: Head, sequence_group: SequenceGroup) -> None:
+        super().__init__()
+        self.family, self.head, self.sequence_group = family, head, sequence_group
+        # Kept here because ZeRO-3 empties the parameters, and may move them.
+        self.device: torch.device = head.weight.device
+        self.dtype: torch.dtype = head.weight.dtype
+
+    @abstractmethod
+    def forward(self, *, packed: PackedSequence) -> Tensor:
+        """The hidden states at `packed.logits_indices`."""
+
+    def release_images(self) -> None:
+        if self.frozen_tower is not None:
+            self.frozen_tower.release()

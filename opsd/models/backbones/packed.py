@@ -1,0 +1,137 @@
+"""The packed path: one forward over many samples, which reads each prompt once. It needs a family of ours."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opsd.batching import pack
+from opsd.distributed import ALONE, SequenceGroup
+from opsd.models.backbones.base import Backbone
+from opsd.models.backbones.frozen_tower import FrozenTower
+from opsd.models.families.base import Parts
+from opsd.models.families.packed import PackedFamily
+from opsd.models.layers.attention import ATTENTION_NAME, PackedAttention
+from opsd.models.layers.decoding import DecodingStep, LlamaStep
+from opsd.models.layers.head import Head
+from opsd.models.layers.last_layer import narrow_last_layer
+from opsd.models.layers.recurrence import PackedRecurrence
+from opsd.models.streaming import is_streamed
+from opsd.types import Attention, EncodedImage, KVStates, PackedSequence, Prefill, Prompt, Recurrence, RecurrentStates
+
+
+class PackedBackbone(Backbone):
+    family: PackedFamily
+
+    def __init__(
+        self,
+        family: PackedFamily,
+        parts: Parts,
+        frozen_tower: FrozenTower | None,
+        sequence_group: SequenceGroup = ALONE,
+    ) -> None:
+        """Without a `frozen_tower`, the tower in `parts` is a submodule and trains."""
+        super().__init__(family, Head(parts.head.weight, parts.head.bias), sequence_group)
+        self.frozen_tower = frozen_tower
+        self.tower = parts.tower if frozen_tower is None else None
+        self.projector = parts.projector
+        self.decoder = parts.decoder
+        self.decoder.config._attn_implementation = ATTENTION_NAME
+        family.adapt_decoder(self.decoder)
+        self._narrows = family.has_llama_layers and narrow_last_layer(self.decoder)
+
+    def forward(self, *, packed: PackedSequence) -> Tensor:
+        return self._read(packed, record=False)[-1]
+
+    def prefill(self, prompts: Sequence[Prompt]) -> Prefill:
+        return Prefill(tuple(prompts), *self._read(pack([(prompt, ()) for prompt in prompts]), record=True))
+
+    @property
+    def is_streamed(self) -> bool:
+        return is_streamed(self.decoder)
+
+    @property
+    def experts_wait_for_host(self) -> bool:
+        """Whether each step reads its experts' loads back to the host, which a CUDA graph cannot record."""
+        has_experts = bool(getattr(self.family.text_config, "num_experts_per_tok", 0))
+        return has_experts and not _has_grouped_kernel(self.device, self.dtype)
+
+    def decoding_step(self) -> DecodingStep:
+        """For the weights as they now lie. Only a module's own forward fetches those that are streamed."""
+        is_llama = self.family.has_llama_layers and not self.family.recurrent_layers and not self.is_streamed
+        return LlamaStep(self.decoder) if is_llama else self._stock_step
+
+    def _stock_step(self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence) -> Tensor:
+        layers = self.family.attention_layers
+
+        def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+            query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+            return attention(layers.index(layer), query, key, value, scale)[None]
+
+        embeddings = self.decoder.get_input_embeddings()(ids[None])
+        return self._decode(embeddings, positions[None], attend, recurrence, None)[0]
+
+    def _read(self, packed: PackedSequence, record: bool) -> tuple[KVStates, RecurrentStates, Tensor]:
+        own, cache, arguments = self.sequence_group.shard(packed), packed.prefix_cache, dict[str, Any]()
+        embeddings = self.decoder.get_input_embeddings()(own.ids.to(self.device))
+        # In training, every rank must run the same modules and get a gradient for the same weights, images or not.
+        # A reused prefill has already run the projector.
+        if packed.images or (torch.is_grad_enabled() and self.projector is not None and cache is None):
+            features, places = self._image_features(packed.images)[own.features], own.image_positions.to(self.device)
+            embeddings, arguments = self.family.insert_features(embeddings, places, features)
+        last_layer = self.family.text_config.num_hidden_layers - 1
+        attention = PackedAttention(own.segments, last_layer, cache, record)
+        recurrence = PackedRecurrence(own.segments, cache, record)
+        positions, indices = own.positions.to(self.device).unsqueeze(-2), own.logits_indices.to(self.device)
+        attend = self.sequence_group.across_ranks(attention)
+        hidden = self._decode(embeddings[None], positions, attend, recurrence, indices, **arguments)[0]
+        return attention.take_record(), recurrence.take_record(), self.sequence_group.collect(hidden, own.logits_order)
+
+    def _decode(
+        self,
+        embeddings: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        recurrence: Recurrence,
+        logits_indices: Tensor | None,
+        **arguments: Any,
+    ) -> Tensor:
+        arguments |= {"opsd_attention": attention, "opsd_recurrence": recurrence}
+        arguments |= {"opsd_logits_indices": logits_indices} if self._narrows else {}
+        output = self.decoder(inputs_embeds=embeddings, position_ids=positions, use_cache=False, **arguments)
+        hidden = output.last_hidden_state
+        return hidden if self._narrows or logits_indices is None else hidden[:, logits_indices]
+
+    def _image_features(self, images: Sequence[EncodedImage]) -> Tensor:
+        """[the images' tokens, hidden]. Each module runs exactly once, as ZeRO-3 requires."""
+        assert self.projector is not None
+        if not images:
+            blank = torch.zeros(1, *self.family.tower_output_shape, dtype=self.dtype, device=self.device)
+            return self.projector(torch.cat([blank, self._run_tower([])]), images=[self.family.blank_image()])[:0]
+        distinct = {image.digest: image for image in images}
+        outputs = self.sequence_group.by_tiles(self._run_tower, list(distinct.values()))
+        if len(distinct) < len(images):
+            by_digest = dict(zip(distinct, outputs.split([len(each.tiles) for each in distinct.values()]), strict=True))
+            outputs = torch.cat([by_digest[image.digest] for image in images])
+        return self.projector(outputs, images=images)
+
+    def _run_tower(self, images: Sequence[EncodedImage]) -> Tensor:
+        """[the images' tiles, patches, width]. A tower that trains runs even without images, on a blank one."""
+        if self.frozen_tower is not None:
+            nothing = torch.zeros(0, *self.family.tower_output_shape, dtype=self.dtype, device=self.device)
+            return torch.cat([nothing, *(self.frozen_tower(image).to(self.device) for image in images)])
+        assert self.tower is not None
+        shown = images or [self.family.blank_image()]
+        outputs = self.tower(torch.cat([image.tiles for image in shown]).to(self.device, self.dtype), images=shown)
+        return outputs if images else outputs[:0]
+
+
+def _has_grouped_kernel(device: torch.device, dtype: torch.dtype) -> bool:
+    """Return whether torch's `grouped_mm` is one kernel, as it is in bfloat16 on Hopper and data-centre Blackwell.
+
+    Anywhere else it is a loop over the experts on the host.
+    """
+    if device.type != "cuda" or torch.version.hip or dtype != torch.bfloat16:
+        return False
+    return torch.cuda.get_device_capability(device)[0] in (9, 10)

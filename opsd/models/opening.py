@@ -1,0 +1,58 @@
+"""Opens the student and its teachers, and checks that each teacher can read the student's ids."""
+
+import logging
+
+from opsd.config import Config
+from opsd.errors import UserError
+from opsd.models.backbones.selection import by_settings
+from opsd.models.chat import end_of_turn_ids
+from opsd.models.loading.pretrained import PretrainedModel
+
+log = logging.getLogger(__name__)
+
+
+def open_student(config: Config) -> PretrainedModel:
+    ours = config.student
+    student = PretrainedModel.open("student", ours.model, ours.processor, ours.revision, ours.chat_template_kwargs)
+    student.check_weight_format()
+    student.check_template_kwargs(config.eval.chat_template_kwargs, "eval.chat_template_kwargs")
+    return by_settings(student, config.train)
+
+
+def open_teacher(role: str, student: PretrainedModel, config: Config) -> PretrainedModel:
+    ours, theirs = config.student, config.all_teachers[role]
+    name, processor, revision, kwargs = theirs.model, theirs.processor, theirs.revision, theirs.chat_template_kwargs
+    if name == "self" or theirs.update_rate:
+        revision = revision or (None if theirs.update_rate else processor.get("revision")) or student.revision
+        name, processor, kwargs = student.name, ours.processor | processor, ours.chat_template_kwargs | kwargs
+    teacher = PretrainedModel.open(role, name, processor, revision, kwargs)
+    if not theirs.url:  # a server reads the weights itself, in any format that it knows
+        teacher.check_weight_format()
+    _check_same_tokenizer(student, teacher)
+    return by_settings(teacher, config.train)
+
+
+def _check_same_tokenizer(student: PretrainedModel, teacher: PretrainedModel) -> None:
+    ours, theirs = student.tokenizer.get_vocab(), teacher.tokenizer.get_vocab()
+    # The teacher may have more tokens at the end, which the student never samples.
+    last, media = max(ours.values()), _added_for_media(student, max(theirs.values()))
+    pairs = ours.items() ^ {(token, number) for token, number in theirs.items() if number <= last}
+    if differing := {(token, number) for token, number in pairs if number not in media}:
+        token = min(token for token, _ in differing)
+        raise UserError(
+            f"student.model and {teacher.role}.model have different tokenizers: {token!r} is id {ours.get(token)} for "
+            f"the student and {theirs.get(token)} for the teacher. The teacher reads the student's ids, so they must "
+            "agree."
+        )
+    if tags := sorted(media - student.family.control_tokens.ids):
+        named = ", ".join(student.tokenizer.convert_ids_to_tokens(tags))
+        log.warning(f"The student never samples {named}, since the {teacher.role}'s tokenizer lacks them.")
+
+
+def _added_for_media(student: PretrainedModel, teachers_last: int) -> set[int]:
+    """A vision-language model's tokenizer is a text model's, with these ids added."""
+    if not student.family.takes:
+        return set()
+    added = {number for number, token in student.tokenizer.added_tokens_decoder.items() if token.special}
+    ends = {student.tokenizer.eos_token_id, *end_of_turn_ids(student.family)}
+    return {number for number in added - ends if number > teachers_last} | set(student.family.placeholder_ids)

@@ -1,0 +1,40 @@
+"""Makes sure that a finished run's result is the one that today's inputs would give."""
+
+import logging
+from pathlib import Path
+
+from opsd.checkpoints import list_checkpoints
+from opsd.config import Config
+from opsd.distributed import World
+from opsd.errors import UserError
+from opsd.identity import Kind, read_identity
+from opsd.preprocessing import open_inputs, scratch_charts
+from opsd.reporting import read_metrics
+from opsd.resuming.earlier_scores import changed_scoring_settings
+from opsd.resuming.input_checks import JobInputs, with_pinned_revisions
+
+log = logging.getLogger(__name__)
+
+
+def require_same_inputs(config: Config, world: World) -> None:
+    """Refuse a finished run whose rows, media, models, code or settings of evaluation have changed. No weights load."""
+    folder = Path(config.output_dir)
+    recorded = world.run_on_main(lambda: read_identity(folder))
+    if recorded is None:
+        log.warning(f"{folder} has no record of its inputs, so they may have changed since it finished.")
+        return
+    checkpoints = world.run_on_main(lambda: list_checkpoints(folder / "checkpoints"))
+    last_checkpoint = checkpoints[max(checkpoints)] if checkpoints else None
+    with scratch_charts(folder, world) as charts:
+        inputs = open_inputs(with_pinned_revisions(config, recorded), world, charts)
+        job = JobInputs(inputs, [], config, world, recorded, last_checkpoint)
+        job.add_model_files()
+
+    changes = job.changes(Kind.WEIGHTS, Kind.CONTENT, Kind.CODE)
+    changes += changed_scoring_settings(recorded, config, world.run_on_main(lambda: read_metrics(folder)))
+    if changes:
+        lines = "".join(f"\n  {change}" for change in changes)
+        raise UserError(
+            f"output_dir {folder} holds a finished run of other inputs:{lines}\n"
+            "Choose another --output_dir to train on these. `opsd eval --checkpoint` scores the finished model anew."
+        )

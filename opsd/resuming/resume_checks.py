@@ -1,0 +1,70 @@
+"""Decides whether a job may go on with a run whose inputs have changed, and tells the user what that means."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from opsd.config import Config
+from opsd.distributed import World
+from opsd.errors import UserError
+from opsd.identity import Kind, changed_parts, read_identity
+from opsd.reporting import accuracies_in
+from opsd.resuming.earlier_scores import changed_scoring_settings, without_scores
+from opsd.resuming.input_checks import JobInputs
+from opsd.resuming.resume_point import ResumePoint
+from opsd.version import VERSION
+
+log = logging.getLogger(__name__)
+
+
+def refuse_changed_inputs(job: JobInputs, start: ResumePoint, config: Config, world: World) -> None:
+    """Refuse other weights always, and other rows, media, model files or settings of evaluation by default."""
+    if start.manifest is None:
+        return
+    other_weights = job.changes(Kind.WEIGHTS)
+    changes = list(other_weights)
+    if not config.train.allow_changed_inputs:
+        changes += job.changes(Kind.CONTENT)
+        scored_under = world.run_on_main(lambda: read_identity(Path(config.output_dir))) or start.manifest.run
+        changes += changed_scoring_settings(scored_under, config, start.history)
+    if not changes:
+        return
+    lines = "".join(f"\n  {change}" for change in changes)
+    advice = "Put them back to go on with that run, or choose another --output_dir."
+    if not other_weights:
+        advice += " To go on with these regardless, set --train.allow_changed_inputs true."
+    if start.manifest.run.version != VERSION:
+        advice += f" {_other_version(start)} It may read the same files otherwise: see CHANGELOG.md."
+    raise UserError(f"output_dir {config.output_dir} holds a run of other inputs:{lines}\n{advice}")
+
+
+def accept_inputs(job: JobInputs, start: ResumePoint, config: Config, world: World) -> ResumePoint:
+    """Tell the user of the changes that the run goes on with, and leave out the scores that they outdate."""
+    if start.manifest is None:
+        return start
+    if start.manifest.run.version != VERSION:
+        log.warning(f"{_other_version(start)} CHANGELOG.md says where its results differ.")
+    for change in job.changes(Kind.CODE):
+        log.warning(
+            f"T{change[1:]} since step {start.step} was saved. The run goes on with the new code, so its results may "
+            "differ from those it would have had."
+        )
+    for change in job.changes(Kind.CONTENT):
+        log.warning(f"{change}. The run goes on, since train.allow_changed_inputs is set.")
+
+    if not accuracies_in(start.history):
+        return start
+    # The last job may have evaluated without saving, so its record counts, and not the checkpoint's.
+    scored_under = world.run_on_main(lambda: read_identity(Path(config.output_dir))) or start.manifest.run
+    causes = [part.change for part in changed_parts(scored_under.fingerprints, job.parts) if part.decides_scores]
+    causes += changed_scoring_settings(scored_under, config, start.history)
+    if not causes:
+        return start
+    log.warning(f"The held-out scores so far cannot be compared with later ones: {causes[0]}.")
+    return replace(start, history=without_scores(start.history), has_outdated_scores=True)
+
+
+def _other_version(start: ResumePoint) -> str:
+    assert start.manifest is not None
+    written_by = start.manifest.run.version or "0.2.0 or earlier"
+    return f"The checkpoint was written by opsd {written_by}, and this is version {VERSION}."

@@ -1,0 +1,1 @@
+"""The native rollout engine: continuous batching over a paged cache. Start at `engine.py`."""

@@ -1,0 +1,62 @@
+"""Runs the decoder on one new token of each row. Nothing here reads a value back from the device."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from opsd.models import PackedBackbone
+from opsd.rollout.native.cuda_graphs import CudaGraphs
+from opsd.rollout.native.kv_cache import KVCache, Layout
+from opsd.rollout.native.paged_attention import PagedAttention
+from opsd.rollout.native.recurrent_cache import RecurrentCache
+from opsd.rollout.transfer import send
+
+# More rows would not make a GPU faster, and each has logits over the whole vocabulary.
+MOST_ROWS = 512
+
+
+class ModelRunner:
+    def __init__(self, backbone: PackedBackbone, attention: PagedAttention, graphs: CudaGraphs | None = None) -> None:
+        self._backbone, self.attention, self.graphs = backbone, attention, graphs
+        self._inputs = torch.zeros(2, MOST_ROWS, dtype=torch.long, device=backbone.device)  # ids and positions
+
+    @contextmanager
+    def caches(self, pages: int, rows: int) -> Iterator[tuple[KVCache, RecurrentCache]]:
+        """They are freed afterwards, so that training has their memory."""
+        backbone, family = self._backbone, self._backbone.family
+        shape = len(family.attention_layers), 2, pages, family.key_heads, self.attention.page_size, family.head_dim
+        self._cache = KVCache(torch.empty(shape, dtype=self.attention.dtype, device=backbone.device))
+        self._recurrent, self._decode = RecurrentCache(rows), backbone.decoding_step()
+        self._has_checked_graphs = False
+        self._graphs = None if backbone.is_streamed else self.graphs  # a graph cannot fetch weights
+        try:
+            yield self._cache, self._recurrent
+        finally:
+            self.attention.unload()
+            del self._cache, self._recurrent, self._decode
+
+    def load(self, layout: Layout, positions: Sequence[int]) -> None:
+        self.attention.load(self._cache.pool, layout, self._backbone.family.text_config.num_attention_heads)
+        self._positions = send(positions, self._backbone.device)
+        if self._graphs and not self._has_checked_graphs:
+            # ZeRO-3 gathers the weights anew for each rollout, and recurrent states are freed after it.
+            read = chain(self._backbone.decoder.parameters(), self._backbone.decoder.buffers(), self._recurrent.tensors)
+            self._graphs.keep_if_at(tuple((each.data_ptr(), each.shape) for each in read))
+            self._has_checked_graphs = True
+
+    def step(self, ids: Tensor, step: int) -> Tensor:
+        """From [rows] ids to [rows, hidden], for a step of the layout."""
+        self.attention.go_to(step)
+        decode, rows = partial(self._decode, attention=self.attention, recurrence=self._recurrent), len(ids)
+        if self._graphs is None:
+            return decode(ids.to(self._backbone.device), self._positions + step)
+        self._inputs[0, :rows] = ids
+        torch.add(self._positions, step, out=self._inputs[1, :rows])
+        padded = max(8, 1 << (rows - 1).bit_length())
+        if self._recurrent.tensors:
+            padded = min(padded, self._recurrent.rows)
+        return self._graphs.run(padded, partial(decode, *self._inputs[:, :padded]))[:rows]

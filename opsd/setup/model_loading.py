@@ -1,0 +1,133 @@
+"""Loads a student and its teachers, sharing what they have in common."""
+
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from opsd.config import Config
+from opsd.distributed import ALONE, SequenceGroup, WeightStore
+from opsd.models import (
+    Backbone,
+    Family,
+    FrozenTowers,
+    PretrainedModel,
+    add_lora,
+    announce_paths,
+    build_backbone,
+    by_trial,
+    enable_activation_checkpointing,
+    freeze_parts,
+    load_into,
+    stream,
+    streamed_units,
+    weights_of,
+)
+from opsd.objectives import Student
+from opsd.plugins import STUDENT
+from opsd.rollout import RolloutEngine, Vocabulary, build_rollout_engine
+from opsd.setup.teacher_loading import Loaded, TeacherLoader
+from opsd.teacher import EMA, ServedTeacher, Teacher
+
+
+@dataclass(frozen=True)
+class Models:
+    student: Student
+    rollout_engine: RolloutEngine
+    vocabulary: Vocabulary
+    exported: Any  # the transformers or PEFT model over the student's weights
+    fingerprints: dict[str, str]  # of the models' initial weights, by setting
+    width: int  # of the narrowest head
+    teachers: dict[str, Teacher]  # by role, the local ones that something reads
+    served: Mapping[str, ServedTeacher]
+    teacher_engines: dict[str, RolloutEngine]
+    emas: list[EMA]
+    streamed: Callable[[], ExitStack]  # lets the student run on weights that are partitioned
+    large_weights: set[torch.Tensor]  # those that it then fetches
+
+    @property
+    def all_teachers(self) -> dict[str, Teacher | ServedTeacher]:
+        return {**self.teachers, **self.served}
+
+    @property
+    def families(self) -> dict[str, Family]:
+        """By role, each on the path that it takes."""
+        local = zip((STUDENT, *self.teachers), self.backbones, strict=True)
+        return {role: each.family for role, each in local} | {role: each.family for role, each in self.served.items()}
+
+    @property
+    def backbones(self) -> list[Backbone]:
+        """The student's, then the teachers'."""
+        return [self.student.network, *(teacher.backbone for teacher in self.teachers.values())]
+
+    def release_images(self) -> None:
+        for backbone in self.backbones:
+            backbone.release_images()
+
+
+def load_models(
+    config: Config,
+    student: PretrainedModel,
+    teachers: Mapping[str, PretrainedModel],
+    stores: Mapping[str, WeightStore],
+    served: Mapping[str, ServedTeacher] = MappingProxyType({}),
+    sequence_group: SequenceGroup = ALONE,
+    saved: Collection[str] = (),
+) -> Models:
+    """`stores` has the student's and each local teacher's. `saved` names the files of the checkpoint to resume from."""
+    store = stores[STUDENT]
+    model, fingerprint = load_into(store, student, student_dtype(config, store.device))
+    units = streamed_units(student.family, model)
+    with stream(units, store):
+        student = by_trial(student, model)
+    targets = freeze_parts(model, student.family, config.student, saved)
+    local = {role: each for role, each in teachers.items() if role not in served}
+    loader = TeacherLoader(config, Loaded(student, model, store, fingerprint), local, stores)
+    announce_paths([student, *loader.pretrained.values()], config.train)
+    torch.manual_seed(config.seed)
+    exported = add_lora(model, targets, config.student.lora) if config.student.lora else model
+    loader.copy_student()
+    if config.train.activation_checkpointing:
+        enable_activation_checkpointing(model)
+
+    towers, units = FrozenTowers(model, student, config), streamed_units(student.family, model)
+    with stream(units, store):
+        learner = Student(build_backbone(student.family, model, towers.student, sequence_group))
+    scorers, emas = loader.build(learner, towers, sequence_group)
+    remote = [(teachers[role], teachers[role].skeleton(model.dtype)) for role in served]
+    vocabulary = Vocabulary.of((student, model), *loader.loaded, *remote)
+    heads = learner.network.head, *(each.head for each in scorers.values())
+    engine_for = partial(build_rollout_engine, vocabulary=vocabulary, config=config)
+    return Models(
+        student=learner,
+        rollout_engine=engine_for(learner.network, learner.network.head),
+        vocabulary=vocabulary,
+        exported=exported,
+        fingerprints={"student.model": fingerprint} | loader.fingerprints,
+        width=min(*(len(head.weight) for head in heads), *(each.width for each in served.values()), student.head_width),
+        teachers=scorers,
+        served=served,
+        teacher_engines={role: engine_for(each.backbone, each.head) for role, each in scorers.items()},
+        emas=emas,
+        streamed=partial(stream, units, store),
+        large_weights=weights_of(units),
+    )
+
+
+def inference_engine(model: Any, pretrained: PretrainedModel, config: Config) -> RolloutEngine:
+    """For a model that is only evaluated."""
+    pretrained = by_trial(pretrained, model.requires_grad_(False))
+    announce_paths([pretrained], config.train)
+    backbone = build_backbone(pretrained.family, model, FrozenTowers(model, pretrained, config).student)
+    return build_rollout_engine(backbone, backbone.head, Vocabulary.of((pretrained, model)), config)
+
+
+def student_dtype(config: Config, device: torch.device) -> torch.dtype:
+    if config.student.dtype != "auto":
+        return getattr(torch, config.student.dtype)
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float32

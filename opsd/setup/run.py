@@ -1,0 +1,187 @@
+"""Builds a run's parts from its settings. The cheap checks come first, so that a mistake shows in seconds."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from opsd.checkpoints import CheckpointManager, RunIdentity
+from opsd.config import Config
+from opsd.data import DataOrder
+from opsd.distributed import (
+    Engine,
+    World,
+    build_engine,
+    explain_memory,
+    join_sequence_group,
+    set_cpu_threads,
+    student_store,
+    uses_deepspeed,
+)
+from opsd.errors import SharedError
+from opsd.identity import sampled_weights_part
+from opsd.method import Method
+from opsd.models import PretrainedModel
+from opsd.plugins import STUDENT, Plugin
+from opsd.preprocessing import Dataset, open_inputs
+from opsd.resuming.input_checks import JobInputs, with_pinned_revisions
+from opsd.resuming.lost_rows import ROWS_FILE, rows_file
+from opsd.resuming.resume_checks import accept_inputs, refuse_changed_inputs
+from opsd.resuming.resume_point import ResumePoint, plan_order
+from opsd.rewards import Grader
+from opsd.setup.auto_settings import settled
+from opsd.setup.callbacks import load_callbacks
+from opsd.setup.model_loading import Models, load_models, student_dtype
+from opsd.setup.teacher_lead import require_measurable_lead
+from opsd.setup.teacher_placement import connect_teachers, place_teachers
+from opsd.step.prompt_loader import PromptLoader
+from opsd.step.weight_sync import Serving, find_servers
+from opsd.version import VERSION
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Components:
+    """All that a step and the loop around it use."""
+
+    config: Config
+    stated: Config  # with `auto` where the user wrote it, which is how the run's files keep it
+    world: World
+    data: Dataset
+    order: DataOrder
+    models: Models
+    engine: Engine  # DDP or ZeRO
+    base: PretrainedModel  # what the student started from
+    start: ResumePoint
+    identity: Callable[[], RunIdentity]  # what the job's results are made from, as the main rank sees it
+    checkpoints: CheckpointManager
+    grader: Grader
+    loader: PromptLoader
+    method: Method
+    callbacks: Sequence[Plugin]  # the user's, on the main rank only
+    serving: Serving | None  # with vLLM
+
+    @contextmanager
+    def student_at_own_pace(self, gathered: bool) -> Iterator[None]:
+        """For passes without the engine. Under ZeRO-3 it is `gathered` whole, or else one module at a time.
+
+        The latter's passes must lie in `World.sync_errors`.
+        """
+        models = self.models
+        left, streamed = ((), nullcontext) if gathered else (models.large_weights, models.streamed)
+        with self.engine.gathered_parameters(but=left), streamed():
+            yield
+
+
+def build_components(
+    config: Config, world: World, launcher_options: Mapping[str, Any], start: ResumePoint
+) -> Components:
+    set_cpu_threads(config.train.cpu_threads, world)
+    with world.sync_errors():
+        callbacks = load_callbacks(config) if world.is_main else []
+    servers = find_servers(config, world)
+    recorded = start.manifest.run if start.manifest else None
+    charts = Path(config.output_dir, "charts")
+    inputs = open_inputs(with_pinned_revisions(config, recorded), world, charts, training_ranks=world.size)
+    job = JobInputs(inputs, callbacks, config, world, recorded, start.checkpoint)
+    refuse_changed_inputs(job, start, config, world)  # again below, once the models are known too
+    student = inputs.student
+    data = job.data
+    if start.step == 0:
+        with world.sync_errors():
+            require_measurable_lead(config, data.held_out)
+    stated, config = config, settled(config, inputs, world, launcher_options)
+    world = join_sequence_group(world, config.train.sequence_parallel_size)
+    served = connect_teachers(config, student, inputs.teachers, world)
+    stores = place_teachers(config, inputs.teachers, world)
+    offloaded = [torch.device("cpu")] if config.train.offload_optimizer else []  # where AdamW then runs
+    set_cpu_threads(config.train.cpu_threads, world, *(each.device for each in stores.values()), *offloaded)
+    order = plan_order(config, data.train.sizes, start)
+    stores[STUDENT] = student_store(config.train, world, launcher_options, student_dtype(config, world.device))
+    with explain_memory("load", config), world.sync_errors():
+        saved = start.manifest.files if start.manifest else ()
+        models = load_models(config, student, inputs.teachers, stores, served, world.sequence_group, saved)
+    job.add_model_files()
+    job.parts += [sampled_weights_part(setting, fingerprint) for setting, fingerprint in models.fingerprints.items()]
+    refuse_changed_inputs(job, start, config, world)
+    start = accept_inputs(job, start, config, world)
+    _require_same_paths(models, world)
+    _describe(config, models, order, world, uses_deepspeed(config.train, world.size, bool(launcher_options)))
+
+    averages = {ema.role: ema.average for ema in models.emas if ema.is_saved}
+    with explain_memory("optimizer", config):
+        engine = build_engine(models.student, config.train, world, launcher_options)
+        if start.checkpoint:
+            engine.restore(start.checkpoint)
+            for ema in models.emas:
+                ema.restore(start.checkpoint)
+            log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
+
+    def identity() -> RunIdentity:
+        return RunIdentity(
+            settings=stated.resolved(),
+            fingerprints=job.fingerprints(),
+            revisions={side.role: side.revision for side in inputs.sides if side.revision},
+            base_model=student.name,
+            dtype=str(models.student.network.dtype).removeprefix("torch."),
+            wandb_id=start.wandb_id,
+            version=VERSION,
+            stop_ids=models.vocabulary.stop_ids,
+        )
+
+    root = Path(config.output_dir, "checkpoints")
+    checkpoints = CheckpointManager(root, config.train, engine, world, averages, {ROWS_FILE: rows_file(job.splits)})
+    loader = PromptLoader(data.train, order, models.families, config, world)
+    return Components(
+        config=config,
+        stated=stated,
+        world=world,
+        data=data,
+        order=order,
+        models=models,
+        engine=engine,
+        base=student,
+        start=start,
+        identity=identity,
+        checkpoints=checkpoints,
+        grader=inputs.grader,
+        loader=loader,
+        method=inputs.method,
+        callbacks=callbacks,
+        serving=Serving(servers, models, student, config, world) if servers else None,
+    )
+
+
+def _require_same_paths(models: Models, world: World) -> None:
+    """Each rank has made its own trial, and ranks on different paths would wait for each other for ever."""
+    if len(set(world.all_gather(tuple(bool(each.family.why_plain) for each in models.backbones)))) > 1:
+        raise SharedError("The packed path gives a model's own logits on some ranks only. Set train.backbone to plain.")
+
+
+def _describe(config: Config, models: Models, order: DataOrder, world: World, is_zero: bool) -> None:
+    train, backbone = config.train, models.student.network
+    trained = sum(weight.numel() for weight in models.student.parameters() if weight.requires_grad)
+    engine = f"DeepSpeed ZeRO-{train.zero_stage}" if is_zero else "plain data parallelism"
+    offload = " with optimizer offload" if train.offload_optimizer else ""
+    log.info(
+        f"Training {trained:,} {str(backbone.dtype).removeprefix('torch.')} weights for {order.steps} steps "
+        f"on {world.size} rank(s), under {engine}{offload}."
+    )
+    if world.sequence_group.size > 1 and not all(each.family.why_plain for each in models.backbones):
+        log.info(f"Each row is divided among {world.sequence_group.size} ranks, in {world.dp_size} group(s).")
+    if backbone.frozen_tower and any(each.frozen_tower is backbone.frozen_tower for each in models.backbones[1:]):
+        log.info("Student and teacher have the same frozen vision tower, and share its outputs.")
+    for lock in dict.fromkeys(teacher.lock for teacher in models.teachers.values()):
+        if len(roles := [role for role, teacher in models.teachers.items() if teacher.lock is lock]) > 1:
+            log.info(f"{', '.join(roles[:-1])} and {roles[-1]} share one copy of their weights.")
+    if config.eval.samples and not config.eval_rollout.temperature:
+        log.warning("eval.samples is not used: greedy samples would all be the same. Set eval.temperature.")
+    if train.sft_steps >= order.steps:
+        log.warning(f"The run ends within train.sft_steps ({train.sft_steps}), so loss.routing never applies.")
+    if train.warmup_steps > order.steps:
+        log.warning(f"The run ends before train.warmup_steps ({train.warmup_steps}), below train.learning_rate.")

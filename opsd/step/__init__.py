@@ -1,0 +1,1 @@
+"""One training step, a file for each stage. Start at `train_step.py`."""

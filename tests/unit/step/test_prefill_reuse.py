@@ -1,0 +1,32 @@
+"""The prefill that sampling lends to training is held no longer than it is of use."""
+
+import gc
+import weakref
+from types import SimpleNamespace
+
+import pytest
+
+from opsd.distributed.world import single_process_world
+from opsd.step.prefill_reuse import PrefillReuse
+from tests.support.parts import make_config, make_groups, make_models
+
+
+@pytest.mark.parametrize(("routed", "is_kept"), [(7, True), (1, False), (0, False)])
+def test_it_is_freed_when_it_does_not_pay_or_has_been_taken(student, rows, routed, is_kept):
+    """GRPO leaves out each group whose rewards are equal. Activation checkpointing invites a cycle of references."""
+    models = make_models(student, {"train.activation_checkpointing": True})
+    groups, data = make_groups(models, rows), SimpleNamespace(teacher_is_student=False)
+    models.student.network.prefill([groups[0].student])  # the first call imports modules, whose frames linger
+    reuse = PrefillReuse(SimpleNamespace(config=make_config(), data=data, models=models, world=single_process_world()))
+    gc.disable()
+    try:
+        prefill = reuse.start(SimpleNamespace(own=dict(enumerate(groups))))
+        states = [weakref.ref(each) for layer in prefill.states.values() for pair in layer for each in pair]
+        assert prefill.hidden.requires_grad and len(states) == 2 * 2 * len(groups)
+        del prefill
+        assert reuse.split(groups[:routed]) == (([groups], []) if is_kept else ([], groups[:routed]))
+        assert {state() is not None for state in states} == {is_kept}
+        assert (reuse.take() is not None) == is_kept and reuse.take() is None
+        assert not any(state() is not None for state in states)
+    finally:
+        gc.enable()
