@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytest.register_assert_rewrite("tests.support")
+
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", GLOO_SOCKET_IFNAME="lo")
 os.environ["WANDB_DATA_DIR"] = str(Path(tempfile.gettempdir(), "opsd-tests-wandb"))  # tables are staged there
 os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
