@@ -1,17 +1,17 @@
 """The values that flow through a step, in the order in which it makes them.
 
-Example (a row) -> EncodedExample (each model's prompt) -> Rollout (graded samples) -> Group (what is trained on)
--> PackedSequence (what a model reads)
+Example (a row) -> EncodedExample (each model's prompt) -> Trajectory (a sample) -> Rollout (a row's graded samples)
+-> Group (what is trained on) -> PackedSequence (what a model reads)
 """
 
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, compress, pairwise
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
 
 Size = tuple[int, int]  # height, width
 Box = tuple[float, float, float, float]  # left, top, right, bottom
-Completion = tuple[int, ...]  # sampled ids, with the EOS if one was sampled
+Completion = tuple[int, ...]  # the ids that follow a prompt, with the EOS if one was sampled
 
 
 class VideoShape(NamedTuple):
@@ -123,7 +123,7 @@ class Example:
     fields: Mapping[str, Any]  # every column and the native fields, for templates and rewards
     source: str = ""  # the name of its file or dataset
     options: tuple[str, ...] = ()  # of a multiple-choice question, from A on. Its first answer is then the letter.
-    tool_call: Message | None = None  # the reference reply, where that calls a tool
+    tool_call: Message | None = None  # the row's own reply, where that calls a tool
     roles: Mapping[str, ColumnRole] = field(default_factory=dict, compare=False)  # by column
     teacher_role: str | None = TEACHER  # which teacher is the row's own
     others: Mapping[str, View] = field(default_factory=dict)  # of further teachers, by role
@@ -225,20 +225,73 @@ class Prompt:
 
 @dataclass(frozen=True)
 class EncodedExample:
+    """An example, and the prompt that each model reads for it."""
+
     example: Example
-    student: Prompt
-    teacher: Prompt  # of the row's own teacher; the student's, if nothing reads that one
-    others: Mapping[str, Prompt] = field(default_factory=dict, kw_only=True)  # of further teachers, by role
+    prompts: Mapping[str, Prompt]  # by role
 
     @property
-    def teachers(self) -> dict[str, Prompt]:
-        own = self.example.teacher_role
-        return {**({own: self.teacher} if own else {}), **self.others}
+    def student(self) -> Prompt:
+        return self.prompts[STUDENT]
 
     @property
     def prompt_tokens(self) -> int:
-        """The longest of the prompts, since every model must fit the token budget."""
-        return max(map(len, (self.student, self.teacher, *self.others.values())))
+        """The length of the longest prompt, since every model must fit the token budget."""
+        return max(len(prompt) for prompt in self.prompts.values())
+
+
+class FinishReason(StrEnum):
+    STOP_ID = auto()
+    STOP_STRING = auto()
+    LENGTH = auto()
+
+    @classmethod
+    def of(cls, ids: Completion, stop_ids: Collection[int], max_new_tokens: int) -> FinishReason:
+        """Tell why a finished completion ended. Every engine asks here, so that they agree on a stop at the cap."""
+        if ids[-1] in stop_ids:
+            return cls.STOP_ID
+        if len(ids) >= max_new_tokens:
+            return cls.LENGTH
+        return cls.STOP_STRING
+
+
+@dataclass(frozen=True)
+class Trajectory:
+    """One completion as an engine returns it.
+
+    Models read all of `ids`. Graders, plug-ins, the loss and the metrics are given only `loss_ids`, so none of them can
+    count a token that the mask leaves out.
+    """
+
+    ids: Completion
+    loss_mask: tuple[bool, ...]  # for each id
+    finish_reason: FinishReason
+    # Of each of `loss_ids`, at a temperature of 1. None where the sampler ran on the student's own weights.
+    sampler_logprobs: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.loss_mask) != len(self.ids):
+            raise ValueError(f"the loss mask has {len(self.loss_mask)} entries for {len(self.ids)} ids")
+        if not any(self.loss_mask):
+            raise ValueError("the loss mask leaves out every id")
+        if self.sampler_logprobs is not None and len(self.sampler_logprobs) != sum(self.loss_mask):
+            raise ValueError(f"there are {len(self.sampler_logprobs)} log-probabilities for {sum(self.loss_mask)} ids")
+
+    @classmethod
+    def unmasked(
+        cls, ids: Completion, finish_reason: FinishReason, sampler_logprobs: tuple[float, ...] | None = None
+    ) -> Trajectory:
+        """Make a trajectory in which every id carries loss."""
+        return cls(ids, (True,) * len(ids), finish_reason, sampler_logprobs)
+
+    @property
+    def loss_ids(self) -> Completion:
+        return tuple(compress(self.ids, self.loss_mask))
+
+    @property
+    def loss_positions(self) -> list[int]:
+        """The index in `ids` of each of `loss_ids`."""
+        return list(compress(range(len(self.ids)), self.loss_mask))
 
 
 @dataclass(frozen=True)
@@ -263,10 +316,10 @@ class Grades:
 
 @dataclass(frozen=True)
 class Routed:
-    """The objectives, with their weights, that train on one prompt's samples and on its row's own reply."""
+    """The objectives, with their weights, that train on one prompt's samples and on its demonstration."""
 
     samples: Sequence[Mapping[str, float]]
-    reference: Mapping[str, float]
+    demonstration: Mapping[str, float]
     outcomes: list[str]  # of each sample; empty where routing does not depend on them
     advantages: list[float]  # of each sample; empty without rewards
 
@@ -279,8 +332,8 @@ class Rollout:
     source: str
     prompt_tokens: int
     teacher_tokens: int
-    completions: tuple[Completion, ...]  # the samples; none where only references are trained
-    reference: Completion  # empty unless it is trained
+    trajectories: tuple[Trajectory, ...]  # the samples; none where only the demonstration is trained
+    demonstration: Trajectory | None  # the row's own reply, if it is trained
     texts: list[str]
     cites_hint: list[bool]
     grades: Grades
@@ -301,11 +354,11 @@ class Rollout:
 class Target:
     """How one completion is trained."""
 
-    sample: Sample
-    teachers: Mapping[str, Prompt]  # by role, what each would read before it. A context may have left some out.
-    weights: Mapping[str, Tensor] = field(default_factory=dict)  # by objective: [tokens], their shares of the loss
-    old_logprobs: Tensor | None = None  # only where a step has several updates
-    student_top_k: Tensor | None = None  # [tokens, k] ids, for a served teacher to score
+    trajectory: Trajectory
+    sample: Sample  # as plug-ins see it. Its ids are the trajectory's `loss_ids`.
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # by objective: [loss ids], their shares of the loss
+    old_logprobs: Tensor | None = None  # [loss ids], only where a step has several updates
+    student_top_k: Tensor | None = None  # [all ids, k], for a served teacher to score
 
 
 LIKELIEST = 5  # of a teacher's ids for each token, which the report shows
@@ -319,7 +372,7 @@ class TopK:
     logprobs: Tensor  # of those
     support: Tensor  # the ids that `loss.top_k` takes; none without it
 
-    def __getitem__(self, tokens: slice) -> TopK:
+    def __getitem__(self, tokens: slice | list[int]) -> TopK:
         return TopK(self.ids[tokens], self.logprobs[tokens], self.support[tokens])
 
     def split(self, lengths: Sequence[int]) -> list[TopK]:
@@ -327,26 +380,42 @@ class TopK:
 
 
 @dataclass(frozen=True)
-class Group(EncodedExample):
-    """An example's prompts, and the completions that are trained behind them."""
+class Group:
+    """An example's completions that are trained, and the prompt that each model reads before them."""
 
-    completions: tuple[Completion, ...]
-    targets: tuple[Target, ...] = ()  # one for each completion
+    example: Example
+    # By role, and then by `Sample.index`, since a context can give each sample a prompt of its own, or none.
+    prompts: Mapping[str, Mapping[int, Prompt]]
+    targets: tuple[Target, ...]
+    prompt_tokens: int  # what the prompt costs of the token budget
 
-    def part(self, indices: Sequence[int]) -> Group:
-        targets = tuple(self.targets[index] for index in indices) if self.targets else ()
-        return replace(self, completions=tuple(self.completions[index] for index in indices), targets=targets)
+    @property
+    def student(self) -> Prompt:
+        """The student's prompt, which all completions share."""
+        return next(iter(self.prompts[STUDENT].values()))
 
-    def with_targets(self, targets: Sequence[Target]) -> Group:
-        return replace(self, completions=tuple(target.sample.ids for target in targets), targets=tuple(targets))
+    @property
+    def completions(self) -> tuple[Completion, ...]:
+        return tuple(target.trajectory.ids for target in self.targets)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(target.trajectory.ids) for target in self.targets)
 
     @property
     def tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
 
-    @property
-    def completion_tokens(self) -> int:
-        return sum(map(len, self.completions))
+    def teachers_of(self, target: Target) -> tuple[str, ...]:
+        """List the roles of the teachers that have a prompt for this completion."""
+        roles = (role for role, prompts in self.prompts.items() if target.sample.index in prompts)
+        return tuple(role for role in roles if role != STUDENT)
+
+    def with_targets(self, targets: Sequence[Target]) -> Group:
+        return replace(self, targets=tuple(targets))
+
+    def part(self, indices: Sequence[int]) -> Group:
+        return self.with_targets([self.targets[index] for index in indices])
 
 
 MicroBatch = list[Group]  # an empty one runs a dummy token

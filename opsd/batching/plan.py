@@ -67,7 +67,7 @@ def first_micro_batch(
 def micro_batches_needed(groups: Sequence[Group], settings: TrainSettings) -> int:
     """This rank's own need. Ranks then agree on the largest."""
     if settings.gradient_accumulation_steps is not None:
-        return min(settings.gradient_accumulation_steps, sum(len(group.completions) for group in groups))
+        return min(settings.gradient_accumulation_steps, sum(len(group.targets) for group in groups))
     return len(fill(_split_to_budget(groups, settings.token_budget), _tokens, settings.token_budget))
 
 
@@ -92,7 +92,7 @@ def _split_to_budget(groups: Sequence[Group], budget: int) -> list[Group]:
     return [
         group.part(share)
         for group in groups
-        for share in fill(range(len(group.completions)), _lengths(group), budget - group.prompt_tokens)
+        for share in fill(range(len(group.targets)), _lengths(group), budget - group.prompt_tokens)
     ]
 
 
@@ -100,15 +100,15 @@ def _split_to_count(groups: Sequence[Group], count: int) -> list[Group]:
     """Every piece repeats its prompt, so groups are split only while a micro-batch would stay empty."""
     shares = [1] * len(groups)
     for _ in range(count - len(groups)):
-        divisible = [index for index, group in enumerate(groups) if shares[index] < len(group.completions)]
+        divisible = [index for index, group in enumerate(groups) if shares[index] < len(group.targets)]
         if divisible:
             shares[max(divisible, key=lambda index: groups[index].completion_tokens / shares[index])] += 1
     return [
         group.part(indices)
         for group, share in zip(groups, shares, strict=True)
-        for indices in balance(range(len(group.completions)), _lengths(group), share)
+        for indices in balance(range(len(group.targets)), _lengths(group), share)
     ]
 
 
 def _lengths(group: Group) -> Callable[[int], int]:
-    return lambda index: len(group.completions[index])
+    return lambda index: len(group.targets[index].trajectory.ids)

@@ -25,8 +25,10 @@ from opsd.objectives import divergences
 from opsd.plugins import STUDENT
 from opsd.reporting import describe_accuracy
 from opsd.rollout import sample_seed
-from opsd.setup import Models, load_models, place_teachers
-from opsd.types import Example, Group, ImageSource
+from opsd.setup import load_models, place_teachers
+from opsd.step import Models
+from opsd.teacher import TeacherInput
+from opsd.types import Example, ImageSource
 
 log = logging.getLogger(__name__)
 
@@ -148,21 +150,27 @@ def _blanked(example: Example) -> Example:
 
 @torch.no_grad()
 def _starting_kl(setup: EvalSetup, models: Models, config: Config) -> tuple[float, float]:
-    """Over one sample for each of a few examples, as a training step measures it."""
-    student, world, count = models.student.network, setup.world, min(_KL_EXAMPLES, len(setup.split))
-    rollout, measured = config.rollout.model_copy(update={"samples_per_prompt": 1}), list[tuple[float, float]]()
+    """Measure the forward and the reverse KL as a training step does, over one sample each of a few examples."""
+    student = models.student.network
+    world = setup.world
+    count = min(_KL_EXAMPLES, len(setup.split))
+    rollout = config.rollout.model_copy(update={"samples_per_prompt": 1})
+    measured: list[tuple[float, float]] = []
     with world.sync_errors():
         for number in world.shard(range(count)):
             example = setup.split.at_sharpest(number * len(setup.split) // count)
             teacher = models.teachers[str(example.teacher_role)]
             with blame(example.origin):
                 views = [(student.family, example.student), (teacher.backbone.family, example.teacher)]
-                ours, theirs = encode_views(views)
+                student_prompt, teacher_prompt = encode_views(views)
             seed = sample_seed(config.seed, 1, example.id, 0, 0)
-            (samples,) = models.rollout_engine.sample([ours], [[seed]], rollout)
-            learnt = student(packed=pack([(ours, samples)])), student.head
-            taught = teacher.score([Group(example, ours, theirs, samples)]), teacher.head
-            measured += divergences(learnt, taught, models.width, config.loss)
+            ((trajectory,),) = models.rollout_engine.sample([student_prompt], [[seed]], rollout)
+            positions = trajectory.loss_positions
+            student_hidden = student(packed=pack([(student_prompt, [trajectory.ids])]))[positions]
+            teacher_hidden = teacher.score([TeacherInput(teacher_prompt, [trajectory.ids])])[positions]
+            measured += divergences(
+                (student_hidden, student.head), (teacher_hidden, teacher.head), models.width, config.loss
+            )
             models.release_images()
     forward, reverse = zip(*(token for shard in world.all_gather(measured) for token in shard), strict=True)
     return fmean(forward), fmean(reverse)

@@ -9,7 +9,7 @@ from opsd.config import Config
 from opsd.distributed import World, explain_lost_rank, join_world, leave_world, reconcile
 from opsd.reporting import print_outcome, read_metrics, restoring_messages, set_up_messages, with_sweep_folder
 from opsd.resuming import claim_output_dir, find_resume_point, is_finished, require_same_inputs
-from opsd.setup import build_components
+from opsd.setup import build_run
 from opsd.training import Trainer
 
 log = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ def train(config: Config) -> None:
 
 
 def run(config: Config, world: World, cleanup: ExitStack) -> Path:
-    """Returns the run's folder. Closing `cleanup` lets go of the models."""
+    """Train, and return the run's folder. Closing `cleanup` lets go of the models."""
     cleanup.enter_context(restoring_messages())
     set_up_messages(world.is_main)
     config = with_sweep_folder(config)
@@ -34,9 +34,9 @@ def run(config: Config, world: World, cleanup: ExitStack) -> Path:
             print_outcome(folder, read_metrics(folder))
         else:
             cleanup.callback(world.shards.close)
-            components = build_components(config, world, launcher_options, find_resume_point(config, world))
-            cleanup.callback(components.engine.close)
-            trainer = Trainer(components)
+            ready = build_run(config, world, launcher_options, find_resume_point(config, world))
+            cleanup.callback(ready.pipeline.engine.close)
+            trainer = Trainer(ready)
             with world.stop.listening():
                 trainer.train()
     return Path(config.output_dir)

@@ -8,7 +8,7 @@ from opsd.config.loading import build_config, load_config, override_config
 from opsd.config.loss import LossSettings, ObjectiveSettings, Reduction
 from opsd.config.methods import LONGEST_PAUSE, RewardCase, RewardSettings, RolloutSettings
 from opsd.config.models import LoraSettings, StudentSettings, TeacherSettings
-from opsd.config.routes import BY_ADVANTAGE, OUTCOMES, Routing
+from opsd.config.routes import BY_ADVANTAGE, DIVERGENCE, OBJECTIVES, ON_DEMONSTRATION, OUTCOMES, Routing
 from opsd.config.schema import Config
 from opsd.config.scoring import scoring_settings
 from opsd.config.secrets import hide_secrets, hide_url_credentials, without_credentials

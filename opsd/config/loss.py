@@ -19,7 +19,7 @@ from opsd.config.fields import (
     is_import_path,
     plugin_among,
 )
-from opsd.config.routes import OBJECTIVES, PRESETS, Routing
+from opsd.config.routes import DIVERGENCE, OBJECTIVES, PRESETS, Routing
 from opsd.errors import nearest_hint
 
 Reduction = Literal["token_mean", "sample_mean", "sum"]
@@ -93,7 +93,7 @@ class LossSettings(Section):
     @property
     def names_student_top_k(self) -> bool:
         """Whether a served teacher must be told which ids the student finds likeliest."""
-        return bool(self.top_k) and self.top_k_by == "student" and "distil" in self.routing.objectives
+        return bool(self.top_k) and self.top_k_by == "student" and DIVERGENCE in self.routing.objectives
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -124,7 +124,7 @@ class LossSettings(Section):
             yield "loss.top_k_by and loss.top_k_tail have no effect without loss.top_k"
         if self.top_k == 1 and not self.top_k_tail:
             yield "loss.top_k of 1 without loss.top_k_tail leaves both models certain of one id, so the loss is 0"
-        if self.off_policy_share and not self.routing.on_replies:
+        if self.off_policy_share and not self.routing.off_policy_route:
             yield "loss.off_policy_share needs an objective that distils, and loss.routing has none"
         if self.off_policy_share and self.sampled_token:
             yield "loss.sampled_token holds for sampled tokens only, so it cannot go with loss.off_policy_share"

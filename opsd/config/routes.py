@@ -8,7 +8,10 @@ from pydantic import BeforeValidator, model_validator
 from opsd.config.fields import Name, PositiveAmount, Section
 
 OBJECTIVES = ("distil", "grpo", "sft", "rlsd", "kl")
-BY_ADVANTAGE = ("grpo", "rlsd")
+# What the settings must know of the built-in objectives to check themselves. All other code asks a `Term`.
+DIVERGENCE = "distil"  # the one that `loss.beta`, `loss.top_k` and the like describe
+ON_DEMONSTRATION = "sft"  # trains on the row's own reply, and not on the samples
+BY_ADVANTAGE = ("grpo", "rlsd")  # their loss is zero where the advantage is
 OUTCOMES = ("right", "wrong", "all_wrong")  # a wrong sample's group has a right one; an all_wrong sample's has none
 
 PRESETS = {
@@ -68,9 +71,10 @@ class Routing(Section):
         return json.dumps(self.model_dump() if self.depends_on_outcome else self.right, sort_keys=True)
 
     @property
-    def on_replies(self) -> dict[str, float]:
-        """The route of a row's own reply where it stands in for the samples. It has no advantage."""
-        return {name: weight for name, weight in self.objectives.items() if name not in (*BY_ADVANTAGE, "sft")}
+    def off_policy_route(self) -> dict[str, float]:
+        """The route of a demonstration that stands in for the samples. It has no advantage."""
+        excluded = (*BY_ADVANTAGE, ON_DEMONSTRATION)
+        return {name: weight for name, weight in self.objectives.items() if name not in excluded}
 
     @property
     def depends_on_outcome(self) -> bool:
@@ -78,7 +82,7 @@ class Routing(Section):
 
     @property
     def needs_samples(self) -> bool:
-        return self.depends_on_outcome or self.objectives.keys() != {"sft"}
+        return self.depends_on_outcome or self.objectives.keys() != {ON_DEMONSTRATION}
 
     @property
     def needs_advantages(self) -> bool:

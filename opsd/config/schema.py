@@ -12,7 +12,7 @@ from opsd.config.loss import LossSettings
 from opsd.config.methods import LONGEST_PAUSE, RewardCase, RewardSettings, RolloutSettings
 from opsd.config.models import StudentSettings, TeacherSettings
 from opsd.config.objects import with_names
-from opsd.config.routes import Routing
+from opsd.config.routes import ON_DEMONSTRATION, Routing
 from opsd.config.secrets import hide_url_credentials
 from opsd.config.training import EXCLUSIVE_PAIRS, EvalSettings, LoggingSettings, TrainSettings
 from opsd.plugins import REFERENCE, TEACHER, role_of
@@ -135,8 +135,22 @@ class Config(Section):
         """With one update the ratio is 1, and a policy gradient needs none."""
         return self.train.updates_per_step > 1 and self.loss.ratio_cap is None
 
+    def reuses_prefill(self, *, student_keeps_prefill: bool = True, teacher_is_student: bool = False) -> bool:
+        """Return whether the first micro-batch trains on the prefill that sampling began with.
+
+        The arguments say what only the models and the rows can tell. Without them, the settings alone decide.
+        """
+        if not (self.train.reuse_prompt_pass and student_keeps_prefill) or self.rollout.engine == "vllm":
+            return False
+        # ZeRO-3 frees the weights that the prefill's backward pass needs, and a first update changes them.
+        if self.train.zero_stage == 3 or self.train.updates_per_step > 1:
+            return False
+        # A teacher that is the student must give a loss of exactly zero, or Adam magnifies the rounding into real
+        # steps. Reading the prompts in a pass of their own would round otherwise than the teacher's single pass.
+        return not teacher_is_student
+
     def routing_at(self, step: int) -> Routing:
-        return Routing.model_validate("sft") if step <= self.train.sft_steps else self.loss.routing
+        return Routing.model_validate(ON_DEMONSTRATION) if step <= self.train.sft_steps else self.loss.routing
 
     def with_objective(self, name: str) -> Self:
         """For a command that trains nothing, and needs the models and rows of one built-in objective only."""

@@ -152,11 +152,6 @@ class TrainSettings(Section):
         budget = self.max_tokens_per_micro_batch
         return budget if isinstance(budget, int) else DEFAULT_TOKEN_BUDGET
 
-    @property
-    def reuses_prefill(self) -> bool:
-        """ZeRO-3 frees the weights that the pass would need for its backward, and a first update changes them."""
-        return self.reuse_prompt_pass and self.zero_stage < 3 and self.updates_per_step == 1
-
 
 class LoggingSettings(Section):
     wandb: Literal["auto", "online", "offline", "disabled"] = "auto"

@@ -2,18 +2,17 @@
 
 from opsd.distributed import universal
 from opsd.distributed.engine import (
-    MAX_BUCKET,
     Engine,
     borrow_weights,
     build_engine,
     join_sequence_group,
-    learning_rate_at,
     sharded_store,
     student_store,
     uses_deepspeed,
 )
 from opsd.distributed.faults import explain_lost_rank, explain_memory
 from opsd.distributed.launcher import reconcile
+from opsd.distributed.optimizer import MAX_BUCKET, learning_rate_at
 from opsd.distributed.sequence_parallel import ALONE, SequenceGroup
 from opsd.distributed.stores import Parked, WeightStore, placeholder
 from opsd.distributed.world import (

@@ -12,7 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from opsd.config import TrainSettings
-from opsd.distributed.engine import build_optimizer, state_tensors
+from opsd.distributed.optimizer import build_optimizer, state_tensors
 from opsd.distributed.universal import MASTER, MOMENTS, read_state, read_updates, trained_weights
 from opsd.distributed.world import World
 

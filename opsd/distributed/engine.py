@@ -1,7 +1,6 @@
-"""What a step asks of a training engine, how one is set up, and the optimizer and schedule that both use."""
+"""What a step asks of a training engine, and how one is chosen and set up."""
 
-import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +12,7 @@ from torch import Tensor, nn
 from opsd.config import TrainSettings
 from opsd.distributed.sequence_parallel import SequenceGroup
 from opsd.distributed.stores import Partitioned, WeightStore
-from opsd.distributed.universal import MOMENTS
 from opsd.distributed.world import World
-
-# DeepSpeed's default of 5e8 elements would set aside gigabytes for even the smallest model.
-# A CPU's allocator reuses blocks under 32 MB, and has the kernel clear each larger one anew.
-MAX_BUCKET = {"cuda": 200_000_000, "cpu": 4_000_000}
 
 
 class Engine(Protocol):
@@ -99,31 +93,3 @@ def join_sequence_group(world: World, size: int) -> World:
     start_deepspeed(world)
     group, _ = torch.distributed.new_subgroups(size)
     return replace(world, sequence_group=SequenceGroup(world.rank % size, size, group, world.device))
-
-
-def build_optimizer(weights: Sequence[Tensor], settings: TrainSettings) -> torch.optim.AdamW:
-    """Biases and norms do not decay."""
-    groups = [
-        {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
-        {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(
-        [group for group in groups if group["params"]],
-        lr=settings.learning_rate,
-        betas=settings.adam_betas,
-        eps=settings.adam_epsilon,
-        fused=True,
-    )
-
-
-def state_tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [each for master, state in optimizer.state.items() for each in (master, *(state[key] for key in MOMENTS))]
-
-
-def learning_rate_at(step: int, steps: int, settings: TrainSettings) -> float:
-    """Steps count from 1, and none has a rate of zero: warm-up ends at the peak, and decay ends a step past the run."""
-    if step <= settings.warmup_steps:
-        return settings.learning_rate * step / settings.warmup_steps
-    progress = (step - 1 - settings.warmup_steps) / (steps - settings.warmup_steps)
-    factors = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return settings.learning_rate * factors[settings.lr_schedule]

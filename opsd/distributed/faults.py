@@ -29,7 +29,7 @@ def _remedies(config: Config) -> dict[str, str]:
     if train.gradient_accumulation_steps is not None:
         batch = f"Raise train.gradient_accumulation_steps ({train.gradient_accumulation_steps})"
     last = "use student.lora" if train.activation_checkpointing else "set train.activation_checkpointing"
-    unkept = ". It also helps to turn off train.reuse_prompt_pass" if train.reuses_prefill else ""
+    unkept = ". It also helps to turn off train.reuse_prompt_pass" if config.reuses_prefill() else ""
     cache = f"Lower rollout.max_cache_tokens ({config.rollout.cache_tokens})"
     gathers = train.zero_stage == 3
     teacher = "set teacher.placement to sharded, or set teacher.offload"

@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from opsd.config import TrainSettings, with_value
-from opsd.distributed.engine import MAX_BUCKET, build_optimizer, state_tensors
+from opsd.distributed.optimizer import MAX_BUCKET, build_optimizer, state_tensors
 from opsd.distributed.universal import MASTER, read_updates, trained_weights
 from opsd.distributed.world import World
 from opsd.errors import UserError

@@ -83,12 +83,21 @@ class Evaluator:
             more = engine.sample(prompts, seeds, rollout.model_copy(update={"samples_per_prompt": samples}))
             drawn = [first + rest for first, rest in zip(drawn, more, strict=True)]
         replies = []
-        for example, prompt, question, completions in zip(batch, prompts, questions, drawn, strict=True):
-            given = read_replies(family, getattr(example, side), prompt, completions)
-            grades = self.grader.grade(example, given, 0, check=True, rewards=False)
-            (correct, *others), (score, *scores) = grades.correct, grades.scores
-            text, at_cap = given.texts[0], len(completions[0]) >= rollout.max_new_tokens
-            replies.append(Reply(example.id, example.source, text, correct, others, score, scores, question, at_cap))
+        for example, prompt, question, trajectories in zip(batch, prompts, questions, drawn, strict=True):
+            answered = read_replies(family, getattr(example, side), prompt, trajectories)
+            grades = self.grader.grade(example, answered, 0, check=True, rewards=False)
+            reply = Reply(
+                id=example.id,
+                source=example.source,
+                text=answered.texts[0],
+                correct=grades.correct[0],
+                samples_correct=grades.correct[1:],
+                score=grades.scores[0],
+                samples_scores=grades.scores[1:],
+                question=question,
+                at_cap=len(trajectories[0].ids) >= rollout.max_new_tokens,
+            )
+            replies.append(reply)
         return replies
 
 

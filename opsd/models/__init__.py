@@ -5,10 +5,10 @@ from opsd.models.backbones.frozen_tower import FrozenTower, FrozenTowers
 from opsd.models.backbones.packed import PackedBackbone
 from opsd.models.backbones.plain import PlainBackbone
 from opsd.models.backbones.selection import announce_paths, build_backbone, by_trial
-from opsd.models.backbones.transformers_forward import OwnCache
-from opsd.models.chat import TRIAL_VIEW, end_of_turn_ids, read_replies, reference_ids, render, takes_tools
+from opsd.models.backbones.transformers_forward import TransformersCache
+from opsd.models.chat import TRIAL_VIEW, demonstration_ids, end_of_turn_ids, read_replies, render, takes_tools
 from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
-from opsd.models.families.base import Family
+from opsd.models.families.base import Capabilities, Family
 from opsd.models.host_cache import HostCache
 from opsd.models.layers.cpu_matmul import times_transposed
 from opsd.models.layers.head import ALIGNMENT, Head

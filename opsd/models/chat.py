@@ -1,4 +1,4 @@
-"""Writes prompts and reference replies with the model's own chat template, and reads its replies."""
+"""Writes prompts and demonstrations with the model's own chat template, and reads its replies."""
 
 import json
 import re
@@ -11,7 +11,7 @@ import jinja2
 
 from opsd.errors import as_user_error
 from opsd.models.families.base import Family
-from opsd.types import Completion, Example, Message, Prompt, Replies, View
+from opsd.types import Completion, Example, Message, Prompt, Replies, Trajectory, View
 
 _OPEN_THOUGHT = re.compile(r"<think>\s*\Z")
 _EMPTY_THOUGHT = re.compile(r"<think>\s*</think>\s*\Z")
@@ -30,10 +30,14 @@ def render(family: Family, view: View) -> str:
     return _apply(family, _with_reply(view, Message("assistant", (view.prefill,))), continue_final_message=True)
 
 
-def read_replies(family: Family, view: View, prompt: Prompt, completions: Sequence[Completion]) -> Replies:
-    """Sampled ids as graders and logs see them: with their tags, and with the start that the prompt gave them."""
-    begun, unwritten = view.prefill or _opened_thought(family), family.control_tokens.ids
-    texts = [begun + family.tokenizer.decode([each for each in ids if each not in unwritten]) for ids in completions]
+def read_replies(family: Family, view: View, prompt: Prompt, trajectories: Sequence[Trajectory]) -> Replies:
+    """Decode samples as graders and logs see them: with their tags, and with the start that the prompt gave them."""
+    opening = view.prefill or _opened_thought(family)
+    completions = [trajectory.loss_ids for trajectory in trajectories]
+    texts = []
+    for completion in completions:
+        written_ids = [token for token in completion if token not in family.control_tokens.ids]
+        texts.append(opening + family.tokenizer.decode(written_ids))
     return Replies(texts, completions, prompt.images[0].size if view.images else None)
 
 
@@ -48,8 +52,8 @@ def tokenize(family: Family, text: str) -> list[int]:
     return family.tokenizer.encode(text, add_special_tokens=False)
 
 
-def reference_ids(family: Family, example: Example) -> Completion:
-    """The first answer as the chat template writes a reply, up to the token that ends the turn."""
+def demonstration_ids(family: Family, example: Example) -> Completion:
+    """Tokenize the row's first answer as the chat template writes a reply, up to the token that ends the turn."""
     view, ending = example.student, end_of_turn(family)
     prompt = render(family, view)
     answer = family.control_tokens.as_text(example.answers[0].removeprefix(view.prefill))

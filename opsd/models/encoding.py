@@ -79,7 +79,7 @@ def _encode(
     encoded = family.process(render(family, view), media_arguments(scaled, detail.options, clips))
     images = family.split_images(encoded, sizes, detail.options) if pictures else []
     videos = family.split_videos(encoded) if clips else []
-    inputs = family.model_inputs(encoded) if family.why_plain else {}
+    inputs = {} if family.capabilities.runs_parts else family.model_inputs(encoded)
     ids, positions = encoded["input_ids"][0], family.grid_positions(encoded)
     return Prompt(ids, (*images, *videos), family.feature_ids, positions, inputs, view=view)
 

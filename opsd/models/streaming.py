@@ -21,7 +21,7 @@ def streamed_units(family: Family, model: Any) -> Units:
     parts = family.parts(model)
     large = {weight for weight in parts.decoder.parameters() if weight.ndim > 1 and weight.dtype == model.dtype}
     large -= set(parts.head.parameters())
-    kinds = GradientCheckpointingLayer if family.why_plain else nn.Linear | nn.Embedding
+    kinds = nn.Linear | nn.Embedding if family.capabilities.runs_parts else GradientCheckpointingLayer
 
     def units_in(module: nn.Module) -> Iterator[nn.Module]:
         for name, child in module.named_children():

@@ -1,22 +1,28 @@
 """The objectives that opsd ships. Each is a function of a `TokenBatch`, as a user's is."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opsd.config import Config, LossSettings
+from opsd.config import BY_ADVANTAGE, DIVERGENCE, ON_DEMONSTRATION, Config, LossSettings
 from opsd.objectives.compiling import fused
 from opsd.objectives.divergence import divergence
+from opsd.objectives.terms import ServedObstacle, Term
 from opsd.objectives.variants import Variant, variant_divergence
 from opsd.plugins import REFERENCE, TEACHER, Reading, TokenBatch, logprobs_at
 
 
 def distil(batch: TokenBatch, config: Config) -> Tensor:
-    """Logs the metrics of the plain divergence, even if a variant is trained."""
-    settings, student, teacher = config.loss, batch.student_logits, batch.teacher_logits
+    """Return each token's divergence from the teacher. The metrics are the plain divergence's, even under a variant."""
+    settings = config.loss
+    student = batch.student_logits
+    teacher = batch.teacher_logits
     if settings.temperature != 1:
-        student, teacher = student / settings.temperature, teacher / settings.temperature
+        student = student / settings.temperature
+        teacher = teacher / settings.temperature
     loss, metrics = _fused(student, teacher, settings.beta, settings)
     support = None
     if served := batch._served:
@@ -25,10 +31,11 @@ def distil(batch: TokenBatch, config: Config) -> Tensor:
     for name, values in metrics.items():
         batch.log(name, values)
     if settings.sampled_token:
-        ours, theirs = logprobs_at(student, batch.ids), logprobs_at(teacher, batch.ids)
-        advantages, bound = (theirs - ours).detach(), settings.sampled_token_clamp
-        advantages = advantages.clamp(-bound, bound) if bound else advantages
-        return batch.policy_gradient(advantages) if config.clips_ratio else -advantages * ours
+        student_logprobs = logprobs_at(student, batch.ids)
+        advantages = (logprobs_at(teacher, batch.ids) - student_logprobs).detach()
+        if bound := settings.sampled_token_clamp:
+            advantages = advantages.clamp(-bound, bound)
+        return batch.policy_gradient(advantages) if config.clips_ratio else -advantages * student_logprobs
     if settings.clip or settings.top_k:
         return fused(variant_divergence, student, settings)(student, teacher, Variant.of(settings), support)
     return loss
@@ -43,7 +50,8 @@ def sft(batch: TokenBatch, config: Config) -> Tensor:
 
 
 def rlsd(batch: TokenBatch, config: Config) -> Tensor:
-    settings, advantages = config.loss, batch.advantages
+    settings = config.loss
+    advantages = batch.advantages
     share = settings.rlsd_lambda * max(0.0, 1 - (batch.step - 1) / settings.rlsd_steps)
     evidence = (advantages.sign() * (batch.logprobs_of(batch.teacher_logits) - batch.logprobs)).exp()
     factor = 1 - share + share * evidence.clamp(1 - settings.rlsd_clip, 1 + settings.rlsd_clip)
@@ -54,15 +62,59 @@ def kl(batch: TokenBatch, config: Config) -> Tensor:
     return _fused(batch.student_logits, batch.teachers["reference"], 1, config.loss)[0]
 
 
-_TEACHER, _ADVANTAGE = Reading("logits", TEACHER), Reading("advantage")
-# Each with what it reads. For a user's objective, a trial finds that out.
-BUILT_IN = {
-    "distil": (distil, {_TEACHER}),
-    "grpo": (grpo, {_ADVANTAGE}),
-    "sft": (sft, set()),
-    "rlsd": (rlsd, {_TEACHER, _ADVANTAGE}),
-    "kl": (kl, {Reading("logits", REFERENCE)}),
-}
+def built_in_terms(config: Config) -> dict[str, Term]:
+    """Describe each built-in objective under these settings. For a user's objective, a trial finds the same out."""
+    settings = config.loss
+    teacher_logits = Reading("logits", TEACHER)
+    advantage = Reading("advantage")
+    # A divergence over the whole vocabulary has no ratio, unless `loss.ratio_cap` gives it one.
+    has_capped_ratio = settings.ratio_cap is not None
+    terms = {
+        "distil": Term(
+            partial(distil, config=config),
+            reads=frozenset([teacher_logits]),
+            needs_old_logprobs=has_capped_ratio or settings.sampled_token,
+            served_obstacle=_obstacle_to_divergence(settings),
+        ),
+        "grpo": Term(partial(grpo, config=config), reads=frozenset([advantage])),
+        "sft": Term(partial(sft, config=config), needs_old_logprobs=False),
+        "rlsd": Term(
+            partial(rlsd, config=config),
+            reads=frozenset([teacher_logits, advantage]),
+            served_obstacle=obstacle_to_logprobs(config),
+        ),
+        "kl": Term(
+            partial(kl, config=config),
+            reads=frozenset([Reading("logits", REFERENCE)]),
+            needs_old_logprobs=has_capped_ratio,
+            served_obstacle=ServedObstacle("the objective kl", "Take it out of loss.routing"),
+        ),
+    }
+    for name, term in terms.items():
+        terms[name] = replace(
+            term,
+            is_divergence=name == DIVERGENCE,
+            scales_with_advantage=name in BY_ADVANTAGE,
+            trains_on_demonstration=name == ON_DEMONSTRATION,
+        )
+    return terms
+
+
+def obstacle_to_logprobs(config: Config) -> ServedObstacle | None:
+    """Return what keeps a served teacher from giving the sampled tokens' log-probabilities, if anything does."""
+    if config.rollout.temperature in (0, 1):
+        return None
+    return ServedObstacle("a log-probability at a rollout.temperature other than 1", "Set that to 1")
+
+
+def _obstacle_to_divergence(settings: LossSettings) -> ServedObstacle | None:
+    if not (settings.sampled_token or settings.top_k):
+        remedy = "Set loss.sampled_token to true, or loss.top_k to a number such as 20"
+        return ServedObstacle("the plain divergence", remedy)
+    if settings.temperature != 1 and (settings.sampled_token or settings.top_k_tail):
+        remedy = "Set it to 1, or use loss.top_k with loss.top_k_tail false"
+        return ServedObstacle("a loss.temperature other than 1", remedy)
+    return None
 
 
 def _fused(student: Tensor, teacher: Tensor, beta: float, settings: LossSettings) -> tuple[Tensor, dict[str, Tensor]]:

@@ -18,12 +18,12 @@ from opsd.objectives.divergence import divergence
 from opsd.objectives.loss import Loss
 from opsd.objectives.targets import Span
 from opsd.objectives.token_stats import TokenStats
-from opsd.objectives.top_k import completed
 from opsd.plugins import logprobs_at
 from opsd.types import TopK
 
 # A CPU takes the element-wise work in pieces of about this many logits, which stay in its cache.
 _CACHED_LOGITS = 300_000
+_LEAST_TAIL = 1e-7  # what float32 log-probabilities cannot tell from none
 
 
 def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) -> tuple[Tensor, TokenStats]:
@@ -151,9 +151,29 @@ def _gradient(
 
 
 @torch.no_grad()
-def _teacher_logits(span: Span, prepared: Callable[[Head], _Prepared], ours: Tensor, role: str) -> Tensor:
-    scores = span.teacher(role)
-    return completed(scores, ours) if isinstance(scores, TopK) else prepared(scores[1]).logits(scores[0])[1]
+def _teacher_logits(span: Span, prepared: Callable[[Head], _Prepared], student_logits: Tensor, role: str) -> Tensor:
+    output = span.teacher(role)
+    if isinstance(output, TopK):
+        return complete_distribution(output, student_logits)
+    hidden, head = output
+    return prepared(head).logits(hidden)[1]
+
+
+@torch.no_grad()
+def complete_distribution(served: TopK, student_logits: Tensor) -> Tensor:
+    """Complete a served teacher's few log-probabilities to [tokens, vocabulary].
+
+    The teacher's tail is shared out as the student shares its own. A divergence from the result is therefore the
+    divergence over the scored ids and one bucket for all others.
+    """
+    ids = served.ids.to(student_logits.device)
+    logprobs = served.logprobs.to(student_logits.device)
+    sorted_ids, order = ids.sort(-1)
+    is_first = sorted_ids.diff(prepend=sorted_ids[:, :1] - 1) != 0  # an id may be listed for several reasons
+    scored_mass = (logprobs.gather(1, order).double().exp() * is_first).sum(-1, keepdim=True)
+    tail_mass = (1 - scored_mass).clamp(min=_LEAST_TAIL)
+    tail_logprobs = student_logits.scatter(1, ids, -torch.inf).log_softmax(-1).add_(tail_mass.log().float())
+    return tail_logprobs.scatter_(1, ids, logprobs)
 
 
 def _padding(weight: Tensor) -> int:

@@ -12,7 +12,7 @@ from opsd.objectives.built_in import distil
 from opsd.objectives.targets import Span
 from opsd.objectives.terms import Term
 from opsd.objectives.token_stats import Probabilities, TokenStats
-from opsd.plugins import TEACHER, Plugin, Sample, TokenBatch
+from opsd.plugins import TEACHER, Sample, TokenBatch
 from opsd.types import LIKELIEST, TopK
 
 
@@ -29,9 +29,10 @@ class Loss:
     def gradient(
         self, logits: Tensor, teacher_logits: Callable[[str], Tensor], span: Span, stats: TokenStats
     ) -> Tensor:
-        """Of the tokens' weighted losses, in `logits`."""
-        config, sample = self.config, span.samples[0]
-        scores = span.teacher(TEACHER) if span.scored else None
+        """Return the gradient of the tokens' weighted losses in `logits`, and fill in `stats`."""
+        config = self.config
+        sample = span.samples[0]
+        teacher_output = span.teacher(TEACHER) if span.scored else None
         batch = TokenBatch(
             student_logits=logits,
             ids=span.ids,
@@ -43,37 +44,41 @@ class Loss:
             _ratio_clip=config.loss.ratio_clip if config.clips_ratio and not sample.is_reference else None,
             _logits=teacher_logits,
             _log=stats.set_metric,
-            _served=scores if isinstance(scores, TopK) else None,
+            _served=teacher_output if isinstance(teacher_output, TopK) else None,
         )
         self._measure(batch, span, stats)
-        factor, gradients = self._ratio_factor(batch, span, stats), []
+        ratio_factor = self._ratio_factor(batch, span, stats)
+        gradients = []
         for name, weights in span.weights.items():
-            term, weights = self.terms[name], weights if factor is None else weights * factor
-            own = batch
-            if isinstance(term.function, Plugin):
-                own = replace(batch, _log=stats.log_custom, _logits=partial(_of_local, span, teacher_logits))
-            loss, gradient = term.run(own, weights)
+            term = self.terms[name]
+            if ratio_factor is not None:
+                weights = weights * ratio_factor
+            term_batch = batch
+            if term.is_plugin:
+                term_batch = replace(batch, _log=stats.log_custom, _logits=partial(_of_local, span, teacher_logits))
+            loss, gradient = term.run(term_batch, weights)
             stats.losses[name][:] = loss.double() * weights
-            if name == "distil":
+            if term.is_divergence:
                 stats.divergence[:] = loss
             gradients.append(gradient)
         return reduce(Tensor.add, gradients)
 
     def _measure(self, batch: TokenBatch, span: Span, stats: TokenStats) -> None:
-        """The metrics that do not come with `distil`."""
+        """Fill in the metrics that no objective of this span gives."""
         if stats.probabilities:
             _note_probabilities(batch, span.scored, stats.probabilities)
-        if span.scored and "distil" not in span.weights:
+        if span.scored and not any(self.terms[name].is_divergence for name in span.weights):
             stats.divergence[:] = distil(batch, self.config)
         elif not span.scored and not span.samples[0].is_reference:
             logprobs = (batch.student_logits / batch._temperature).log_softmax(-1)
             stats.set_metric("entropy/student", -(logprobs.exp() * logprobs).sum(-1))
 
     def _ratio_factor(self, batch: TokenBatch, span: Span, stats: TokenStats) -> Tensor | None:
-        """SDPO's capped ratio, which has no gradient. PPO's is part of `TokenBatch.policy_gradient`."""
+        """Log the ratio, and return SDPO's capped one, which has no gradient. PPO's is in `policy_gradient`."""
         if span.old_logprobs is None:
             return None
-        ratio, cap = (batch.logprobs - span.old_logprobs).exp(), self.config.loss.ratio_cap
+        ratio = (batch.logprobs - span.old_logprobs).exp()
+        cap = self.config.loss.ratio_cap
         below, above = self.config.loss.ratio_clip
         stats.add_to_mean("ratio/mean", ratio)
         stats.add_to_mean("ratio/clipped", ratio > cap if cap else (ratio < 1 - below) | (ratio > 1 + above))
@@ -81,7 +86,7 @@ class Loss:
 
 
 def policy_temperature(sample: Sample, config: Config) -> float:
-    """A policy gradient must use the distribution that was sampled from. A reference was not sampled."""
+    """Return the temperature that a sample was drawn at, which a policy gradient must use. A demonstration has 1."""
     return 1.0 if sample.is_reference else config.rollout.temperature or 1.0
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from itertools import accumulate
 from typing import NamedTuple, Self
 
 import torch
@@ -15,8 +14,8 @@ from opsd.objectives.terms import Term
 from opsd.plugins import TEACHER, Sample
 from opsd.types import Example, MicroBatch, PackedSequence, PrefixCache, Target, TopK
 
-Scores = tuple[Tensor, Head] | TopK  # a local teacher's hidden states and head, or a served one's answer
-TeacherStates = Callable[[str | None, Sequence[Target]], Scores]  # from a role and completions
+TeacherOutput = tuple[Tensor, Head] | TopK  # a local teacher's hidden states and head, or a served one's answer
+ReadTeacher = Callable[[str | None, Sequence[Target]], TeacherOutput]  # from a role and completions
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,15 +28,18 @@ class Span:
     weights: dict[str, Tensor]  # by objective
     old_logprobs: Tensor | None
     scored: bool  # whether an objective reads the row's own teacher, which the metrics then compare with
-    teacher: Callable[[str], Scores]  # by role
+    teacher: Callable[[str], TeacherOutput]  # by role
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, tokens: slice) -> Self:
-        def teacher(role: str) -> Scores:
-            scores = self.teacher(role)
-            return scores[tokens] if isinstance(scores, TopK) else (scores[0][tokens], scores[1])
+        def teacher(role: str) -> TeacherOutput:
+            output = self.teacher(role)
+            if isinstance(output, TopK):
+                return output[tokens]
+            hidden, head = output
+            return hidden[tokens], head
 
         return replace(self._map(lambda tensor: tensor[tokens]), samples=self.samples[tokens], teacher=teacher)
 
@@ -45,7 +47,7 @@ class Span:
         return self._map(lambda tensor: tensor.to(device))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        weights = {name: change(each) for name, each in self.weights.items()}
+        weights = {name: change(tensor) for name, tensor in self.weights.items()}
         old = None if self.old_logprobs is None else change(self.old_logprobs)
         return replace(self, ids=change(self.ids), positions=change(self.positions), weights=weights, old_logprobs=old)
 
@@ -53,7 +55,7 @@ class Span:
 class TokenOrigin(NamedTuple):
     example: Example
     sample: Sample
-    position: int
+    position: int  # in `sample.ids`
     scored: bool
 
 
@@ -66,33 +68,57 @@ class Targets:
     origins: Sequence[TokenOrigin]
 
 
+class _Member(NamedTuple):
+    """A completion of a span."""
+
+    example: Example
+    target: Target
+    start: int  # the index of its first token's hidden state among the packed sequence's
+
+
 def collate(
     batch: MicroBatch,
     terms: Mapping[str, Term],
-    teachers: TeacherStates,
-    own: slice = slice(None),
+    read_teacher: ReadTeacher,
+    rank_tokens: slice = slice(None),
     prefix_cache: PrefixCache | None = None,
 ) -> tuple[PackedSequence, Targets]:
-    """`own` picks this rank's tokens of each span. An empty batch gives a dummy token, which has no loss."""
-    entries = [(group.example, target) for group in batch for target in group.targets]
-    starts = accumulate((len(target.sample.ids) for _, target in entries), initial=0)
-    alike: dict[object, list[tuple[Example, Target, int]]] = {}
-    for (example, target), start in zip(entries, starts, strict=False):
-        kind = (*target.weights,), (*target.teachers,), example.teacher_role, target.sample.is_reference
-        alike.setdefault(kind, []).append((example, target, start))
+    """Pack a micro-batch for the student, and pick out the tokens that carry loss.
 
-    spans, indices, origins = [], list[int](), list[TokenOrigin]()
-    for members in alike.values():
-        span = _span(members[0][0], [target for _, target, _ in members], terms, teachers)
-        tokens = [(*member, at) for member in members for at in range(len(member[1].sample.ids))][own]
-        spans.append(span[own])
-        indices += [start + at for _, _, start, at in tokens]
-        origins += [TokenOrigin(example, target.sample, at, span.scored) for example, target, _, at in tokens]
+    `rank_tokens` is this rank's share of each span. An empty batch gives a dummy token, which has no loss.
+    """
+    spans = []
+    indices: list[int] = []
+    origins: list[TokenOrigin] = []
+    for members in _members_by_span(batch):
+        span = _span(members[0].example, [member.target for member in members], terms, read_teacher)
+        span_indices = []
+        span_origins = []
+        for example, target, start in members:
+            for position, position_in_trajectory in enumerate(target.trajectory.loss_positions):
+                span_indices.append(start + position_in_trajectory)
+                span_origins.append(TokenOrigin(example, target.sample, position, span.scored))
+        spans.append(span[rank_tokens])
+        indices += span_indices[rank_tokens]
+        origins += span_origins[rank_tokens]
     packed = pack([(group.student, group.completions) for group in batch], prefix_cache) if batch else dummy_sequence()
     return packed, Targets(spans, torch.tensor(indices, dtype=torch.long), origins)
 
 
-def _span(example: Example, targets: Sequence[Target], terms: Mapping[str, Term], teachers: TeacherStates) -> Span:
+def _members_by_span(batch: MicroBatch) -> list[list[_Member]]:
+    """Sort the completions into those that the loss treats alike."""
+    members: dict[object, list[_Member]] = {}
+    start = 0
+    for group in batch:
+        example = group.example
+        for target in group.targets:
+            kind = (tuple(target.weights), group.teachers_of(target), example.teacher_role, target.sample.is_reference)
+            members.setdefault(kind, []).append(_Member(example, target, start))
+            start += len(target.trajectory.ids)
+    return list(members.values())
+
+
+def _span(example: Example, targets: Sequence[Target], terms: Mapping[str, Term], read_teacher: ReadTeacher) -> Span:
     old = [target.old_logprobs for target in targets if target.old_logprobs is not None]
     return Span(
         samples=[target.sample for target in targets for _ in target.sample.ids],
@@ -101,5 +127,5 @@ def _span(example: Example, targets: Sequence[Target], terms: Mapping[str, Term]
         weights={name: torch.cat([target.weights[name] for target in targets]).float() for name in targets[0].weights},
         old_logprobs=torch.cat(old) if old else None,
         scored=any(TEACHER in terms[name].teachers for name in targets[0].weights),
-        teacher=cache(lambda role: teachers(example.role_for(role), targets)),
+        teacher=cache(lambda role: read_teacher(example.role_for(role), targets)),
     )

@@ -1,72 +1,56 @@
-"""The terms of a run's loss: each objective with its token weights and its mean, and one call of it."""
+"""A term of a run's loss: an objective with its token weights, its mean and its needs, and one call of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opsd.config import Config, ObjectiveSettings, PluginSettings, Reduction
-from opsd.objectives.built_in import BUILT_IN
-from opsd.objectives.frozen_plugins import require_frozen, require_no_trainable_input
-from opsd.objectives.token_weights import position_decay
-from opsd.plugins import Objective, Plugin, Reading, TokenBatch, load_plugin
+from opsd.config import Reduction
+from opsd.objectives.frozen_plugins import require_no_trainable_input
+from opsd.plugins import Objective, Plugin, Reading, TokenBatch
+
+
+@dataclass(frozen=True)
+class ServedObstacle:
+    """Why a teacher that gives a few log-probabilities for each token is not enough for an objective."""
+
+    cause: str
+    remedy: str
 
 
 @dataclass(frozen=True)
 class Term:
+    """One objective of a run, with all that it needs from the step."""
+
     function: Objective  # a `Plugin`, if it is the user's
-    reads: frozenset[Reading]
+    reads: frozenset[Reading] = frozenset()
     token_weights: Plugin | None = None
     reduction: Reduction = "token_mean"
+    is_divergence: bool = False  # whether it is the divergence that the metrics and the report show
+    scales_with_advantage: bool = False  # if so, a sample of zero advantage needs no pass
+    trains_on_demonstration: bool = False  # on the row's own reply, in place of the samples
+    needs_old_logprobs: bool = True  # where a step has several updates
+    served_obstacle: ServedObstacle | None = None
+
+    @property
+    def is_plugin(self) -> bool:
+        return isinstance(self.function, Plugin)
 
     @property
     def teachers(self) -> set[str]:
-        """Those whose logits it is known to read."""
+        """The roles whose logits it is known to read."""
         return {reading.role for reading in self.reads if reading.what == "logits"}
 
     def run(self, batch: TokenBatch, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's loss, and the gradient of their weighted sum in the batch's logits."""
+        """Return each token's loss, and the gradient of their weighted sum in the batch's logits."""
         logits = batch.student_logits.detach().requires_grad_()
         with torch.enable_grad():
             if isinstance(self.function, Plugin):
                 return _run_plugin(self.function, batch, logits, weights)
             loss = self.function(replace(batch, student_logits=logits))
             return loss.detach(), torch.autograd.grad(loss, logits, weights)[0]
-
-
-def load_terms(config: Config) -> dict[str, Term]:
-    """By their names in the routing. What a plug-in reads is left for its trial to fill in."""
-    loss, loaded = config.loss, list[tuple[PluginSettings, Plugin]]()
-
-    def weights_of(settings: PluginSettings, setting: str) -> Plugin:
-        """Objectives with the same weights share one plug-in, which is then called once."""
-        if (plugin := next((each for known, each in loaded if known == settings), None)) is None:
-            objects = {**config.objects, "position_decay": position_decay}
-            plugin = load_plugin("token weights function", settings.name, settings.arguments, setting, objects)
-            require_frozen(plugin)
-            loaded.append((settings, plugin))
-        return plugin
-
-    terms = {}
-    for name in dict.fromkeys([*loss.routing.objectives, *config.routing_at(1).objectives]):
-        own, setting = loss.objectives.get(name, ObjectiveSettings()), f"loss.objectives.{name}"
-        function: Objective
-        reads: Iterable[Reading] = ()
-        if name in BUILT_IN:
-            function, reads = partial(BUILT_IN[name][0], config=config), BUILT_IN[name][1]
-        else:
-            where = setting if name in loss.objectives else "loss.routing"
-            function = load_plugin("objective", own.name or name, own.arguments, where, config.objects)
-            require_frozen(function)
-        # A first phase of SFT is plain SFT, and takes nothing from the method that follows it.
-        shared = loss if name in loss.routing.objectives else ObjectiveSettings()
-        weights = own.token_weights or shared.token_weights
-        plugin = weights_of(weights, f"{setting if own.token_weights else 'loss'}.token_weights") if weights else None
-        terms[name] = Term(function, frozenset(reads), plugin, own.reduction or shared.reduction or "token_mean")
-    return terms
 
 
 def _run_plugin(plugin: Plugin, batch: TokenBatch, logits: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:

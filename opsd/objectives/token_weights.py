@@ -17,26 +17,30 @@ def position_decay(samples: Sequence[Sample], *, rate: float = 0.99) -> list[Ten
 
 @torch.no_grad()
 def call_token_weights(plugin: Plugin, samples: Sequence[Sample]) -> list[Tensor]:
-    """[tokens] for each sample."""
+    """Call a token weights function, check its answer, and return [tokens] for each sample."""
     with plugin.blamed():
         given: Any = plugin.target(samples)
-        weights = [torch.as_tensor(each, dtype=torch.float64).cpu() for each in given] if given is not None else []
+        weights = [torch.as_tensor(entry, dtype=torch.float64).cpu() for entry in given] if given is not None else []
     if len(weights) != len(samples):
         raise plugin.error(f"should return one entry for each of {len(samples)} samples, and returned {len(weights)}")
-    for sample, own in zip(samples, weights, strict=True):
+    for sample, weight in zip(samples, weights, strict=True):
         whose = f"a sample of row {sample.row['id']}, which has {len(sample.ids)} tokens"
-        if own.shape not in ((), (len(sample.ids),)):
-            raise plugin.error(f"returned weights of shape {list(own.shape)} for {whose}")
-        if not own.isfinite().all():
+        if weight.shape not in ((), (len(sample.ids),)):
+            raise plugin.error(f"returned weights of shape {list(weight.shape)} for {whose}")
+        if not weight.isfinite().all():
             raise plugin.error(f"gave a weight that is NaN or infinite for {whose}")
     # Copied, since a view would carry all of its base to the other ranks.
-    return [own.detach().expand(len(sample.ids)).clone() for sample, own in zip(samples, weights, strict=True)]
+    return [weight.detach().expand(len(sample.ids)).clone() for sample, weight in zip(samples, weights, strict=True)]
 
 
-def shares(reduction: Reduction, routed: Sequence[Sample], mini_batches: int) -> dict[Sample, float]:
-    """What a token of each sample counts for. `routed` has an objective's samples in one update, from all ranks."""
+def shares(reduction: Reduction, routed: Sequence[Sample], mini_batches: int) -> dict[int, float]:
+    """Return what a token of each sample counts for, by the sample's index.
+
+    `routed` has an objective's samples in one update, from all ranks.
+    """
     if reduction == "sum":  # the weights are of the whole step, of which each update sees a part
-        return dict.fromkeys(routed, mini_batches)
+        return {sample.index: mini_batches for sample in routed}
     if reduction == "sample_mean":
-        return {sample: 1 / (len(routed) * len(sample.ids)) for sample in routed}
-    return dict.fromkeys(routed, 1 / max(1, sum(len(sample.ids) for sample in routed)))
+        return {sample.index: 1 / (len(routed) * len(sample.ids)) for sample in routed}
+    tokens = sum(len(sample.ids) for sample in routed)
+    return {sample.index: 1 / tokens for sample in routed}

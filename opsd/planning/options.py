@@ -33,7 +33,7 @@ def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Cha
     used = min(rollout.cache_tokens, workload.longest_group * math.ceil(train.prompts_per_step / ranks))
     # Half the cache that is used takes twice the decoding steps.
     yield [Change({CACHE: each}, 0.2 * max(0.1, used / each - 1)) for each in CACHES if each < rollout.cache_tokens]
-    if train.reuses_prefill:
+    if workload.reuses_prefill(config):
         yield [Change({"train.reuse_prompt_pass": False}, 0.1)]
     if config.loss.chunk_tokens > 64:
         yield [Change({"loss.chunk_tokens": 64}, 0.05)]
@@ -73,7 +73,7 @@ def _budgets(train: TrainSettings, prompt: int, completion: int) -> list[Change]
 
 def _sequence_groups(workload: Workload, train: TrainSettings, ranks: int) -> list[Change]:
     families = [each.family for each in (workload.student, *workload.teachers.values())]
-    if any(each.why_plain or getattr(each, "recurrent_layers", ()) for each in families):
+    if not all(family.capabilities.divides_sequences for family in families):
         return []
     divided = [ranks, *(each.text_config.num_attention_heads for each in families)]
     sizes = [size for size in (2, 4, 8) if size > train.sequence_parallel_size and not any(n % size for n in divided)]

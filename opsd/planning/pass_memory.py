@@ -27,8 +27,13 @@ class Fullest(NamedTuple):
 
 class Passes:
     def __init__(self, workload: Workload, config: Config, ranks: int, device: torch.device) -> None:
-        self._student, self._config, self._ranks, self._device = workload.student, config, ranks, device
-        self._prompt, self._slices = workload.longest_prompt, config.train.sequence_parallel_size
+        self._student = workload.student
+        self._config = config
+        self._ranks = ranks
+        self._device = device
+        self._reuses_prefill = workload.reuses_prefill(config)
+        self._prompt = workload.longest_prompt
+        self._slices = config.train.sequence_parallel_size
         self._group = workload.longest_group
         self.prompts = self.share(config.train.prompts_per_step)
 
@@ -41,7 +46,7 @@ class Passes:
         train, rollout = self._config.train, self._config.rollout
         samples, length = rollout.samples_per_prompt, rollout.max_new_tokens
         groups = math.ceil(self.prompts / train.mini_batches)
-        if self._student.family.why_plain:
+        if not self._student.family.capabilities.packs_samples:
             return Fullest(1, length, groups * samples > 1)
         if count := train.gradient_accumulation_steps:
             own = math.ceil(groups / count)
@@ -59,7 +64,7 @@ class Passes:
     def reused_prefill(self) -> float:
         """The activations of sampling's prefill, which wait for the first micro-batch."""
         train = self._config.train
-        if not train.reuses_prefill or self._config.rollout.engine == "vllm" or self._student.family.why_plain:
+        if not self._reuses_prefill:
             return 0
         count = train.gradient_accumulation_steps
         prompts = self.prompts * (count == 1) if count else min(self.prompts, train.token_budget // self._group)
@@ -67,7 +72,7 @@ class Passes:
 
     def inference(self, model: Profile) -> float:
         prompts, tokens, _ = self.fullest
-        if model.family.why_plain:
+        if not model.family.capabilities.packs_samples:
             prompts, tokens = 1, self._config.rollout.max_new_tokens
         cost = model.cost().of(prompts / self._slices, tokens / self._slices)
         return max(cost.peak, model.tower.working)
@@ -86,7 +91,7 @@ class Passes:
     def decoding(self, model: Profile, settings: RolloutSettings, prompts: int, length: int) -> Parts:
         """Of so many prompts of that length."""
         new = settings.max_new_tokens
-        if model.family.why_plain:  # one prompt at a time, and a copy of it for each sample
+        if not model.family.capabilities.packs_samples:  # one prompt at a time, and a copy of it for each sample
             rows, read, size = min(MOST_ROWS, settings.samples_per_prompt), 1, model.itemsize
             wanted, uncopied = rows * (length + new), 0
         else:

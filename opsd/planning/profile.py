@@ -75,7 +75,7 @@ class Profile:
         trains: StudentSettings | None,
     ) -> None:
         """`prompt` and `tokens` are the longest prompt and completion. `trains` is for the student and its copies."""
-        self._traced = max(3, tokens) if pretrained.family.why_plain else _TRACED_TOKENS
+        self._traced = _TRACED_TOKENS if pretrained.family.capabilities.packs_samples else max(3, tokens)
         self._pretrained, self.family = pretrained, pretrained.family
         self.prompt, self.itemsize = prompt, dtype.itemsize
         self._dtype, self._trains, self._costs = dtype, trains, dict[bool | None, LinearCost]()
@@ -124,7 +124,8 @@ class Profile:
     def cost(self, checkpointing: bool | None = None) -> LinearCost:
         """Of a forward and a backward pass, without the weights' gradients. None is a pass without gradient."""
         if checkpointing not in self._costs:
-            model, samples = self._build(), 1 if self.family.why_plain else 2
+            model = self._build()
+            samples = 2 if self.family.capabilities.packs_samples else 1
             if checkpointing:
                 enable_activation_checkpointing(model)
             entries = (dummy_sequence().samples[0][0], 1), (self.prompt, 2), (self.prompt, self._traced)
@@ -155,7 +156,7 @@ class Profile:
     @cached_property
     def _tower(self) -> torch.nn.Module | None:
         """A frozen one, on the packed path."""
-        tower = None if self.family.why_plain else self.family.parts(self._model).tower
+        tower = self.family.parts(self._model).tower if self.family.capabilities.runs_parts else None
         return None if tower is None or any(each.requires_grad for each in tower.parameters()) else tower
 
     def _build(self) -> Any:

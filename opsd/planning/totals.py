@@ -22,7 +22,7 @@ def step_flops(workload: Workload, config: Config) -> dict[str, float]:
 
     def of_group(model: Profile, length: float, checkpointing: bool | None = None) -> float:
         cost, prompts = model.cost(checkpointing), length / len(model.prompt)
-        reads = rollout.samples_per_prompt if model.family.why_plain else 1
+        reads = 1 if model.family.capabilities.packs_samples else rollout.samples_per_prompt
         # In forward passes. Attention's backward takes two, and the head's one for each gradient.
         attention, head = (1, 1) if checkpointing is None else (3 + checkpointing, 2 + model.trains_head)
         pairs = model.attention_flops(length, rollout.samples_per_prompt // reads, rollout.max_new_tokens)

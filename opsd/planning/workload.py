@@ -26,6 +26,7 @@ class Workload:
     rows: int
     held_out_rows: int
     held_out_prompts: tuple[int, int]  # the longest
+    teacher_is_student: bool
 
     @classmethod
     def of(cls, inputs: Inputs, config: Config, dtype: torch.dtype) -> Self:
@@ -60,7 +61,12 @@ class Workload:
             rows=len(train),
             held_out_rows=len(held_out),
             held_out_prompts=(longest[0], longest[1]),
+            teacher_is_student=inputs.data.teacher_is_student,
         )
+
+    def reuses_prefill(self, config: Config) -> bool:
+        keeps_prefill = self.student.family.capabilities.keeps_prefill
+        return config.reuses_prefill(student_keeps_prefill=keeps_prefill, teacher_is_student=self.teacher_is_student)
 
     @property
     def longest_prompt(self) -> int:

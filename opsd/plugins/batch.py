@@ -84,7 +84,7 @@ class TokenBatch:
         return self.logprobs.detach() if self._old_logprobs is None else self._old_logprobs
 
     def logprobs_of(self, logits: Tensor) -> Tensor:
-        """Of the sampled ids under any model's logits, at `rollout.temperature`. A reference is taken at 1."""
+        """Of the sampled ids under any model's logits, at `rollout.temperature`. A demonstration's are at 1."""
         return logprobs_at(logits if self._temperature == 1 else logits / self._temperature, self.ids)
 
     def policy_gradient(self, advantages: Tensor) -> Tensor:

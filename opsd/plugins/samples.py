@@ -86,7 +86,7 @@ class Row(Mapping[str, Any]):
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One completion of a step. Log-probabilities are at `rollout.temperature`, and those of a reference at 1."""
+    """One completion of a step. Log-probabilities are at `rollout.temperature`, and those of a demonstration at 1."""
 
     row: Row = field(repr=False)
     index: int
@@ -94,9 +94,10 @@ class Sample:
     group: int
     """Its prompt's place among the step's."""
     ids: tuple[int, ...]
+    """The tokens that carry loss. Every other value for each token has an entry for each of these."""
     text: str
     is_reference: bool
-    """Whether it is the row's own reply, and was not sampled."""
+    """Whether it is a demonstration: the row's own reply, which was not sampled."""
     objectives: Mapping[str, float]
     """Those that it is routed to, with their weights."""
     tokenizer: Any = field(repr=False)
@@ -105,7 +106,7 @@ class Sample:
 
     @property
     def reward(self) -> float:
-        """The weighted sum of `reward.functions`. A reference has 0."""
+        """The weighted sum of `reward.functions`. A demonstration has 0."""
         return self._read(self, Reading("reward"))
 
     @property
@@ -115,7 +116,7 @@ class Sample:
 
     @property
     def correct(self) -> bool:
-        """By `data.answer_match`. A reference is right."""
+        """By `data.answer_match`. A demonstration is right."""
         return self._read(self, Reading("correct"))
 
     @property

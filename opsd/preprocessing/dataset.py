@@ -118,8 +118,10 @@ def _count_changes(entries: np.ndarray, bad: int, config: Config) -> dict[str, i
 
 
 def _teacher_is_student(found: Findings, validator: RowValidator) -> bool:
-    config, method = validator.config, validator.method
-    if method.terms.keys() != {"distil"} or found.shown != {STUDENT, TEACHER} or method.views.after_sampling:
+    config = validator.config
+    method = validator.method
+    only_distils = all(term.is_divergence for term in method.terms.values())
+    if not only_distils or found.shown != {STUDENT, TEACHER} or method.views.after_sampling:
         return False
     student, teacher = validator.sides[STUDENT], validator.sides[TEACHER]
     sharper = config.data.image_token_budgets and config.teacher.resolution == "full"

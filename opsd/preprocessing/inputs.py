@@ -57,7 +57,8 @@ def open_inputs(
 
 
 def _check_sequence_size(size: int, ranks: int, sides: Sequence[PretrainedModel]) -> None:
-    heads = {side.role: side.family.text_config.num_attention_heads for side in sides if not side.family.why_plain}
+    divided = [side for side in sides if side.family.capabilities.divides_sequences]
+    heads = {side.role: side.family.text_config.num_attention_heads for side in divided}
     counts = {f"the {role}'s {count} attention heads": count for role, count in heads.items()}
     counts[f"the {ranks} rank(s)"] = ranks
     for what, count in counts.items():

@@ -18,7 +18,7 @@ from opsd.distributed import World
 from opsd.errors import UserError, blame
 from opsd.file_digests import FileDigests
 from opsd.method import Method
-from opsd.models import Family, PretrainedModel, needs_whole_prompt, reference_ids
+from opsd.models import Family, PretrainedModel, demonstration_ids, needs_whole_prompt
 from opsd.plugins import STUDENT, TEACHER
 from opsd.preprocessing.media_digests import media_digest
 from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash
@@ -157,22 +157,26 @@ class RowValidator:
                 is_served = role != STUDENT and self.config.all_teachers[role].url
                 if is_served and needs_whole_prompt(self.sides[role].family, view):
                     raise UserError(cannot_be_served(role))
-            if not held_out and method.needs_references:
-                self._require_reference(example, *measured[1:])
+            if not held_out and method.needs_demonstrations:
+                self._require_demonstration(example, *measured[1:])
         return measured
 
-    def _require_reference(self, example: Example, student_length: int, teacher_length: int) -> None:
+    def _require_demonstration(self, example: Example, student_length: int, teacher_length: int) -> None:
         if not example.answers:
-            share = "loss.off_policy_share is set" if self.config.loss.off_policy_share else "train.sft_steps is set"
-            cause = "loss.routing has sft" if "sft" in self.config.loss.routing.objectives else share
-            raise UserError(f"the row needs an `answer`, since {cause}")
-        ids = reference_ids(self.sides[STUDENT].family, example)
+            raise UserError(f"the row needs an `answer`, since {self._why_demonstrations()}")
+        ids = demonstration_ids(self.sides[STUDENT].family, example)
         for role in example.views if self.config.loss.off_policy_share else [STUDENT]:
             length, context = student_length if role == STUDENT else teacher_length, self.sides[role].context_length
             if length + len(ids) > context:
                 raise UserError(
                     f"with its answer's {len(ids)} tokens, the prompt is past the {role}'s context of {context}"
                 )
+
+    def _why_demonstrations(self) -> str:
+        for name in self.config.loss.routing.objectives:
+            if self.method.terms[name].trains_on_demonstration:
+                return f"loss.routing has {name}"
+        return "loss.off_policy_share is set" if self.config.loss.off_policy_share else "train.sft_steps is set"
 
     def _can_be_held_out(self, example: Example) -> bool:
         if self.config.data.eval_fraction:

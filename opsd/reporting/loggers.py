@@ -123,8 +123,10 @@ class ConsoleLogger(Callback):
 def rollout_records(step: int, rollouts: Sequence[Rollout], config: Config) -> Iterator[Record]:
     for rollout in rollouts:
         source = {"source": rollout.source} if len(config.data.train) > 1 else {}
-        for sample, (ids, text) in enumerate(zip(rollout.completions, rollout.texts, strict=True)):
-            line = {"step": step, "id": rollout.id, "completion_ids": ids, "text": text}
+        for sample, (trajectory, text) in enumerate(zip(rollout.trajectories, rollout.texts, strict=True)):
+            line = {"step": step, "id": rollout.id, "completion_ids": trajectory.ids, "text": text}
+            if not all(trajectory.loss_mask):
+                line["loss_mask"] = [int(has_loss) for has_loss in trajectory.loss_mask]
             yield line | source | rollout.verdict(sample)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from opsd.config import OUTCOMES
+from opsd.config import OBJECTIVES, OUTCOMES
 
 PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
 POSITIONS = ("1", "2-4", "5-16", "17-64", "65-256", "257-end")  # spans of a completion's tokens
@@ -54,7 +54,7 @@ SECTIONS: dict[str, list[Panel]] = {
     ],
     "Routing and rewards": [
         Panel("Share of tokens by route", _named("route", OUTCOMES), is_share=True),
-        Panel("Loss by objective", _named("loss", ("distil", "grpo", "sft", "rlsd"))),
+        Panel("Loss by objective", _named("loss", OBJECTIVES)),
         Panel("Reward", {"reward/total": "mean"}),
         Panel("Right samples", {"reward/accuracy": "share"}, is_share=True),
     ],

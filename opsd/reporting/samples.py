@@ -58,16 +58,18 @@ class _Describer:
             tokens = self._tokens(ids, self.details.tokens.get(((example.source, example.id), ids), {}))
             return {"tokens": list(islice(tokens, MOST_TOKENS)), "length": len(ids), **facts}
 
-        distinct = [rollout.completions.index(ids) for ids in dict.fromkeys(rollout.completions)]
-        completions = [completion(rollout.completions[n], **rollout.verdict(n)) for n in distinct[:MOST_COMPLETIONS]]
+        samples = [trajectory.loss_ids for trajectory in rollout.trajectories]
+        distinct = [samples.index(ids) for ids in dict.fromkeys(samples)]
+        completions = [completion(samples[index], **rollout.verdict(index)) for index in distinct[:MOST_COMPLETIONS]]
+        if rollout.demonstration:
+            completions.append(completion(rollout.demonstration.loss_ids, reference=True))
         with blame(example.origin):
             return {
                 "id": shortened(str(example.id)),
                 "answer": shortened(" | ".join(example.answers)),
                 "student": self._side(example.student, rollout.prompt_tokens),
                 "teacher": self._side(example.teacher, rollout.teacher_tokens) if example.teacher_role else None,
-                "completions": completions
-                + ([completion(rollout.reference, reference=True)] if rollout.reference else []),
+                "completions": completions,
             }
 
     def _side(self, view: View, tokens: int) -> dict[str, Any]:

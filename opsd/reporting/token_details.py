@@ -60,6 +60,6 @@ class TokenDetails:
         return whole
 
     def _note(self, key: tuple[Name, Completion], position: int, detail: TokenDetail) -> None:
-        """A sample can have the same ids as the reference answer. The sample's detail wins: the teacher scored it."""
+        """A sample can have the same ids as the demonstration. The sample's detail wins: the teacher scored it."""
         if detail.teacher is not None or position not in self.tokens.get(key, {}):
             self.tokens.setdefault(key, {})[position] = detail

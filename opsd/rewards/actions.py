@@ -11,7 +11,7 @@ from opsd.errors import UserError
 
 
 class Actions(NamedTuple):
-    """A reply is right if it has the reference's. The arguments of all calls are taken together, as SDPO does."""
+    """A reply is right if it has the gold answer's. The arguments of all calls are taken together, as SDPO does."""
 
     tools: Counter[str]
     arguments: dict[str, Any]
@@ -23,7 +23,7 @@ def actions_in(reply: str) -> Actions:
     return Actions(Counter(re.findall(r"Action:\s*(\w+)", reply)), arguments)
 
 
-def reference_actions(answer: str) -> Actions:
+def gold_actions(answer: str) -> Actions:
     try:
         calls = [(call["Action"], call["Action_Input"]) for call in json.loads(answer)]
         written = (given if isinstance(given, str) else json.dumps(given) for _, given in calls)

@@ -1,4 +1,4 @@
-"""Finds the answer in a reply, or in a reference that is a worked solution."""
+"""Finds the answer in a reply, or in a gold answer that is a worked solution."""
 
 import re
 
@@ -32,8 +32,8 @@ def extract(text: str, rule: str | None) -> str | None:
     return matches[-1][1 if matches[-1].re.groups else 0] if matches else None
 
 
-def reference_in(answer: str, rule: str | None) -> str:
-    """A reference may be short, or a worked solution in GSM8K's or the replies' own format."""
+def gold_answer_in(answer: str, rule: str | None) -> str:
+    """A gold answer may be short, or a worked solution in GSM8K's or the replies' own format."""
     if rule == "last_number":
         short = extract(answer, "boxed") or _after_hashes(answer) or answer
         numbers = numbers_in(short)

@@ -28,7 +28,7 @@ _VQA_WORDS = (
 
 
 def chartqa(reply: str, answers: Sequence[str]) -> float:
-    """Relaxed accuracy (Masry et al. 2022), as Pix2Struct computes it: a reference of zero is compared as text."""
+    """Relaxed accuracy (Masry et al. 2022), as Pix2Struct computes it: a gold answer of 0 is compared as text."""
     reply = reply.strip()
 
     def matches(answer: str) -> bool:

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from opsd.config import BUILTIN_REWARDS, Config, RewardCase
 from opsd.errors import UserError, blame, nearest_hint
-from opsd.rewards.actions import actions_in, reference_actions
-from opsd.rewards.answers import extract, final_answer, reference_in
+from opsd.rewards.actions import actions_in, gold_actions
+from opsd.rewards.answers import extract, final_answer, gold_answer_in
 from opsd.rewards.benchmarks import anls, chartqa, vqa
 from opsd.rewards.choices import choice_in, lone_letter, options_named
 from opsd.rewards.clicks import is_inside, point_in, target_of
@@ -82,7 +82,7 @@ class Grader:
             elif not example.answers:
                 raise UserError(f"the row needs an `answer`, to be scored by {name}")
             elif name == "react":
-                reference_actions(example.answers[0])
+                gold_actions(example.answers[0])
             elif name == "choice" and None in self._letters(example):
                 raise UserError(f"`answer` should be a choice's letter, and is {example.answers[0]!r:.80}")
 
@@ -139,9 +139,9 @@ class Grader:
         rule, answers, options = self._settings.extract, example.answers, example.options
         reply = extract(text, rule) or ""
         if name == "react":
-            return actions_in(reply) == reference_actions(answers[0])
+            return actions_in(reply) == gold_actions(answers[0])
         if name in _BENCHMARKS:
-            return _BENCHMARKS[name](reply, self._references(answers))
+            return _BENCHMARKS[name](reply, self._gold_answers(answers))
         if options:
             if named := options_named(final_answer(reply) if name == "math" else reply, options):
                 return answers[0] in named
@@ -154,15 +154,15 @@ class Grader:
         if name == "math" and self._math:
             if rule == "boxed":  # math finds the box itself, and any that stand beside it
                 return bool(reply) and self._math.is_correct(extract(text, None) or "", answers, example.origin)
-            return self._math.is_correct(reply, self._references(answers), example.origin)
-        return is_correct(reply, [*self._references(answers), *answers], relaxed=name == "relaxed")
+            return self._math.is_correct(reply, self._gold_answers(answers), example.origin)
+        return is_correct(reply, [*self._gold_answers(answers), *answers], relaxed=name == "relaxed")
 
-    def _references(self, answers: Sequence[str]) -> list[str]:
-        return [reference_in(answer, self._settings.extract) for answer in answers]
+    def _gold_answers(self, answers: Sequence[str]) -> list[str]:
+        return [gold_answer_in(answer, self._settings.extract) for answer in answers]
 
     def _letters(self, example: Example) -> set[str | None]:
         """Beside a lone letter, another answer is its option's text, even if it reads like `E. coli`."""
         if example.options:
             return {lone_letter(example.answers[0])}
-        references = self._references(example.answers)
-        return set(map(lone_letter, references)) - {None} or set(map(choice_in, references))
+        gold_answers = self._gold_answers(example.answers)
+        return set(map(lone_letter, gold_answers)) - {None} or set(map(choice_in, gold_answers))

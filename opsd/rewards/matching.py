@@ -1,4 +1,4 @@
-"""`exact` and `relaxed`: whether a reply gives the reference answer, however it spells it."""
+"""`exact` and `relaxed`: whether a reply gives the gold answer, however it spells it."""
 
 import re
 from collections.abc import Sequence

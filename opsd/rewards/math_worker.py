@@ -21,8 +21,8 @@ def serve() -> None:
         seconds, *pair = json.loads(line)
         # The kernel ends the process, wherever it is. It counts CPU time, so a busy host changes no grade.
         signal.setitimer(signal.ITIMER_PROF, seconds)
-        reference, reply = (parse(text, parsing_timeout=None) for text in pair)
-        equal = verify(reference, reply, timeout_seconds=None)
+        gold, reply = (parse(text, parsing_timeout=None) for text in pair)
+        equal = verify(gold, reply, timeout_seconds=None)
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(bool(equal)), file=results, flush=True)
 

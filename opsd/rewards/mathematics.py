@@ -1,4 +1,4 @@
-"""`math`: whether a reply's final answer equals the reference's, by math-verify."""
+"""`math`: whether a reply's final answer equals the gold answer, by math-verify."""
 
 import importlib.util
 import logging

@@ -9,7 +9,7 @@ from opsd.rollout.native.engine import NativeEngine
 from opsd.rollout.plain_engine import PlainEngine
 from opsd.rollout.sampler import Sampler
 from opsd.rollout.vocabulary import Vocabulary
-from opsd.types import Completion, Prefill, Prompt
+from opsd.types import Prefill, Prompt, Trajectory
 
 
 class RolloutEngine(Protocol):
@@ -22,8 +22,11 @@ class RolloutEngine(Protocol):
         seeds: Sequence[Sequence[int]],
         settings: RolloutSettings,
         prefill: Prefill | None = None,
-    ) -> list[tuple[Completion, ...]]:
-        """`seeds` has, for each prompt, one seed for each of its samples. Prompts in `prefill` are not read again."""
+    ) -> list[tuple[Trajectory, ...]]:
+        """Sample a group of trajectories for each prompt, one for each of that prompt's `seeds`.
+
+        Prompts in `prefill` are not read again.
+        """
 
 
 def build_rollout_engine(backbone: Backbone, head: Head, vocabulary: Vocabulary, config: Config) -> RolloutEngine:

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 
 from opsd.config import RolloutSettings
-from opsd.models import OwnCache, PlainBackbone
+from opsd.models import PlainBackbone, TransformersCache
 from opsd.rollout.requests import SampleState
 from opsd.rollout.sampler import Sampler
-from opsd.types import Completion, Prefill, Prompt
+from opsd.types import Prefill, Prompt, Trajectory
 
 
 @dataclass(frozen=True)
@@ -25,24 +25,32 @@ class PlainEngine:
         seeds: Sequence[Sequence[int]],
         settings: RolloutSettings,
         prefill: Prefill | None = None,
-    ) -> list[tuple[Completion, ...]]:
-        results = []
-        for prompt, own in zip(prompts, seeds, strict=True):
-            # Each sample has its own copy of the prompt in this cache.
-            most = max(1, settings.cache_tokens // (len(prompt) + settings.max_new_tokens))
-            most = most if self.backbone.family.cache_branches else 1
-            batches = (own[start : start + most] for start in range(0, len(own), most))
-            results.append(tuple(each for batch in batches for each in self._sample_batch(prompt, batch, settings)))
-        return results
+    ) -> list[tuple[Trajectory, ...]]:
+        groups = []
+        for prompt, group_seeds in zip(prompts, seeds, strict=True):
+            batch_size = self._batch_size(prompt, settings)
+            group: list[Trajectory] = []
+            for start in range(0, len(group_seeds), batch_size):
+                group += self._sample_batch(prompt, group_seeds[start : start + batch_size], settings)
+            groups.append(tuple(group))
+        return groups
 
-    def _sample_batch(self, prompt: Prompt, seeds: Sequence[int], settings: RolloutSettings) -> list[Completion]:
-        cache, samples = OwnCache(self.backbone.own, prompt), [SampleState(np.random.default_rng(s)) for s in seeds]
-        running, hidden = samples, cache.hidden
+    def _batch_size(self, prompt: Prompt, settings: RolloutSettings) -> int:
+        """Count the samples that fit the cache at once. Each has its own copy of the prompt there."""
+        if not self.backbone.family.cache_branches:
+            return 1
+        return max(1, settings.cache_tokens // (len(prompt) + settings.max_new_tokens))
+
+    def _sample_batch(self, prompt: Prompt, seeds: Sequence[int], settings: RolloutSettings) -> list[Trajectory]:
+        cache = TransformersCache(self.backbone.stock, prompt)
+        samples = [SampleState(np.random.default_rng(seed)) for seed in seeds]
+        running = samples
+        hidden = cache.hidden
         while True:
             self.sampler.record(running, [self.sampler.choose(hidden, running, settings)], settings)
             rows = [row for row, sample in enumerate(running) if not sample.has_ended]
             if not rows:
-                return [tuple(sample.ids) for sample in samples]
+                return [self.sampler.trajectory(sample, settings) for sample in samples]
             sources = rows if len(hidden) > 1 else [0] * len(rows)  # at first, the cache has only the prompt
             running = [running[row] for row in rows]
             hidden = cache.advance(sources, [sample.ids[-1] for sample in running])

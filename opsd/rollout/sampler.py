@@ -16,6 +16,7 @@ from opsd.rollout.requests import SampleState
 from opsd.rollout.sampling import draw_tokens, truncate
 from opsd.rollout.transfer import send
 from opsd.rollout.vocabulary import Vocabulary
+from opsd.types import FinishReason, Trajectory
 
 _NOT_FINITE = -1  # stands in for the token of a row whose logits are broken
 
@@ -57,6 +58,11 @@ class Sampler:
                     raise UserError("A model's logits are not finite. Check its weights, or lower train.learning_rate.")
                 sample.ids.append(token)
                 sample.has_ended = self._has_ended(sample.ids, settings)
+
+    def trajectory(self, sample: SampleState, settings: RolloutSettings) -> Trajectory:
+        """Return the trajectory of a sample that has ended."""
+        ids = tuple(sample.ids)
+        return Trajectory.unmasked(ids, FinishReason.of(ids, self.vocabulary.stop_ids, settings.max_new_tokens))
 
     def _has_ended(self, completion: Sequence[int], settings: RolloutSettings) -> bool:
         if completion[-1] in self.vocabulary.stop_ids or len(completion) == settings.max_new_tokens:

@@ -10,7 +10,7 @@ from opsd.errors import blame
 from opsd.models import Backbone
 from opsd.rollout.engine import RolloutEngine
 from opsd.rollout.vocabulary import Vocabulary
-from opsd.types import Completion, Prefill, Prompt
+from opsd.types import FinishReason, Prefill, Prompt, Trajectory
 from opsd.vllm import GENERATE, Server, TryAgain, at_once, request_inputs, require_same_ids
 
 log = logging.getLogger(__name__)
@@ -19,20 +19,19 @@ log = logging.getLogger(__name__)
 _SAMPLES_A_REQUEST = 8
 _MOST_BIASES = 1024  # vLLM's limit
 
-Served = tuple[Completion, list[float]]  # with each token's log-probability, before temperature
-
 
 class VllmEngine:
     def __init__(
         self, servers: Sequence[Server], local: RolloutEngine, vocabulary: Vocabulary, head_width: int
     ) -> None:
         """`local` samples the prompts that a request cannot express."""
-        self.servers, self._local, self._stop_ids = servers, local, vocabulary.stop_ids
+        self.servers = servers
+        self._local = local
+        self._stop_ids = vocabulary.stop_ids
         barred = [*vocabulary.placeholder_ids, *range(vocabulary.width, head_width)]
         self._barred = [token for token in dict.fromkeys(barred) if token < head_width]
         self._has_warned = False
         self.version = ""  # of the weights that the servers must have
-        self.logprobs: dict[Prompt, list[list[float]]] = {}  # of the last call's samples, where a server drew them
 
     @property
     def backbone(self) -> Backbone:
@@ -44,29 +43,32 @@ class VllmEngine:
         seeds: Sequence[Sequence[int]],
         settings: RolloutSettings,
         prefill: Prefill | None = None,
-    ) -> list[tuple[Completion, ...]]:
-        inputs = {number: self._inputs(prompt) for number, prompt in enumerate(prompts)}
-        here = [number for number, given in inputs.items() if given is None]
-        drawn = self._local.sample([prompts[n] for n in here], [seeds[n] for n in here], settings, prefill)
-        results = dict(zip(here, drawn, strict=True))
+    ) -> list[tuple[Trajectory, ...]]:
+        inputs = [self._inputs(prompt) for prompt in prompts]
+        local_numbers = [number for number in range(len(prompts)) if inputs[number] is None]
+        local_prompts = [prompts[number] for number in local_numbers]
+        local_seeds = [seeds[number] for number in local_numbers]
+        local_groups = self._local.sample(local_prompts, local_seeds, settings, prefill)
+        groups = dict(zip(local_numbers, local_groups, strict=True))
 
-        def ask(request: tuple[int, int]) -> list[Served]:
-            number, first = request
-            server, own = self.servers[number % len(self.servers)], seeds[number][first : first + _SAMPLES_A_REQUEST]
+        def ask(request: tuple[int, int]) -> list[Trajectory]:
+            number, first_sample = request
+            server = self.servers[number % len(self.servers)]
+            request_seeds = seeds[number][first_sample : first_sample + _SAMPLES_A_REQUEST]
             body = {"model": server.model_id, "return_token_ids": True, **(inputs[number] or {})}
-            body["sampling_params"] = self._parameters(own, settings)
+            body["sampling_params"] = self._parameters(request_seeds, settings)
             with blame(prompts[number].origin):
-                served = server.with_retries(partial(self._generate, server, body, prompts[number], settings))
-            return served if settings.temperature else served * len(own)
+                trajectories = server.with_retries(partial(self._generate, server, body, prompts[number], settings))
+            return trajectories if settings.temperature else trajectories * len(request_seeds)
 
-        # Of a sequence group, only the first rank's samples are used.
-        asked = [number for number in inputs if number not in results and self.backbone.sequence_group.rank == 0]
-        requests = [(number, first) for number in asked for first in range(0, len(seeds[number]), _SAMPLES_A_REQUEST)]
-        self.logprobs = {}
-        for (number, _), served in zip(requests, at_once(ask, requests), strict=True):
-            results[number] = (*results.get(number, ()), *(ids for ids, _ in served))
-            self.logprobs.setdefault(prompts[number], []).extend(logprobs for _, logprobs in served)
-        return [results.get(number, ()) for number in inputs]
+        requests = []
+        if self.backbone.sequence_group.rank == 0:  # of a sequence group, only the first rank's samples are used
+            for number in range(len(prompts)):
+                if number not in groups:
+                    requests += [(number, first) for first in range(0, len(seeds[number]), _SAMPLES_A_REQUEST)]
+        for (number, _), trajectories in zip(requests, at_once(ask, requests), strict=True):
+            groups[number] = (*groups.get(number, ()), *trajectories)
+        return [groups.get(number, ()) for number in range(len(prompts))]
 
     def _inputs(self, prompt: Prompt) -> dict[str, Any] | None:
         if (inputs := request_inputs(self.backbone.family, prompt)) is None and not self._has_warned:
@@ -99,7 +101,7 @@ class VllmEngine:
 
     def _generate(
         self, server: Server, body: dict[str, Any], prompt: Prompt, settings: RolloutSettings
-    ) -> list[Served]:
+    ) -> list[Trajectory]:
         answer = server.call_once(GENERATE, body)
         require_same_ids(server, answer, prompt.ids.tolist())
         choices = sorted(answer.get("choices", ()), key=lambda choice: choice["index"])
@@ -107,8 +109,10 @@ class VllmEngine:
             raise TryAgain(f"gave {len(choices)} of {body['sampling_params']['n']} samples")
         return [self._checked(server, choice, settings) for choice in choices]
 
-    def _checked(self, server: Server, choice: dict[str, Any], settings: RolloutSettings) -> Served:
-        ids, reason = choice["token_ids"], choice["finish_reason"]
+    def _checked(self, server: Server, choice: dict[str, Any], settings: RolloutSettings) -> Trajectory:
+        """Read one of a server's choices, and refuse it if the student could not have sampled it."""
+        ids = tuple(choice["token_ids"] or ())
+        reason = choice["finish_reason"]
         if reason not in ("stop", "length") or not ids:
             raise TryAgain(f"gave up on a sample ({reason})")
         if reason == "length" and len(ids) < settings.max_new_tokens:
@@ -121,4 +125,7 @@ class VllmEngine:
             )
         if barred := set(ids).intersection(self._barred):
             raise server.error(f"sampled id {min(barred)}, which is a placeholder or past the tokenizer")
-        return tuple(ids), [entry["logprob"] for entry in choice["logprobs"]["content"]]
+        logprobs = tuple(entry["logprob"] for entry in choice["logprobs"]["content"])
+        if len(logprobs) != len(ids):
+            raise TryAgain(f"gave {len(logprobs)} log-probabilities for a sample of {len(ids)} tokens")
+        return Trajectory.unmasked(ids, FinishReason.of(ids, self._stop_ids, settings.max_new_tokens), logprobs)

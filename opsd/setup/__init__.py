@@ -1,6 +1,7 @@
 """Builds a run from its settings: its models, their placement and its engine. Start at `run.py`."""
 
 from opsd.setup.callbacks import callback_state, load_callbacks
-from opsd.setup.model_loading import Models, inference_engine, load_models, student_dtype
-from opsd.setup.run import build_components
+from opsd.setup.model_loading import inference_engine, load_models, student_dtype
+from opsd.setup.run import Run, build_run
+from opsd.setup.teacher_lead import require_lead
 from opsd.setup.teacher_placement import place_teachers

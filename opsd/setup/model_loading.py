@@ -1,8 +1,6 @@
 """Loads a student and its teachers, sharing what they have in common."""
 
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -12,8 +10,6 @@ import torch
 from opsd.config import Config
 from opsd.distributed import ALONE, SequenceGroup, WeightStore
 from opsd.models import (
-    Backbone,
-    Family,
     FrozenTowers,
     PretrainedModel,
     add_lora,
@@ -31,42 +27,8 @@ from opsd.objectives import Student
 from opsd.plugins import STUDENT
 from opsd.rollout import RolloutEngine, Vocabulary, build_rollout_engine
 from opsd.setup.teacher_loading import Loaded, TeacherLoader
-from opsd.teacher import EMA, ServedTeacher, Teacher
-
-
-@dataclass(frozen=True)
-class Models:
-    student: Student
-    rollout_engine: RolloutEngine
-    vocabulary: Vocabulary
-    exported: Any  # the transformers or PEFT model over the student's weights
-    fingerprints: dict[str, str]  # of the models' initial weights, by setting
-    width: int  # of the narrowest head
-    teachers: dict[str, Teacher]  # by role, the local ones that something reads
-    served: Mapping[str, ServedTeacher]
-    teacher_engines: dict[str, RolloutEngine]
-    emas: list[EMA]
-    streamed: Callable[[], ExitStack]  # lets the student run on weights that are partitioned
-    large_weights: set[torch.Tensor]  # those that it then fetches
-
-    @property
-    def all_teachers(self) -> dict[str, Teacher | ServedTeacher]:
-        return {**self.teachers, **self.served}
-
-    @property
-    def families(self) -> dict[str, Family]:
-        """By role, each on the path that it takes."""
-        local = zip((STUDENT, *self.teachers), self.backbones, strict=True)
-        return {role: each.family for role, each in local} | {role: each.family for role, each in self.served.items()}
-
-    @property
-    def backbones(self) -> list[Backbone]:
-        """The student's, then the teachers'."""
-        return [self.student.network, *(teacher.backbone for teacher in self.teachers.values())]
-
-    def release_images(self) -> None:
-        for backbone in self.backbones:
-            backbone.release_images()
+from opsd.step import Models
+from opsd.teacher import ServedTeacher
 
 
 def load_models(

@@ -1,8 +1,7 @@
 """Builds a run's parts from its settings. The cheap checks come first, so that a mistake shows in seconds."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,6 @@ from opsd.checkpoints import CheckpointManager, RunIdentity
 from opsd.config import Config
 from opsd.data import DataOrder
 from opsd.distributed import (
-    Engine,
     World,
     build_engine,
     explain_memory,
@@ -24,63 +22,47 @@ from opsd.distributed import (
 )
 from opsd.errors import SharedError
 from opsd.identity import sampled_weights_part
-from opsd.method import Method
 from opsd.models import PretrainedModel
 from opsd.plugins import STUDENT, Plugin
-from opsd.preprocessing import Dataset, open_inputs
-from opsd.resuming.input_checks import JobInputs, with_pinned_revisions
-from opsd.resuming.lost_rows import ROWS_FILE, rows_file
-from opsd.resuming.resume_checks import accept_inputs, refuse_changed_inputs
-from opsd.resuming.resume_point import ResumePoint, plan_order
-from opsd.rewards import Grader
+from opsd.preprocessing import open_inputs
+from opsd.resuming import (
+    ROWS_FILE,
+    JobInputs,
+    ResumePoint,
+    accept_inputs,
+    plan_order,
+    refuse_changed_inputs,
+    rows_file,
+    with_pinned_revisions,
+)
 from opsd.setup.auto_settings import settled
 from opsd.setup.callbacks import load_callbacks
-from opsd.setup.model_loading import Models, load_models, student_dtype
+from opsd.setup.model_loading import load_models, student_dtype
+from opsd.setup.rollout_servers import find_servers
 from opsd.setup.teacher_lead import require_measurable_lead
 from opsd.setup.teacher_placement import connect_teachers, place_teachers
-from opsd.step.prompt_loader import PromptLoader
-from opsd.step.weight_sync import Serving, find_servers
+from opsd.step import Models, Pipeline, PromptLoader, WeightSync
 from opsd.version import VERSION
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Components:
-    """All that a step and the loop around it use."""
+class Run:
+    """A run that is ready to train: its step's pipeline, and what the loop needs between steps."""
 
-    config: Config
+    pipeline: Pipeline
     stated: Config  # with `auto` where the user wrote it, which is how the run's files keep it
-    world: World
-    data: Dataset
     order: DataOrder
-    models: Models
-    engine: Engine  # DDP or ZeRO
     base: PretrainedModel  # what the student started from
     start: ResumePoint
     identity: Callable[[], RunIdentity]  # what the job's results are made from, as the main rank sees it
     checkpoints: CheckpointManager
-    grader: Grader
-    loader: PromptLoader
-    method: Method
     callbacks: Sequence[Plugin]  # the user's, on the main rank only
-    serving: Serving | None  # with vLLM
-
-    @contextmanager
-    def student_at_own_pace(self, gathered: bool) -> Iterator[None]:
-        """For passes without the engine. Under ZeRO-3 it is `gathered` whole, or else one module at a time.
-
-        The latter's passes must lie in `World.sync_errors`.
-        """
-        models = self.models
-        left, streamed = ((), nullcontext) if gathered else (models.large_weights, models.streamed)
-        with self.engine.gathered_parameters(but=left), streamed():
-            yield
 
 
-def build_components(
-    config: Config, world: World, launcher_options: Mapping[str, Any], start: ResumePoint
-) -> Components:
+def build_run(config: Config, world: World, launcher_options: Mapping[str, Any], start: ResumePoint) -> Run:
+    """Check a job's inputs, load its models, and bring them to the state at `start`."""
     set_cpu_threads(config.train.cpu_threads, world)
     with world.sync_errors():
         callbacks = load_callbacks(config) if world.is_main else []
@@ -95,12 +77,13 @@ def build_components(
     if start.step == 0:
         with world.sync_errors():
             require_measurable_lead(config, data.held_out)
-    stated, config = config, settled(config, inputs, world, launcher_options)
+    stated = config
+    config = settled(stated, inputs, world, launcher_options)
     world = join_sequence_group(world, config.train.sequence_parallel_size)
     served = connect_teachers(config, student, inputs.teachers, world)
     stores = place_teachers(config, inputs.teachers, world)
     offloaded = [torch.device("cpu")] if config.train.offload_optimizer else []  # where AdamW then runs
-    set_cpu_threads(config.train.cpu_threads, world, *(each.device for each in stores.values()), *offloaded)
+    set_cpu_threads(config.train.cpu_threads, world, *(store.device for store in stores.values()), *offloaded)
     order = plan_order(config, data.train.sizes, start)
     stores[STUDENT] = student_store(config.train, world, launcher_options, student_dtype(config, world.device))
     with explain_memory("load", config), world.sync_errors():
@@ -136,35 +119,31 @@ def build_components(
 
     root = Path(config.output_dir, "checkpoints")
     checkpoints = CheckpointManager(root, config.train, engine, world, averages, {ROWS_FILE: rows_file(job.splits)})
-    loader = PromptLoader(data.train, order, models.families, config, world)
-    return Components(
+    pipeline = Pipeline(
         config=config,
-        stated=stated,
         world=world,
         data=data,
-        order=order,
+        loader=PromptLoader(data.train, order, models.families, config, world),
         models=models,
         engine=engine,
-        base=student,
-        start=start,
-        identity=identity,
-        checkpoints=checkpoints,
-        grader=inputs.grader,
-        loader=loader,
         method=inputs.method,
-        callbacks=callbacks,
-        serving=Serving(servers, models, student, config, world) if servers else None,
+        grader=inputs.grader,
+        weight_sync=WeightSync(servers, models, student, config, world) if servers else None,
     )
+    return Run(pipeline, stated, order, student, start, identity, checkpoints, callbacks)
 
 
 def _require_same_paths(models: Models, world: World) -> None:
-    """Each rank has made its own trial, and ranks on different paths would wait for each other for ever."""
-    if len(set(world.all_gather(tuple(bool(each.family.why_plain) for each in models.backbones)))) > 1:
+    """Refuse ranks whose trials chose different paths, since they would wait for each other for ever."""
+    capabilities = tuple(backbone.capabilities for backbone in models.backbones)
+    if len(set(world.all_gather(capabilities))) > 1:
         raise SharedError("The packed path gives a model's own logits on some ranks only. Set train.backbone to plain.")
 
 
 def _describe(config: Config, models: Models, order: DataOrder, world: World, is_zero: bool) -> None:
-    train, backbone = config.train, models.student.network
+    """Tell the user what will train and how, and warn of settings that will have no effect."""
+    train = config.train
+    backbone = models.student.network
     trained = sum(weight.numel() for weight in models.student.parameters() if weight.requires_grad)
     engine = f"DeepSpeed ZeRO-{train.zero_stage}" if is_zero else "plain data parallelism"
     offload = " with optimizer offload" if train.offload_optimizer else ""
@@ -172,9 +151,9 @@ def _describe(config: Config, models: Models, order: DataOrder, world: World, is
         f"Training {trained:,} {str(backbone.dtype).removeprefix('torch.')} weights for {order.steps} steps "
         f"on {world.size} rank(s), under {engine}{offload}."
     )
-    if world.sequence_group.size > 1 and not all(each.family.why_plain for each in models.backbones):
+    if world.sequence_group.size > 1 and any(model.capabilities.divides_sequences for model in models.backbones):
         log.info(f"Each row is divided among {world.sequence_group.size} ranks, in {world.dp_size} group(s).")
-    if backbone.frozen_tower and any(each.frozen_tower is backbone.frozen_tower for each in models.backbones[1:]):
+    if backbone.frozen_tower and any(other.frozen_tower is backbone.frozen_tower for other in models.backbones[1:]):
         log.info("Student and teacher have the same frozen vision tower, and share its outputs.")
     for lock in dict.fromkeys(teacher.lock for teacher in models.teachers.values()):
         if len(roles := [role for role, teacher in models.teachers.items() if teacher.lock is lock]) > 1:

@@ -121,7 +121,9 @@ class TeacherLoader:
             with own.loaded.running():
                 return by_trial(teacher, own.loaded.model)
         family = alike.family
-        return teacher.on_plain_path(family.why_plain, family.cache_branches) if family.why_plain else teacher
+        if family.capabilities.packs_samples:
+            return teacher
+        return teacher.on_plain_path(family.why_plain, family.cache_branches)
 
 
 def _shared_weights(

@@ -1,98 +1,233 @@
-"""Passes ahead of an update: the sampled tokens' log-probabilities under any model, and the student's likeliest ids."""
+"""The stage that runs the forward passes which come before training, without gradient.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+Four things can need one: plug-ins that read log-probabilities, the check of vLLM's samples, the old policy of a step
+with several updates, and the ids that a served teacher must score. The student reads each sample once for all of them.
+"""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from opsd.batching import micro_batches_needed, pack, plan_micro_batches
+from opsd.config import Config
+from opsd.distributed import Engine, World
 from opsd.models import Head
-from opsd.objectives import likeliest_ids, policy_temperature, token_logprobs
+from opsd.objectives import Term, likeliest_ids, policy_temperature, token_logprobs, trainable_objectives
 from opsd.plugins import STUDENT
-from opsd.setup.run import Components
+from opsd.step.loaded_models import Models
 from opsd.step.meter import StepMeter
+from opsd.step.prompt_loader import PromptBatch
+from opsd.step.samples import Logprobs, StepSamples
 from opsd.teacher import score_each
 from opsd.types import Group, MicroBatch, Target, TopK
 
-Logprobs = dict[int, Tensor]  # by the sample's index in the step
+
+@dataclass(frozen=True)
+class Measurements:
+    """What the passes found. Each dictionary of tensors is by `Sample.index`."""
+
+    plugin_logprobs: dict[str, Logprobs]  # by role, of all ranks' samples
+    sampler_log_ratios: Logprobs  # the student's log-probabilities less the sampler's, of all ranks' samples
+    old_logprobs: Logprobs  # of this rank's samples, if the step has several updates
+    student_top_k: dict[int, Tensor]  # [all ids, k], of this rank's samples in the first update
 
 
-def measure_logprobs(
-    components: Components, groups: Sequence[Group], role: str, meter: StepMeter, as_served: bool = False
-) -> Logprobs:
-    """A pass without gradient. Each rank takes it at its own pace, as it does sampling.
+@dataclass(frozen=True)
+class _StudentRequest:
+    """The samples for which each result of the student's pass is wanted, by their indices."""
 
-    `as_served` takes them as vLLM reports them: over the whole head, and at a temperature of 1.
-    """
-    config, models = components.config, components.models
-    batches = _batches(components, groups)
+    policy_logprobs: Collection[int] = ()
+    sampler_log_ratios: Collection[int] = ()
+    top_k: Collection[int] = ()
 
-    def of_teachers() -> Iterator[tuple[Sequence[Target], tuple[Tensor, Head] | TopK]]:
-        passes = score_each(models.all_teachers, batches, lambda _: [role], partial(meter.phase, "teacher"))
-        for batch, states in zip(batches, passes, strict=True):
-            for own in models.all_teachers:
-                if targets := [target for target in _targets(batch) if states.has(own, target)]:
-                    yield targets, states.of(own, targets)
-
-    def measure(passes: Iterator[tuple[Sequence[Target], tuple[Tensor, Head] | TopK]]) -> Logprobs:
-        logprobs: Logprobs = {}
-        with components.world.sampling(), torch.no_grad():
-            for targets, scores in passes:
-                found = scores.logprobs[:, 0] if isinstance(scores, TopK) else from_states(targets, *scores)
-                logprobs |= _by_sample(targets, found)
-        return logprobs
-
-    def from_states(targets: Sequence[Target], hidden: Tensor, head: Head) -> Tensor:
-        samples = [target.sample for target in targets]
-        ids = torch.tensor([token for sample in samples for token in sample.ids])
-        heat = torch.cat([torch.full([len(each.ids)], policy_temperature(each, config)) for each in samples])
-        heat, width = (torch.ones_like(heat), len(head.weight)) if as_served else (heat, models.width)
-        return token_logprobs(hidden, head, ids, heat, width, config.loss.chunk_tokens)
-
-    if role != STUDENT:
-        with meter.phase("teacher"):
-            return measure(of_teachers())
-    with meter.phase("student"), components.student_at_own_pace(gathered=False):
-        return measure(_student_passes(components, batches))
+    def includes(self, target: Target) -> bool:
+        index = target.sample.index
+        return index in self.policy_logprobs or index in self.sampler_log_ratios or index in self.top_k
 
 
-def with_student_top_k(components: Components, groups: Sequence[Group], meter: StepMeter) -> Sequence[Group]:
-    """A served teacher must be told which ids to score. That takes a pass of the student before each update."""
-    settings, models, ids = components.config.loss, components.models, dict[int, Tensor]()
-    if not (models.served and settings.top_k and settings.names_student_top_k):
-        return groups
-    at_own_pace = components.student_at_own_pace(gathered=False)
-    with meter.phase("student"), at_own_pace, components.world.sync_errors(), torch.no_grad():
-        for targets, states in _student_passes(components, _batches(components, groups)):
-            ids |= _by_sample(targets, likeliest_ids(*states, settings.top_k, models.width, settings.chunk_tokens))
-    return [
-        group.with_targets([replace(each, student_top_k=ids[each.sample.index]) for each in group.targets])
-        for group in groups
-    ]
+@dataclass(frozen=True)
+class _StudentResult:
+    policy_logprobs: Logprobs = field(default_factory=dict)
+    sampler_log_ratios: Logprobs = field(default_factory=dict)
+    top_k: dict[int, Tensor] = field(default_factory=dict)
 
 
-def _batches(components: Components, groups: Sequence[Group]) -> list[MicroBatch]:
-    return plan_micro_batches(groups, components.config.train, micro_batches_needed(groups, components.config.train))
+@dataclass(frozen=True)
+class ForwardPasses:
+    """Each rank makes these passes at its own pace, as it does sampling."""
 
+    models: Models
+    engine: Engine
+    config: Config
+    world: World
+    meter: StepMeter
 
-def _student_passes(
-    components: Components, batches: Sequence[MicroBatch]
-) -> Iterator[tuple[Sequence[Target], tuple[Tensor, Head]]]:
-    backbone = components.models.student.network
-    for batch in filter(None, batches):
-        yield (
-            _targets(batch),
-            (backbone(packed=pack([(each.student, each.completions) for each in batch])), backbone.head),
+    def before_training(
+        self,
+        batch: PromptBatch,
+        groups: Sequence[Group],
+        samples: StepSamples,
+        terms: Mapping[str, Term],
+        plugin_roles: Collection[str],
+    ) -> Measurements:
+        """Run all passes that the step's `terms` need. Plug-ins read log-probabilities under `plugin_roles`."""
+        # Whether a pass runs depends on nothing that ranks differ in, since entering one is a collective call.
+        has_plugins = any(term.token_weights or term.is_plugin for term in terms.values())
+        roles = sorted(plugin_roles) if has_plugins else []
+        has_several_updates = self.config.train.updates_per_step > 1
+        needs_old_logprobs = has_several_updates and any(term.needs_old_logprobs for term in terms.values())
+        has_other_sampler = any(trajectory.sampler_logprobs for trajectory in samples.trajectories)
+
+        trained = [target for group in groups for target in group.targets if trainable_objectives(group, target, terms)]
+        old_policy = _indices([target for target in trained if needs_old_logprobs and not target.sample.is_reference])
+        every_target = [target for group in groups for target in group.targets]
+        first_update = [target for target in trained if target.sample.group in batch.mini_batches[0]]
+        request = _StudentRequest(
+            policy_logprobs=_indices(every_target) if STUDENT in roles else old_policy,
+            sampler_log_ratios=_indices(self._to_compare_with_sampler(groups)),
+            top_k=_indices(first_update) if self._needs_top_k else (),
+        )
+        student = _StudentResult()
+        if STUDENT in roles or needs_old_logprobs or has_other_sampler or self._needs_top_k:
+            student = self._run_student(groups, request, is_interruptible=True)
+
+        plugin_logprobs = {}
+        for role in roles:
+            logprobs = student.policy_logprobs if role == STUDENT else self._run_teacher(groups, role)
+            plugin_logprobs[role] = self._of_all_ranks(logprobs)
+        return Measurements(
+            plugin_logprobs=plugin_logprobs,
+            sampler_log_ratios=self._of_all_ranks(student.sampler_log_ratios) if has_other_sampler else {},
+            old_logprobs={index: student.policy_logprobs[index] for index in old_policy},
+            student_top_k=student.top_k,
         )
 
+    def renew_student_top_k(self, groups: list[Group]) -> list[Group]:
+        """Find the student's likeliest ids again for a later update, since the earlier ones have changed them."""
+        if not self._needs_top_k:
+            return groups
+        request = _StudentRequest(top_k=_indices([target for group in groups for target in group.targets]))
+        # A stop in the middle of a step's updates would leave weights that belong to no step.
+        top_k = self._run_student(groups, request, is_interruptible=False).top_k
+        return [
+            group.with_targets([replace(target, student_top_k=top_k[target.sample.index]) for target in group.targets])
+            for group in groups
+        ]
 
-def _by_sample(targets: Sequence[Target], values: Tensor) -> dict[int, Tensor]:
-    """Copies, since a view would carry all of its base to the other ranks."""
+    @property
+    def _needs_top_k(self) -> bool:
+        """Whether a served teacher must be told which ids to score."""
+        return bool(self.models.served) and self.config.loss.names_student_top_k
+
+    def _to_compare_with_sampler(self, groups: Sequence[Group]) -> list[Target]:
+        """Choose among vLLM's samples. Each prompt's first is enough for the check, but not for importance weights."""
+        chosen = []
+        for group in groups:
+            served = [target for target in group.targets if target.trajectory.sampler_logprobs]
+            chosen += served if self.config.rollout.importance_cap else served[:1]
+        return chosen
+
+    @torch.no_grad()
+    def _run_student(self, groups: Sequence[Group], request: _StudentRequest, is_interruptible: bool) -> _StudentResult:
+        backbone = self.models.student.network
+        guard = self.world.sampling if is_interruptible else self.world.sync_errors
+        wanted = [group.with_targets(list(filter(request.includes, group.targets))) for group in groups]
+        result = _StudentResult()
+        with self.meter.phase("student"), self.models.student_at_own_pace(self.engine, gathered=False), guard():
+            for batch in filter(None, self._micro_batches([group for group in wanted if group.targets])):
+                hidden = backbone(packed=pack([(group.student, group.completions) for group in batch]))
+                targets = _targets_of(batch)
+                lengths = [len(target.trajectory.ids) for target in targets]
+                self._read_student(dict(zip(targets, hidden.split(lengths), strict=True)), request, result)
+        return result
+
+    def _read_student(self, hidden: Mapping[Target, Tensor], request: _StudentRequest, result: _StudentResult) -> None:
+        """Add to `result` what is wanted of one micro-batch. `hidden` has [all ids, hidden] for each of its targets."""
+        head = self.models.student.network.head
+        chunk_tokens = self.config.loss.chunk_tokens
+
+        def among(indices: Collection[int]) -> list[Target]:
+            return [target for target in hidden if target.sample.index in indices]
+
+        def at_loss_ids(targets: Sequence[Target]) -> Tensor:
+            return torch.cat([hidden[target][target.trajectory.loss_positions] for target in targets])
+
+        if targets := among(request.policy_logprobs):
+            result.policy_logprobs.update(self._policy_logprobs(targets, at_loss_ids(targets), head))
+        if targets := among(request.sampler_log_ratios):
+            # vLLM reports them over the whole head, and at a temperature of 1.
+            ids = _loss_ids(targets)
+            temperatures = torch.ones(len(ids))
+            logprobs = token_logprobs(at_loss_ids(targets), head, ids, temperatures, len(head.weight), chunk_tokens)
+            sampler_logprobs = torch.cat([torch.tensor(target.trajectory.sampler_logprobs) for target in targets])
+            result.sampler_log_ratios.update(_by_sample(targets, logprobs.double() - sampler_logprobs))
+        if targets := among(request.top_k):
+            assert self.config.loss.top_k
+            states = torch.cat([hidden[target] for target in targets])
+            top_ids = likeliest_ids(states, head, self.config.loss.top_k, self.models.width, chunk_tokens)
+            lengths = [len(target.trajectory.ids) for target in targets]
+            result.top_k.update(zip((target.sample.index for target in targets), top_ids.split(lengths), strict=True))
+
+    @torch.no_grad()
+    def _run_teacher(self, groups: Sequence[Group], role: str) -> Logprobs:
+        """Return the log-probabilities of the samples that `role` has a prompt for."""
+        logprobs: Logprobs = {}
+        with self.meter.phase("teacher"), self.world.sampling():
+            for targets, output in self._teacher_outputs(groups, role):
+                if isinstance(output, TopK):
+                    logprobs |= _by_sample(targets, output.logprobs[:, 0])
+                else:
+                    logprobs |= self._policy_logprobs(targets, *output)
+        return logprobs
+
+    def _teacher_outputs(
+        self, groups: Sequence[Group], role: str
+    ) -> Iterator[tuple[list[Target], tuple[Tensor, Head] | TopK]]:
+        """Yield each micro-batch's targets with their teacher's output. Where rows choose a teacher, several answer."""
+        teachers = self.models.all_teachers
+        batches = self._micro_batches(groups)
+        passes = score_each(teachers, batches, lambda *_: [role], partial(self.meter.phase, "teacher"))
+        for batch, states in zip(batches, passes, strict=True):
+            for teacher_role in teachers:
+                if targets := [target for target in _targets_of(batch) if states.has(teacher_role, target)]:
+                    yield targets, states.of(teacher_role, targets)
+
+    def _policy_logprobs(self, targets: Sequence[Target], hidden: Tensor, head: Head) -> Logprobs:
+        """Return the loss ids' log-probabilities at the temperature of sampling. `hidden` has a row for each id."""
+        temperatures = torch.cat(
+            [torch.full([len(target.sample.ids)], policy_temperature(target.sample, self.config)) for target in targets]
+        )
+        chunk_tokens = self.config.loss.chunk_tokens
+        logprobs = token_logprobs(hidden, head, _loss_ids(targets), temperatures, self.models.width, chunk_tokens)
+        return _by_sample(targets, logprobs)
+
+    def _micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
+        return plan_micro_batches(groups, self.config.train, micro_batches_needed(groups, self.config.train))
+
+    def _of_all_ranks(self, logprobs: Logprobs) -> Logprobs:
+        """Join the ranks' dictionaries, in the samples' order, so that sums over them round alike on any layout."""
+        joined: Logprobs = {}
+        for shard in self.world.all_gather_dp(logprobs):
+            joined |= shard
+        return {index: joined[index] for index in sorted(joined)}
+
+
+def _by_sample(targets: Sequence[Target], values: Tensor) -> Logprobs:
+    """Split a value for each loss id among the targets. They are copied, since a view would pickle all of its base."""
     parts = values.split([len(target.sample.ids) for target in targets])
-    return {target.sample.index: own.clone() for target, own in zip(targets, parts, strict=True)}
+    return {target.sample.index: part.clone() for target, part in zip(targets, parts, strict=True)}
 
 
-def _targets(batch: MicroBatch) -> list[Target]:
+def _loss_ids(targets: Sequence[Target]) -> Tensor:
+    return torch.tensor([token for target in targets for token in target.sample.ids])
+
+
+def _indices(targets: Sequence[Target]) -> set[int]:
+    return {target.sample.index for target in targets}
+
+
+def _targets_of(batch: MicroBatch) -> list[Target]:
     return [target for group in batch for target in group.targets]

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
-from opsd.distributed import World, learning_rate_at
-from opsd.objectives import METRICS, TokenOrigin, TokenStats
+from opsd.config import Routing
+from opsd.distributed import World
+from opsd.objectives import METRICS, Term, TokenOrigin, TokenStats
 from opsd.reporting import POSITIONS, TokenDetails
-from opsd.setup.run import Components
 
 _SPAN_ENDS = [int(span.rpartition("-")[2]) for span in POSITIONS[:-1]]
 
@@ -23,18 +23,24 @@ Sums = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class Scores:
+class LossTotals:
     """What the loss measured in one update, over all ranks."""
 
-    sums: Sums  # each has an entry for every source, and then for every span
+    sums: Sums  # each has an entry for every source, and then for every span of positions
     means: Sums  # each has a sum and a count
-    details: TokenDetails | None  # on the steps that the report explains
-    micro_batches: int
-    grad_norm: float = 0.0
 
     @property
     def loss(self) -> float:
         return _loss({name: sums[-len(POSITIONS) :].sum() for name, sums in self.sums.items()})
+
+
+@dataclass(frozen=True)
+class UpdateResult:
+    totals: LossTotals
+    details: TokenDetails | None  # on the steps that the report explains
+    micro_batches: int
+    grad_norm: float
+    learning_rate: float
 
 
 class TokenSums:
@@ -48,13 +54,13 @@ class TokenSums:
     def add(self, stats: TokenStats, origins: Sequence[TokenOrigin]) -> None:
         if not origins:
             return
-        sources = torch.tensor([self._sources.index(each.example.source) for each in origins])
-        spans = torch.tensor([bisect_left(_SPAN_ENDS, each.position + 1) for each in origins])
+        sources = torch.tensor([self._sources.index(origin.example.source) for origin in origins])
+        spans = torch.tensor([bisect_left(_SPAN_ENDS, origin.position + 1) for origin in origins])
         membership = torch.cat([one_hot(sources, len(self._sources)), one_hot(spans, len(POSITIONS))], dim=1)
-        membership = membership.to(stats.divergence)
+        membership = membership.to(stats.divergence)  # [tokens, sources + spans]
         counts = {
-            "scored": torch.tensor([each.scored for each in origins]),
-            "measured": torch.tensor([each.scored or not each.sample.is_reference for each in origins]),
+            "scored": torch.tensor([origin.scored for origin in origins]),
+            "measured": torch.tensor([origin.scored or not origin.sample.is_reference for origin in origins]),
             "trained": torch.ones(len(origins)),
         }
         losses = {f"loss/{name}": values for name, values in stats.losses.items()}
@@ -62,41 +68,53 @@ class TokenSums:
             self._sums[name] = self._sums.get(name, 0) + values.to(membership) @ membership
         self._means.append(stats.means)
 
-    def over_ranks(self, world: World) -> tuple[Sums, Sums]:
-        means = _added({name: (total.item(), count) for name, (total, count) in each.items()} for each in self._means)
-        ranks = world.all_gather(({name: sums.tolist() for name, sums in self._sums.items()}, means))
-        return _added(sums for sums, _ in ranks), _added(means for _, means in ranks)
+    def over_ranks(self, world: World) -> LossTotals:
+        local_sums = {name: sums.tolist() for name, sums in self._sums.items()}
+        local_means = _added(
+            {name: (total.item(), count) for name, (total, count) in means.items()} for means in self._means
+        )
+        ranks = world.all_gather((local_sums, local_means))
+        return LossTotals(sums=_added(sums for sums, _ in ranks), means=_added(means for _, means in ranks))
 
 
-def loss_metrics(components: Components, step: int, updates: Sequence[Scores]) -> dict[str, float]:
-    """Losses and the gradient's norm are means over the step's updates."""
-    config, sources = components.config, components.data.train.names
-    sums = _added(each.sums for each in updates)
-    sums |= {name: each / len(updates) for name, each in sums.items() if name.startswith("loss/")}
+def loss_metrics(
+    updates: Sequence[UpdateResult],
+    sources: Sequence[str],
+    terms: Mapping[str, Term],
+    routing: Routing,
+    has_served: bool,
+) -> dict[str, float]:
+    """Return a step's metrics. Losses and the gradient's norm are means over its updates.
 
-    def over(entries: slice) -> Mapping[str, float]:
-        return defaultdict(float, {name: float(each[entries].sum()) for name, each in sums.items()})
+    `has_served` says that a teacher is served, whose few log-probabilities do not give its entropy.
+    """
+    sums = _added(update.totals.sums for update in updates)
+    sums |= {name: values / len(updates) for name, values in sums.items() if name.startswith("loss/")}
 
-    whole = over(slice(len(sources)))
-    metrics = {"loss": _loss(whole), **_means(whole)}
-    if len(components.method.terms) > 1:
-        metrics |= {f"loss/{name}": whole[f"loss/{name}"] for name in config.routing_at(step).objectives}
-    for at, source in enumerate(sources):
-        if len(sources) > 1 and (own := over(slice(at, at + 1)))["trained"]:
-            values = {"loss": _loss(own) * whole["trained"] / own["trained"], **_means(own)}
-            metrics |= {f"source/{source}/{name}": value for name, value in values.items()}
-    for at, span in enumerate(POSITIONS, start=len(sources)):
-        means = _means(over(slice(at, at + 1)))
-        metrics |= {f"position/{span}/{name}": mean for name, mean in means.items() if name.startswith("kl/")}
-    further = sorted(_added(each.means for each in updates).items())
-    if components.models.served:  # a few log-probabilities do not give it
+    def sums_over(entries: slice) -> Mapping[str, float]:
+        return defaultdict(float, {name: float(values[entries].sum()) for name, values in sums.items()})
+
+    step_sums = sums_over(slice(len(sources)))
+    metrics = {"loss": _loss(step_sums), **_token_means(step_sums)}
+    if len(terms) > 1:
+        metrics |= {f"loss/{name}": step_sums[f"loss/{name}"] for name in routing.objectives}
+    for entry, source in enumerate(sources):
+        source_sums = sums_over(slice(entry, entry + 1))
+        if len(sources) > 1 and source_sums["trained"]:
+            metrics[f"source/{source}/loss"] = _loss(source_sums) * step_sums["trained"] / source_sums["trained"]
+            metrics |= {f"source/{source}/{name}": mean for name, mean in _token_means(source_sums).items()}
+    for entry, span in enumerate(POSITIONS, start=len(sources)):
+        span_means = _token_means(sums_over(slice(entry, entry + 1)))
+        metrics |= {f"position/{span}/{name}": mean for name, mean in span_means.items() if name.startswith("kl/")}
+    if has_served:
         metrics = {name: value for name, value in metrics.items() if not name.endswith("entropy/teacher")}
-    return metrics | {
-        **{name: float(total / count) for name, (total, count) in further if count},
-        "micro_batches": sum(each.micro_batches for each in updates),
-        "grad_norm": fmean(each.grad_norm for each in updates),
-        "learning_rate": learning_rate_at(step, components.order.steps, config.train),
-    }
+
+    further_means = _added(update.totals.means for update in updates)
+    metrics |= {name: float(total / count) for name, (total, count) in sorted(further_means.items()) if count}
+    metrics["micro_batches"] = sum(update.micro_batches for update in updates)
+    metrics["grad_norm"] = fmean(update.grad_norm for update in updates)
+    metrics["learning_rate"] = updates[0].learning_rate
+    return metrics
 
 
 def _added(parts: Iterable[Mapping[str, Any]]) -> Sums:
@@ -110,7 +128,10 @@ def _loss(sums: Mapping[str, float]) -> float:
     return float(sum(value for name, value in sums.items() if name.startswith("loss/")))
 
 
-def _means(sums: Mapping[str, float]) -> dict[str, float]:
-    """The student's entropy is known for every sampled token. The rest are known only where the teacher scored."""
+def _token_means(sums: Mapping[str, float]) -> dict[str, float]:
+    """Divide each metric by the tokens that it is known for.
+
+    The student's entropy is known for every sampled token, and the rest only where the teacher scored.
+    """
     counts = {name: sums["measured" if name == "entropy/student" else "scored"] for name in METRICS}
     return {name: sums[name] / count for name, count in counts.items() if count}

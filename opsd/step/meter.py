@@ -3,20 +3,22 @@
 import resource
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 
-from opsd.distributed import explain_memory
+from opsd.config import Config
+from opsd.distributed import World, explain_memory
+from opsd.models import Backbone
 from opsd.reporting import PHASES
-from opsd.setup.run import Components
 
 
 class StepMeter:
-    def __init__(self, components: Components) -> None:
-        self._config, self._world = components.config, components.world
-        self._gpus = {each.device for each in components.models.backbones if each.device.type == "cuda"}
+    def __init__(self, config: Config, world: World, backbones: Sequence[Backbone]) -> None:
+        self._config = config
+        self._world = world
+        self._gpus = {backbone.device for backbone in backbones if backbone.device.type == "cuda"}
         self._start = time.perf_counter()
         self._seconds = dict.fromkeys(PHASES, 0.0)
         for gpu in self._gpus:
@@ -24,7 +26,7 @@ class StepMeter:
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """Running out of memory inside gives an error that names the phase, and the settings that bound it."""
+        """Time a phase. Running out of memory inside gives an error that names it, and the settings that bound it."""
         start = time.perf_counter() - sum(self._seconds.values())  # so that a phase within this one counts once
         with explain_memory(name, self._config):
             yield
@@ -33,11 +35,11 @@ class StepMeter:
         self._seconds[name] += time.perf_counter() - sum(self._seconds.values()) - start
 
     def worst_rank(self) -> dict[str, float]:
-        """Each figure's largest value over the ranks."""
+        """Return each figure's largest value over the ranks."""
         times = {f"time/{name}": seconds for name, seconds in self._seconds.items()}
-        own = {"time/step": time.perf_counter() - self._start, **times, "memory/peak_gb": self._peak_bytes() / 1e9}
-        readings = self._world.all_gather(own)
-        return {name: max(reading[name] for reading in readings) for name in own}
+        figures = {"time/step": time.perf_counter() - self._start, **times, "memory/peak_gb": self._peak_bytes() / 1e9}
+        readings = self._world.all_gather(figures)
+        return {name: max(reading[name] for reading in readings) for name in figures}
 
     def _peak_bytes(self) -> int:
         if self._gpus:

@@ -1,118 +1,146 @@
-"""One update: from weighted completions to micro-batches, their gradient, and new weights."""
+"""The stages of one update: from weighted completions to micro-batches, their gradient, and new weights."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from opsd.batching import micro_batches_needed, plan_micro_batches
-from opsd.distributed import learning_rate_at
+from opsd.config import Config, TrainSettings
+from opsd.distributed import Engine, World, learning_rate_at
 from opsd.errors import UserError, blame
+from opsd.method import Method
+from opsd.models import Capabilities
 from opsd.objectives import Guard, Loss, collate
-from opsd.plugins import Plugin
 from opsd.reporting import TokenDetails, is_explained
-from opsd.setup.run import Components
-from opsd.step.loss_metrics import Scores, TokenSums
+from opsd.step.loaded_models import Models
+from opsd.step.loss_metrics import LossTotals, TokenSums, UpdateResult
 from opsd.step.meter import StepMeter
 from opsd.step.prefill_reuse import PrefillReuse
 from opsd.step.prompt_loader import PromptBatch
-from opsd.step.samples import seed_plugins
-from opsd.teacher import score_each
+from opsd.teacher import EMA, score_each
 from opsd.types import Group, MicroBatch, Target
 
 
-def plan(components: Components, groups: Sequence[Group], reuse: PrefillReuse) -> list[MicroBatch]:
-    """Every rank gets the same number of micro-batches, since each backward pass makes collective calls."""
-    settings = components.config.train
-    if components.models.student.network.family.why_plain:
+def plan_update(
+    groups: Sequence[Group], reuse: PrefillReuse, student: Capabilities, settings: TrainSettings, world: World
+) -> list[MicroBatch]:
+    """Divide this rank's groups into micro-batches. All ranks get as many, since each backward pass is collective."""
+    if not student.packs_samples:
         # One sample each, since ZeRO-3 needs as many forwards on every rank.
-        singles = [[group.part([index])] for group in groups for index in range(len(group.completions))]
-        return singles + [[] for _ in range(max(1, *components.world.all_gather(len(singles))) - len(singles))]
-    first, rest = reuse.split(groups)
-    count = max(1, *components.world.all_gather(len(first) + micro_batches_needed(rest, settings)))
-    return first + plan_micro_batches(rest, settings, count - len(first))
+        singles = [[group.part([index])] for group in groups for index in range(len(group.targets))]
+        count = max(1, *world.all_gather(len(singles)))
+        return singles + [[] for _ in range(count - len(singles))]
+    prefilled, remaining_groups = reuse.split(groups)
+    count = max(1, *world.all_gather(len(prefilled) + micro_batches_needed(remaining_groups, settings)))
+    return prefilled + plan_micro_batches(remaining_groups, settings, count - len(prefilled))
 
 
-def score(
-    components: Components,
-    batch: PromptBatch,
-    micro_batches: list[MicroBatch],
-    reuse: PrefillReuse,
-    meter: StepMeter,
-    number: int,
-) -> Scores:
-    """The teachers score each micro-batch, and the student adds to the gradient of the step's update `number`."""
-    config, world, models = components.config, components.world, components.models
-    explained = number < len(batch.mini_batches) and is_explained(batch.step, components.order.steps, config.logging)
-    details = TokenDetails.of(batch.examples[: config.logging.explained_prompts]) if explained else None
-    loss = Loss(components.method.terms, config, models.width, batch.step, explained)
-    sums, wanted = TokenSums(components.data.train.names), partial(_teachers_of, components)
-    passes = score_each(models.all_teachers, micro_batches, wanted, partial(meter.phase, "teacher"))
-    seed_plugins(components, batch.step, f"update {number}", world.rank)
-    of_teachers, of_student, guards = _guards(components, batch.step, is_first=number == 0)
+class _Guards(NamedTuple):
+    """Contexts that tell all ranks of a failure, so that they can still save.
 
-    for count, micro_batch in enumerate(micro_batches, start=1):
-        with meter.phase("teacher"), of_teachers():
-            states = next(passes)
-        with meter.phase("student"), of_student():
-            packed, targets = collate(micro_batch, loss.terms, states.of, world.sequence_group.own_tokens, reuse.take())
-            last = count == len(micro_batches)
-            stats = components.engine.accumulate(last, packed=packed, targets=targets, loss=loss, guards=guards)
-            del packed  # it holds the prefill
-            sums.add(stats, targets.origins)
-            if details:
-                details.add(stats, targets.origins)
-    details = TokenDetails.merged(world.all_gather(details)) if details else None
-    return Scores(*sums.over_ranks(world), details, len(micro_batches))
-
-
-def update(components: Components, batch: PromptBatch, scores: Scores, meter: StepMeter) -> Scores:
-    """Steps the optimizer, and adds the gradient's norm. A loss or a gradient that is not finite ends the run."""
-    _require_finite(scores.loss, "loss", batch)
-    with meter.phase("optimizer"):
-        grad_norm = components.engine.step(
-            learning_rate_at(batch.step, components.order.steps, components.config.train)
-        )
-    _require_finite(grad_norm, "gradient", batch)
-    return replace(scores, grad_norm=grad_norm)
-
-
-def update_teachers(components: Components, step: int, meter: StepMeter) -> None:
-    if due := [ema for ema in components.models.emas if ema.is_due(step)]:
-        with meter.phase("optimizer"):
-            for ema in due:
-                ema.update()
-
-
-def _guards(components: Components, step: int, is_first: bool) -> tuple[Guard, Guard, tuple[Guard, Guard]]:
-    """Around the teachers' passes, the student's, and that one's network and loss.
-
-    They lie wherever no rank can be inside a collective call, so that all hear of a failure and can still save.
+    They lie only where no rank can be inside a collective call.
     """
-    world = components.world
 
-    @contextmanager
-    def of_loss() -> Iterator[None]:
-        with world.sync_errors(), blame(f"In step {step}", ","):
-            yield
-
-    if world.size == 1:
-        # `accelerate launch` gives a single process five seconds to stop, so a signal must cut its passes short.
-        whole = world.interruptible if is_first else world.sync_errors
-        return whole, whole, (nullcontext, of_loss)
-    communicates = components.config.train.zero_stage == 3 or world.sequence_group.size > 1
-    of_teachers = world.sampling if is_first and components.models.served else world.sync_errors
-    return of_teachers, nullcontext, (nullcontext if communicates else world.sync_errors, of_loss)
+    teachers: Guard
+    student: Guard  # around its forward and backward
+    network: Guard  # within that forward
+    loss: Guard
 
 
-def _teachers_of(components: Components, target: Target) -> Collection[str]:
-    """Those whose pass runs ahead of the student's."""
-    terms = [components.method.terms[name] for name in target.weights]
-    # A sequence group's ranks call a plug-in on different tokens, so they could not agree on a late pass.
-    if components.world.sequence_group.size > 1 and any(isinstance(term.function, Plugin) for term in terms):
-        return target.teachers
-    return {role for term in terms for role in term.teachers}
+@dataclass(frozen=True)
+class Updater:
+    models: Models
+    engine: Engine
+    method: Method
+    sources: Sequence[str]  # the names of the training data's
+    config: Config
+    world: World
+    meter: StepMeter
+
+    def update(
+        self, batch: PromptBatch, micro_batches: list[MicroBatch], reuse: PrefillReuse, number: int
+    ) -> UpdateResult:
+        """Make the step's update `number`. A loss or a gradient that is not finite ends the run, and is not applied."""
+        totals, details = self._accumulate_gradient(batch, micro_batches, reuse, number)
+        _require_finite(totals.loss, "loss", batch)
+        learning_rate = learning_rate_at(batch.step, batch.run_steps, self.config.train)
+        with self.meter.phase("optimizer"):
+            grad_norm = self.engine.step(learning_rate)
+        _require_finite(grad_norm, "gradient", batch)
+        return UpdateResult(totals, details, len(micro_batches), grad_norm, learning_rate)
+
+    def _accumulate_gradient(
+        self, batch: PromptBatch, micro_batches: list[MicroBatch], reuse: PrefillReuse, number: int
+    ) -> tuple[LossTotals, TokenDetails | None]:
+        """Have the teachers score each micro-batch, and the student add to its gradient. The results are all ranks'."""
+        config = self.config
+        world = self.world
+        is_first_epoch = number < len(batch.mini_batches)
+        explained = is_first_epoch and is_explained(batch.step, batch.run_steps, config.logging)
+        details = TokenDetails.of(batch.examples[: config.logging.explained_prompts]) if explained else None
+        loss = Loss(self.method.terms, config, self.models.width, batch.step, explained)
+        sums = TokenSums(self.sources)
+        guards = self._guards(batch.step, is_first_update=number == 0)
+        teacher_phase = partial(self.meter.phase, "teacher")
+        teacher_passes = score_each(self.models.all_teachers, micro_batches, self._teachers_ahead, teacher_phase)
+        self.method.seed_plugins(batch.step, f"update {number}", world.rank)
+
+        for count, micro_batch in enumerate(micro_batches, start=1):
+            with teacher_phase(), guards.teachers():
+                states = next(teacher_passes)
+            with self.meter.phase("student"), guards.student():
+                rank_tokens = world.sequence_group.own_tokens
+                packed, targets = collate(micro_batch, loss.terms, states.of, rank_tokens, reuse.take())
+                is_last = count == len(micro_batches)
+                stats = self.engine.accumulate(
+                    is_last, packed=packed, targets=targets, loss=loss, guards=(guards.network, guards.loss)
+                )
+                del packed  # it holds the prefill
+                sums.add(stats, targets.origins)
+                if details:
+                    details.add(stats, targets.origins)
+        if details:
+            details = TokenDetails.merged(world.all_gather(details))
+        return sums.over_ranks(world), details
+
+    def _guards(self, step: int, is_first_update: bool) -> _Guards:
+        world = self.world
+
+        @contextmanager
+        def around_loss() -> Iterator[None]:
+            with world.sync_errors(), blame(f"In step {step}", ","):
+                yield
+
+        if world.size == 1:
+            # `accelerate launch` gives a single process five seconds to stop, so a signal must cut its passes short.
+            around_passes = world.interruptible if is_first_update else world.sync_errors
+            return _Guards(teachers=around_passes, student=around_passes, network=nullcontext, loss=around_loss)
+        network_communicates = self.config.train.zero_stage == 3 or world.sequence_group.size > 1
+        return _Guards(
+            teachers=world.sampling if is_first_update and self.models.served else world.sync_errors,
+            student=nullcontext,
+            network=nullcontext if network_communicates else world.sync_errors,
+            loss=around_loss,
+        )
+
+    def _teachers_ahead(self, group: Group, target: Target) -> Collection[str]:
+        """List the teachers whose pass over this completion runs ahead of the student's."""
+        terms = [self.method.terms[name] for name in target.weights]
+        # A sequence group's ranks call a plug-in on different tokens, so they could not agree on a late pass.
+        if self.world.sequence_group.size > 1 and any(term.is_plugin for term in terms):
+            return group.teachers_of(target)
+        return {role for term in terms for role in term.teachers}
+
+
+def update_teachers(emas: Sequence[EMA], step: int, meter: StepMeter) -> None:
+    """Move the teachers that follow the student, if this step is their turn."""
+    for ema in emas:
+        if ema.is_due(step):
+            with meter.phase("optimizer"):
+                ema.update()
 
 
 def _require_finite(value: float, name: str, batch: PromptBatch) -> None:

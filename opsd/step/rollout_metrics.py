@@ -1,65 +1,77 @@
-"""The metrics of a step's examples and samples."""
+"""The metrics of a step's examples and samples. Of a sample, they count only the tokens that carry loss."""
 
 import re
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
-from opsd.config import OUTCOMES
+from opsd.config import OUTCOMES, Config
 from opsd.data import image_budget_at
-from opsd.setup.run import Components
-from opsd.types import Completion, Rollout
+from opsd.types import Completion, FinishReason, Rollout
 
 _HINT = re.compile(r"\b(hint|(?:reference|provided|given) (?:answer|solution|table)|ground truth)", re.IGNORECASE)
 
 
 def cites_hint(text: str, prompt: str) -> bool:
-    return any(found.casefold() not in prompt.casefold() for found in _HINT.findall(text))
+    """Return whether a reply speaks of a hint or a given answer that its own prompt does not mention."""
+    return any(phrase.casefold() not in prompt.casefold() for phrase in _HINT.findall(text))
 
 
-def batch_metrics(components: Components, step: int, rollouts: Sequence[Rollout]) -> dict[str, float]:
-    config, data, vocabulary = components.config, components.data, components.models.vocabulary
-    sources, stop_ids, cap = data.train.names, vocabulary.stop_ids, config.rollout.max_new_tokens
-    metrics = data.counts | {"prompt/mean_length": fmean(rollout.prompt_tokens for rollout in rollouts)}
+def rollout_metrics(rollouts: Sequence[Rollout], sources: Sequence[str], config: Config, step: int) -> dict[str, float]:
+    metrics = {"prompt/mean_length": fmean(rollout.prompt_tokens for rollout in rollouts)}
     if budget := image_budget_at(step, config):
         metrics["image_token_budget"] = budget
-    for source in sources if len(sources) > 1 else ():
-        metrics[f"source/{source}/prompts"] = sum(rollout.source == source for rollout in rollouts)
-    completions = [completion for rollout in rollouts for completion in rollout.completions]
-    if not completions:
-        return metrics
-    lengths = [len(completion) for completion in completions]
-    metrics |= {
-        "completion/mean_length": fmean(lengths),
-        "completion/max_length": max(lengths),
-        "completion/tokens": sum(lengths),
-        "completion/eos_rate": fmean(completion[-1] in stop_ids for completion in completions),
-        "completion/cap_rate": fmean(len(each) == cap and each[-1] not in stop_ids for each in completions),
-        "completion/repetition_rate": fmean(map(_is_repetitive, completions)),
-        "completion/hint_rate": fmean(each for rollout in rollouts for each in rollout.cites_hint),
-    }
-    if groups := [rollout.completions for rollout in rollouts if len(rollout.completions) > 1]:
-        metrics["completion/identical_rate"] = fmean(len(set(group)) == 1 for group in groups)
-    return metrics | _outcome_metrics(rollouts, lengths)
-
-
-def _outcome_metrics(rollouts: Sequence[Rollout], lengths: Sequence[int]) -> dict[str, float]:
-    grades = [rollout.grades for rollout in rollouts]
-    series: dict[str, list[Any]] = {
-        "reward/accuracy": [each for group in grades for each in group.correct],
-        "reward/total": [each for group in grades for each in group.totals],
-    }
-    for name, values in (item for group in grades for item in group.rewards.items()):
-        series.setdefault(f"reward/{name}", []).extend(each for each in values if each is not None)
-    metrics = {name: fmean(values) for name, values in series.items() if values}
-    outcomes = [outcome for rollout in rollouts for outcome in rollout.routed.outcomes]
-    for route in OUTCOMES if outcomes else ():
-        tokens = sum(length for length, outcome in zip(lengths, outcomes, strict=True) if outcome == route)
-        metrics[f"route/{route}"] = tokens / sum(lengths)
+    if len(sources) > 1:
+        for source in sources:
+            metrics[f"source/{source}/prompts"] = sum(rollout.source == source for rollout in rollouts)
+    if any(rollout.trajectories for rollout in rollouts):
+        metrics |= _completion_metrics(rollouts) | _reward_metrics(rollouts) | _route_metrics(rollouts)
     return metrics
 
 
+def _completion_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    groups = [[trajectory.loss_ids for trajectory in rollout.trajectories] for rollout in rollouts]
+    completions = [completion for group in groups for completion in group]
+    lengths = [len(completion) for completion in completions]
+    reasons = [trajectory.finish_reason for rollout in rollouts for trajectory in rollout.trajectories]
+    metrics = {
+        "completion/mean_length": fmean(lengths),
+        "completion/max_length": max(lengths),
+        "completion/tokens": sum(lengths),
+        "completion/eos_rate": fmean(reason == FinishReason.STOP_ID for reason in reasons),
+        "completion/cap_rate": fmean(reason == FinishReason.LENGTH for reason in reasons),
+        "completion/repetition_rate": fmean(map(_is_repetitive, completions)),
+        "completion/hint_rate": fmean(cites for rollout in rollouts for cites in rollout.cites_hint),
+    }
+    if larger_groups := [group for group in groups if len(group) > 1]:
+        metrics["completion/identical_rate"] = fmean(len(set(group)) == 1 for group in larger_groups)
+    return metrics
+
+
+def _reward_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    series: dict[str, list[Any]] = {"reward/accuracy": [], "reward/total": []}
+    for rollout in rollouts:
+        series["reward/accuracy"] += rollout.grades.correct
+        series["reward/total"] += rollout.grades.totals
+    for rollout in rollouts:
+        for name, rewards in rollout.grades.rewards.items():
+            series.setdefault(f"reward/{name}", []).extend(reward for reward in rewards if reward is not None)
+    return {name: fmean(values) for name, values in series.items() if values}
+
+
+def _route_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Return each outcome's share of the tokens, if routing depends on outcomes."""
+    outcomes = [outcome for rollout in rollouts for outcome in rollout.routed.outcomes]
+    if not outcomes:
+        return {}
+    lengths = [sum(trajectory.loss_mask) for rollout in rollouts for trajectory in rollout.trajectories]
+    tokens = dict.fromkeys(OUTCOMES, 0)
+    for outcome, length in zip(outcomes, lengths, strict=True):
+        tokens[outcome] += length
+    return {f"route/{outcome}": count / sum(lengths) for outcome, count in tokens.items()}
+
+
 def _is_repetitive(completion: Completion) -> bool:
-    """Most of its runs of four tokens have come before."""
+    """Return whether most of a completion's runs of four tokens have come before."""
     runs = [completion[start : start + 4] for start in range(len(completion) - 3)]
     return len(runs) >= 12 and len(set(runs)) < len(runs) / 2

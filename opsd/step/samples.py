@@ -1,67 +1,115 @@
 """A step's samples as plug-ins see them. Every rank holds all of them, without their pixels."""
 
-import random
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, Self
 
-import numpy as np
-import torch
+from torch import Tensor
 
 from opsd.data import as_row
+from opsd.objectives import Term
 from opsd.plugins import Reading, Sample, not_prepared
-from opsd.rollout import sample_seed
-from opsd.setup.run import Components
-from opsd.types import Completion, Example, Rollout
+from opsd.types import Example, Rollout, Target, Trajectory
 
-Facts = dict[Reading, Any]
+Readings = Mapping[Reading, Any]  # all that has been prepared for plug-ins to read of one sample
+Logprobs = dict[int, Tensor]  # [loss ids] for each sample, by its index in the step
+
+_OF_A_DEMONSTRATION: Readings = {
+    Reading("reward"): 0.0,
+    Reading("advantage"): 0.0,
+    Reading("correct"): True,
+    Reading("feedback"): "",
+}
 
 
+@dataclass(frozen=True)
 class StepSamples:
-    """A group has its prompt's samples, and then the row's own reply if that is trained."""
+    """Each example's samples in turn, followed by its demonstration if that is trained. Indices are `Sample.index`."""
 
-    def __init__(self, components: Components, examples: Sequence[Example], rollouts: list[Rollout]) -> None:
-        self.rollouts, self.all, self.groups = rollouts, list[Sample](), list[list[Sample]]()
-        self._facts: list[Facts] = []
-        shared = components.base.tokenizer, tuple(components.config.teachers), partial(_read, self._facts)
+    all: tuple[Sample, ...]
+    trajectories: tuple[Trajectory, ...]
+    _readings: tuple[Readings, ...]
+
+    @classmethod
+    def of(
+        cls, examples: Sequence[Example], rollouts: Sequence[Rollout], tokenizer: Any, teacher_names: Sequence[str]
+    ) -> Self:
+        samples: list[Sample] = []
+        trajectories = []
+        readings = []
         for slot, (example, rollout) in enumerate(zip(examples, rollouts, strict=True)):
-            row, start = as_row(example, example.student), len(self.all)
-            for ids, text, is_reference, objectives, facts in _members(example, rollout):
-                self.all.append(Sample(row, len(self.all), slot, ids, text, is_reference, objectives, *shared))
-                self._facts.append(facts)
-            self.groups.append(self.all[start:])
+            row = as_row(example, example.student)
+            for member in _members(example, rollout):
+                sample = Sample(
+                    row=row,
+                    index=len(samples),
+                    group=slot,
+                    ids=member.trajectory.loss_ids,
+                    text=member.text,
+                    is_reference=member.is_demonstration,
+                    objectives=member.objectives,
+                    tokenizer=tokenizer,
+                    _teachers=teacher_names,
+                    _read=partial(_read, member.readings),
+                )
+                samples.append(sample)
+                trajectories.append(member.trajectory)
+                readings.append(member.readings)
+        return cls(tuple(samples), tuple(trajectories), tuple(readings))
 
-    def note_logprobs(self, role: str, by_index: dict[int, torch.Tensor]) -> None:
-        for index, facts in enumerate(self._facts):
-            facts[Reading("logprobs", role)] = by_index.get(index)
+    def targets_by_slot(self) -> dict[int, list[Target]]:
+        """Pair each sample with its trajectory, by the slot of its example. The targets have no weights yet."""
+        targets: dict[int, list[Target]] = {}
+        for sample, trajectory in zip(self.all, self.trajectories, strict=True):
+            targets.setdefault(sample.group, []).append(Target(trajectory, sample))
+        return targets
+
+    def routed_terms(self, terms: Mapping[str, Term]) -> dict[str, Term]:
+        """Keep the terms that any sample of the step is routed to."""
+        routed = {name for sample in self.all for name in sample.objectives}
+        return {name: term for name, term in terms.items() if name in routed}
+
+    def with_logprobs(self, logprobs_by_role: Mapping[str, Logprobs]) -> Self:
+        """Return samples that also have their log-probabilities. They are None under a teacher that had no prompt."""
+        samples = []
+        all_readings = []
+        for sample, earlier_readings in zip(self.all, self._readings, strict=True):
+            readings = dict(earlier_readings)
+            for role, logprobs in logprobs_by_role.items():
+                readings[Reading("logprobs", role)] = logprobs.get(sample.index)
+            samples.append(replace(sample, _read=partial(_read, readings)))
+            all_readings.append(readings)
+        return replace(self, all=tuple(samples), _readings=tuple(all_readings))
 
 
-def seed_plugins(components: Components, step: int, stage: str, number: int = 0) -> None:
-    """So that a plug-in which draws random numbers resumes exactly too."""
-    if components.method.plugins:
-        seed = sample_seed(components.config.seed, step, stage, number, 0) % 2**32
-        for reseed in (random.seed, np.random.seed, torch.manual_seed):
-            reseed(seed)
+class _Member(NamedTuple):
+    trajectory: Trajectory
+    text: str
+    objectives: Mapping[str, float]
+    readings: Readings
+    is_demonstration: bool = False
 
 
-def _members(example: Example, rollout: Rollout) -> Iterator[tuple[Completion, str, bool, Mapping[str, float], Facts]]:
-    grades, routed = rollout.grades, rollout.routed
-    feedback = grades.feedback or [""] * len(grades.totals)
-    known: dict[Any, Sequence[Any]] = {
-        "reward": grades.totals,
-        "advantage": routed.advantages,
-        "correct": grades.correct,
-        "feedback": feedback,
+def _members(example: Example, rollout: Rollout) -> Iterator[_Member]:
+    grades = rollout.grades
+    routed = rollout.routed
+    columns: dict[Reading, Sequence[Any]] = {
+        Reading("reward"): grades.totals,
+        Reading("advantage"): routed.advantages,
+        Reading("correct"): grades.correct,
+        Reading("feedback"): grades.feedback or [""] * len(grades.totals),
     }
-    for at, (ids, text) in enumerate(zip(rollout.completions, rollout.texts, strict=True)):
-        yield ids, text, False, routed.samples[at], {Reading(what): each[at] for what, each in known.items() if each}
-    if routed.reference:
-        facts = {Reading(what): value for what, value in zip(known, (0.0, 0.0, True, ""), strict=True)}
-        yield rollout.reference, example.answers[0], True, routed.reference, facts
+    for index, trajectory in enumerate(rollout.trajectories):
+        readings = {reading: values[index] for reading, values in columns.items() if values}
+        yield _Member(trajectory, rollout.texts[index], routed.samples[index], readings)
+    if rollout.demonstration:
+        text = example.answers[0]
+        yield _Member(rollout.demonstration, text, routed.demonstration, _OF_A_DEMONSTRATION, is_demonstration=True)
 
 
-def _read(facts: Sequence[Facts], sample: Sample, reading: Reading) -> Any:
-    if reading not in facts[sample.index]:
+def _read(readings: Readings, _: Sample, reading: Reading) -> Any:
+    if reading not in readings:
         raise not_prepared(reading)
-    value = facts[sample.index][reading]
-    return value.clone() if isinstance(value, torch.Tensor) else value  # a plug-in may work in place
+    value = readings[reading]
+    return value.clone() if isinstance(value, Tensor) else value  # a plug-in may work in place

@@ -1,25 +1,49 @@
-"""One step. Every rank makes the same collective calls, whatever its share of the work."""
+"""One step, stage by stage. Every rank makes the same collective calls, whatever its share of the work."""
 
 from dataclasses import dataclass
 
+from opsd.config import Config
+from opsd.distributed import Engine, World
+from opsd.method import Method
+from opsd.preprocessing import Dataset
 from opsd.reporting import TokenDetails
-from opsd.setup.run import Components
-from opsd.step.forward_passes import with_student_top_k
-from opsd.step.generation import grade, sample
-from opsd.step.loss_metrics import Scores, loss_metrics
+from opsd.rewards import Grader
+from opsd.step.forward_passes import ForwardPasses
+from opsd.step.grading import Grading
+from opsd.step.loaded_models import Models
+from opsd.step.loss_metrics import UpdateResult, loss_metrics
 from opsd.step.meter import StepMeter
-from opsd.step.optimization import plan, score, update, update_teachers
+from opsd.step.optimization import Updater, plan_update, update_teachers
 from opsd.step.prefill_reuse import PrefillReuse
-from opsd.step.rollout_metrics import batch_metrics
-from opsd.step.server_gap import measure_gap
-from opsd.step.teacher_prompts import add_teacher_prompts
-from opsd.step.weighting import weigh
+from opsd.step.prompt_loader import PromptLoader
+from opsd.step.rollout_metrics import rollout_metrics
+from opsd.step.sampler_gap import check_sampler_gap
+from opsd.step.samples import StepSamples
+from opsd.step.sampling import Sampling
+from opsd.step.teacher_prompts import TeacherPrompting
+from opsd.step.weight_sync import WeightSync
+from opsd.step.weighting import call_weight_plugins, weigh
 from opsd.types import Example, Rollout
 
 
 @dataclass(frozen=True)
+class Pipeline:
+    """All that lasts from one step to the next. `train_step` gives each stage only the parts that it needs."""
+
+    config: Config
+    world: World
+    data: Dataset
+    loader: PromptLoader
+    models: Models
+    engine: Engine  # DDP or ZeRO
+    method: Method
+    grader: Grader
+    weight_sync: WeightSync | None  # with vLLM
+
+
+@dataclass(frozen=True)
 class StepOutput:
-    """The same on every rank."""
+    """What a step leaves for the logs. It is the same on every rank."""
 
     metrics: dict[str, float]
     examples: list[Example]
@@ -27,24 +51,49 @@ class StepOutput:
     details: TokenDetails | None  # on the steps that the report explains
 
 
-def train_step(components: Components, step: int) -> StepOutput:
-    """Each stage hands its result to those below it. Only `update` and `update_teachers` change a weight."""
-    meter, reuse, updates = StepMeter(components), PrefillReuse(components), list[Scores]()
+def train_step(pipeline: Pipeline, step: int) -> StepOutput:
+    """Take one step. Each stage hands its result to those below it, and only the last two change a weight."""
+    config = pipeline.config
+    world = pipeline.world
+    models = pipeline.models
+    engine = pipeline.engine
+    method = pipeline.method
+    student = models.student.network
+    sources = pipeline.data.train.names
+    meter = StepMeter(config, world, models.backbones)
+    reuse = PrefillReuse(student, config, world, pipeline.data.teacher_is_student)
 
-    with meter.phase("data"), components.world.interruptible():
-        batch = components.loader.load(step)
-    completions = sample(components, batch, reuse, meter)
-    samples = grade(components, batch, completions, meter)
-    gap = measure_gap(components, batch, samples, meter)
-    prompted = add_teacher_prompts(components, batch, samples, meter)
-    for mini_batch in weigh(components, batch, samples, prompted.groups, gap.importance, meter):
-        micro_batches = plan(components, with_student_top_k(components, mini_batch, meter), reuse)
-        scores = score(components, batch, micro_batches, reuse, meter, number=len(updates))
-        updates.append(update(components, batch, scores, meter))
-    update_teachers(components, step, meter)
+    with meter.phase("data"), world.interruptible():
+        batch = pipeline.loader.load(step)
+    with meter.phase("sample"):
+        trajectories = Sampling(models, engine, pipeline.weight_sync, config, world).sample(batch, reuse)
+    with meter.phase("reward"):
+        rollouts = Grading(pipeline.grader, student.family, method, config, world).grade(batch, trajectories)
+    samples = StepSamples.of(batch.examples, rollouts, student.family.tokenizer, tuple(config.teachers))
+    with meter.phase("data"):
+        prompted = TeacherPrompting(models, method, config.logging, world).make_groups(batch, rollouts, samples)
 
-    components.models.release_images()
-    metrics = loss_metrics(components, step, updates) | batch_metrics(components, step, samples.rollouts)
-    metrics |= prompted.metrics | gap.metrics
-    details = TokenDetails.merged([each.details for each in updates])
-    return StepOutput(metrics | meter.worst_rank(), prompted.examples, prompted.rollouts, details)
+    terms = samples.routed_terms(method.terms)
+    passes = ForwardPasses(models, engine, config, world, meter)
+    measured = passes.before_training(batch, prompted.groups, samples, terms, method.logprobs)
+    gap = check_sampler_gap(measured.sampler_log_ratios, config.rollout, step)
+    samples = samples.with_logprobs(measured.plugin_logprobs)
+    with meter.phase("reward"):
+        token_weights = call_weight_plugins(terms, samples, method, world, step)
+    mini_batches = weigh(batch, prompted.groups, samples, terms, token_weights, gap.importance, measured)
+
+    updater = Updater(models, engine, method, sources, config, world, meter)
+    results: list[UpdateResult] = []
+    for number, groups in enumerate(mini_batches * config.train.ppo_epochs):
+        if number > 0:
+            groups = passes.renew_student_top_k(groups)
+        micro_batches = plan_update(groups, reuse, student.capabilities, config.train, world)
+        results.append(updater.update(batch, micro_batches, reuse, number))
+    update_teachers(models.emas, step, meter)
+    models.release_images()
+
+    metrics = loss_metrics(results, sources, method.terms, config.routing_at(step), has_served=bool(models.served))
+    metrics |= pipeline.data.counts | rollout_metrics(rollouts, sources, config, step)
+    metrics |= prompted.metrics | gap.metrics | meter.worst_rank()
+    details = TokenDetails.merged([result.details for result in results])
+    return StepOutput(metrics, prompted.examples, prompted.rollouts, details)

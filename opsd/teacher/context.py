@@ -13,17 +13,9 @@ from PIL import Image
 from opsd.config import Config, PluginSettings
 from opsd.data import as_row, with_question, with_slots
 from opsd.errors import blame
-from opsd.plugins import Plugin, Row, Sample, TeacherPrompt, load_plugin
-from opsd.teacher.sibling import sibling
+from opsd.plugins import Plugin, Sample, TeacherPrompt, load_plugin
+from opsd.teacher.built_in_contexts import BUILT_IN_CONTEXTS
 from opsd.types import Example, ImageSource, View
-
-
-def _student(row: Row) -> TeacherPrompt:
-    """Changes nothing. Like any context, it keeps a row's `teacher_prompt` and `teacher_images` from its teacher."""
-    return TeacherPrompt()
-
-
-_BUILT_IN = {"sibling": sibling, "student": _student}
 
 
 @dataclass(frozen=True)
@@ -33,7 +25,7 @@ class Context:
 
     @classmethod
     def load(cls, settings: PluginSettings, role: str, config: Config) -> Self:
-        objects = {**config.objects, **_BUILT_IN}
+        objects = {**config.objects, **BUILT_IN_CONTEXTS}
         plugin = load_plugin("context", settings.name, settings.arguments, f"{role}.context", objects)
         with plugin.blamed():
             parameters = inspect.signature(plugin.target).parameters

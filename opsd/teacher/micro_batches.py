@@ -2,80 +2,102 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from opsd.models import Head
 from opsd.plugins import TEACHER, Reading, not_prepared
-from opsd.teacher.scoring import Teacher
+from opsd.teacher.scoring import Teacher, TeacherInput
 from opsd.teacher.served import ServedTeacher
 from opsd.types import Group, MicroBatch, Prompt, Target, TopK
 
 Teachers = Mapping[str, Teacher | ServedTeacher]
-Wanted = Callable[[Target], Collection[str]]  # the roles that score a completion. TEACHER stands for its row's own.
+WantedRoles = Callable[[Group, Target], Collection[str]]  # that score a completion. TEACHER stands for its row's own.
+Timer = Callable[[], AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class _Work:
+    """What one teacher reads of a micro-batch."""
+
+    inputs: list[TeacherInput]
+    targets: list[Target]  # in the order of the inputs' completions
 
 
 class TeacherStates:
-    """The teachers' last hidden states for one micro-batch, or a served one's log-probabilities."""
+    """The teachers' last hidden states for one micro-batch, or a served one's log-probabilities.
 
-    def __init__(
-        self, teachers: Teachers, batch: MicroBatch, timed: Callable[[], AbstractContextManager[None]]
-    ) -> None:
-        self._teachers, self._batch, self._timed = teachers, batch, timed
-        self._hidden: dict[tuple[str, Target], Tensor | TopK] = {}
+    Only the tokens that carry loss are kept.
+    """
 
-    def add(self, role: str, groups: Sequence[Group], hidden: Tensor | TopK) -> None:
-        targets = [target for group in groups for target in group.targets]
-        for target, own in zip(targets, hidden.split([len(each.sample.ids) for each in targets]), strict=True):
-            self._hidden[role, target] = own
+    def __init__(self, teachers: Teachers, batch: MicroBatch, timer: Timer) -> None:
+        self._teachers = teachers
+        self._batch = batch
+        self._timer = timer
+        self._states: dict[tuple[str, Target], Tensor | TopK] = {}
+
+    def add(self, role: str, targets: Sequence[Target], states: Tensor | TopK) -> None:
+        """Keep a teacher's output, which has the targets' tokens end to end."""
+        lengths = [len(target.trajectory.ids) for target in targets]
+        for target, target_states in zip(targets, states.split(lengths), strict=True):
+            if not all(target.trajectory.loss_mask):
+                target_states = target_states[target.trajectory.loss_positions]
+            self._states[role, target] = target_states
 
     def has(self, role: str, target: Target) -> bool:
-        return (role, target) in self._hidden
+        return (role, target) in self._states
 
     def of(self, role: str | None, targets: Sequence[Target]) -> tuple[Tensor, Head] | TopK:
-        """A pass that was not run ahead is run now: a plug-in may read a teacher for some tokens only."""
-        if role is None or any(role not in target.teachers for target in targets):
-            raise not_prepared(Reading("logits", role or TEACHER))
-        if late := {target for target in targets if not self.has(role, target)}:
-            with self._timed():
-                groups = _behind_prompts(self._batch, role, lambda _, target: target in late)
-                self.add(role, groups, self._teachers[role].score(groups))
-        return self._teachers[role].joined([self._hidden[role, target] for target in targets])
+        """Return a teacher's output for these completions.
+
+        A pass that was not run ahead is run now, since a plug-in may read a teacher for some tokens only.
+        """
+        if role is None:
+            raise not_prepared(Reading("logits", TEACHER))
+        if missing := {target for target in targets if not self.has(role, target)}:
+            work = _work_of(self._batch, role, lambda _, target: target in missing)
+            if len(work.targets) < len(missing):
+                raise not_prepared(Reading("logits", role))
+            with self._timer():
+                self.add(role, work.targets, self._teachers[role].score(work.inputs))
+        return self._teachers[role].joined([self._states[role, target] for target in targets])
 
 
 def score_each(
-    teachers: Teachers,
-    batches: Sequence[MicroBatch],
-    wanted: Wanted,
-    timed: Callable[[], AbstractContextManager[None]],
+    teachers: Teachers, batches: Sequence[MicroBatch], wanted_roles: WantedRoles, timer: Timer
 ) -> Iterator[TeacherStates]:
-    """`timed` is entered around the teachers' work."""
+    """Yield the teachers' states for each micro-batch in turn. `timer` is entered around their work."""
 
-    def work_of(role: str) -> list[list[Group]]:
+    def work_by_batch(role: str) -> list[_Work]:
         def is_wanted(group: Group, target: Target) -> bool:
-            return role in {group.example.role_for(each) for each in wanted(target)}
+            return any(group.example.role_for(wanted) == role for wanted in wanted_roles(group, target))
 
-        return [_behind_prompts(batch, role, is_wanted) for batch in batches]
+        return [_work_of(batch, role, is_wanted) for batch in batches]
 
-    work = {role: work_of(role) for role in teachers}
-    passes = {role: teacher.score_each(work[role]) for role, teacher in teachers.items()}
+    works = {role: work_by_batch(role) for role in teachers}
+    passes = {role: teacher.score_each([work.inputs for work in works[role]]) for role, teacher in teachers.items()}
     for number, batch in enumerate(batches):
-        states = TeacherStates(teachers, batch, timed)
-        with timed():
+        states = TeacherStates(teachers, batch, timer)
+        with timer():
             for role in teachers:
-                if (hidden := next(passes[role])) is not None:
-                    states.add(role, work[role][number], hidden)
+                if (output := next(passes[role])) is not None:
+                    states.add(role, works[role][number].targets, output)
         yield states
 
 
-def _behind_prompts(batch: MicroBatch, role: str, is_wanted: Callable[[Group, Target], bool]) -> list[Group]:
-    """Groups whose `teacher` is this one's prompt. Completions that follow the same prompt still share it."""
-    groups = []
+def _work_of(batch: MicroBatch, role: str, is_wanted: Callable[[Group, Target], bool]) -> _Work:
+    """Collect the wanted completions that this teacher has a prompt for. Those of one prompt share an input."""
+    work = _Work([], [])
     for group in batch:
-        by_prompt: dict[Prompt, list[Target]] = {}
+        prompts = group.prompts.get(role, {})
+        targets_by_prompt: dict[Prompt, list[Target]] = {}
         for target in group.targets:
-            if role in target.teachers and is_wanted(group, target):
-                by_prompt.setdefault(target.teachers[role], []).append(target)
-        groups += [replace(group, teacher=prompt).with_targets(targets) for prompt, targets in by_prompt.items()]
-    return groups
+            if target.sample.index in prompts and is_wanted(group, target):
+                targets_by_prompt.setdefault(prompts[target.sample.index], []).append(target)
+        for prompt, targets in targets_by_prompt.items():
+            completions = [target.trajectory.ids for target in targets]
+            student_top_k = [target.student_top_k for target in targets if target.student_top_k is not None]
+            work.inputs.append(TeacherInput(prompt, completions, student_top_k or None))
+            work.targets.extend(targets)
+    return work

@@ -12,7 +12,20 @@ from torch import Tensor
 from opsd.batching import pack
 from opsd.models import Backbone, Head, HostCache, PackedBackbone
 from opsd.teacher.prefix_cache import cached_prefixes
-from opsd.types import Group
+from opsd.types import Completion, Prompt
+
+
+@dataclass(frozen=True)
+class TeacherInput:
+    """Completions for a teacher to score, and the prompt that it reads before them."""
+
+    prompt: Prompt
+    completions: Sequence[Completion]
+    student_top_k: Sequence[Tensor] | None = None  # for each completion, [tokens, k] ids for a served teacher to score
+
+    @property
+    def tokens(self) -> int:
+        return len(self.prompt) + sum(map(len, self.completions))
 
 
 @dataclass(frozen=True)
@@ -23,17 +36,20 @@ class Teacher:
     token_budget: int | None = None  # for a teacher whose prompts were not known when the micro-batches were planned
     lock: threading.Lock = field(default_factory=threading.Lock)  # of its weights, which other teachers may share
 
-    def score(self, groups: Sequence[Group]) -> Tensor:
-        """[completion tokens, hidden] on the student's device."""
-        return self._hidden(groups).to(self.head.weight.device)
+    def score(self, inputs: Sequence[TeacherInput]) -> Tensor:
+        """Return the hidden states that predict each completion token, [tokens, hidden] on the student's device."""
+        return self._hidden(inputs).to(self.head.weight.device)
 
-    def score_each(self, batches: Sequence[Sequence[Group]]) -> Generator[Tensor | None, None, None]:
-        """None for an empty batch. On a device of its own, the teacher reads the next while the caller trains."""
+    def score_each(self, batches: Sequence[Sequence[TeacherInput]]) -> Generator[Tensor | None, None, None]:
+        """Yield each batch's hidden states, or None for an empty one.
+
+        On a device of its own, the teacher reads the next batch while the caller trains.
+        """
         if not self.works_ahead:
-            yield from (self.score(groups) if groups else None for groups in batches)
+            yield from (self.score(inputs) if inputs else None for inputs in batches)
             return
         with ThreadPoolExecutor(1) as pool:
-            started = (pool.submit(self._hidden, groups) if groups else None for groups in batches)
+            started = (pool.submit(self._hidden, inputs) if inputs else None for inputs in batches)
             pending = next(started, None)
             for _ in batches:
                 # The copy is queued first, or it would wait for the next batch's kernels.
@@ -42,7 +58,7 @@ class Teacher:
                 yield hidden
 
     def joined(self, parts: Sequence[Any]) -> tuple[Tensor, Head]:
-        """What the loss reads, from the scores of some completions."""
+        """Join some completions' hidden states into what the loss reads."""
         return torch.cat(list(parts)), self.head
 
     @property
@@ -51,23 +67,26 @@ class Teacher:
         return self.backbone.device != self.head.weight.device and self.backbone.sequence_group.size == 1
 
     @torch.no_grad()
-    def _hidden(self, groups: Sequence[Group]) -> Tensor:
+    def _hidden(self, inputs: Sequence[TeacherInput]) -> Tensor:
         with self.lock:
-            return torch.cat([self._read(run) for run in self._within_budget(groups)])
+            return torch.cat([self._read(run) for run in self._within_budget(inputs)])
 
-    def _within_budget(self, groups: Sequence[Group]) -> Iterator[list[Group]]:
-        run, tokens = list[Group](), 0
-        for group in groups:
-            own = len(group.teacher) + group.completion_tokens
-            if run and self.token_budget and tokens + own > self.token_budget:
+    def _within_budget(self, inputs: Sequence[TeacherInput]) -> Iterator[list[TeacherInput]]:
+        """Cut the inputs into runs of neighbours that fit the token budget."""
+        run: list[TeacherInput] = []
+        tokens = 0
+        for teacher_input in inputs:
+            if run and self.token_budget and tokens + teacher_input.tokens > self.token_budget:
                 yield run
-                run, tokens = [], 0
-            run.append(group)
-            tokens += own
+                run = []
+                tokens = 0
+            run.append(teacher_input)
+            tokens += teacher_input.tokens
         yield run
 
-    def _read(self, groups: Sequence[Group]) -> Tensor:
+    def _read(self, inputs: Sequence[TeacherInput]) -> Tensor:
         cache = None
         if self.prefixes and isinstance(self.backbone, PackedBackbone):
-            cache = cached_prefixes([group.teacher for group in groups], self.backbone, self.prefixes)
-        return self.backbone(packed=pack([(group.teacher, group.completions) for group in groups], cache))
+            cache = cached_prefixes([teacher_input.prompt for teacher_input in inputs], self.backbone, self.prefixes)
+        entries = [(teacher_input.prompt, teacher_input.completions) for teacher_input in inputs]
+        return self.backbone(packed=pack(entries, cache))

@@ -5,7 +5,7 @@ import io
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import islice
+from itertools import chain, islice
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
@@ -16,7 +16,8 @@ from torch import Tensor
 from opsd.config import LossSettings
 from opsd.errors import UserError, blame
 from opsd.models import Family
-from opsd.types import LIKELIEST, Completion, Group, Prompt, TopK
+from opsd.teacher.scoring import TeacherInput
+from opsd.types import LIKELIEST, Completion, Prompt, TopK
 from opsd.vllm import GENERATE, Server, TryAgain, request_inputs, require_same_ids
 
 _AT_ONCE = 64  # requests of one rank
@@ -46,19 +47,22 @@ class ServedTeacher:
         limits = [server.max_length - 1 for server in self.servers if server.max_length]
         return min([self.family.context_length, *limits])
 
-    def score(self, groups: Sequence[Group]) -> TopK:
-        (scores,) = self.score_each([groups])
+    def score(self, inputs: Sequence[TeacherInput]) -> TopK:
+        (scores,) = self.score_each([inputs])
         assert scores is not None
         return scores
 
-    def score_each(self, batches: Sequence[Sequence[Group]]) -> Generator[TopK | None, None, None]:
-        """None for an empty batch. All requests start at once, so the server reads on while the caller trains."""
+    def score_each(self, batches: Sequence[Sequence[TeacherInput]]) -> Generator[TopK | None, None, None]:
+        """Yield each batch's log-probabilities, or None for an empty one.
+
+        All requests start at once, so the server reads on while the caller trains.
+        """
         # Daemon threads, so that neither an error nor a request to stop waits for the other requests.
         with ThreadPool(_AT_ONCE) as pool:
             answers = pool.imap(lambda each: self.ask(*each), self._queries(batches))
-            for groups in batches:
-                own = list(islice(answers, sum(len(group.completions) for group in groups)))
-                yield self.joined(own) if own else None
+            for inputs in batches:
+                count = sum(len(teacher_input.completions) for teacher_input in inputs)
+                yield self.joined(list(islice(answers, count))) if count else None
 
     def joined(self, parts: Sequence[Any]) -> TopK:
         return TopK(*map(torch.cat, zip(*((each.ids, each.logprobs, each.support) for each in parts), strict=True)))
@@ -98,13 +102,15 @@ class ServedTeacher:
     def _own_top_k(self) -> int:
         return min(self.loss.top_k or 0, self.width) if self.loss.top_k_by == "teacher" else 0
 
-    def _queries(self, batches: Sequence[Sequence[Group]]) -> Iterator[tuple[Server, Query]]:
-        """A group stays with one server, which then reads its prompt once."""
-        inputs_of = cache(lambda prompt: self.query(prompt).inputs)
-        for number, group in enumerate(group for groups in batches for group in groups):
-            for target in group.targets:
-                query = Query(group.teacher, inputs_of(group.teacher), target.sample.ids, target.student_top_k)
-                yield self.servers[number % len(self.servers)], query
+    def _queries(self, batches: Sequence[Sequence[TeacherInput]]) -> Iterator[tuple[Server, Query]]:
+        """Yield a query for each completion. Those of one prompt go to one server, which then reads it once."""
+        request_inputs_of = cache(lambda prompt: self.query(prompt).inputs)
+        for number, teacher_input in enumerate(chain.from_iterable(batches)):
+            server = self.servers[number % len(self.servers)]
+            prompt = teacher_input.prompt
+            for index, completion in enumerate(teacher_input.completions):
+                named_ids = teacher_input.student_top_k[index] if teacher_input.student_top_k else None
+                yield server, Query(prompt, request_inputs_of(prompt), completion, named_ids)
 
     def _request(
         self, server: Server, query: Query, count: int, named: Tensor | None = None

@@ -4,10 +4,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from opsd.distributed import explain_memory
+from opsd.distributed import Engine, explain_memory
 from opsd.evaluation import Evaluator, Reply, sample_metrics, verdict_of
+from opsd.preprocessing import Split
 from opsd.reporting import Record
-from opsd.setup.run import Components
+from opsd.rollout import RolloutEngine
+from opsd.step import Models
 
 
 @dataclass(frozen=True)
@@ -18,19 +20,18 @@ class HeldOutResult:
     paired_student_replies: Sequence[Reply]  # to the questions of `teacher_replies`, in their order
 
 
-def evaluate_held_out(components: Components, with_teachers: bool) -> HeldOutResult:
+def evaluate_held_out(
+    evaluator: Evaluator, split: Split, models: Models, engine: Engine, with_teachers: bool
+) -> HeldOutResult:
     """Score the student on the held-out questions, and with `with_teachers` each question's teacher too."""
-    config = components.config
-    split = components.data.held_out
-    evaluator = Evaluator(components.grader, config, components.world)
+    config = evaluator.config
     samples = config.eval.samples if config.eval_rollout.temperature else 0
     teacher_replies: dict[int, Reply] = {}
     with explain_memory("eval", config):
-        with components.student_at_own_pace(gathered=config.eval.gather_weights):
-            engine = components.models.rollout_engine
-            replies = evaluator.replies(engine, "student", split.at_sharpest, len(split), samples)
+        with models.student_at_own_pace(engine, gathered=config.eval.gather_weights):
+            replies = evaluator.replies(models.rollout_engine, "student", split.at_sharpest, len(split), samples)
         if with_teachers and config.eval.teachers:
-            teacher_replies = _ask_teachers(components, evaluator)
+            teacher_replies = _ask_teachers(evaluator, split, models.teacher_engines)
     metrics = _by_source(replies, split.names, _student_metrics)
     if teacher_replies:
         metrics |= _by_source(list(teacher_replies.values()), split.names, _teacher_metrics)
@@ -42,17 +43,16 @@ def evaluate_held_out(components: Components, with_teachers: bool) -> HeldOutRes
     )
 
 
-def _ask_teachers(components: Components, evaluator: Evaluator) -> dict[int, Reply]:
+def _ask_teachers(evaluator: Evaluator, split: Split, teacher_engines: Mapping[str, RolloutEngine]) -> dict[int, Reply]:
     """Map each question's index to its teacher's reply.
 
     A served teacher is left out, as is one whose context waits for the student's samples.
     """
-    split = components.data.held_out
-    waiting = components.method.views.after_sampling
-    engines = {role: engine for role, engine in components.models.teacher_engines.items() if role not in waiting}
+    waiting = split.views.after_sampling
+    engines = {role: engine for role, engine in teacher_engines.items() if role not in waiting}
     if not engines:
         return {}
-    with components.world.sync_errors():
+    with evaluator.world.sync_errors():
         roles = split.teacher_roles()
     answered = [index for index, role in enumerate(roles) if role in engines]
     replies = evaluator.teachers_replies(engines, "teacher", split.at_sharpest, roles)

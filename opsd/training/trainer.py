@@ -8,6 +8,7 @@ from typing import Any
 from opsd.checkpoints import RunIdentity, best_step, describe_best, write_model
 from opsd.distributed import explain_memory
 from opsd.errors import SharedError, UserError
+from opsd.evaluation import Evaluator
 from opsd.identity import adapter_files, write_identity
 from opsd.plugins import Event
 from opsd.reporting import (
@@ -19,14 +20,13 @@ from opsd.reporting import (
     start_loggers,
     stored_verdicts,
 )
-from opsd.resuming.resume_point import rewind_folder
-from opsd.setup.run import Components
-from opsd.setup.teacher_lead import require_lead
+from opsd.resuming import rewind_folder
+from opsd.setup import Run, require_lead
 from opsd.signals import Stopped
-from opsd.step.train_step import StepOutput, train_step
+from opsd.step import StepOutput, train_step
 from opsd.training.callbacks import Callbacks
 from opsd.training.held_out import evaluate_held_out
-from opsd.training.optimizer_snapshot import Undo
+from opsd.training.optimizer_snapshot import OptimizerSnapshot
 
 log = logging.getLogger(__name__)
 
@@ -34,27 +34,34 @@ log = logging.getLogger(__name__)
 class Trainer:
     """Takes a run from where the last job left it, to its end or to a request to stop."""
 
-    def __init__(self, components: Components) -> None:
-        self._components, self._config, self._world = components, components.config, components.world
-        self._checkpoints, self._steps, start = components.checkpoints, components.order.steps, components.start
-        self._step, self._undo = start.step, Undo(components)  # the last step that is complete
-        self._folder, self._accuracies = Path(self._config.output_dir), accuracies_in(start.history)
+    def __init__(self, run: Run) -> None:
+        pipeline = run.pipeline
+        start = run.start
+        self._run = run
+        self._pipeline = pipeline
+        self._config = pipeline.config
+        self._world = pipeline.world
+        self._checkpoints = run.checkpoints
+        self._folder = Path(self._config.output_dir)
+        self._steps = run.order.steps
+        self._step = start.step  # the last one that is complete
+        self._snapshot = OptimizerSnapshot(pipeline.engine, pipeline.method.terms, self._config)
+        self._accuracies = accuracies_in(start.history)
         self._should_stop = False  # whether a callback has asked for the run to end
         self._callbacks = Callbacks((), ())
         self._world.run_on_main(lambda: rewind_folder(self._config, start))
         with self._world.sync_errors():
             if self._world.is_main:
-                loggers = start_loggers(
-                    components.stated, self._steps, start.wandb_id, start.history, components.data.skipped
-                )
-                self._callbacks = Callbacks(components.callbacks, loggers)
+                loggers = start_loggers(run.stated, self._steps, start.wandb_id, start.history, pipeline.data.skipped)
+                self._callbacks = Callbacks(run.callbacks, loggers)
         self._record_identity()
 
     def train(self) -> None:
         # Not before now: at start-up, ranks wait for each other's downloads and checks.
         seconds = self._config.train.rank_timeout + self._config.longest_wait
-        self._world.set_timeout(seconds, self._components.engine.process_group)
-        stop, finished = None, False
+        self._world.set_timeout(seconds, self._pipeline.engine.process_group)
+        stop = None
+        finished = False
         try:
             self._loop()
             finished = True
@@ -74,20 +81,22 @@ class Trainer:
         self._should_stop = self._world.run_on_main(self._restore_callbacks)
         self._after_step()
         while self._step < self._steps and not self._stops_early():
-            output = train_step(self._components, self._step + 1)
+            output = train_step(self._pipeline, self._step + 1)
             self._step += 1
-            self._undo.mark()
+            self._snapshot.take()
             self._record(output)
             self._after_step()
         self._write_final()
 
     def _after_step(self) -> None:
-        """A resumed job calls this again for its checkpoint's step, so it skips what is already done."""
-        step, settings, last = self._step, self._config.train, self._step == self._steps or self._should_stop
+        """Save and evaluate, if either is due. A resumed job repeats this call, so it skips what is already done."""
+        step = self._step
+        settings = self._config.train
+        last = step == self._steps or self._should_stop
         if step and settings.save_every and (last or _is_due(step, settings.save_every)):
             self._save()
         self._world.stop_if_asked()
-        if self._components.data.held_out and (step == 0 or last or _is_due(step, settings.eval_every)):
+        if self._pipeline.data.held_out and (step == 0 or last or _is_due(step, settings.eval_every)):
             if step not in self._accuracies:
                 self._evaluate()
             keeps_best = step and settings.save_every and settings.keep_best
@@ -95,7 +104,8 @@ class Trainer:
                 self._save()
 
     def _stops_early(self) -> bool:
-        settings, accuracies = self._config.train, self._accuracies
+        settings = self._config.train
+        accuracies = self._accuracies
         best = best_step(sorted(accuracies), accuracies) or 0
         if self._should_stop:
             log.info(f"Stopping early: a callback has asked for that at step {self._step}.")
@@ -114,7 +124,9 @@ class Trainer:
         self._should_stop = self._world.run_on_main(lambda: self._callbacks.notify(hook, self._event(**facts)))
 
     def _restore_callbacks(self) -> bool:
-        start, evaluation = self._components.start, None
+        """Give the callbacks their saved state, and return whether one had asked for the run to end."""
+        start = self._run.start
+        evaluation = None
         for line in (line for line in start.history if line["step"] == self._step and "eval/accuracy" in line):
             metrics = {name: value for name, value in line.items() if name != "step"}
             verdicts = stored_verdicts(self._folder, self._step) if self._config.callbacks else ()
@@ -131,21 +143,26 @@ class Trainer:
             log.warning(error)  # it must not hide why the job is ending
 
     def _record(self, output: StepOutput) -> None:
-        config, explanation = self._config, None
+        config = self._config
+        explanation = None
         try:
             with self._world.sync_errors():
                 if output.details and self._world.is_main:
                     shown = output.examples[: config.logging.explained_prompts]
-                    tokenizer = self._components.base.tokenizer
+                    tokenizer = self._run.base.tokenizer
                     explanation = describe_step(self._step, shown, output.rollouts, output.details, tokenizer)
         finally:  # if an image has gone bad since it was trained on, the step will still be saved, and needs its line
             rollouts = list(rollout_records(self._step, output.rollouts, config))
             self._notify("on_step_end", metrics=output.metrics, rollouts=rollouts, explanation=explanation)
 
     def _evaluate(self) -> None:
-        """The teachers are measured once, at step 0."""
+        """Score the student on the held-out questions. The teachers are scored once, at step 0."""
         start = time.perf_counter()
-        result = evaluate_held_out(self._components, with_teachers=self._step == 0)
+        pipeline = self._pipeline
+        evaluator = Evaluator(pipeline.grader, self._config, self._world)
+        result = evaluate_held_out(
+            evaluator, pipeline.data.held_out, pipeline.models, pipeline.engine, with_teachers=self._step == 0
+        )
         metrics = result.metrics | {"time/eval": time.perf_counter() - start}
         self._accuracies[self._step] = metrics["eval/accuracy"]
         self._notify("on_evaluate", metrics=metrics, verdicts=result.verdicts)
@@ -158,7 +175,7 @@ class Trainer:
         """Write the run folder's record of this job's inputs, and return it."""
 
         def record() -> RunIdentity:
-            identity = self._components.identity()
+            identity = self._run.identity()
             write_identity(self._folder, identity)
             return identity
 
@@ -169,7 +186,7 @@ class Trainer:
         if folder is None:
             self._world.run_on_main(lambda: flush_records(self._folder))
             with explain_memory("save", self._config):
-                drawn = self._components.order.drawn_by(self._step)
+                drawn = self._run.order.drawn_by(self._step)
                 folder = self._checkpoints.save(self._step, drawn, self._record_identity(), self._callbacks.files())
         self._checkpoints.prune(self._accuracies)
         if is_new and notify:
@@ -177,11 +194,14 @@ class Trainer:
         return folder
 
     def _save_before_failing(self) -> str:
-        """Returns what to add to the error. A step without its line is not saved: the metrics would have a gap."""
+        """Save the last whole step, and return what to add to the error.
+
+        A step without its line in the metrics is not saved, since they would have a gap.
+        """
         logged = self._world.run_on_main(lambda: any(line["step"] == self._step for line in read_metrics(self._folder)))
         if not (self._step and logged):
             return ""
-        if self._step not in self._checkpoints.saved() and not self._undo.rewind():
+        if self._step not in self._checkpoints.saved() and not self._snapshot.restore():
             return (
                 f"\nStep {self._step + 1} had already changed the weights, so step {self._step} cannot be saved. Mend "
                 f"the cause, and the same command goes on after step {max(self._checkpoints.saved(), default=0)}."
@@ -195,21 +215,20 @@ class Trainer:
             return f"\nStep {self._step} could not be saved. {error}"
 
     def _write_final(self) -> None:
-        """Last of all, since final/ marks the run as finished."""
-        components, lora, saved = self._components, self._config.student.lora, self._checkpoints.saved()
-        if outcome := describe_best(saved, self._accuracies):
+        """Write the trained model. That comes last of all, since final/ marks the run as finished."""
+        lora = self._config.student.lora
+        if outcome := describe_best(self._checkpoints.saved(), self._accuracies):
             log.info(outcome)
         identity = self._record_identity()
         with explain_memory("save", self._config), self._world.sync_errors():
             if self._world.is_main:
                 flush_records(self._folder)
-                merge, whole = bool(lora and lora.merge), self._world.shards.whole
                 write_model(
-                    components.models.exported,
-                    components.base,
+                    self._pipeline.models.exported,
+                    self._run.base,
                     self._folder / "final",
-                    merge,
-                    whole,
+                    bool(lora and lora.merge),
+                    self._world.shards.whole,
                     identity.stop_ids,
                     adapter_files(identity.fingerprints),
                 )

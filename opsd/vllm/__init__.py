@@ -1,4 +1,7 @@
-"""The client of vLLM's server, which the rollout engine and a served teacher share."""
+"""The client of vLLM's server, and the ways of sending it weights. Start at `server.py`.
+
+vLLM needs an older transformers than opsd does, so it is never imported.
+"""
 
 from opsd.vllm.prompts import GENERATE, request_inputs, require_same_ids
 from opsd.vllm.server import Server, TryAgain, at_once, servers_for

@@ -54,5 +54,6 @@ def _tokens_a_second(workload: Workload, rows: str, url: str | None) -> float:
         seeds = [range(number * workload.samples, (number + 1) * workload.samples) for number in numbers]
         groups = engine.sample([prompts[number] for number in numbers], seeds, config.rollout)
         if step >= WARM_UP_STEPS:
-            tokens, seconds = tokens + sum(len(ids) for group in groups for ids in group), seconds + now() - start
+            seconds += now() - start
+            tokens += sum(len(trajectory.ids) for group in groups for trajectory in group)
     return tokens / seconds

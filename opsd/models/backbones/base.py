@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from opsd.distributed import SequenceGroup
 from opsd.models.backbones.frozen_tower import FrozenTower
-from opsd.models.families.base import Family
+from opsd.models.families.base import Capabilities, Family
 from opsd.models.layers.head import Head
 from opsd.types import PackedSequence
 
@@ -19,14 +19,20 @@ class Backbone(nn.Module, ABC):
 
     def __init__(self, family: Family, head: Head, sequence_group: SequenceGroup) -> None:
         super().__init__()
-        self.family, self.head, self.sequence_group = family, head, sequence_group
+        self.family = family
+        self.head = head
+        self.sequence_group = sequence_group
         # Kept here because ZeRO-3 empties the parameters, and may move them.
         self.device: torch.device = head.weight.device
         self.dtype: torch.dtype = head.weight.dtype
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return self.family.capabilities
+
     @abstractmethod
     def forward(self, *, packed: PackedSequence) -> Tensor:
-        """The hidden states at `packed.logits_indices`."""
+        """Return the hidden states at `packed.logits_indices`."""
 
     def release_images(self) -> None:
         if self.frozen_tower is not None:

@@ -125,7 +125,7 @@ def _tower_digest(tower: nn.Module) -> str:
 
 def _packed_tower(model: Any, pretrained: PretrainedModel) -> nn.Module | None:
     """On the plain path, the model's own forward runs its tower."""
-    return None if pretrained.family.why_plain else pretrained.family.parts(model).tower
+    return pretrained.family.parts(model).tower if pretrained.family.capabilities.runs_parts else None
 
 
 def _settings(pretrained: PretrainedModel) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from opsd.batching import dummy_sequence
 from opsd.distributed import ALONE, SequenceGroup, borrow_weights
 from opsd.models.backbones.base import Backbone
-from opsd.models.backbones.transformers_forward import OwnForward
+from opsd.models.backbones.transformers_forward import TransformersForward
 from opsd.models.families.base import Family
 from opsd.types import PackedSequence
 
@@ -21,9 +21,10 @@ from opsd.types import PackedSequence
 class PlainBackbone(Backbone):
     def __init__(self, family: Family, model: Any, sequence_group: SequenceGroup = ALONE) -> None:
         """The ranks of a `sequence_group` divide only the loss. Each runs the whole forward."""
-        own, parts = OwnForward(model), family.parts(model)
-        super().__init__(family, own.measure_head(), sequence_group)
-        self.own = own
+        stock = TransformersForward(model)
+        parts = family.parts(model)
+        super().__init__(family, stock.measure_head(), sequence_group)
+        self.stock = stock
         # These come first, and so give the weights their names. They are never called.
         self.tower, self.projector, self.decoder = parts.as_weights()
         weights = list(self.parameters())
@@ -39,8 +40,8 @@ class PlainBackbone(Backbone):
     def forward(self, *, packed: PackedSequence) -> Tensor:
         zero = _ZeroGradients.apply(*self._occasional) if self._occasional else 0
         # An image gives frozen embeddings a gradient, and ZeRO-3 then gathers more of the first layer. So must text.
-        with self.own.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + zero):
-            return torch.cat([self.own.hidden(prompt, completion) for prompt, completion in packed.samples]) + zero
+        with self.stock.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + zero):
+            return torch.cat([self.stock.hidden(prompt, completion) for prompt, completion in packed.samples]) + zero
 
     @torch.enable_grad()
     def _used_by_any_sample(self) -> tuple[list[nn.Module], set[Tensor]]:
@@ -48,11 +49,11 @@ class PlainBackbone(Backbone):
         called: dict[nn.Module, None] = {}
         hooks = [
             layer.register_forward_pre_hook(lambda layer, _: called.update({layer: None}))
-            for layer in _layers_of(self.own.model)
+            for layer in _layers_of(self.stock.model)
         ]
         # Nothing is kept for a backward pass, or every streamed weight would stay whole.
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
-            hidden = self.own.hidden(*dummy_sequence().samples[0])
+            hidden = self.stock.hidden(*dummy_sequence().samples[0])
         for hook in hooks:
             hook.remove()
         return list(called), _leaves(hidden)

@@ -17,7 +17,7 @@ from opsd.models.backbones.base import Backbone
 from opsd.models.backbones.frozen_tower import FrozenTower
 from opsd.models.backbones.packed import PackedBackbone
 from opsd.models.backbones.plain import PlainBackbone
-from opsd.models.backbones.transformers_forward import OwnCache, OwnForward
+from opsd.models.backbones.transformers_forward import TransformersCache, TransformersForward
 from opsd.models.backbones.widening import in_float32
 from opsd.models.chat import tokenize
 from opsd.models.encoding import trial_prompt
@@ -35,13 +35,13 @@ _BFLOAT16_TOLERANCE = 0.15
 
 
 def by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> PretrainedModel:
-    """On the plain path, if the settings lead there. That needs no weights."""
-    family = pretrained.family
-    if family.why_plain:
+    """Move a model to the plain path if the settings lead there. That needs no weights."""
+    capabilities = pretrained.family.capabilities
+    if not capabilities.packs_samples:
         return pretrained
     if settings.backbone == "plain":
         return pretrained.on_plain_path("train.backbone is plain")
-    if settings.sequence_parallel_size > 1 and isinstance(family, PackedFamily) and family.recurrent_layers:
+    if settings.sequence_parallel_size > 1 and not capabilities.divides_sequences:
         return pretrained.on_plain_path("train.sequence_parallel_size cannot divide its recurrent layers")
     return pretrained
 
@@ -56,15 +56,15 @@ def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
     with _running(pretrained):
         prompt = trial_prompt(family.on_plain_path("a trial"))
         completion = tuple(tokenize(family, "It is 4 or 5."))[:5]
-        in_own_dtype = OwnForward(model).logits(prompt, completion)
+        in_own_dtype = TransformersForward(model).logits(prompt, completion)
         if not in_own_dtype.isfinite().any(-1).all():
             return pretrained  # its weights are broken, which the first step reports
         expected = in_own_dtype
         if model.dtype != torch.float32:
             with in_float32(family, model):
-                expected = OwnForward(model).logits(prompt, completion)
+                expected = TransformersForward(model).logits(prompt, completion)
     reason = family.why_plain
-    if isinstance(family, PackedFamily) and not reason:
+    if isinstance(family, PackedFamily) and family.capabilities.packs_samples:
         if advice := family.prepare_kernels(model.device, model.dtype):
             log.warning(f"{pretrained.role}.model: {advice}")
         with in_float32(family, model):
@@ -77,7 +77,7 @@ def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
             return pretrained
         reason = f"on a trial prompt, its packed logits are {error:.1%} from its own"
     with in_float32(family, model):
-        forward = OwnForward(model)
+        forward = TransformersForward(model)
         with _running(pretrained):
             _check_plain_path(forward, prompt, completion, expected)
         return pretrained.on_plain_path(reason, _cache_branches(forward, prompt, completion, expected))
@@ -95,7 +95,7 @@ def announce_paths(sides: Sequence[PretrainedModel], settings: TrainSettings) ->
 def build_backbone(
     family: Family, model: Any, frozen_tower: FrozenTower | None, sequence_group: SequenceGroup = ALONE
 ) -> Backbone:
-    if isinstance(family, PackedFamily) and not family.why_plain:
+    if isinstance(family, PackedFamily) and family.capabilities.packs_samples:
         return PackedBackbone(family, family.parts(model), frozen_tower, sequence_group)
     return PlainBackbone(family, model, sequence_group)
 
@@ -105,7 +105,7 @@ def _running(pretrained: PretrainedModel) -> AbstractContextManager[None]:
     return as_user_error(f"{pretrained.role}.model: cannot run {pretrained.name}, of type {model_type}")
 
 
-def _check_plain_path(forward: OwnForward, prompt: Prompt, completion: Completion, expected: Tensor) -> None:
+def _check_plain_path(forward: TransformersForward, prompt: Prompt, completion: Completion, expected: Tensor) -> None:
     """Refuse a model that reads ahead, or whose cache does not give the logits of a whole forward."""
     if _difference(forward.logits(prompt, completion[::-1])[:1], expected[:1]) > _FLOAT32_TOLERANCE:
         raise UserError("its logits depend on later tokens, so it is not causal")
@@ -124,15 +124,15 @@ def _packed_logits(family: PackedFamily, model: Any, prompt: Prompt, completion:
     return backbone.head.logits(hidden[-len(completion) :])
 
 
-def _cached_logits(own: OwnForward, prompt: Prompt, completion: Completion) -> Tensor:
-    cache = OwnCache(own, prompt)
+def _cached_logits(forward: TransformersForward, prompt: Prompt, completion: Completion) -> Tensor:
+    cache = TransformersCache(forward, prompt)
     hidden = [cache.hidden, *(cache.advance([0], [token]) for token in completion[:-1])]
-    return own.measure_head().logits(torch.cat(hidden))
+    return forward.measure_head().logits(torch.cat(hidden))
 
 
-def _cache_branches(own: OwnForward, prompt: Prompt, completion: Completion, expected: Tensor) -> bool:
+def _cache_branches(forward: TransformersForward, prompt: Prompt, completion: Completion, expected: Tensor) -> bool:
     """Two samples follow the prompt, and then the first of them ends. Some models keep states outside their cache."""
-    cache = OwnCache(own, prompt)
+    cache = TransformersCache(forward, prompt)
     try:
         hidden = [cache.hidden, cache.advance([0, 0], [completion[-1], completion[0]])[1:]]
         hidden += [cache.advance([0 if step else 1], [token]) for step, token in enumerate(completion[1:-1])]
@@ -140,7 +140,7 @@ def _cache_branches(own: OwnForward, prompt: Prompt, completion: Completion, exp
         if is_out_of_memory(error):
             raise
         return False
-    return _difference(own.measure_head().logits(torch.cat(hidden)), expected) <= _FLOAT32_TOLERANCE
+    return _difference(forward.measure_head().logits(torch.cat(hidden)), expected) <= _FLOAT32_TOLERANCE
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:

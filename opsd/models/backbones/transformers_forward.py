@@ -19,8 +19,11 @@ from opsd.types import Completion, Prompt
 _FOR_EACH_TOKEN = re.compile("(cross_)?attention_mask|.*token_type_ids")
 
 
-class OwnForward:
-    """Not an `nn.Module`, so that a backbone decides which of the model's modules an engine sees."""
+class TransformersForward:
+    """Calls a model's own `forward`.
+
+    It is no `nn.Module`, so that a backbone decides which of the model's modules an engine sees.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model, self._head = model, model.get_output_embeddings()
@@ -83,17 +86,17 @@ class OwnForward:
         return replace(head, bias=self._head.bias)
 
 
-class OwnCache:
+class TransformersCache:
     """A prompt in the model's own cache, read once for all samples that follow it."""
 
-    def __init__(self, own: OwnForward, prompt: Prompt) -> None:
-        self._own = own
+    def __init__(self, forward: TransformersForward, prompt: Prompt) -> None:
+        self._forward = forward
         # `generate` knows which cache and positions a model needs. None of the checkpoint's settings may reach it.
-        model = copy.copy(own.model)
+        model = copy.copy(forward.model)
         model.generation_config = GenerationConfig()
         with _reading(prompt):
             self._ids, self._arguments = model.generate(
-                **own.inputs(prompt), max_new_tokens=1, custom_generate=_prepared
+                **forward.inputs(prompt), max_new_tokens=1, custom_generate=_prepared
             )
             self.hidden = self._feed(self._ids, self._arguments, is_first_iteration=True)  # [1, hidden]
         for name in MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL:
@@ -107,12 +110,12 @@ class OwnCache:
             self._ids = self._ids[rows]
         self._ids = torch.cat([self._ids, self._ids.new_tensor(ids)[:, None]], dim=1)
         # All sequences have the same masks and positions, so these are kept for one.
-        _, arguments = self._own.model._expand_inputs_for_generation(len(ids), **self._arguments)
+        _, arguments = self._forward.model._expand_inputs_for_generation(len(ids), **self._arguments)
         return self._feed(self._ids, arguments, next_sequence_length=1)
 
     def _feed(self, ids: Tensor, arguments: dict[str, Any], **options: Any) -> Tensor:
-        model = self._own.model
-        states, output = self._own.call(**model.prepare_inputs_for_generation(ids, **options, **arguments))
+        model = self._forward.model
+        states, output = self._forward.call(**model.prepare_inputs_for_generation(ids, **options, **arguments))
         self._arguments = model._update_model_kwargs_for_generation(output, self._arguments, is_encoder_decoder=False)
         if self._arguments.get("cache") is None:
             raise UserError("it keeps no cache to sample through")

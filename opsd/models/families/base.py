@@ -52,6 +52,16 @@ class Detail:
     options: ImageOptions = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    """What a model's backbone can do. The plain path can do none of it."""
+
+    packs_samples: bool = False  # one forward reads many samples, and each prompt once
+    keeps_prefill: bool = False  # training can go on from the prefill that sampling began with
+    divides_sequences: bool = False  # the ranks of a sequence group each run a slice of the tokens
+    runs_parts: bool = False  # it calls the tower, the projector and the decoder itself, and not the model's forward
+
+
 class Family(ABC):
     """Needs a model's config and processor only, so that data is checked before any weights load."""
 
@@ -65,7 +75,7 @@ class Family(ABC):
         self.processor = processor
         self.tokenizer = getattr(processor, "tokenizer", processor)
         self.template_kwargs: Mapping[str, Any] = {}
-        self.why_plain = ""  # empty on the packed path
+        self.why_plain = ""  # for the user, and empty on the packed path. Code asks `capabilities`.
         self.cache_branches = True  # whether several samples can follow one prompt in the model's own cache
 
     @classmethod
@@ -84,8 +94,14 @@ class Family(ABC):
     def on_plain_path(self, reason: str, cache_branches: bool = True) -> Self:
         """A family whose prompts also hold what the model's own forward reads."""
         other = copy.copy(self)
-        other.why_plain, other.cache_branches = reason, cache_branches
+        other.why_plain = reason
+        other.cache_branches = cache_branches
         return other
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """Those of the backbone that this model gets. They are known before it loads, so that a plan can ask too."""
+        return Capabilities()
 
     @property
     def model_class(self) -> Any:

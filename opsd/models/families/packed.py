@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from opsd.errors import UserError
-from opsd.models.families.base import Family
+from opsd.models.families.base import Capabilities, Family
 from opsd.types import EncodedImage
 
 
@@ -37,6 +37,14 @@ class PackedFamily(Family):
         if text.rope_parameters.get("rope_type") == "longrope":
             return "its rotary embedding, longrope, depends on the length of the whole sequence"
         return ""
+
+    @property
+    def capabilities(self) -> Capabilities:
+        if self.why_plain:
+            return super().capabilities
+        return Capabilities(
+            packs_samples=True, keeps_prefill=True, divides_sequences=not self.recurrent_layers, runs_parts=True
+        )
 
     @property
     def key_heads(self) -> int:

@@ -71,8 +71,8 @@ def kernel_fault(device: torch.device, dtype: torch.dtype, heads: Heads) -> str:
         if is_out_of_memory(error):
             raise
         return first_line(error).rstrip(".")
-    for name, reference in expected.items():
-        if not (found[name] - reference).norm() <= _KERNEL_TOLERANCE * reference.norm():  # NaN fails too
+    for name, exact in expected.items():
+        if not (found[name] - exact).norm() <= _KERNEL_TOLERANCE * exact.norm():  # NaN fails too
             return f"its {name} is not torch's"
     return ""
 

@@ -18,7 +18,7 @@ from opsd.rollout.native.scheduler import Scheduler
 from opsd.rollout.requests import Request, SampleState
 from opsd.rollout.sampler import Sampler
 from opsd.rollout.transfer import send
-from opsd.types import Completion, Prefill, Prompt
+from opsd.types import Prefill, Prompt, Trajectory
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class NativeEngine:
         seeds: Sequence[Sequence[int]],
         settings: RolloutSettings,
         prefill: Prefill | None = None,
-    ) -> list[tuple[Completion, ...]]:
+    ) -> list[tuple[Trajectory, ...]]:
         groups = [[SampleState(np.random.default_rng(seed)) for seed in own] for own in seeds]
         if not prompts:
             return []
@@ -57,7 +57,7 @@ class NativeEngine:
                 if scheduler.rows:
                     self._decode(scheduler, settings)
                     scheduler.retire_ended()
-        return [tuple(tuple(sample.ids) for sample in group) for group in groups]
+        return [tuple(self.sampler.trajectory(sample, settings) for sample in group) for group in groups]
 
     def _room(self, prompts: Sequence[Prompt], samples: int, settings: RolloutSettings) -> tuple[int, int]:
         """Pages and rows: no more than the budget or the work, and enough for the longest prompt with one sample."""

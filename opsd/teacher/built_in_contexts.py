@@ -1,11 +1,16 @@
-"""SDPO's context (arXiv 2601.20802): the teacher is shown a right sample of the same group, or else feedback."""
+"""The teacher contexts that opsd ships. Each has the signature of a user's."""
 
 import re
 from collections.abc import Sequence
 
-from opsd.plugins import Row, Sample
+from opsd.plugins import Row, Sample, TeacherPrompt
 
 _THOUGHT = re.compile(r"<think>.*?</think>\s*", re.DOTALL)
+
+
+def student(row: Row) -> TeacherPrompt:
+    """Show the teacher what the student sees. Like any context, it hides `teacher_prompt` and `teacher_images`."""
+    return TeacherPrompt()
 
 
 def sibling(
@@ -17,14 +22,18 @@ def sibling(
     with_feedback: str
     | None = "{question}\n\nAn attempt failed, with this feedback:\n{feedback}\n\nNow solve the question yourself.",
 ) -> list[str | None]:
+    """Show the teacher a right sample of the same group, or else feedback, as SDPO does (arXiv 2601.20802)."""
     right = [sample for sample in samples if sample.reward >= threshold]
 
     def prompt(sample: Sample) -> str | None:
         # Never the sample itself, which its teacher would only copy.
-        if other := next((each for each in right if each is not sample), None):
+        if other := next((candidate for candidate in right if candidate is not sample), None):
             return with_sibling.format(question=row.question, sibling=_THOUGHT.sub("", other.text).strip())
         if with_feedback and sample.feedback:
             return with_feedback.format(question=row.question, feedback=sample.feedback)
         return None
 
     return [prompt(sample) for sample in samples]
+
+
+BUILT_IN_CONTEXTS = {"sibling": sibling, "student": student}

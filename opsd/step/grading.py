@@ -1,0 +1,67 @@
+"""The stage that grades a step's trajectories, and routes each to its objectives."""
+
+from dataclasses import dataclass
+
+from opsd.config import Config
+from opsd.distributed import World
+from opsd.method import Method
+from opsd.models import Family, demonstration_ids, read_replies
+from opsd.objectives import route
+from opsd.plugins import STUDENT
+from opsd.rewards import Grader
+from opsd.step.prompt_loader import PromptBatch
+from opsd.step.rollout_metrics import cites_hint
+from opsd.step.sampling import Trajectories
+from opsd.types import FinishReason, Grades, Rollout, Routed, Trajectory
+
+
+@dataclass(frozen=True)
+class Grading:
+    grader: Grader
+    family: Family  # the student's
+    method: Method
+    config: Config
+    world: World
+
+    def grade(self, batch: PromptBatch, trajectories: Trajectories) -> list[Rollout]:
+        """Grade and route this rank's samples, and return those of all ranks in the batch's order."""
+        # The ranks of a sequence group must train on the same tokens, so only the first of them grades.
+        slots = list(trajectories) if self.world.sequence_group.rank == 0 else []
+        with self.world.interruptible():
+            local_rollouts = {slot: self._rollout(batch, slot, trajectories[slot]) for slot in slots}
+        rollouts: dict[int, Rollout] = {}
+        for shard in self.world.all_gather_dp(local_rollouts):
+            rollouts |= shard
+        return [rollouts[slot] for slot in range(len(batch.examples))]
+
+    def _rollout(self, batch: PromptBatch, slot: int, trajectories: tuple[Trajectory, ...]) -> Rollout:
+        encoded = batch.encoded[slot]
+        example = encoded.example
+        method = self.method
+        replies = read_replies(self.family, example.student, encoded.student, trajectories)
+        grades = Grades([], {}, [])
+        if trajectories:
+            grades = self.grader.grade(example, replies, batch.step, method.needs_correct, method.needs_rewards)
+
+        routing = self.config.routing_at(batch.step)
+        if slot in batch.off_policy:
+            routed = Routed(samples=[], demonstration=routing.off_policy_route, outcomes=[], advantages=[])
+        else:
+            routed = route(len(trajectories), grades, routing, method.terms)
+        demonstration = None
+        if routed.demonstration:
+            demonstration = Trajectory.unmasked(demonstration_ids(self.family, example), FinishReason.STOP_ID)
+
+        prompt_text = "\n".join(message.text for message in example.student.messages)
+        return Rollout(
+            id=example.id,
+            source=example.source,
+            prompt_tokens=len(encoded.student),
+            teacher_tokens=len(encoded.prompts[example.teacher_role or STUDENT]),
+            trajectories=trajectories,
+            demonstration=demonstration,
+            texts=list(replies.texts),
+            cites_hint=[cites_hint(text, prompt_text) for text in replies.texts],
+            grades=grades,
+            routed=routed,
+        )

@@ -1,0 +1,66 @@
+"""The student and its teachers, loaded and ready for a step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from opsd.distributed import Engine
+from opsd.models import Backbone, Family
+from opsd.objectives import Student
+from opsd.plugins import STUDENT
+from opsd.rollout import RolloutEngine, Vocabulary
+from opsd.teacher import EMA, ServedTeacher, Teacher
+
+
+@dataclass(frozen=True)
+class Models:
+    student: Student
+    rollout_engine: RolloutEngine
+    vocabulary: Vocabulary
+    exported: Any  # the transformers or PEFT model over the student's weights
+    fingerprints: dict[str, str]  # of the models' initial weights, by setting
+    width: int  # of the narrowest head
+    teachers: dict[str, Teacher]  # by role, the local ones that something reads
+    served: Mapping[str, ServedTeacher]
+    teacher_engines: dict[str, RolloutEngine]
+    emas: list[EMA]
+    streamed: Callable[[], ExitStack]  # lets the student run on weights that are partitioned
+    large_weights: set[Tensor]  # those that it then fetches
+
+    @property
+    def all_teachers(self) -> dict[str, Teacher | ServedTeacher]:
+        return {**self.teachers, **self.served}
+
+    @property
+    def families(self) -> dict[str, Family]:
+        """Each model's family by role, on the path that the model takes."""
+        families = {STUDENT: self.student.network.family}
+        families |= {role: teacher.backbone.family for role, teacher in self.teachers.items()}
+        families |= {role: teacher.family for role, teacher in self.served.items()}
+        return families
+
+    @property
+    def backbones(self) -> list[Backbone]:
+        """The student's backbone, then those of the local teachers."""
+        return [self.student.network, *(teacher.backbone for teacher in self.teachers.values())]
+
+    def release_images(self) -> None:
+        for backbone in self.backbones:
+            backbone.release_images()
+
+    @contextmanager
+    def student_at_own_pace(self, engine: Engine, gathered: bool) -> Iterator[None]:
+        """Let the student run without the engine's collective calls, so that ranks may make unlike passes.
+
+        Under ZeRO-3 it is `gathered` whole, or else one module at a time. The latter's passes must lie in
+        `World.sync_errors`.
+        """
+        if gathered:
+            with engine.gathered_parameters():
+                yield
+        else:
+            with engine.gathered_parameters(but=self.large_weights), self.streamed():
+                yield
