@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -124,7 +125,7 @@ def rollout_records(step: int, rollouts: Sequence[Rollout], config: Config) -> I
     for rollout in rollouts:
         source = {"source": rollout.source} if len(config.data.train) > 1 else {}
         for sample, (trajectory, text) in enumerate(zip(rollout.trajectories, rollout.texts, strict=True)):
-            line = {"step": step, "id": rollout.id, "completion_ids": trajectory.ids, "text": text}
+            line: dict[str, Any] = {"step": step, "id": rollout.id, "completion_ids": trajectory.ids, "text": text}
             if not all(trajectory.loss_mask):
                 line["loss_mask"] = [int(has_loss) for has_loss in trajectory.loss_mask]
             yield line | source | rollout.verdict(sample)

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from opsd.config import hide_url_credentials
 from opsd.errors import UserError
 from opsd.vllm.nccl import Communicator, NcclError, nccl_version
 from opsd.vllm.server import Server, TryAgain, at_once
@@ -38,10 +39,11 @@ def _obstacle_to_nccl(servers: Sequence[Server]) -> str | None:
         return f"NCCL cannot be loaded ({error})"
     for server in servers:
         served_version = served_nccl_version(server)
+        url = hide_url_credentials(server.url)
         if served_version is None:
-            return f"the server at {server.url} does not show that it has this job's NCCL {local_version}"
+            return f"the server at {url} does not show that it has this job's NCCL {local_version}"
         if served_version != local_version:
-            return f"the server at {server.url} has NCCL {served_version}, and this job has {local_version}"
+            return f"the server at {url} has NCCL {served_version}, and this job has {local_version}"
     return None
 
 

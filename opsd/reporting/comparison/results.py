@@ -9,8 +9,8 @@ from typing import Any
 
 from opsd.config import scoring_settings
 from opsd.errors import UserError
-from opsd.reporting.page.runs import RunRecord, is_run_folder
 from opsd.reporting.records import PREDICTIONS_FILE, Record
+from opsd.reporting.run_record import RunRecord, is_run_folder
 from opsd.reporting.verdict_files import read_verdicts, stored_verdicts
 
 ACCURACY = "accuracy"

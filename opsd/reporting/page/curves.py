@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
-from opsd.reporting.page.runs import RunRecord
 from opsd.reporting.panels import SECTIONS, Panel, further_panels
+from opsd.reporting.run_record import RunRecord
 
 WIDTH, HEIGHT = 360, 190
 LEFT, RIGHT, TOP, BOTTOM = 48, 350, 10, 168

@@ -15,7 +15,7 @@ from opsd.reporting.accuracy_notes import lack_of_gain, scoring_notes
 from opsd.reporting.intervals import wilson_interval
 from opsd.reporting.page import curves
 from opsd.reporting.page.render import write_page
-from opsd.reporting.page.runs import RunRecord
+from opsd.reporting.run_record import RunRecord
 
 REPORT_FILE = "report.html"
 

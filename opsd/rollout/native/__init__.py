@@ -1,1 +1,17 @@
-"""The native rollout engine: continuous batching over a paged cache. Start at `engine.py`."""
+"""The native rollout engine: continuous batching over a paged cache. Start at `engine.py`, the loop over these parts.
+
+- `Scheduler` lets samples in, first come first served, up to 512 at once. If the cache fills, the youngest is preempted
+  and later read again as a prompt.
+- `KVCache` has pages of 64 tokens, within `rollout.max_cache_tokens`. A prompt's pages are shared by its samples, and a
+  `Layout` says who reads which page.
+- `ModelRunner` takes one token of each sample through the decoder, under a CUDA graph for each power of two of the
+  batch's size.
+- `PagedAttention` attends page by page. On CUDA it uses Triton kernels, which are tried against torch's at first use.
+  Elsewhere it is plain torch, with a float32 cache.
+- `Sampler`, which the plain engine shares, chooses ids on the device. Each sample has its own NumPy generator, whose
+  numbers are sent ahead without a wait.
+
+On a GPU, eight steps are queued before their ids are read back. The cache is freed after each rollout. The kernels find
+it through a table of addresses, so the graphs outlive it. They are recorded again only if what they read has moved:
+under ZeRO-3, and with recurrent layers.
+"""

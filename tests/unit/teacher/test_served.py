@@ -8,13 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from opsd.method.served_losses import require_servable
+from opsd.objectives.top_k import completed
 
 from opsd.config import LossSettings, TeacherSettings
 from opsd.errors import UserError
-from opsd.method.served_losses import require_servable
 from opsd.objectives import load_terms
 from opsd.objectives.divergence import divergence
-from opsd.objectives.top_k import completed
 from opsd.teacher import ServedTeacher
 from opsd.types import Group, Prompt, Target
 from opsd.vllm import Server, server

@@ -1,4 +1,4 @@
-"""Reads what the page shows of a run, finished or not."""
+"""Reads what the report and `opsd compare` show of a run, finished or not."""
 
 import math
 from dataclasses import dataclass
