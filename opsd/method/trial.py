@@ -21,7 +21,7 @@ _REWARDS = (1.0, 0.0, 0.25)
 
 
 class Trial:
-    """Two groups of three samples. Those of the second are all wrong."""
+    """Calls plug-ins on two groups of three made-up samples. Those of the second group are all wrong."""
 
     def __init__(
         self,
@@ -31,10 +31,14 @@ class Trial:
         objectives: Sequence[str],
         device: torch.device,
     ) -> None:
-        self._example, self._width, self._device = example, student.head_width, device
+        self._example = example
+        self._width = student.head_width
+        self._device = device
         self._reads: set[Reading] = set()
         self._generator = torch.Generator().manual_seed(0)
-        row, tokenizer, routed = as_row(example, example.student), student.tokenizer, dict.fromkeys(objectives, 1.0)
+        row = as_row(example, example.student)
+        tokenizer = student.tokenizer
+        routed = dict.fromkeys(objectives, 1.0)
         self._samples = [
             Sample(
                 row=row,
@@ -104,7 +108,7 @@ class Trial:
 def first_good_example(
     sources: Sequence[Source], role: str = STUDENT, add_views: Callable[[Example], Example] = lambda example: example
 ) -> Example | None:
-    """Of those that `role` reads. None if it reads none, or all are bad, which the check of the rows then reports."""
+    """Find the first example that `role` reads. If all are bad, return None, and the check of the rows says why."""
     for source in sources:
         for index in range(len(source)):
             with suppress(UserError):

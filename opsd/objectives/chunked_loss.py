@@ -27,13 +27,14 @@ _LEAST_TAIL = 1e-7  # what float32 log-probabilities cannot tell from none
 
 
 def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) -> tuple[Tensor, TokenStats]:
-    """`hidden` has the spans' tokens, end to end."""
-    stats, width = TokenStats.zeros(len(hidden), loss.terms, hidden.device, loss.explained), loss.width
+    """Return the spans' loss, which has its gradient, and each token's figures. `hidden` has their tokens in turn."""
+    stats = TokenStats.zeros(len(hidden), loss.terms, hidden.device, loss.explained)
+    width = loss.width
     hidden_gradient = torch.zeros_like(hidden)
     with torch.no_grad():
         prepared = cache(partial(_Prepared, width=width))
-        ours = prepared(head)
-        rows = max(len(head.weight), len(ours.weight))
+        student_head = prepared(head)
+        rows = max(len(head.weight), len(student_head.weight))
         weight_gradient, bias_gradient = (
             each.new_zeros(rows, *each.shape[1:], dtype=torch.float32)
             if each is not None and each.requires_grad
@@ -42,15 +43,15 @@ def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) ->
         )
         for chunk, span in _chunks([span.to(hidden.device) for span in spans], loss.config.loss.chunk_tokens):
             states = _operand(hidden[chunk])
-            padded, logits = ours.logits(states)
+            padded, logits = student_head.logits(states)
             slopes = head.slopes(logits)
             _gradient(logits, cache(partial(_teacher_logits, span, prepared, logits)), span, loss, stats[chunk])
             if slopes is not None:
                 logits.mul_(slopes)
             gradient = padded.to(states.dtype)
-            hidden_gradient[chunk] = _product(gradient, ours.weight.T)
+            hidden_gradient[chunk] = _product(gradient, student_head.weight.T)
             if weight_gradient is not None:
-                _add_product(weight_gradient[: len(ours.weight)], gradient.T, states)
+                _add_product(weight_gradient[: len(student_head.weight)], gradient.T, states)
             if bias_gradient is not None:
                 bias_gradient[:width] += gradient[:, :width].sum(0, dtype=torch.float32)
             del padded, logits, slopes, gradient  # before the next chunk's are made
@@ -61,8 +62,10 @@ def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) ->
 
 @torch.no_grad()
 def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, temperatures: Tensor, width: int, size: int) -> Tensor:
-    """Of `ids`, on the CPU. `size` tokens' logits exist at once."""
-    prepared, ids, temperatures = _Prepared(head, width), ids.to(hidden.device), temperatures.to(hidden.device)
+    """Return the log-probabilities of `ids`, on the CPU. `size` tokens' logits exist at once."""
+    prepared = _Prepared(head, width)
+    ids = ids.to(hidden.device)
+    temperatures = temperatures.to(hidden.device)
     logprobs = []
     for chunk in _slices(len(hidden), size):
         logits = prepared.logits(hidden[chunk])[1].div_(temperatures[chunk, None])
@@ -72,7 +75,7 @@ def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, temperatures: Tensor
 
 @torch.no_grad()
 def likeliest_ids(hidden: Tensor, head: Head, count: int, width: int, size: int) -> Tensor:
-    """[tokens, count], on the CPU."""
+    """Return the likeliest ids at each token, as [tokens, count] on the CPU."""
     prepared = _Prepared(head, width)
     ids = [prepared.logits(hidden[chunk])[1].topk(min(count, width)).indices for chunk in _slices(len(hidden), size)]
     return torch.cat(ids).cpu()
@@ -82,12 +85,12 @@ def likeliest_ids(hidden: Tensor, head: Head, count: int, width: int, size: int)
 def divergences(
     student: tuple[Tensor, Head], teacher: tuple[Tensor, Head], width: int, settings: LossSettings
 ) -> list[tuple[float, float]]:
-    """Each token's forward and reverse KL, from both models' hidden states and heads."""
+    """Return each token's forward and reverse KL, from both models' hidden states and heads."""
     sides = [(hidden, _Prepared(head, width)) for hidden, head in (student, teacher)]
     found: list[tuple[float, float]] = []
     for chunk in _slices(len(student[0]), settings.chunk_tokens):
-        ours, theirs = (head.logits(hidden[chunk])[1] / settings.temperature for hidden, head in sides)
-        metrics = divergence(ours, theirs, beta=0).metrics
+        logits = [head.logits(hidden[chunk])[1] / settings.temperature for hidden, head in sides]
+        metrics = divergence(logits[0], logits[1], beta=0).metrics
         found += zip(metrics["kl/forward"].tolist(), metrics["kl/reverse"].tolist(), strict=True)
     return found
 
@@ -96,7 +99,8 @@ class _Prepared:
     """A head cut to the loss's width. For a GPU's matrix kernels, rows of zeros bring that to their alignment."""
 
     def __init__(self, head: Head, width: int) -> None:
-        self._head, self._width = head.cut(width).map(_operand), width
+        self._head = head.cut(width).map(_operand)
+        self._width = width
         padding = _padding(self._head.weight)
         self.weight = pad(self._head.weight, (0, 0, 0, padding)) if padding else self._head.weight
 
@@ -132,8 +136,8 @@ def _chunks(spans: Sequence[Span], size: int) -> Iterator[tuple[slice, Span]]:
     """Each chunk's place among all the tokens, and its part of its span."""
     start = 0
     for span in spans:
-        for place, own in zip(_slices(len(span), size, start), _slices(len(span), size), strict=True):
-            yield place, span[own]
+        for place, place_in_span in zip(_slices(len(span), size, start), _slices(len(span), size), strict=True):
+            yield place, span[place_in_span]
         start += len(span)
 
 

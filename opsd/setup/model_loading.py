@@ -40,14 +40,17 @@ def load_models(
     sequence_group: SequenceGroup = ALONE,
     saved: Collection[str] = (),
 ) -> Models:
-    """`stores` has the student's and each local teacher's. `saved` names the files of the checkpoint to resume from."""
+    """Load the student and its teachers, and build their backbones and rollout engines.
+
+    `stores` has the student's and each local teacher's. `saved` names the files of the checkpoint to resume from.
+    """
     store = stores[STUDENT]
     model, fingerprint = load_into(store, student, student_dtype(config, store.device))
     units = streamed_units(student.family, model)
     with stream(units, store):
         student = by_trial(student, model)
     targets = freeze_parts(model, student.family, config.student, saved)
-    local = {role: each for role, each in teachers.items() if role not in served}
+    local = {role: teacher for role, teacher in teachers.items() if role not in served}
     loader = TeacherLoader(config, Loaded(student, model, store, fingerprint), local, stores)
     announce_paths([student, *loader.pretrained.values()], config.train)
     torch.manual_seed(config.seed)
@@ -56,13 +59,16 @@ def load_models(
     if config.train.activation_checkpointing:
         enable_activation_checkpointing(model)
 
-    towers, units = FrozenTowers(model, student, config), streamed_units(student.family, model)
+    towers = FrozenTowers(model, student, config)
+    units = streamed_units(student.family, model)
     with stream(units, store):
         learner = Student(build_backbone(student.family, model, towers.student, sequence_group))
     scorers, emas = loader.build(learner, towers, sequence_group)
     remote = [(teachers[role], teachers[role].skeleton(model.dtype)) for role in served]
     vocabulary = Vocabulary.of((student, model), *loader.loaded, *remote)
-    heads = learner.network.head, *(each.head for each in scorers.values())
+    heads = [learner.network.head, *(teacher.head for teacher in scorers.values())]
+    widths = [student.head_width, *(len(head.weight) for head in heads)]
+    widths += [teacher.width for teacher in served.values()]
     engine_for = partial(build_rollout_engine, vocabulary=vocabulary, config=config)
     return Models(
         student=learner,
@@ -70,10 +76,10 @@ def load_models(
         vocabulary=vocabulary,
         exported=exported,
         fingerprints={"student.model": fingerprint} | loader.fingerprints,
-        width=min(*(len(head.weight) for head in heads), *(each.width for each in served.values()), student.head_width),
+        width=min(widths),
         teachers=scorers,
         served=served,
-        teacher_engines={role: engine_for(each.backbone, each.head) for role, each in scorers.items()},
+        teacher_engines={role: engine_for(teacher.backbone, teacher.head) for role, teacher in scorers.items()},
         emas=emas,
         streamed=partial(stream, units, store),
         large_weights=weights_of(units),
@@ -81,7 +87,7 @@ def load_models(
 
 
 def inference_engine(model: Any, pretrained: PretrainedModel, config: Config) -> RolloutEngine:
-    """For a model that is only evaluated."""
+    """Build a rollout engine for a model that is only evaluated."""
     pretrained = by_trial(pretrained, model.requires_grad_(False))
     announce_paths([pretrained], config.train)
     backbone = build_backbone(pretrained.family, model, FrozenTowers(model, pretrained, config).student)

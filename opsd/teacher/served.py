@@ -68,22 +68,31 @@ class ServedTeacher:
         return TopK(*map(torch.cat, zip(*((each.ids, each.logprobs, each.support) for each in parts), strict=True)))
 
     def ask(self, server: Server, query: Query) -> TopK:
-        count, own = max(LIKELIEST, self._own_top_k), torch.tensor(query.completion)[:, None]
+        """Score one completion: its own ids, the teacher's likeliest, and any that the query names."""
+        count = max(LIKELIEST, self._own_top_k)
         with blame(query.prompt.origin):
-            rows, of_named = self._request(server, query, count, query.named)
+            rows, named_logprobs = self._request(server, query, count, query.named)
             asked = count
-            while lacking := max(
-                0, *(count - sum(token < self.width for token in _ranked(row, asked)) for row in rows)
-            ):
-                rows, _ = self._request(server, query, asked := asked + lacking)
-            outside = self.probability_of(self.excess, server, query)
-        top = [[token for token in _ranked(row, asked) if token < self.width][:count] for row in rows]
-        ids = torch.cat([own, torch.tensor(top)], dim=1)
-        logprobs = torch.tensor([[row[token] for token in each] for row, each in zip(rows, ids.tolist(), strict=True)])
-        support = ids[:, 1 : 1 + self._own_top_k]
+            # Some of its likeliest ids may be past the narrowest head, and then more are needed.
+            while (lacking := count - min(len(self._usable_ids(row, asked)) for row in rows)) > 0:
+                asked += lacking
+                rows, _ = self._request(server, query, asked)
+            excess_probability = self.probability_of(self.excess, server, query)
+        likeliest = torch.tensor([self._usable_ids(row, asked)[:count] for row in rows])
+        ids = torch.cat([torch.tensor(query.completion)[:, None], likeliest], dim=1)
+        logprobs = torch.tensor(
+            [[row[token] for token in row_ids] for row, row_ids in zip(rows, ids.tolist(), strict=True)]
+        )
+        support = likeliest[:, : self._own_top_k]
         if query.named is not None:
-            ids, logprobs, support = torch.cat([ids, query.named], 1), torch.cat([logprobs, of_named], 1), query.named
-        return TopK(ids, logprobs - outside.neg().log1p()[:, None], support)
+            ids = torch.cat([ids, query.named], dim=1)
+            logprobs = torch.cat([logprobs, named_logprobs], dim=1)
+            support = query.named
+        return TopK(ids, logprobs - excess_probability.neg().log1p()[:, None], support)
+
+    def _usable_ids(self, row: dict[int, float], count: int) -> list[int]:
+        """Of a token's likeliest `count` ids, list those that every head has."""
+        return [token for token in _ranked(row, count) if token < self.width]
 
     def probability_of(self, ids: range, server: Server, query: Query) -> Tensor:
         """[tokens], of all of `ids` together."""

@@ -19,18 +19,22 @@ _FILE = "callbacks.pt"
 
 
 class Callbacks:
-    """Exists on the main rank only."""
+    """The callbacks and the loggers of a run. It exists on the main rank only."""
 
     def __init__(self, plugins: Sequence[Plugin], loggers: Sequence[Callback]) -> None:
-        names = [plugin.name for plugin in plugins]
-        self._plugins = {f"{each.name} {names[:at].count(each.name)}": each for at, each in enumerate(plugins)}
+        # A checkpoint keeps a state under its callback's name, and the number of earlier callbacks with that name.
+        self._plugins: dict[str, Plugin] = {}
+        for plugin in plugins:
+            namesakes = sum(earlier.name == plugin.name for earlier in self._plugins.values())
+            self._plugins[f"{plugin.name} {namesakes}"] = plugin
         self._loggers = loggers
         # Taken after each hook, so that a callback which fails leaves its last good state.
         self._states = {key: callback_state(plugin) for key, plugin in self._plugins.items()}
-        self._evaluated, self._should_stop = -1, False
+        self._evaluated = -1  # the step of the last evaluation that the callbacks have heard of
+        self._should_stop = False
 
     def notify(self, hook: str, event: Event) -> bool:
-        """Returns whether the run should end. The loggers run even if a user's callback fails."""
+        """Call a hook, and return whether the run should end. The loggers run even if a user's callback fails."""
         try:
             self._notify_users(hook, event)
         finally:
@@ -43,7 +47,7 @@ class Callbacks:
         return {_FILE: universal.serialize(state)} if self._plugins else {}
 
     def restore(self, saved: Event, evaluation: Event | None, is_extended: bool) -> bool:
-        """Takes the state of the checkpoint of `saved`, and repeats the hooks that ran after it was written."""
+        """Take the state of the checkpoint of `saved`, and repeat the hooks that ran after it was written."""
         assert saved.checkpoint
         if not (path := Path(saved.checkpoint, _FILE)).exists():
             return False
@@ -54,7 +58,8 @@ class Callbacks:
                     plugin.target.load_state_dict(torch.load(io.BytesIO(kept), weights_only=True))
             elif kept:
                 log.warning(f"The callback {key.rpartition(' ')[0]} is gone, so later checkpoints lack its state.")
-        self._evaluated, self._should_stop = state["evaluated"], state["should_stop"]
+        self._evaluated = state["evaluated"]
+        self._should_stop = state["should_stop"]
         self._notify_users("on_save", saved)
         if evaluation and self._evaluated < evaluation.step:
             self._notify_users("on_evaluate", evaluation)
@@ -63,13 +68,14 @@ class Callbacks:
 
     def _notify_users(self, hook: str, event: Event) -> None:
         for key, plugin in self._plugins.items():
-            own = replace(event, metrics=dict(event.metrics))
+            copy = replace(event, metrics=dict(event.metrics))
             with plugin.blamed():
-                getattr(plugin.target, hook, lambda _: None)(own)
-                added = {name: float(value) for name, value in own.metrics.items() if name not in event.metrics}
+                getattr(plugin.target, hook, lambda _: None)(copy)
+                added = {name: float(value) for name, value in copy.metrics.items() if name not in event.metrics}
             if bad := [name for name, value in added.items() if not math.isfinite(value)]:
                 raise plugin.error(f"added the metric {bad[0]}, which is NaN or infinite")
             event.metrics.update(added)
             self._states[key] = callback_state(plugin)
-            self._should_stop |= bool(own.should_stop)
-        self._evaluated = event.step if hook == "on_evaluate" else self._evaluated
+            self._should_stop |= bool(copy.should_stop)
+        if hook == "on_evaluate":
+            self._evaluated = event.step
