@@ -1,6 +1,7 @@
 """The `opsd` command. Heavy imports wait until the settings are known to be valid."""
 
 import argparse
+import gc
 import importlib
 import itertools
 import math
@@ -107,7 +108,18 @@ def _run_plain(options: argparse.Namespace, overrides: Sequence[str]) -> None:
 
 
 def _command(name: str) -> Callable[..., None]:
-    return getattr(importlib.import_module(f"opsd.commands.{name}"), name)
+    """Import a command's function, and keep the garbage collector away from what the import creates.
+
+    torch and transformers create some 700,000 objects that live as long as the process. Each full collection would
+    walk them all: several times during the import, and again at exit.
+    """
+    gc.disable()
+    try:
+        module = importlib.import_module(f"opsd.commands.{name}")
+    finally:
+        gc.freeze()
+        gc.enable()
+    return getattr(module, name)
 
 
 def _parser() -> argparse.ArgumentParser:
