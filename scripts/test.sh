@@ -22,5 +22,8 @@ if [[ $* != *tests/unit* || $* == *tests/integration* ]]; then
     echo "$wanted" > "$vllm/installed"
   fi
 fi
-# Two at a time, since much of a test is one rank starting up.
-exec python -m pytest --numprocesses 2 --dist loadfile "$@"
+# Where PYTHONDONTWRITEBYTECODE is set, every process that a test starts would compile these again.
+python -m compileall -q opsd tests/support tests/integration tests/nightly
+
+# A file's tests stay on one worker, since they share runs. tests/conftest.py orders the files.
+exec python -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "$@"

@@ -1,6 +1,7 @@
 """The naive step: float64, one sample at a time, through plain transformers. It imports nothing from opsd."""
 
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -117,15 +118,20 @@ def dense_metrics(student_logits, teacher_logits, beta, temperature=1.0):
 
 def reference_step(student_path, teacher_path, rows_path, rollouts, beta=0.5, temperature=1.0, student=None):
     """The step's mean metrics, and the loss's gradient for each of the student's weights."""
-    student, teacher = student or load_plain(student_path), load_plain(teacher_path).requires_grad_(False)
-    ours, theirs = AutoProcessor.from_pretrained(student_path), AutoProcessor.from_pretrained(teacher_path)
-    folder, rows = Path(rows_path).parent, {row["id"]: row for row in read_rows(rows_path)}
+    student = student or load_plain(student_path)
+    teacher = load_plain(teacher_path).requires_grad_(False)
+    student_processor = AutoProcessor.from_pretrained(student_path)
+    teacher_processor = AutoProcessor.from_pretrained(teacher_path)
+    folder = Path(rows_path).parent
+    rows = {row["id"]: row for row in read_rows(rows_path)}
     samples = []
-    for rollout in rollouts:
-        row, ids = rows[rollout["id"]], rollout["completion_ids"]
-        student_inputs, teacher_inputs = row_inputs(ours, row, folder), row_inputs(theirs, row, folder, teacher=True)
-        logits = completion_logits(student, student_inputs, ids), completion_logits(teacher, teacher_inputs, ids)
-        samples.append(dense_metrics(*logits, beta, temperature))
+    for row_id, row_rollouts in groupby(rollouts, key=lambda rollout: rollout["id"]):
+        student_inputs = row_inputs(student_processor, rows[row_id], folder)
+        teacher_inputs = row_inputs(teacher_processor, rows[row_id], folder, teacher=True)
+        for rollout in row_rollouts:
+            student_logits = completion_logits(student, student_inputs, rollout["completion_ids"])
+            teacher_logits = completion_logits(teacher, teacher_inputs, rollout["completion_ids"])
+            samples.append(dense_metrics(student_logits, teacher_logits, beta, temperature))
     means = {name: torch.cat([sample[name] for sample in samples]).mean() for name in samples[0]}
     means["loss"].backward()
     gradients = {

@@ -98,8 +98,10 @@ def run_ranks(folder, arguments, ranks=1, environment=None, prepare=None):
         )
         variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
         variables |= {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
-    own = [{"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {} for rank in range(ranks)]
-    processes = [_forks.Process(target=_rank, args=(arguments, variables | mine, output, prepare)) for mine in own]
+    processes = []
+    for rank in range(ranks):
+        place = {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
+        processes.append(_forks.Process(target=_rank, args=(arguments, variables | place, output, prepare)))
     for process in processes:
         process.start()
     deadline = time.monotonic() + TIMEOUT
@@ -131,10 +133,18 @@ def _rank(arguments, variables, output, prepare):
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
     torch.set_num_threads(1)
+    os.fsync = _skip_fsync
     if prepare:
         prepare()
     if arguments is not None:
         main(arguments)
+
+
+def _skip_fsync(descriptor):
+    """Stand in for `os.fsync`, which a checkpoint calls for each of its many files.
+
+    Only a power cut shows the difference: what a killed process has written stays. Ranks under a launcher do flush.
+    """
 
 
 def free_port():
