@@ -18,11 +18,14 @@ REFUSED = {"paligemma": "so it is not causal"}
 
 @pytest.mark.parametrize("name", sorted(architectures.BUILDERS.keys() - REFUSED))
 def test_a_step_equals_the_reference_alone_and_under_zero(tmp_path, base, name):
-    build, takes = architectures.BUILDERS[name], ("image",) * (name in architectures.VISION)
-    student, teacher = build(tmp_path / "student", stop_ids=MANY_STOP_IDS), build(tmp_path / "teacher", seed=1)
-    rows, reference = write_rows_for(takes, tmp_path), None
+    build = architectures.BUILDERS[name]
+    student = build(tmp_path / "student", stop_ids=MANY_STOP_IDS)
+    teacher = build(tmp_path / "teacher", seed=1)
+    rows = write_rows_for(["image"] if name in architectures.VISION else [], tmp_path)
     assert_greedy_samples_follow_lone_forwards(teacher, rows)
     settings = {"student.model": student, "teacher.model": teacher, "data.train": rows, "student.freeze": []}
+    settings["rollout.samples_per_prompt"] = 2
+    reference = None
     for ranks, stage in ((1, 0), (2, 2), (2, 3)):
         layout = {"train.zero_stage": stage, "train.activation_checkpointing": stage == 3}
         result = train(tmp_path / str(stage), base | REVEALING_STEP | settings | layout, ranks).succeeded()

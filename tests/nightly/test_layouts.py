@@ -9,14 +9,31 @@ from tests.support.oracle import reference_step
 from tests.support.ranks import train
 
 
+@pytest.fixture(scope="module")
+def reference_for(family):
+    """Give a function from rollouts to the family's reference step. Layouts that sample alike share one result."""
+    references = {}
+
+    def reference(rollouts):
+        samples = tuple((rollout["id"], *rollout["completion_ids"]) for rollout in rollouts)
+        if samples not in references:
+            references[samples] = reference_step(family.student, family.teacher, family.rows, rollouts)
+        return references[samples]
+
+    return reference
+
+
 @pytest.mark.parametrize("seed", range(8))
-def test_any_layout_of_any_family_matches_the_reference(tmp_path, base, family, seed):
+def test_any_layout_of_any_family_matches_the_reference(tmp_path, base, family, reference_for, seed):
     rng = random.Random(f"{family.name} {seed}")
-    ranks, stage, trains_tower = rng.choice([1, 2, 3]), rng.randrange(4), rng.random() < 0.5
+    ranks = rng.choice([1, 2, 3])
+    stage = rng.randrange(4)
+    trains_tower = rng.random() < 0.5
     settings = {
         "student.model": family.student,
         "teacher.model": family.teacher,
         "data.train": family.rows,
+        "rollout.samples_per_prompt": 2,
         "student.freeze": [] if trains_tower else ["vision_tower"],
         "teacher.prefix_cache_mb": rng.choice([0, 1]),
         "data.workers": rng.choice([0, 2]),
@@ -30,5 +47,5 @@ def test_any_layout_of_any_family_matches_the_reference(tmp_path, base, family, 
         "train.reuse_prompt_pass": rng.random() < 0.8,
     }
     result = train(tmp_path, base | REVEALING_STEP | settings, ranks).succeeded()
-    reference = reference_step(family.student, family.teacher, family.rows, result.rollouts)
-    assert_step_matches(result, family.student, reference, frozen=() if trains_tower else family.tower)
+    frozen = () if trains_tower else family.tower
+    assert_step_matches(result, family.student, reference_for(result.rollouts), frozen)

@@ -85,7 +85,7 @@ def _strict_partitioning(folder, settings):
     return {"ACCELERATE_DEEPSPEED_CONFIG_FILE": str(folder / "strict.json")}
 
 
-def run_ranks(folder, arguments, ranks=1, environment=None, prepare=None):
+def run_ranks(folder, arguments, ranks=1, environment=None, prepare=None, timeout=TIMEOUT):
     """`prepare` is a module-level function that each rank calls first. As under torchrun, one failure ends all."""
     output = folder / "output.txt"
     output.write_text("")
@@ -104,7 +104,7 @@ def run_ranks(folder, arguments, ranks=1, environment=None, prepare=None):
         processes.append(_forks.Process(target=_rank, args=(arguments, variables | place, output, prepare)))
     for process in processes:
         process.start()
-    deadline = time.monotonic() + TIMEOUT
+    deadline = time.monotonic() + timeout
     try:
         while (alive := [p.sentinel for p in processes if p.is_alive()]) and not any(p.exitcode for p in processes):
             if not wait(alive, deadline - time.monotonic()):
