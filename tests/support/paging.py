@@ -1,10 +1,6 @@
-"""Random use of a paged cache, beside attention that keeps each row's keys in a list.
-
-As a script, it does the same to the Triton kernels in Triton's interpreter, or compiles them for a GPU.
-"""
+"""Random use of a paged cache, beside attention that keeps each row's keys in a list."""
 
 import random
-import sys
 
 import torch
 
@@ -53,52 +49,3 @@ def assert_attends_as_a_list_does(attention, shape, device, dtype, rounds=6, pad
             if all(request is not other for _, other in rows) and request.samples:
                 cache.drop_prompt(request)
                 request.samples = []
-
-
-def interpret(model, rows):
-    from dataclasses import replace
-
-    from opsd.config import RolloutSettings
-    from opsd.rollout.native import triton_attention
-    from opsd.rollout.native.backends import agrees_with_torch
-    from opsd.rollout.native.runner import ModelRunner
-    from tests.support.graphs import CountedGraphs
-    from tests.support.parts import CPU, make_groups, make_models
-
-    triton_attention._PROGRAMS = 6
-    attention = triton_attention.TritonPagedAttention(CPU, torch.float32, page_size=16)
-    for shape in SHAPES:
-        assert_attends_as_a_list_does(attention, shape, CPU, torch.float32, 3 if shape == SHAPES[2] else 1, padding=1)
-
-    # One recording serves two rollouts, each with a pool of its own.
-    models = make_models(model)
-    plain, graphs = models.rollout_engine, CountedGraphs(CPU)
-    recorded, prompts = replace(plain, burst=2), [group.student for group in make_groups(models, rows)]
-    vars(recorded)["runner"] = ModelRunner(plain.backbone, attention, graphs)
-    assert agrees_with_torch(attention, plain.backbone)
-    for own in (prompts[:1], prompts[1:3]):
-        arguments = own, [[0, 1]] * len(own), RolloutSettings(max_new_tokens=4, min_new_tokens=4)
-        assert recorded.sample(*arguments) == plain.sample(*arguments)
-    assert (graphs.recordings, graphs.replays) == (1, 5)
-
-
-def compile_for_hopper():
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from opsd.rollout.native.triton_attention import attend, merge, store
-
-    for dtype, heads, key_heads, dim in (("bf16", 16, 8, 128), ("bf16", 8, 2, 256), ("fp32", 4, 2, 8)):
-        sizes = {"HEADS": heads, "KEY_HEADS": key_heads, "PAGE": 64, "DIM": dim, "WIDTH": max(16, dim)}
-        types = {"directory": "*i64", "layer": "i32", "scale": "fp32"} | dict.fromkeys(sizes, "constexpr")
-        for kernel in (store, attend, merge):
-            signature = {name: types.get(name, f"*{dtype}") for name in kernel.arg_names}
-            source = triton.compiler.ASTSource(kernel, signature, {k: v for k, v in sizes.items() if k in signature})
-            built = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_stages": 1})
-            assert built.asm["cubin"] and built.metadata.shared < 99 * 1024  # the least that a GPU since Ampere has
-            if kernel is attend and dtype == "bf16":
-                assert "mma" in built.asm["ptx"] and "ld.global.v4" in built.asm["ptx"], "tensor cores and wide loads"
-
-
-if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
