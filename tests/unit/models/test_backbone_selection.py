@@ -9,7 +9,6 @@ from transformers import GraniteForCausalLM
 
 from opsd.batching.packing import pack
 from opsd.config.methods import RolloutSettings
-from opsd.distributed.universal import trained_weights
 from opsd.errors import UserError
 from opsd.models.backbones.packed import PackedBackbone
 from opsd.models.backbones.plain import PlainBackbone
@@ -28,10 +27,15 @@ WINDOW = {"use_sliding_window": True, "sliding_window": 900, "layer_types": ["fu
 
 
 def assert_gives_its_own_logits(checkpoint, models, rows):
-    backbone, groups, plain = models.student.network, make_groups(models, rows), load_plain(checkpoint)
-    inputs = [row_inputs(backbone.family.processor, row, Path(rows).parent) for row in read_rows(rows)]
-    expected = [completion_logits(plain, each, ids) for each in inputs for ids in groups[0].completions]
+    """Compare the first three rows with lone forwards. In a model that takes images, they have one, none and two."""
+    backbone = models.student.network
+    plain = load_plain(checkpoint)
+    groups = make_groups(models, rows)[:3]
+    expected = []
     with torch.no_grad():
+        for row, group in zip(read_rows(rows)[:3], groups, strict=True):
+            inputs = row_inputs(backbone.family.processor, row, Path(rows).parent)
+            expected += [completion_logits(plain, inputs, ids) for ids in group.completions]
         found = backbone.head.logits(backbone(packed=pack([(group.student, group.completions) for group in groups])))
     torch.testing.assert_close(found.double(), torch.cat(expected), rtol=0, atol=1e-4)
 
@@ -68,28 +72,6 @@ def test_a_packed_path_that_is_wrong_falls_back(tmp_path, rows, monkeypatch, cap
     (said,) = (message for message in caplog.messages if "plain path" in message)
     assert said.startswith("The student and the teacher take") and "packed logits are" in said
     assert_gives_its_own_logits(checkpoint, models, rows)
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_rounding_does_not_send_a_family_down_the_plain_path(family, dtype):
-    backbone = make_models(family.student, {"student.dtype": dtype}).student.network
-    assert isinstance(backbone, PlainBackbone) == (family.name == "gemma3")
-
-
-@pytest.mark.parametrize("settings", [{"student.freeze": []}, {"student.lora": {"r": 2}}])
-def test_both_paths_train_the_same_weights_under_the_same_names_and_sample_alike(family, settings):
-    found = []
-    for path in ("auto", "plain"):
-        models = make_models(family.student, settings | {"train.backbone": path})
-        prompts, rollout = (
-            [group.student for group in make_groups(models, family.rows)],
-            RolloutSettings(samples_per_prompt=3, max_new_tokens=8),
-        )
-        samples = models.rollout_engine.sample(
-            prompts, [[3 * row, 3 * row + 1, 3 * row + 2] for row in range(7)], rollout
-        )
-        found.append(([(name, each.shape) for name, each in trained_weights(models.student).items()], samples))
-    assert isinstance(models.student.network, PlainBackbone) and found[0] == found[1]
 
 
 @pytest.mark.parametrize(
@@ -150,9 +132,10 @@ def test_freezing_finds_an_unknown_models_tower_and_projector(tmp_path, name, pr
         model = make_models(checkpoint, {"student.freeze": freeze}).exported
         return {name for name, weight in model.named_parameters() if weight.requires_grad}
 
-    language = {name for name in trained() if "language_model" in name or "lm_head" in name}
+    everything = trained()
+    language = {name for name in everything if "language_model" in name or "lm_head" in name}
     assert trained("vision_tower", "projector") == language
-    assert trained("vision_tower") - language == {name for name in trained() if projector in name or "newline" in name}
+    assert trained("vision_tower") - language == {name for name in everything if projector in name or "newline" in name}
 
 
 def test_a_prompt_that_the_model_itself_refuses(tmp_path):

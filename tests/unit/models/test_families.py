@@ -1,6 +1,8 @@
-"""Each family's sampling, prompt lengths and positions, against plain transformers."""
+"""Each family's sampling, prompt lengths and positions, against plain transformers.
 
-import random
+Each class in opsd/models/families has a case here. The nightly tier has the other models that those classes serve.
+"""
+
 from dataclasses import replace
 
 import pytest
@@ -8,58 +10,62 @@ from PIL import Image
 
 from opsd.data.video import Clip
 from opsd.errors import UserError
-from opsd.models.encoding import encode_media, image_lengths, prompt_length
-from opsd.models.families import FAMILIES
+from opsd.models.encoding import encode_media
 from opsd.models.loading.pretrained import PretrainedModel
-from opsd.types import ImageSlot, Message, VideoShape, VideoSlot, View
+from opsd.types import ImageSlot, Message, VideoSlot, View
 from tests.support import checkpoints
-from tests.support.families import BUILDERS, assert_greedy_samples_follow_lone_forwards
+from tests.support.family_cases import on_families
 from tests.support.files import write_rows_for
+from tests.support.path_agreement import (
+    assert_bfloat16_keeps_the_path,
+    assert_both_paths_train_the_same_weights_and_sample_alike,
+    assert_samples_greedily_on_its_own_path,
+)
+from tests.support.prompt_lengths import (
+    assert_lengths_are_predicted_and_budgets_kept,
+    assert_smolvlms_tiles_are_predicted,
+)
 
 
-def test_sampling_in_a_batch_follows_lone_forwards(family):
-    assert_greedy_samples_follow_lone_forwards(family.teacher, family.rows)
+@on_families("llava_onevision", "qwen2_vl", "qwen2_5_vl", "internvl", "idefics3", "qwen3_vl_moe", "qwen3_5")
+def test_sampling_in_a_batch_follows_lone_forwards(family, caplog):
+    assert_samples_greedily_on_its_own_path(family.teacher, family.rows, caplog)
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "qwen3_5_moe_text"])
+def test_and_so_it_does_in_a_text_model(tmp_path, caplog, model_type):
+    checkpoint = checkpoints.text_model(tmp_path / "model", model_type=model_type)
+    assert_samples_greedily_on_its_own_path(checkpoint, write_rows_for((), tmp_path), caplog)
+
+
+def test_an_internvl_that_reads_an_earlier_layer(tmp_path, rows, caplog):
+    assert_samples_greedily_on_its_own_path(checkpoints.internvl(tmp_path, vision_feature_layer=-2), rows, caplog)
+
+
+@on_families("qwen3_vl_moe", "qwen3_5", "gemma3")
+def test_rounding_does_not_send_a_family_down_the_plain_path(family):
+    assert_bfloat16_keeps_the_path(family)
 
 
 @pytest.mark.parametrize(
-    "model_type", sorted({name for name, each in FAMILIES.items() if not each.takes} - BUILDERS.keys())
+    ("family", "trained"),
+    [("qwen3_5", "all weights"), ("llava_onevision", "LoRA")],
+    indirect=["family"],
+    scope="module",
 )
-def test_the_other_text_models(tmp_path, model_type):
-    model = checkpoints.text_model(tmp_path / "model", model_type=model_type)
-    assert_greedy_samples_follow_lone_forwards(model, write_rows_for((), tmp_path))
+def test_both_paths_train_the_same_weights_under_the_same_names_and_sample_alike(family, trained):
+    assert_both_paths_train_the_same_weights_and_sample_alike(family, trained)
 
 
-def test_an_internvl_that_reads_an_earlier_layer(tmp_path, rows):
-    assert_greedy_samples_follow_lone_forwards(checkpoints.internvl(tmp_path, vision_feature_layer=-2), rows)
-
-
+@on_families("llava_onevision", "qwen2_5_vl", "internvl", "idefics3", "qwen3_vl_moe", "gemma3")
 def test_lengths_are_predicted_and_budgets_kept_on_odd_sizes(family):
-    rng, opened = random.Random(0), PretrainedModel.open("student", family.student, {}).family
-    reduced = 0
-    for _ in range(40 * bool(family.takes)):
-        sizes = [(rng.randint(9, 260), rng.randint(9, 260)) for _ in range(rng.choice([0, 1, 1, 2]))]
-        shape = VideoShape(rng.randint(1, 5), rng.randint(15, 160), rng.randint(15, 160), rng.choice([0.1, 1.5]))
-        shapes = [shape] * ("video" in family.takes)
-        messages = (Message("user", (*[VideoSlot()] * len(shapes), *[ImageSlot()] * len(sizes), "Why?")),)
-        pictures = [Image.new("RGB", size[::-1]) for size in sizes]
-        clips = [Clip([Image.new("RGB", (width, height))] * frames, fps) for frames, height, width, fps in shapes]
-        least, most = (max(image_lengths(opened, sizes, each), default=1) for each in (1, None))
-        budget = rng.randint(min(least, most), most)
-        for each in (None, budget):
-            prompt = encode_media(opened, View(messages, (), image_budget=each), pictures, clips)
-            assert prompt_length(opened, View(messages, (), (), each), sizes, shapes) == len(prompt), (sizes, shapes)
-        assert all(image.tokens <= budget for image in prompt.images[: len(sizes)]), sizes
-        reduced += budget < most
-    assert reduced > 5 or not family.takes or family.name == "gemma3"  # its images all take the same
+    assert_lengths_are_predicted_and_budgets_kept(family)
 
 
-@pytest.mark.parametrize("edge", [20, 45, 63, 70, 96])
+@pytest.mark.parametrize("smol", ["SmolVLM"], indirect=True)
+@pytest.mark.parametrize("edge", [20, 70, 96], ids=["under a tile", "between tiles", "whole tiles"])
 def test_smolvlms_tiles_are_predicted_for_any_longest_edge(smol, edge):
-    rng, opened = random.Random(edge), PretrainedModel.open("student", smol, {"size": {"longest_edge": edge}}).family
-    view = View((Message("user", (ImageSlot(), "Why?")),), ())
-    for size in [(56, 80), (80, 56), *((rng.randint(9, 260), rng.randint(9, 260)) for _ in range(40))]:
-        prompt = encode_media(opened, view, [Image.new("RGB", size[::-1])])
-        assert prompt_length(opened, view, [size], []) == len(prompt), size
+    assert_smolvlms_tiles_are_predicted(smol, edge)
 
 
 def test_a_smaller_budget_keeps_the_aspect_ratio_and_uses_most_of_the_budget(tmp_path):

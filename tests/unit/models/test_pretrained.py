@@ -1,46 +1,25 @@
-import random
 from pathlib import Path
 
 import pytest
 import torch
-from PIL import Image
 
 from opsd.batching.packing import pack
 from opsd.errors import UserError
-from opsd.models.encoding import encode, prompt_length
+from opsd.models.encoding import encode
 from opsd.models.loading.pretrained import PretrainedModel
-from opsd.types import ImageSlot, ImageSource, Message, View
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_weights, key_ending
-from tests.support.oracle import chat_inputs
 from tests.support.parts import make_groups, make_models
-
-
-def blank_view(folder, sizes):
-    for height, width in sizes:
-        Image.new("RGB", (width, height), "red").save(folder / f"{height}x{width}.bmp")
-    images = tuple(ImageSource(folder / f"{height}x{width}.bmp") for height, width in sizes)
-    return View((Message("user", (*[ImageSlot()] * len(sizes), "Why?")),), images)
-
-
-def assert_counts_agree_on_odd_sizes(folder, checkpoint):
-    rng, backbone = random.Random(0), make_models(checkpoint).student.network
-    cases = [[(rng.randint(3, 260), rng.randint(3, 260)) for _ in range(rng.choice([1, 1, 2]))] for _ in range(80)]
-    for sizes in [*cases, [(1, 1)], [(3, 3)], [(2, 300)], [(300, 2)], [(28, 28)], []]:
-        view = blank_view(folder, sizes)
-        prompt = encode(backbone.family, view)
-        expected = chat_inputs(backbone.family.processor, "Why?", [image.path for image in view.images])
-        assert torch.equal(prompt.ids, expected["input_ids"][0]), sizes
-        assert prompt_length(backbone.family, view, sizes) == len(prompt), sizes
-        assert len(backbone._image_features(prompt.images)) == len(prompt.image_positions), sizes
+from tests.support.prompt_lengths import assert_ids_lengths_and_features_agree, blank_view
 
 
 def test_llava_counts_agree_on_odd_sizes(tmp_path, student):
-    assert_counts_agree_on_odd_sizes(tmp_path, student)
+    assert_ids_lengths_and_features_agree(student, tmp_path, random_cases=20)
 
 
+@pytest.mark.parametrize("smol", ["SmolVLM"], indirect=True)
 def test_smolvlm_counts_agree_on_odd_sizes(tmp_path, smol):
-    assert_counts_agree_on_odd_sizes(tmp_path, smol)
+    assert_ids_lengths_and_features_agree(smol, tmp_path, random_cases=20)
 
 
 def test_the_real_token_geometry(tmp_path):

@@ -9,44 +9,28 @@ from safetensors.torch import load_file
 from opsd.checkpoints import weight_files, write_model
 from opsd.distributed import Parked
 from opsd.errors import UserError
-from opsd.models import PretrainedModel, load_into, weights_fingerprint
+from opsd.models import PretrainedModel, load_into
 from tests.support import checkpoints
-from tests.support.families import BUILDERS
 from tests.support.files import copy_checkpoint, edited_json, edited_weights
 from tests.support.oracle import load_plain
 from tests.support.parts import CPU
-
-
-def assert_loads_as_transformers_does(folder, dtype=torch.float32):
-    pretrained, store = PretrainedModel.open("teacher", folder, {}), Parked(CPU, [CPU])
-    expected, (model, fingerprint) = pretrained.load_model(dtype, CPU), load_into(store, pretrained, dtype)
-    assert any(weight in store and weight.isnan().all() for weight in model.parameters())
-    found = {name: store.whole(weight) for name, weight in model.named_parameters()}
-    torch.testing.assert_close(found, dict(expected.named_parameters()), rtol=0, atol=0)
-    torch.testing.assert_close(dict(model.named_buffers()), dict(expected.named_buffers()), rtol=0, atol=0)
-    assert fingerprint == weights_fingerprint(expected)
-    assert model.generation_config.eos_token_id == expected.generation_config.eos_token_id
-    assert model.config.tie_word_embeddings == expected.config.tie_word_embeddings
-
-
-@pytest.mark.parametrize("name", BUILDERS)
-def test_each_family_loads_and_saves_as_in_transformers(tmp_path, name):
-    folder = BUILDERS[name][0](tmp_path / "model")
-    assert_loads_as_transformers_does(folder, torch.bfloat16)
-    base = PretrainedModel.open("student", folder, {})
-    model = base.load_model(torch.float32, CPU)
-    write_model(model, base, tmp_path / "ours", merge_lora=False)
-    published = base.family.published_weights(model.state_dict())
-    model.save_pretrained(tmp_path / "theirs", state_dict=published, save_original_format=published is None)
-    ours, theirs = (load_file(tmp_path / side / "model.safetensors") for side in ("ours", "theirs"))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+from tests.support.weights_one_at_a_time import (
+    assert_family_loads_and_saves_as_in_transformers,
+    assert_loads_as_transformers_does,
+)
 
 
 @pytest.mark.parametrize(
-    "name", ["llava-onevision-qwen2-7b-ov-hf", "Qwen2.5-VL-3B-Instruct", "Qwen3-VL-2B-Instruct-MoE"]
+    "name",
+    ["llava_onevision", "qwen3_vl_moe", "qwen3_moe"],
+    ids=["renamed weights", "experts that are turned", "experts that are joined"],
 )
-def test_published_names_and_layouts(published, name):
-    assert_loads_as_transformers_does(published(name))
+def test_a_family_loads_and_saves_as_in_transformers(tmp_path, name):
+    assert_family_loads_and_saves_as_in_transformers(name, tmp_path)
+
+
+def test_a_published_models_names_and_layouts(published):
+    assert_loads_as_transformers_does(published("Qwen3-VL-2B-Instruct-MoE"))
 
 
 @pytest.mark.parametrize("head", ["absent", "equal", "its own", "alone"])
