@@ -10,6 +10,7 @@ from opsd.objectives import chunked_loss
 from opsd.objectives.compiling import _Compiled
 from opsd.objectives.divergence import METRICS, divergence
 from tests.support import checkpoints
+from tests.support.compiled_loss import DIVERGENCES, TOKENS, assert_compiled_equals_plain
 from tests.support.objectives import dense_divergence
 from tests.support.oracle import dense_metrics
 from tests.support.parts import ShapeLog, make_groups, make_models, student_loss
@@ -136,38 +137,31 @@ def test_certain_and_opposed_models_stay_finite(beta, expected):
     assert loss.item() == pytest.approx(expected) and gradient.isfinite().all()
 
 
+@pytest.fixture(scope="module")
+def wide_head_models(tmp_path_factory):
+    return make_models(checkpoints.llava_onevision(tmp_path_factory.mktemp("wide"), hidden=16, head=152000))
+
+
 @pytest.mark.parametrize("routing", ["distil", "examples.jsd:jsd"])
-def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_row(tmp_path, rows, routing):
-    student = checkpoints.llava_onevision(tmp_path, hidden=16, head=152000)
-    models = make_models(student)
-    groups = make_groups(models, rows)
+def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_row(wide_head_models, rows, routing):
+    groups = make_groups(wide_head_models, rows, completions=((5, 6, 7, 8, 9), (10, 11, 12, 13, 14, 15)))[:3]
     row = pack([(group.student, group.completions) for group in groups])
     with ShapeLog() as seen:
-        loss, _ = student_loss(models, groups, {"loss.chunk_tokens": 10, "loss.routing": routing})
+        loss, _ = student_loss(wide_head_models, groups, {"loss.chunk_tokens": 10, "loss.routing": routing})
         loss.backward()
     beside_the_vocabulary = {size for shape in seen.shapes if 152000 in shape for size in shape} - {152000}
     assert beside_the_vocabulary == {16, 10, 3, 1}  # the heads, a full chunk, the last chunk, and a CPU's piece
     assert all(shape.count(len(row.ids)) < 2 for shape in seen.shapes)
 
 
-@pytest.mark.parametrize(
-    "kind", [{"beta": 0}, {"beta": 0.5}, {"beta": 1}, {"clip": 0.05}, {"top_k": 5, "top_k_tail": True}], ids=str
-)
-@on_both_devices
+def test_a_compiled_variant_and_its_metrics_equal_the_plain_ones(monkeypatch, caplog, device):
+    assert_compiled_equals_plain(monkeypatch, caplog, {"top_k": 5, "clip": 0.05}, device, chunk_tokens=TOKENS)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", DIVERGENCES, ids=str)
 def test_the_compiled_divergence_equals_the_plain_one(monkeypatch, caplog, kind, device):
-    if device.type == "cpu":  # traced and rewritten in the same way, without half a minute in a C++ compiler
-        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager", fullgraph=True))
-    torch.compiler.reset()
-    _Compiled.of.cache_clear()
-    torch.manual_seed(0)
-    hidden, head, *teacher = (torch.randn(rows, 8, device=device, requires_grad=True) for rows in (11, 50, 11, 50))
-    results = []
-    for compiled in (True, False):
-        settings = kind | {"compile": compiled, "chunk_tokens": 7}
-        loss, metrics = distillation_loss(hidden, head, *teacher, torch.ones(11), settings)
-        results.append((metrics, torch.autograd.grad(loss, (hidden, head))))
-    assert _Compiled.of.cache_info().currsize == (1 if "beta" in kind else 2) and "torch.compile" not in caplog.text
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+    assert_compiled_equals_plain(monkeypatch, caplog, kind, device)
 
 
 def test_the_loss_goes_on_where_it_cannot_be_compiled(monkeypatch, caplog):

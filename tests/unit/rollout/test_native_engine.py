@@ -1,3 +1,4 @@
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -32,21 +33,34 @@ def assert_greedy_equals_generate(checkpoint, rows):
         assert set(completions) == {tuple(ids[0, len(group.student) :].tolist())}
 
 
+@pytest.fixture(scope="module")
+def models(teacher):
+    """Tests share these, so none may leave them changed. This checkpoint has one stop id, so its samples are long."""
+    return make_models(teacher)
+
+
+@pytest.fixture(scope="module")
+def groups(models, rows):
+    return make_groups(models, rows)
+
+
 def test_greedy_llava_equals_generate(student, rows):
     assert_greedy_equals_generate(student, rows)
 
 
+@pytest.mark.parametrize("smol", ["SmolVLM"], indirect=True)
 def test_greedy_smolvlm_equals_generate(smol, rows):
     assert_greedy_equals_generate(smol, rows)
 
 
-def test_cached_group_sampling_equals_drawing_from_lone_forwards(teacher, rows):
-    models, plain = make_models(teacher), load_plain(teacher)
-    groups = make_groups(models, rows)
+@torch.no_grad()
+def test_cached_group_sampling_equals_drawing_from_lone_forwards(teacher, models, groups):
+    plain = load_plain(teacher)
     for group, completions in zip(groups, sample(models.rollout_engine, groups, temperature=0.8), strict=True):
+        inputs = plain_inputs(models, group)
         assert len(set(completions)) == 3
         for index, completion in enumerate(completions):
-            logits = completion_logits(plain, plain_inputs(models, group), completion)[:, :261].detach() / 0.8
+            logits = completion_logits(plain, inputs, completion)[:, :261] / 0.8
             logits[:, [IMAGE, VIDEO]] = -torch.inf
             generator = np.random.default_rng(sample_seed(0, 1, group.example.id, 0, index))
             assert tuple(draw_tokens(row[None], [generator]).item() for row in logits) == completion
@@ -58,36 +72,37 @@ def test_a_row_samples_the_same_alone_and_beside_longer_ones(student, rows):
     assert sample(models.rollout_engine, groups) == [sample(models.rollout_engine, [group])[0] for group in groups]
 
 
-def test_activation_checkpointing_changes_no_sample_and_the_prompts_are_still_read_once(teacher, rows):
-    plain, models = make_models(teacher), make_models(teacher, {"train.activation_checkpointing": True})
-    groups, calls = make_groups(models, rows), count_calls(models.student.network.decoder)
-    assert sample(models.rollout_engine, groups, min_new_tokens=10) == sample(
-        plain.rollout_engine, groups, min_new_tokens=10
-    )
+def test_activation_checkpointing_changes_no_sample_and_the_prompts_are_still_read_once(teacher, models, groups):
+    checkpointed = make_models(teacher, {"train.activation_checkpointing": True})
+    calls = count_calls(checkpointed.student.network.decoder)
+    expected = sample(models.rollout_engine, groups, min_new_tokens=10)
+    assert sample(checkpointed.rollout_engine, groups, min_new_tokens=10) == expected
     fed = [tuple(arguments["inputs_embeds"].shape[:2]) for _, arguments in calls]
     shared = groups[6].student.image_prefix.length  # the first and the last row have one image
     assert fed == [(1, sum(len(group.student) for group in groups) - shared)]
 
 
+@contextmanager
 def favouring(rollout_engine, tokens):
-    """Gives the tokens huge logits, whatever the prompt."""
-    rollout_engine.backbone.decoder.norm.register_forward_hook(lambda _, __, states: states.abs())
+    """Yield an engine that gives the tokens huge logits, whatever the prompt."""
     head = rollout_engine.sampler.head.map(lambda weight: weight.detach().clone())
     head.weight[tokens] = 100
-    return replace(rollout_engine, sampler=replace(rollout_engine.sampler, head=head))
+    with rollout_engine.backbone.decoder.norm.register_forward_hook(lambda _, __, states: states.abs()):
+        yield replace(rollout_engine, sampler=replace(rollout_engine.sampler, head=head))
 
 
 @pytest.mark.parametrize("temperature", [0, 1, 50])
-def test_placeholders_and_ids_past_the_tokenizer_are_never_sampled(teacher, rows, temperature):
-    models, barred = make_models(teacher), [IMAGE, VIDEO, 261, 287]
-    samples = sample(favouring(models.rollout_engine, barred), make_groups(models, rows), temperature=temperature)
+def test_placeholders_and_ids_past_the_tokenizer_are_never_sampled(models, groups, temperature):
+    barred = [IMAGE, VIDEO, 261, 287]
+    with favouring(models.rollout_engine, barred) as engine:
+        samples = sample(engine, groups, temperature=temperature)
     assert not {token for group in samples for ids in group for token in ids} & set(barred)
 
 
 @pytest.mark.parametrize("least", [0, 4])
-def test_the_eos_waits_for_min_new_tokens_and_ends_the_completion(teacher, rows, least):
-    models = make_models(teacher)
-    samples = sample(favouring(models.rollout_engine, [EOS]), make_groups(models, rows), min_new_tokens=least)
+def test_the_eos_waits_for_min_new_tokens_and_ends_the_completion(models, groups, least):
+    with favouring(models.rollout_engine, [EOS]) as engine:
+        samples = sample(engine, groups, min_new_tokens=least)
     assert {(len(ids), ids.index(EOS)) for group in samples for ids in group} == {(least + 1, least)}
 
 
@@ -117,9 +132,8 @@ def test_top_p_keeps_what_a_sort_in_float64_keeps_at_a_real_vocabulary(spread, t
         assert kept[row >= last].all() and not kept[row < last - 2e-6].any()
 
 
-def test_a_top_k_of_one_is_greedy_and_a_stop_string_ends_a_completion_with_its_last_token(teacher, rows):
-    models = make_models(teacher)
-    groups, decode = make_groups(models, rows), models.student.network.family.tokenizer.decode
+def test_a_top_k_of_one_is_greedy_and_a_stop_string_ends_a_completion_with_its_last_token(models, groups):
+    decode = models.student.network.family.tokenizer.decode
     assert sample(models.rollout_engine, groups, top_k=1) == sample(models.rollout_engine, groups, temperature=0)
     free = [ids for group in sample(models.rollout_engine, groups, max_new_tokens=30) for ids in group]
     stops = sorted(
