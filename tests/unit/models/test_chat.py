@@ -98,12 +98,17 @@ def test_a_thought_opens_once_whatever_the_switch(family_of, answer):
         )
 
 
-def test_each_side_has_its_own_switch(published):
-    switches = {"student.chat_template_kwargs.enable_thinking": False}
-    for teachers, ending in (({}, "</think>\n\n"), ({"enable_thinking": True}, "assistant\n")):
-        models = make_models(published(QWEN3), switches | {"teacher.chat_template_kwargs": teachers})
-        ours, theirs = (render(backbone.family, QUESTION) for backbone in models.backbones)
-        assert ours.endswith("<think>\n\n</think>\n\n") and theirs.endswith(ending)
+@pytest.mark.parametrize(
+    ("teacher_switch", "teacher_ending"), [({}, "assistant:</think>"), ({"enable_thinking": True}, "assistant:")]
+)
+def test_each_side_has_its_own_switch(tmp_path, teacher_switch, teacher_ending):
+    checkpoint = checkpoints.text_model(tmp_path)
+    switch = "{% if enable_thinking is false %}</think>{% endif %}"
+    (tmp_path / "chat_template.jinja").write_text(checkpoints.TEXT_TEMPLATE + switch)
+    settings = {"student.chat_template_kwargs.enable_thinking": False, "teacher.chat_template_kwargs": teacher_switch}
+    student, teacher = make_models(checkpoint, settings).backbones
+    assert render(student.family, QUESTION).endswith("assistant:</think>")
+    assert render(teacher.family, QUESTION).endswith(teacher_ending)
 
 
 def test_a_reply_begins_with_what_the_prompt_has_said_of_it(family_of):
@@ -151,10 +156,11 @@ def test_sampling_stops_at_either_models_end_of_turn(tmp_path):
     assert make_models(base).vocabulary.stop_ids == (256, 258)  # the template's own
 
 
-def test_a_teacher_may_have_more_tokens_at_the_end(published):
-    models = make_models(published("Qwen2.5-1.5B-Instruct"), {"teacher.model": published(QWEN3)})
-    ours, theirs = (backbone.family.tokenizer for backbone in models.backbones)
-    assert models.vocabulary.width == len(ours) < len(theirs)
+def test_a_teacher_may_have_more_tokens_at_the_end(tmp_path):
+    student = checkpoints.text_model(tmp_path / "student")
+    models = make_models(student, {"teacher.model": checkpoints.text_model(tmp_path / "teacher", words=4)})
+    student_tokens, teacher_tokens = (len(backbone.family.tokenizer) for backbone in models.backbones)
+    assert models.vocabulary.width == student_tokens < teacher_tokens
 
 
 def test_only_a_part_of_a_huge_text_is_tokenized(student, tmp_path, monkeypatch):

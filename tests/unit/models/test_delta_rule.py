@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 
-from opsd.models import delta_rule as module
+from opsd.models.layers import delta_rule as module
 from opsd.models.layers.delta_rule import Heads, delta_rule, kernel_fault, why_no_kernels
 
 HEADS = Heads(2, 8, 6)

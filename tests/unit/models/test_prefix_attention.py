@@ -73,7 +73,7 @@ def test_each_backend_matches_a_masked_softmax(
     monkeypatch, backend, dtype, tolerance, heads, key_heads, prefix, lengths
 ):
     monkeypatch.setattr(prefix_attention, "backend_for", lambda _: backend())
-    monkeypatch.setattr(attention_kernels, "_SCORES_AT_ONCE", 5000)
+    monkeypatch.setattr(attention_kernels, "_SCORES_AT_ONCE", 500 * prefix)  # each long completion takes several blocks
     with FlashOnTheCpu():
         assert_matches(heads, key_heads, prefix, lengths, "cpu", dtype, tolerance)
 

@@ -8,7 +8,7 @@ import torch
 from opsd.batching.packing import pack
 from opsd.config.methods import RolloutSettings
 from tests.support import checkpoints
-from tests.support.files import read_rows
+from tests.support.files import read_rows, write_mixed_rows, write_rows
 from tests.support.gradients import assert_gradients_match
 from tests.support.oracle import completion_logits, load_plain, row_inputs
 from tests.support.parts import count_calls, make_groups, make_models
@@ -21,6 +21,14 @@ def hybrid(tmp_path_factory):
     """Its last layer is recurrent too, which no published model's is."""
     kinds = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
     return checkpoints.qwen3_vl(tmp_path_factory.mktemp("hybrid"), model_type="qwen3_5", text_changes=kinds)
+
+
+@pytest.fixture(scope="module")
+def rows(tmp_path_factory):
+    """Rows with one image, none, two, and the first one's again. The reference reads them a token at a time."""
+    path = write_mixed_rows(tmp_path_factory.mktemp("rows"))
+    mixed_rows = read_rows(path)
+    return write_rows(path, [*mixed_rows[:3], mixed_rows[-1]])
 
 
 def lone_logits(models, plain, rows, teacher=False):
@@ -37,7 +45,7 @@ def reference(hybrid, rows):
     return logits.detach(), {name: weight.grad for name, weight in plain.named_parameters()}
 
 
-@pytest.mark.parametrize(("prefilled", "bundle_tokens"), [(0, 1024), (0, 3), (3, 1024), (7, 1024)])
+@pytest.mark.parametrize(("prefilled", "bundle_tokens"), [(0, 1024), (0, 3), (2, 1024), (4, 1024)])
 def test_logits_and_gradients_equal_lone_forwards(hybrid, rows, reference, monkeypatch, prefilled, bundle_tokens):
     """The last row has the first one's image, so it branches off inside a prompt that is packed or prefilled."""
     monkeypatch.setattr("opsd.models.layers.recurrence.BUNDLE_TOKENS", bundle_tokens)
@@ -46,7 +54,7 @@ def test_logits_and_gradients_equal_lone_forwards(hybrid, rows, reference, monke
     packed = pack(
         [(each, COMPLETIONS) for each in prompts], backbone.prefill(prompts[:prefilled]) if prefilled else None
     )
-    assert packed.segments[6].prefix_length >= prompts[6].image_prefix.length > 0
+    assert packed.segments[3].prefix_length >= prompts[3].image_prefix.length > 0
     logits = backbone(packed=packed) @ backbone.head.weight.T
     torch.testing.assert_close(logits.double(), reference[0], rtol=0, atol=1e-4)
     logits.sin().sum().backward()
@@ -71,7 +79,8 @@ def test_a_teacher_keeps_the_states_at_the_end_of_an_image(hybrid, rows):
     first = models.teachers["teacher"].score(groups)
     calls.clear()
     assert torch.equal(models.teachers["teacher"].score(groups), first) and len(calls) == 1
-    expected = lone_logits(models, load_plain(hybrid), rows, teacher=True)
+    with torch.no_grad():
+        expected = lone_logits(models, load_plain(hybrid), rows, teacher=True)
     torch.testing.assert_close(models.teachers["teacher"].head.logits(first).double(), expected, rtol=0, atol=1e-4)
 
 

@@ -4,7 +4,6 @@ import base64
 import json
 import queue
 import threading
-import time
 from contextlib import nullcontext
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -27,6 +26,8 @@ def scripted(monkeypatch):
     """Makes a `Server` whose answers come from `answer(path, body)`, as a status and a body."""
     started = []
     monkeypatch.setattr(server, "LONGEST_PAUSE", 0)
+    # Each client would read the system's certificates, which is slow, and these servers speak plain HTTP.
+    monkeypatch.setattr("ssl.SSLContext.load_verify_locations", lambda *_, **__: None)
 
     def start(answer, **settings):
         class Handler(BaseHTTPRequestHandler):
@@ -77,9 +78,16 @@ def test_a_lasting_failure_names_the_server_and_its_words(scripted, answer, word
 
 
 def test_a_slow_server_is_given_up_on(scripted):
-    client = scripted(lambda *_: time.sleep(1) or (200, {}), timeout=0.2, retries=1)
-    with pytest.raises(UserError, match=r"no answer to /a in 0.2 s \(rollout.timeout\). It was tried 2"):
+    given_up = threading.Event()
+
+    def answer_late(*_):
+        given_up.wait(30)
+        return 200, {}
+
+    client = scripted(answer_late, timeout=0.05, retries=1)
+    with pytest.raises(UserError, match=r"no answer to /a in 0.05 s \(rollout.timeout\). It was tried 2"):
         client.call("/a")
+    given_up.set()
 
 
 def test_a_cache_that_is_not_reset_is_an_error(scripted):

@@ -24,6 +24,12 @@ from tests.support.spans import make_sample
 LOGITS = 3 * torch.randn(40, 40, generator=torch.Generator().manual_seed(0))  # by the id before
 
 
+@pytest.fixture(autouse=True)
+def no_certificates(monkeypatch):
+    """Each client would read the system's certificates, which is slow, and a stand-in connects to nothing."""
+    monkeypatch.setattr("ssl.SSLContext.load_verify_locations", lambda *_, **__: None)
+
+
 class StandIn(Server):
     def __init__(self, spoil=lambda answer: answer):
         super().__init__("http://127.0.0.1:1", "model", TeacherSettings(retries=1), "teacher")
