@@ -13,8 +13,8 @@ from opsd.models.encoding import encode
 from opsd.models.opening import open_student, open_teacher
 from opsd.objectives import Loss, collate, load_terms
 from opsd.setup.model_loading import load_models
-from opsd.teacher import score_each
-from opsd.types import Group, Target
+from opsd.teacher import TeacherInput, score_each
+from opsd.types import FinishReason, Group, Target, Trajectory
 from tests.support.spans import make_sample
 
 CPU = torch.device("cpu")
@@ -49,21 +49,45 @@ def student_loss(models, groups, settings=None):
     config = make_config({"rollout.samples_per_prompt": 2} | (settings or {}))
     terms = load_terms(config)
 
-    def target(group, ids):
-        return Target(make_sample(ids), group.teachers, dict.fromkeys(terms, torch.ones(len(ids))))
+    def weighted(target):
+        return replace(target, weights=dict.fromkeys(terms, torch.ones(len(target.sample.ids))))
 
-    batch = [replace(group, targets=tuple(target(group, ids) for ids in group.completions)) for group in groups]
-    (states,) = score_each(models.teachers, [batch], lambda _: ["teacher"], nullcontext)
+    batch = [group.with_targets([weighted(target) for target in group.targets]) for group in groups]
+    (states,) = score_each(models.teachers, [batch], lambda *_: ["teacher"], nullcontext)
     packed, targets = collate(batch, terms, states.of)
     return models.student(packed=packed, targets=targets, loss=Loss(terms, config, models.width, 1))
 
 
+def make_group(example, student_prompt, teacher_prompt, completions):
+    """Make a group in which all completions follow the same two prompts."""
+    targets = []
+    for index, ids in enumerate(completions):
+        targets.append(Target(Trajectory.unmasked(tuple(ids), FinishReason.LENGTH), make_sample(ids, index)))
+    indices = range(len(targets))
+    prompts = {"student": dict.fromkeys(indices, student_prompt), "teacher": dict.fromkeys(indices, teacher_prompt)}
+    return Group(example, prompts, tuple(targets), max(len(student_prompt), len(teacher_prompt)))
+
+
 def make_groups(models, rows, completions=((5, 6, 7), (8,), (9, 10, 11, 12, 13))):
-    ours, theirs = models.student.network.family, models.teachers["teacher"].backbone.family
-    return [
-        Group(example, encode(ours, example.student), encode(theirs, example.teacher), completions)
-        for example in read_examples(rows)
-    ]
+    groups = []
+    for example in read_examples(rows):
+        student_prompt = encode(models.student.network.family, example.student)
+        teacher_prompt = encode(models.teachers["teacher"].backbone.family, example.teacher)
+        groups.append(make_group(example, student_prompt, teacher_prompt, completions))
+    return groups
+
+
+def teacher_prompt_of(group):
+    return group.prompts["teacher"][0]
+
+
+def teacher_inputs(groups):
+    return [TeacherInput(teacher_prompt_of(group), group.completions) for group in groups]
+
+
+def sampled_ids(engine, *arguments):
+    """Sample with a rollout engine, and return only the ids of each prompt's trajectories."""
+    return [tuple(trajectory.ids for trajectory in group) for group in engine.sample(*arguments)]
 
 
 def count_calls(module):

@@ -8,7 +8,7 @@ from opsd.config.loading import build_config
 from opsd.objectives.chunked_loss import token_loss
 from opsd.objectives.loss import Loss
 from opsd.objectives.targets import Span
-from opsd.objectives.terms import load_terms
+from opsd.objectives.loading import load_terms
 from opsd.plugins import Sample
 
 

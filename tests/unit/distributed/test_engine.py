@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from opsd.config.training import TrainSettings
-from opsd.distributed.engine import learning_rate_at
+from opsd.distributed.optimizer import learning_rate_at
 from opsd.distributed.world import Topology, World, cpu_threads
 
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import pytest
 
-from opsd.models.chat import read_replies, reference_ids, render
+from opsd.models.chat import read_replies, demonstration_ids, render
 from opsd.models.encoding import encode, prompt_length
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import Example, ImageSlot, ImageSource, Message, View
@@ -31,7 +31,7 @@ def family_of(published):
 
 
 def target(family, answer, view=QUESTION, **fields):
-    return family.tokenizer.decode(reference_ids(family, Example(1, "", view, view, (answer,), {}, **fields)))
+    return family.tokenizer.decode(demonstration_ids(family, Example(1, "", view, view, (answer,), {}, **fields)))
 
 
 def opens_a_thought(family):
@@ -51,7 +51,7 @@ def assert_control_tokens_stay_text(family, folder):
     assert "<|im_end|>" in specials and specials in family.tokenizer.decode(told_ids)
     assert control(told_ids) == control(plain_ids)
     assert prompt_length(family, told, [(30, 40)] * len(images)) == len(told_ids)
-    reference = reference_ids(family, Example(1, "", plain, plain, (specials,), {}))
+    reference = demonstration_ids(family, Example(1, "", plain, plain, (specials,), {}))
     assert control(reference) == [reference[-1]] and specials in family.tokenizer.decode(reference)
 
 
@@ -73,7 +73,7 @@ def test_such_text_has_the_ids_of_its_letters(family_of):
 @pytest.mark.parametrize(("name", "text"), [(QWEN_VL, "<|box_start|>(1,2)<|box_end|>"), (INTERNVL, "<ref>a</ref>")])
 def test_grounding_tags_are_tokens_in_a_target_and_text_in_a_reply(family_of, name, text):
     family = family_of(name)
-    ids = reference_ids(family, Example(1, "", QUESTION, QUESTION, (text,), {}))
+    ids = demonstration_ids(family, Example(1, "", QUESTION, QUESTION, (text,), {}))
     assert list(ids) == family.tokenizer.encode(f"{text}<|im_end|>") and ids[0] > 151_000
     assert read_replies(family, QUESTION, encode(family, QUESTION), [ids]).texts == [text]
 

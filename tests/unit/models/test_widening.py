@@ -9,7 +9,7 @@ from opsd.batching import pack
 from opsd.distributed import Parked, WeightStore
 from opsd.models import PretrainedModel, by_trial, load_into, stream, streamed_units
 from opsd.models.backbones import selection as paths
-from opsd.models.backbones.transformers_forward import OwnForward
+from opsd.models.backbones.transformers_forward import TransformersForward
 from opsd.models.backbones.widening import in_float32
 from opsd.models.encoding import trial_prompt
 from tests.support import checkpoints
@@ -40,7 +40,7 @@ def test_widening_gives_float32_logits_a_layer_at_a_time_and_leaves_no_trace(tmp
     pretrained = PretrainedModel.open("student", build(tmp_path), {})
     family = pretrained.family
     prompt = trial_prompt(family.on_plain_path("a test"))
-    expected = OwnForward(pretrained.load_model(torch.bfloat16, CPU).float()).logits(prompt, (5, 6, 7))
+    expected = TransformersForward(pretrained.load_model(torch.bfloat16, CPU).float()).logits(prompt, (5, 6, 7))
     model, _ = load_into(store, pretrained, torch.bfloat16)
     before = [(tensor.dtype, tensor.data_ptr()) for tensor in (*model.parameters(), *model.buffers())]
     projections = [module for name, module in model.named_modules() if name.endswith("q_proj")]
@@ -53,7 +53,7 @@ def test_widening_gives_float32_logits_a_layer_at_a_time_and_leaves_no_trace(tmp
     with stream(streamed_units(family, model), store), in_float32(family, model):
         for module in projections:
             module.register_forward_pre_hook(count_wide_projections)
-        found = OwnForward(model).logits(prompt, (5, 6, 7))
+        found = TransformersForward(model).logits(prompt, (5, 6, 7))
     torch.testing.assert_close(found, expected, rtol=1e-5, atol=1e-5)
     assert len(projections) > 2 and set(wide_at_once) == {1}
     assert [(tensor.dtype, tensor.data_ptr()) for tensor in (*model.parameters(), *model.buffers())] == before

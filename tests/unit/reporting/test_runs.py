@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsd.reporting.page.runs import RunRecord
+from opsd.reporting.run_record import RunRecord
 from tests.support.parts import make_config
 
 

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from opsd.method.served_losses import require_servable
+from opsd.method.loading import require_servable
 from opsd.objectives.top_k import completed
 
 from opsd.config import LossSettings, TeacherSettings

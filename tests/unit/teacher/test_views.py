@@ -3,7 +3,7 @@
 from types import SimpleNamespace
 
 import pytest
-from opsd.teacher.sibling import sibling
+from opsd.teacher.built_in_contexts import sibling
 
 from opsd.data import load_image
 from opsd.method.loading import _teacher_views
