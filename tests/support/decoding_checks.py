@@ -12,7 +12,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.files import write_rows_for
 from tests.support.graphs import counting_runner
-from tests.support.parts import make_groups, make_models
+from tests.support.parts import make_groups, make_models, sampled_ids
 
 _LORA = {"student.lora": {"r": 2}}
 # By name: how to build the model, the media that its rows have, and the run's settings.
@@ -29,7 +29,7 @@ def sample(engine, groups, samples=3, **settings):
     """Draw so many samples of each group, each from a seed of its own. `settings` are keys of `rollout`."""
     seeds = [[samples * number + n for n in range(samples)] for number in range(len(groups))]
     rollout = RolloutSettings(**{"max_new_tokens": 30, "samples_per_prompt": samples} | settings)
-    return engine.sample([group.student for group in groups], seeds, rollout)
+    return sampled_ids(engine, [group.student for group in groups], seeds, rollout)
 
 
 def with_runner(engine, runner=None, page_size=64, **changes):

@@ -14,7 +14,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.files import read_rows, write_rows_for
 from tests.support.oracle import completion_logits, load_plain, row_inputs
-from tests.support.parts import make_groups, make_models
+from tests.support.parts import make_groups, make_models, sampled_ids
 
 # By model_type: how to build one, and what its tower's weights are called.
 BUILDERS = {
@@ -61,7 +61,7 @@ def assert_greedy_samples_follow_lone_forwards(checkpoint, rows):
     models, plain = make_models(checkpoint), load_plain(checkpoint)
     groups, vocabulary = make_groups(models, rows), models.vocabulary
     settings = RolloutSettings(max_new_tokens=6, temperature=0, samples_per_prompt=2)
-    samples = models.rollout_engine.sample([group.student for group in groups], [[0, 1]] * len(groups), settings)
+    samples = sampled_ids(models.rollout_engine, [group.student for group in groups], [[0, 1]] * len(groups), settings)
     for row, group, (completion, _) in zip(read_rows(rows), groups, samples, strict=True):
         inputs = row_inputs(models.student.network.family.processor, row, Path(rows).parent)
         assert torch.equal(group.student.ids, inputs["input_ids"][0])

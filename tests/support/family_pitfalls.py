@@ -21,7 +21,16 @@ from tests.support.files import (
     write_rows,
 )
 from tests.support.oracle import load_plain
-from tests.support.parts import ShapeLog, count_calls, make_groups, make_models, student_loss
+from tests.support.parts import (
+    ShapeLog,
+    count_calls,
+    make_group,
+    make_groups,
+    make_models,
+    sampled_ids,
+    student_loss,
+    teacher_inputs,
+)
 
 HEAD_WIDTH = 272  # of every tiny checkpoint
 TOKENS_PER_GROUP = 9  # in the completions that `make_groups` gives
@@ -31,7 +40,7 @@ def sample(engine, groups, **settings):
     """Draw two short samples of each group, from seeds that follow its row."""
     seeds = [[int(group.example.id[1:]), 100] for group in groups]
     rollout = RolloutSettings(max_new_tokens=6, samples_per_prompt=2, **settings)
-    return engine.sample([group.student for group in groups], seeds, rollout)
+    return sampled_ids(engine, [group.student for group in groups], seeds, rollout)
 
 
 def divergence_by_token(models, groups):
@@ -49,7 +58,9 @@ def assert_changing_one_image_changes_only_its_row(family, folder):
         states = {}
         for part in balance(make_groups(models, path), lambda group: group.tokens, 4):
             lines = [group.example.id for group in part]
-            states.update(zip(lines, models.teachers["teacher"].score(part).split(TOKENS_PER_GROUP), strict=True))
+            states.update(
+                zip(lines, models.teachers["teacher"].score(teacher_inputs(part)).split(TOKENS_PER_GROUP), strict=True)
+            )
         return states
 
     before = states_by_line()
@@ -103,7 +114,9 @@ def assert_a_row_does_not_depend_on_other_rows(family):
 
 def assert_the_same_model_and_prompt_give_no_loss(family):
     models = make_models(family.student, {"train.activation_checkpointing": True})
-    groups = [replace(group, teacher=group.student) for group in make_groups(models, family.rows)]
+    groups = []
+    for group in make_groups(models, family.rows):
+        groups.append(make_group(group.example, group.student, group.student, group.completions))
     loss, _ = student_loss(models, groups)
     loss.backward()
     assert loss == 0

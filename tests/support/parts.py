@@ -58,11 +58,15 @@ def student_loss(models, groups, settings=None):
     return models.student(packed=packed, targets=targets, loss=Loss(terms, config, models.width, 1))
 
 
+def trajectories_of(completions):
+    return [Trajectory.unmasked(tuple(ids), FinishReason.LENGTH) for ids in completions]
+
+
 def make_group(example, student_prompt, teacher_prompt, completions):
     """Make a group in which all completions follow the same two prompts."""
     targets = []
-    for index, ids in enumerate(completions):
-        targets.append(Target(Trajectory.unmasked(tuple(ids), FinishReason.LENGTH), make_sample(ids, index)))
+    for index, trajectory in enumerate(trajectories_of(completions)):
+        targets.append(Target(trajectory, make_sample(trajectory.ids, index)))
     indices = range(len(targets))
     prompts = {"student": dict.fromkeys(indices, student_prompt), "teacher": dict.fromkeys(indices, teacher_prompt)}
     return Group(example, prompts, tuple(targets), max(len(student_prompt), len(teacher_prompt)))
@@ -85,9 +89,13 @@ def teacher_inputs(groups):
     return [TeacherInput(teacher_prompt_of(group), group.completions) for group in groups]
 
 
+def ids_of(groups):
+    return [tuple(trajectory.ids for trajectory in group) for group in groups]
+
+
 def sampled_ids(engine, *arguments):
     """Sample with a rollout engine, and return only the ids of each prompt's trajectories."""
-    return [tuple(trajectory.ids for trajectory in group) for group in engine.sample(*arguments)]
+    return ids_of(engine.sample(*arguments))
 
 
 def count_calls(module):

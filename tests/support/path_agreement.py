@@ -4,7 +4,7 @@ from opsd.config.methods import RolloutSettings
 from opsd.distributed.universal import trained_weights
 from opsd.models.backbones.plain import PlainBackbone
 from tests.support.families import assert_greedy_samples_follow_lone_forwards
-from tests.support.parts import make_groups, make_models
+from tests.support.parts import make_groups, make_models, sampled_ids
 
 TRAINED_PARTS = {"all weights": {"student.freeze": []}, "LoRA": {"student.lora": {"r": 2}}}
 
@@ -36,4 +36,4 @@ def _trained_shapes(models):
 def _samples(models, rows):
     prompts = [group.student for group in make_groups(models, rows)]
     seeds = [[3 * row, 3 * row + 1, 3 * row + 2] for row in range(len(prompts))]
-    return models.rollout_engine.sample(prompts, seeds, RolloutSettings(samples_per_prompt=3, max_new_tokens=8))
+    return sampled_ids(models.rollout_engine, prompts, seeds, RolloutSettings(samples_per_prompt=3, max_new_tokens=8))

@@ -6,9 +6,9 @@ import torch
 
 from opsd.config.loading import build_config
 from opsd.objectives.chunked_loss import token_loss
+from opsd.objectives.loading import load_terms
 from opsd.objectives.loss import Loss
 from opsd.objectives.targets import Span
-from opsd.objectives.loading import load_terms
 from opsd.plugins import Sample
 
 

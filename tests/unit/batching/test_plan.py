@@ -6,12 +6,13 @@ import torch
 
 from opsd.batching.plan import balance, micro_batches_needed, plan_micro_batches
 from opsd.config.training import TrainSettings
-from opsd.types import Group, Prompt
+from opsd.types import Prompt
+from tests.support.parts import make_group, teacher_prompt_of
 
 
 def group(name, prompt, completions, teacher=1):
     prompts = (Prompt(torch.zeros(length, dtype=torch.long), (), ()) for length in (prompt, teacher))
-    return Group(name, *prompts, tuple((index,) * length for index, length in enumerate(completions)))
+    return make_group(name, *prompts, [(index,) * length for index, length in enumerate(completions)])
 
 
 def random_groups(rng):
@@ -22,7 +23,10 @@ def random_groups(rng):
 
 
 def samples(groups):
-    return Counter((each.example, each.student, each.teacher, ids) for each in groups for ids in each.completions)
+    counts = Counter()
+    for piece in groups:
+        counts.update((piece.example, piece.student, teacher_prompt_of(piece), ids) for ids in piece.completions)
+    return counts
 
 
 def plan(groups, extra=0, **settings):

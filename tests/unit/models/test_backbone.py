@@ -10,7 +10,7 @@ from opsd.models.families.packed import PackedFamily
 from tests.support import checkpoints
 from tests.support.files import write_picture, write_rows
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
-from tests.support.parts import count_calls, make_groups, make_models, read_examples
+from tests.support.parts import count_calls, make_groups, make_models, read_examples, teacher_inputs, teacher_prompt_of
 
 
 def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows):
@@ -20,9 +20,9 @@ def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows):
         view = group.example.teacher
         paths = [image.path for image in view.images]
         inputs = chat_inputs(models.teachers["teacher"].backbone.family.processor, view.messages[0].text, paths)
-        assert torch.equal(group.teacher.ids, inputs["input_ids"][0])
+        assert torch.equal(teacher_prompt_of(group).ids, inputs["input_ids"][0])
         expected += [completion_logits(plain, inputs, ids)[:, :272] for ids in group.completions]
-    found = models.teachers["teacher"].score(groups) @ models.teachers["teacher"].head.weight.T
+    found = models.teachers["teacher"].score(teacher_inputs(groups)) @ models.teachers["teacher"].head.weight.T
     torch.testing.assert_close(found.double(), torch.cat(expected), rtol=0, atol=1e-4)
 
 
@@ -35,11 +35,14 @@ def test_a_prompt_refuses_features_that_do_not_fit_its_placeholders(student, row
 def test_the_decoder_reads_each_prompt_and_each_image_prefix_once_and_no_padding(student, rows):
     models = make_models(student)
     groups, calls = make_groups(models, rows), count_calls(models.teachers["teacher"].backbone.decoder)
-    models.teachers["teacher"].score(groups)
+    models.teachers["teacher"].score(teacher_inputs(groups))
     ((_, arguments),) = calls
-    shared = groups[6].teacher.image_prefix.length  # the first and the last row have one image
+    shared = teacher_prompt_of(groups[6]).image_prefix.length  # the first and the last row have one image
     assert shared > 100
-    assert arguments["inputs_embeds"].shape[:2] == (1, sum(len(g.teacher) + 2 + 0 + 4 for g in groups) - shared)
+    assert arguments["inputs_embeds"].shape[:2] == (
+        1,
+        sum(len(teacher_prompt_of(group)) + 2 + 0 + 4 for group in groups) - shared,
+    )
 
 
 def test_a_trained_tower_sees_a_repeated_image_once(student, rows):
@@ -79,8 +82,8 @@ def test_the_last_layers_mlp_runs_where_it_is_read_unless_the_layer_is_unknown(t
         monkeypatch.setattr(PackedFamily, "has_llama_layers", False)
     models = make_models(teacher)
     group, calls = make_groups(models, rows)[0], count_calls(models.teachers["teacher"].backbone.decoder.layers[-1].mlp)
-    logits = models.teachers["teacher"].score([group]) @ models.teachers["teacher"].head.weight.T
-    assert [states.shape[1] for (states,), _ in calls] == [9 if known else len(group.teacher) + 6]
+    logits = models.teachers["teacher"].score(teacher_inputs([group])) @ models.teachers["teacher"].head.weight.T
+    assert [states.shape[1] for (states,), _ in calls] == [9 if known else len(teacher_prompt_of(group)) + 6]
     view, plain = group.example.teacher, load_plain(teacher)
     inputs = chat_inputs(
         models.teachers["teacher"].backbone.family.processor, view.messages[0].text, [view.images[0].path]

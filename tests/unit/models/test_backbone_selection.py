@@ -19,7 +19,7 @@ from tests.support import architectures, checkpoints
 from tests.support.families import BUILDERS, assert_greedy_samples_follow_lone_forwards
 from tests.support.files import read_rows, write_rows_for
 from tests.support.oracle import completion_logits, load_plain, row_inputs
-from tests.support.parts import count_calls, make_groups, make_models
+from tests.support.parts import count_calls, make_groups, make_models, teacher_inputs
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100, "original_max_position_embeddings": 1024}
 LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -121,7 +121,7 @@ def test_activation_checkpointing_turns_no_dropout_on(tmp_path):
     for mode in (torch.enable_grad, torch.no_grad):
         with mode():
             hidden = models.student.network(packed=pack([(group.student, group.completions)]))
-        assert torch.equal(hidden, models.teachers["teacher"].score([group]))
+        assert torch.equal(hidden, models.teachers["teacher"].score(teacher_inputs([group])))
 
 
 @pytest.mark.parametrize(("name", "projector"), [("glm4v", "visual.merger"), ("llava_next", "multi_modal_projector")])
@@ -141,6 +141,6 @@ def test_freezing_finds_an_unknown_models_tower_and_projector(tmp_path, name, pr
 def test_a_prompt_that_the_model_itself_refuses(tmp_path):
     models = make_models(architectures.BUILDERS["glm4v"](tmp_path / "model"))
     groups = make_groups(models, write_rows_for(("image", "frames"), tmp_path))
-    assert models.teachers["teacher"].score(groups[:3]).shape == (27, 32)  # an image or a video
+    assert models.teachers["teacher"].score(teacher_inputs(groups[:3])).shape == (27, 32)  # an image or a video
     with pytest.raises(UserError, match="the model's own forward fails: Image features and image tokens do not match"):
-        models.teachers["teacher"].score(groups[3:4])
+        models.teachers["teacher"].score(teacher_inputs(groups[3:4]))

@@ -6,13 +6,13 @@ from functools import cache
 
 import pytest
 
-from opsd.models.chat import read_replies, demonstration_ids, render
+from opsd.models.chat import demonstration_ids, read_replies, render
 from opsd.models.encoding import encode, prompt_length
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import Example, ImageSlot, ImageSource, Message, View
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_json, write_picture
-from tests.support.parts import make_models
+from tests.support.parts import make_models, trajectories_of
 
 LLAVA, QWEN_VL, INTERNVL, QWEN3 = (
     "llava-onevision-qwen2-0.5b-ov-hf",
@@ -75,7 +75,7 @@ def test_grounding_tags_are_tokens_in_a_target_and_text_in_a_reply(family_of, na
     family = family_of(name)
     ids = demonstration_ids(family, Example(1, "", QUESTION, QUESTION, (text,), {}))
     assert list(ids) == family.tokenizer.encode(f"{text}<|im_end|>") and ids[0] > 151_000
-    assert read_replies(family, QUESTION, encode(family, QUESTION), [ids]).texts == [text]
+    assert read_replies(family, QUESTION, encode(family, QUESTION), trajectories_of([ids])).texts == [text]
 
 
 @pytest.mark.parametrize("answer", ["d", "end", "|", "42"])
@@ -115,15 +115,21 @@ def test_a_reply_begins_with_what_the_prompt_has_said_of_it(family_of):
     family = family_of(QWEN3)
     ids = [tuple(family.tokenizer.encode("x</think>d<|im_end|>"))]
     prompt = encode(family, QUESTION)
-    assert read_replies(opens_a_thought(family), QUESTION, prompt, ids).texts == ["<think>\nx</think>d"]
-    assert read_replies(family, replace(QUESTION, prefill="<think>"), prompt, ids).texts == ["<think>x</think>d"]
+    assert read_replies(opens_a_thought(family), QUESTION, prompt, trajectories_of(ids)).texts == [
+        "<think>\nx</think>d"
+    ]
+    assert read_replies(family, replace(QUESTION, prefill="<think>"), prompt, trajectories_of(ids)).texts == [
+        "<think>x</think>d"
+    ]
 
 
 def test_a_tag_that_is_a_special_token_shows_in_a_reply(tmp_path):
     tokenizer = checkpoints.byte_tokenizer([*checkpoints.SPECIAL_TOKENS, "<answer>", "</answer>"])
     family = PretrainedModel.open("student", checkpoints.llava_onevision(tmp_path, tokenizer=tokenizer), {}).family
     ids = [tuple(tokenizer.encode("<answer>4</answer><|im_end|>"))]
-    assert read_replies(family, QUESTION, encode(family, QUESTION), ids).texts == ["<answer>4</answer>"]
+    assert read_replies(family, QUESTION, encode(family, QUESTION), trajectories_of(ids)).texts == [
+        "<answer>4</answer>"
+    ]
 
 
 @pytest.mark.parametrize("name", [LLAVA, QWEN3])

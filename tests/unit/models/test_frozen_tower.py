@@ -9,7 +9,7 @@ from opsd.config.methods import RolloutSettings
 from opsd.models.backbones.frozen_tower import FrozenTower
 from opsd.types import EncodedImage
 from tests.support.files import copy_checkpoint, edited_json, edited_weights, key_ending
-from tests.support.parts import count_calls, make_groups, make_models
+from tests.support.parts import count_calls, make_groups, make_models, teacher_inputs
 
 
 class Tower(torch.nn.Linear):
@@ -39,7 +39,7 @@ def test_sampling_scoring_and_training_share_one_tower_pass(student, rows):
     models = make_models(student, {"train.vision_cache_mb": 0})
     groups, calls = make_groups(models, rows), count_calls(models.student.network.frozen_tower.module)
     models.rollout_engine.sample([group.student for group in groups], [[0]] * 7, RolloutSettings(max_new_tokens=2))
-    models.teachers["teacher"].score(groups)
+    models.teachers["teacher"].score(teacher_inputs(groups))
     models.student.network(packed=pack([(group.student, group.completions) for group in groups]))
     # Tiled: 0.png, 3.png and the teacher's 1.png. As one tile among several images: all six.
     assert len(calls) == 9
@@ -61,7 +61,7 @@ def test_a_folder_serves_the_next_run_of_the_same_tower_only(tmp_path, student, 
     def scores_and_passes(model, folder=str(tmp_path)):
         models = make_models(model, {"train.vision_cache_dir": folder})
         calls = count_calls(models.teachers["teacher"].backbone.frozen_tower.module)
-        return models.teachers["teacher"].score(make_groups(models, rows)).tolist(), len(calls)
+        return models.teachers["teacher"].score(teacher_inputs(make_groups(models, rows))).tolist(), len(calls)
 
     expected, passes = scores_and_passes(student, None)
     assert [scores_and_passes(student) for _ in range(2)] == [(expected, passes), (expected, 0)]

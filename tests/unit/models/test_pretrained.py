@@ -9,7 +9,7 @@ from opsd.models.encoding import encode
 from opsd.models.loading.pretrained import PretrainedModel
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_weights, key_ending
-from tests.support.parts import make_groups, make_models
+from tests.support.parts import make_groups, make_models, teacher_inputs, teacher_prompt_of
 from tests.support.prompt_lengths import assert_ids_lengths_and_features_agree, blank_view
 
 
@@ -111,11 +111,11 @@ def test_architectures_that_cannot_be_trained(tmp_path, model_type, cause):
 def test_a_self_teacher_keeps_the_initial_weights_and_copies_only_what_trains(student, rows, lora):
     models = make_models(student, {"student.lora": lora})
     groups = make_groups(models, rows)
-    before = models.teachers["teacher"].score(groups)
+    before = models.teachers["teacher"].score(teacher_inputs(groups))
     for weight in models.student.parameters():
         weight.data += weight.requires_grad
-    assert torch.equal(models.teachers["teacher"].score(groups), before)
-    row = pack([(group.teacher, group.completions) for group in groups])
+    assert torch.equal(models.teachers["teacher"].score(teacher_inputs(groups)), before)
+    row = pack([(teacher_prompt_of(group), group.completions) for group in groups])
     assert not torch.allclose(models.student.network(packed=row), before)
     ours = {weight.data_ptr() for weight in models.student.parameters()}
     assert {weight.data_ptr() in ours for weight in models.teachers["teacher"].backbone.parameters()} == {

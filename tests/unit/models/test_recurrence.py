@@ -11,7 +11,7 @@ from tests.support import checkpoints
 from tests.support.files import read_rows, write_mixed_rows, write_rows
 from tests.support.gradients import assert_gradients_match
 from tests.support.oracle import completion_logits, load_plain, row_inputs
-from tests.support.parts import count_calls, make_groups, make_models
+from tests.support.parts import count_calls, make_groups, make_models, sampled_ids, teacher_inputs
 
 COMPLETIONS = ((5, 6, 7), (8,), (9, 10), tuple(range(20, 90)))
 
@@ -68,7 +68,7 @@ def test_a_prompt_is_read_once_for_its_whole_group(hybrid, rows):
         count_calls(layer.linear_attn.in_proj_qkv),
         RolloutSettings(samples_per_prompt=4, max_new_tokens=2, min_new_tokens=2),
     )
-    (samples,) = models.rollout_engine.sample([group.student], [range(4)], settings)
+    (samples,) = sampled_ids(models.rollout_engine, [group.student], [range(4)], settings)
     models.student.network(packed=pack([(group.student, samples)]))
     assert [states.shape[1] for (states,), _ in calls] == [len(group.student), 4, len(group.student) + 4]
 
@@ -76,9 +76,9 @@ def test_a_prompt_is_read_once_for_its_whole_group(hybrid, rows):
 def test_a_teacher_keeps_the_states_at_the_end_of_an_image(hybrid, rows):
     models = make_models(hybrid, {"teacher.prefix_cache_mb": 1})
     groups, calls = make_groups(models, rows, COMPLETIONS), count_calls(models.teachers["teacher"].backbone.decoder)
-    first = models.teachers["teacher"].score(groups)
+    first = models.teachers["teacher"].score(teacher_inputs(groups))
     calls.clear()
-    assert torch.equal(models.teachers["teacher"].score(groups), first) and len(calls) == 1
+    assert torch.equal(models.teachers["teacher"].score(teacher_inputs(groups)), first) and len(calls) == 1
     with torch.no_grad():
         expected = lone_logits(models, load_plain(hybrid), rows, teacher=True)
     torch.testing.assert_close(models.teachers["teacher"].head.logits(first).double(), expected, rtol=0, atol=1e-4)

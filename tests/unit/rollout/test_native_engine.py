@@ -10,13 +10,13 @@ from opsd.config.methods import RolloutSettings
 from opsd.rollout.sampling import draw_tokens, sample_seed, truncate
 from tests.support.checkpoints import EOS, IMAGE, VIDEO
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
-from tests.support.parts import count_calls, make_groups, make_models
+from tests.support.parts import count_calls, make_groups, make_models, sampled_ids
 
 
 def sample(rollout_engine, groups, **settings):
     settings = RolloutSettings(**{"max_new_tokens": 10, "samples_per_prompt": 3} | settings)
     seeds = [[sample_seed(0, 1, g.example.id, 0, n) for n in range(settings.samples_per_prompt)] for g in groups]
-    return rollout_engine.sample([group.student for group in groups], seeds, settings)
+    return sampled_ids(rollout_engine, [group.student for group in groups], seeds, settings)
 
 
 def plain_inputs(models, group):

@@ -14,11 +14,13 @@ import torch
 from opsd.config import RolloutSettings
 from opsd.errors import UserError
 from opsd.rollout import VllmEngine
-from opsd.step.weight_sync import Serving, find_servers
+from opsd.setup.rollout_servers import find_servers
+from opsd.step import WeightSync
+from opsd.types import FinishReason, Trajectory
 from opsd.vllm import NcclSender, Server, at_once, nccl, server, uses_nccl, weight_transfer
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
-from tests.support.parts import make_config, make_groups, make_models
+from tests.support.parts import ids_of, make_config, make_groups, make_models
 
 
 @pytest.fixture
@@ -145,7 +147,9 @@ def sample_from(tmp_path_factory):
 
 def test_prompts_are_shared_among_servers_and_their_samples_come_back_in_order(scripted, sample_from):
     servers = scripted(generating()), scripted(generating())
-    assert sample_from(*servers) == [tuple((20 * number + n,) for n in range(11)) for number in range(4)]
+    groups = sample_from(*servers)
+    assert ids_of(groups) == [tuple((20 * number + n,) for n in range(11)) for number in range(4)]
+    assert groups[0][5] == Trajectory((5,), (True,), FinishReason.STOP_STRING, sampler_logprobs=(-1,))
     assert [len(each.calls) for each in servers] == [4, 4]
 
 
@@ -155,6 +159,7 @@ def test_prompts_are_shared_among_servers_and_their_samples_come_back_in_order(s
         ({"finish_reason": "abort"}, "gave up on a sample"),
         ({"finish_reason": "length"}, "cut a sample at 1 tokens"),
         ({"token_ids": [270]}, "sampled id 270"),
+        ({"logprobs": {"content": []}}, "0 log-probabilities"),
         ({"weight_versions": None}, "stale weights"),
     ],
 )
@@ -257,7 +262,7 @@ class StatefulVllm:
 
 @pytest.fixture
 def connect(monkeypatch, tmp_path):
-    """Starts the serving of a job that has one rank on a GPU, NCCL 2.30.7, and a model of one weight."""
+    """Makes the weight sync of a job that has one rank on a GPU, NCCL 2.30.7, and a model of one weight."""
     communicator = SimpleNamespace(unique_id=b"id", join=lambda _: None, broadcast=lambda _: None, abort=lambda: None)
     monkeypatch.setattr(weight_transfer, "Communicator", lambda _: communicator)
     monkeypatch.setattr(weight_transfer, "nccl_version", lambda: "2.30.7")
@@ -278,7 +283,7 @@ def connect(monkeypatch, tmp_path):
         rollout |= {"engine": "vllm", "url": client.url, "retries": 1}
         settings = {f"rollout.{key}": value for key, value in rollout.items()}
         config = make_config(settings | {"student.model": "org/model", "output_dir": str(tmp_path)})
-        return Serving(find_servers(config, world), models, SimpleNamespace(head_width=8), config, world)
+        return WeightSync(find_servers(config, world), models, SimpleNamespace(head_width=8), config, world)
 
     return connect
 
@@ -287,16 +292,16 @@ def connect(monkeypatch, tmp_path):
 def test_a_server_is_paused_for_each_update_and_resumed_even_if_that_fails(scripted, connect, way):
     vllm = StatefulVllm()
     client = scripted(vllm)
-    serving = connect(client, weight_transfer=way)
-    serving.send_weights()
-    serving.send_weights()
+    weight_sync = connect(client, weight_transfer=way)
+    weight_sync.send_weights()
+    weight_sync.send_weights()
     assert vllm.paused_during_loads == [True, True] and not vllm.is_paused
     # One too many would fail on each worker of the server, and put their answers out of step.
     assert client.calls.count("/finish_weight_update") == client.calls.count("/start_weight_update")
 
     vllm.failing_routes = {"/collective_rpc", "/update_weights"}
     with pytest.raises(UserError, match=r"(/collective_rpc|/update_weights) has failed"):
-        serving.send_weights()
+        weight_sync.send_weights()
     assert not vllm.is_paused and not vllm.is_updating
 
 
@@ -305,9 +310,9 @@ def test_connecting_ends_the_update_and_the_pause_that_a_killed_job_left(scripte
     vllm = StatefulVllm()
     vllm.is_paused = True
     vllm.is_updating = True
-    serving = connect(scripted(vllm), weight_transfer=way)
+    weight_sync = connect(scripted(vllm), weight_transfer=way)
     assert not vllm.is_paused and not vllm.is_updating
-    serving.send_weights()
+    weight_sync.send_weights()
     assert vllm.paused_during_loads == [True]
 
 
@@ -333,6 +338,16 @@ def test_auto_takes_nccl_only_where_the_server_shows_the_same_version(scripted, 
     client = scripted(vllm)
     connect(client).send_weights()
     assert ("/update_weights" in client.calls) == over_nccl and len(vllm.paused_during_loads) == 1
+
+
+def test_the_warning_about_nccl_hides_a_servers_password(monkeypatch):
+    monkeypatch.setattr(weight_transfer, "nccl_version", lambda: "2.30.7")
+    monkeypatch.setattr(weight_transfer, "served_nccl_version", lambda _: "2.30.4")
+    warnings = []
+    monkeypatch.setattr(weight_transfer.log, "warning", warnings.append)
+    assert not uses_nccl("auto", [SimpleNamespace(url="http://user:hunter2@127.0.0.1:1")], torch.device("cuda"))
+    (warning,) = warnings
+    assert "127.0.0.1:1" in warning and "hunter2" not in warning
 
 
 def test_nccl_by_name_is_refused_for_another_version_and_tried_for_an_unknown_one(scripted, connect):

@@ -2,7 +2,6 @@
 
 import gc
 import weakref
-from types import SimpleNamespace
 
 import pytest
 
@@ -15,12 +14,12 @@ from tests.support.parts import make_config, make_groups, make_models
 def test_it_is_freed_when_it_does_not_pay_or_has_been_taken(student, rows, routed, is_kept):
     """GRPO leaves out each group whose rewards are equal. Activation checkpointing invites a cycle of references."""
     models = make_models(student, {"train.activation_checkpointing": True})
-    groups, data = make_groups(models, rows), SimpleNamespace(teacher_is_student=False)
+    groups = make_groups(models, rows)
     models.student.network.prefill([groups[0].student])  # the first call imports modules, whose frames linger
-    reuse = PrefillReuse(SimpleNamespace(config=make_config(), data=data, models=models, world=single_process_world()))
+    reuse = PrefillReuse(models.student.network, make_config(), single_process_world(), teacher_is_student=False)
     gc.disable()
     try:
-        prefill = reuse.start(SimpleNamespace(own=dict(enumerate(groups))))
+        prefill = reuse.start(groups)
         states = [weakref.ref(each) for layer in prefill.states.values() for pair in layer for each in pair]
         assert prefill.hidden.requires_grad and len(states) == 2 * 2 * len(groups)
         del prefill

@@ -8,18 +8,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from opsd.method.loading import require_servable
-from opsd.objectives.top_k import completed
 
 from opsd.config import LossSettings, TeacherSettings
 from opsd.errors import UserError
+from opsd.method.loading import require_servable
 from opsd.objectives import load_terms
+from opsd.objectives.chunked_loss import complete_distribution
 from opsd.objectives.divergence import divergence
-from opsd.teacher import ServedTeacher
-from opsd.types import Group, Prompt, Target
+from opsd.teacher import ServedTeacher, TeacherInput
+from opsd.types import Prompt
 from opsd.vllm import Server, server
 from tests.support.parts import make_config
-from tests.support.spans import make_sample
 
 LOGITS = 3 * torch.randn(40, 40, generator=torch.Generator().manual_seed(0))  # by the id before
 
@@ -52,22 +51,22 @@ class StandIn(Server):
         return self.spoil(answer | {"prompt_token_id_logprobs": base64.b64encode(file.getvalue()).decode()})
 
 
-def group(*completions):
+def teacher_input(*completions):
     prompt = Prompt(torch.tensor([1, 2]), (), ())
-    return Group(None, prompt, prompt, ()).with_targets([Target(make_sample(ids), {}) for ids in completions])
+    return TeacherInput(prompt, completions)
 
 
 def test_ids_past_the_narrowest_head_are_left_out_and_the_rest_renormalised():
     teacher = ServedTeacher([StandIn()], None, 15, LossSettings(top_k=7, top_k_by="teacher"), range(15, 40))
-    scores, expected = teacher.score([group((3, 4, 5), (6,))]), LOGITS[[2, 3, 4, 2], :15].log_softmax(-1)
+    scores, expected = teacher.score([teacher_input((3, 4, 5), (6,))]), LOGITS[[2, 3, 4, 2], :15].log_softmax(-1)
     assert torch.equal(scores.support, expected.topk(7).indices) and scores.ids[:, 0].tolist() == [3, 4, 5, 6]
     torch.testing.assert_close(scores.logprobs, expected.gather(1, scores.ids), rtol=0, atol=1e-3)
 
 
 def test_a_divergence_from_the_completed_scores_is_that_over_their_ids_and_one_bucket():
-    scores = ServedTeacher([StandIn()], None, 40, LossSettings(sampled_token=True)).score([group((3, 4, 5, 4))])
+    scores = ServedTeacher([StandIn()], None, 40, LossSettings(sampled_token=True)).score([teacher_input((3, 4, 5, 4))])
     student, teacher = LOGITS[10:14] / 2, LOGITS[[2, 3, 4, 5]]
-    metrics = divergence(student, completed(scores, student), beta=0).metrics
+    metrics = divergence(student, complete_distribution(scores, student), beta=0).metrics
     for row, ids in enumerate(scores.ids.tolist()):
         known = [each[row].double().softmax(-1)[sorted(set(ids))] for each in (student, teacher)]
         ours, theirs = (torch.cat([each, 1 - each.sum(0, keepdim=True)]) for each in known)
@@ -80,7 +79,7 @@ def test_a_divergence_from_the_completed_scores_is_that_over_their_ids_and_one_b
 def test_later_batches_are_requested_before_they_are_asked_for_and_groups_take_servers_in_turn():
     servers = [StandIn(), StandIn()]
     teacher = ServedTeacher(servers, None, 40, LossSettings(sampled_token=True))
-    scores = teacher.score_each([[group((3,))], [], [group((4,), (5, 6))]])
+    scores = teacher.score_each([[teacher_input((3,))], [], [teacher_input((4,), (5, 6))]])
     assert next(scores).ids[:, 0].tolist() == [3]
     assert all(servers[1].asked.acquire(timeout=30) for _ in range(2))
     assert next(scores) is None and next(scores).ids[:, 0].tolist() == [4, 5, 6]
@@ -101,7 +100,7 @@ def test_a_bad_answer_is_never_trained_on(monkeypatch, change, words):
     monkeypatch.setattr(server, "LONGEST_PAUSE", 0)
     teacher = ServedTeacher([StandIn(lambda answer: answer | change)], None, 40, LossSettings(sampled_token=True))
     with pytest.raises(UserError, match=rf"\(teacher.url\) .*{words}"):
-        teacher.score([group((3,))])
+        teacher.score([teacher_input((3,))])
 
 
 @pytest.mark.parametrize(

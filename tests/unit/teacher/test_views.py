@@ -3,11 +3,11 @@
 from types import SimpleNamespace
 
 import pytest
-from opsd.teacher.built_in_contexts import sibling
 
 from opsd.data import load_image
 from opsd.method.loading import _teacher_views
 from opsd.plugins import TeacherPrompt
+from opsd.teacher.built_in_contexts import sibling
 from opsd.types import ImageSlot
 from tests.support.files import write_picture, write_rows
 from tests.support.parts import make_config, read_examples
