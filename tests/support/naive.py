@@ -15,8 +15,6 @@ from tests.support.files import read_rows
 from tests.support.gradients import assert_gradients_match
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
 
-# Both budgets on one process, and on two ranks under ZeRO-3.
-LAYOUTS = [(ranks, stage, budget) for ranks, stage in ((1, 0), (2, 3)) for budget in (16384, 125)]
 # With so large an epsilon, Adam is nearly linear in the gradient, and does not magnify rounding.
 RATE, EPSILON = 0.1, 1.0
 LINEAR_STEPS = {"train.learning_rate": RATE, "train.adam_epsilon": EPSILON, "train.max_grad_norm": 0}
@@ -38,6 +36,7 @@ class Naive:
         self.student, self.processor = load_plain(student), AutoProcessor.from_pretrained(student)
         self.initial, self.rows, self._rollouts = self.snapshot(), read_rows(rows_path), rollouts
         self._folder = Path(rows_path).parent
+        self._inputs = {}  # by a prompt's text and pixels
 
     def snapshot(self):
         return copy.deepcopy(self.student).requires_grad_(False)
@@ -65,7 +64,7 @@ class Naive:
     def read(self, model, reply, text=None, pictures=None):
         """Log-probabilities at each of the reply's tokens, after the student's prompt unless another is given."""
         pictures = self.pictures(reply.row) if pictures is None else pictures
-        inputs = chat_inputs(self.processor, text or reply.row["prompt"], pictures)
+        inputs = self._inputs_for(text or reply.row["prompt"], pictures)
         width = len(self.student.lm_head.weight)
         return completion_logits(model, inputs, reply.ids)[:, :width].log_softmax(-1)
 
@@ -106,6 +105,12 @@ class Naive:
             for model in (load_plain(result.folder / "final"), self.student)
         )
         assert_gradients_match(found, expected, 2e-3)  # float32 weights hold a small change only roughly
+
+    def _inputs_for(self, text, pictures):
+        key = text, *((picture.size, picture.tobytes()) for picture in pictures)
+        if key not in self._inputs:
+            self._inputs[key] = chat_inputs(self.processor, text, pictures)
+        return self._inputs[key]
 
 
 def chosen(logprobs, reply, temperature=1.0):

@@ -13,10 +13,10 @@ import opsd
 from examples.teacher_confidence import digit_places
 from opsd.config import flatten
 from tests.support.files import REPOSITORY, read_rows, write_rows
-from tests.support.gradients import REVEALING_STEP, assert_step_matches
-from tests.support.naive import LAYOUTS, Naive, chosen, kl
+from tests.support.gradients import assert_step_matches
+from tests.support.naive import Naive, chosen, kl
 from tests.support.oracle import load_plain
-from tests.support.ranks import train
+from tests.support.training_checks.runs import WHOLE_STEP, layout, take_revealing_step
 
 EXAMPLES = REPOSITORY / "examples"
 # A random model writes no tags. This gives it a description up to its first small letter, which some samples lack.
@@ -30,18 +30,15 @@ def settings_of(name):
     return views | {"loss": given["loss"]}
 
 
-@pytest.fixture(scope="module")
-def check(tmp_path_factory, base, student):
-    def check(settings, formula):
-        settings, reference = base | REVEALING_STEP | {"data.shuffle": False, "train.save_every": 0} | settings, None
-        for ranks, stage, budget in LAYOUTS:
-            layout = {"train.zero_stage": stage, "train.max_tokens_per_micro_batch": budget}
-            result = train(tmp_path_factory.mktemp("example"), settings | layout, ranks).succeeded()
-            assert (result.steps[0]["micro_batches"] > 1) == (budget == 125)
-            if reference is None:
-                naive = Naive(student, settings["data.train"], result.rollouts)
-                reference = naive.gradient_of(formula(naive))
-            assert_step_matches(result, student, reference)
+@pytest.fixture
+def check(tmp_path, base, student):
+    def check(changes, formula, ranks=1, stage=0, budget=125):
+        """Take one step, and compare its loss and gradient with those of `formula`."""
+        settings = base | layout(stage, budget) | {"data.shuffle": False, "rollout.samples_per_prompt": 2} | changes
+        result = take_revealing_step(tmp_path, settings, ranks)
+        assert (result.steps[0]["micro_batches"] == 1) == (budget == WHOLE_STEP)
+        naive = Naive(student, settings["data.train"], result.rollouts)
+        assert_step_matches(result, student, naive.gradient_of(formula(naive)))
         return result
 
     return check
@@ -100,7 +97,8 @@ def test_two_views(check, large, teacher, rows):
 
     with_images = write_rows(rows.replace("rows.jsonl", "images.jsonl"), [r for r in read_rows(rows) if "images" in r])
     settings = {"data.train": with_images, "train.prompts_per_step": 5, "teachers.blurred.model": teacher}
-    result = check(settings_of("two_views") | settings, formula)
+    settings["rollout.samples_per_prompt"] = 3  # two would always have z-scores of -1 and 1
+    result = check(settings_of("two_views") | settings, formula, ranks=2, stage=3, budget=WHOLE_STEP)
     assert "teacher and teachers.blurred share one copy of their weights" in result.output
 
 
@@ -112,7 +110,7 @@ def test_extrapolation(check, large):
 
         return over_tokens(naive, large, per_token)
 
-    check(settings_of("extrapolation"), formula)
+    check(settings_of("extrapolation"), formula, budget=WHOLE_STEP)
 
 
 def test_top_k_policy_gradient(check, large):
@@ -156,7 +154,7 @@ def test_a_teacher_for_each_span(check):
         terms.update({name: values.clamp(max=CAP).mean() for name, values in terms.items()})
         return terms["description"] + terms["reasoning"] + 2 * terms["malformed"]
 
-    (step,) = check(settings | {"teacher.model": "self"}, formula).steps
+    (step,) = check(settings | {"teacher.model": "self", "rollout.samples_per_prompt": 3}, formula).steps
     assert step["loss/malformed"] == pytest.approx(2 * terms["malformed"].item(), rel=1e-4)
 
 

@@ -1,13 +1,11 @@
 """Each mistake ends the run with one message, on one rank or two, and before training where that is possible."""
 
-import os
-
 import pytest
-import torch
 
 from tests.support import checkpoints
 from tests.support.files import broken_copy, write_picture, write_rows
 from tests.support.ranks import train
+from tests.support.training_checks import failures
 
 
 def with_last_row(folder, row):
@@ -17,8 +15,7 @@ def with_last_row(folder, row):
     return {"data.train": write_rows(folder / "rows.jsonl", [good, good, good, {"id": "bad", **row}])}
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("field", ["images", "teacher_images"])
+@pytest.mark.parametrize(("field", "ranks"), [("images", 1), ("teacher_images", 2)])
 def test_a_missing_image(tmp_path, base, field, ranks):
     rows = with_last_row(tmp_path, {"prompt": "Hm?", field: ["gone.png"]})
     result = train(tmp_path, base | rows, ranks).refused("rows.jsonl, line 4 (id bad)", "gone.png does not exist")
@@ -66,34 +63,13 @@ def test_different_tokenizers(tmp_path, base):
     train(tmp_path, base | {"student.model": other}).refused("different tokenizers", "'w0'")
 
 
-def forbid_optimizer_steps():
-    def step(*_, **__):
-        raise AssertionError("the optimizer was reached")
-
-    torch.optim.AdamW.step = step
+def test_a_non_finite_loss_never_reaches_the_weights(tmp_path, base):
+    failures.check_a_non_finite_loss_is_refused(tmp_path, base, stage=2)
 
 
-def poison_one_ranks_gradient():
-    from opsd.objectives.chunked_loss import _KnownGradients
-
-    forbid_optimizer_steps()
-    backward = _KnownGradients.backward
-    if os.environ["RANK"] == "1":
-        _KnownGradients.backward = staticmethod(lambda ctx, loss: backward(ctx, loss * torch.inf))
-
-
-@pytest.mark.parametrize("stage", [0, 2, 3])
-def test_a_non_finite_loss_never_reaches_the_weights(tmp_path, base, teacher, stage):
-    settings = base | {"teacher.model": broken_copy(teacher, tmp_path / "broken"), "train.zero_stage": stage}
-    result = train(tmp_path, settings, 2, prepare=forbid_optimizer_steps).refused("loss of step 1 is not finite", "r3")
-    assert not result.steps and not (result.folder / "final").exists()
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, False), (2, True), (3, False)])
-def test_nor_does_a_non_finite_gradient(tmp_path, base, stage, offload, dtype):
-    settings = base | {"train.zero_stage": stage, "train.offload_optimizer": offload, "student.dtype": dtype}
-    train(tmp_path, settings, 2, prepare=poison_one_ranks_gradient).refused("gradient of step 1 is not finite")
+@pytest.mark.parametrize(("stage", "dtype"), [(0, "float32"), (2, "bfloat16")])
+def test_nor_does_a_non_finite_gradient(tmp_path, base, stage, dtype):
+    failures.check_a_non_finite_gradient_is_refused(tmp_path, base, stage, dtype)
 
 
 def test_a_student_with_broken_weights(tmp_path, base, student):

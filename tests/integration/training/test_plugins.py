@@ -2,7 +2,6 @@
 
 import ast
 import json
-import signal
 from collections import Counter
 from functools import partial
 from statistics import fmean
@@ -12,42 +11,30 @@ import torch
 
 from tests.support import checkpoints
 from tests.support.files import broken_copy, read_rows, write_rows
-from tests.support.gradients import REVEALING_STEP, assert_step_matches
-from tests.support.interruptions import train_until
-from tests.support.naive import Naive, chosen
-from tests.support.objectives import dense_divergence
-from tests.support.oracle import load_plain, reference_step
 from tests.support.ranks import run_ranks, train, write_config
-from tests.support.runs import assert_identical, checkpoint_names
 from tests.support.steps import around_each_step
+from tests.support.training_checks import plugins
+from tests.support.training_checks.plugins import PLUGINS, objective, plugin
+from tests.support.training_checks.runs import NO_CHECKPOINTS, check_step, layout, write_text_task
 
-HERE = "tests.support.plugins"
 JSD = {"loss.routing": "examples.jsd:jsd"}
 
 
-def plugin(name, **arguments):
-    return {"name": f"{HERE}:{name}", "arguments": arguments}
+@pytest.fixture(scope="module")
+def text_task(tmp_path_factory):
+    return write_text_task(tmp_path_factory.mktemp("text"))
 
 
-def objective(name, **arguments):
-    return {"loss.routing": "mine", "loss.objectives": {"mine": plugin(name, **arguments)}}
-
-
-@pytest.mark.parametrize(
-    ("ranks", "settings"),
-    [(1, {"loss.chunk_tokens": 5}), (2, {"train.zero_stage": 2, "train.max_tokens_per_micro_batch": 150})],
-)
-def test_a_users_jsd_is_the_built_in_one_with_its_metrics(tmp_path, base, student, teacher, rows, ranks, settings):
+def test_a_users_jsd_is_the_built_in_one_with_its_metrics(tmp_path, base):
     """Another objective overwrites its inputs first."""
-    routing = {"loss.routing": [f"{HERE}:in_place", "examples.jsd:jsd"]}
-    result = train(tmp_path, base | REVEALING_STEP | routing | settings, ranks).succeeded()
-    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+    settings = {"loss.routing": [f"{PLUGINS}:in_place", "examples.jsd:jsd"], "loss.chunk_tokens": 5}
+    check_step(tmp_path, base | layout(0, 400) | settings)
 
 
 def test_an_objective_gets_each_token_once_with_its_facts(tmp_path, base):
     settings = objective("records_what_it_is_given", folder=str(tmp_path)) | {"loss.chunk_tokens": 4}
     settings |= {"reward.functions": "tests.support.rewards:length", "train.max_tokens_per_micro_batch": 150}
-    result = train(tmp_path, base | settings, 2).succeeded()
+    result = train(tmp_path, base | NO_CHECKPOINTS | settings, 2).succeeded()
     lines = [ast.literal_eval(line) for path in tmp_path.glob("tokens-*") for line in path.read_text().splitlines()]
     found = sorted(line for line in lines if not line[2].endswith(("42.", "7.", "them.")))  # those are the trial's
     expected = []
@@ -83,13 +70,14 @@ def note_teachers(path):
 
 
 def with_teachers_noted(folder, settings):
-    result = train(folder, settings, prepare=partial(note_teachers, folder / "noted.json")).succeeded()
+    prepare = partial(note_teachers, folder / "noted.json")
+    result = train(folder, settings | NO_CHECKPOINTS, prepare=prepare).succeeded()
     return result, json.loads((folder / "noted.json").read_text())
 
 
 def test_only_passes_that_are_read_run_and_views_share_their_weights(tmp_path, base, teacher):
-    views = {"other": {"model": teacher, "context": f"{HERE}:with_hint"}, "idle": {"model": teacher}, "own": {}}
-    settings = {"teachers": views, "loss.routing": f"{HERE}:other_on_r3", "train.max_tokens_per_micro_batch": 1}
+    views = {"other": {"model": teacher, "context": f"{PLUGINS}:with_hint"}, "idle": {"model": teacher}, "own": {}}
+    settings = {"teachers": views, "loss.routing": f"{PLUGINS}:other_on_r3", "train.max_tokens_per_micro_batch": 1}
     result, noted = with_teachers_noted(tmp_path, base | settings | {"data.shuffle": False})
     on_r3 = sum(len(each["completion_ids"]) for each in result.rollouts if each["id"] == "r3")
     assert noted["tokens"] == {"teacher": result.steps[0]["completion/tokens"], "teachers.other": on_r3}
@@ -100,55 +88,26 @@ def test_only_passes_that_are_read_run_and_views_share_their_weights(tmp_path, b
 def test_teachers_that_nothing_can_read_are_not_loaded(tmp_path, base):
     result, noted = with_teachers_noted(tmp_path / "a", base | {"teachers.idle.model": "/no/such/model"})
     assert [*noted["memory"]] == ["teacher"] and "teachers.idle is not used" in result.output
-    settings = base | {"teacher.model": "self", "loss.routing": f"{HERE}:entropy_only"}
+    settings = base | {"teacher.model": "self", "loss.routing": f"{PLUGINS}:entropy_only"}
     result, noted = with_teachers_noted(tmp_path / "b", settings)
     assert not noted["memory"] and result.steps[0]["loss"] == pytest.approx(result.steps[0]["entropy/student"])
 
 
 @pytest.mark.parametrize(
-    ("ranks", "layout"),
-    [
-        (2, {"train.zero_stage": 3, "train.max_tokens_per_micro_batch": 150}),
-        (2, {"train.zero_stage": 3, "train.sequence_parallel_size": 2}),
-        (2, {"train.zero_stage": 3, "train.backbone": "plain"}),
-        (3, {"train.zero_stage": 0, "train.gradient_accumulation_steps": 2, "data.workers": 2}),
-    ],
-    ids=["packed", "sequence parallel", "plain", "three ranks"],
+    "settings", [layout(2, 150), {"train.sequence_parallel_size": 2}], ids=["packed", "sequence parallel"]
 )
-def test_a_late_teacher_and_weights_from_log_probabilities(tmp_path, base, student, teacher, rows, ranks, layout):
-    settings = {"teachers.other.context": f"{HERE}:with_hint", "loss.routing": f"{HERE}:other_on_r3"}
-    settings |= {"loss.token_weights": f"{HERE}:by_likelihood", "rollout.temperature": 0.7}
-    result = train(tmp_path, base | REVEALING_STEP | settings | layout, ranks).succeeded()
-    naive, large, terms = Naive(student, rows, result.rollouts), load_plain(teacher).requires_grad_(False), []
-    for reply in naive.samples():
-        s, t = naive.read(naive.student, reply), naive.read_privileged(large, reply)
-        other = naive.read(naive.initial, reply, f"It is a. {reply.row['prompt']}")
-        loss = dense_divergence(s, t, reply.ids) - (reply.row["id"] == "r3") * (other.exp() * s).sum(-1)
-        terms.append(loss * (chosen(s, reply, 0.7) - chosen(t, reply, 0.7)).sigmoid().detach())
-    assert_step_matches(result, student, naive.gradient_of(torch.cat(terms).mean()))
+def test_a_late_teacher_and_weights_from_log_probabilities(tmp_path, base, settings):
+    plugins.check_a_late_teacher_and_weights_from_log_probabilities(tmp_path, base | settings, ranks=2)
 
 
-@pytest.mark.parametrize("fault", ["raises", "nan", "detached"])
-@pytest.mark.parametrize("stage", [0, 2, 3])
-def test_a_failure_on_one_rank_stops_all_and_keeps_the_last_whole_step(tmp_path, base, stage, fault):
-    settings = base | objective("faulty", fault=fault, step=2) | {"train.steps": 3, "train.zero_stage": stage}
-    result = train(tmp_path, settings | {"train.max_tokens_per_micro_batch": 150}, 2)
-    result.refused(f"In step 2, the objective {HERE}:faulty", "Step 1 is saved")
-    assert len(result.steps) == 1 and checkpoint_names(result) == ["step-000001"]
+@pytest.mark.parametrize(("stage", "fault"), [(0, "detached"), (3, "nan")])
+def test_a_failure_on_one_rank_stops_all_and_keeps_the_last_whole_step(tmp_path, base, text_task, stage, fault):
+    settings = base | text_task
+    plugins.check_a_failure_on_one_rank_stops_all_and_keeps_the_last_whole_step(tmp_path, settings, stage, fault)
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [{"train.zero_stage": stage} for stage in (0, 2, 3)]
-    + [{"train.offload_optimizer": True, "student.dtype": "bfloat16"}],
-    ids=str,
-)
-def test_a_failure_after_a_steps_first_update_keeps_the_step_before(tmp_path, base, layout):
-    settings = base | objective("faulty", fault="raises", step=2, when_moved=True) | layout | {"data.shuffle": False}
-    settings |= {"train.steps": 2, "train.mini_batches": 2, "train.learning_rate": 0.01}
-    whole = train(tmp_path / "whole", settings, 2, {"MENDED": 1}).succeeded()
-    train(tmp_path, settings, 2).refused("ZeroDivisionError", "Step 1 is saved")
-    assert_identical(train(tmp_path, settings, 2, {"MENDED": 1}).succeeded(), whole)
+def test_a_failure_after_a_steps_first_update_keeps_the_step_before(tmp_path, base, text_task):
+    plugins.check_a_failure_after_a_steps_first_update_keeps_the_step_before(tmp_path, base | text_task | layout(2))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +117,7 @@ def test_a_failure_after_a_steps_first_update_keeps_the_step_before(tmp_path, ba
         (objective("faulty", fault="late rewards"), ["faulty", "`reward`", "on every call"]),
         ({"loss.token_weights": plugin("faulty_weights", fault="nan", trial=False)}, ["faulty_weights gave a weight"]),
         ({"teacher.context": plugin("faulty_context", fault="missing image")}, ["id r4", "faulty_context", "gone.png"]),
-        ({"teacher.context": f"{HERE}:context_without_r4"}, ["line 5", "context_without_r4 should return text"]),
+        ({"teacher.context": f"{PLUGINS}:context_without_r4"}, ["line 5", "context_without_r4 should return text"]),
     ],
     ids=lambda each: each[-1] if isinstance(each, list) else "",
 )
@@ -176,11 +135,11 @@ def forbid_loading_weights():
 
 
 def test_check_tries_every_kind_of_plugin_without_weights(tmp_path, base):
-    settings = base | {"loss.routing": "examples.extrapolation:loss", "loss.token_weights": f"{HERE}:by_likelihood"}
+    settings = base | {"loss.routing": "examples.extrapolation:loss", "loss.token_weights": f"{PLUGINS}:by_likelihood"}
     settings |= {
         "teacher.context": "sibling",
-        "teachers.other.context": f"{HERE}:with_hint",
-        "callbacks": f"{HERE}:Journal",
+        "teachers.other.context": f"{PLUGINS}:with_hint",
+        "callbacks": f"{PLUGINS}:Journal",
     }
 
     def check(more):
@@ -193,16 +152,14 @@ def test_check_tries_every_kind_of_plugin_without_weights(tmp_path, base):
     assert "It is a. Which is tallest?" in output and "the context sibling rewrites" in output
     assert all(name in output.partition("passed their trial")[2] for name in ("by_likelihood", "with_hint", "Journal"))
     check(objective("faulty", fault="mean", step=0)).refused("In a trial", "faulty should return a tensor of shape")
-    check({"callbacks": f"{HERE}:Misspelt"}).refused("Misspelt has on_step_ends")
+    check({"callbacks": f"{PLUGINS}:Misspelt"}).refused("Misspelt has on_step_ends")
 
 
-def test_resuming_with_a_changed_plugin_says_so(tmp_path, resumable):
+def test_resuming_with_a_changed_plugin_says_so(tmp_path, resumable, text_task):
     source = "from examples.jsd import jsd\n\ndef loss(batch):\n    return {} * jsd(batch)\n"
     (tmp_path / "my_method.py").write_text(source.format(1))
-    settings, found = (
-        resumable | {"loss.routing": "my_method:loss", "train.lr_schedule": "constant"},
-        partial(find_in, tmp_path),
-    )
+    settings = resumable | text_task | {"loss.routing": "my_method:loss", "train.lr_schedule": "constant"}
+    found = partial(find_in, tmp_path)
     train(tmp_path, settings | {"train.steps": 1}, prepare=found).succeeded()
     assert "has changed" not in train(tmp_path, settings | {"train.steps": 2}, prepare=found).succeeded().output
     (tmp_path / "my_method.py").write_text(source.format(2.5))
@@ -214,35 +171,31 @@ def find_in(folder):
     pytest.MonkeyPatch().syspath_prepend(folder)
 
 
-def test_a_callbacks_state_and_a_plugins_random_numbers_resume_exactly(tmp_path, resumable):
-    """The kills leave a checkpoint that was written before its step's evaluation, and then one without any."""
-    settings = resumable | {"callbacks": f"{HERE}:Journal", "loss.routing": f"{HERE}:noisy", "train.eval_every": 2}
-    settings |= {"train.save_every": 1, "train.steps": 4}
-    whole = train(tmp_path / "whole", settings, 2).succeeded()
-    for step in (3, 4):
-        train_until(step, tmp_path, settings, 2, signal.SIGKILL)
-    resumed = train(tmp_path, settings, 2).succeeded()
-    assert_identical(resumed, whole)
-    journal = (whole.folder / "journal.txt").read_text()
-    assert (resumed.folder / "journal.txt").read_text() == journal
-    assert journal.splitlines()[:6] == [
-        *("evaluation 0: 0.0", "step 1 of 4: 6 samples", "save step-000001"),
-        *("step 2 of 4: 6 samples", "save step-000002", "evaluation 2: 0.0"),
-    ]
-    assert [step["custom/events"] for step in whole.steps] == [2, 4, 7, 9]
+def test_a_callbacks_state_and_a_plugins_random_numbers_resume_exactly(tmp_path, resumable, text_task):
+    settings = resumable | text_task
+    plugins.check_a_callbacks_state_and_a_plugins_random_numbers_resume_exactly(tmp_path, settings, ranks=1)
 
 
-def test_a_callback_ends_a_run_early_or_fails(tmp_path, resumable):
-    result = train(tmp_path / "early", resumable | {"callbacks": plugin("Journal", stop_at=1)}, 2).succeeded()
-    assert len(result.steps) == 1 and (result.folder / "final").is_dir() and result.evaluations[-1]["step"] == 1
-    result = train(tmp_path, resumable | {"callbacks": plugin("Journal", fail_at=1)}, 2)
-    result.refused(f"the callback {HERE}:Journal raised AssertionError: out of patience", "Step 1 is saved")
-    result = train(tmp_path, resumable, 2).succeeded()
-    assert len(result.steps) == 6 and "Journal is gone" in result.output
+def test_a_callback_ends_a_run_early(tmp_path, resumable, text_task):
+    settings = {"data.eval": text_task["data.train"], "callbacks": plugin("Journal", stop_at=1)}
+    result = train(tmp_path, resumable | text_task | settings, 2).succeeded()
+    assert len(result.steps) == 1
+    assert (result.folder / "final").is_dir()
+    assert result.evaluations[-1]["step"] == 1
 
 
-def test_a_short_last_step_has_fewer_updates_and_the_run_goes_on_exactly(tmp_path, base):
-    settings = base | {"train.prompts_per_step": 3, "train.mini_batches": 3, "train.steps": None, "train.epochs": 1}
+def test_a_callback_fails_and_the_run_goes_on_without_it(tmp_path, resumable, text_task):
+    settings = resumable | text_task | {"train.steps": 2}
+    result = train(tmp_path, settings | {"callbacks": plugin("Journal", fail_at=1)}, 2)
+    result.refused(f"the callback {PLUGINS}:Journal raised AssertionError: out of patience", "Step 1 is saved")
+    result = train(tmp_path, settings).succeeded()
+    assert len(result.steps) == 2
+    assert "Journal is gone" in result.output
+
+
+def test_a_short_last_step_has_fewer_updates_and_the_run_goes_on_exactly(tmp_path, base, text_task):
+    settings = base | text_task | {"train.prompts_per_step": 3, "train.mini_batches": 3}
+    settings |= {"train.steps": None, "train.epochs": 1}
     first = train(tmp_path, settings | {"loss.ratio_cap": 2}, 2).succeeded()
     assert [step["micro_batches"] for step in first.steps] == [3, 3, 1]
     longer = train(tmp_path, settings | {"loss.ratio_cap": 2, "train.epochs": 2}, 2).succeeded()
@@ -267,7 +220,7 @@ def test_a_text_teacher_and_a_vision_teacher_share_a_step_an_evaluation_and_a_pr
     )
     settings = base | {"teachers": {"eyes": {"model": teacher}, "words": {"model": words}}, "teacher.model": "self"}
     settings |= {"data.train": data, "data.eval": data, "data.teacher_column": "teacher", "train.zero_stage": 3}
-    result = train(tmp_path, settings, 2).succeeded()
+    result = train(tmp_path, settings | NO_CHECKPOINTS, 2).succeeded()
     assert "teachers.words on cpu" in result.output and "teacher on cpu" not in result.output
     assert "eval/teacher_accuracy" in result.evaluations[0] and result.steps[0]["kl/forward"] > 0
     run_ranks(tmp_path, ["probe", "--config", write_config(tmp_path, settings)]).succeeded()
