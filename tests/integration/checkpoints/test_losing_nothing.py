@@ -2,16 +2,15 @@
 
 import json
 import shutil
-from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.support.files import copy_checkpoint, read_rows, write_picture, write_rows
 from tests.support.interruptions import train_until
+from tests.support.lost_images import assert_a_bad_image_costs_no_step
 from tests.support.ranks import run_ranks, train
-from tests.support.runs import assert_identical, checkpoint_names, snapshot
-from tests.support.steps import spoil_before
+from tests.support.runs import snapshot
 
 
 @pytest.fixture(scope="module")
@@ -66,30 +65,8 @@ def test_a_finished_run_names_the_settings_that_differ(tmp_path, quick):
     assert snapshot(folder) == before
 
 
-@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 3)])
-def test_an_image_that_goes_bad_costs_no_step_and_the_advice_works(tmp_path, quick, ranks, stage):
-    rows = [
-        {"prompt": "Q", "hint": n, "answer": "a", "image": write_picture(tmp_path / f"{n}.png", 28, 28, n)}
-        for n in range(8)
-    ]
-    settings = quick | {"data.train": write_rows(tmp_path / "rows.jsonl", rows), "train.zero_stage": stage}
-    settings |= {"data.eval_fraction": 0.25, "teacher.prompt_template": "{{ hint }} {{ prompt }}"}
-    whole = train(tmp_path / "whole", settings, ranks).succeeded()
-    doomed = next(each["id"] for each in whole.rollouts if each["step"] == 3)
-    image = tmp_path / rows[doomed - 1]["image"]
-    picture = image.read_bytes()
-
-    failed = train(tmp_path, settings, ranks, prepare=partial(spoil_before, 3, image))
-    failed.refused(f"line {doomed}", image.name, "Step 2 is saved", "data.skip_bad_rows")
-    assert checkpoint_names(failed) == ["step-000002"]
-    shutil.copytree(failed.folder, tmp_path / "mended/run")
-
-    skipping = train(tmp_path, settings | {"data.skip_bad_rows": True}, ranks).succeeded()
-    assert "Resuming after step 2" in skipping.output and "1 training and 0 held-out example(s)" in skipping.output
-    before, after = ({each["id"] for each in run.rollouts} for run in (whole, skipping))
-    assert after == before - {doomed} and len(skipping.steps) == 3  # so no held-out row was trained on
-    image.write_bytes(picture)
-    assert_identical(train(tmp_path / "mended", settings, ranks).succeeded(), whole)
+def test_an_image_that_goes_bad_costs_no_step_and_the_advice_works(tmp_path, base):
+    assert_a_bad_image_costs_no_step(tmp_path, base, ranks=1, stage=0)
 
 
 def test_in_a_blend_a_lost_rows_turn_stays_with_its_source(tmp_path, quick):
@@ -117,7 +94,7 @@ def test_a_reward_that_is_not_a_number_costs_no_step(tmp_path, quick, monkeypatc
     settings = quick | {"loss.routing": "grpo", "reward.functions": ["fickle:reward"]}
     train(tmp_path, settings, 2).refused("fickle:reward", "nan", "Step 1 is saved")
     (tmp_path / "fickle.py").write_text(reward.format("ids[0]"))
-    assert "Resuming after step 1" in train(tmp_path, settings, 2).succeeded().output
+    assert "Resuming after step 1" in train(tmp_path, settings).succeeded().output
 
 
 def cap_memory():

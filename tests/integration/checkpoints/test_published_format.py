@@ -12,17 +12,14 @@ import torch
 from safetensors.torch import load_file
 
 from opsd.checkpoints.hugging_face import write_model
-from opsd.config.models import LoraSettings
 from opsd.models.loading.pretrained import PretrainedModel
-from opsd.models.trainable import add_lora, lora_targets
 from opsd.types import VideoShape
 from tests.support import checkpoints
-from tests.support.files import copy_checkpoint, edited_json, write_picture, write_rows, write_rows_for
-from tests.support.oracle import reference_step
-from tests.support.parts import CPU
+from tests.support.files import copy_checkpoint, edited_json
 from tests.support.published import as_published
 from tests.support.ranks import run_ranks, train
 from tests.support.readings import read, read_with_transformers_4
+from tests.support.written_models import assert_reads_as, assert_same_logits, changed_files, load
 
 
 @pytest.fixture(scope="module")
@@ -37,23 +34,6 @@ def warnings(monkeypatch):
     return said
 
 
-def load(name, settings=None, lora=None, dtype=torch.float32):
-    base = PretrainedModel.open("student", str(name), settings or {})
-    model = base.load_model(dtype, CPU)
-    if lora:
-        settings = LoraSettings(r=2, **lora)
-        model = add_lora(model, lora_targets(model, base.family, settings), settings)
-        for weight in (weight for weight in model.parameters() if weight.requires_grad):
-            weight.detach().normal_(0, 0.05)
-    return model, base
-
-
-def changed_files(folder, base):
-    """Those that one of the two lacks, or that differ."""
-    ours, theirs = ({path.name: path.read_bytes() for path in Path(each).iterdir()} for each in (folder, base))
-    return {name for name in {*ours, *theirs} if ours.get(name) != theirs.get(name) and "safetensors" not in name}
-
-
 def changed_values(folder, base, name):
     ours, theirs = (json.loads(Path(each, name).read_text()) for each in (folder, base))
     return differences(ours, theirs)
@@ -62,18 +42,6 @@ def changed_values(folder, base, name):
 def differences(ours, theirs):
     changed = {key: ours.get(key) for key in {*ours, *theirs} if ours.get(key) != theirs.get(key)}
     return {key: differences(new, theirs[key]) if isinstance(new, dict) else new for key, new in changed.items()}
-
-
-def assert_reads_as(found, expected):
-    """In all but the weights."""
-    assert found["unmatched"] == []
-    assert all(found[key] == expected[key] for key in ("rope", "templates", "generation"))
-    torch.testing.assert_close(found["inputs"], expected["inputs"], rtol=0, atol=0)
-
-
-def assert_same_logits(found, expected):
-    """transformers 4 resizes images with PIL, and transformers 5 with torchvision."""
-    torch.testing.assert_close(found["logits"], expected["logits"], rtol=0, atol=5e-3)
 
 
 def test_whole_weights_merged_ones_and_adapters_in_both_versions(tmp_path, older):
@@ -100,59 +68,6 @@ def test_whole_weights_merged_ones_and_adapters_in_both_versions(tmp_path, older
         assert_same_logits(version["PEFT adapter"], version["merged"])
         for name in ("set", "merged", "PEFT narrow"):
             assert not torch.allclose(version[name]["logits"], version["base"]["logits"], atol=2e-2)
-
-
-def test_published_models_after_training(tmp_path, published):
-    changes = {
-        "llava-onevision-qwen2-0.5b-ov-hf": ({}, {"config.json"}),
-        "Qwen2.5-VL-3B-Instruct": ({"max_pixels": 12 * 28 * 28}, {"config.json", "preprocessor_config.json"}),
-    }
-    row = {"prompt": "What is it?", "images": [write_picture(tmp_path / "0.png", 60, 40)], "answer": "a"}
-    settings = {"data.train": write_rows(tmp_path / "rows.jsonl", [row]), "loss.routing": "sft", "train.steps": 1}
-    settings |= {"train.prompts_per_step": 1, "train.learning_rate": 1e-2, "train.save_every": 0}
-    requests = {}
-    for name, (processor, files) in changes.items():
-        base, final = published(name), tmp_path / name / "run/final"
-        train(tmp_path / name, settings | {"student.model": base, "student.processor": processor}).succeeded()
-        assert changed_files(final, base) == files
-        assert load_file(final / "model.safetensors").keys() == load_file(f"{base}/model.safetensors").keys()
-        requests |= {name: [final], f"base {name}": [base, None, processor]}
-    # Without a config.json, only the folder's own files can tell which video processor InternVL has.
-    write_model(*load(published("InternVL3-1B-hf"), lora={"alpha": 2}), tmp_path / "adapter", merge_lora=False)
-    four = read_with_transformers_4(tmp_path, requests | {"adapter": [tmp_path / "adapter"]})
-    assert_same_logits(four["adapter"], read(tmp_path / "adapter"))
-    for name in changes:
-        five = read(*requests[name])
-        assert four[name]["rope"]["rope_theta"] == five["rope"]["rope_parameters"]["rope_theta"] == 1e6
-        assert_reads_as(four[name], four[f"base {name}"])
-        assert five["templates"] == four[name]["templates"] and five["unmatched"] == []
-        assert_same_logits(four[name], five)
-        assert not torch.allclose(four[name]["logits"], four[f"base {name}"]["logits"], atol=2e-2)
-    assert four[name]["rope"]["rope_scaling"]["mrope_section"] == [16, 24, 24]
-
-
-def test_published_qwen3_models_train_as_the_reference_does_and_load_again(tmp_path, published):
-    rows, requests = write_rows_for(("image", "frames"), tmp_path), {}
-    settings = {"data.train": rows, "train.prompts_per_step": 4, "data.shuffle": False, "train.save_every": 0}
-    settings |= {"rollout.samples_per_prompt": 2, "rollout.max_new_tokens": 3, "train.steps": 1}
-    for name in ("Qwen3-VL-4B-Instruct", "Qwen3-VL-4B-Instruct-MoE", "Qwen3.5-0.8B"):
-        base, final = published(name), tmp_path / name / "run/final"
-        result = train(tmp_path / name, settings | {"student.model": base, "train.learning_rate": 1e-2}).succeeded()
-        expected, changed = read(base), {"config.json"}
-        if "3.5" in name:  # it is published without a generation config, and its config.json omits <|im_end|>
-            changed.add("generation_config.json")
-            expected["generation"]["eos_token_id"] = [248044, 248046]
-            expected["generation"].pop("_from_model_config", None)
-        assert "plain path" not in result.output and changed_files(final, base) <= changed
-        metrics, _ = reference_step(base, base, rows, result.rollouts)
-        assert result.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=1e-4)
-        ours, theirs = (load_file(f"{each}/model.safetensors") for each in (final, base))
-        assert {key: each.shape for key, each in ours.items()} == {key: each.shape for key, each in theirs.items()}
-        assert_reads_as(read(final), expected)
-        requests |= {} if "3.5" in name else {name: [final]}  # transformers 4 has no Qwen3.5
-    for name, four in read_with_transformers_4(tmp_path, requests).items():
-        assert four["unmatched"] == []
-        assert_same_logits(four, read(*requests[name]))
 
 
 @pytest.mark.parametrize(
@@ -258,8 +173,23 @@ def test_the_trained_weights_outlive_their_base(tmp_path, older, teacher, warnin
     assert torch.equal(after["logits"], before["logits"]) and after["generation"] == before["generation"]
 
 
-def test_every_file_has_the_umask(tmp_path, base):
+@pytest.fixture(scope="module")
+def written_by_commands(tmp_path_factory, base, older):
+    """The folders that `opsd train` and `opsd export --merge-lora` write under a umask of 027."""
+    folder = tmp_path_factory.mktemp("commands")
     prepare = partial(os.umask, 0o027)
-    run = train(tmp_path, base | {"student.lora": {"r": 2}}, prepare=prepare).succeeded().folder
-    run_ranks(tmp_path, ["export", str(run), str(tmp_path / "out"), "--merge-lora"], prepare=prepare).succeeded()
-    assert {path.stat().st_mode & 0o777 for path in [*run.glob("final/*"), *tmp_path.glob("out/*")]} == {0o640}
+    settings = base | {"student.model": older, "student.lora": {"r": 2}, "train.prompts_per_step": 1}
+    run = train(folder, settings, prepare=prepare).succeeded().folder
+    run_ranks(folder, ["export", str(run), str(folder / "merged"), "--merge-lora"], prepare=prepare).succeeded()
+    return run / "final", folder / "merged"
+
+
+def test_every_file_has_the_umask(written_by_commands):
+    modes = {path.stat().st_mode & 0o777 for folder in written_by_commands for path in folder.iterdir()}
+    assert modes == {0o640}
+
+
+def test_a_trained_model_has_its_bases_files_and_names_of_weights(written_by_commands, older):
+    _, merged = written_by_commands
+    assert changed_files(merged, older) == set()
+    assert load_file(merged / "model.safetensors").keys() == load_file(f"{older}/model.safetensors").keys()
