@@ -6,7 +6,7 @@ from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from opsd.distributed import Parked, WeightStore
 from opsd.models import PretrainedModel, by_trial, load_into, stream, streamed_units
-from opsd.models import delta_rule as delta_rules
+from opsd.models.layers import delta_rule as delta_rules
 from tests.support import checkpoints, quantized
 from tests.support.families import BUILDERS, UNLIKE_LLAVA
 from tests.support.oracle import load_plain
