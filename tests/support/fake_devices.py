@@ -14,7 +14,16 @@ from opsd.rollout.sampler import Sampler
 from opsd.setup import model_loading, teacher_loading
 from opsd.teacher.scoring import Teacher
 from tests.support import checkpoints
-from tests.support.parts import CPU, make_config, make_groups, make_models, open_sides, student_loss
+from tests.support.parts import (
+    CPU,
+    make_config,
+    make_groups,
+    make_models,
+    open_sides,
+    student_loss,
+    teacher_inputs,
+    teacher_prompt_of,
+)
 
 GPU = torch.device("cuda:0")
 SECOND_GPU = torch.device("cuda:1")
@@ -35,7 +44,7 @@ def fake_run(monkeypatch, rows, settings, teacher_device):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _=None: (9, 0))
     groups = make_groups(make_models(settings["student.model"], settings), rows)
     for group in groups:
-        for prompt in (group.student, group.teacher):
+        for prompt in (group.student, teacher_prompt_of(group)):
             assert prompt.image_prefix and prompt.next_position  # these need the values, and are cached
 
     config = make_config(settings)
@@ -88,7 +97,7 @@ def assert_a_forward_crosses_devices(monkeypatch, rows, student, teacher, teache
 
     every_objective = {"loss.routing": ["distil", "grpo", "rlsd", "sft"], "loss.compile": False}
     with mode:
-        scores = models.teachers["teacher"].score(groups)
+        scores = models.teachers["teacher"].score(teacher_inputs(groups))
         loss, _ = student_loss(models, groups, every_objective)
     teacher_width = 32 if teacher == "self" else 48
     assert (scores.device, scores.shape) == (GPU, (63, teacher_width))
@@ -99,10 +108,10 @@ def assert_recurrent_layers_cross_devices(monkeypatch, folder, rows, dtype):
     """Score and decode the rows without images, with a Qwen3.5 teacher on the second GPU."""
     settings = {"student.model": checkpoints.qwen3_vl(folder, model_type="qwen3_5"), "student.dtype": dtype}
     mode, models, groups = fake_run(monkeypatch, rows, settings, SECOND_GPU)
-    text_groups = [group for group in groups if not group.teacher.images]
-    prompts = [group.teacher for group in text_groups]
+    text_groups = [group for group in groups if not teacher_prompt_of(group).images]
+    prompts = [teacher_prompt_of(group) for group in text_groups]
     with mode, torch.no_grad():
-        scores = models.teachers["teacher"].score(text_groups)
+        scores = models.teachers["teacher"].score(teacher_inputs(text_groups))
         tokens = decode_a_burst(models.teacher_engines["teacher"], prompts, monkeypatch)
     assert scores.shape == (18, 32)
     assert (tokens.device, tokens.shape) == (GPU, (4,))

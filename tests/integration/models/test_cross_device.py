@@ -14,7 +14,7 @@ from tests.support.fake_devices import (
     decode_a_burst,
     fake_run,
 )
-from tests.support.parts import make_groups, make_models
+from tests.support.parts import make_groups, make_models, teacher_inputs, teacher_prompt_of
 
 
 def test_a_forward_crosses_devices_and_reads_nothing_back(monkeypatch, rows, student, teacher):
@@ -26,7 +26,7 @@ def test_a_burst_of_steps_on_another_device_than_the_head_reads_nothing_back(mon
     mode, models, groups = fake_run(monkeypatch, rows, settings, SECOND_GPU)
     with mode:
         engine = replace(models.teacher_engines["teacher"], prefill_tokens=200)
-        tokens = decode_a_burst(engine, [group.teacher for group in groups], monkeypatch)
+        tokens = decode_a_burst(engine, [teacher_prompt_of(group) for group in groups], monkeypatch)
     assert (tokens.device, tokens.shape) == (GPU, (14,))
 
 
@@ -44,7 +44,7 @@ def test_a_teacher_elsewhere_starts_on_the_next_batch_before_it_is_asked(student
     )
     monkeypatch.setattr(Teacher, "works_ahead", True)
     groups, passes = make_groups(models, rows), threading.Semaphore(0)
-    batches = [groups[:2], groups[2:3], [], groups[3:]]
+    batches = [teacher_inputs(batch) for batch in (groups[:2], groups[2:3], [], groups[3:])]
     expected = [models.teachers["teacher"].score(batch) if batch else None for batch in batches]
     models.teachers["teacher"].backbone.register_forward_hook(lambda *_: passes.release())
     scores = models.teachers["teacher"].score_each(batches)

@@ -39,10 +39,8 @@ def test_the_decoder_reads_each_prompt_and_each_image_prefix_once_and_no_padding
     ((_, arguments),) = calls
     shared = teacher_prompt_of(groups[6]).image_prefix.length  # the first and the last row have one image
     assert shared > 100
-    assert arguments["inputs_embeds"].shape[:2] == (
-        1,
-        sum(len(teacher_prompt_of(group)) + 2 + 0 + 4 for group in groups) - shared,
-    )
+    unshared_tokens = sum(len(teacher_prompt_of(group)) + 2 + 0 + 4 for group in groups)
+    assert arguments["inputs_embeds"].shape[:2] == (1, unshared_tokens - shared)
 
 
 def test_a_trained_tower_sees_a_repeated_image_once(student, rows):
