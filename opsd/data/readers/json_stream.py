@@ -42,15 +42,30 @@ class JsonStream:
     def value(self) -> Value:
         """Read the next value whole, or pass over it if it is too long."""
         self.peek()
-        line = self.line
-        decoded = self._decode()
-        if decoded is None:
-            self._skip_value()
-            return Value(line, None)
-        content, end = decoded
-        text = self._buffer[self._position : end]
-        self._advance(end)
-        return Value(line, text if len(text) <= self._limit else None, content if isinstance(content, tuple) else ())
+        try:
+            return self._read_whole() or self._pass_over()
+        except json.JSONDecodeError as error:
+            self._advance(error.pos)
+            raise self._invalid(error.msg) from None
+
+    def member(self) -> Value:
+        """Read the value that follows a key.
+
+        An array or an object there is forgiven what the object around it is: a last comma, and byte-order marks between
+        its entries. An object shows its keys even if it is too long.
+        """
+        opening = self.peek()
+        if opening not in ("[", "{"):
+            return self.value()
+        try:
+            whole = self._read_whole()
+        except json.JSONDecodeError:
+            return self._read_by_entries()
+        if whole is not None:
+            return whole
+        if opening == "{":
+            return self._read_by_entries()
+        return self._pass_over()
 
     def items(self) -> Iterator[Value]:
         """Read the array that comes next."""
@@ -82,6 +97,47 @@ class JsonStream:
             raise self._invalid(f"Expecting '{delimiter}' delimiter")
         self._advance(self._position + 1)
 
+    def _read_whole(self) -> Value | None:
+        """Read the next value in one piece. The stream stays in front of one that is malformed or too long."""
+        decoded = self._decode()
+        if decoded is None:
+            return None
+        content, end = decoded
+        line = self.line
+        text = self._buffer[self._position : end]
+        keys = content if isinstance(content, tuple) else ()
+        self._advance(end)
+        return Value(line, text if len(text) <= self._limit else None, keys)
+
+    def _read_by_entries(self) -> Value:
+        """Read the next array or object one entry at a time, and join the entries anew as valid JSON."""
+        line = self.line
+        is_object = self.peek() == "{"
+        named_values: Iterator[tuple[str | None, Value]]
+        if is_object:
+            named_values = ((key, self.value()) for key in self.keys())
+        else:
+            named_values = ((None, value) for value in self.items())
+
+        keys: list[str] = []
+        keys_length = 0
+        entries: list[str] = []
+        length = 1  # the opening bracket; each entry adds a comma or the closing one
+        for key, value in named_values:
+            label = "" if key is None else f"{json.dumps(key)}:"
+            keys_length += len(label)
+            if key is not None and keys_length <= self._limit:
+                keys.append(key)
+            value_length = self._limit if value.text is None else len(value.text)
+            length += len(label) + value_length + 1
+            if length <= self._limit:
+                entries.append(f"{label}{value.text}")
+
+        if length > self._limit:
+            return Value(line, None, tuple(keys))
+        joined = ",".join(entries)
+        return Value(line, f"{{{joined}}}" if is_object else f"[{joined}]", tuple(keys))
+
     def _decode(self) -> tuple[object, int] | None:
         """Return the next value and its end, reading on until the buffer holds it. None once that is past the limit."""
         while True:
@@ -96,15 +152,15 @@ class JsonStream:
                 if may_go_on and held > self._limit:
                     return None
                 if not may_go_on or not self._read_more(min(held, self._limit + 1 - held)):
-                    self._advance(error.pos)
-                    raise self._invalid(error.msg) from None
+                    raise
             else:
                 # A number may go on past the buffer's end.
                 if end < safe_end or held > self._limit or not self._read_more():
                     return content, end
 
-    def _skip_value(self) -> None:
+    def _pass_over(self) -> Value:
         """Pass over a string, an array or an object by its quotes and brackets alone."""
+        line = self.line
         depth = 0
         while True:
             mark = self.peek()
@@ -117,7 +173,7 @@ class JsonStream:
             else:
                 depth += 1 if mark in "[{" else -1
             if depth <= 0:
-                return
+                return Value(line, None)
             self._skip(_BETWEEN_BRACKETS)
 
     def _skip(self, pattern: re.Pattern[str]) -> None:

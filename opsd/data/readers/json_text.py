@@ -68,25 +68,24 @@ def _object_rows(stream: JsonStream, prompt_keys: Collection[str]) -> Iterator[N
     members: list[str] = []
     length = 0
     has_prompt = False
-    too_long: list[Value] = []  # these show no keys, so the first member that is shorter tells the layout
-    for key in keys:
+    has_long_member = False
+    for number, key in enumerate(keys):
         if not has_prompt and _opens_rows(key, stream):
             yield from map(_as_row, stream.items())
             _refuse_rivals(key, keys, stream, prompt_keys)
             return
         has_prompt |= plain_name(key) in prompt_keys
-        value = stream.value()
-        if value.text is None:
-            too_long.append(value)
-        elif not members and not has_prompt and any(plain_name(inner) in prompt_keys for inner in value.keys):
-            yield from map(_as_row, too_long)
+        value = stream.member()
+        if number == 0 and not has_prompt and any(plain_name(inner) in prompt_keys for inner in value.keys):
             yield _with_id(key, value)
-            yield from (_with_id(later, stream.value()) for later in keys)
+            yield from (_with_id(later, stream.member()) for later in keys)
             return
+        if value.text is None:
+            has_long_member = True
         elif length <= MAX_ROW_CHARACTERS:
             members.append(f"{json.dumps(key)}:{value.text}")
             length += len(members[-1]) + 1
-    if too_long or length >= MAX_ROW_CHARACTERS:
+    if has_long_member or length >= MAX_ROW_CHARACTERS:
         yield line, UserError(TOO_LONG)
     else:
         yield line, f"{{{','.join(members)}}}"
@@ -101,7 +100,7 @@ def _refuse_rivals(chosen: str, later_keys: Iterator[str], stream: JsonStream, p
     for key in later_keys:
         if _opens_rows(key, stream) or plain_name(key) in prompt_keys:
             raise stream.error(f"it is unclear whether the rows are under `{chosen}`, since `{key}` follows")
-        stream.value()
+        stream.member()
 
 
 def _with_id(key: str, value: Value) -> NumberedRow:

@@ -149,6 +149,7 @@ def test_fields_of_any_shape_give_an_example_or_a_message(tmp_path):
         ("a.csv", "question\nZürich?\n".encode("cp1252"), "line 2: not UTF-8 text"),
         ("a.csv", b"PK\x03\x04...", "a workbook or archive"),
         ("a.json", '[\n{"prompt": "Q"},\n{"prompt" "R"}\n]', "line 3: not valid JSON"),
+        ("a.json", '{"a": {"prompt": "Q"},\n"b": {\n"prompt" "R"}}', "line 3: not valid JSON"),
         ("a.json", '[{"prompt": "Q"}', "line 1: not valid JSON (Expecting ',' delimiter)"),
         ("a.json", '[{"prompt": "Q"}, {"prompt": ""}]', "line 1, row 2 (id 2): `prompt` is empty"),
         ("a.json", '{"questions": [{"question": "Q"}], "annotations": []}', "unclear whether the rows are under"),
@@ -185,6 +186,43 @@ def test_each_row_of_a_document_knows_its_line_and_a_bad_one_spoils_no_other(tmp
     assert (opened[0]["prompt"], opened[2]["size"]) == ("{Q}", None)
     with pytest.raises(UserError, match="longer than the limit"):
         opened[1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"tags": ["x", "y",],\n"data": [{"id": "a", "prompt": "Q"}, {"id": "b", "prompt": "R"}],\n"info": {"n": 1,}}',
+        '{"images": [\ufeff{}, \ufeff{}],\n"data": [{"id": "a", "prompt": "Q"}, {"id": "b", "prompt": "R"}]}',
+        '{\n"a": {"prompt": "Q",},\n"b": {"prompt": "R",},\n}',
+    ],
+    ids=["commas beside the rows", "byte-order marks beside the rows", "commas in rows under their ids"],
+)
+def test_a_last_comma_or_a_byte_order_mark_in_a_documents_member_loses_no_row(tmp_path, text):
+    assert rows_of(tmp_path / "a.json", text) == [{"id": "a", "prompt": "Q"}, {"id": "b", "prompt": "R"}]
+
+
+def test_a_list_with_a_last_comma_keeps_its_entries(tmp_path):
+    text = '{\n"prompt": "Q",\n"answer": ["a,]", 2,],\n}\n{\n"prompt": "R"\n}'
+    assert rows_of(tmp_path / "a.json", text) == [{"prompt": "Q", "answer": ["a,]", 2]}, {"prompt": "R"}]
+
+
+@pytest.mark.parametrize("block", [7, 1000])
+def test_only_a_documents_first_member_tells_that_rows_are_under_their_ids_however_long_it_is(
+    tmp_path, monkeypatch, block
+):
+    monkeypatch.setattr(json_text, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(json_stream, "_BLOCK", block)
+    long_member = {"first": "x" * 80, "second": "x" * 300}
+    path = tmp_path / "a.json"
+
+    wrapper = {"images": long_member, "info": {"question": "Asked by a person."}, "data": [{"prompt": "Q"}]}
+    assert rows_of(path, json.dumps(wrapper)) == [{"prompt": "Q"}]
+
+    path.write_text(json.dumps({"a": long_member | {"prompt": "R"}, "b": {"prompt": "Q"}}))
+    rows = open_rows(SourceSettings(path=str(path)), "data.train", PROMPT_KEYS)
+    assert rows[1] == {"id": "b", "prompt": "Q"}
+    with pytest.raises(UserError, match="longer than the limit"):
+        rows[0]
 
 
 @pytest.mark.parametrize("form", ['{"prompt": "Q"}\n{"prompt": "%s"}\n', "prompt\n%s\n"])
