@@ -93,7 +93,7 @@ def test_overrides(load):
         (MINIMAL, ["--rollout.min_new_tokens", "300"], "rollout.min_new_tokens (300) is above"),
         (MINIMAL, ["--train.zero_stage", "0", "--train.offload_optimizer", "true"], "needs train.zero_stage"),
         (MINIMAL + "Train: {steps: 1}", [], "Did you mean train?"),
-        (MINIMAL + "a: " + "[" * 5000, [], "nested too deeply"),
+        pytest.param(MINIMAL + "a: " + "[\n" * 5000, [], "nested too deeply", id="too deep"),
         (MINIMAL + "a: &a [*a, *a]", [], "nested too deeply"),
         pytest.param(MINIMAL + "#" * 10**6, [], "larger than a config's limit", id="too large"),
         (MINIMAL, ["--data.train", "[{path: a, weight: 1}, b]"], "give every source a weight, or none"),

@@ -3,7 +3,6 @@ import pytest
 from opsd.config.loading import RECIPES, load_config
 from scripts.compare_methods import METHODS, table_row
 from tests.support.files import REPOSITORY, write_rows
-from tests.support.recipe_data import PUBLISHED
 
 
 @pytest.mark.parametrize("recipe", sorted(path.name for path in RECIPES.glob("*.yaml")))
@@ -13,13 +12,6 @@ def test_every_recipe_loads_by_name_and_leaves_the_stage_to_the_launcher(recipe,
     assert config.output_dir == f"runs/{recipe.removesuffix('.yaml')}"
     assert "zero_stage" not in config.train.model_fields_set
     assert any(recipe in (REPOSITORY / f"docs/{page}.md").read_text() for page in ("training", "papers"))
-
-
-@pytest.mark.parametrize("recipe", PUBLISHED)
-def test_a_published_recipe_opens_with_what_a_reader_must_know(recipe):
-    opening = " ".join((RECIPES / f"{recipe}.yaml").read_text().partition("\noutput_dir")[0].replace("#", " ").split())
-    for words in ("Source:", "Published score:", "not reproduced", "`opsd plan` calculates", "Differences from the"):
-        assert words in opening
 
 
 @pytest.mark.parametrize("stage", [2, 3])

@@ -1,17 +1,16 @@
 import json
-import subprocess
-import sys
 
+from opsd.commands.grade import grade
 from opsd.config import load_config
 from scripts.study.jobs import GRADING, RECIPE, flags
 from tests.support.files import write_rows
 
 
-def test_the_recipe_grades_as_chartqa_does_but_for_a_closing_full_stop(tmp_path):
+def test_the_recipe_grades_as_chartqa_does_but_for_a_closing_full_stop(tmp_path, capsys):
     pairs = [("Yes.", "Yes"), ("103.5", "100"), ("18%", "0.18"), ("18%", "18"), ("No.", "Yes")]
     replies = write_rows(tmp_path / "replies.jsonl", [{"text": text, "answer": answer} for text, answer in pairs])
-    command = [sys.executable, "-m", "opsd", "grade", replies, "--config", RECIPE]
-    printed = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60).stdout
+    grade(load_config(RECIPE), replies)
+    printed = capsys.readouterr().out
     assert [json.loads(line)["correct"] for line in printed.splitlines()] == [True, True, True, False, False]
 
 

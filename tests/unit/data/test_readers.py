@@ -7,6 +7,7 @@ import json
 import random
 import re
 import tracemalloc
+from itertools import islice
 
 import datasets
 import openpyxl
@@ -20,6 +21,13 @@ from opsd.data.readers import delimited, json_stream, json_text, open_rows, work
 from opsd.errors import UserError
 from tests.support.files import write_picture
 from tests.support.parts import read_examples
+from tests.support.random_rows import (
+    FILES_IN_SHORT_SUITE,
+    ROWS_IN_SHORT_SUITE,
+    assert_each_gives_examples_or_a_message,
+    damaged_files,
+    files_of_one_odd_row,
+)
 
 AWKWARD = "ab ,;\t|\"'\\\n{}[]:ü中😀\u2028\x85"
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
@@ -89,52 +97,13 @@ def test_any_spelling_of_a_table_gives_the_rows_that_were_written(tmp_path):
 
 
 def test_a_damaged_file_gives_examples_or_a_message_and_never_a_crash(tmp_path):
-    rng, outcomes = random.Random(0), set()
-    row = {"id": 1, "conversations": [{"from": "human", "value": "<img>a.png</img>Q"}, {"from": "gpt", "value": "A"}]}
-    typed = {"prompt": [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], "answer": ["A"]}
-    write_picture(tmp_path / "a.png", 8, 8)
-    clean = {"a.json": json.dumps([row, typed], indent=1), "a.jsonl": f"{json.dumps(row)}\n{json.dumps(typed)}\n"}
-    clean["a.csv"] = 'images,question,answer,bbox\n"[\'a.png\']","Q, then?",A,"[1, 2]"\n'
-    for _ in range(1500):
-        name = rng.choice(list(clean))
-        content = bytearray(clean[name].encode())
-        for _ in range(rng.randint(1, 3)):
-            at = rng.randrange(len(content))
-            content[at : at + rng.randint(0, 9)] = rng.choice(
-                [b"", b'"', b"[", b"}", b",", b"\0", b"\xff", b"\n", b"7"]
-            )
-        (tmp_path / name).write_bytes(content)
-        try:
-            outcomes.add(bool(read_examples(tmp_path / name)))
-        except UserError as error:
-            outcomes.add(False)
-            assert name in str(error)
-    assert outcomes == {True, False}
+    files = islice(damaged_files(), FILES_IN_SHORT_SUITE)
+    assert_each_gives_examples_or_a_message(files, tmp_path)
 
 
 def test_fields_of_any_shape_give_an_example_or_a_message(tmp_path):
-    rng, outcomes = random.Random(0), set()
-    keys = [*PROMPT_KEYS, "answer", "images", "video", "teacher_prompt", "history", "system", "role", "content", "type"]
-    keys += ["reward_model", "ground_truth", "completion", "imgname", "path", "text", "from", "value", "id"]
-    write_picture(tmp_path / "a.png", 8, 8)
-
-    def value(depth):
-        kind = rng.random()
-        if depth == 0 or kind < 0.5:
-            return rng.choice(
-                ["user", "assistant", "image", "text", "a.png", "<image>", "[1]", "[{}]", "", 1, 2.5, True, None]
-            )
-        children = [value(depth - 1) for _ in range(rng.randint(0, 2))]
-        return children if kind < 0.75 else {rng.choice(keys): child for child in children}
-
-    for _ in range(3000):
-        row = {rng.choice(PROMPT_KEYS): "Q"} | {key: value(3) for key in rng.sample(keys, 3)}
-        (tmp_path / "a.jsonl").write_text(json.dumps(row))
-        try:
-            outcomes.add(bool(read_examples(tmp_path / "a.jsonl", turns="all")))
-        except UserError:
-            outcomes.add(False)
-    assert outcomes == {True, False}
+    files = islice(files_of_one_odd_row(), ROWS_IN_SHORT_SUITE)
+    assert_each_gives_examples_or_a_message(files, tmp_path, turns="all")
 
 
 @pytest.mark.parametrize(

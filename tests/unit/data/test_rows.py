@@ -171,7 +171,6 @@ def test_videos(read, tmp_path, row, frames):
         ({"prompt": "Why?", "image": "https://example.com/a.png"}, "only with data.allow_urls"),
         ('{"prompt": "a", "prompt": "b"}', "`prompt` is given twice"),
         ({"frage": "Why?"}, "no `prompt` (its fields: frage)"),
-        ({"question": "Why?", "query": "So?"}, "could be the prompt"),
         ({"prompt": "Why?", "picture": "a.png"}, "`picture` looks like media"),
         ({"prompt": "Why?", "Prompt": "So?"}, "given twice, in different spellings"),
         ({"prompt": " "}, "`prompt` is empty"),

@@ -5,12 +5,15 @@ import json
 import pytest
 
 from opsd.errors import UserError
+from opsd.rewards import code_tests
 from opsd.rewards.grader import Grader
-from tests.support.parts import make_config
+from tests.support.files import write_rows
+from tests.support.parts import make_config, read_examples
 from tests.support.sandboxes import start_supervisors_with, without_system_call
 
 SUMS = {"inputs": ["10 20\n", "1 2\n"], "outputs": ["30\n", "3\n"], "testtype": "stdin", "fn_name": "", "time_limit": 1}
 PAIRS = {"inputs": ['[1, 2]\n"a b"'], "outputs": ['[3, "a b"]'], "testtype": "functional", "fn_name": "pair"}
+CONFINING_CALLS = ["landlock_create_ruleset", "landlock_restrict_self", "seccomp"]
 
 
 @pytest.fixture
@@ -79,14 +82,16 @@ def answer(text):
     assert grades.feedback[1].startswith('The program gave\n["in"]\n')
 
 
-@pytest.mark.parametrize("missing_call", ["landlock_create_ruleset", "landlock_restrict_self", "seccomp"])
-def test_without_confinement_the_grader_is_refused_unless_the_job_is_in_a_sandbox(
-    grade, tmp_path, monkeypatch, missing_call
-):
+@pytest.mark.parametrize("missing_call", CONFINING_CALLS)
+def test_without_confinement_the_grader_is_refused(tmp_path, monkeypatch, missing_call):
     start_supervisors_with(without_system_call(missing_call), tmp_path, monkeypatch)
     with pytest.raises(UserError, match=r"(?s)cannot confine programs here.*set reward\.already_sandboxed to true"):
         Grader(make_config({"reward.functions": ["exact", "code"]}))
-    assert grade(["A"]).correct == [True]  # the other graders need none
+
+
+def test_other_graders_and_a_job_that_is_in_a_sandbox_need_no_confinement(grade, tmp_path, monkeypatch):
+    start_supervisors_with("".join(map(without_system_call, CONFINING_CALLS)), tmp_path, monkeypatch)
+    assert grade(["A"]).correct == [True]
 
     replies = ["```python\nprint(sum(map(int, input().split())))\n```", "```python\nprint(3)\n```"]
     grades = grade(replies, {"tests": SUMS}, data__answer_match="code", reward__already_sandboxed=True)
@@ -107,16 +112,21 @@ landlockpy.Ruleset.restrict = restrict_once
         run("print(3)")
 
 
+def test_a_row_without_tests_is_refused(grade):
+    with pytest.raises(UserError, match="the row needs `tests`"):
+        grade(["a"], {"tests": None}, data__answer_match="code")
+
+
 @pytest.mark.parametrize(
     ("tests", "cause"),
     [
-        (None, "the row needs `tests`"),
         ("-", "Invalid JSON"),
         ({"inputs": [], "outputs": []}, "inputs List should have at least 1 item"),
         ({"inputs": ["1", "2"], "outputs": ["1"]}, "2 inputs and 1 outputs"),
         (PAIRS | {"outputs": ["a b"]}, "Expecting value"),
     ],
 )
-def test_tests_that_cannot_be_run_are_refused(grade, tests, cause):
+def test_tests_that_cannot_be_run_are_refused(tmp_path, tests, cause):
+    (example,) = read_examples(write_rows(tmp_path / "rows.jsonl", [{"prompt": "Q", "tests": tests}]))
     with pytest.raises(UserError, match=cause):
-        grade(["a"], {"tests": tests}, data__answer_match="code")
+        code_tests.tests_of(example)

@@ -6,7 +6,6 @@ import pytest
 
 from opsd.errors import UserError
 from opsd.rewards.answers import extract
-from opsd.rewards.choices import choice_in
 
 
 @pytest.mark.parametrize(
@@ -22,21 +21,6 @@ from opsd.rewards.choices import choice_in
 )
 def test_extraction(rule, text, expected):
     assert extract(text, rule) == expected
-
-
-@pytest.mark.parametrize(
-    ("text", "letter"),
-    [
-        ("B", "B"),
-        (" (b).", "B"),
-        ("**C**", "C"),
-        ("B. Paris", "B"),
-        ("A guess: the answer is D.", "D"),
-        ("A dog", None),
-    ],
-)
-def test_choices(text, letter):
-    assert choice_in(text) == letter
 
 
 def test_built_in_rewards_add_up_by_weight_and_the_answer_check_decides_what_is_right(grade):

@@ -1,0 +1,15 @@
+"""In every family, what NCCL sends to a server is what the server would read from a merged folder."""
+
+from itertools import product
+
+import pytest
+
+from tests.support.families import BUILDERS
+from tests.support.sent_weights import SHORT_CASES, assert_sent_weights_are_those_of_a_written_folder
+
+CASES = [case for case in product(BUILDERS, ["full", "LoRA"]) if case not in SHORT_CASES]
+
+
+@pytest.mark.parametrize(("family_name", "training"), CASES)
+def test_the_weights_have_the_names_and_values_of_a_written_folder(tmp_path, family_name, training):
+    assert_sent_weights_are_those_of_a_written_folder(tmp_path, family_name, training)
