@@ -7,6 +7,7 @@ import json
 import random
 import re
 import tracemalloc
+from itertools import islice
 
 import datasets
 import openpyxl
@@ -20,6 +21,13 @@ from opsd.data.readers import delimited, json_stream, json_text, open_rows, work
 from opsd.errors import UserError
 from tests.support.files import write_picture
 from tests.support.parts import read_examples
+from tests.support.random_rows import (
+    FILES_IN_SHORT_SUITE,
+    ROWS_IN_SHORT_SUITE,
+    assert_each_gives_examples_or_a_message,
+    damaged_files,
+    files_of_one_odd_row,
+)
 
 AWKWARD = "ab ,;\t|\"'\\\n{}[]:ü中😀\u2028\x85"
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
@@ -89,52 +97,13 @@ def test_any_spelling_of_a_table_gives_the_rows_that_were_written(tmp_path):
 
 
 def test_a_damaged_file_gives_examples_or_a_message_and_never_a_crash(tmp_path):
-    rng, outcomes = random.Random(0), set()
-    row = {"id": 1, "conversations": [{"from": "human", "value": "<img>a.png</img>Q"}, {"from": "gpt", "value": "A"}]}
-    typed = {"prompt": [{"role": "user", "content": [{"type": "image", "image": "a.png"}]}], "answer": ["A"]}
-    write_picture(tmp_path / "a.png", 8, 8)
-    clean = {"a.json": json.dumps([row, typed], indent=1), "a.jsonl": f"{json.dumps(row)}\n{json.dumps(typed)}\n"}
-    clean["a.csv"] = 'images,question,answer,bbox\n"[\'a.png\']","Q, then?",A,"[1, 2]"\n'
-    for _ in range(1500):
-        name = rng.choice(list(clean))
-        content = bytearray(clean[name].encode())
-        for _ in range(rng.randint(1, 3)):
-            at = rng.randrange(len(content))
-            content[at : at + rng.randint(0, 9)] = rng.choice(
-                [b"", b'"', b"[", b"}", b",", b"\0", b"\xff", b"\n", b"7"]
-            )
-        (tmp_path / name).write_bytes(content)
-        try:
-            outcomes.add(bool(read_examples(tmp_path / name)))
-        except UserError as error:
-            outcomes.add(False)
-            assert name in str(error)
-    assert outcomes == {True, False}
+    files = islice(damaged_files(), FILES_IN_SHORT_SUITE)
+    assert_each_gives_examples_or_a_message(files, tmp_path)
 
 
 def test_fields_of_any_shape_give_an_example_or_a_message(tmp_path):
-    rng, outcomes = random.Random(0), set()
-    keys = [*PROMPT_KEYS, "answer", "images", "video", "teacher_prompt", "history", "system", "role", "content", "type"]
-    keys += ["reward_model", "ground_truth", "completion", "imgname", "path", "text", "from", "value", "id"]
-    write_picture(tmp_path / "a.png", 8, 8)
-
-    def value(depth):
-        kind = rng.random()
-        if depth == 0 or kind < 0.5:
-            return rng.choice(
-                ["user", "assistant", "image", "text", "a.png", "<image>", "[1]", "[{}]", "", 1, 2.5, True, None]
-            )
-        children = [value(depth - 1) for _ in range(rng.randint(0, 2))]
-        return children if kind < 0.75 else {rng.choice(keys): child for child in children}
-
-    for _ in range(3000):
-        row = {rng.choice(PROMPT_KEYS): "Q"} | {key: value(3) for key in rng.sample(keys, 3)}
-        (tmp_path / "a.jsonl").write_text(json.dumps(row))
-        try:
-            outcomes.add(bool(read_examples(tmp_path / "a.jsonl", turns="all")))
-        except UserError:
-            outcomes.add(False)
-    assert outcomes == {True, False}
+    files = islice(files_of_one_odd_row(), ROWS_IN_SHORT_SUITE)
+    assert_each_gives_examples_or_a_message(files, tmp_path, turns="all")
 
 
 @pytest.mark.parametrize(
@@ -149,6 +118,7 @@ def test_fields_of_any_shape_give_an_example_or_a_message(tmp_path):
         ("a.csv", "question\nZürich?\n".encode("cp1252"), "line 2: not UTF-8 text"),
         ("a.csv", b"PK\x03\x04...", "a workbook or archive"),
         ("a.json", '[\n{"prompt": "Q"},\n{"prompt" "R"}\n]', "line 3: not valid JSON"),
+        ("a.json", '{"a": {"prompt": "Q"},\n"b": {\n"prompt" "R"}}', "line 3: not valid JSON"),
         ("a.json", '[{"prompt": "Q"}', "line 1: not valid JSON (Expecting ',' delimiter)"),
         ("a.json", '[{"prompt": "Q"}, {"prompt": ""}]', "line 1, row 2 (id 2): `prompt` is empty"),
         ("a.json", '{"questions": [{"question": "Q"}], "annotations": []}', "unclear whether the rows are under"),
@@ -185,6 +155,43 @@ def test_each_row_of_a_document_knows_its_line_and_a_bad_one_spoils_no_other(tmp
     assert (opened[0]["prompt"], opened[2]["size"]) == ("{Q}", None)
     with pytest.raises(UserError, match="longer than the limit"):
         opened[1]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"tags": ["x", "y",],\n"data": [{"id": "a", "prompt": "Q"}, {"id": "b", "prompt": "R"}],\n"info": {"n": 1,}}',
+        '{"images": [\ufeff{}, \ufeff{}],\n"data": [{"id": "a", "prompt": "Q"}, {"id": "b", "prompt": "R"}]}',
+        '{\n"a": {"prompt": "Q",},\n"b": {"prompt": "R",},\n}',
+    ],
+    ids=["commas beside the rows", "byte-order marks beside the rows", "commas in rows under their ids"],
+)
+def test_a_last_comma_or_a_byte_order_mark_in_a_documents_member_loses_no_row(tmp_path, text):
+    assert rows_of(tmp_path / "a.json", text) == [{"id": "a", "prompt": "Q"}, {"id": "b", "prompt": "R"}]
+
+
+def test_a_list_with_a_last_comma_keeps_its_entries(tmp_path):
+    text = '{\n"prompt": "Q",\n"answer": ["a,]", 2,],\n}\n{\n"prompt": "R"\n}'
+    assert rows_of(tmp_path / "a.json", text) == [{"prompt": "Q", "answer": ["a,]", 2]}, {"prompt": "R"}]
+
+
+@pytest.mark.parametrize("block", [7, 1000])
+def test_only_a_documents_first_member_tells_that_rows_are_under_their_ids_however_long_it_is(
+    tmp_path, monkeypatch, block
+):
+    monkeypatch.setattr(json_text, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(json_stream, "_BLOCK", block)
+    long_member = {"first": "x" * 80, "second": "x" * 300}
+    path = tmp_path / "a.json"
+
+    wrapper = {"images": long_member, "info": {"question": "Asked by a person."}, "data": [{"prompt": "Q"}]}
+    assert rows_of(path, json.dumps(wrapper)) == [{"prompt": "Q"}]
+
+    path.write_text(json.dumps({"a": long_member | {"prompt": "R"}, "b": {"prompt": "Q"}}))
+    rows = open_rows(SourceSettings(path=str(path)), "data.train", PROMPT_KEYS)
+    assert rows[1] == {"id": "b", "prompt": "Q"}
+    with pytest.raises(UserError, match="longer than the limit"):
+        rows[0]
 
 
 @pytest.mark.parametrize("form", ['{"prompt": "Q"}\n{"prompt": "%s"}\n', "prompt\n%s\n"])
