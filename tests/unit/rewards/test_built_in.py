@@ -18,7 +18,7 @@ from opsd.rewards.grader import Grader
 from opsd.types import Example, Replies, View
 from tests.support.checkpoints import qwen_vl
 from tests.support.files import write_rows
-from tests.support.parts import make_config, read_examples
+from tests.support.parts import make_config, read_examples, trajectories_of
 
 GSM8K = "Six boxes hold 6*200=<<6*200=1200>>1200 pens.\n#### 1,200"
 COLOURS = ("blue", "red", "A dog", "E. coli", "B", "12 cm", "A and B")
@@ -287,7 +287,7 @@ def test_qwen2_5_vl_clicks_in_pixels_of_the_image_that_it_was_shown(tmp_path):
         config = make_config(settings | {"reward.click_scale": scale})
         family = open_student(config).family
         ids = [tuple(family.tokenizer.encode(text)) for text in ("(119,49)", "(340,140)")]
-        replies = read_replies(family, example.student, encode(family, example.student), ids)
+        replies = read_replies(family, example.student, encode(family, example.student), trajectories_of(ids))
         Grader(config).require_gradable(example, check=True, rewards=True)
         assert (
             replies.image_size == (70, 140)
