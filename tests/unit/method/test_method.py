@@ -141,20 +141,20 @@ def test_a_plugin_that_cannot_be_used(method_of, settings, message):
         ({}, ["teacher"], []),
         ({"loss.routing": ["grpo", "kl"], "teachers.idle": {}}, ["teachers.reference"], ["rewards"]),
         ({"teacher.context": "sibling"}, ["teacher"], ["rewards"]),
-        ({"loss.routing": f"{HERE}:entropy_only", "train.sft_steps": 1}, [], ["references"]),
+        ({"loss.routing": f"{HERE}:entropy_only", "train.sft_steps": 1}, [], ["demonstrations"]),
         (
             {"loss.routing": f"{HERE}:entropy_only", "teacher.model": "ema", "teachers.a": {}},
             ["teacher", "teachers.a"],
             [],
         ),
-        ({"loss.routing": "sft", "loss.token_weights": f"{HERE}:by_likelihood"}, ["teacher"], ["references"]),
+        ({"loss.routing": "sft", "loss.token_weights": f"{HERE}:by_likelihood"}, ["teacher"], ["demonstrations"]),
         ({"loss.token_weights": lambda samples: [each.correct for each in samples]}, ["teacher"], ["correct"]),
     ],
 )
 def test_a_run_prepares_what_its_method_reads(method_of, settings, teachers, needs):
     method = method_of(settings)
     assert [*method.views.teachers] == teachers
-    assert [each for each in ("rewards", "correct", "references") if getattr(method, f"needs_{each}")] == needs
+    assert [each for each in ("rewards", "correct", "demonstrations") if getattr(method, f"needs_{each}")] == needs
 
 
 @pytest.mark.parametrize(
