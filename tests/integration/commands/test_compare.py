@@ -56,9 +56,8 @@ def runs(settings, tmp_path_factory):
     turned = write_rows(folder / "turned.jsonl", read_rows(settings["data.eval"])[::-1])
     methods = {"a": {}, "b": {"loss.beta": 1, "data.eval": turned, "data.instruction": "Be brief."}}
     return [
-        train(folder / f"{name}{seed}", settings | changes | {"seed": seed}, ranks=1 + seed).succeeded()
-        for name, changes in methods.items()
-        for seed in range(2)
+        train(folder / f"{name}{seed}", settings | methods[name] | {"seed": seed}, ranks).succeeded()
+        for name, seed, ranks in [("a", 0, 1), ("a", 1, 1), ("b", 0, 1), ("b", 1, 2)]
     ]
 
 
@@ -74,16 +73,36 @@ def test_training_keeps_each_verdict(runs):
             assert fmean(each["score"] for each in verdicts) == line["eval/accuracy"] == line["custom/right"] / 24
 
 
-def test_a_perfect_start_is_warned_of_and_a_changed_loss_is_named_as_typed(runs, settings, tmp_path):
-    easy = settings | {"data.answer_match": "format", "reward.format": ".*"}
-    assert "no gain can show" in train(tmp_path, easy).succeeded().output and "no gain" not in runs[0].output
-    train(tmp_path, easy | {"loss.routing": "sft"}).refused('loss.routing was "opsd" and is now "sft"')
+@pytest.fixture(scope="module")
+def easy(settings):
+    """Settings under which every reply is right, with a callback that reads the verdicts."""
+    return settings | {
+        "data.answer_match": "format",
+        "reward.format": ".*",
+        "train.save_every": 2,
+        "callbacks": f"{PLUGINS}:NeedsVerdicts",
+    }
 
 
-def test_a_callback_whose_hook_is_repeated_on_resuming_gets_the_verdicts_again(settings, tmp_path):
-    saved = settings | {"train.save_every": 2, "callbacks": f"{PLUGINS}:NeedsVerdicts"}
-    train(tmp_path, saved).succeeded()
-    assert "Told of 24 at step 2" in train(tmp_path, saved | {"train.steps": 3}).succeeded().output
+@pytest.fixture(scope="module")
+def easy_run(easy, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("easy"), easy).succeeded()
+
+
+def test_a_perfect_start_is_warned_of(runs, easy_run):
+    assert "no gain can show" in easy_run.output
+    assert "no gain" not in runs[0].output
+
+
+def test_a_changed_loss_is_named_as_typed(easy, easy_run):
+    result = train(easy_run.folder.parent, easy | {"loss.routing": "sft"})
+    result.refused('loss.routing was "opsd" and is now "sft"')
+
+
+def test_a_callback_whose_hook_is_repeated_on_resuming_gets_the_verdicts_again(easy, easy_run):
+    resumed = train(easy_run.folder.parent, easy | {"train.steps": 3}).succeeded()
+    assert "Resuming after step 2" in resumed.output
+    assert "Told of 24 at step 2" in resumed.output
 
 
 def test_the_table_and_the_page_have_what_a_direct_calculation_gives(browser, runs):

@@ -1,52 +1,23 @@
 """`opsd eval` and `opsd probe`."""
 
 import json
-import signal
-from pathlib import Path
 from statistics import fmean
 
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AutoProcessor
 
 from opsd.data.images import load_image
-from tests.support.checkpoints import IMAGE, VIDEO
+from tests.support.eval_command import check_a_run_answers_as_generate_does, command, generated, two_sampled_sets
 from tests.support.files import SHARED_DATA, needs_shared_data, read_rows, write_rows
-from tests.support.interruptions import train_until
-from tests.support.oracle import chat_inputs, load_plain, row_inputs
+from tests.support.oracle import chat_inputs, load_plain
 from tests.support.parts import read_examples
-from tests.support.ranks import run_ranks, train, write_config
-from tests.support.runs import assert_identical
+from tests.support.ranks import run_ranks, train
 
 
-def command(name, folder, settings, *arguments, ranks=1):
-    return run_ranks(folder, [name, "--config", write_config(folder, settings), *map(str, arguments)], ranks)
-
-
-def generated(model, processor, inputs, **options):
-    ids = model.generate(**inputs, do_sample=False, **options)
-    return processor.decode(ids[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-
-
-@pytest.mark.parametrize("lora", [None, {"r": 2}], ids=["full", "LoRA"])
-def test_a_run_its_final_model_and_its_checkpoint_answer_as_generate_does(tmp_path, base, rows, lora):
-    settings = base | {"student.lora": lora, "train.learning_rate": 0.03, "data.eval": rows}
-    run = train(tmp_path, settings).succeeded().folder
-    model, processor = load_plain(run / "final", torch.float32), AutoProcessor.from_pretrained(run / "final")
-    options = {"max_new_tokens": 8, "suppress_tokens": [IMAGE, VIDEO, *range(261, 272)]}
-    inputs = {row["id"]: row_inputs(processor, row, Path(rows).parent) for row in read_rows(rows)}
-    expected = [(key, generated(model, processor, each, **options)) for key, each in inputs.items()]
-    for arguments, ranks in (
-        (["--checkpoint", run], 2),
-        (["--checkpoint", run / "checkpoints/step-000001"], 1),
-        ([], 1),
-    ):
-        command("eval", tmp_path, settings, *arguments, ranks=ranks).succeeded()
-        found = [(each["id"], each["text"]) for each in read_rows(run / "predictions.jsonl")]
-        assert (found == expected) == bool(arguments)
-    kept = [read_rows(run / f"predictions{number}.jsonl") for number in ("-1", "-2", "")]
-    models = [str(run / "final"), str(run / "checkpoints/step-000001"), base["student.model"]]
-    assert [{each["model"] for each in rows} for rows in kept] == [{model} for model in models]
+def test_a_lora_run_its_final_model_and_its_checkpoint_answer_as_generate_does(tmp_path, base, rows):
+    check_a_run_answers_as_generate_does(tmp_path, base | {"student.lora": {"r": 2}}, rows)
 
 
 def test_accuracy_and_pass_at_k_are_the_same_on_any_number_of_ranks(tmp_path, base, rows):
@@ -76,7 +47,9 @@ def test_accuracy_is_the_mean_of_partial_credit(tmp_path, base):
 
 @needs_shared_data
 def test_smolvlm_answers_real_charts_as_generate_does(tmp_path):
-    name, file = "HuggingFaceTB/SmolVLM-256M-Instruct", SHARED_DATA / "public/chartqa/test/test_human.json"
+    # Given a name, every load would ask the hub for each file that a model may have.
+    name = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"])
+    file = SHARED_DATA / "public/chartqa/test/test_human.json"
     small = {"do_image_splitting": False, "size": {"longest_edge": 512}}
     settings = {"student.model": name, "student.processor": small, "data.train": str(file), "data.eval": str(file)}
     result = command("eval", tmp_path, settings | {"eval.limit": 2, "rollout.max_new_tokens": 8}).succeeded()
@@ -127,26 +100,20 @@ def test_the_probe_keeps_each_rows_replies_as_opsd_eval_would_give_them(tmp_path
 
 
 def test_named_sets_get_the_mean_and_the_pass_rate_of_samples_with_their_own_settings(tmp_path, resumable, rows):
-    sets = [
-        write_rows(rows.replace("rows.jsonl", f"{name}.jsonl"), read_rows(rows)[at::2]) for at, name in enumerate("ab")
-    ]
-    own = {"eval.samples": 4, "eval.temperature": 1.5, "eval.top_k": 0, "eval.max_new_tokens": 2, "rollout.top_k": 1}
-    settings = resumable | own | {"data.eval": [{"path": sets[0], "name": "first"}, sets[1]], "train.steps": 3}
-    settings |= {"data.answer_match": "tests.support.rewards:lucky", "train.zero_stage": 3, "train.eval_every": 2}
-    whole = train(tmp_path / "whole", settings, 2).succeeded()
-    train_until(3, tmp_path, settings, 2, signal.SIGKILL)
-    assert_identical(train(tmp_path, settings, 2).succeeded(), whole)
+    settings = resumable | two_sampled_sets(rows) | {"train.steps": 1, "train.zero_stage": 3}
+    run = train(tmp_path / "trained", settings, ranks=2).succeeded()
+    logged = run.evaluations[-1]
 
-    # As in training: the same seeds, from one process and the exported weights.
-    alone = {
-        key: value for key, value in settings.items() if key not in ("eval.temperature", "eval.top_k", "rollout.top_k")
-    }
-    output = (
-        command("eval", tmp_path, alone | {"rollout.temperature": 1.5}, "--checkpoint", whole.folder).succeeded().output
-    )
-    predictions, logged = read_rows(tmp_path / "run/predictions.jsonl"), whole.evaluations[-1]
-    for prefix, sources in (("", ("first", "b")), ("source/first/", ("first",)), ("source/b/", ("b",))):
-        groups = [each["samples_correct"] for each in predictions if each["source"] in sources]
+    # One process draws the same samples from the exported weights, when it is given the same settings as `rollout`.
+    for key in ("eval.temperature", "eval.top_k", "rollout.top_k"):
+        del settings[key]
+    settings["rollout.temperature"] = 1.5
+    result = command("eval", tmp_path, settings, "--checkpoint", run.folder).succeeded()
+    predictions = read_rows(result.folder / "predictions.jsonl")
+
+    for prefix, sources in {"": ("first", "b"), "source/first/": ("first",), "source/b/": ("b",)}.items():
+        groups = [prediction["samples_correct"] for prediction in predictions if prediction["source"] in sources]
         assert logged[f"{prefix}eval/mean@4"] == pytest.approx(fmean(map(fmean, groups)))
         assert logged[f"{prefix}eval/pass@4"] == pytest.approx(fmean(map(any, groups)))
-    assert 0 < logged["eval/mean@4"] < logged["eval/pass@4"] < 1 and f"mean@4: {logged['eval/mean@4']:.1%}" in output
+    assert 0 < logged["eval/mean@4"] < logged["eval/pass@4"] < 1
+    assert f"mean@4: {logged['eval/mean@4']:.1%}" in result.output

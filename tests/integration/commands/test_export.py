@@ -1,18 +1,14 @@
 import shutil
 
-import pytest
 import torch
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
+from tests.support.export_command import check_an_earlier_checkpoint_exports_as_a_run_that_ended_there, export
 from tests.support.files import copy_checkpoint, read_rows, write_rows
 from tests.support.oracle import chat_inputs, load_plain
-from tests.support.ranks import run_ranks, train
+from tests.support.ranks import train
 from tests.support.runs import final_weights
-
-
-def export(folder, *arguments):
-    return run_ranks(folder, ["export", *map(str, arguments)])
 
 
 def logits(folder, rows):
@@ -20,24 +16,14 @@ def logits(folder, rows):
     return load_plain(folder, torch.float32)(**inputs).logits
 
 
-@pytest.mark.parametrize(
-    "layout",
-    [{"student.freeze": []}, {"student.lora": {"r": 2}}, {"student.dtype": "bfloat16"}],
-    ids=["full", "LoRA", "bfloat16"],
-)
-def test_an_earlier_zero_3_checkpoint_exports_as_a_run_that_ended_there(tmp_path, base, layout):
-    settings = base | layout | {"train.zero_stage": 3, "train.learning_rate": 0.01, "train.save_every": 1}
-    ended = train(tmp_path / "ended", settings, 2).succeeded()
-    longer = train(tmp_path, settings | {"train.steps": 2}, 2).succeeded()
-    export(tmp_path, longer.folder / "checkpoints/step-000001", tmp_path / "first/final").succeeded()
-    export(tmp_path, longer.folder, tmp_path / "newest/final").succeeded()
-    assert final_weights(tmp_path / "first") == final_weights(ended.folder) != final_weights(longer.folder)
-    assert final_weights(tmp_path / "newest") == final_weights(longer.folder)
+def test_an_earlier_zero_3_checkpoint_exports_as_a_run_that_ended_there(tmp_path, base):
+    settings = base | {"student.freeze": [], "student.dtype": "bfloat16"}
+    check_an_earlier_checkpoint_exports_as_a_run_that_ended_there(tmp_path, settings)
 
 
 def test_merged_weights_need_no_peft_and_answer_as_the_adapter_does(tmp_path, base, student, rows):
     settings = base | {"student.lora": {"r": 2, "merge": True}, "train.learning_rate": 0.01, "train.zero_stage": 3}
-    run = train(tmp_path, settings, 2).succeeded().folder
+    run = train(tmp_path, settings | {"train.prompts_per_step": 2}, 2).succeeded().folder
     export(tmp_path, run, tmp_path / "adapter").succeeded()
     export(tmp_path, run, tmp_path / "merged/final", "--merge-lora").succeeded()
     assert not list(run.glob("final/adapter*")) and (tmp_path / "adapter/adapter_config.json").exists()

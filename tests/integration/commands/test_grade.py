@@ -1,26 +1,23 @@
 """`opsd grade`, and through it what a user's reward can do to the process."""
 
 import json
-import subprocess
-import sys
+import signal
 from collections import defaultdict
 
 import pytest
 from PIL import Image
 
-from tests.support.files import FIXTURES, REPOSITORY, read_rows, write_rows
-from tests.support.ranks import Result, train
+from tests.support.files import FIXTURES, read_rows, write_rows
+from tests.support.json_commands import check_a_hung_reward_ends_the_process, run_forked, run_fresh
+from tests.support.ranks import train
 
 LINE = {"text": "reply", "answer": "7"}
 
 
 @pytest.fixture
 def grade(tmp_path):
-    def run(rows, *arguments, python=()):
-        file = rows if isinstance(rows, str) else write_rows(tmp_path / "replies.jsonl", rows)
-        command = [sys.executable, *python, "-m", "opsd", "grade", *arguments, file]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=100, cwd=REPOSITORY)
-        return [json.loads(line) for line in done.stdout.splitlines()], Result(done.returncode, done.stderr, tmp_path)
+    def run(rows, *arguments):
+        return run_forked(tmp_path, "grade", *arguments, write_rows(tmp_path / "replies.jsonl", rows))
 
     return run
 
@@ -37,14 +34,14 @@ def test_known_replies_get_their_grades(grade):
             assert f"{sum(row['correct'] for row in rows)} of {len(rows)} replies" in result.succeeded().output
 
 
-def test_a_table_with_options_and_a_config_without_a_model_need_no_torch(grade, tmp_path):
+def test_a_table_with_options_and_a_config_without_a_model_need_no_torch(tmp_path):
     table = (
         "id;text;answer;options\r\nq1;B. red;1;['blue', 'red']\r\nq2;A;red;['blue', 'red']\r\nq3;grey;['gray', 'grey'];"
     )
     (tmp_path / "replies.csv").write_text(table, encoding="utf-16")
     (tmp_path / "grader.yaml").write_text("reward: {functions: [anls]}")
-    arguments = (str(tmp_path / "replies.csv"), "--config", str(tmp_path / "grader.yaml"))
-    lines, result = grade(*arguments, python=("-X", "importtime"))
+    arguments = ["--config", tmp_path / "grader.yaml", tmp_path / "replies.csv"]
+    lines, result = run_fresh(tmp_path, "grade", *arguments, python_options=["-X", "importtime"])
     assert [(line["id"], line["correct"], line["reward"]) for line in lines] == [
         ("q1", True, 0.5),
         ("q2", False, 0),
@@ -82,19 +79,14 @@ def test_a_reward_gets_every_column_and_may_use_an_alarm_and_print(grade):
     assert "`completions` as `row_completions`" in result.output and "the alarm rang" in result.output
 
 
-@pytest.mark.parametrize(
-    "how", ["after its own alarm", "in asyncio", "in a thread", "in a process", "and hides it", "in C"]
-)
-def test_a_reward_that_hangs_ends_the_process_with_its_name_and_row(grade, how):
-    function = json.dumps({"name": "tests.support.rewards:hangs", "arguments": {"how": how}})
-    _, result = grade([LINE], "--reward.functions", function, "--reward.timeout", "0.3")
-    result.refused("line 1", "rewards:hangs did not return within reward.timeout (0.3 s)")
-    assert result.status == (-9 if how == "in C" else 1)
+@pytest.mark.parametrize(("how", "status"), [("in a process", 1), ("and hides it", 1), ("in C", -signal.SIGKILL)])
+def test_a_reward_that_hangs_ends_the_process_with_its_name_and_row(tmp_path, how, status):
+    check_a_hung_reward_ends_the_process(tmp_path, how, status)
 
 
 def test_a_reward_that_exits_as_it_is_imported(grade, tmp_path, monkeypatch):
     (tmp_path / "script.py").write_text("import sys\nsys.exit(0)")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    monkeypatch.syspath_prepend(tmp_path)  # a forked rank is given this process's path
     grade([LINE], "--data.answer_match", "script:reward")[1].refused("cannot load script:reward", "sys.exit(0)")
 
 

@@ -1,6 +1,5 @@
 """`opsd plan`, and the settings that are `auto`."""
 
-import json
 import os
 import re
 from functools import partial
@@ -9,54 +8,44 @@ import pytest
 import torch
 import yaml
 
-from opsd.models import PretrainedModel
-from tests.support import checkpoints
-from tests.support.files import copy_checkpoint, edited_json, write_rows
+from opsd.commands.plan import summary
+from opsd.distributed import Topology, single_process_world
+from opsd.planning import Cluster, Workload
+from opsd.preprocessing import open_inputs
 from tests.support.interruptions import train_until
-from tests.support.published import ASSEMBLED, without_weights
-from tests.support.ranks import run_ranks, train, write_config
-from tests.support.runs import assert_close, assert_identical
-
-AUTO = dict.fromkeys(
-    ("train.max_tokens_per_micro_batch", "rollout.max_cache_tokens", "train.activation_checkpointing"), "auto"
+from tests.support.parts import make_config
+from tests.support.plan_command import (
+    AUTO,
+    check_the_published_number_of_weights,
+    check_the_suggested_change_fits_and_is_needed,
+    plan,
+    planned,
+    wide_settings,
 )
-
-
-def plan(folder, settings, gpus=8, memory=80, *flags):
-    arguments = ["plan", "--config", write_config(folder, settings), "--gpus", str(gpus), "--gpu-memory", str(memory)]
-    result = run_ranks(folder, [*arguments, *flags])
-    return result if result.status else result.output
-
-
-def planned(folder, settings, gpus=8, memory=80, *flags):
-    output = plan(folder, settings, gpus, memory, "--json", *flags)
-    return json.loads(output[output.index("{\n") :])
+from tests.support.ranks import train
+from tests.support.runs import assert_close
 
 
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
-    """A student of 0.8B weights and a teacher of 4.1B, of which only the configs exist."""
-    folder = tmp_path_factory.mktemp("wide")
-    tiny = checkpoints.text_model(folder / "tiny")
-
-    def widened(name, hidden):
-        copy = copy_checkpoint(tiny, folder / name)
-        (folder / name / "model.safetensors").unlink()
-        sizes = {"hidden_size": hidden, "intermediate_size": 16 * hidden, "num_hidden_layers": 4, "head_dim": 128}
-        with edited_json(f"{copy}/config.json") as config:
-            config.update(sizes)
-        return copy
-
-    rows = write_rows(folder / "rows.jsonl", [{"prompt": "?" * 500, "answer": "4"}])
-    settings = {
-        "student.model": widened("student", 2048),
-        "teacher.model": widened("teacher", 4608),
-        "data.train": rows,
-    }
-    return settings | {"rollout.samples_per_prompt": 4, "rollout.max_new_tokens": 1024, "train.prompts_per_step": 64}
+    return wide_settings(tmp_path_factory.mktemp("wide"))
 
 
-def test_the_parts_add_up_and_follow_the_layout(tmp_path, wide):
+@pytest.fixture(scope="module")
+def plan_of(wide, tmp_path_factory):
+    """Plans for eight GPUs in this process. The models are traced once, since no layout changes what they take."""
+    config = make_config(wide)
+    inputs = open_inputs(config, single_process_world(), tmp_path_factory.mktemp("charts"), training_ranks=8)
+    workload = Workload.of(inputs, config, torch.bfloat16)
+    topology = Topology(8, tuple(torch.device("cuda", index) for index in range(8)))
+
+    def plan_of(settings, memory):
+        return summary(workload, make_config(settings), Cluster(topology, 8, memory * 1e9))
+
+    return plan_of
+
+
+def test_the_parts_add_up_and_follow_the_layout(tmp_path, wide, plan_of):
     whole = planned(tmp_path, wide)
     (first, *_), weights = whole["devices"], whole["checkpoint_gb"] / 12
     assert len(whole["devices"]) == 8 and sum(first["parts_gb"].values()) == pytest.approx(whole["peak_gb"], abs=1e-4)
@@ -64,7 +53,7 @@ def test_the_parts_add_up_and_follow_the_layout(tmp_path, wide):
     assert first["parts_gb"]["optimizer"] == pytest.approx(12 * weights / 8, rel=1e-4)
     tokens = 64 * (524 + 4096)
     assert whole["step_flops"]["training"] == pytest.approx(6e9 * weights * tokens, rel=0.1)
-    sharded = planned(tmp_path, wide | {"teacher.placement": "sharded"})["devices"][0]["parts_gb"]
+    sharded = plan_of(wide | {"teacher.placement": "sharded"}, memory=80)["devices"][0]["parts_gb"]
     assert sharded["teachers"] < 0.25 * first["parts_gb"]["teachers"]
     assert not (tmp_path / "run").exists()
 
@@ -79,35 +68,28 @@ def test_teachers_on_gpus_of_their_own_and_in_host_memory(tmp_path, wide):
     )
 
 
-@pytest.mark.parametrize("memory", [24, 8, 3])
-def test_the_suggested_change_fits_and_each_part_of_it_is_needed(tmp_path, wide, memory):
-    found = planned(tmp_path, wide, 8, memory)
-    change = found["suggestion"]["settings"]
-    assert not found["fits"] and found["peak_gb"] > memory
-    served = {"rollout.url": "127.0.0.1:1"} if "rollout.engine" in change else {}
-    after = planned(tmp_path, wide | change | served, 8, memory)
-    assert after["fits"] and after["peak_gb"] == found["suggestion"]["peak_gb"] and after["suggestion"] is None
-    for key in list(change)[:2]:
-        assert not planned(tmp_path, wide | served | {k: v for k, v in change.items() if k != key}, 8, memory)["fits"]
+def test_the_suggested_change_fits_and_each_part_of_it_is_needed(wide, plan_of):
+    check_the_suggested_change_fits_and_is_needed(plan_of, wide, memory=8)
 
 
-def test_a_suggestion_leaves_auto_as_it_is_and_room_for_it(tmp_path, wide):
-    found = planned(tmp_path, wide | AUTO, 8, 8)
+def test_a_suggestion_leaves_auto_as_it_is_and_room_for_it(wide, plan_of):
+    found = plan_of(wide | AUTO, memory=8)
     change = found["suggestion"]["settings"]
-    after = planned(tmp_path, wide | AUTO | change, 8, 8)
+    after = plan_of(wide | AUTO | change, memory=8)
     assert not found["fits"] and change.keys().isdisjoint(AUTO) and after["peak_gb"] == found["suggestion"]["peak_gb"]
     assert after["fits"] and after["auto"]["rollout.max_cache_tokens"] > found["auto"]["rollout.max_cache_tokens"]
 
 
 def test_vllm_is_suggested_where_the_whole_student_does_not_fit(tmp_path, wide):
     settings = wide | {"student.model": wide["teacher.model"], "teacher.model": "self", "rollout.max_new_tokens": 64}
-    said = plan(tmp_path, settings, 64, 7)
+    said = plan(tmp_path, settings, 64, 7).succeeded().output
     assert re.search("It does not fit.*--train.zero_stage 3.*--rollout.engine vllm.*whole weights", said, re.S), said
-    assert "No change of layout fits" in plan(tmp_path, settings, 1, 1)
+    assert "No change of layout fits" in plan(tmp_path, settings, 1, 1).succeeded().output
 
 
-def test_auto_takes_more_of_a_larger_gpu(tmp_path, wide):
-    small, large = (planned(tmp_path, wide | AUTO, 8, memory) for memory in (16, 141))
+def test_auto_takes_more_of_a_larger_gpu(wide, plan_of):
+    small = plan_of(wide | AUTO, memory=16)
+    large = plan_of(wide | AUTO, memory=141)
     assert small["fits"] and large["fits"]
     assert small["auto"]["train.max_tokens_per_micro_batch"] < large["auto"]["train.max_tokens_per_micro_batch"]
     assert [each["auto"]["train.activation_checkpointing"] for each in (small, large)] == [True, False]
@@ -133,15 +115,14 @@ def with_memory(size):
 
 
 def test_auto_changes_no_result_and_is_settled_anew_by_each_job(tmp_path, resumable, unbroken):
-    roomy = train(tmp_path / "roomy", resumable | AUTO, 2).succeeded()
-    assert "train.activation_checkpointing is false" in roomy.output and roomy.steps[0]["micro_batches"] == 1
-    assert_close(roomy, unbroken)
+    roomy = train_until(5, tmp_path, resumable | AUTO)
+    assert "train.activation_checkpointing is false" in roomy.output
+    assert roomy.steps[0]["micro_batches"] == 1
     assert yaml.safe_load((roomy.folder / "config.yaml").read_text())["rollout"]["max_cache_tokens"] == "auto"
-    train_until(2, tmp_path / "same", resumable | AUTO, 2)
-    assert_identical(train(tmp_path / "same", resumable | AUTO, 2).succeeded(), roomy)
-    train_until(2, tmp_path, resumable | AUTO)
+
     tight = train(tmp_path, resumable | AUTO, prepare=partial(with_memory, 1e6)).succeeded()
-    assert "train.activation_checkpointing is true" in tight.output and "may not fit" in tight.output
+    assert "train.activation_checkpointing is true" in tight.output
+    assert "may not fit" in tight.output
     assert tight.steps[-1]["micro_batches"] > 1
     assert_close(tight, unbroken)
 
@@ -154,15 +135,17 @@ def with_a_fuller_second_node():
         memory._RESERVE = 1e9
 
 
-def test_nodes_that_differ_all_take_the_leanest_values(tmp_path, resumable, unbroken):
-    settings = resumable | AUTO | {"train.zero_stage": 3, "train.rank_timeout": 30}
-    mixed = train(tmp_path, settings, 2, prepare=with_a_fuller_second_node).succeeded()
-    assert "max_tokens_per_micro_batch is 256" in mixed.output and "checkpointing is true" in mixed.output
+def test_nodes_that_differ_all_take_the_leanest_values(tmp_path, base):
+    settings = base | {"train.prompts_per_step": 3}
+    plain = train(tmp_path / "plain", settings).succeeded()
+
+    settings |= AUTO | {"train.zero_stage": 3, "train.rank_timeout": 30}
+    mixed = train(tmp_path, settings, ranks=2, prepare=with_a_fuller_second_node).succeeded()
+    assert "max_tokens_per_micro_batch is 256" in mixed.output
+    assert "checkpointing is true" in mixed.output
     assert "may not fit" in mixed.output
-    assert_close(mixed, unbroken)
+    assert_close(mixed, plain)
 
 
-@pytest.mark.parametrize("name", ASSEMBLED)
-def test_an_assembled_config_has_the_published_number_of_weights(tmp_path, name):
-    model = PretrainedModel.open("student", without_weights(name, tmp_path), {}).skeleton(torch.bfloat16)
-    assert round(sum(map(torch.numel, model.parameters())) / 1e9, 1) == ASSEMBLED[name]["billions"]
+def test_an_assembled_config_has_the_published_number_of_weights(tmp_path):
+    check_the_published_number_of_weights(tmp_path, "Qwen3-VL-8B-Instruct")

@@ -97,6 +97,7 @@ def test_a_run_resumes_with_new_keys_and_shares_none(tmp_path, base):
             "reward.functions": {"name": f"{__name__}:judge", "arguments": arguments},
             "logging.wandb": "offline",
             "train.steps": number,
+            "train.prompts_per_step": 1,
         }
 
     for number in (1, 2):

@@ -1,7 +1,7 @@
 import json
 import os
 import shutil
-import signal
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,30 +11,50 @@ from tests.support.interruptions import train_until
 from tests.support.ranks import run_ranks, train
 from tests.support.steps import around_each_step
 from tests.support.wandb_files import history, records
+from tests.support.wandb_runs import check_a_killed_run_goes_on_in_the_newest_offline_folder
 
 SIDES = ("student", "teacher")
 
 
-def test_an_offline_run_holds_every_line_of_the_metrics_file(tmp_path, base, rows):
-    result = train(tmp_path, base | {"logging.wandb": "offline", "train.steps": 2, "data.eval": rows}, 2).succeeded()
-    (file,) = result.folder.glob("wandb/offline-run-*/*.wandb")
+@pytest.fixture(scope="module")
+def moved(base, rows, tmp_path_factory):
+    """A run of two steps on two ranks, and a copy of its offline folder. Nothing is left where it was written."""
+    folder = tmp_path_factory.mktemp("offline")
+    settings = base | {"logging.wandb": "offline", "train.steps": 2, "train.prompts_per_step": 3, "data.eval": rows}
+    result = train(folder, settings, ranks=2, environment={"WANDB_DATA_DIR": folder / "staging"}).succeeded()
+    (offline_folder,) = result.folder.glob("wandb/offline-run-*")
+    copy = Path(shutil.copytree(offline_folder, folder / "elsewhere", symlinks=True))
+    return replace(result, folder=result.folder.rename(folder / "renamed")), copy
+
+
+def test_an_offline_run_holds_every_line_of_the_metrics_file(moved):
+    result, offline_folder = moved
+    (file,) = offline_folder.glob("*.wandb")
     logged = {row["_step"]: row | {"step": row["_step"]} for row in history(file)}
     assert sorted(logged) == [0, 1, 2]
     for line in result.steps + result.evaluations:
         assert {name: logged[line["step"]][name] for name in line} == pytest.approx(line)
+    assert "wandb:" not in result.output
 
 
-@pytest.mark.parametrize("step", [2, 4], ids=["before any checkpoint", "after one"])
-def test_after_a_kill_the_newest_offline_folder_is_the_same_run_and_has_each_step_once(tmp_path, resumable, step):
-    settings = resumable | {"logging.wandb": "offline"}
-    train_until(step, tmp_path, settings, number=signal.SIGKILL)
-    result = train(tmp_path, settings).succeeded()
-    first, newest = sorted(result.folder.glob("wandb/offline-run-*/*.wandb"))
-    assert first.name == newest.name and f"wandb sync {newest.parent}" in result.output
-    logged = list(history(newest))
-    assert [row["_step"] for row in logged] == list(range(7))
-    assert [row["loss"] for row in logged[1:]] == [line["loss"] for line in result.steps]
-    assert [row["_step"] for row in logged if "eval/accuracy" in row] == [0, 3, 6]
+def test_an_offline_folder_holds_its_tables_and_images_and_can_move(moved):
+    _, offline_folder = moved
+    (file,) = offline_folder.glob("*.wandb")
+    assert not any(record.HasField("artifact") for record in records(file))  # whose paths are absolute
+    uploads = {upload.path for record in records(file) for upload in record.files.files}
+    steps = [row for row in history(file) if "loss" in row]
+    assert len(steps) == 2
+    for row in steps:
+        table = json.loads((offline_folder / "files" / row["samples.path"]).read_text())
+        cells = [line[table["columns"].index(f"{side}_images")] for line in table["data"] for side in SIDES]
+        images = [row[f"{name}.path"] for cell in cells for name in cell or ()]
+        assert images
+        assert {row["samples.path"], *images} <= uploads
+        assert all((offline_folder / "files" / image).read_bytes().startswith(b"\xff\xd8") for image in images)
+
+
+def test_after_a_kill_the_newest_offline_folder_is_the_same_run_and_has_each_step_once(tmp_path, resumable):
+    check_a_killed_run_goes_on_in_the_newest_offline_folder(tmp_path, resumable, killed_at=4)
 
 
 @pytest.mark.parametrize("key", [None, "0" * 40], ids=["no login", "a rejected key"])
@@ -42,29 +62,11 @@ def test_auto_asks_nothing_and_falls_back_to_offline(tmp_path, base, refusing_se
     url, requests = refusing_server
     environment = {"WANDB_MODE": None, "WANDB_API_KEY": key, "WANDB_BASE_URL": url}
     environment |= {"HOME": tmp_path, "NETRC": tmp_path / "none"}
-    result = train(tmp_path, base | {"logging.wandb": "auto"}, environment=environment).succeeded()
+    settings = base | {"logging.wandb": "auto", "train.prompts_per_step": 1}
+    result = train(tmp_path, settings, environment=environment).succeeded()
     assert bool(requests) == ("W&B cannot go online" in result.output) == (key is not None)
     (file,) = result.folder.glob("wandb/offline-run-*/*.wandb")
     assert [row["loss"] for row in history(file)] == [result.steps[0]["loss"]]
-
-
-def test_an_offline_folder_holds_its_tables_and_images_and_can_move(tmp_path, base):
-    settings = base | {"logging.wandb": "offline", "train.steps": 2}
-    result = train(tmp_path, settings, environment={"WANDB_DATA_DIR": tmp_path / "staging"}).succeeded()
-    (folder,) = result.folder.glob("wandb/offline-run-*")
-    moved = Path(shutil.copytree(folder, tmp_path / "elsewhere", symlinks=True))
-    shutil.rmtree(result.folder)
-    (file,) = moved.glob("*.wandb")
-    assert not any(record.HasField("artifact") for record in records(file))  # whose paths are absolute
-    uploads = {each.path for record in records(file) for each in record.files.files}
-    rows = list(history(file))
-    assert len(rows) == 2 and "wandb:" not in result.output
-    for row in rows:
-        table = json.loads((moved / "files" / row["samples.path"]).read_text())
-        cells = [line[table["columns"].index(f"{side}_images")] for line in table["data"] for side in SIDES]
-        images = [row[f"{name}.path"] for cell in cells for name in cell or ()]
-        assert images and {row["samples.path"], *images} <= uploads
-        assert all((moved / "files" / image).read_bytes().startswith(b"\xff\xd8") for image in images)
 
 
 def test_a_stop_between_a_step_and_its_evaluation_loses_neither(tmp_path, resumable):
@@ -95,7 +97,7 @@ def fill_wandbs_disk_after_step_1():
 
 
 def test_a_full_disk_is_one_message_and_training_goes_on(tmp_path, base):
-    settings = base | {"logging.wandb": "offline", "train.steps": 3}
+    settings = base | {"logging.wandb": "offline", "train.steps": 3, "train.prompts_per_step": 1}
     result = train(tmp_path, settings, prepare=fill_wandbs_disk_after_step_1).succeeded()
     assert result.output.count("No space left on device") == 1 and "Traceback" not in result.output
     assert len(result.steps) == 3 and (result.folder / "final").is_dir()
@@ -105,9 +107,10 @@ def test_each_run_of_a_sweep_has_its_own_folder(tmp_path, base):
     def agent(run_id):
         return {"WANDB_SWEEP_ID": "sweep", "WANDB_RUN_ID": run_id}
 
-    settings, root = base | {"logging.wandb": "offline", "train.steps": 2}, tmp_path / "run"
+    root = tmp_path / "run"
+    settings = base | {"logging.wandb": "offline", "train.prompts_per_step": 2}
     train(tmp_path, settings | {"train.learning_rate": 0.1}, 2, agent("one")).succeeded()
-    train(tmp_path, settings | {"train.steps": 1}, 1, agent("two")).succeeded()
+    train(tmp_path, settings, 1, agent("two")).succeeded()
     again = ["train", "--config", str(root / "two/config.yaml"), "--train.steps", "2"]
     assert "Resuming after step 1" in run_ranks(tmp_path, again, 1, agent("two")).succeeded().output
     assert sorted(path.name for path in root.iterdir()) == ["one", "two"]

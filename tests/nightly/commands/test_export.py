@@ -1,0 +1,10 @@
+"""`opsd export` in the layouts that the short suite leaves out."""
+
+import pytest
+
+from tests.support.export_command import check_an_earlier_checkpoint_exports_as_a_run_that_ended_there
+
+
+@pytest.mark.parametrize("layout", [{"student.freeze": []}, {"student.lora": {"r": 2}}], ids=["full", "LoRA"])
+def test_an_earlier_zero_3_checkpoint_exports_as_a_run_that_ended_there(tmp_path, base, layout):
+    check_an_earlier_checkpoint_exports_as_a_run_that_ended_there(tmp_path, base | layout)
