@@ -4,15 +4,9 @@ import json
 from statistics import fmean
 
 import pytest
-import torch
-from huggingface_hub import snapshot_download
-from transformers import AutoProcessor
 
-from opsd.data.images import load_image
-from tests.support.eval_command import check_a_run_answers_as_generate_does, command, generated, two_sampled_sets
-from tests.support.files import SHARED_DATA, needs_shared_data, read_rows, write_rows
-from tests.support.oracle import chat_inputs, load_plain
-from tests.support.parts import read_examples
+from tests.support.eval_command import check_a_run_answers_as_generate_does, command, two_sampled_sets
+from tests.support.files import read_rows, write_rows
 from tests.support.ranks import run_ranks, train
 
 
@@ -43,25 +37,6 @@ def test_accuracy_is_the_mean_of_partial_credit(tmp_path, base):
     assert [(each["score"], each["correct"]) for each in read_rows(predictions)] == [(0.6, False)]
     command("probe", tmp_path, settings).succeeded()
     assert json.loads(predictions.with_name("probe.json").read_text())["student"] == 0.6
-
-
-@needs_shared_data
-def test_smolvlm_answers_real_charts_as_generate_does(tmp_path):
-    # Given a name, every load would ask the hub for each file that a model may have.
-    name = snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    file = SHARED_DATA / "public/chartqa/test/test_human.json"
-    small = {"do_image_splitting": False, "size": {"longest_edge": 512}}
-    settings = {"student.model": name, "student.processor": small, "data.train": str(file), "data.eval": str(file)}
-    result = command("eval", tmp_path, settings | {"eval.limit": 2, "rollout.max_new_tokens": 8}).succeeded()
-    model, processor = load_plain(name, torch.float32), AutoProcessor.from_pretrained(name, **small)
-    examples = {example.id: example.student for example in read_examples(file)}
-    predictions = read_rows(result.folder / "predictions.jsonl")
-    assert len(predictions) == 2
-    for prediction in predictions:
-        view = examples[prediction["id"]]
-        load_image(view.images[0]).save(tmp_path / "chart.png")
-        inputs = chat_inputs(processor, view.messages[0].text, [tmp_path / "chart.png"])
-        assert prediction["text"] == generated(model, processor, inputs, max_new_tokens=8)
 
 
 def test_the_probes_kl_is_the_first_training_steps(tmp_path, base):

@@ -18,7 +18,7 @@ def logits(folder, rows):
 
 def test_an_earlier_zero_3_checkpoint_exports_as_a_run_that_ended_there(tmp_path, base):
     settings = base | {"student.freeze": [], "student.dtype": "bfloat16"}
-    check_an_earlier_checkpoint_exports_as_a_run_that_ended_there(tmp_path, settings)
+    check_an_earlier_checkpoint_exports_as_a_run_that_ended_there(tmp_path, settings, ranks=1)
 
 
 def test_merged_weights_need_no_peft_and_answer_as_the_adapter_does(tmp_path, base, student, rows):

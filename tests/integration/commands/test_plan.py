@@ -8,7 +8,7 @@ import pytest
 import torch
 import yaml
 
-from opsd.commands.plan import summary
+from opsd.commands.plan import describe, summary
 from opsd.distributed import Topology, single_process_world
 from opsd.planning import Cluster, Workload
 from opsd.preprocessing import open_inputs
@@ -84,7 +84,12 @@ def test_vllm_is_suggested_where_the_whole_student_does_not_fit(tmp_path, wide):
     settings = wide | {"student.model": wide["teacher.model"], "teacher.model": "self", "rollout.max_new_tokens": 64}
     said = plan(tmp_path, settings, 64, 7).succeeded().output
     assert re.search("It does not fit.*--train.zero_stage 3.*--rollout.engine vllm.*whole weights", said, re.S), said
-    assert "No change of layout fits" in plan(tmp_path, settings, 1, 1).succeeded().output
+
+
+def test_nothing_is_suggested_where_no_layout_fits(wide, plan_of):
+    hopeless = plan_of(wide, memory=0.1)
+    assert hopeless["suggestion"] is None
+    assert "No change of layout fits" in describe(hopeless)
 
 
 def test_auto_takes_more_of_a_larger_gpu(wide, plan_of):

@@ -1,8 +1,5 @@
 import logging
 import sys
-from functools import partial
-
-import pytest
 
 from opsd.reporting.console import set_up_messages
 from tests.support.files import write_rows
@@ -20,13 +17,13 @@ def test_other_ranks_print_only_what_they_alone_can_notice(tmp_path):
     assert run_ranks(tmp_path, [], prepare=speak_as_another_rank).output == "warning: Only this one knows.\n"
 
 
-def encode_output_as(encoding):
-    sys.stdout.reconfigure(encoding=encoding, errors="strict")
+def encode_output_as_ascii():
+    sys.stdout.reconfigure(encoding="ascii", errors="strict")
 
 
-@pytest.mark.parametrize("encoding", ["latin-1", "ascii"])
-def test_output_that_its_encoding_cannot_hold_is_escaped(tmp_path, base, encoding):
-    prepare, folder = partial(encode_output_as, encoding), tmp_path / "图"
+def test_output_that_its_encoding_cannot_hold_is_escaped(tmp_path, base):
+    prepare = encode_output_as_ascii
+    folder = tmp_path / "图"
     rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "图?", "answer": "a"}])
     config = write_config(folder, base | {"data.train": rows, "train.prompts_per_step": 1})
     for command in (

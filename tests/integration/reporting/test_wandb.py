@@ -109,7 +109,7 @@ def test_each_run_of_a_sweep_has_its_own_folder(tmp_path, base):
 
     root = tmp_path / "run"
     settings = base | {"logging.wandb": "offline", "train.prompts_per_step": 2}
-    train(tmp_path, settings | {"train.learning_rate": 0.1}, 2, agent("one")).succeeded()
+    train(tmp_path, settings | {"train.learning_rate": 0.1, "logging.wandb": "disabled"}, 2, agent("one")).succeeded()
     train(tmp_path, settings, 1, agent("two")).succeeded()
     again = ["train", "--config", str(root / "two/config.yaml"), "--train.steps", "2"]
     assert "Resuming after step 1" in run_ranks(tmp_path, again, 1, agent("two")).succeeded().output
