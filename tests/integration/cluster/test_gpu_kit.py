@@ -1,31 +1,12 @@
 """The kit's list and its two scripts. Building a real kit needs a package index, so docs/gpu.md has that rehearsal."""
 
-import os
-import re
 import shutil
 import subprocess
-import sys
-from importlib.metadata import packages_distributions, requires
 
 import pytest
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from tests.support.files import REPOSITORY, pins
-
-LINES = re.findall(r"^\w\S*$", (REPOSITORY / "requirements-gpu-kit.txt").read_text(), re.MULTILINE)
-KIT = {requirement.name: requirement for requirement in map(Requirement, LINES)}
-HOST = {"torch", "torchvision", "numpy", "pandas", "pyarrow", "tokenizers", "pytest"}
-
-
-def with_dependencies(names):
-    found, waiting = set(), list(names)
-    while waiting:
-        if (name := canonicalize_name(waiting.pop())) not in found:
-            found.add(name)
-            needs = map(Requirement, requires(name) or [])
-            waiting += [each.name for each in needs if not each.marker or each.marker.evaluate({"extra": ""})]
-    return found
+from tests.support.gpu_kit import HOST, KIT, with_dependencies
 
 
 def test_the_kit_is_pinned_and_has_all_that_its_packages_need():
@@ -34,29 +15,6 @@ def test_the_kit_is_pinned_and_has_all_that_its_packages_need():
     # tokenizers needs the hub's client, but a host's is older than the kit's, and so are its dependencies.
     from_host = HOST | with_dependencies(HOST - {"tokenizers"})
     assert with_dependencies(KIT) - from_host - set(KIT) == {"hf-xet"}  # only downloads use it
-
-
-IMPORT_WITHOUT = """
-import sys
-sys.modules.update({name: None for name in sys.argv[1:] if name not in sys.modules})
-import opsd.commands.train, opsd.distributed.ddp, opsd.distributed.zero
-import scripts.benchmarks.decoding, scripts.benchmarks.trainers, tests.support.trl_baseline
-import pytest
-sys.exit(pytest.main(["-p", "timeout", "-p", "no:cacheprovider", "-m", "gpu", "--collect-only", "--quiet"]))
-"""
-
-
-def test_the_gpu_tests_and_the_benchmark_import_only_what_the_host_and_the_kit_have():
-    there = with_dependencies(HOST | set(KIT)) | {"opsd"}
-    owners = {module: set(map(canonicalize_name, names)) for module, names in packages_distributions().items()}
-    absent = {module for module in owners if not owners[module] & there} - {"nvidia", "scripts", "tests"}
-    assert {"av", "matplotlib", "playwright", "wandb"} <= absent
-    environment = os.environ | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": ""}
-    command = [sys.executable, "-c", IMPORT_WITHOUT, *absent]
-    result = subprocess.run(command, cwd=REPOSITORY, env=environment, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout + result.stderr
-    marked = [path for path in REPOSITORY.glob("tests/**/test_*.py") if re.search(r"mark\.gpu\b", path.read_text())]
-    assert marked and [path.name for path in marked if f"{path.name}::" not in result.stdout] == []
 
 
 @pytest.fixture

@@ -1,100 +1,21 @@
-"""The shipped job script, against a real Slurm on loopback."""
+"""The shipped job script, against a real Slurm on loopback and against stand-ins for its commands."""
 
-import os
 import re
-import shutil
 import subprocess
-import sys
 
 import pytest
 
-from tests.support import vllm_server
-from tests.support.files import REPOSITORY, write_rows_for
-from tests.support.ranks import Result, write_config
 from tests.support.runs import assert_close
-
-SCRIPT = REPOSITORY / "scripts/train.sbatch"
-
-# Submits the job. Once it has trained a step, sends the signal that Slurm sends before the time limit.
-SIGNAL_AND_FOLLOW = """
-job=$(sbatch --parsable "$@")
-state() { squeue --noheader --states all --jobs "$job" --format %T; }
-active() { [[ $(state) =~ PENDING|CONFIGURING|RUNNING|COMPLETING|REQUEUED ]]; }
-until grep -qs '"loss"' run/metrics.jsonl || ! active; do sleep 0.1; done
-scancel --batch --signal USR1 "$job"
-while active; do sleep 1; done
-scontrol show job "$job"
-"""
-
-
-def can_start_slurm():
-    installed = shutil.which("slurmd", path=f"{os.environ['PATH']}:/usr/sbin")
-    return installed and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
-
-
-needs_slurm = pytest.mark.skipif(not can_start_slurm(), reason="needs root, slurm-wlm and munge")
+from tests.support.slurm import JOB_SCRIPT, needs_slurm, run_with_slurm, train_as_a_job
 
 
 @needs_slurm
-def test_a_job_on_two_nodes_is_signalled_saves_is_requeued_and_finishes(tmp_path, resumable, unbroken):
-    # The job waits in its second step for the signal, which would otherwise race a run of seconds.
-    (tmp_path / "sitecustomize.py").write_text(HOLD_FIRST_JOB)
-    submission = ["--nodes=2", "--gpus-per-node=2", "--time=20", "--output=job.log", SCRIPT]
-    command = [REPOSITORY / "scripts/local_slurm.sh", "bash", "-ec", SIGNAL_AND_FOLLOW, "-", *submission]
-    environment = os.environ | {"OPSD_VENV": sys.prefix, "OPSD_TEACHER_GPUS": "half", "PYTHONPATH": str(tmp_path)}
-    environment["OPSD_SETUP"] = "export ACCELERATE_USE_CPU=true"
-    slurm = subprocess.run(
-        ["timeout", "500", *command, "--config", write_config(tmp_path, resumable | {"train.cpu_threads": 1})],
-        cwd=tmp_path,
-        env=environment,
-        capture_output=True,
-        text=True,
-    )
-    assert slurm.returncode == 0, slurm.stderr
-    log = (tmp_path / "job.log").read_text()
-    assert "JobState=COMPLETED" in slurm.stdout and "Restarts=1" in slurm.stdout, log
-    story = r"on 2 rank.*Stopped by SIGTERM after step 1\. Saved.*is requeued.*Resuming after step 1,.*The model is in"
-    assert re.search(story, log, re.DOTALL), log
-    assert "placement: complement" in (tmp_path / "run/config.yaml").read_text()
-    assert_close(Result(0, log, tmp_path / "run"), unbroken)
-
-
-HOLD_FIRST_JOB = """
-import os, sys, time
-
-def hold(event, arguments):
-    if event == "open" and str(arguments[0]).endswith(".png") and os.path.exists("run/rollouts.jsonl"):
-        time.sleep(100)
-
-if "RANK" in os.environ and "SLURM_RESTART_COUNT" not in os.environ:
-    sys.addaudithook(hold)
-"""
-
-
-@needs_slurm
-def test_a_job_serves_vllm_on_its_spare_gpu_and_trains_on_the_other(tmp_path):
-    model = vllm_server.text_model(tmp_path / "student")
-    settings = {"student.model": model, "teacher.model": vllm_server.text_model(tmp_path / "teacher", seed=1)}
-    settings |= {"data.train": write_rows_for((), tmp_path), "train.steps": 2, "rollout.max_new_tokens": 4}
-    (tmp_path / "sitecustomize.py").write_text(SAY_DEVICES)
-    environment = os.environ | vllm_server.ENVIRONMENT | {"OPSD_VENV": sys.prefix, "ACCELERATE_USE_CPU": "true"}
-    environment |= {"OPSD_VLLM_GPUS": "1", "OPSD_VLLM_MODEL": model, "PYTHONPATH": f"{tmp_path}:{REPOSITORY}"}
-    environment["OPSD_VLLM_OPTIONS"] = " ".join(vllm_server.ARGUMENTS)
-    environment["OPSD_VLLM_SCRIPT"] = str(REPOSITORY / "scripts/serve_vllm.sh")
-    command = ["timeout", "500", REPOSITORY / "scripts/local_slurm.sh", "sbatch", "--wait", "--gpus-per-node=2"]
-    command += ["--output=job.log", SCRIPT, "--config", write_config(tmp_path, settings)]
-    status = subprocess.run(command, cwd=tmp_path, env=environment).returncode
-    result = Result(status, (tmp_path / "job.log").read_text(), tmp_path / "run").succeeded()
-    assert "vllm has GPU 1" in result.output and "torchrun has GPU 0" in result.output and "on 1 rank" in result.output
-    assert [step["vllm/logprob_gap"] < 1e-3 for step in result.steps] == [True, True]
-
-
-SAY_DEVICES = """
-import os, sys
-if (program := os.path.basename(sys.orig_argv[1])) in ("vllm", "torchrun"):
-    print(program, "has GPU", os.environ["CUDA_VISIBLE_DEVICES"], file=sys.stderr)
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # they are pretend ones
-"""
+def test_a_job_that_keeps_half_of_its_gpus_for_the_teacher_trains_as_the_command_does(tmp_path, resumable, unbroken):
+    settings = resumable | {"data.eval": None}
+    result, _ = train_as_a_job(tmp_path, settings, ["--gpus-per-node=2"], {"OPSD_TEACHER_GPUS": "half"})
+    assert "on 1 rank" in result.output
+    assert "placement: complement" in (result.folder / "config.yaml").read_text()
+    assert_close(result, unbroken)
 
 
 SUBMIT_EACH = """
@@ -115,22 +36,42 @@ def test_each_nodes_ranks_get_the_cpus_that_were_granted_there(tmp_path):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/torchrun").write_text('#!/bin/bash\necho "The step has $SLURM_CPUS_ON_NODE"\n')
     (tmp_path / "bin/torchrun").chmod(0o755)
-    command = ["timeout", "120", REPOSITORY / "scripts/local_slurm.sh", "bash", "-ec", SUBMIT_EACH, "-", SCRIPT]
-    subprocess.run([*command, *granted], cwd=tmp_path, env=os.environ | {"OPSD_VENV": str(tmp_path)}, check=True)
+    run_with_slurm(tmp_path, SUBMIT_EACH, [JOB_SCRIPT, *granted], {"OPSD_VENV": str(tmp_path)})
     logs = {flags: (tmp_path / f"{flags}.log").read_text() for flags in granted}
     assert {flags: sorted(map(int, re.findall(r"step has (\d+)", log))) for flags, log in logs.items()} == granted
     assert [flags for flags, log in logs.items() if "warning: The 2 ranks" in log] == ["--gpus-per-node=2"]
+
+
+SCONTROL = """
+case "$1 $2" in
+  "show hostnames") echo a; echo b;;
+  "show node") echo "NodeAddr=127.0.0.1 NodeHostName=a";;
+  *) echo "scontrol $*";;
+esac
+"""
+
+# With TIME_IS_UP, it sends its parent, the job's script, the signal that Slurm sends before the time limit.
+TORCHRUN = """
+printf "[%s]" "$@"
+if [[ -n $TIME_IS_UP ]]; then
+  echo $$ > torchrun.pid
+  kill -USR1 $PPID
+  exec sleep 10
+fi
+exit "${STATUS:-0}"
+"""
 
 
 @pytest.fixture
 def submit(tmp_path):
     """Runs the script with stand-ins for Slurm's commands and torchrun, which prints its arguments."""
     stand_ins = {
-        "scontrol": 'case $2 in hostnames) echo a; echo b;; node) echo "NodeAddr=127.0.0.1 NodeHostName=a";; esac',
+        "scontrol": SCONTROL,
+        "scancel": 'echo "scancel $*"; kill "$(< torchrun.pid)"',
         "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
         "curl": "sleep 0.2; [[ -s served ]]",
-        "serve": '[[ $1 == --install ]] || { echo "$CUDA_VISIBLE_DEVICES $*" >> served; exec sleep 2; }',
-        "torchrun": 'printf "[%s]" "$@"; exit "${STATUS:-0}"',
+        "serve": '[[ $1 == --install ]] || { echo "$CUDA_VISIBLE_DEVICES $*" >> served; exec sleep 2 &> /dev/null; }',
+        "torchrun": TORCHRUN,
     }
     (tmp_path / "bin").mkdir()
     for name, body in stand_ins.items():
@@ -140,7 +81,7 @@ def submit(tmp_path):
     def run(**variables):
         slurm = {"SLURM_JOB_ID": "12345", "SLURM_JOB_NODELIST": "a,b", "SLURM_JOB_NUM_NODES": "2", "SLURM_NODEID": "1"}
         environment = {"PATH": f"{tmp_path}/bin:/usr/bin:/bin"} | slurm | variables
-        command = [SCRIPT, "--config", "my run.yaml"]
+        command = [JOB_SCRIPT, "--config", "my run.yaml"]
         return subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=20)
 
     return run
@@ -160,6 +101,12 @@ def test_ranks_and_rendezvous_come_from_the_allocation(submit, variables, ranks,
         f"[--nnodes][2][--node_rank][1][--nproc_per_node][{ranks}][--master_addr][127.0.0.1][--master_port][22345]"
         f"[-m][opsd][train][--config][my run.yaml]{extra}"
     )
+
+
+def test_near_the_time_limit_the_ranks_are_told_to_stop_and_the_job_is_requeued(submit):
+    result = submit(TIME_IS_UP="yes")
+    assert "scancel --signal=TERM 12345" in result.stdout
+    assert result.stdout.endswith("scontrol requeue 12345\n")
 
 
 SERVING = {"OPSD_VLLM_GPUS": "4", "OPSD_VLLM_MODEL": "org/m", "OPSD_VLLM_SCRIPT": "serve", "OPSD_VLLM_PORT": "9000"}
@@ -183,6 +130,7 @@ def test_servers_take_a_nodes_last_gpus_and_the_ranks_get_every_nodes_addresses(
         ({"OPSD_TEACHER_GPUS": "some"}, 2, "should be half or shared"),
         ({"OPSD_VENV": "nowhere"}, 2, "nowhere has no bin/torchrun"),
         ({"STATUS": "7"}, 7, ""),
+        ({"TIME_IS_UP": "yes", "SLURM_RESTART_COUNT": "3", "OPSD_MAX_REQUEUES": "3"}, 2, "OPSD_MAX_REQUEUES"),
         ({"OPSD_VLLM_GPUS": "two"}, 2, "should be a number"),
         ({"OPSD_VLLM_GPUS": "1"}, 2, "needs OPSD_VLLM_MODEL"),
         (SERVING | {"OPSD_VLLM_TENSOR_PARALLEL": "3"}, 2, "should divide"),
