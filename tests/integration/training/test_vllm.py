@@ -1,176 +1,204 @@
-"""Training against vLLM's own server. Each model's server starts once, which takes about a minute."""
+"""Training against vLLM's own server: first as the student's sampler, and then as a teacher.
 
-import json
+A server is slow to start, so one serves this whole file. Its model reads images, and has a wider head than the other
+model here. The further ids hold a tenth of its probability.
+"""
+
 import math
 import os
-import socket
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
-import httpx2
 import pytest
-import torch
 
-from opsd.config import RolloutSettings
+from opsd.models import PretrainedModel
 from opsd.models.families.llava_onevision import LlavaOnevision
 from opsd.rollout import VllmEngine
-from opsd.step import weight_sync as serving
-from opsd.vllm import Server, served_nccl_version
-from opsd.vllm.nccl import nccl_version
+from opsd.step.weight_sync import Serving
+from opsd.vllm import Server
 from tests.support import checkpoints
-from tests.support.files import write_rows_for
-from tests.support.oracle import load_plain
-from tests.support.ranks import train
-from tests.support.vllm_server import llava, text_model, vllm_server
-
-# Large steps, so that a server with the last step's weights would sample otherwise.
-GREEDY = {"rollout.temperature": 0, "rollout.samples_per_prompt": 2, "rollout.max_new_tokens": 8, "train.steps": 3}
-GREEDY |= {
-    "train.learning_rate": 0.02,
-    "train.adam_epsilon": 1e-3,
-    "train.prompts_per_step": 4,
-    "train.warmup_steps": 0,
-}
-ONE_STEP = {"train.steps": 1}
-
-
-def served(build, takes, folder):
-    models = {"student.model": build(folder / "student"), "teacher.model": build(folder / "teacher", seed=1)}
-    with vllm_server(models["student.model"], folder / "server.log") as url:
-        yield (
-            GREEDY
-            | models
-            | {"data.train": write_rows_for(takes, folder), "rollout.engine": "vllm", "rollout.url": url}
-        )
-
-
-@pytest.fixture(scope="module")
-def text(tmp_path_factory):
-    yield from served(text_model, (), tmp_path_factory.mktemp("text"))
-
-
-@pytest.fixture(scope="module")
-def vision(tmp_path_factory):
-    yield from served(llava, ("image",), tmp_path_factory.mktemp("vision"))
-
-
-def natively(settings):
-    return settings | {"rollout.engine": "native", "rollout.url": None}
-
-
-def tokens(result):
-    return [(row["step"], row["id"], row["completion_ids"]) for row in result.rollouts]
-
-
-def assert_trains_as_the_native_engine(folder, settings, ranks=1):
-    ours, theirs = train(folder / "native", natively(settings)).succeeded(), train(folder, settings, ranks).succeeded()
-    assert tokens(theirs) == tokens(ours)
-    assert [step["loss"] for step in theirs.steps] == pytest.approx([step["loss"] for step in ours.steps], rel=1e-4)
-    assert all(0 < step["vllm/logprob_gap"] <= step["vllm/logprob_gap_max"] < 1e-3 for step in theirs.steps)
-    return theirs
-
-
-def post(url, path, **body):
-    return httpx2.post(url + path, json=body, timeout=120, trust_env=False).raise_for_status()
-
-
-@pytest.mark.parametrize("kind", ["text", "vision"])
-def test_three_greedy_steps_give_the_native_tokens_and_losses_and_the_server_loads_final(tmp_path, request, kind):
-    settings = request.getfixturevalue(kind) | {"student.freeze": []}
-    result, url = assert_trains_as_the_native_engine(tmp_path, settings), settings["rollout.url"]
-    assert len(result.steps) == 3 and ("native engine" in result.output) == (
-        kind == "vision"
-    )  # two rows have several images
-    assert not list(result.folder.glob(".vllm/*.safetensors"))
-
-    prompt, parameters = list(b"How many?"), {"temperature": 0, "max_tokens": 1, "logprobs": 0}
-    post(url, "/collective_rpc", method="reload_weights", kwargs={"weights_path": str(result.folder / "final")})
-    post(url, "/reset_prefix_cache")
-    (choice,) = post(url, "/inference/v1/generate", token_ids=prompt, sampling_params=parameters).json()["choices"]
-    trained, initial = (
-        load_plain(model)(input_ids=torch.tensor([prompt])).logits[0, -1].log_softmax(-1)[choice["token_ids"][0]].item()
-        for model in (result.folder / "final", settings["student.model"])
-    )
-    assert choice["logprobs"]["content"][0]["logprob"] == pytest.approx(trained, abs=1e-4) != initial
-
-
-@pytest.mark.parametrize(
-    "layout",
-    [
-        {"train.zero_stage": 3, "student.lora": {"r": 4}},
-        {"train.sequence_parallel_size": 2, "rollout.min_new_tokens": 5},
-    ],
-    ids=["LoRA under ZeRO-3", "sequence parallel"],
+from tests.support.files import copy_checkpoint, edited_json, read_rows, write_rows, write_rows_for
+from tests.support.ranks import run_ranks, train, write_config
+from tests.support.runs import checkpoint_names
+from tests.support.steps import around_each_step
+from tests.support.vllm_runs import (
+    GREEDY_STEPS,
+    LOGPROB_SHIFT,
+    ONE_STEP,
+    SAMPLED_TOKEN,
+    SCORED_STEPS,
+    STUDENTS_TOP_K,
+    TEACHERS_TOP_K,
+    WEIGHTED_BY_TEACHER,
+    assert_importance_weight,
+    assert_server_loads_final,
+    assert_taught_as_locally,
+    assert_trained_as_natively,
+    get,
+    post,
+    restore_server,
+    sampled_tokens,
+    train_natively,
+    train_with_local_teacher,
+    unreachable_url,
 )
-def test_two_ranks_train_as_one_does_natively(tmp_path, text, layout):
-    alone = {key: value for key, value in layout.items() if not key.startswith("train.")}
-    ours, theirs = (
-        train(tmp_path / "native", natively(text) | alone).succeeded(),
-        train(tmp_path, text | layout, 2).succeeded(),
-    )
-    assert tokens(theirs) == tokens(ours)
-    assert [step["loss"] for step in theirs.steps] == pytest.approx([step["loss"] for step in ours.steps], rel=1e-4)
+from tests.support.vllm_server import ARGUMENTS, llava, vllm_server
 
 
-def test_an_image_budget_is_applied_first_and_a_video_is_sampled_here(tmp_path, vision):
-    settings = {"data.train": write_rows_for(("image", "frames"), tmp_path), "data.image_token_budgets": [50]}
-    result = assert_trains_as_the_native_engine(tmp_path, vision | settings | {"train.steps": 2})
-    assert result.output.count("sampled by the native engine") == 1
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    model = llava(folder / "served", seed=1, head=304)
+    log = folder / "server.log"
+    with vllm_server(model, log, [*ARGUMENTS, "--max-logprobs=20"]) as url:
+        yield SimpleNamespace(url=url, model=model, log=log)
 
 
-def test_a_stop_string_ends_a_sample_where_the_native_engine_ends_it(tmp_path, text):
-    free = train(tmp_path / "free", natively(text) | ONE_STEP).succeeded()
-    stops = sorted({each for row in free.rollouts for each in row["text"][1:4] if each.isascii()})
-    stopped = assert_trains_as_the_native_engine(tmp_path, text | ONE_STEP | {"rollout.stop": stops})
-    assert tokens(stopped) != tokens(free)
+@pytest.fixture(scope="module")
+def other_model(tmp_path_factory):
+    return llava(tmp_path_factory.mktemp("other"))
 
 
-def test_a_server_that_was_left_paused_serves_a_run_with_five_stop_strings(tmp_path, text):
-    url = text["rollout.url"]
-    post(url, "/pause")
-    stops = [f"end {number}" for number in range(5)]
-    assert_trains_as_the_native_engine(tmp_path, text | {"train.steps": 2, "rollout.stop": stops})
-    assert httpx2.get(url + "/is_paused", trust_env=False).json() == {"is_paused": False}
-    assert "POST /finish_weight_update" not in (Path(text["student.model"]).parent / "server.log").read_text()
+@pytest.fixture(scope="module")
+def text_rows(tmp_path_factory):
+    return write_rows_for((), tmp_path_factory.mktemp("text"))
 
 
-def test_the_server_shows_the_version_of_nccl_that_it_shares_with_the_tests(text):
-    if not torch.distributed.is_nccl_available():
-        pytest.skip("this torch has no NCCL")
-    assert served_nccl_version(Server(text["rollout.url"], "unused", RolloutSettings())) == nccl_version()
+@pytest.fixture(scope="module")
+def single_image_rows(rows):
+    """The mixed rows in which neither side sees several images."""
+
+    def has_several_images(row):
+        return any(len(row.get(key, ())) > 1 for key in ("images", "teacher_images"))
+
+    kept = [row for row in read_rows(rows) if not has_several_images(row)]
+    assert any(row.get("images") for row in kept)
+    return kept
 
 
-def test_seeded_samples_repeat_differ_within_a_group_and_hold_no_barred_id(tmp_path, vision):
-    settings = (
-        vision | ONE_STEP | {"rollout.temperature": 2, "rollout.samples_per_prompt": 10, "train.prompts_per_step": 2}
-    )
-    first, second = (tokens(train(tmp_path / name, settings).succeeded()) for name in "ab")
-    assert first == second and len({tuple(ids) for *_, ids in first}) >= 18
-    assert all(
-        token < 261 and token not in (checkpoints.IMAGE, checkpoints.VIDEO) for *_, ids in first for token in ids
-    )
+# The server samples for the student.
 
 
-def shift_the_servers_logprobs():
-    checked = VllmEngine._checked
+@pytest.fixture(scope="module")
+def sampling(server, other_model, text_rows):
+    return GREEDY_STEPS | {
+        "student.model": server.model,
+        "teacher.model": other_model,
+        "data.train": text_rows,
+        "rollout.engine": "vllm",
+        "rollout.url": server.url,
+        "rollout.retries": 0,
+    }
 
-    def shifted(*arguments):
-        ids, logprobs = checked(*arguments)
-        return ids, [each - 0.1 for each in logprobs]
 
-    VllmEngine._checked = shifted
+@pytest.fixture(scope="module")
+def native_run(sampling, tmp_path_factory):
+    return train_natively(tmp_path_factory.mktemp("reference"), sampling)
 
 
-@pytest.mark.parametrize(("cap", "weight"), [(None, 1), (2, math.exp(0.1)), (1.05, 1.05)])
-def test_an_importance_weight_is_the_ratio_up_to_its_cap(tmp_path, text, cap, weight):
-    (plain,) = train(tmp_path / "native", natively(text) | ONE_STEP).succeeded().steps
-    settings = text | ONE_STEP | {"rollout.importance_cap": cap}
-    (step,) = train(tmp_path, settings, prepare=shift_the_servers_logprobs).succeeded().steps
-    expected = {"vllm/logprob_gap": 0.1, "loss": plain["loss"] * weight, "grad_norm": plain["grad_norm"] * weight}
-    expected |= {"vllm/importance_mean": weight, "vllm/importance_capped": cap == 1.05} if cap else {}
-    assert {name: float(value) for name, value in expected.items()} == pytest.approx(
-        {name: step[name] for name in expected}, rel=1e-3
-    )
+@pytest.fixture(scope="module")
+def with_media(sampling, tmp_path_factory):
+    """Each step has every row, under a budget that shrinks the images or one that does not. The tower trains too."""
+    return sampling | {
+        "data.train": write_rows_for(("image", "frames"), tmp_path_factory.mktemp("media")),
+        "data.image_token_budgets": [50, 2000],
+        "train.prompts_per_step": 7,
+        "student.freeze": [],
+    }
+
+
+@pytest.fixture(scope="module")
+def media_run(with_media, tmp_path_factory):
+    return train(tmp_path_factory.mktemp("served"), with_media).succeeded()
+
+
+def test_three_greedy_steps_give_the_native_tokens_and_losses(tmp_path, with_media, media_run):
+    assert len(media_run.steps) == 3
+    assert_trained_as_natively(media_run, train_natively(tmp_path, with_media))
+
+
+def test_the_run_says_once_that_videos_and_several_images_are_sampled_natively(media_run):
+    assert media_run.output.count("sampled by the native engine") == 1
+
+
+def test_the_weights_that_went_through_the_disk_are_deleted(media_run):
+    assert (media_run.folder / ".vllm").is_dir()
+    assert not list(media_run.folder.glob(".vllm/*.safetensors"))
+
+
+def test_the_server_loads_the_final_model(server, media_run):
+    assert_server_loads_final(server.url, media_run.folder / "final", server.model)
+
+
+def lose_the_sampler_in_step_3(unreachable):
+    sample = VllmEngine.sample
+    calls = []
+
+    def failing(engine, *arguments):
+        calls.append(None)
+        if len(calls) == 3 and os.environ["RANK"] == "1":
+            engine.servers[0]._client.base_url = unreachable
+        return sample(engine, *arguments)
+
+    VllmEngine.sample = failing
+
+
+def test_lora_under_zero_3_trains_as_natively_until_one_rank_loses_the_server(tmp_path, sampling):
+    settings = sampling | {"student.lora": {"r": 4}, "rollout.min_new_tokens": 5}
+    with unreachable_url() as unreachable:
+        prepare = partial(lose_the_sampler_in_step_3, unreachable)
+        failed = train(tmp_path, settings | {"train.zero_stage": 3}, 2, prepare=prepare)
+    failed.refused("(rollout.url) cannot be reached", "Step 2 is saved")
+    assert_trained_as_natively(failed, train_natively(tmp_path, settings | {"train.steps": 2}))
+
+
+def test_a_server_that_was_left_paused_ends_samples_at_more_stop_strings_than_vllms_default(
+    tmp_path, server, sampling, native_run
+):
+    first_step = [row for row in native_run.rollouts if row["step"] == 1]
+    letters = {letter for row in first_step for letter in row["text"][1:4] if letter.isascii()}
+    stops = [*sorted(letters), *(f"end {number}" for number in range(4))]
+    settings = sampling | ONE_STEP | {"rollout.stop": stops}
+    post(server.url, "/pause")
+    stopped = train(tmp_path, settings).succeeded()
+    assert_trained_as_natively(stopped, train_natively(tmp_path, settings))
+    assert [row["completion_ids"] for row in stopped.rollouts] != [row["completion_ids"] for row in first_step]
+    assert get(server.url, "/is_paused") == {"is_paused": False}
+    assert "POST /finish_weight_update" not in server.log.read_text()
+
+
+def test_seeded_samples_repeat_differ_within_a_group_and_hold_no_barred_id(tmp_path, sampling):
+    hot = {"rollout.temperature": 2, "rollout.samples_per_prompt": 10, "train.prompts_per_step": 2}
+    first = sampled_tokens(train(tmp_path / "first", sampling | ONE_STEP | hot).succeeded())
+    second = sampled_tokens(train(tmp_path / "second", sampling | ONE_STEP | hot).succeeded())
+    assert first == second
+    assert len({tuple(ids) for *_, ids in first}) >= 18
+    tokens = {token for *_, ids in first for token in ids}
+    assert max(tokens) < 261
+    assert not tokens & {checkpoints.IMAGE, checkpoints.VIDEO}
+
+
+@pytest.mark.parametrize(("cap", "weight"), [(2, math.exp(LOGPROB_SHIFT)), (1.05, 1.05)], ids=["below", "capped"])
+def test_an_importance_weight_is_the_ratio_up_to_its_cap(tmp_path, sampling, native_run, cap, weight):
+    assert_importance_weight(tmp_path, sampling, native_run.steps[0], cap, weight)
+
+
+def send_only_the_first_weights():
+    send = Serving._through_disk
+
+    def send_once(*arguments):
+        send(*arguments)
+        Serving._through_disk = lambda *_: None
+
+    Serving._through_disk = send_once
+
+
+def test_stale_weights_stop_the_run_at_its_last_whole_step_from_which_it_resumes(tmp_path, sampling, native_run):
+    train(tmp_path, sampling, prepare=send_only_the_first_weights).refused("In step 2", "stale", "Step 1 is saved")
+    resumed = train(tmp_path, sampling).succeeded()
+    assert_trained_as_natively(resumed, native_run)
+    assert "native engine" not in resumed.output
 
 
 def hand_the_server_to_another_run():
@@ -178,59 +206,140 @@ def hand_the_server_to_another_run():
     Server.begin_version = lambda server, version: begin(server, "another run's")
 
 
-def test_a_sample_from_another_runs_weights_is_refused(tmp_path, text):
-    train(tmp_path, text, prepare=hand_the_server_to_another_run).refused("stale weights", "another run uses it")
+def test_a_sample_from_another_runs_weights_is_refused(tmp_path, sampling):
+    train(tmp_path, sampling, prepare=hand_the_server_to_another_run).refused("stale weights", "another run uses it")
 
 
-def lose_the_server_on_one_rank(port):
-    sample, calls = VllmEngine.sample, []
-
-    def failing(engine, *arguments):
-        calls.append(None)
-        if len(calls) == 2 and os.environ["RANK"] == "1":
-            engine.servers[0]._client.base_url = f"http://127.0.0.1:{port}"
-        return sample(engine, *arguments)
-
-    VllmEngine.sample = failing
-
-
-def test_a_server_that_is_lost_in_a_step_leaves_the_last_one_saved(tmp_path, text):
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        prepare = partial(lose_the_server_on_one_rank, closed.getsockname()[1])
-        result = train(tmp_path, text | {"rollout.retries": 1}, 2, prepare=prepare)
-    result.refused("cannot be reached", "tried 2 time(s)", "Step 1 is saved")
-
-
-def keep_the_first_weights():
-    send, sent = serving.Serving._through_disk, []
-    serving.Serving._through_disk = lambda *arguments: sent or sent.append(send(*arguments))
-
-
-def test_stale_weights_stop_the_run_at_its_last_whole_step_from_which_it_resumes(tmp_path, text):
-    train(tmp_path, text, prepare=keep_the_first_weights).refused("In step 2", "stale", "Step 1 is saved")
-    assert len(assert_trains_as_the_native_engine(tmp_path, text).steps) == 3
-
-
-def test_a_server_of_another_model_is_sent_no_weights(tmp_path, text, vision):
-    before = httpx2.get(vision["rollout.url"] + "/weight_info", trust_env=False).json()
-    settings = text | {"rollout.url": vision["rollout.url"], "rollout.retries": 1}
-    train(tmp_path, settings).refused(f"serves {vision['student.model']}", text["student.model"], "2 time(s)")
-    assert httpx2.get(vision["rollout.url"] + "/weight_info", trust_env=False).json() == before
+def test_a_server_of_another_model_is_sent_no_weights(tmp_path, server, sampling, other_model):
+    weight_info = get(server.url, "/weight_info")
+    train(tmp_path, sampling | {"student.model": other_model}).refused(f"serves {server.model}", other_model)
+    assert get(server.url, "/weight_info") == weight_info
 
 
 def send_several_images():
     LlavaOnevision.tiles_images_singly = True
 
 
-def test_a_prompt_that_the_server_reads_otherwise_is_refused(tmp_path, vision):
-    result = train(tmp_path / "ids", vision, prepare=send_several_images)
+def test_a_prompt_that_the_server_reads_as_other_ids_is_refused(tmp_path, sampling, rows):
+    result = train(tmp_path, sampling | {"data.train": rows}, prepare=send_several_images)
     result.refused("rows.jsonl", "reads this prompt as", "--mm-processor-kwargs")
-    settings = {"student.processor": {"do_normalize": False}, "rollout.max_logprob_gap": 1e-3}
-    train(tmp_path / "pixels", vision | settings).refused("In step 1", "rollout.max_logprob_gap")
 
 
-def test_a_sample_that_the_servers_context_cuts_short_is_refused(tmp_path, text):
-    (tmp_path / "long.jsonl").write_text(json.dumps({"prompt": "a" * 485}))
-    settings = {"data.train": str(tmp_path / "long.jsonl"), "rollout.min_new_tokens": 30, "rollout.max_new_tokens": 30}
-    train(tmp_path, text | settings | {"train.prompts_per_step": 1}).refused("long.jsonl", "--max-model-len")
+def test_an_image_that_the_server_processes_otherwise_is_refused(tmp_path, sampling, rows):
+    settings = {"data.train": rows, "student.processor": {"do_normalize": False}, "rollout.max_logprob_gap": 1e-3}
+    train(tmp_path, sampling | settings).refused("In step 1", "rollout.max_logprob_gap")
+
+
+# The server scores as a teacher.
+
+
+@pytest.fixture
+def teaching(tmp_path, server, other_model, rows, single_image_rows):
+    restore_server(server.url, server.model)
+    return SCORED_STEPS | {
+        "student.model": other_model,
+        "teacher.model": server.model,
+        "teacher.url": server.url,
+        "teacher.retries": 0,
+        "data.train": write_rows(tmp_path / "single.jsonl", single_image_rows),
+        "data.media_root": str(Path(rows).parent),
+    }
+
+
+def load_only_the_student():
+    load = PretrainedModel.load_model
+
+    def load_student(side, *arguments):
+        assert side.role == "student"
+        return load(side, *arguments)
+
+    PretrainedModel.load_model = load_student
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [SAMPLED_TOKEN | WEIGHTED_BY_TEACHER, TEACHERS_TOP_K | {"loss.beta": 0}],
+    ids=["sampled token, with token weights", "teacher's top-k"],
+)
+def test_a_served_teacher_teaches_as_a_local_one_and_its_weights_are_never_loaded(tmp_path, teaching, loss):
+    settings = teaching | loss
+    served_run = train(tmp_path, settings, prepare=load_only_the_student).succeeded()
+    assert_taught_as_locally(served_run, train_with_local_teacher(tmp_path, settings), settings)
+
+
+def lose_the_teacher_in_step_2(unreachable):
+    def wrapper(components, take, step):
+        if step == 2 and components.world.rank == 1:
+            components.models.served["teacher"].servers[0]._client.base_url = unreachable
+        return take()
+
+    around_each_step(wrapper)
+
+
+def test_a_run_whose_teacher_one_rank_loses_is_saved_and_resumes_with_that_model_only(tmp_path, teaching, other_model):
+    """The student's top-k takes a pass of the student before each update, which ZeRO-3 makes a collective one."""
+    settings = teaching | STUDENTS_TOP_K | {"train.mini_batches": 2}
+    with unreachable_url() as unreachable:
+        prepare = partial(lose_the_teacher_in_step_2, unreachable)
+        failed = train(tmp_path, settings | {"train.zero_stage": 3}, 2, prepare=prepare)
+    failed.refused("(teacher.url) cannot be reached", "teacher.retries", "Step 1 is saved")
+    assert checkpoint_names(failed) == ["step-000001"]
+
+    train(tmp_path, settings | {"teacher.model": other_model}).refused("teacher.model was")
+
+    resumed = train(tmp_path, settings).succeeded()
+    assert_taught_as_locally(resumed, train_with_local_teacher(tmp_path, settings), settings)
+
+
+def test_a_teacher_with_another_tokenizer_is_refused_at_the_start(tmp_path, teaching, other_model):
+    swapped = copy_checkpoint(other_model, tmp_path / "swapped")
+    with edited_json(f"{swapped}/tokenizer.json") as tokenizer:  # two ids change places, which no usual text shows
+        vocabulary = tokenizer["model"]["vocab"]
+        vocabulary["~"], vocabulary["|"] = vocabulary["|"], vocabulary["~"]
+    settings = teaching | SAMPLED_TOKEN | {"student.model": swapped, "teacher.model": "self"}
+    train(tmp_path, settings).refused("(teacher.url) has another tokenizer")
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrases"),
+    [
+        (SAMPLED_TOKEN | {"teacher.model": "self"}, ["serves", "but teacher.model is"]),
+        ({"loss.top_k": 21, "loss.top_k_by": "student"}, ["A trial prompt", "higher --max-logprobs"]),
+        ({"loss.top_k": 21, "loss.top_k_by": "teacher"}, ["A trial prompt", "higher --max-logprobs"]),
+    ],
+    ids=["another model", "too few of the student's ids", "too few of its own ids"],
+)
+def test_a_server_that_cannot_be_this_teacher_is_refused_at_the_start(tmp_path, teaching, changes, phrases):
+    train(tmp_path, teaching | changes).refused(*phrases)
+
+
+def test_a_server_whose_weights_a_run_has_replaced_is_no_teacher(tmp_path, server, teaching):
+    post(server.url, "/update_weight_version", new_version="of an earlier run")
+    train(tmp_path, teaching | SAMPLED_TOKEN).refused("has had its weights replaced")
+
+
+def test_several_images_that_the_teachers_server_would_tile_otherwise_are_refused(tmp_path, teaching, rows):
+    result = train(tmp_path, teaching | SAMPLED_TOKEN | {"data.train": rows})
+    result.refused("rows.jsonl", "teacher.url cannot score this row")
+
+
+def test_the_probe_says_that_it_needs_the_teachers_weights(tmp_path, teaching):
+    run_ranks(tmp_path, ["probe", "--config", write_config(tmp_path, teaching)]).refused("--teacher.url null")
+
+
+def up_to_the_servers_length(row, samples):
+    """With its sample, the first prompt has 511 tokens, the most that the server scores. Each other has 512."""
+    empty_chat = [{"role": "user", "content": ""}]
+    template_ids = samples[0].tokenizer.apply_chat_template(empty_chat, add_generation_prompt=True)["input_ids"]
+    prompts = ["x" * (512 - len(template_ids) - len(sample.ids)) for sample in samples]
+    return [prompts[0][:-1], *prompts[1:]]
+
+
+def test_a_context_past_the_servers_length_is_left_out(tmp_path, teaching, text_rows):
+    settings = {
+        "teacher.context": f"{__name__}:up_to_the_servers_length",
+        "data.train": text_rows,
+        "train.prompts_per_step": 1,
+    }
+    (step,) = train(tmp_path, teaching | SAMPLED_TOKEN | ONE_STEP | settings).succeeded().steps
+    assert step["context/teacher"] == step["context/teacher/too_long"] == 0.5
