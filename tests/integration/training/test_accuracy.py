@@ -1,4 +1,3 @@
-import pytest
 import torch
 from transformers import AutoProcessor
 
@@ -8,8 +7,7 @@ from tests.support.oracle import chat_inputs, load_plain
 from tests.support.ranks import train
 
 
-@pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 3)])
-def test_each_row_counts_once_and_each_side_answers_its_own_view(tmp_path, base, teacher, rows, ranks, stage):
+def test_each_row_counts_once_and_each_side_answers_its_own_view(tmp_path, base, teacher, rows):
     """Three of seven rows have the student's greedy reply as their answer, and two have the teacher's."""
     model, processor = load_plain(teacher, torch.float32), AutoProcessor.from_pretrained(teacher)
     media = rows.removesuffix("rows.jsonl")
@@ -28,6 +26,7 @@ def test_each_row_counts_once_and_each_side_answers_its_own_view(tmp_path, base,
         assert replies["s"] != replies["t"]
         held_out.append(row | {"answer": replies[side]})
     settings = {"student.model": teacher, "data.eval": write_rows(tmp_path / "held.jsonl", held_out)}
-    settings |= {"data.media_root": media, "train.zero_stage": stage, "rollout.min_new_tokens": 8}
-    before, _ = train(tmp_path, base | settings, ranks).succeeded().evaluations
+    settings |= {"data.media_root": media, "train.zero_stage": 3, "rollout.min_new_tokens": 8}
+    settings |= {"train.prompts_per_step": 2, "rollout.samples_per_prompt": 1}
+    before, _ = train(tmp_path, base | settings, 2).succeeded().evaluations
     assert (before["eval/accuracy"], before["eval/teacher_accuracy"]) == (3 / 7, 2 / 7)

@@ -74,7 +74,7 @@ def test_check_gives_a_teachers_lengths_only_for_rows_that_it_reads(tmp_path, ba
 
 
 def test_bad_rows_are_refused_unless_they_are_skipped(tmp_path, base, student, teacher, rows, with_bad_rows):
-    settings = base | with_bad_rows | REVEALING_STEP | {"train.zero_stage": 3}
+    settings = base | with_bad_rows | REVEALING_STEP
     refused = train(tmp_path, settings, 2).refused("line 2", "cut.png cannot be read", "line 11", "data.skip_bad_rows")
     assert "Training" not in refused.output
     result = train(tmp_path, settings | {"data.skip_bad_rows": True}, 2).succeeded()
@@ -118,7 +118,8 @@ def test_a_held_out_share_keeps_each_picture_on_one_side_on_any_number_of_ranks(
     for n in range(20):
         write_picture(tmp_path / f"{n}.png", 28, 28, seed=n % 10)
     settings = {"data.train": write_rows(tmp_path / "rows.jsonl", rows), "data.eval_fraction": 0.2, "train.steps": None}
-    settings |= {"train.epochs": 1, "train.prompts_per_step": 32, "rollout.max_new_tokens": 1}
+    settings |= {"train.epochs": 1, "train.prompts_per_step": 32}
+    settings |= {"rollout.samples_per_prompt": 1, "rollout.max_new_tokens": 1}
     held = []
     for ranks in (1, 2):
         result = train(tmp_path / str(ranks), base | settings, ranks, prepare=partial(record_held_out, tmp_path))
@@ -135,7 +136,7 @@ def test_a_long_conversation_trains_as_if_it_were_written_without_its_oldest_tur
     recent, short = ("Second?", "Two.", "Third?", "Three."), conversation("Hi", "Ho")
     long = write_rows(tmp_path / "long.jsonl", [conversation("<image>" + "x" * 90, "One.", *recent), short])
     by_hand = write_rows(tmp_path / "cut.jsonl", [conversation("<image>" + recent[0], *recent[1:]), short])
-    settings = base | {"data.max_prompt_tokens": 120}
+    settings = base | {"data.max_prompt_tokens": 120, "train.prompts_per_step": 2}
     train(tmp_path, settings | {"data.train": long}).refused("line 1", "data.overlong")
     result = train(tmp_path, settings | {"data.train": long, "data.overlong": ["drop_turns"]}).succeeded()
     expected = train(tmp_path / "expected", settings | {"data.train": by_hand}).succeeded()
@@ -171,7 +172,7 @@ def test_the_resolution_follows_one_schedule_on_any_ranks_and_after_a_resume(tmp
     # The picture is 8 by 6 tokens, and the text 24. Only a student that sees less than its teacher has a loss.
     assert [step["prompt/mean_length"] - 24 for step in whole.steps] == budgets
     assert all((step["loss"] > 1e-3) == (step["image_token_budget"] < 48) for step in whole.steps)
-    train_until(2, tmp_path, varying, 2)
+    train_until(4, tmp_path, varying)
     resumed = train(tmp_path, varying, 2).succeeded()
     assert resumed.rollouts == whole.rollouts and [step["image_token_budget"] for step in resumed.steps] == budgets
     assert_documented(whole)

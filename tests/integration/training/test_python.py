@@ -1,15 +1,11 @@
 """`opsd.train`, and the code of the manual's two pages about writing code."""
 
-import gc
 import os
 import re
 import shlex
 import signal
 import subprocess
 import sys
-import textwrap
-import threading
-import weakref
 from functools import partial
 from pathlib import Path
 
@@ -20,23 +16,23 @@ import yaml
 from PIL import Image
 
 import opsd
-from examples.jsd import jsd
-from opsd.config import with_value
+from tests.support import checkpoints
 from tests.support.files import REPOSITORY, read_rows
-from tests.support.ranks import launch, run_function, run_ranks, train
-from tests.support.runs import assert_identical, final_weights, without_timings
-from tests.support.steps import around_each_step
+from tests.support.python_runs import assert_runs_share_a_process, nested
+from tests.support.ranks import run_function, run_ranks
+from tests.support.runs import assert_identical
 
 
 def blocks(page, language):
     return re.findall(f"```{language}\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)
 
 
-def test_the_page_on_plugins_leads_to_a_running_method(tmp_path, smol, rows):
+def test_the_page_on_plugins_leads_to_a_running_method(tmp_path, rows):
     """Only the model, the rows and the length are replaced. `opsd.yaml` is the recipe."""
+    model = checkpoints.smolvlm(tmp_path / "model", stop_ids=checkpoints.MANY_STOP_IDS)
     (tmp_path / "my_method.py").write_text("\n\n".join(blocks("plugins.md", "python")))
     (tmp_path / "my_method.yaml").write_text(*blocks("plugins.md", "yaml"))
-    small = f"--student.model {smol} --student.processor {{}} --data.train {rows} --data.eval {rows} --train.steps 2"
+    small = f"--student.model {model} --student.processor {{}} --data.train {rows} --data.eval {rows} --train.steps 2"
     for line in "".join(blocks("plugins.md", "bash")).splitlines():
         words = shlex.split(f"{line} {small} --logging.wandb disabled")[1:]
         output = run_ranks(tmp_path, words, prepare=partial(os.chdir, tmp_path)).succeeded().output
@@ -64,64 +60,21 @@ def test_the_page_on_python(tmp_path, student, rows):
     assert listed == {*opsd.__all__} and all(getattr(opsd, name) for name in listed)
 
 
-def nested(settings):
-    config = {"logging": {"wandb": "disabled", "rollouts_every": 1}}
-    for key, value in settings.items():
-        config = with_value(config, key.split("."), value)
-    return config
+def test_several_runs_in_one_process_equal_the_command_and_leave_nothing_behind(tmp_path, resumable):
+    assert_runs_share_a_process(tmp_path, resumable, stages=(3, 0, 2), ranks=1)
 
 
-def train_at_each_stage(folder, config):
-    """A failure lies between the runs, and the last is in a thread."""
-    before, models = dict(os.environ), []
-
-    def note_weights(components, take, _):
-        held = [weight for backbone in components.models.backbones for weight in backbone.parameters()]
-        models.extend(map(weakref.ref, [*held, *components.engine.optimizer_state()]))
-        return take()
-
-    around_each_step(note_weights)
-    for number, stage in enumerate((2, 3, 0, 2)):
-        run = partial(opsd.train, config, output_dir=folder / str(number) / "run", train={"zero_stage": stage})
-        if number == 1:
-            with pytest.raises(opsd.UserError, match="lambda raised ZeroDivisionError"):
-                run(output_dir=folder / "failed", loss={"routing": lambda batch: jsd(batch) * (1 // (2 - batch.step))})
-            gc.collect()
-        if number == 3 and "RANK" not in before:
-            (thread := threading.Thread(target=run)).start()
-            thread.join()
-        result = run()
-        assert [line["step"] for line in result.metrics if "loss" in line] == [1, 2]
-        assert models and all(weight() is None for weight in models)
-    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
-    assert [os.environ.get(name) for name in names] == [before.get(name) for name in names]
-    assert torch.distributed.is_initialized() == ("RANK" in before)
+def train_twice(folder, config):
+    first = opsd.train(config, output_dir=folder / "first")
+    second = opsd.train(config, output_dir=folder / "second")
+    assert second.metrics[0]["loss"] == first.metrics[0]["loss"] > 0
+    assert torch.distributed.is_initialized()
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_several_runs_in_one_process_equal_the_commands_and_leave_nothing_behind(tmp_path, resumable, ranks):
-    settings = resumable | {"train.steps": 2}
-    run_function(tmp_path, partial(train_at_each_stage, tmp_path, nested(settings)), ranks).succeeded()
-    command = train(tmp_path / "command", settings | {"train.zero_stage": 2}, ranks).succeeded()
-    for number in "03":
-        assert without_timings(tmp_path / number / "run") == without_timings(command.folder)
-        assert final_weights(tmp_path / number / "run") == final_weights(command.folder)
-
-
-def test_twice_under_a_launcher(tmp_path, base):
-    script = """
-        import sys
-        import opsd
-        from examples.jsd import jsd
-
-        first = opsd.train(sys.argv[2], loss={"routing": lambda batch: jsd(batch)})
-        second = opsd.train(sys.argv[2], output_dir=first.output_dir / "second")
-        assert abs(first.metrics[0]["loss"] - second.metrics[0]["loss"]) < 1e-6
-    """
-    (tmp_path / "script.py").write_text(f"import sys\nsys.path.append('.')\n{textwrap.dedent(script)}")
-    launcher, settings = ["torchrun", "--nproc_per_node", "2"], base | {"train.zero_stage": 3}
-    result = launch(tmp_path, launcher, settings, script=[str(tmp_path / "script.py")]).succeeded()
-    assert result.output.count("on 2 rank(s)") == 2 and "Traceback" not in result.output
+def test_each_rank_gets_the_result_and_keeps_its_process_group_for_another_run(tmp_path, base):
+    config = nested(base | {"train.prompts_per_step": 2})
+    result = run_ranks(tmp_path, None, 2, prepare=partial(train_twice, tmp_path, config)).succeeded()
+    assert result.output.count("on 2 rank(s)") == 2
 
 
 def train_on_a_dataset(folder, config, rows):

@@ -5,17 +5,23 @@ import re
 
 import pytest
 
+from tests.support import checkpoints
 from tests.support.files import REPOSITORY, read_rows, write_picture, write_rows
 from tests.support.ranks import run_ranks, train
 
 
-def test_the_starters_teacher_gets_rules_and_a_hint_but_never_the_answer(tmp_path, smol):
+@pytest.fixture(scope="module")
+def smolvlm(tmp_path_factory):
+    return checkpoints.smolvlm(tmp_path_factory.mktemp("smolvlm"), stop_ids=checkpoints.MANY_STOP_IDS)
+
+
+def test_the_starters_teacher_gets_rules_and_a_hint_but_never_the_answer(tmp_path, smolvlm):
     rows = [{"question": f"Code {n}?", "answer": f"secret{n}"} for n in range(5)]
     rows[0]["image"] = write_picture(tmp_path / "a.png", 60, 40)
     for row in rows[1::2]:
         row["hint"] = "Count on."
     settings = {
-        "student.model": smol,
+        "student.model": smolvlm,
         "data.train": write_rows(tmp_path / "rows.jsonl", rows),
         "output_dir": tmp_path / "run",
         "logging.wandb": "disabled",
@@ -37,14 +43,14 @@ def test_the_starters_teacher_gets_rules_and_a_hint_but_never_the_answer(tmp_pat
     assert not any("Use as few words" in prompt or "Count on." in prompt for prompt in student_prompts)
 
 
-def test_the_starter_takes_the_readmes_loss_and_a_held_out_file(tmp_path, monkeypatch, smol):
+def test_the_starter_takes_the_readmes_loss_and_a_held_out_file(tmp_path, monkeypatch, smolvlm):
     monkeypatch.chdir(tmp_path)
     readme = (REPOSITORY / "README.md").read_text()
     (tmp_path / "my_loss.py").write_text(re.search("```python\n(.*?)```", readme, re.DOTALL)[1])
     write_rows(tmp_path / "rows.jsonl", [{"question": "1 + 1?", "answer": "2"}])
     write_rows(tmp_path / "held.jsonl", [{"question": "1 + 2?", "answer": "3"}])
     command = ["train", "--config=starter.yaml", "--data.eval=held.jsonl", "--loss.routing=my_loss:reverse_kl"]
-    command += [f"--student.model={smol}", "--output_dir=run", "--logging.wandb=disabled", "--train.steps=1"]
+    command += [f"--student.model={smolvlm}", "--output_dir=run", "--logging.wandb=disabled", "--train.steps=1"]
     run_ranks(tmp_path, command).refused("does not lead", "On 1 held-out")
     (step,) = run_ranks(tmp_path, [*command, "--train.min_teacher_lead=null"]).succeeded().steps
     assert step["loss"] == pytest.approx(step["kl/reverse"], rel=1e-2) and step["loss"] > 0
@@ -54,7 +60,7 @@ def test_a_run_stops_until_its_teacher_leads_and_then_trains_in_the_same_folder(
     """The held-out answers are the other model's own replies, so that model leads and the student itself does not."""
     questions = [{"prompt": f"What is {n} and {n}?", "answer": "unknown"} for n in range(4)]
     held_out = write_rows(tmp_path / "held.jsonl", questions)
-    settings = base | {"data.eval": held_out, "train.min_teacher_lead": 0.05}
+    settings = base | {"data.eval": held_out, "train.min_teacher_lead": 0.05, "train.prompts_per_step": 2}
     as_student = settings | {"student.model": base["teacher.model"], "train.min_teacher_lead": None}
     verdicts = read_rows(train(tmp_path / "answers", as_student).succeeded().folder / "verdicts/step-000000.jsonl")
     write_rows(held_out, [row | {"answer": verdict["text"]} for row, verdict in zip(questions, verdicts, strict=True)])

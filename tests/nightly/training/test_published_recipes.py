@@ -1,0 +1,50 @@
+"""The published recipes that the integration tier leaves out train as they stand."""
+
+import pytest
+
+from tests.support.published_runs import lay_out, shown, teach, trained
+
+
+def test_vision_opd(tmp_path):
+    lay_out(tmp_path, "vision_opd")
+    result = trained(tmp_path, "vision_opd", ranks=2)
+    assert len(result.rollouts) == 2 * 2 * 8 and result.steps[0]["kl/forward"] > 1e-4  # the crop is all that differs
+
+
+def test_sdpo_with_feedback(tmp_path):
+    lay_out(tmp_path, "sdpo_feedback")
+    teach(tmp_path, "sdpo_feedback", [f"```\nprint({number})\n```" for number in range(10)])
+    result = trained(tmp_path, "sdpo_feedback", {"rollout.max_new_tokens": 20, "train.mini_batches": 2}, ranks=2)
+    assert any("and should have given\n4" in line.get("feedback", "") for line in result.rollouts)
+    assert result.steps[0]["context/teacher"] >= 7 / 8 and result.steps[0]["ratio/mean"] != 1
+    assert all("def add(a, b)" in student for student, _ in shown(result))
+
+
+def test_rlsd(tmp_path):
+    lay_out(tmp_path, "rlsd")
+    small = {"student.processor": "{min_pixels: 784, max_pixels: 3136}"}
+    teach(tmp_path, "rlsd", [f"<thought></thought><answer>{each}</answer>" for each in "4A"], small)
+    result = trained(tmp_path, "rlsd", small | {"rollout.max_new_tokens": 40})
+    first, second = ({name for name in step if name.startswith("reward/")} for step in result.steps)
+    assert {"reward/math", "reward/format", "reward/choice"} < first - {"reward/exact"} and "reward/exact" in second
+    maths = [line for line in result.rollouts if line["id"] == 1]
+    assert {round(line["reward"], 3) for line in maths} >= {0.1, 1.0}
+    (student, teacher), (choosing, _) = shown(result)
+    assert "final answer is: 4" in teacher and "final answer" not in student
+    assert "the result" in student and "option's letter" in choosing and choosing.count("B. 5") == 1
+
+
+def test_a_large_teacher(tmp_path):
+    lay_out(tmp_path, "large_teacher")
+    result = trained(tmp_path, "large_teacher", {"train.prompts_per_step": 4}, ranks=2)
+    assert all("####" in student for student, _ in shown(result)) and "sharded over 2" in result.output
+    assert all("boxed" in student and "####" not in student for student, _ in shown(result, 2))
+    assert {"source/gsm8k/eval/accuracy", "source/MATH-lighteval/eval/accuracy"} < result.evaluations[0].keys()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_teacher_for_each_row(tmp_path, ranks):
+    lay_out(tmp_path, "teacher_per_row")
+    result = trained(tmp_path, "teacher_per_row", {"train.prompts_per_step": 8}, ranks)
+    assert all(result.steps[0][f"source/{name}/kl/reverse"] > 0 for name in ("gsm8k", "geometry3k"))
+    assert "teachers.openai/gsm8k" in result.output and "teachers.hiyouga/geometry3k" in result.output
