@@ -76,7 +76,7 @@ def settings_for(folder, task, rows):
         "rollout.max_new_tokens": 2,
         "rollout.samples_per_prompt": 2,
         "loss.beta": 0,
-        "train.steps": 120,
+        "train.steps": 80,
         "train.learning_rate": 5e-3,
         "train.lr_schedule": "linear",
         "train.eval_every": 0,

@@ -262,7 +262,7 @@ def load_only_the_student():
     ids=["sampled token, with token weights", "teacher's top-k"],
 )
 def test_a_served_teacher_teaches_as_a_local_one_and_its_weights_are_never_loaded(tmp_path, teaching, loss):
-    settings = teaching | loss
+    settings = teaching | ONE_STEP | loss
     served_run = train(tmp_path, settings, prepare=load_only_the_student).succeeded()
     assert_taught_as_locally(served_run, train_with_local_teacher(tmp_path, settings), settings)
 
