@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from opsd.config import RolloutSettings
-from opsd.vllm import Server, served_nccl_version
+from opsd.vllm import Server
 from opsd.vllm.nccl import nccl_version
+from opsd.vllm.server_info import served_nccl_version
 from tests.support.files import write_rows_for
 from tests.support.interruptions import train_until
 from tests.support.ranks import train
