@@ -77,7 +77,7 @@ def long_run(workload: Workload, folder: Path) -> Iterator[str]:
 def _memory_after_each_step(settings: dict[str, Any]) -> list[float]:
     memory = []
 
-    def reading_memory(components: Any, take: Callable[[], Any], _: int) -> Any:
+    def reading_memory(pipeline: Any, take: Callable[[], Any], _: int) -> Any:
         outcome = take()
         memory.append(outcome.metrics["memory/peak_gb"] if DEVICE.type == "cuda" else resident_gb())
         return outcome
@@ -108,10 +108,10 @@ def divided_row(workload: Workload, folder: Path) -> Iterator[str]:
 def _record_memory(folder: Path) -> None:
     from tests.support.activations import kept_activations
 
-    def recording(components: Any, take: Callable[[], Any], _: int) -> Any:
-        with added_memory() as added, kept_activations(components.engine.weights.values()) as kept:
+    def recording(pipeline: Any, take: Callable[[], Any], _: int) -> Any:
+        with added_memory() as added, kept_activations(pipeline.engine.weights.values()) as kept:
             outcome = take()
-            (folder / f"memory-{components.world.rank}.json").write_text(json.dumps([kept() / 1e9, added()]))
+            (folder / f"memory-{pipeline.world.rank}.json").write_text(json.dumps([kept() / 1e9, added()]))
         return outcome
 
     around_each_step(recording)

@@ -9,7 +9,7 @@ from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.families import assert_greedy_samples_follow_lone_forwards
 from tests.support.files import write_rows_for
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
-from tests.support.oracle import reference_step
+from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 from tests.support.runs import assert_close
 
@@ -17,7 +17,7 @@ REFUSED = {"paligemma": "so it is not causal"}
 
 
 @pytest.mark.parametrize("name", sorted(architectures.BUILDERS.keys() - REFUSED))
-def test_a_step_equals_the_reference_alone_and_under_zero(tmp_path, base, name):
+def test_a_step_equals_the_oracle_alone_and_under_zero(tmp_path, base, name):
     build = architectures.BUILDERS[name]
     student = build(tmp_path / "student", stop_ids=MANY_STOP_IDS)
     teacher = build(tmp_path / "teacher", seed=1)
@@ -30,7 +30,7 @@ def test_a_step_equals_the_reference_alone_and_under_zero(tmp_path, base, name):
         layout = {"train.zero_stage": stage, "train.activation_checkpointing": stage == 3}
         result = train(tmp_path / str(stage), base | REVEALING_STEP | settings | layout, ranks).succeeded()
         assert result.output.count("plain path") == 1
-        reference = reference or reference_step(student, teacher, rows, result.rollouts)
+        reference = reference or oracle_step(student, teacher, rows, result.rollouts)
         assert_step_matches(result, student, reference, frozen=())
 
 

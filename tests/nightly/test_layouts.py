@@ -1,30 +1,30 @@
-"""Seeded combinations of the settings that must not change the maths, each against the float64 reference."""
+"""Seeded combinations of the settings that must not change the maths, each against the float64 oracle."""
 
 import random
 
 import pytest
 
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
-from tests.support.oracle import reference_step
+from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 
 
 @pytest.fixture(scope="module")
-def reference_for(family):
+def oracle_for(family):
     """Give a function from rollouts to the family's reference step. Layouts that sample alike share one result."""
     references = {}
 
     def reference(rollouts):
         samples = tuple((rollout["id"], *rollout["completion_ids"]) for rollout in rollouts)
         if samples not in references:
-            references[samples] = reference_step(family.student, family.teacher, family.rows, rollouts)
+            references[samples] = oracle_step(family.student, family.teacher, family.rows, rollouts)
         return references[samples]
 
     return reference
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_any_layout_of_any_family_matches_the_reference(tmp_path, base, family, reference_for, seed):
+def test_any_layout_of_any_family_matches_the_oracle(tmp_path, base, family, oracle_for, seed):
     rng = random.Random(f"{family.name} {seed}")
     ranks = rng.choice([1, 2, 3])
     stage = rng.randrange(4)
@@ -48,4 +48,4 @@ def test_any_layout_of_any_family_matches_the_reference(tmp_path, base, family, 
     }
     result = train(tmp_path, base | REVEALING_STEP | settings, ranks).succeeded()
     frozen = () if trains_tower else family.tower
-    assert_step_matches(result, family.student, reference_for(result.rollouts), frozen)
+    assert_step_matches(result, family.student, oracle_for(result.rollouts), frozen)

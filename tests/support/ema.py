@@ -11,17 +11,17 @@ from tests.support.steps import around_each_step
 
 
 def save_the_students_weights(folder):
-    def wrapper(components, take, step):
+    def wrapper(pipeline, take, step):
         def record(at):
-            with components.engine.gathered_parameters():
+            with pipeline.engine.gathered_parameters():
                 torch.save(
-                    {name: weight.clone() for name, weight in components.engine.weights.items()}, folder / f"{at}.pt"
+                    {name: weight.clone() for name, weight in pipeline.engine.weights.items()}, folder / f"{at}.pt"
                 )
 
         if step == 1:
-            record(f"{components.world.rank}-0")
+            record(f"{pipeline.world.rank}-0")
         result = take()
-        record(f"{components.world.rank}-{step}")
+        record(f"{pipeline.world.rank}-{step}")
         return result
 
     around_each_step(wrapper)

@@ -63,9 +63,9 @@ def event_counts(folder, rank):
 
 
 def signal_after(step, rank, number):
-    def wrapper(components, take, current):
+    def wrapper(pipeline, take, current):
         result = take()
-        if current == step and components.world.rank == rank:
+        if current == step and pipeline.world.rank == rank:
             os.kill(os.getpid(), number)
         return result
 

@@ -1,4 +1,4 @@
-"""A tiny student with a teacher and rows, and the checks of their training step against the float64 reference."""
+"""A tiny student with a teacher and rows, and the checks of their training step against the float64 oracle."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,7 +9,7 @@ from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.families import BUILDERS
 from tests.support.files import read_rows, write_rows, write_rows_for
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
-from tests.support.oracle import reference_step
+from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 
 # Two samples are the fewest that share a prompt.
@@ -46,10 +46,10 @@ def train_one_step(folder, pair, settings, ranks):
     return train(folder, settings | REVEALING_STEP | pair.settings, ranks).succeeded()
 
 
-def assert_trains_as_the_reference(folder, pair, settings, ranks=1):
+def assert_trains_as_the_oracle(folder, pair, settings, ranks=1):
     """Check one step's metrics and gradients, and return the run."""
     result = train_one_step(folder, pair, settings, ranks)
-    reference = reference_step(pair.student, pair.teacher, pair.rows, result.rollouts)
+    reference = oracle_step(pair.student, pair.teacher, pair.rows, result.rollouts)
     trains_tower = settings.get("student.freeze") == []
     assert_step_matches(result, pair.student, reference, frozen=() if trains_tower else pair.tower)
     return result
@@ -61,7 +61,7 @@ def assert_unlike_ranks_stay_in_step(folder, pair, settings, second_rank_has):
     rows = {"nothing": [mixed_rows[3]], "text": [mixed_rows[3], mixed_rows[1]]}[second_rank_has]
     path = write_rows(Path(pair.rows).with_name(f"media-and-{second_rank_has}.jsonl"), rows)
     settings = settings | TRAINED_TOWER | {"train.prompts_per_step": len(rows)}
-    return assert_trains_as_the_reference(folder, replace(pair, rows=path), settings, ranks=2)
+    return assert_trains_as_the_oracle(folder, replace(pair, rows=path), settings, ranks=2)
 
 
 def assert_a_text_teacher_needs_rows_without_images(folder, pair, settings, ranks):
@@ -70,4 +70,4 @@ def assert_a_text_teacher_needs_rows_without_images(folder, pair, settings, rank
     refusal.refused("rows.jsonl, line 1", "teacher's model", "takes no images", "teacher_images")
     described = {"teacher_images": [], "teacher_prompt": "A red bar."}
     write_rows(pair.rows, [row | described for row in read_rows(pair.rows)])
-    assert_trains_as_the_reference(folder, pair, settings, ranks)
+    assert_trains_as_the_oracle(folder, pair, settings, ranks)

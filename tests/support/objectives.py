@@ -35,7 +35,7 @@ def log_probability(logits, ids, temperature):
     return (logits / temperature).log_softmax(-1)[range(len(ids)), list(ids)]
 
 
-def reference_objectives(student_path, teacher_path, rows_path, rollouts, table, judge, reward, heat=1.0, **loss):
+def oracle_objectives(student_path, teacher_path, rows_path, rollouts, table, judge, reward, heat=1.0, **loss):
     """The first step's loss and gradient. `table` has each outcome's weights; `heat` is the sampling temperature."""
     student, teacher = load_plain(student_path), load_plain(teacher_path).requires_grad_(False)
     ours, theirs = AutoProcessor.from_pretrained(student_path), AutoProcessor.from_pretrained(teacher_path)

@@ -116,7 +116,7 @@ def dense_metrics(student_logits, teacher_logits, beta, temperature=1.0):
     }
 
 
-def reference_step(student_path, teacher_path, rows_path, rollouts, beta=0.5, temperature=1.0, student=None):
+def oracle_step(student_path, teacher_path, rows_path, rollouts, beta=0.5, temperature=1.0, student=None):
     """The step's mean metrics, and the loss's gradient for each of the student's weights."""
     student = student or load_plain(student_path)
     teacher = load_plain(teacher_path).requires_grad_(False)

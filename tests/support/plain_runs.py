@@ -5,7 +5,7 @@ import torch
 from tests.support import architectures, checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.files import read_rows, write_rows_for
-from tests.support.model_pairs import Pair, assert_trains_as_the_reference
+from tests.support.model_pairs import Pair, assert_trains_as_the_oracle
 from tests.support.oracle import load_plain
 from tests.support.ranks import run_ranks, write_config
 from tests.support.resumes import assert_resumes_bit_for_bit, three_steps
@@ -43,5 +43,5 @@ def assert_text_models_match(tmp_path, settings, student_type, teacher_type, ran
         teacher=architectures.text(tmp_path / "teacher", teacher_type, seed=1),
         rows=write_rows_for((), tmp_path),
     )
-    result = assert_trains_as_the_reference(tmp_path, pair, settings, ranks)
+    result = assert_trains_as_the_oracle(tmp_path, pair, settings, ranks)
     assert result.output.count("plain path") == len({student_type, teacher_type} - {"llama"})

@@ -45,9 +45,9 @@ def _train_at_each_stage(folder, config, stages):
     has_launcher = "RANK" in os.environ
     weights = []
 
-    def note_weights(components, take, _):
-        held = [weight for backbone in components.models.backbones for weight in backbone.parameters()]
-        weights.extend(map(weakref.ref, [*held, *components.engine.optimizer_state()]))
+    def note_weights(pipeline, take, _):
+        held = [weight for backbone in pipeline.models.backbones for weight in backbone.parameters()]
+        weights.extend(map(weakref.ref, [*held, *pipeline.engine.optimizer_state()]))
         return take()
 
     around_each_step(note_weights)

@@ -4,11 +4,11 @@ from functools import partial
 
 
 def around_each_step(wrapper):
-    """`wrapper(components, take, step)` runs in place of each step, and calls `take()` to take it."""
+    """`wrapper(pipeline, take, step)` runs in place of each step, and calls `take()` to take it."""
     from opsd.training import trainer
 
     take = trainer.train_step
-    trainer.train_step = lambda components, step: wrapper(components, partial(take, components, step), step)
+    trainer.train_step = lambda pipeline, step: wrapper(pipeline, partial(take, pipeline, step), step)
 
 
 def spoil_before(step, path):

@@ -2,6 +2,7 @@
 
 import socket
 from contextlib import contextmanager
+from dataclasses import replace
 
 import httpx2
 import pytest
@@ -111,8 +112,9 @@ def shift_the_servers_logprobs():
     checked = VllmEngine._checked
 
     def shifted(*arguments):
-        ids, logprobs = checked(*arguments)
-        return ids, [logprob - LOGPROB_SHIFT for logprob in logprobs]
+        trajectory = checked(*arguments)
+        logprobs = tuple(logprob - LOGPROB_SHIFT for logprob in trajectory.sampler_logprobs)
+        return replace(trajectory, sampler_logprobs=logprobs)
 
     VllmEngine._checked = shifted
 

@@ -251,8 +251,8 @@ def test_two_jobs_cannot_share_a_folder(tmp_path, killed, settings):
 
 
 def try_the_lock_after_each_step():
-    def wrapper(components, take, step):
-        with pytest.raises(UserError, match="in use"), exclusive_use(Path(components.config.output_dir, ".lock")):
+    def wrapper(pipeline, take, step):
+        with pytest.raises(UserError, match="in use"), exclusive_use(Path(pipeline.config.output_dir, ".lock")):
             pass
         return take()
 

@@ -1,4 +1,4 @@
-"""The CUDA paths against the same float64 reference. With --gpu-tests-on-cpu, the same bodies run on CPU ranks."""
+"""The CUDA paths against the same float64 oracle. With --gpu-tests-on-cpu, the same bodies run on CPU ranks."""
 
 import re
 from functools import partial
@@ -12,7 +12,7 @@ from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.families import BUILDERS, UNLIKE_LLAVA
 from tests.support.files import write_rows_for
 from tests.support.gradients import REVEALING_STEP, applied_gradients, assert_step_matches, relative_errors
-from tests.support.oracle import reference_step
+from tests.support.oracle import oracle_step
 from tests.support.ranks import launch, train
 from tests.support.runs import assert_close
 
@@ -48,7 +48,7 @@ def run(device):
         pytest.param(2, 3, "auto", "cuda:0", marks=TWO),
     ],
 )
-def test_float32_matches_the_reference(
+def test_float32_matches_the_oracle(
     tmp_path, run, device, base, student, teacher, rows, ranks, stage, placement, teacher_device
 ):
     if device.type == "cpu" and placement in ("complement", "cuda:0"):
@@ -57,7 +57,7 @@ def test_float32_matches_the_reference(
     settings = {"student.dtype": "float32", "train.zero_stage": stage, "teacher.placement": placement}
     result = run(tmp_path, base | REVEALING_STEP | settings, ranks)
     assert f"Rank 0: student on {device}, teacher on {teacher_device}" in result.output
-    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+    assert_step_matches(result, student, oracle_step(student, teacher, rows, result.rollouts))
 
 
 @pytest.mark.parametrize(
@@ -71,35 +71,33 @@ def test_float32_matches_the_reference(
     ],
     ids=["offloaded", "offloaded EMA", "sharded", "sharded and offloaded", "spanning"],
 )
-def test_a_teacher_whose_weights_wait_elsewhere_matches_the_reference(
-    tmp_path, run, base, student, rows, ranks, layout
-):
+def test_a_teacher_whose_weights_wait_elsewhere_matches_the_oracle(tmp_path, run, base, student, rows, ranks, layout):
     settings = base | REVEALING_STEP | {"student.dtype": "float32", "rollout.max_cache_tokens": "auto"} | layout
     result, teacher = run(tmp_path, settings, ranks), student if "teacher.model" in layout else base["teacher.model"]
-    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+    assert_step_matches(result, student, oracle_step(student, teacher, rows, result.rollouts))
 
 
 @ONE
 @pytest.mark.parametrize("name", UNLIKE_LLAVA)
-def test_experts_recurrent_layers_and_the_plain_path_match_the_reference(tmp_path, run, base, rows, name):
+def test_experts_recurrent_layers_and_the_plain_path_match_the_oracle(tmp_path, run, base, rows, name):
     """In bfloat16, which is where flash-linear-attention's kernels run, only the loss is compared."""
     build, tower = BUILDERS[name]
     student, teacher = build(tmp_path / "student", stop_ids=MANY_STOP_IDS), build(tmp_path / "teacher", seed=1)
     settings = base | {"student.model": student, "teacher.model": teacher, "rollout.max_new_tokens": 12}
     exact = run(tmp_path / "float32", settings | REVEALING_STEP | {"student.dtype": "float32"})
-    assert_step_matches(exact, student, reference_step(student, teacher, rows, exact.rollouts), tower)
+    assert_step_matches(exact, student, oracle_step(student, teacher, rows, exact.rollouts), tower)
     rounded = run(tmp_path / "bfloat16", settings | {"student.dtype": "bfloat16"})
-    metrics, _ = reference_step(student, teacher, rows, rounded.rollouts)
+    metrics, _ = oracle_step(student, teacher, rows, rounded.rollouts)
     assert rounded.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=0.03)
     assert ("plain path" in exact.output + rounded.output) == (name == "gemma3")
 
 
 @TWO
 @pytest.mark.parametrize("stage", [2, 3])
-def test_sequence_parallelism_matches_the_reference(tmp_path, run, base, student, teacher, rows, stage):
+def test_sequence_parallelism_matches_the_oracle(tmp_path, run, base, student, teacher, rows, stage):
     settings = {"student.dtype": "float32", "train.zero_stage": stage, "train.sequence_parallel_size": 2}
     result = run(tmp_path, base | REVEALING_STEP | settings, 2)
-    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+    assert_step_matches(result, student, oracle_step(student, teacher, rows, result.rollouts))
 
 
 @pytest.fixture(scope="module")
@@ -113,14 +111,14 @@ def bfloat16(base, tmp_path_factory):
 
 def gradient_errors(result, settings):
     student = settings["student.model"]
-    metrics, gradients = reference_step(student, settings["teacher.model"], settings["data.train"], result.rollouts)
+    metrics, gradients = oracle_step(student, settings["teacher.model"], settings["data.train"], result.rollouts)
     assert result.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=0.02)
     expected = {name: gradient * ("vision_tower" not in name) for name, gradient in gradients.items()}
     return relative_errors(applied_gradients(student, result.folder / "final"), expected)
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=ONE), pytest.param(2, marks=TWO)])
-def test_bfloat16_gradients_under_the_default_zero_2_match_the_reference(tmp_path, run, bfloat16, ranks):
+def test_bfloat16_gradients_under_the_default_zero_2_match_the_oracle(tmp_path, run, bfloat16, ranks):
     result = run(tmp_path, bfloat16 | ({"train.zero_stage": 2} if ranks == 1 else {}), ranks)
     assert re.search("bfloat16 weights .* under DeepSpeed ZeRO-2", result.output)
     whole, worst_tensor = gradient_errors(result, bfloat16)
@@ -129,18 +127,18 @@ def test_bfloat16_gradients_under_the_default_zero_2_match_the_reference(tmp_pat
 
 @ONE
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (2, True), (3, False)])
-def test_bfloat16_gradients_match_the_reference_at_other_stages(tmp_path, run, bfloat16, stage, offload):
+def test_bfloat16_gradients_match_the_oracle_at_other_stages(tmp_path, run, bfloat16, stage, offload):
     settings = {"train.zero_stage": stage, "train.offload_optimizer": offload, "train.activation_checkpointing": True}
     whole, worst_tensor = gradient_errors(run(tmp_path, bfloat16 | settings), bfloat16)
     assert whole < WHOLE_TOLERANCE and worst_tensor < TENSOR_TOLERANCE
 
 
 @pytest.mark.parametrize(("ranks", "stage"), [pytest.param(1, 2, marks=ONE), pytest.param(2, 3, marks=TWO)])
-def test_plugins_match_the_reference(tmp_path, run, base, student, teacher, rows, ranks, stage):
+def test_plugins_match_the_oracle(tmp_path, run, base, student, teacher, rows, ranks, stage):
     settings = {"student.dtype": "float32", "train.zero_stage": stage, "loss.routing": "examples.jsd:jsd"}
     settings |= {"loss.token_weights": "tests.support.plugins:ones_by_a_detour"}
     result = run(tmp_path, base | REVEALING_STEP | settings, ranks)
-    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+    assert_step_matches(result, student, oracle_step(student, teacher, rows, result.rollouts))
 
 
 def scale_micro_batches(factors):
@@ -179,12 +177,12 @@ def test_a_run_with_cuda_graphs_trains_as_one_without(tmp_path, run, device, res
 
 
 @ONE
-def test_long_completions_that_outgrow_the_cache_match_the_reference(tmp_path, run, base, student, teacher, rows):
+def test_long_completions_that_outgrow_the_cache_match_the_oracle(tmp_path, run, base, student, teacher, rows):
     """Each takes several pages, and together they take more than there are."""
     settings = {"student.dtype": "float32", "rollout.samples_per_prompt": 2, "train.prompts_per_step": 2}
     settings |= {"rollout.min_new_tokens": 400, "rollout.max_new_tokens": 400}
     tight = run(tmp_path, base | REVEALING_STEP | settings | {"rollout.max_cache_tokens": 1400})
-    assert_step_matches(tight, student, reference_step(student, teacher, rows, tight.rollouts))
+    assert_step_matches(tight, student, oracle_step(student, teacher, rows, tight.rollouts))
     assert "goes on without" not in tight.output
     assert tight.rollouts == run(tmp_path / "roomy", base | REVEALING_STEP | settings).rollouts
 
@@ -193,11 +191,11 @@ def test_long_completions_that_outgrow_the_cache_match_the_reference(tmp_path, r
 @pytest.mark.parametrize(
     ("build", "takes"), [(checkpoints.qwen_vl, ("image", "frames")), (checkpoints.internvl, ("image",))]
 )
-def test_other_families_match_the_reference(tmp_path, run, base, build, takes):
+def test_other_families_match_the_oracle(tmp_path, run, base, build, takes):
     student, teacher, rows = build(tmp_path / "a"), build(tmp_path / "b", seed=1), write_rows_for(takes, tmp_path)
     settings = {"student.model": student, "teacher.model": teacher, "data.train": rows, "student.freeze": []}
     result = run(tmp_path, base | REVEALING_STEP | settings | {"student.dtype": "float32"})
-    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts), frozen=())
+    assert_step_matches(result, student, oracle_step(student, teacher, rows, result.rollouts), frozen=())
 
 
 @ONE

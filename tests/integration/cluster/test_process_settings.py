@@ -8,7 +8,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import opsd
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
-from tests.support.oracle import reference_step
+from tests.support.oracle import oracle_step
 from tests.support.ranks import run_ranks, train, write_config
 
 
@@ -28,7 +28,7 @@ def test_stage_0_trains_where_ddp_has_device_ids(tmp_path, base, student, teache
     settings = base | REVEALING_STEP | {"train.zero_stage": 0, "train.max_tokens_per_micro_batch": 200}
     result = train(tmp_path, settings, 2, prepare=give_ddp_device_ids).succeeded()
     assert result.output.count("DDP has device ids") == 2
-    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+    assert_step_matches(result, student, oracle_step(student, teacher, rows, result.rollouts))
 
 
 def switches():

@@ -1,4 +1,4 @@
-"""Families against the float64 reference, with text, image, multi-image and video rows mixed as they allow.
+"""Families against the float64 oracle, with text, image, multi-image and video rows mixed as they allow.
 
 test_pitfalls.py has Qwen3.5 and Gemma 3, and tests/nightly has every family on two ranks.
 """
@@ -10,7 +10,7 @@ from tests.support.files import write_rows
 from tests.support.model_pairs import (
     FEW_TOKENS,
     assert_a_text_teacher_needs_rows_without_images,
-    assert_trains_as_the_reference,
+    assert_trains_as_the_oracle,
     build_pair,
 )
 from tests.support.ranks import train
@@ -19,9 +19,9 @@ from tests.support.ranks import train
 @pytest.mark.parametrize(
     "model_type", ["llava_onevision", "qwen2_vl", "qwen2_5_vl", "internvl", "idefics3", "qwen3_vl_moe"]
 )
-def test_a_step_matches_the_reference(tmp_path, base, model_type):
+def test_a_step_matches_the_oracle(tmp_path, base, model_type):
     pair = build_pair(tmp_path, model_type)
-    result = assert_trains_as_the_reference(tmp_path, pair, base | FEW_TOKENS | {"train.zero_stage": 0})
+    result = assert_trains_as_the_oracle(tmp_path, pair, base | FEW_TOKENS | {"train.zero_stage": 0})
     assert "plain path" not in result.output
 
 

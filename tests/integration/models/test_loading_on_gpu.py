@@ -29,7 +29,7 @@ def fetches_no_kernel(monkeypatch):
 @pytest.mark.parametrize("name", ["llama", *UNLIKE_LLAVA])
 @pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
 @torch.no_grad()
-def test_logits_are_the_references_and_bfloat16_passes_its_trial(tmp_path, device, name, streamed):
+def test_logits_are_the_oracles_and_bfloat16_passes_its_trial(tmp_path, device, name, streamed):
     folder = BUILDERS[name][0](tmp_path)
     pretrained = PretrainedModel.open("student", folder, {})
     store = Parked(device, [CPU]) if streamed else WeightStore(device)

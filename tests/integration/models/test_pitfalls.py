@@ -5,7 +5,7 @@ import pytest
 from tests.support.files import write_rows
 from tests.support.model_pairs import (
     FEW_TOKENS,
-    assert_trains_as_the_reference,
+    assert_trains_as_the_oracle,
     assert_unlike_ranks_stay_in_step,
     build_pair,
 )
@@ -25,7 +25,7 @@ def test_ranks_with_unlike_work_stay_in_step(tmp_path, base, model_type, stage, 
 def test_recurrent_layers_take_the_plain_path_when_sequences_are_to_be_divided(tmp_path, base):
     pair = build_pair(tmp_path, "qwen3_5")
     settings = base | FEW_TOKENS | {"train.sequence_parallel_size": 2, "train.prompts_per_step": 3}
-    result = assert_trains_as_the_reference(tmp_path, pair, settings, ranks=2)
+    result = assert_trains_as_the_oracle(tmp_path, pair, settings, ranks=2)
     assert "Each rank reads whole rows" in result.output
 
 

@@ -10,7 +10,7 @@ from tests.support.ranks import run_ranks, train, write_config
 from tests.support.resumes import assert_ends_close, copy_up_to_checkpoint
 
 
-def test_a_packed_run_with_rewards_and_references_goes_on_alike_on_the_plain_path(tmp_path, base):
+def test_a_packed_run_with_rewards_and_demonstrations_goes_on_alike_on_the_plain_path(tmp_path, base):
     settings = base | {
         "loss.routing": {"all_wrong": "sft", "wrong": "distil", "right": "grpo"},
         "data.answer_match": "tests.support.rewards:lucky",

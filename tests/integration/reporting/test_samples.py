@@ -20,7 +20,7 @@ from tests.support.steps import around_each_step
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(1, {}), (2, {"train.max_tokens_per_micro_batch": 125})])
-def test_each_tokens_details_and_the_kl_by_position_match_the_reference(
+def test_each_tokens_details_and_the_kl_by_position_match_the_oracle(
     tmp_path, base, student, teacher, rows, ranks, layout
 ):
     result = train(tmp_path, base | layout | {"logging.explained_prompts": 7}, ranks).succeeded()
@@ -59,12 +59,12 @@ def test_each_tokens_details_and_the_kl_by_position_match_the_reference(
 
 
 def count_forwards(folder):
-    def wrapper(components, take, step):
+    def wrapper(pipeline, take, step):
         def note(*_):
             with (folder / "forwards").open("a") as file:
                 file.write(".")
 
-        for backbone in components.models.backbones:
+        for backbone in pipeline.models.backbones:
             backbone.decoder.register_forward_hook(note)
         return take()
 
@@ -99,7 +99,7 @@ def test_long_prompts_many_pictures_and_long_completions_are_cut_and_say_so(tmp_
     assert [(len(each["tokens"]), each["length"]) for each in example["completions"]] == [(512, 520)] * 2
 
 
-def test_without_a_teacher_the_reference_is_shown(tmp_path, base):
+def test_without_a_teacher_the_demonstration_is_shown(tmp_path, base):
     (record,) = read_samples(train(tmp_path, base | {"loss.routing": "sft"}).succeeded().folder)
     (completion,) = record["examples"][0]["completions"]
     assert record["examples"][0]["teacher"] is None and completion["reference"]

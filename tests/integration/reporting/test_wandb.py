@@ -84,7 +84,7 @@ def test_a_stop_between_a_step_and_its_evaluation_loses_neither(tmp_path, resuma
 def fill_wandbs_disk_after_step_1():
     """Files that are open in wandb/ now fail as on a full disk, and so do new temporary ones."""
 
-    def wrapper(components, take, step):
+    def wrapper(pipeline, take, step):
         if step == 2:
             full = os.open("/dev/full", os.O_WRONLY)
             for link in Path("/proc/self/fd").iterdir():

@@ -11,7 +11,7 @@ from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, read_rows, write_picture, write_rows
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
 from tests.support.interruptions import train_until
-from tests.support.oracle import reference_step
+from tests.support.oracle import oracle_step
 from tests.support.ranks import run_ranks, train, write_config
 from tests.support.runs import final_weights, undocumented
 
@@ -79,7 +79,7 @@ def test_bad_rows_are_refused_unless_they_are_skipped(tmp_path, base, student, t
     assert "Training" not in refused.output
     result = train(tmp_path, settings | {"data.skip_bad_rows": True}, 2).succeeded()
     assert Counter(rollout["id"] for rollout in result.rollouts) == {f"r{n}": 3 for n in range(7)}
-    assert_step_matches(result, student, reference_step(student, teacher, rows, result.rollouts))
+    assert_step_matches(result, student, oracle_step(student, teacher, rows, result.rollouts))
     assert (
         result.steps[0]["data/skipped_rows"] == len((result.folder / "skipped_rows.txt").read_text().splitlines()) == 4
     )
@@ -96,7 +96,7 @@ def test_a_blend_has_each_sources_own_metrics(tmp_path, base, student, teacher, 
     for name, prompts in (("big", 2), ("small", 6)):
         own = [rollout for rollout in result.rollouts if rollout["source"] == name]
         assert result.steps[0][f"source/{name}/prompts"] == len(own) / 3 == prompts
-        expected, _ = reference_step(student, teacher, rows, own)
+        expected, _ = oracle_step(student, teacher, rows, own)
         assert {key: result.steps[0][f"source/{name}/{key}"] for key in expected} == pytest.approx(expected, rel=1e-4)
         assert f"source/{name}/eval/teacher_accuracy" in result.evaluations[0]
 

@@ -1,4 +1,4 @@
-"""Layout never changes the maths: every layout equals the float64 reference, and samples the same tokens."""
+"""Layout never changes the maths: every layout equals the float64 oracle, and samples the same tokens."""
 
 from collections import Counter
 
@@ -12,7 +12,7 @@ from tests.support.training_checks.runs import (
     TRAINED_TOWER,
     check_step,
     layout,
-    reference_for,
+    oracle_for,
     take_revealing_step,
     write_unlike_rows,
 )
@@ -31,10 +31,10 @@ def test_every_row_is_sampled_as_often_as_asked_at_unequal_lengths(alone):
     assert {1, 8} < {len(rollout["completion_ids"]) for rollout in alone.rollouts}
 
 
-def test_one_micro_batch_in_one_process_is_the_reference(base, student, alone):
+def test_one_micro_batch_in_one_process_is_the_oracle(base, student, alone):
     assert alone.steps[0]["micro_batches"] == 1
     assert "on 1 rank(s), under plain" in alone.output
-    assert_step_matches(alone, student, reference_for(base, alone.rollouts))
+    assert_step_matches(alone, student, oracle_for(base, alone.rollouts))
 
 
 @pytest.mark.parametrize(
@@ -47,7 +47,7 @@ def test_one_micro_batch_in_one_process_is_the_reference(base, student, alone):
         pytest.param(2, layout(3, 400) | TRAINED_TOWER, id="ZeRO-3, a trained tower"),
     ],
 )
-def test_a_layout_is_the_reference(tmp_path, base, alone, ranks, settings):
+def test_a_layout_is_the_oracle(tmp_path, base, alone, ranks, settings):
     exactness.check_layout(tmp_path, base | settings, ranks, alone.rollouts)
 
 
@@ -97,7 +97,7 @@ def test_several_steps_under_zero_3_end_in_the_same_weights(tmp_path, base):
     exactness.check_several_steps(tmp_path, base | layout(3, 250), alone)
 
 
-def test_bfloat16_is_close_to_the_reference(tmp_path, base):
+def test_bfloat16_is_close_to_the_oracle(tmp_path, base):
     exactness.check_bfloat16_step(tmp_path, base, stage=2)
 
 

@@ -1,4 +1,4 @@
-"""Teachers that are sharded over the ranks, or wait in host memory, against the float64 reference."""
+"""Teachers that are sharded over the ranks, or wait in host memory, against the float64 oracle."""
 
 import itertools
 import signal
@@ -27,7 +27,7 @@ def gather_as_a_gpu_does_and_require_only_a_share():
     large_teachers.require_only_a_share()
 
 
-def test_a_teacher_that_deepspeed_gathers_gives_the_reference(tmp_path, base):
+def test_a_teacher_that_deepspeed_gathers_gives_the_oracle(tmp_path, base):
     prepare = gather_as_a_gpu_does_and_require_only_a_share
     large_teachers.check_sharded_step(tmp_path, base | {"train.zero_stage": 2}, 2, prepare)
 
@@ -102,8 +102,8 @@ def test_a_sharded_ema_resumes_on_one_rank_in_host_memory(tmp_path, text_run):
 
 
 def require_the_students_shards():
-    def wrapper(components, take, _):
-        student, teacher = (dict(backbone.decoder.named_parameters()) for backbone in components.models.backbones)
+    def wrapper(pipeline, take, _):
+        student, teacher = (dict(backbone.decoder.named_parameters()) for backbone in pipeline.models.backbones)
         students_shard = student["layers.0.mlp.up_proj.base_layer.weight"].ds_tensor
         assert teacher["layers.0.mlp.up_proj.weight"].ds_tensor.data_ptr() == students_shard.data_ptr()
         return take()

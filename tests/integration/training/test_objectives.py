@@ -1,4 +1,4 @@
-"""Each objective and teacher against a float64 reference, on one rank and on two."""
+"""Each objective and teacher against a float64 oracle, on one rank and on two."""
 
 from functools import partial
 
@@ -9,7 +9,7 @@ from tests.support.interruptions import script_accuracies
 from tests.support.ranks import train
 from tests.support.runs import checkpoint_names
 from tests.support.training_checks import objectives
-from tests.support.training_checks.runs import NO_CHECKPOINTS, layout, reference_for, write_text_task
+from tests.support.training_checks.runs import NO_CHECKPOINTS, layout, oracle_for, write_text_task
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def text_task(tmp_path_factory):
     ("case", "ranks", "settings"),
     [("all four, clipped top-k", 2, layout(2, 125)), ("distil_on_wrong, sampled", 1, {}), ("sft", 1, {})],
 )
-def test_an_objective_is_the_references(tmp_path, base, case, ranks, settings):
+def test_an_objective_is_the_oracles(tmp_path, base, case, ranks, settings):
     objectives.check_objective(tmp_path, base | settings, case, ranks)
 
 
@@ -41,7 +41,7 @@ def test_a_step_with_nothing_to_train(tmp_path, base, text_task):
 def test_the_kls_stay_unclipped(tmp_path, base, text_task):
     settings = base | text_task | NO_CHECKPOINTS
     result = train(tmp_path, settings | {"loss.clip": 1e-4, "loss.top_k": 3}).succeeded()
-    unclipped, _ = reference_for(settings, result.rollouts)
+    unclipped, _ = oracle_for(settings, result.rollouts)
 
     (step,) = result.steps
     assert step["loss"] < unclipped["loss"] / 10

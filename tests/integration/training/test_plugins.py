@@ -56,8 +56,8 @@ def test_an_objective_gets_each_token_once_with_its_facts(tmp_path, base):
 def note_teachers(path):
     """Writes how many tokens each teacher scored, and where its weights lie."""
 
-    def wrapper(components, take, _):
-        tokens, teachers = Counter(), components.models.teachers
+    def wrapper(pipeline, take, _):
+        tokens, teachers = Counter(), pipeline.models.teachers
         for role, teacher in teachers.items():
             teacher.backbone.register_forward_hook(lambda _, __, hidden, role=role: tokens.update({role: len(hidden)}))
         output = take()

@@ -1,4 +1,4 @@
-"""A row divided among real ranks gives the float64 reference's loss and gradients, and the same samples."""
+"""A row divided among real ranks gives the float64 oracle's loss and gradients, and the same samples."""
 
 import json
 from functools import partial
@@ -39,7 +39,7 @@ def text_task(tmp_path_factory):
         pytest.param(2, layout(3) | TRAINED_TOWER, id="one group, ZeRO-3, a trained tower"),
     ],
 )
-def test_a_step_matches_the_reference(tmp_path, base, rollouts, ranks, settings):
+def test_a_step_matches_the_oracle(tmp_path, base, rollouts, ranks, settings):
     sequence_parallel.check_divided_step(tmp_path, base | settings, ranks, 2, rollouts)
 
 
@@ -80,13 +80,13 @@ def test_a_groups_first_rank_decides_the_rewards(tmp_path, base, text_task):
 def record_the_work(folder):
     """The bytes that autograd keeps for the backward pass, and the tiles that the towers read."""
 
-    def wrapper(components, take, step):
+    def wrapper(pipeline, take, step):
         tiles = []
-        for backbone in components.models.backbones:
+        for backbone in pipeline.models.backbones:
             backbone.frozen_tower.module.register_forward_pre_hook(lambda _, given: tiles.append(len(given[0])))
-        with kept_activations(components.engine.weights.values()) as saved:
+        with kept_activations(pipeline.engine.weights.values()) as saved:
             outcome = take()
-        (folder / f"{components.world.rank}.json").write_text(json.dumps([saved(), sum(tiles)]))
+        (folder / f"{pipeline.world.rank}.json").write_text(json.dumps([saved(), sum(tiles)]))
         return outcome
 
     around_each_step(wrapper)

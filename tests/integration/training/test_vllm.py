@@ -15,7 +15,7 @@ import pytest
 from opsd.models import PretrainedModel
 from opsd.models.families.llava_onevision import LlavaOnevision
 from opsd.rollout import VllmEngine
-from opsd.step.weight_sync import Serving
+from opsd.step.weight_sync import WeightSync
 from opsd.vllm import Server
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_json, read_rows, write_rows, write_rows_for
@@ -185,13 +185,13 @@ def test_an_importance_weight_is_the_ratio_up_to_its_cap(tmp_path, sampling, nat
 
 
 def send_only_the_first_weights():
-    send = Serving._through_disk
+    send = WeightSync._through_disk
 
     def send_once(*arguments):
         send(*arguments)
-        Serving._through_disk = lambda *_: None
+        WeightSync._through_disk = lambda *_: None
 
-    Serving._through_disk = send_once
+    WeightSync._through_disk = send_once
 
 
 def test_stale_weights_stop_the_run_at_its_last_whole_step_from_which_it_resumes(tmp_path, sampling, native_run):
@@ -268,9 +268,9 @@ def test_a_served_teacher_teaches_as_a_local_one_and_its_weights_are_never_loade
 
 
 def lose_the_teacher_in_step_2(unreachable):
-    def wrapper(components, take, step):
-        if step == 2 and components.world.rank == 1:
-            components.models.served["teacher"].servers[0]._client.base_url = unreachable
+    def wrapper(pipeline, take, step):
+        if step == 2 and pipeline.world.rank == 1:
+            pipeline.models.served["teacher"].servers[0]._client.base_url = unreachable
         return take()
 
     around_each_step(wrapper)

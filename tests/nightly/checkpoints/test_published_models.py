@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from opsd.checkpoints.hugging_face import write_model
 from tests.support.files import write_picture, write_rows, write_rows_for
-from tests.support.oracle import reference_step
+from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 from tests.support.readings import read, read_with_transformers_4
 from tests.support.written_models import assert_reads_as, assert_same_logits, changed_files, load
@@ -53,7 +53,7 @@ def test_published_models_after_training(tmp_path, published):
     assert four[QWEN_2_5_VL]["rope"]["rope_scaling"]["mrope_section"] == [16, 24, 24]
 
 
-def train_as_the_reference_does(folder, base):
+def train_as_the_oracle_does(folder, base):
     """Take one step on images and videos, check its loss and its weights' shapes, and return the final model."""
     folder.mkdir()
     rows = write_rows_for(("image", "frames"), folder)
@@ -67,18 +67,18 @@ def train_as_the_reference_does(folder, base):
     }
     result = train(folder, settings).succeeded()
     assert "plain path" not in result.output
-    metrics, _ = reference_step(base, base, rows, result.rollouts)
+    metrics, _ = oracle_step(base, base, rows, result.rollouts)
     assert result.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=1e-4)
     assert weight_shapes(result.folder / "final") == weight_shapes(base)
     return result.folder / "final"
 
 
-def test_qwen3_vl_trains_as_the_reference_does_and_loads_again(tmp_path, published):
+def test_qwen3_vl_trains_as_the_oracle_does_and_loads_again(tmp_path, published):
     requests = {}
     five = {}
     for name in ("Qwen3-VL-4B-Instruct", "Qwen3-VL-4B-Instruct-MoE"):
         base = published(name)
-        final = train_as_the_reference_does(tmp_path / name, base)
+        final = train_as_the_oracle_does(tmp_path / name, base)
         assert changed_files(final, base) <= {"config.json"}
         five[name] = read(final)
         assert_reads_as(five[name], read(base))
@@ -88,10 +88,10 @@ def test_qwen3_vl_trains_as_the_reference_does_and_loads_again(tmp_path, publish
         assert_same_logits(four, five[name])
 
 
-def test_qwen3_5_trains_as_the_reference_does_and_loads_again(tmp_path, published):
+def test_qwen3_5_trains_as_the_oracle_does_and_loads_again(tmp_path, published):
     """Only transformers 5 reads it, since transformers 4 has no Qwen3.5."""
     base = published("Qwen3.5-0.8B")
-    final = train_as_the_reference_does(tmp_path / "trained", base)
+    final = train_as_the_oracle_does(tmp_path / "trained", base)
     # It is published without a generation config, and its config.json omits <|im_end|>.
     assert changed_files(final, base) <= {"config.json", "generation_config.json"}
     expected = read(base)

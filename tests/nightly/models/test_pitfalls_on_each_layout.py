@@ -10,7 +10,7 @@ from tests.support.families import UNLIKE_LLAVA
 from tests.support.files import copy_checkpoint, edited_json, write_rows
 from tests.support.gradients import assert_step_matches
 from tests.support.model_pairs import assert_unlike_ranks_stay_in_step, build_pair, train_one_step
-from tests.support.oracle import reference_step
+from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 
 # By name: the number of ranks, and the settings.
@@ -90,7 +90,7 @@ def test_every_layout_gives_the_same_samples_and_gradient(tmp_path, base, pair_o
         results[name] = train_one_step(tmp_path / name, pair, base | layout, ranks)
 
     rollouts = results["sample by sample"].rollouts
-    reference = reference_step(pair.student, pair.teacher, pair.rows, rollouts)
+    reference = oracle_step(pair.student, pair.teacher, pair.rows, rollouts)
     for name, result in results.items():
         assert result.rollouts == rollouts, name
         assert_step_matches(result, pair.student, reference, pair.tower)

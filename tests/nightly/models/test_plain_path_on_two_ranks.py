@@ -27,7 +27,7 @@ def test_one_model_on_each_path_under_zero_3(tmp_path, base, student_type, teach
     assert_text_models_match(tmp_path, base | {"train.zero_stage": 3}, student_type, teacher_type, ranks=2)
 
 
-def test_rewards_and_references_train_as_on_the_packed_path(tmp_path, base):
+def test_rewards_and_demonstrations_train_as_on_the_packed_path(tmp_path, base):
     settings = base | {
         "loss.routing": {"all_wrong": "sft", "wrong": "distil", "right": "grpo"},
         "data.answer_match": "tests.support.rewards:lucky",

@@ -18,8 +18,8 @@ def test_under_zero_3_questions_about_one_image_share_it(tmp_path, base):
     computing_once.check_questions_about_one_image_share_it(tmp_path, base, ranks=2, stage=3)
 
 
-def test_in_one_process_a_teachers_kept_prefixes_give_the_reference(tmp_path, base):
-    computing_once.check_a_teachers_kept_prefixes_give_the_reference(tmp_path, base, ranks=1)
+def test_in_one_process_a_teachers_kept_prefixes_give_the_oracle(tmp_path, base):
+    computing_once.check_a_teachers_kept_prefixes_give_the_oracle(tmp_path, base, ranks=1)
 
 
 def test_under_zero_3_a_step_leaves_no_tensor_behind(tmp_path, base):

@@ -1,4 +1,4 @@
-"""The layouts that the short suite leaves out. Each equals the float64 reference, and samples the same tokens."""
+"""The layouts that the short suite leaves out. Each equals the float64 oracle, and samples the same tokens."""
 
 import pytest
 
@@ -38,7 +38,7 @@ def rollouts(base, tmp_path_factory):
     ],
     ids=str,
 )
-def test_a_layout_is_the_reference(tmp_path, base, rollouts, ranks, settings):
+def test_a_layout_is_the_oracle(tmp_path, base, rollouts, ranks, settings):
     exactness.check_layout(tmp_path, base | settings, ranks, rollouts)
 
 
@@ -97,7 +97,7 @@ def test_several_lora_steps_under_zero_3_end_in_the_same_adapters(tmp_path, base
 
 
 @pytest.mark.parametrize("stage", [0, 1, 3])
-def test_bfloat16_is_close_to_the_reference(tmp_path, base, stage):
+def test_bfloat16_is_close_to_the_oracle(tmp_path, base, stage):
     exactness.check_bfloat16_step(tmp_path, base, stage)
 
 

@@ -20,7 +20,7 @@ def text_run(resumable, tmp_path_factory):
 
 
 @pytest.mark.parametrize(("ranks", "stage"), [(2, 0), (2, 3), (3, 1)])
-def test_a_sharded_teacher_gives_the_reference(tmp_path, base, ranks, stage):
+def test_a_sharded_teacher_gives_the_oracle(tmp_path, base, ranks, stage):
     large_teachers.check_sharded_step(tmp_path, base | {"train.zero_stage": stage}, ranks)
 
 

@@ -18,7 +18,7 @@ from tests.support.training_checks.runs import layout, write_text_task
         ("all four, clipped top-k", 3, 400),
     ],
 )
-def test_an_objective_is_the_references(tmp_path, base, case, stage, budget):
+def test_an_objective_is_the_oracles(tmp_path, base, case, stage, budget):
     objectives.check_objective(tmp_path, base | layout(stage, budget), case, ranks=2)
 
 

@@ -24,7 +24,7 @@ def rollouts(base, tmp_path_factory):
         pytest.param(4, 4, layout(2, 400) | TRAINED_TOWER, id="more ranks than key heads"),
     ],
 )
-def test_a_step_matches_the_reference(tmp_path, base, rollouts, ranks, size, settings):
+def test_a_step_matches_the_oracle(tmp_path, base, rollouts, ranks, size, settings):
     sequence_parallel.check_divided_step(tmp_path, base | settings, ranks, size, rollouts)
 
 

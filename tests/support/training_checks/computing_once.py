@@ -15,9 +15,9 @@ from tests.support.training_checks.runs import NO_CHECKPOINTS, check_step
 
 
 def _count_the_students_tokens(path):
-    def wrapper(components, take, _):
+    def wrapper(pipeline, take, _):
         counts = []
-        embeddings = components.models.student.network.decoder.get_input_embeddings()
+        embeddings = pipeline.models.student.network.decoder.get_input_embeddings()
         embeddings.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].numel()))
         output = take()
         path.write_text(json.dumps(sum(counts)))
@@ -49,7 +49,7 @@ def check_questions_about_one_image_share_it(folder, base, ranks, stage):
         assert json.loads((folder / "fed.json").read_text()) < 0.7 * 7 * result.steps[0]["prompt/mean_length"]
 
 
-def check_a_teachers_kept_prefixes_give_the_reference(folder, base, ranks):
+def check_a_teachers_kept_prefixes_give_the_oracle(folder, base, ranks):
     """Check a step whose groups are split, so that prefixes are read again. Several ranks divide each row."""
     settings = {
         "student.model": checkpoints.qwen_vl(folder / "student"),
@@ -63,7 +63,7 @@ def check_a_teachers_kept_prefixes_give_the_reference(folder, base, ranks):
 
 
 def _count_live_tensors(path):
-    def wrapper(components, take, step):
+    def wrapper(pipeline, take, step):
         if step % 7 == 0:  # the same rows each time
             gc.collect()
             tensors = [value for value in gc.get_objects() if isinstance(value, torch.Tensor)]

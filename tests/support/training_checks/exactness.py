@@ -8,7 +8,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.files import copy_checkpoint, edited_json
 from tests.support.gradients import assert_gradients_match, gradient_from
-from tests.support.oracle import load_plain, reference_step
+from tests.support.oracle import load_plain, oracle_step
 from tests.support.ranks import train
 from tests.support.runs import assert_close
 from tests.support.training_checks.runs import (
@@ -17,7 +17,7 @@ from tests.support.training_checks.runs import (
     assert_same_final_weights,
     check_step,
     layout,
-    reference_for,
+    oracle_for,
     take_revealing_step,
     write_text_task,
 )
@@ -84,7 +84,7 @@ def check_lora_step(folder, base, stage):
     found = {name: gradient_from(weight.detach().clone()) for name, weight in b_matrices.items()}
     for weight in b_matrices.values():
         weight.data.zero_()
-    metrics, gradients = reference_step(student, student, base["data.train"], result.rollouts, student=adapted)
+    metrics, gradients = oracle_step(student, student, base["data.train"], result.rollouts, student=adapted)
 
     assert result.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=1e-4)
     assert_gradients_match(found, {name: gradients[name] for name in b_matrices})
@@ -123,7 +123,7 @@ def check_several_steps(folder, settings, alone):
 def check_bfloat16_step(folder, base, stage):
     settings = base | layout(stage, 200) | NO_CHECKPOINTS | {"student.dtype": "bfloat16"}
     result = train(folder, settings, 2).succeeded()
-    metrics, gradients = reference_for(settings, result.rollouts)
+    metrics, gradients = oracle_for(settings, result.rollouts)
     trained = [gradient.flatten() for name, gradient in gradients.items() if "vision_tower" not in name]
     assert result.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=0.02)
     assert result.steps[0]["grad_norm"] == pytest.approx(torch.cat(trained).norm().item(), rel=0.05)

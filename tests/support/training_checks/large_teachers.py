@@ -16,18 +16,18 @@ SHARDED_EMA = SHARDED | {"teacher.model": "ema", "teacher.ema_rate": 0.25, "data
 def require_only_a_share():
     """Check before and after each step that the teacher's layers hold no matrix, and a rank only its share of each."""
 
-    def check(components):
-        decoder = components.models.teachers["teacher"].backbone.decoder
+    def check(pipeline):
+        decoder = pipeline.models.teachers["teacher"].backbone.decoder
         matrices = [weight for name, weight in decoder.named_parameters() if "_proj" in name and weight.ndim > 1]
         assert matrices
         for matrix in matrices:
             assert matrix.untyped_storage().nbytes() <= 4
-            assert len(matrix.ds_tensor) == -(-matrix.numel() // components.world.size)
+            assert len(matrix.ds_tensor) == -(-matrix.numel() // pipeline.world.size)
 
-    def wrapper(components, take, _):
-        check(components)
+    def wrapper(pipeline, take, _):
+        check(pipeline)
         output = take()
-        check(components)
+        check(pipeline)
         return output
 
     around_each_step(wrapper)

@@ -1,4 +1,4 @@
-"""Checks of the built-in objectives, their routing and moving teachers, against float64 references."""
+"""Checks of the built-in objectives, their routing and moving teachers, against float64 oracles."""
 
 from pathlib import Path
 
@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 from tests.support import rewards
 from tests.support.files import copy_checkpoint, edited_weights, read_rows, write_rows
 from tests.support.gradients import assert_step_matches
-from tests.support.objectives import reference_objectives
-from tests.support.oracle import reference_step
+from tests.support.objectives import oracle_objectives
+from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 from tests.support.runs import undocumented
 from tests.support.training_checks.runs import LUCKY, take_revealing_step
@@ -51,7 +51,7 @@ def check_objective(folder, settings, case, ranks=1):
     student = settings["student.model"]
     samples = [] if case == "sft" else result.rollouts
     inputs = student, settings["teacher.model"], settings["data.train"], samples
-    reference = reference_objectives(*inputs, table, rewards.lucky, _luck_less_half_the_length, 0.8, **loss)
+    reference = oracle_objectives(*inputs, table, rewards.lucky, _luck_less_half_the_length, 0.8, **loss)
     assert_step_matches(result, student, reference)
 
     (step,) = result.steps
@@ -72,7 +72,7 @@ def check_ranks_that_route_differently(folder, base, stage, routing):
 
     _, table, _ = CASES[routing]
     judge = rewards.only_r0
-    reference = reference_objectives(student, base["teacher.model"], rows, result.rollouts, table, judge, judge)
+    reference = oracle_objectives(student, base["teacher.model"], rows, result.rollouts, table, judge, judge)
     assert_step_matches(result, student, reference)
 
 
@@ -94,6 +94,6 @@ def check_a_moving_teacher_scores_with_its_moved_weights(folder, settings, rate,
     resumed = train(folder, settings | {"train.steps": 2}).succeeded()
     assert resumed.rollouts == unbroken.rollouts
     samples = [rollout for rollout in unbroken.rollouts if rollout["step"] == 2]
-    expected, _ = reference_step(student, teacher, settings["data.train"], samples)
+    expected, _ = oracle_step(student, teacher, settings["data.train"], samples)
     for result in (unbroken, resumed):
         assert {name: result.steps[1][name] for name in expected} == pytest.approx(expected, rel=2e-4)

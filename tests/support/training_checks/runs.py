@@ -1,4 +1,4 @@
-"""What the checks in this folder share: settings for cheap runs, and one step against the float64 reference."""
+"""What the checks in this folder share: settings for cheap runs, and one step against the float64 oracle."""
 
 from functools import cache
 
@@ -9,7 +9,7 @@ from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.files import write_picture, write_rows
 from tests.support.gradients import REVEALING_STEP, assert_step_matches
-from tests.support.oracle import reference_step
+from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 
 # A token budget that holds a whole step of the mixed rows. 400 holds several groups, and 125 splits them.
@@ -54,8 +54,8 @@ def take_revealing_step(folder, settings, ranks=1, **options):
     return train(folder, settings | REVEALING_STEP | NO_CHECKPOINTS, ranks, **options).succeeded()
 
 
-def reference_for(settings, rollouts):
-    """Return the float64 reference of a run's first step. Runs with the same models and samples share one."""
+def oracle_for(settings, rollouts):
+    """Return the float64 oracle of a run's first step. Runs with the same models and samples share one."""
     student = settings["student.model"]
     teacher = student if settings["teacher.model"] == "self" else settings["teacher.model"]
     samples = tuple((rollout["id"], tuple(rollout["completion_ids"])) for rollout in rollouts)
@@ -67,18 +67,18 @@ def reference_for(settings, rollouts):
 @cache
 def _reference(student, teacher, rows, samples, beta, temperature):
     rollouts = [{"id": row_id, "completion_ids": list(ids)} for row_id, ids in samples]
-    return reference_step(student, teacher, rows, rollouts, beta, temperature)
+    return oracle_step(student, teacher, rows, rollouts, beta, temperature)
 
 
 def check_step(folder, settings, ranks=1, tower=("vision_tower", "vision_model"), **options):
-    """Take one step, and compare its metrics and each weight's gradient with the float64 reference.
+    """Take one step, and compare its metrics and each weight's gradient with the float64 oracle.
 
     `tower` has the words by which the weights of the student's vision tower are known.
     """
     result = take_revealing_step(folder, settings, ranks, **options)
     words = {"vision_tower": tower, "projector": ("projector", "image_newline")}
     frozen = [word for part in settings.get("student.freeze", ["vision_tower"]) for word in words[part]]
-    assert_step_matches(result, settings["student.model"], reference_for(settings, result.rollouts), frozen)
+    assert_step_matches(result, settings["student.model"], oracle_for(settings, result.rollouts), frozen)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Checks that a row divided among ranks gives the float64 reference's loss and gradients, and the same samples."""
+"""Checks that a row divided among ranks gives the float64 oracle's loss and gradients, and the same samples."""
 
 from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS

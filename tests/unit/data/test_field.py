@@ -107,7 +107,7 @@ def test_a_choice_is_right_by_its_letter_or_its_text(grader):
     assert is_right(example, replies, {"data.answer_match": grader}) == [True] * 3 + [False] * 3
 
 
-def test_a_worked_solution_beside_options_is_still_a_reference(tmp_path):
+def test_a_worked_solution_beside_options_is_still_a_demonstration(tmp_path):
     row = {"problem": "Q", "options": ["3", "8"], "solution": "It is even, so \\boxed{B}."}
     (example,) = read_examples(write_rows(tmp_path / "a.jsonl", [row]))
     assert is_right(example, ["\\boxed{B}", "\\boxed{A}"], {"reward.extract": "boxed"}) == [True, False]

@@ -41,7 +41,7 @@ def seeming_hopper(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
 
 
-def test_neither_opsd_nor_the_reference_asks_for_the_hubs_kernels(student, monkeypatch):
+def test_neither_opsd_nor_the_oracle_asks_for_the_hubs_kernels(student, monkeypatch):
     asked = []
     monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
     monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda model, **_: asked.append(model))
