@@ -11,14 +11,14 @@ import pytest
 import yaml
 
 from scripts.study import jobs
-from tests.support.files import REPOSITORY, read_rows, write_chartqa, write_rows
-from tests.support.ranks import run_ranks
-from tests.support.study_runs import (
+from tests.support.checks.commands.study_runs import (
     call_study,
     check_the_study_chooses_on_the_tuning_set_and_does_each_job_once,
     config_of,
     study_arguments,
 )
+from tests.support.files import REPOSITORY, read_rows, write_chartqa, write_rows
+from tests.support.ranks import run_ranks
 
 
 def imitate(words, earlier_output):

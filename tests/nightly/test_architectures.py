@@ -1,4 +1,4 @@
-"""Architectures that opsd has no code for. Each trains a step that equals the reference, or is refused for a cause."""
+"""Architectures that opsd has no code for. Each trains a step that equals the oracle, or is refused for a cause."""
 
 import pytest
 import torch
@@ -25,13 +25,13 @@ def test_a_step_equals_the_oracle_alone_and_under_zero(tmp_path, base, name):
     assert_greedy_samples_follow_lone_forwards(teacher, rows)
     settings = {"student.model": student, "teacher.model": teacher, "data.train": rows, "student.freeze": []}
     settings["rollout.samples_per_prompt"] = 2
-    reference = None
+    expected = None
     for ranks, stage in ((1, 0), (2, 2), (2, 3)):
         layout = {"train.zero_stage": stage, "train.activation_checkpointing": stage == 3}
         result = train(tmp_path / str(stage), base | REVEALING_STEP | settings | layout, ranks).succeeded()
         assert result.output.count("plain path") == 1
-        reference = reference or oracle_step(student, teacher, rows, result.rollouts)
-        assert_step_matches(result, student, reference, frozen=())
+        expected = expected or oracle_step(student, teacher, rows, result.rollouts)
+        assert_step_matches(result, student, expected, frozen=())
 
 
 @pytest.mark.parametrize("name", sorted(architectures.VISION.keys() - REFUSED))

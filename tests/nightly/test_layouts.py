@@ -11,16 +11,16 @@ from tests.support.ranks import train
 
 @pytest.fixture(scope="module")
 def oracle_for(family):
-    """Give a function from rollouts to the family's reference step. Layouts that sample alike share one result."""
-    references = {}
+    """Give a function from rollouts to the family's oracle step. Layouts that sample alike share one result."""
+    steps = {}
 
-    def reference(rollouts):
+    def step_of(rollouts):
         samples = tuple((rollout["id"], *rollout["completion_ids"]) for rollout in rollouts)
-        if samples not in references:
-            references[samples] = oracle_step(family.student, family.teacher, family.rows, rollouts)
-        return references[samples]
+        if samples not in steps:
+            steps[samples] = oracle_step(family.student, family.teacher, family.rows, rollouts)
+        return steps[samples]
 
-    return reference
+    return step_of
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -26,8 +26,8 @@ def applied_gradients(start, final):
     return {name: gradient_from(after - before[name]).detach() for name, after in load_plain(final).named_parameters()}
 
 
-def assert_step_matches(result, start, reference, frozen=("vision_tower", "vision_model"), tolerance=1e-4):
-    metrics, gradients = reference
+def assert_step_matches(result, start, oracle, frozen=("vision_tower", "vision_model"), tolerance=1e-4):
+    metrics, gradients = oracle
     (logged,) = result.steps
     assert {name: logged[name] for name in metrics} == pytest.approx(metrics, rel=tolerance)
     expected = {name: gradient * all(part not in name for part in frozen) for name, gradient in gradients.items()}

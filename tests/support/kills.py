@@ -5,9 +5,9 @@ from functools import partial
 
 import pytest
 
+from tests.support.checks.checkpoints.resumes import three_steps
 from tests.support.interruptions import arm, event_counts
 from tests.support.ranks import train
-from tests.support.resumes import three_steps
 from tests.support.runs import assert_identical, checkpoint_names
 
 LAYOUTS = {

@@ -55,7 +55,7 @@ class Naive:
     def samples(self, step=1):
         return [reply for group in self.groups(step) for reply in group]
 
-    def reference(self, row):
+    def demonstration(self, row):
         return Reply(row, [*self.processor.tokenizer.encode(row["answer"]), EOS])
 
     def pictures(self, row, column="images"):

@@ -48,10 +48,10 @@ def record(room=None):
     With `room`, a GPU's allocator may reserve only so many times the plan, as if the GPU were that small.
     """
     from opsd.planning import Cluster, Workload, estimate
-    from opsd.setup import run as components
+    from opsd.setup import run as run_setup
     from opsd.setup import student_dtype
 
-    found, settle = {}, components.settled
+    found, settle = {}, run_setup.settled
 
     def planning(config, inputs, world, launcher_options):
         workload = Workload.of(inputs, config, student_dtype(config, world.device))
@@ -76,7 +76,7 @@ def record(room=None):
             Path(run.config.output_dir, "peak.json").write_text(json.dumps(found | {"meter": None}))
         return result
 
-    components.settled = planning
+    run_setup.settled = planning
     around_each_step(measuring)
 
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.checks.checkpoints.lost_images import assert_a_bad_image_costs_no_step
 from tests.support.files import copy_checkpoint, read_rows, write_picture, write_rows
 from tests.support.interruptions import train_until
-from tests.support.lost_images import assert_a_bad_image_costs_no_step
 from tests.support.ranks import run_ranks, train
 from tests.support.runs import snapshot
 

@@ -15,11 +15,11 @@ from opsd.checkpoints.hugging_face import write_model
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import VideoShape
 from tests.support import checkpoints
+from tests.support.checks.checkpoints.written_models import assert_reads_as, assert_same_logits, changed_files, load
 from tests.support.files import copy_checkpoint, edited_json
 from tests.support.published import as_published
 from tests.support.ranks import run_ranks, train
 from tests.support.readings import read, read_with_transformers_4
-from tests.support.written_models import assert_reads_as, assert_same_logits, changed_files, load
 
 
 @pytest.fixture(scope="module")

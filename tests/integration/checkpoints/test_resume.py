@@ -11,10 +11,15 @@ import torch
 from opsd.atomic_io import exclusive_use
 from opsd.checkpoints.manifest import Damaged, read_manifest, verify_files
 from opsd.errors import UserError
+from tests.support.checks.checkpoints.resumes import (
+    assert_ends_close,
+    assert_resumes_bit_for_bit,
+    copy_up_to_checkpoint,
+    three_steps,
+)
 from tests.support.files import copy_checkpoint, edited_weights, key_ending, read_rows, write_rows
 from tests.support.interruptions import script_accuracies, train_until
 from tests.support.ranks import train
-from tests.support.resumes import assert_ends_close, assert_resumes_bit_for_bit, copy_up_to_checkpoint, three_steps
 from tests.support.runs import assert_identical, checkpoint_names, final_weights, snapshot
 from tests.support.steps import around_each_step
 

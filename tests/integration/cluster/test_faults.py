@@ -5,9 +5,7 @@ from functools import partial
 
 import pytest
 
-from tests.support.interruptions import arm, train_until
-from tests.support.ranks import train
-from tests.support.run_faults import (
+from tests.support.checks.cluster.run_faults import (
     BACKWARD,
     LOSS,
     STUDENT_LAYER,
@@ -21,6 +19,8 @@ from tests.support.run_faults import (
     limit_file_size,
     train_whole,
 )
+from tests.support.interruptions import arm, train_until
+from tests.support.ranks import train
 from tests.support.runs import assert_close, assert_identical, checkpoint_names
 
 

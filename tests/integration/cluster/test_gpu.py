@@ -102,7 +102,7 @@ def test_sequence_parallelism_matches_the_oracle(tmp_path, run, base, student, t
 
 @pytest.fixture(scope="module")
 def bfloat16(base, tmp_path_factory):
-    """One step of models that are stored in bfloat16, so that the reference starts from the very same weights."""
+    """One step of models that are stored in bfloat16, so that the oracle starts from the very same weights."""
     build, folder = partial(checkpoints.llava_onevision, dtype=torch.bfloat16), tmp_path_factory.mktemp("bfloat16")
     student = build(folder / "student", tied=True, stop_ids=MANY_STOP_IDS)
     teacher = build(folder / "teacher", seed=1, hidden=48, head=288, layers=3)

@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
+from tests.support.checks.cluster.gpu_kit import HOST, KIT, with_dependencies
 from tests.support.files import REPOSITORY, pins
-from tests.support.gpu_kit import HOST, KIT, with_dependencies
 
 
 def test_the_kit_is_pinned_and_has_all_that_its_packages_need():

@@ -5,7 +5,7 @@ import json
 import pytest
 import yaml
 
-from tests.support.launched_runs import ACCELERATE, TWO_STEPS, assert_same_run
+from tests.support.checks.cluster.launched_runs import ACCELERATE, TWO_STEPS, assert_same_run
 from tests.support.ranks import launch, train
 
 

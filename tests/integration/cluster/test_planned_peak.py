@@ -5,8 +5,7 @@ import json
 import pytest
 
 from tests.support import peaks
-from tests.support.files import write_rows
-from tests.support.planned_peaks import (
+from tests.support.checks.cluster.planned_peaks import (
     SHORT_SUITE_WORKLOAD,
     TEXT,
     TOLERANCE,
@@ -14,6 +13,7 @@ from tests.support.planned_peaks import (
     assert_peak_is_as_planned,
     stored_in_another_type,
 )
+from tests.support.files import write_rows
 from tests.support.ranks import launch, run_ranks, write_config
 
 

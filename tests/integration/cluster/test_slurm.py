@@ -5,8 +5,8 @@ import subprocess
 
 import pytest
 
+from tests.support.checks.cluster.slurm import JOB_SCRIPT, needs_slurm, run_with_slurm, train_as_a_job
 from tests.support.runs import assert_close
-from tests.support.slurm import JOB_SCRIPT, needs_slurm, run_with_slurm, train_as_a_job
 
 
 @needs_slurm

@@ -8,8 +8,8 @@ import pytest
 
 from opsd.commands.convert import convert
 from opsd.data.images import load_image
+from tests.support.checks.commands.json_commands import run_forked, run_fresh
 from tests.support.files import SHARED_DATA, needs_shared_data, read_rows, write_picture, write_rows
-from tests.support.json_commands import run_forked, run_fresh
 from tests.support.parts import make_config, read_examples
 
 LAYOUTS = """native.jsonl llava.json sharegpt.json seeclick.json nemo.jsonl trl.jsonl easyr1.jsonl verl.parquet

@@ -5,7 +5,7 @@ from statistics import fmean
 
 import pytest
 
-from tests.support.eval_command import check_a_run_answers_as_generate_does, command, two_sampled_sets
+from tests.support.checks.commands.eval_command import check_a_run_answers_as_generate_does, command, two_sampled_sets
 from tests.support.files import read_rows, write_rows
 from tests.support.ranks import run_ranks, train
 

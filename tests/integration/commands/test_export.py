@@ -4,7 +4,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoProcessor
 
-from tests.support.export_command import check_an_earlier_checkpoint_exports_as_a_run_that_ended_there, export
+from tests.support.checks.commands.export_command import (
+    check_an_earlier_checkpoint_exports_as_a_run_that_ended_there,
+    export,
+)
 from tests.support.files import copy_checkpoint, read_rows, write_rows
 from tests.support.oracle import chat_inputs, load_plain
 from tests.support.ranks import train

@@ -7,8 +7,8 @@ from collections import defaultdict
 import pytest
 from PIL import Image
 
+from tests.support.checks.commands.json_commands import check_a_hung_reward_ends_the_process, run_forked, run_fresh
 from tests.support.files import FIXTURES, read_rows, write_rows
-from tests.support.json_commands import check_a_hung_reward_ends_the_process, run_forked, run_fresh
 from tests.support.ranks import train
 
 LINE = {"text": "reply", "answer": "7"}

@@ -12,9 +12,7 @@ from opsd.commands.plan import describe, summary
 from opsd.distributed import Topology, single_process_world
 from opsd.planning import Cluster, Workload
 from opsd.preprocessing import open_inputs
-from tests.support.interruptions import train_until
-from tests.support.parts import make_config
-from tests.support.plan_command import (
+from tests.support.checks.commands.plan_command import (
     AUTO,
     check_the_published_number_of_weights,
     check_the_suggested_change_fits_and_is_needed,
@@ -22,6 +20,8 @@ from tests.support.plan_command import (
     planned,
     wide_settings,
 )
+from tests.support.interruptions import train_until
+from tests.support.parts import make_config
 from tests.support.ranks import train
 from tests.support.runs import assert_close
 

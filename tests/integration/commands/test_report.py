@@ -17,7 +17,7 @@ from tests.support.ranks import run_ranks, train
 
 @pytest.fixture(scope="module")
 def run(base, tmp_path_factory):
-    """Markup stands wherever a user's text can. The reference answer is trained, and so is a completion."""
+    """Markup stands wherever a user's text can. The demonstration is trained, and so is a completion."""
     folder = tmp_path_factory.mktemp("report")
     row = {"id": f"id {MARKUP}", "prompt": f"Ask {MARKUP}", "teacher_prompt": f"Hint. Ask {MARKUP}", "answer": MARKUP}
     rows = write_rows(folder / "rows.jsonl", [row | {"images": [write_picture(folder / "a.png", 80, 56)]}])

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from opsd.teacher.scoring import Teacher
-from tests.support.fake_devices import (
+from tests.support.checks.models.fake_devices import (
     GPU,
     SECOND_GPU,
     assert_a_forward_crosses_devices,

@@ -6,13 +6,13 @@ test_pitfalls.py has Qwen3.5 and Gemma 3, and tests/nightly has every family on 
 import pytest
 
 from tests.support import checkpoints
-from tests.support.files import write_rows
-from tests.support.model_pairs import (
+from tests.support.checks.models.model_pairs import (
     FEW_TOKENS,
     assert_a_text_teacher_needs_rows_without_images,
     assert_trains_as_the_oracle,
     build_pair,
 )
+from tests.support.files import write_rows
 from tests.support.ranks import train
 
 

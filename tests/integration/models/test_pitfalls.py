@@ -2,13 +2,13 @@
 
 import pytest
 
-from tests.support.files import write_rows
-from tests.support.model_pairs import (
+from tests.support.checks.models.model_pairs import (
     FEW_TOKENS,
     assert_trains_as_the_oracle,
     assert_unlike_ranks_stay_in_step,
     build_pair,
 )
+from tests.support.files import write_rows
 from tests.support.ranks import train
 
 

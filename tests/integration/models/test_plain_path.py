@@ -5,9 +5,13 @@ import os
 import pytest
 
 from tests.support import checkpoints
-from tests.support.plain_runs import PLAIN, assert_gemma_3_resumes_and_is_exported, assert_text_models_match
+from tests.support.checks.checkpoints.resumes import assert_ends_close, copy_up_to_checkpoint
+from tests.support.checks.models.plain_runs import (
+    PLAIN,
+    assert_gemma_3_resumes_and_is_exported,
+    assert_text_models_match,
+)
 from tests.support.ranks import run_ranks, train, write_config
-from tests.support.resumes import assert_ends_close, copy_up_to_checkpoint
 
 
 def test_a_packed_run_with_rewards_and_demonstrations_goes_on_alike_on_the_plain_path(tmp_path, base):

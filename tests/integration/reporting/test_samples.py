@@ -1,4 +1,4 @@
-"""The tokens' details are the reference's, cost no forward, and stay bounded on disk."""
+"""The tokens' details are the oracle's, cost no forward, and stay bounded on disk."""
 
 import base64
 import io

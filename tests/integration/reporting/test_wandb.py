@@ -7,11 +7,11 @@ from pathlib import Path
 import pytest
 
 from opsd.reporting import wandb_run
+from tests.support.checks.commands.wandb_runs import check_a_killed_run_goes_on_in_the_newest_offline_folder
 from tests.support.interruptions import train_until
 from tests.support.ranks import run_ranks, train
 from tests.support.steps import around_each_step
 from tests.support.wandb_files import history, records
-from tests.support.wandb_runs import check_a_killed_run_goes_on_in_the_newest_offline_folder
 
 SIDES = ("student", "teacher")
 

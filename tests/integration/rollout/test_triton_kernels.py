@@ -9,7 +9,7 @@ from tests.support.files import write_rows_for
 from tests.support.ranks import run_function
 
 pytest.importorskip("triton")
-from tests.support import triton_kernels
+from tests.support.checks.models import triton_kernels
 
 
 def test_the_kernels_attend_to_pages_as_to_a_list_in_the_interpreter(tmp_path):

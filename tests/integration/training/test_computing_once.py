@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 
 from opsd.teacher.scoring import Teacher
+from tests.support.checks.training import computing_once
+from tests.support.checks.training.runs import NO_CHECKPOINTS, TRAINED_TOWER
 from tests.support.files import read_rows, write_picture, write_rows
 from tests.support.ranks import train
 from tests.support.runs import assert_identical
 from tests.support.steps import spoil_before
-from tests.support.training_checks import computing_once
-from tests.support.training_checks.runs import NO_CHECKPOINTS, TRAINED_TOWER
 
 
 @pytest.mark.parametrize(

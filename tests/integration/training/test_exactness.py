@@ -5,10 +5,9 @@ from collections import Counter
 import pytest
 
 from tests.support import checkpoints
-from tests.support.gradients import assert_step_matches
-from tests.support.training_checks import exactness
-from tests.support.training_checks.exactness import DEEPSPEEDS_DEFAULTS, FROZEN_PROJECTOR, OFFLOAD, fixed_count
-from tests.support.training_checks.runs import (
+from tests.support.checks.training import exactness
+from tests.support.checks.training.exactness import DEEPSPEEDS_DEFAULTS, FROZEN_PROJECTOR, OFFLOAD, fixed_count
+from tests.support.checks.training.runs import (
     TRAINED_TOWER,
     check_step,
     layout,
@@ -16,6 +15,7 @@ from tests.support.training_checks.runs import (
     take_revealing_step,
     write_unlike_rows,
 )
+from tests.support.gradients import assert_step_matches
 
 SMALL_BUFFERS = {"loss.chunk_tokens": 5, "rollout.max_cache_tokens": 300, "train.vision_cache_mb": 0}
 

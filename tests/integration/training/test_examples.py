@@ -12,11 +12,11 @@ import yaml
 import opsd
 from examples.teacher_confidence import digit_places
 from opsd.config import flatten
+from tests.support.checks.training.runs import WHOLE_STEP, layout, take_revealing_step
 from tests.support.files import REPOSITORY, read_rows, write_rows
 from tests.support.gradients import assert_step_matches
 from tests.support.naive import Naive, chosen, kl
 from tests.support.oracle import load_plain
-from tests.support.training_checks.runs import WHOLE_STEP, layout, take_revealing_step
 
 EXAMPLES = REPOSITORY / "examples"
 # A random model writes no tags. This gives it a description up to its first small letter, which some samples lack.

@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support import checkpoints
+from tests.support.checks.training import failures
 from tests.support.files import broken_copy, write_picture, write_rows
 from tests.support.ranks import train
-from tests.support.training_checks import failures
 
 
 def with_last_row(folder, row):

@@ -7,14 +7,14 @@ from functools import partial
 import pytest
 import torch
 
+from tests.support.checks.training import large_teachers
+from tests.support.checks.training.large_teachers import SHARDED, SHARDED_EMA, record_replies
+from tests.support.checks.training.runs import NO_CHECKPOINTS, assert_same_final_weights, write_text_task
 from tests.support.ema import assert_an_ema_is_right_and_resumes
 from tests.support.files import copy_checkpoint
 from tests.support.ranks import run_ranks, train, write_config
 from tests.support.runs import assert_close
 from tests.support.steps import around_each_step
-from tests.support.training_checks import large_teachers
-from tests.support.training_checks.large_teachers import SHARDED, SHARDED_EMA, record_replies
-from tests.support.training_checks.runs import NO_CHECKPOINTS, assert_same_final_weights, write_text_task
 
 
 @pytest.fixture(scope="module")

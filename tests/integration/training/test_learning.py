@@ -5,7 +5,7 @@ import json
 import pytest
 from PIL import Image
 
-from tests.support.colour_task import CHANCE, distil, make_colour_task, settings_for
+from tests.support.checks.training.colour_task import CHANCE, distil, make_colour_task, settings_for
 from tests.support.ranks import run_ranks, train, write_config
 
 

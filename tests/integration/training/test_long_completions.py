@@ -4,9 +4,9 @@ import pytest
 
 from tests.support import checkpoints
 from tests.support.activations import kept_activations
+from tests.support.checks.training import long_completions
 from tests.support.files import write_rows
 from tests.support.parts import make_groups, make_models, student_loss
-from tests.support.training_checks import long_completions
 
 
 def test_a_completion_of_many_pages_and_chunks_is_sampled_and_trained(tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.masks import check_step_with_holes, mask_with_holes, punch_holes
+from tests.support.checks.training.masks import check_step_with_holes, mask_with_holes, punch_holes
 from tests.support.naive import LINEAR_STEPS, Naive, chosen
 from tests.support.objectives import dense_divergence
 from tests.support.oracle import load_plain

@@ -3,9 +3,9 @@
 A method that carries a teacher or a schedule from step to step is killed in its last step, and resumed.
 """
 
-from tests.support.training_checks import methods
-from tests.support.training_checks.methods import Trial
-from tests.support.training_checks.runs import layout
+from tests.support.checks.training import methods
+from tests.support.checks.training.methods import Trial
+from tests.support.checks.training.runs import layout
 
 
 def test_ppo_over_mini_batches_and_epochs(tmp_path, base):

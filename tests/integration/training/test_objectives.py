@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 
+from tests.support.checks.training import objectives
+from tests.support.checks.training.runs import NO_CHECKPOINTS, layout, oracle_for, write_text_task
 from tests.support.files import write_rows
 from tests.support.interruptions import script_accuracies
 from tests.support.ranks import train
 from tests.support.runs import checkpoint_names
-from tests.support.training_checks import objectives
-from tests.support.training_checks.runs import NO_CHECKPOINTS, layout, oracle_for, write_text_task
 
 
 @pytest.fixture(scope="module")

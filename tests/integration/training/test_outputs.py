@@ -6,8 +6,12 @@ import pytest
 from transformers import AutoProcessor
 
 from opsd.config.loading import load_config
+from tests.support.checks.training.output_checks import (
+    assert_final_model_generates,
+    assert_head_survives,
+    assert_nothing_to_learn,
+)
 from tests.support.files import copy_checkpoint, edited_json, write_rows
-from tests.support.output_checks import assert_final_model_generates, assert_head_survives, assert_nothing_to_learn
 from tests.support.ranks import train
 from tests.support.runs import undocumented
 

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 from tests.support import checkpoints
+from tests.support.checks.training import plugins
+from tests.support.checks.training.plugins import PLUGINS, objective, plugin
+from tests.support.checks.training.runs import NO_CHECKPOINTS, check_step, layout, write_text_task
 from tests.support.files import broken_copy, read_rows, write_rows
 from tests.support.ranks import run_ranks, train, write_config
 from tests.support.steps import around_each_step
-from tests.support.training_checks import plugins
-from tests.support.training_checks.plugins import PLUGINS, objective, plugin
-from tests.support.training_checks.runs import NO_CHECKPOINTS, check_step, layout, write_text_task
 
 JSD = {"loss.routing": "examples.jsd:jsd"}
 

@@ -1,6 +1,6 @@
 """Two published recipes train as they stand. The nightly tier has the others."""
 
-from tests.support.published_runs import lay_out, shown, teach, trained
+from tests.support.checks.checkpoints.published_runs import lay_out, shown, teach, trained
 
 
 def test_opsd_on_maths(tmp_path):

@@ -17,8 +17,8 @@ from PIL import Image
 
 import opsd
 from tests.support import checkpoints
+from tests.support.checks.training.python_runs import assert_runs_share_a_process, nested
 from tests.support.files import REPOSITORY, read_rows
-from tests.support.python_runs import assert_runs_share_a_process, nested
 from tests.support.ranks import run_function, run_ranks
 from tests.support.runs import assert_identical
 

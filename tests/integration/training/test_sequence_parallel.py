@@ -7,19 +7,19 @@ import pytest
 
 from tests.support import checkpoints
 from tests.support.activations import kept_activations
-from tests.support.files import write_picture, write_rows
-from tests.support.ranks import train
-from tests.support.runs import assert_close
-from tests.support.steps import around_each_step
-from tests.support.training_checks import sequence_parallel
-from tests.support.training_checks.runs import (
+from tests.support.checks.training import sequence_parallel
+from tests.support.checks.training.runs import (
     NO_CHECKPOINTS,
     TRAINED_TOWER,
     layout,
     take_revealing_step,
     write_text_task,
 )
-from tests.support.training_checks.sequence_parallel import DIVIDED
+from tests.support.checks.training.sequence_parallel import DIVIDED
+from tests.support.files import write_picture, write_rows
+from tests.support.ranks import train
+from tests.support.runs import assert_close
+from tests.support.steps import around_each_step
 
 
 @pytest.fixture(scope="module")

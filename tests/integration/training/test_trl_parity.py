@@ -1,4 +1,4 @@
-from tests.support.training_checks.trl_parity import check_the_loss_equals_trls
+from tests.support.checks.training.trl_parity import check_the_loss_equals_trls
 
 
 def test_the_loss_equals_that_of_trls_distillation_trainer(tmp_path):

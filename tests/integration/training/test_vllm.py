@@ -18,11 +18,7 @@ from opsd.rollout import VllmEngine
 from opsd.step.weight_sync import WeightSync
 from opsd.vllm import Server
 from tests.support import checkpoints
-from tests.support.files import copy_checkpoint, edited_json, read_rows, write_rows, write_rows_for
-from tests.support.ranks import run_ranks, train, write_config
-from tests.support.runs import checkpoint_names
-from tests.support.steps import around_each_step
-from tests.support.vllm_runs import (
+from tests.support.checks.training.vllm_runs import (
     GREEDY_STEPS,
     LOGPROB_SHIFT,
     ONE_STEP,
@@ -43,6 +39,10 @@ from tests.support.vllm_runs import (
     train_with_local_teacher,
     unreachable_url,
 )
+from tests.support.files import copy_checkpoint, edited_json, read_rows, write_rows, write_rows_for
+from tests.support.ranks import run_ranks, train, write_config
+from tests.support.runs import checkpoint_names
+from tests.support.steps import around_each_step
 from tests.support.vllm_server import ARGUMENTS, llava, vllm_server
 
 
@@ -94,7 +94,7 @@ def sampling(server, other_model, text_rows):
 
 @pytest.fixture(scope="module")
 def native_run(sampling, tmp_path_factory):
-    return train_natively(tmp_path_factory.mktemp("reference"), sampling)
+    return train_natively(tmp_path_factory.mktemp("native"), sampling)
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,11 @@ import torch
 from safetensors.torch import load_file
 
 from opsd.checkpoints.hugging_face import write_model
+from tests.support.checks.checkpoints.written_models import assert_reads_as, assert_same_logits, changed_files, load
 from tests.support.files import write_picture, write_rows, write_rows_for
 from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 from tests.support.readings import read, read_with_transformers_4
-from tests.support.written_models import assert_reads_as, assert_same_logits, changed_files, load
 
 LLAVA = "llava-onevision-qwen2-0.5b-ov-hf"
 QWEN_2_5_VL = "Qwen2.5-VL-3B-Instruct"

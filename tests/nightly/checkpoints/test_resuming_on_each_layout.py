@@ -2,10 +2,10 @@
 
 import pytest
 
+from tests.support.checks.checkpoints.lost_images import assert_a_bad_image_costs_no_step
+from tests.support.checks.checkpoints.resumes import assert_ends_close, assert_resumes_bit_for_bit, three_steps
 from tests.support.interruptions import train_until
-from tests.support.lost_images import assert_a_bad_image_costs_no_step
 from tests.support.ranks import train
-from tests.support.resumes import assert_ends_close, assert_resumes_bit_for_bit, three_steps
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from itertools import product
 
 import pytest
 
+from tests.support.checks.checkpoints.sent_weights import SHORT_CASES, assert_sent_weights_are_those_of_a_written_folder
 from tests.support.families import BUILDERS
-from tests.support.sent_weights import SHORT_CASES, assert_sent_weights_are_those_of_a_written_folder
 
 CASES = [case for case in product(BUILDERS, ["full", "LoRA"]) if case not in SHORT_CASES]
 

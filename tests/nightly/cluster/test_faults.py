@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tests.support.run_faults import (
+from tests.support.checks.cluster.run_faults import (
     SAMPLER,
     THREE_STEPS,
     assert_a_failed_save_leaves_the_last_checkpoint,

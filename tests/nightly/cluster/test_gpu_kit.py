@@ -8,8 +8,8 @@ from importlib.metadata import packages_distributions
 
 from packaging.utils import canonicalize_name
 
+from tests.support.checks.cluster.gpu_kit import HOST, KIT, with_dependencies
 from tests.support.files import REPOSITORY
-from tests.support.gpu_kit import HOST, KIT, with_dependencies
 
 IMPORT_WITHOUT = """
 import sys

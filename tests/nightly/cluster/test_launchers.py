@@ -7,7 +7,7 @@ import time
 import psutil
 import pytest
 
-from tests.support.launched_runs import ACCELERATE, TWO_STEPS, assert_same_run
+from tests.support.checks.cluster.launched_runs import ACCELERATE, TWO_STEPS, assert_same_run
 from tests.support.ranks import TIMEOUT, Result, launch, launched, train
 from tests.support.runs import checkpoint_names
 

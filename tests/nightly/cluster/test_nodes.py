@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import psutil
 
-from tests.support.launched_runs import ACCELERATE
+from tests.support.checks.cluster.launched_runs import ACCELERATE
 from tests.support.ranks import TIMEOUT, Result, free_port, launched, train
 from tests.support.runs import assert_identical
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.planned_offload import assert_offload_is_as_planned
+from tests.support.checks.cluster.planned_offload import assert_offload_is_as_planned
 
 
 @pytest.mark.parametrize(("stage", "dtype"), [(1, "bfloat16"), (1, "float32"), (2, "float32"), (3, "bfloat16")])

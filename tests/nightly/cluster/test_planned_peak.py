@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.planned_peaks import SHORT_SUITE_WORKLOAD, WORKLOADS, assert_peak_is_as_planned
+from tests.support.checks.cluster.planned_peaks import SHORT_SUITE_WORKLOAD, WORKLOADS, assert_peak_is_as_planned
 
 
 @pytest.mark.parametrize("name", [name for name in WORKLOADS if name != SHORT_SUITE_WORKLOAD])

@@ -3,9 +3,9 @@
 import re
 
 from tests.support import vllm_server
+from tests.support.checks.cluster.slurm import needs_slurm, train_as_a_job
 from tests.support.files import REPOSITORY, write_rows_for
 from tests.support.runs import assert_close
-from tests.support.slurm import needs_slurm, train_as_a_job
 
 pytestmark = needs_slurm
 

@@ -7,7 +7,12 @@ from huggingface_hub import snapshot_download
 from transformers import AutoProcessor
 
 from opsd.data.images import load_image
-from tests.support.eval_command import check_a_run_answers_as_generate_does, command, generated, two_sampled_sets
+from tests.support.checks.commands.eval_command import (
+    check_a_run_answers_as_generate_does,
+    command,
+    generated,
+    two_sampled_sets,
+)
 from tests.support.files import SHARED_DATA, needs_shared_data, read_rows
 from tests.support.interruptions import train_until
 from tests.support.oracle import chat_inputs, load_plain

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.export_command import check_an_earlier_checkpoint_exports_as_a_run_that_ended_there
+from tests.support.checks.commands.export_command import check_an_earlier_checkpoint_exports_as_a_run_that_ended_there
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.json_commands import check_a_hung_reward_ends_the_process
+from tests.support.checks.commands.json_commands import check_a_hung_reward_ends_the_process
 
 
 @pytest.mark.parametrize("how", ["after its own alarm", "in asyncio", "in a thread"])

@@ -4,14 +4,14 @@ from functools import partial
 
 import pytest
 
-from tests.support.interruptions import train_until
-from tests.support.plan_command import (
+from tests.support.checks.commands.plan_command import (
     AUTO,
     check_the_published_number_of_weights,
     check_the_suggested_change_fits_and_is_needed,
     planned,
     wide_settings,
 )
+from tests.support.interruptions import train_until
 from tests.support.published import ASSEMBLED
 from tests.support.ranks import train
 from tests.support.runs import assert_close, assert_identical

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.fake_devices import (
+from tests.support.checks.models.fake_devices import (
     SECOND_GPU,
     assert_a_forward_crosses_devices,
     assert_recurrent_layers_cross_devices,

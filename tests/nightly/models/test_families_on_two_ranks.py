@@ -3,13 +3,13 @@
 import pytest
 
 from opsd.models.families import FAMILIES
-from tests.support.families import BUILDERS
-from tests.support.model_pairs import (
+from tests.support.checks.models.model_pairs import (
     TRAINED_TOWER,
     assert_a_text_teacher_needs_rows_without_images,
     assert_trains_as_the_oracle,
     build_pair,
 )
+from tests.support.families import BUILDERS
 
 SMALL_MICRO_BATCHES = {"train.max_tokens_per_micro_batch": 150, "train.activation_checkpointing": True}
 

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.checks.models.model_pairs import assert_unlike_ranks_stay_in_step, build_pair, train_one_step
 from tests.support.ema import assert_an_ema_is_right_and_resumes
 from tests.support.families import UNLIKE_LLAVA
 from tests.support.files import copy_checkpoint, edited_json, write_rows
 from tests.support.gradients import assert_step_matches
-from tests.support.model_pairs import assert_unlike_ranks_stay_in_step, build_pair, train_one_step
 from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 
@@ -90,10 +90,10 @@ def test_every_layout_gives_the_same_samples_and_gradient(tmp_path, base, pair_o
         results[name] = train_one_step(tmp_path / name, pair, base | layout, ranks)
 
     rollouts = results["sample by sample"].rollouts
-    reference = oracle_step(pair.student, pair.teacher, pair.rows, rollouts)
+    expected = oracle_step(pair.student, pair.teacher, pair.rows, rollouts)
     for name, result in results.items():
         assert result.rollouts == rollouts, name
-        assert_step_matches(result, pair.student, reference, pair.tower)
+        assert_step_matches(result, pair.student, expected, pair.tower)
         cannot_divide = name == "sequence parallel" and model_type == "gemma3"
         assert ("Each rank reads whole rows" in result.output) == cannot_divide
 

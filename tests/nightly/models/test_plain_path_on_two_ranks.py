@@ -2,10 +2,14 @@
 
 import pytest
 
+from tests.support.checks.checkpoints.resumes import assert_ends_close
+from tests.support.checks.models.plain_runs import (
+    PLAIN,
+    assert_gemma_3_resumes_and_is_exported,
+    assert_text_models_match,
+)
 from tests.support.interruptions import train_until
-from tests.support.plain_runs import PLAIN, assert_gemma_3_resumes_and_is_exported, assert_text_models_match
 from tests.support.ranks import train
-from tests.support.resumes import assert_ends_close
 from tests.support.runs import assert_close
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.training_checks import computing_once
+from tests.support.checks.training import computing_once
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.training_checks import exactness
-from tests.support.training_checks.exactness import DEEPSPEEDS_DEFAULTS, FROZEN_PROJECTOR, OFFLOAD, fixed_count
-from tests.support.training_checks.runs import (
+from tests.support.checks.training import exactness
+from tests.support.checks.training.exactness import DEEPSPEEDS_DEFAULTS, FROZEN_PROJECTOR, OFFLOAD, fixed_count
+from tests.support.checks.training.runs import (
     TRAINED_TOWER,
     assert_same_final_weights,
     check_step,

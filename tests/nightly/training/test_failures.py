@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.training_checks import failures
+from tests.support.checks.training import failures
 
 
 @pytest.mark.parametrize("stage", [0, 3])

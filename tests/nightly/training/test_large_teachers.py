@@ -4,12 +4,12 @@ from functools import partial
 
 import pytest
 
+from tests.support.checks.training import large_teachers
+from tests.support.checks.training.large_teachers import SHARDED, SHARDED_EMA, record_replies
+from tests.support.checks.training.runs import NO_CHECKPOINTS, write_text_task
 from tests.support.ema import assert_an_ema_is_right_and_resumes
 from tests.support.ranks import train
 from tests.support.runs import assert_identical
-from tests.support.training_checks import large_teachers
-from tests.support.training_checks.large_teachers import SHARDED, SHARDED_EMA, record_replies
-from tests.support.training_checks.runs import NO_CHECKPOINTS, write_text_task
 
 STREAMED = SHARDED | {"train.zero_stage": 3, "eval.gather_weights": False}
 

@@ -2,7 +2,7 @@
 
 import random
 
-from tests.support.colour_task import CHANCE, distil, make_colour_task
+from tests.support.checks.training.colour_task import CHANCE, distil, make_colour_task
 
 
 def test_shuffled_teacher_images_lower_the_loss_but_teach_nothing(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.training_checks import long_completions
+from tests.support.checks.training import long_completions
 
 
 def test_a_completion_of_16384_tokens_is_sampled_and_trained(tmp_path):

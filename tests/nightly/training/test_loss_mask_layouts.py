@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.masks import check_step_with_holes
+from tests.support.checks.training.masks import check_step_with_holes
 from tests.support.ranks import train
 
 LAYOUTS = {

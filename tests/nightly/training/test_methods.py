@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.support.training_checks import methods
-from tests.support.training_checks.methods import Trial
-from tests.support.training_checks.runs import WHOLE_STEP, layout
+from tests.support.checks.training import methods
+from tests.support.checks.training.methods import Trial
+from tests.support.checks.training.runs import WHOLE_STEP, layout
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@
 
 import pytest
 
+from tests.support.checks.training import objectives
+from tests.support.checks.training.runs import layout, write_text_task
 from tests.support.ema import assert_an_ema_is_right_and_resumes
-from tests.support.training_checks import objectives
-from tests.support.training_checks.runs import layout, write_text_task
 
 
 @pytest.mark.parametrize(

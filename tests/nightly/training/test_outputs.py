@@ -3,7 +3,11 @@
 import pytest
 
 from tests.support import checkpoints
-from tests.support.output_checks import assert_final_model_generates, assert_head_survives, assert_nothing_to_learn
+from tests.support.checks.training.output_checks import (
+    assert_final_model_generates,
+    assert_head_survives,
+    assert_nothing_to_learn,
+)
 from tests.support.ranks import train
 
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.training_checks import plugins
-from tests.support.training_checks.runs import layout
+from tests.support.checks.training import plugins
+from tests.support.checks.training.runs import layout
 
 
 @pytest.mark.parametrize(

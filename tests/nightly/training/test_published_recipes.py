@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.published_runs import lay_out, shown, teach, trained
+from tests.support.checks.checkpoints.published_runs import lay_out, shown, teach, trained
 
 
 def test_vision_opd(tmp_path):

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from tests.support.python_runs import assert_runs_share_a_process
+from tests.support.checks.training.python_runs import assert_runs_share_a_process
 from tests.support.ranks import launch
 
 

@@ -5,14 +5,14 @@ from functools import partial
 import pytest
 
 from tests.support import checkpoints
-from tests.support.files import SHARED_DATA, needs_shared_data, write_rows
-from tests.support.ranks import train
-from tests.support.recipe_runs import (
+from tests.support.checks.training.recipe_runs import (
     assert_chartqa_recipe_trains,
     assert_large_recipe_trains,
     assert_small_recipe_trains,
     run_recipe,
 )
+from tests.support.files import SHARED_DATA, needs_shared_data, write_rows
+from tests.support.ranks import train
 
 qwen2_5_vl = partial(checkpoints.qwen_vl, architecture="Qwen2_5_VL")
 

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 
 from tests.support import checkpoints
-from tests.support.training_checks import sequence_parallel
-from tests.support.training_checks.runs import TRAINED_TOWER, layout, take_revealing_step
+from tests.support.checks.training import sequence_parallel
+from tests.support.checks.training.runs import TRAINED_TOWER, layout, take_revealing_step
 
 
 @pytest.fixture(scope="module")

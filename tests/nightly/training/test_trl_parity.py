@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.training_checks.trl_parity import check_the_loss_equals_trls
+from tests.support.checks.training.trl_parity import check_the_loss_equals_trls
 
 
 @pytest.mark.parametrize("beta", [0.0, 0.5, 1.0])

@@ -10,11 +10,7 @@ from opsd.config import RolloutSettings
 from opsd.vllm import Server
 from opsd.vllm.nccl import nccl_version
 from opsd.vllm.server_info import served_nccl_version
-from tests.support.files import write_rows_for
-from tests.support.interruptions import train_until
-from tests.support.ranks import train
-from tests.support.runs import assert_close
-from tests.support.vllm_runs import (
+from tests.support.checks.training.vllm_runs import (
     GREEDY_STEPS,
     SAMPLED_TOKEN,
     SCORED_STEPS,
@@ -29,6 +25,10 @@ from tests.support.vllm_runs import (
     train_natively,
     train_with_local_teacher,
 )
+from tests.support.files import write_rows_for
+from tests.support.interruptions import train_until
+from tests.support.ranks import train
+from tests.support.runs import assert_close
 from tests.support.vllm_server import text_model, vllm_server
 
 
@@ -63,7 +63,7 @@ def sampling(server, other_model, text_rows):
 
 @pytest.fixture(scope="module")
 def native_run(sampling, tmp_path_factory):
-    return train_natively(tmp_path_factory.mktemp("reference"), sampling)
+    return train_natively(tmp_path_factory.mktemp("native"), sampling)
 
 
 @pytest.fixture

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.compiled_loss import DIVERGENCES, assert_compiled_equals_plain
+from tests.support.checks.models.compiled_loss import DIVERGENCES, assert_compiled_equals_plain
 
 
 @pytest.mark.parametrize("divergence", DIVERGENCES, ids=str)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.decoding_checks import (
+from tests.support.checks.models.decoding_checks import (
     DECODERS,
     assert_a_recorded_step_samples_the_same,
     assert_pages_bursts_and_preemption_change_no_sample,

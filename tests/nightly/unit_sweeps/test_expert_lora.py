@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.expert_adapters import MIXTURES, assert_experts_are_adapted_as_peft_does_it
+from tests.support.checks.models.expert_adapters import MIXTURES, assert_experts_are_adapted_as_peft_does_it
 
 
 @pytest.mark.parametrize("mixture", sorted(MIXTURES.keys() - {"qwen3_moe", "gpt_oss"}))

@@ -6,15 +6,15 @@ import pytest
 
 from opsd.models.families import FAMILIES
 from tests.support import checkpoints
-from tests.support.families import BUILDERS
-from tests.support.family_cases import on_families_but
-from tests.support.files import write_rows_for
-from tests.support.path_agreement import (
+from tests.support.checks.models.family_cases import on_families_but
+from tests.support.checks.models.path_agreement import (
     TRAINED_PARTS,
     assert_bfloat16_keeps_the_path,
     assert_both_paths_train_the_same_weights_and_sample_alike,
     assert_samples_greedily_on_its_own_path,
 )
+from tests.support.families import BUILDERS
+from tests.support.files import write_rows_for
 
 TEXT_TYPES = {name for name, family_class in FAMILIES.items() if not family_class.takes}
 TRAINED_IN_UNIT_TESTS = [("qwen3_5", "all weights"), ("llava_onevision", "LoRA")]

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support import family_pitfalls
-from tests.support.family_cases import TEXT_FAMILIES, on_families_but
+from tests.support.checks.models import family_pitfalls
+from tests.support.checks.models.family_cases import TEXT_FAMILIES, on_families_but
 
 
 @on_families_but("qwen3_5", *TEXT_FAMILIES)

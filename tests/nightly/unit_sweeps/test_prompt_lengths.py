@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.family_cases import TEXT_FAMILIES, on_families_but
-from tests.support.prompt_lengths import (
+from tests.support.checks.models.family_cases import TEXT_FAMILIES, on_families_but
+from tests.support.checks.models.prompt_lengths import (
     assert_ids_lengths_and_features_agree,
     assert_lengths_are_predicted_and_budgets_kept,
     assert_smolvlms_tiles_are_predicted,

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.family_cases import families_but
-from tests.support.traced_profiles import (
+from tests.support.checks.models.family_cases import families_but
+from tests.support.checks.models.traced_profiles import (
     ALL_WEIGHTS,
     LORA,
     assert_remembered_shapes_change_no_figure,

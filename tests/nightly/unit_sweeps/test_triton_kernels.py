@@ -8,7 +8,7 @@ from tests.support.paging import SHAPES
 from tests.support.ranks import run_function
 
 pytest.importorskip("triton")
-from tests.support import triton_kernels
+from tests.support.checks.models import triton_kernels
 
 
 @pytest.mark.parametrize(("shape", "rounds"), [(SHAPES[0], 1), (SHAPES[1], 1), (SHAPES[2], 3)], ids=str)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.support.family_cases import families_but
-from tests.support.weights_one_at_a_time import (
+from tests.support.checks.models.family_cases import families_but
+from tests.support.checks.models.weights_one_at_a_time import (
     assert_family_loads_and_saves_as_in_transformers,
     assert_loads_as_transformers_does,
 )

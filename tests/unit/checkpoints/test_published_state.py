@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.sent_weights import SHORT_CASES, assert_sent_weights_are_those_of_a_written_folder
+from tests.support.checks.checkpoints.sent_weights import SHORT_CASES, assert_sent_weights_are_those_of_a_written_folder
 
 
 @pytest.mark.parametrize(("family_name", "training"), SHORT_CASES)

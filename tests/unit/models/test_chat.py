@@ -51,8 +51,8 @@ def assert_control_tokens_stay_text(family, folder):
     assert "<|im_end|>" in specials and specials in family.tokenizer.decode(told_ids)
     assert control(told_ids) == control(plain_ids)
     assert prompt_length(family, told, [(30, 40)] * len(images)) == len(told_ids)
-    reference = demonstration_ids(family, Example(1, "", plain, plain, (specials,), {}))
-    assert control(reference) == [reference[-1]] and specials in family.tokenizer.decode(reference)
+    demonstration = demonstration_ids(family, Example(1, "", plain, plain, (specials,), {}))
+    assert control(demonstration) == [demonstration[-1]] and specials in family.tokenizer.decode(demonstration)
 
 
 @pytest.mark.parametrize("name", [LLAVA, QWEN_VL, INTERNVL, QWEN3])

@@ -5,7 +5,7 @@ from opsd.config.models import StudentSettings
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.trainable import freeze_parts
 from tests.support import checkpoints
-from tests.support.expert_adapters import assert_experts_are_adapted_as_peft_does_it
+from tests.support.checks.models.expert_adapters import assert_experts_are_adapted_as_peft_does_it
 from tests.support.parts import CPU
 
 

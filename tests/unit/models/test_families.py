@@ -14,17 +14,17 @@ from opsd.models.encoding import encode_media
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import ImageSlot, Message, VideoSlot, View
 from tests.support import checkpoints
-from tests.support.family_cases import on_families
-from tests.support.files import write_rows_for
-from tests.support.path_agreement import (
+from tests.support.checks.models.family_cases import on_families
+from tests.support.checks.models.path_agreement import (
     assert_bfloat16_keeps_the_path,
     assert_both_paths_train_the_same_weights_and_sample_alike,
     assert_samples_greedily_on_its_own_path,
 )
-from tests.support.prompt_lengths import (
+from tests.support.checks.models.prompt_lengths import (
     assert_lengths_are_predicted_and_budgets_kept,
     assert_smolvlms_tiles_are_predicted,
 )
+from tests.support.files import write_rows_for
 
 
 @on_families("llava_onevision", "qwen2_vl", "qwen2_5_vl", "internvl", "idefics3", "qwen3_vl_moe", "qwen3_5")

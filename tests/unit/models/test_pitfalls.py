@@ -6,8 +6,8 @@ plain path, where transformers' own cache, generation config and logits are at h
 
 import pytest
 
-from tests.support import family_pitfalls
-from tests.support.family_cases import on_families
+from tests.support.checks.models import family_pitfalls
+from tests.support.checks.models.family_cases import on_families
 
 
 @on_families("qwen3_5")

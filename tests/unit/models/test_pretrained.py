@@ -8,9 +8,9 @@ from opsd.errors import UserError
 from opsd.models.encoding import encode
 from opsd.models.loading.pretrained import PretrainedModel
 from tests.support import checkpoints
+from tests.support.checks.models.prompt_lengths import assert_ids_lengths_and_features_agree, blank_view
 from tests.support.files import copy_checkpoint, edited_weights, key_ending
 from tests.support.parts import make_groups, make_models, teacher_inputs, teacher_prompt_of
-from tests.support.prompt_lengths import assert_ids_lengths_and_features_agree, blank_view
 
 
 def test_llava_counts_agree_on_odd_sizes(tmp_path, student):

@@ -25,7 +25,7 @@ def hybrid(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def rows(tmp_path_factory):
-    """Rows with one image, none, two, and the first one's again. The reference reads them a token at a time."""
+    """Rows with one image, none, two, and the first one's again. The oracle reads them a token at a time."""
     path = write_mixed_rows(tmp_path_factory.mktemp("rows"))
     mixed_rows = read_rows(path)
     return write_rows(path, [*mixed_rows[:3], mixed_rows[-1]])
@@ -38,7 +38,7 @@ def lone_logits(models, plain, rows, teacher=False):
 
 
 @pytest.fixture(scope="module")
-def reference(hybrid, rows):
+def oracle(hybrid, rows):
     plain = load_plain(hybrid)
     logits = lone_logits(make_models(hybrid), plain, rows)
     logits.sin().sum().backward()
@@ -46,7 +46,7 @@ def reference(hybrid, rows):
 
 
 @pytest.mark.parametrize(("prefilled", "bundle_tokens"), [(0, 1024), (0, 3), (2, 1024), (4, 1024)])
-def test_logits_and_gradients_equal_lone_forwards(hybrid, rows, reference, monkeypatch, prefilled, bundle_tokens):
+def test_logits_and_gradients_equal_lone_forwards(hybrid, rows, oracle, monkeypatch, prefilled, bundle_tokens):
     """The last row has the first one's image, so it branches off inside a prompt that is packed or prefilled."""
     monkeypatch.setattr("opsd.models.layers.recurrence.BUNDLE_TOKENS", bundle_tokens)
     models = make_models(hybrid, {"student.freeze": [], "train.activation_checkpointing": True})
@@ -56,9 +56,9 @@ def test_logits_and_gradients_equal_lone_forwards(hybrid, rows, reference, monke
     )
     assert packed.segments[3].prefix_length >= prompts[3].image_prefix.length > 0
     logits = backbone(packed=packed) @ backbone.head.weight.T
-    torch.testing.assert_close(logits.double(), reference[0], rtol=0, atol=1e-4)
+    torch.testing.assert_close(logits.double(), oracle[0], rtol=0, atol=1e-4)
     logits.sin().sum().backward()
-    assert_gradients_match({name: weight.grad for name, weight in models.exported.named_parameters()}, reference[1])
+    assert_gradients_match({name: weight.grad for name, weight in models.exported.named_parameters()}, oracle[1])
 
 
 def test_a_prompt_is_read_once_for_its_whole_group(hybrid, rows):

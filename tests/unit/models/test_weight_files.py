@@ -11,13 +11,13 @@ from opsd.distributed import Parked
 from opsd.errors import UserError
 from opsd.models import PretrainedModel, load_into
 from tests.support import checkpoints
-from tests.support.files import copy_checkpoint, edited_json, edited_weights
-from tests.support.oracle import load_plain
-from tests.support.parts import CPU
-from tests.support.weights_one_at_a_time import (
+from tests.support.checks.models.weights_one_at_a_time import (
     assert_family_loads_and_saves_as_in_transformers,
     assert_loads_as_transformers_does,
 )
+from tests.support.files import copy_checkpoint, edited_json, edited_weights
+from tests.support.oracle import load_plain
+from tests.support.parts import CPU
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from opsd.objectives import chunked_loss
 from opsd.objectives.compiling import _Compiled
 from opsd.objectives.divergence import METRICS, divergence
 from tests.support import checkpoints
-from tests.support.compiled_loss import DIVERGENCES, TOKENS, assert_compiled_equals_plain
+from tests.support.checks.models.compiled_loss import DIVERGENCES, TOKENS, assert_compiled_equals_plain
 from tests.support.objectives import dense_divergence
 from tests.support.oracle import dense_metrics
 from tests.support.parts import ShapeLog, make_groups, make_models, student_loss

@@ -9,13 +9,13 @@ from opsd.models import PretrainedModel
 from opsd.models.encoding import trial_prompt
 from opsd.models.layers import cpu_matmul
 from opsd.planning.profile import Profile
-from tests.support.parts import make_models
-from tests.support.traced_profiles import (
+from tests.support.checks.models.traced_profiles import (
     ALL_WEIGHTS,
     LORA,
     assert_remembered_shapes_change_no_figure,
     assert_weights_and_activations_are_the_real_models,
 )
+from tests.support.parts import make_models
 
 
 @pytest.mark.parametrize(

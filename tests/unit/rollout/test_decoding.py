@@ -12,7 +12,7 @@ from opsd.rollout.native import engine as native_engine
 from opsd.rollout.native.paged_attention import TorchPagedAttention
 from opsd.rollout.native.runner import ModelRunner
 from tests.support import checkpoints
-from tests.support.decoding_checks import (
+from tests.support.checks.models.decoding_checks import (
     assert_a_recorded_step_samples_the_same,
     assert_pages_bursts_and_preemption_change_no_sample,
     sample,

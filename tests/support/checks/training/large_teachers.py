@@ -1,13 +1,13 @@
 """Checks of teachers that are sharded over the ranks or wait in host memory, and hooks that ranks install for them."""
 
 from tests.support.checkpoints import MANY_STOP_IDS
+from tests.support.checks.training.runs import assert_same_final_weights, check_step, write_unlike_rows
 from tests.support.families import BUILDERS
 from tests.support.files import write_rows_for
 from tests.support.interruptions import train_until
 from tests.support.ranks import train
 from tests.support.runs import assert_close
 from tests.support.steps import around_each_step
-from tests.support.training_checks.runs import assert_same_final_weights, check_step, write_unlike_rows
 
 SHARDED = {"teacher.placement": "sharded", "train.max_tokens_per_micro_batch": 200}
 SHARDED_EMA = SHARDED | {"teacher.model": "ema", "teacher.ema_rate": 0.25, "data.eval": None}

@@ -4,9 +4,9 @@ import os
 
 import torch
 
+from tests.support.checks.training.runs import write_text_task
 from tests.support.files import broken_copy
 from tests.support.ranks import train
-from tests.support.training_checks.runs import write_text_task
 
 
 def _forbid_optimizer_steps():

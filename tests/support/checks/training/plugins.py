@@ -4,6 +4,7 @@ import signal
 
 import torch
 
+from tests.support.checks.training.runs import layout, take_revealing_step
 from tests.support.gradients import assert_step_matches
 from tests.support.interruptions import train_until
 from tests.support.naive import Naive, chosen
@@ -11,7 +12,6 @@ from tests.support.objectives import dense_divergence
 from tests.support.oracle import load_plain
 from tests.support.ranks import train
 from tests.support.runs import assert_identical, checkpoint_names
-from tests.support.training_checks.runs import layout, take_revealing_step
 
 PLUGINS = "tests.support.plugins"
 

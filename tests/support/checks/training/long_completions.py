@@ -3,9 +3,9 @@
 import pytest
 
 from tests.support import checkpoints
+from tests.support.checks.training.runs import NO_CHECKPOINTS, write_text_task
 from tests.support.files import write_rows
 from tests.support.ranks import train
-from tests.support.training_checks.runs import NO_CHECKPOINTS, write_text_task
 
 
 def check_a_long_completion_is_sampled_and_trained(folder, tokens):

@@ -61,11 +61,11 @@ def oracle_for(settings, rollouts):
     samples = tuple((rollout["id"], tuple(rollout["completion_ids"])) for rollout in rollouts)
     beta = settings.get("loss.beta", 0.5)
     temperature = settings.get("loss.temperature", 1.0)
-    return _reference(student, teacher, settings["data.train"], samples, beta, temperature)
+    return _cached_oracle_step(student, teacher, settings["data.train"], samples, beta, temperature)
 
 
 @cache
-def _reference(student, teacher, rows, samples, beta, temperature):
+def _cached_oracle_step(student, teacher, rows, samples, beta, temperature):
     rollouts = [{"id": row_id, "completion_ids": list(ids)} for row_id, ids in samples]
     return oracle_step(student, teacher, rows, rollouts, beta, temperature)
 

@@ -4,11 +4,11 @@ import torch
 
 from tests.support import architectures, checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
+from tests.support.checks.checkpoints.resumes import assert_resumes_bit_for_bit, three_steps
+from tests.support.checks.models.model_pairs import Pair, assert_trains_as_the_oracle
 from tests.support.files import read_rows, write_rows_for
-from tests.support.model_pairs import Pair, assert_trains_as_the_oracle
 from tests.support.oracle import load_plain
 from tests.support.ranks import run_ranks, write_config
-from tests.support.resumes import assert_resumes_bit_for_bit, three_steps
 from tests.support.runs import final_weights
 
 PLAIN = {"train.backbone": "plain"}
@@ -37,7 +37,7 @@ def assert_gemma_3_resumes_and_is_exported(tmp_path, resumable, ranks, lora):
 
 
 def assert_text_models_match(tmp_path, settings, student_type, teacher_type, ranks):
-    """Check a step against the reference. Of these architectures, only Llama has a packed path."""
+    """Check a step against the oracle. Of these architectures, only Llama has a packed path."""
     pair = Pair(
         student=architectures.text(tmp_path / "student", student_type, stop_ids=MANY_STOP_IDS),
         teacher=architectures.text(tmp_path / "teacher", teacher_type, seed=1),

@@ -6,12 +6,7 @@ from peft import PeftModel
 
 from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
-from tests.support.files import copy_checkpoint, edited_json
-from tests.support.gradients import assert_gradients_match, gradient_from
-from tests.support.oracle import load_plain, oracle_step
-from tests.support.ranks import train
-from tests.support.runs import assert_close
-from tests.support.training_checks.runs import (
+from tests.support.checks.training.runs import (
     NO_CHECKPOINTS,
     WHOLE_STEP,
     assert_same_final_weights,
@@ -21,6 +16,11 @@ from tests.support.training_checks.runs import (
     take_revealing_step,
     write_text_task,
 )
+from tests.support.files import copy_checkpoint, edited_json
+from tests.support.gradients import assert_gradients_match, gradient_from
+from tests.support.oracle import load_plain, oracle_step
+from tests.support.ranks import train
+from tests.support.runs import assert_close
 
 FROZEN_PROJECTOR = {"student.freeze": ["vision_tower", "projector"]}
 OFFLOAD = {"train.offload_optimizer": True}
@@ -47,7 +47,7 @@ def fixed_count(stage, count):
 
 
 def check_layout(folder, settings, ranks, rollouts, environment=None):
-    """Check that a step runs in the layout that was asked for, samples `rollouts`, and equals the reference."""
+    """Check that a step runs in the layout that was asked for, samples `rollouts`, and equals the oracle."""
     result = check_step(folder, settings, ranks, environment=environment)
     assert result.rollouts == rollouts
 

@@ -49,9 +49,9 @@ def train_one_step(folder, pair, settings, ranks):
 def assert_trains_as_the_oracle(folder, pair, settings, ranks=1):
     """Check one step's metrics and gradients, and return the run."""
     result = train_one_step(folder, pair, settings, ranks)
-    reference = oracle_step(pair.student, pair.teacher, pair.rows, result.rollouts)
+    expected = oracle_step(pair.student, pair.teacher, pair.rows, result.rollouts)
     trains_tower = settings.get("student.freeze") == []
-    assert_step_matches(result, pair.student, reference, frozen=() if trains_tower else pair.tower)
+    assert_step_matches(result, pair.student, expected, frozen=() if trains_tower else pair.tower)
     return result
 
 
@@ -65,7 +65,7 @@ def assert_unlike_ranks_stay_in_step(folder, pair, settings, second_rank_has):
 
 
 def assert_a_text_teacher_needs_rows_without_images(folder, pair, settings, ranks):
-    """Check that the rows are refused as they are, and train as the reference does once the teacher gets only text."""
+    """Check that the rows are refused as they are, and train as the oracle does once the teacher gets only text."""
     refusal = train(folder, settings | pair.settings)
     refusal.refused("rows.jsonl, line 1", "teacher's model", "takes no images", "teacher_images")
     described = {"teacher_images": [], "teacher_prompt": "A red bar."}

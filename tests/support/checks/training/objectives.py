@@ -6,13 +6,13 @@ import pytest
 from safetensors.torch import load_file
 
 from tests.support import rewards
+from tests.support.checks.training.runs import LUCKY, take_revealing_step
 from tests.support.files import copy_checkpoint, edited_weights, read_rows, write_rows
 from tests.support.gradients import assert_step_matches
 from tests.support.objectives import oracle_objectives
 from tests.support.oracle import oracle_step
 from tests.support.ranks import train
 from tests.support.runs import undocumented
-from tests.support.training_checks.runs import LUCKY, take_revealing_step
 
 
 def everywhere(**route):
@@ -41,7 +41,7 @@ def _luck_less_half_the_length(**columns):
 
 
 def check_objective(folder, settings, case, ranks=1):
-    """Take one step with the routing of `CASES[case]` and two weighted rewards, and compare it with the reference."""
+    """Take one step with the routing of `CASES[case]` and two weighted rewards, and compare it with the oracle."""
     routing, table, loss = CASES[case]
     functions = ["tests.support.rewards:lucky", {"name": "tests.support.rewards:length", "weight": -0.5}]
     changes = LUCKY | {"loss.routing": routing, "rollout.temperature": 0.8, "reward.functions": functions}
@@ -51,8 +51,8 @@ def check_objective(folder, settings, case, ranks=1):
     student = settings["student.model"]
     samples = [] if case == "sft" else result.rollouts
     inputs = student, settings["teacher.model"], settings["data.train"], samples
-    reference = oracle_objectives(*inputs, table, rewards.lucky, _luck_less_half_the_length, 0.8, **loss)
-    assert_step_matches(result, student, reference)
+    expected = oracle_objectives(*inputs, table, rewards.lucky, _luck_less_half_the_length, 0.8, **loss)
+    assert_step_matches(result, student, expected)
 
     (step,) = result.steps
     if len({str(route) for route in table.values()}) > 1:
@@ -72,8 +72,8 @@ def check_ranks_that_route_differently(folder, base, stage, routing):
 
     _, table, _ = CASES[routing]
     judge = rewards.only_r0
-    reference = oracle_objectives(student, base["teacher.model"], rows, result.rollouts, table, judge, judge)
-    assert_step_matches(result, student, reference)
+    expected = oracle_objectives(student, base["teacher.model"], rows, result.rollouts, table, judge, judge)
+    assert_step_matches(result, student, expected)
 
 
 def check_a_moving_teacher_scores_with_its_moved_weights(folder, settings, rate, ranks):

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from tests.support import checkpoints
+from tests.support.checks.training.runs import NO_CHECKPOINTS, check_step
 from tests.support.files import read_rows, write_picture, write_rows, write_rows_for
 from tests.support.ranks import train
 from tests.support.steps import around_each_step
-from tests.support.training_checks.runs import NO_CHECKPOINTS, check_step
 
 
 def _count_the_students_tokens(path):

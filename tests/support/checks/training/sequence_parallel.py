@@ -2,8 +2,8 @@
 
 from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
+from tests.support.checks.training.runs import check_step, take_revealing_step
 from tests.support.files import write_rows_for
-from tests.support.training_checks.runs import check_step, take_revealing_step
 
 DIVIDED = {"train.sequence_parallel_size": 2}
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from tests.support.checks.training.runs import LUCKY, NO_CHECKPOINTS
 from tests.support.files import read_rows, write_rows
 from tests.support.interruptions import train_until
 from tests.support.naive import LINEAR_STEPS, Naive, chosen, kl
@@ -13,7 +14,6 @@ from tests.support.objectives import dense_divergence
 from tests.support.oracle import load_plain
 from tests.support.ranks import train
 from tests.support.runs import assert_identical, undocumented
-from tests.support.training_checks.runs import LUCKY, NO_CHECKPOINTS
 
 
 @dataclass(frozen=True)
@@ -163,12 +163,12 @@ def check_sft_first_and_then_a_share_on_the_datas_own_replies(trial):
 
     def method(naive, step):
         if step == 1:
-            replies = [naive.reference(row) for row in naive.rows]
+            replies = [naive.demonstration(row) for row in naive.rows]
             yield -torch.cat([chosen(naive.read(naive.student, reply), reply) for reply in replies]).mean()
         else:
             unsampled = [row for row, group in zip(naive.rows, naive.groups(step), strict=True) if not group]
             assert len(unsampled) == {2: 4, 3: 3}[step]  # half of 14
-            yield mean_divergence(naive, teacher, naive.samples(step) + [naive.reference(row) for row in unsampled])
+            yield mean_divergence(naive, teacher, naive.samples(step) + [naive.demonstration(row) for row in unsampled])
 
     settings = {"train.sft_steps": 1, "loss.off_policy_share": 0.5, "rollout.samples_per_prompt": 2}
     first, second, _ = trial.check(settings, method, steps=3).steps
