@@ -94,11 +94,9 @@ def test_fewer_ranks_go_on_with_moved_files_and_another_layout(tmp_path, on_two_
     assert_ends_close(result, whole)
 
 
-@pytest.mark.parametrize(("ranks", "stage", "offload"), [(3, 0, False), (1, 2, True)])
-def test_bfloat16_resumes_bit_for_bit_from_its_float32_masters(tmp_path, settings, ranks, stage, offload):
-    """DDP gets three ranks, since with two the order of a sum cannot matter."""
-    layout = {"student.dtype": "bfloat16", "train.zero_stage": stage, "train.offload_optimizer": offload}
-    assert_resumes_bit_for_bit(tmp_path, settings | layout | {"data.eval": None}, ranks)
+def test_bfloat16_resumes_bit_for_bit_from_its_float32_masters(tmp_path, settings):
+    layout = {"student.dtype": "bfloat16", "train.zero_stage": 2, "train.offload_optimizer": True}
+    assert_resumes_bit_for_bit(tmp_path, settings | layout | {"data.eval": None}, ranks=1)
 
 
 def also_convert_deepspeeds_own_checkpoint(folder):

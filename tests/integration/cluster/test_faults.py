@@ -8,20 +8,18 @@ import pytest
 from tests.support.checks.cluster.run_faults import (
     BACKWARD,
     LOSS,
-    STUDENT_LAYER,
     THREE_STEPS,
     assert_a_failed_save_leaves_the_last_checkpoint,
     assert_a_lack_of_memory_keeps_the_last_step,
     assert_a_silent_rank_ends_the_job,
     assert_resumes_after_a_signal,
     exhaust_memory,
-    exhaust_memory_in_step,
     limit_file_size,
     train_whole,
 )
 from tests.support.interruptions import arm, train_until
 from tests.support.ranks import train
-from tests.support.runs import assert_close, assert_identical, checkpoint_names
+from tests.support.runs import assert_identical, checkpoint_names
 
 
 @pytest.fixture(scope="module")
@@ -94,31 +92,13 @@ def test_out_of_memory_names_the_setting(tmp_path, base, target, cuda, settings,
             "opsd.teacher.scoring.Teacher._read",
             "in the teacher's pass",
         ),
-        (2, {"train.zero_stage": 2, "train.reuse_prompt_pass": False}, STUDENT_LAYER, "in the student's pass"),
         (2, {"train.zero_stage": 3}, LOSS, "in the student's pass"),
-        (1, {"train.zero_stage": 3}, BACKWARD, "in the student's pass"),
     ],
-    ids=["a sharded teacher", "the student's network", "the loss", "a lone rank's backward pass"],
+    ids=["a sharded teacher", "the loss"],
 )
 def test_out_of_memory_on_one_rank_keeps_the_last_whole_step(tmp_path, on_one_rank, ranks, layout, target, phase):
     assert_a_lack_of_memory_keeps_the_last_step(tmp_path, on_one_rank, ranks, layout, target, phase)
 
 
-def exhaust_memory_in_the_backward_pass_of_step_4():
-    # Rank 1 would wait for rank 0 to report the error, but rank 0 is inside a collective call and never hears of it.
-    pytest.MonkeyPatch().setattr("opsd.cli._GRACE_SECONDS", 0)
-    exhaust_memory_in_step(4, BACKWARD, cuda=True)
-
-
-def test_out_of_memory_among_collective_calls_leaves_the_last_checkpoint(tmp_path, resumable, unbroken):
-    settings = resumable | {"data.eval": None}
-    failed = train(tmp_path, settings, 2, prepare=exhaust_memory_in_the_backward_pass_of_step_4)
-    assert failed.status != 0
-    assert "Out of memory in the student's pass" in failed.output
-    assert checkpoint_names(failed) == ["step-000002"]
-    assert_close(train(tmp_path, settings, 2).succeeded(), unbroken)
-
-
-@pytest.mark.parametrize("stage", [0, 3], ids=["in the default group", "in DeepSpeed's group"])
-def test_a_rank_that_falls_silent_in_a_backward_pass_ends_the_job(tmp_path, base, stage):
-    assert_a_silent_rank_ends_the_job(tmp_path, base | {"train.zero_stage": stage}, "backward")
+def test_a_rank_that_falls_silent_in_a_backward_pass_ends_the_job(tmp_path, base):
+    assert_a_silent_rank_ends_the_job(tmp_path, base | {"train.zero_stage": 3}, "backward")

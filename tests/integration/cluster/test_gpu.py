@@ -1,27 +1,21 @@
 """The CUDA paths against the same float64 oracle. With --gpu-tests-on-cpu, the same bodies run on CPU ranks."""
 
 import re
-from functools import partial
 
 import pytest
-import torch
 
-from opsd.objectives.student import Student
 from tests.support import checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
+from tests.support.checks.cluster.bfloat16 import TENSOR_TOLERANCE, WHOLE_TOLERANCE, bfloat16_step, gradient_errors
 from tests.support.families import BUILDERS, UNLIKE_LLAVA
 from tests.support.files import write_rows_for
-from tests.support.gradients import REVEALING_STEP, applied_gradients, assert_step_matches, relative_errors
+from tests.support.gradients import REVEALING_STEP, assert_step_matches
 from tests.support.oracle import oracle_step
 from tests.support.ranks import launch, train
 from tests.support.runs import assert_close
 
 ONE, TWO = pytest.mark.gpu, pytest.mark.gpu(count=2)
 SEVERAL_MICRO_BATCHES = {"train.max_tokens_per_micro_batch": 200}
-
-# On a CPU these errors are 0.8% and 2.0%, and at most 1.5% and 2.4% for three other pairs of models.
-# Dropping any one micro-batch makes them at least 18% and 34%.
-WHOLE_TOLERANCE, TENSOR_TOLERANCE = 0.03, 0.06
 
 
 @pytest.fixture
@@ -102,19 +96,7 @@ def test_sequence_parallelism_matches_the_oracle(tmp_path, run, base, student, t
 
 @pytest.fixture(scope="module")
 def bfloat16(base, tmp_path_factory):
-    """One step of models that are stored in bfloat16, so that the oracle starts from the very same weights."""
-    build, folder = partial(checkpoints.llava_onevision, dtype=torch.bfloat16), tmp_path_factory.mktemp("bfloat16")
-    student = build(folder / "student", tied=True, stop_ids=MANY_STOP_IDS)
-    teacher = build(folder / "teacher", seed=1, hidden=48, head=288, layers=3)
-    return base | REVEALING_STEP | {"student.model": student, "teacher.model": teacher, "student.dtype": "bfloat16"}
-
-
-def gradient_errors(result, settings):
-    student = settings["student.model"]
-    metrics, gradients = oracle_step(student, settings["teacher.model"], settings["data.train"], result.rollouts)
-    assert result.steps[0]["loss"] == pytest.approx(metrics["loss"], rel=0.02)
-    expected = {name: gradient * ("vision_tower" not in name) for name, gradient in gradients.items()}
-    return relative_errors(applied_gradients(student, result.folder / "final"), expected)
+    return bfloat16_step(base, tmp_path_factory.mktemp("bfloat16"))
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=ONE), pytest.param(2, marks=TWO)])
@@ -139,27 +121,6 @@ def test_plugins_match_the_oracle(tmp_path, run, base, student, teacher, rows, r
     settings |= {"loss.token_weights": "tests.support.plugins:ones_by_a_detour"}
     result = run(tmp_path, base | REVEALING_STEP | settings, ranks)
     assert_step_matches(result, student, oracle_step(student, teacher, rows, result.rollouts))
-
-
-def scale_micro_batches(factors):
-    forward, remaining = Student.forward, iter(factors)
-
-    def scaled(self, **inputs):
-        loss, metrics = forward(self, **inputs)
-        return loss * next(remaining), metrics
-
-    Student.forward = scaled
-
-
-@pytest.mark.parametrize(
-    ("factors", "passes"),
-    [([1] * 6, True), ([1.1] * 6, False), ([1, 1, 0, 1, 1, 1], False)],
-    ids=["no fault", "a wrong scale", "a dropped micro-batch"],
-)
-def test_the_bfloat16_tolerances_tell_rounding_from_a_fault(tmp_path, bfloat16, factors, passes):
-    result = train(tmp_path, bfloat16 | SEVERAL_MICRO_BATCHES, prepare=partial(scale_micro_batches, factors))
-    whole, worst_tensor = gradient_errors(result.succeeded(), bfloat16)
-    assert (whole < WHOLE_TOLERANCE, worst_tensor < TENSOR_TOLERANCE) == (passes, passes)
 
 
 @ONE

@@ -3,8 +3,6 @@
 import os
 import signal
 
-import torch.distributed as dist
-
 from tests.support.ranks import TIMEOUT, train
 from tests.support.runs import checkpoint_names
 from tests.support.steps import around_each_step
@@ -42,24 +40,6 @@ def test_a_rank_saves_and_leaves_when_its_launcher_dies(tmp_path, base):
     step = result.steps[-1]["step"]
     assert f"Stopped by SIGTERM after step {step}." in result.output
     assert checkpoint_names(result) == [f"step-{step:06d}"]
-
-
-def as_a_node_of_its_own():
-    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
-    join = dist.init_process_group
-
-    def saying(*arguments, **named):
-        assert os.environ.get("GLOO_SOCKET_IFNAME") == "lo"
-        print("gloo takes lo", flush=True)
-        join(*arguments, **named)
-
-    dist.init_process_group = saying
-
-
-def test_two_nodes_meet_on_nccls_interface(tmp_path, base):
-    environment = {"GLOO_SOCKET_IFNAME": None, "NCCL_SOCKET_IFNAME": "=lo"}
-    result = train(tmp_path, base, 2, environment, as_a_node_of_its_own).succeeded()
-    assert result.output.count("gloo takes lo") == 2
 
 
 def test_an_interface_that_the_node_lacks_is_refused(tmp_path, base):

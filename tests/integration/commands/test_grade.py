@@ -1,7 +1,6 @@
 """`opsd grade`, and through it what a user's reward can do to the process."""
 
 import json
-import signal
 from collections import defaultdict
 
 import pytest
@@ -79,9 +78,9 @@ def test_a_reward_gets_every_column_and_may_use_an_alarm_and_print(grade):
     assert "`completions` as `row_completions`" in result.output and "the alarm rang" in result.output
 
 
-@pytest.mark.parametrize(("how", "status"), [("in a process", 1), ("and hides it", 1), ("in C", -signal.SIGKILL)])
-def test_a_reward_that_hangs_ends_the_process_with_its_name_and_row(tmp_path, how, status):
-    check_a_hung_reward_ends_the_process(tmp_path, how, status)
+@pytest.mark.parametrize("how", ["in a process", "and hides it"])
+def test_a_reward_that_hangs_ends_the_process_with_its_name_and_row(tmp_path, how):
+    check_a_hung_reward_ends_the_process(tmp_path, how, status=1)
 
 
 def test_a_reward_that_exits_as_it_is_imported(grade, tmp_path, monkeypatch):

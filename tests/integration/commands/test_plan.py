@@ -1,6 +1,5 @@
 """`opsd plan`, and the settings that are `auto`."""
 
-import os
 import re
 from functools import partial
 
@@ -130,26 +129,6 @@ def test_auto_changes_no_result_and_is_settled_anew_by_each_job(tmp_path, resuma
     assert "may not fit" in tight.output
     assert tight.steps[-1]["micro_batches"] > 1
     assert_close(tight, unbroken)
-
-
-def with_a_fuller_second_node():
-    """As if its teachers had no free GPU to go to."""
-    from opsd.planning import memory
-
-    if os.environ["RANK"] == "1":
-        memory._RESERVE = 1e9
-
-
-def test_nodes_that_differ_all_take_the_leanest_values(tmp_path, base):
-    settings = base | {"train.prompts_per_step": 3}
-    plain = train(tmp_path / "plain", settings).succeeded()
-
-    settings |= AUTO | {"train.zero_stage": 3, "train.rank_timeout": 30}
-    mixed = train(tmp_path, settings, ranks=2, prepare=with_a_fuller_second_node).succeeded()
-    assert "max_tokens_per_micro_batch is 256" in mixed.output
-    assert "checkpointing is true" in mixed.output
-    assert "may not fit" in mixed.output
-    assert_close(mixed, plain)
 
 
 def test_an_assembled_config_has_the_published_number_of_weights(tmp_path):

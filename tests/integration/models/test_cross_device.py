@@ -10,7 +10,6 @@ from tests.support.checks.models.fake_devices import (
     GPU,
     SECOND_GPU,
     assert_a_forward_crosses_devices,
-    assert_recurrent_layers_cross_devices,
     decode_a_burst,
     fake_run,
 )
@@ -28,10 +27,6 @@ def test_a_burst_of_steps_on_another_device_than_the_head_reads_nothing_back(mon
         engine = replace(models.teacher_engines["teacher"], prefill_tokens=200)
         tokens = decode_a_burst(engine, [teacher_prompt_of(group) for group in groups], monkeypatch)
     assert (tokens.device, tokens.shape) == (GPU, (14,))
-
-
-def test_recurrent_layers_cross_devices_and_read_nothing_back(monkeypatch, tmp_path, rows):
-    assert_recurrent_layers_cross_devices(monkeypatch, tmp_path, rows, "bfloat16")
 
 
 def test_a_teacher_elsewhere_starts_on_the_next_batch_before_it_is_asked(student, teacher, rows, monkeypatch):

@@ -14,7 +14,7 @@ from tests.support.ranks import train
 
 @pytest.mark.parametrize(
     ("model_type", "stage", "second_rank_has"),
-    [("qwen3_vl_moe", 3, "text"), ("qwen3_5", 2, "nothing"), ("gemma3", 3, "text")],
+    [("qwen3_vl_moe", 3, "text"), ("gemma3", 3, "text")],
 )
 def test_ranks_with_unlike_work_stay_in_step(tmp_path, base, model_type, stage, second_rank_has):
     settings = base | FEW_TOKENS | {"train.zero_stage": stage, "train.activation_checkpointing": True}

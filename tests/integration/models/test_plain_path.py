@@ -8,7 +8,6 @@ from tests.support import checkpoints
 from tests.support.checks.checkpoints.resumes import assert_ends_close, copy_up_to_checkpoint
 from tests.support.checks.models.plain_runs import (
     PLAIN,
-    assert_gemma_3_resumes_and_is_exported,
     assert_text_models_match,
 )
 from tests.support.ranks import run_ranks, train, write_config
@@ -31,10 +30,6 @@ def test_a_packed_run_with_rewards_and_demonstrations_goes_on_alike_on_the_plain
     assert "plain path" not in packed.output
     assert plain.output.count("the teacher take the plain path") == 1
     assert "train.backbone is plain" in plain.output
-
-
-def test_gemma_3_resumes_bit_for_bit_and_is_evaluated_and_exported(tmp_path, resumable):
-    assert_gemma_3_resumes_and_is_exported(tmp_path, resumable, ranks=1, lora=None)
 
 
 @pytest.mark.parametrize("command", ["check", "probe"])

@@ -12,7 +12,7 @@ from tests.support.wandb_files import history
 def run(base, rows, tmp_path_factory):
     """It has every objective and route, and completions long enough for every span of positions."""
     folder = tmp_path_factory.mktemp("dashboard")
-    routing = {"right": ["grpo", "rlsd"], "wrong": "distil", "all_wrong": ["distil", "sft"]}
+    routing = {"right": ["grpo", "rlsd"], "wrong": ["distil", "kl"], "all_wrong": ["distil", "sft"]}
     settings = {"student.model": checkpoints.llava_onevision(folder / "student"), "data.eval": rows}
     settings |= {"loss.routing": routing, "data.answer_match": "tests.support.rewards:lucky", "data.shuffle": False}
     settings |= {"rollout.min_new_tokens": 258, "rollout.max_new_tokens": 258, "train.prompts_per_step": 4}

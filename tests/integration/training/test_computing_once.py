@@ -26,10 +26,6 @@ def test_questions_about_one_image_share_it(tmp_path, base):
     computing_once.check_questions_about_one_image_share_it(tmp_path, base, ranks=1, stage=2)
 
 
-def test_a_teachers_kept_prefixes_give_the_oracle_when_rows_are_divided(tmp_path, base):
-    computing_once.check_a_teachers_kept_prefixes_give_the_oracle(tmp_path, base, ranks=2)
-
-
 def test_a_teacher_that_changes_keeps_no_prefix_and_says_so(tmp_path, resumable):
     settings = resumable | NO_CHECKPOINTS | {"teacher.model": "live", "train.steps": 3, "data.eval": None}
     result = train(tmp_path, settings | {"teacher.prefix_cache_mb": 1}).succeeded()

@@ -28,6 +28,5 @@ def test_bfloat16_gradients_add_up_in_float32(tmp_path, layout):
     long_completions.check_bfloat16_gradients_add_up_in_float32(tmp_path, 2, layout)
 
 
-@pytest.mark.parametrize("stage", [0, 2])
-def test_a_bfloat16_run_resumes_exactly(tmp_path, resumable, stage):
-    long_completions.check_a_bfloat16_run_resumes_exactly(tmp_path, resumable, 1, stage)
+def test_a_bfloat16_run_without_zero_resumes_exactly(tmp_path, resumable):
+    long_completions.check_a_bfloat16_run_resumes_exactly(tmp_path, resumable, 1, 0)

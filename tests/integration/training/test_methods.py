@@ -32,7 +32,3 @@ def test_a_divergence_over_the_teachers_top_k_and_a_tail(tmp_path, base):
 
 def test_a_kl_penalty_to_the_initial_student(tmp_path, base):
     methods.check_a_kl_penalty_to_the_initial_student(Trial(tmp_path, base | layout(0), killed=True))
-
-
-def test_a_column_chooses_each_rows_teacher(tmp_path, base):
-    methods.check_a_column_chooses_each_rows_teacher(Trial(tmp_path, base | layout(0, 400), killed=True))

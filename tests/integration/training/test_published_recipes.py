@@ -1,6 +1,6 @@
 """Two published recipes train as they stand. The nightly tier has the others."""
 
-from tests.support.checks.checkpoints.published_runs import lay_out, shown, teach, trained
+from tests.support.checks.checkpoints.published_runs import lay_out, shown, trained
 
 
 def test_opsd_on_maths(tmp_path):
@@ -10,11 +10,3 @@ def test_opsd_on_maths(tmp_path):
         assert "Count on" in teacher and "Count on" not in student and "Thought" not in student + teacher
         assert student.count("one step at a time") == teacher.count("one step at a time") == 1
     assert {f"source/{name}/eval/mean@2" for name in ("aime24", "aime25", "hmmt25")} < result.evaluations[1].keys()
-
-
-def test_sdpo(tmp_path):
-    lay_out(tmp_path, "sdpo")
-    teach(tmp_path, "sdpo", ["<answer>A</answer>", "<answer>B</answer>"])
-    result = trained(tmp_path, "sdpo", {"rollout.max_new_tokens": 20, "eval.samples": 2}, ranks=2)
-    assert 0 < result.steps[0]["reward/accuracy"] < 1 and result.steps[0]["context/teacher"] > 0
-    assert all(line["correct"] == ("<answer>A</answer>" in line["text"]) for line in result.rollouts)

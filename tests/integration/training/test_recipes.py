@@ -5,16 +5,11 @@ import yaml
 from opsd.data import charts
 from tests.support import checkpoints
 from tests.support.checks.training.recipe_runs import (
-    assert_chartqa_recipe_trains,
     assert_large_recipe_trains,
     assert_small_recipe_trains,
     run_recipe,
 )
 from tests.support.files import write_chartqa, write_picture, write_rows
-
-
-def test_the_recipe_with_chartqas_tables_runs_with_a_tiny_model(tmp_path, student):
-    assert_chartqa_recipe_trains(tmp_path, "chartqa_tables.yaml", {"student.model": student})
 
 
 def test_the_grounding_recipe_runs_with_a_tiny_model(tmp_path):

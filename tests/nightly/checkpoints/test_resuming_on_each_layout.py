@@ -28,8 +28,10 @@ def test_bfloat16_resumes_from_its_float32_masters(tmp_path, resumable, stage, o
     assert_resumes_bit_for_bit(tmp_path, settings, ranks=2)
 
 
-def test_three_ranks_resume_bit_for_bit_in_float32(tmp_path, resumable):
-    settings = three_steps(resumable) | {"train.zero_stage": 0, "data.eval": None}
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_ddp_resumes_bit_for_bit(tmp_path, resumable, dtype):
+    """It gets three ranks, since with two the order of a sum cannot matter."""
+    settings = three_steps(resumable) | {"student.dtype": dtype, "train.zero_stage": 0, "data.eval": None}
     assert_resumes_bit_for_bit(tmp_path, settings, ranks=3)
 
 

@@ -1,9 +1,11 @@
 """Two real launchers as two nodes, on loopback."""
 
+import os
 import time
 from contextlib import ExitStack, contextmanager
 
 import psutil
+import torch.distributed as dist
 
 from tests.support.checks.cluster.launched_runs import ACCELERATE
 from tests.support.ranks import TIMEOUT, Result, free_port, launched, train
@@ -69,3 +71,21 @@ def test_either_node_that_is_killed_ends_the_other_and_the_run_resumes(tmp_path,
     assert "on 2 rank(s), under DeepSpeed ZeRO-3" in resumed.output
     assert "Resuming after step" in resumed.output
     assert_identical(resumed, train(tmp_path / "whole", settings, 2).succeeded())
+
+
+def as_a_node_of_its_own():
+    os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    join = dist.init_process_group
+
+    def saying(*arguments, **named):
+        assert os.environ.get("GLOO_SOCKET_IFNAME") == "lo"
+        print("gloo takes lo", flush=True)
+        join(*arguments, **named)
+
+    dist.init_process_group = saying
+
+
+def test_two_nodes_meet_on_nccls_interface(tmp_path, base):
+    environment = {"GLOO_SOCKET_IFNAME": None, "NCCL_SOCKET_IFNAME": "=lo"}
+    result = train(tmp_path, base, 2, environment, as_a_node_of_its_own).succeeded()
+    assert result.output.count("gloo takes lo") == 2

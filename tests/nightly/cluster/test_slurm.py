@@ -3,7 +3,7 @@
 import re
 
 from tests.support import vllm_server
-from tests.support.checks.cluster.slurm import needs_slurm, train_as_a_job
+from tests.support.checks.cluster.slurm import JOB_SCRIPT, needs_slurm, run_with_slurm, train_as_a_job
 from tests.support.files import REPOSITORY, write_rows_for
 from tests.support.runs import assert_close
 
@@ -70,3 +70,27 @@ def test_a_job_serves_vllm_on_its_spare_gpu_and_trains_on_the_other(tmp_path):
     assert "torchrun has GPU 0" in result.output
     assert "on 1 rank" in result.output
     assert [step["vllm/logprob_gap"] < 1e-3 for step in result.steps] == [True, True]
+
+
+SUBMIT_EACH = """
+for flags in "${@:2}"; do sbatch --nodes=2 --output="$flags.log" $flags "$1"; done
+while [[ -n $(squeue --noheader) ]]; do sleep 0.2; done
+"""
+
+
+@needs_slurm
+def test_each_nodes_ranks_get_the_cpus_that_were_granted_there(tmp_path):
+    granted = {
+        "--exclusive": [2, 4],
+        "--gpus-per-node=2 --cpus-per-gpu=1": [2, 2],
+        "--gpus=3 --cpus-per-gpu=1": [1, 2],
+        "--cpus-per-task=2": [2, 2],
+        "--gpus-per-node=2": [1, 1],
+    }
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/torchrun").write_text('#!/bin/bash\necho "The step has $SLURM_CPUS_ON_NODE"\n')
+    (tmp_path / "bin/torchrun").chmod(0o755)
+    run_with_slurm(tmp_path, SUBMIT_EACH, [JOB_SCRIPT, *granted], {"OPSD_VENV": str(tmp_path)})
+    logs = {flags: (tmp_path / f"{flags}.log").read_text() for flags in granted}
+    assert {flags: sorted(map(int, re.findall(r"step has (\d+)", log))) for flags, log in logs.items()} == granted
+    assert [flags for flags, log in logs.items() if "warning: The 2 ranks" in log] == ["--gpus-per-node=2"]

@@ -21,5 +21,6 @@ def test_a_forward_crosses_devices_and_reads_nothing_back(
     assert_a_forward_crosses_devices(monkeypatch, rows, student, teacher if separate else "self", teacher_device, dtype)
 
 
-def test_recurrent_layers_cross_devices_in_float32(monkeypatch, tmp_path, rows):
-    assert_recurrent_layers_cross_devices(monkeypatch, tmp_path, rows, "float32")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_recurrent_layers_cross_devices_and_read_nothing_back(monkeypatch, tmp_path, rows, dtype):
+    assert_recurrent_layers_cross_devices(monkeypatch, tmp_path, rows, dtype)

@@ -42,6 +42,7 @@ def pair_of(tmp_path_factory):
         ("qwen3_vl_moe", 3, "nothing"),
         ("qwen3_5", 0, "nothing"),
         ("qwen3_5", 1, "text"),
+        ("qwen3_5", 2, "nothing"),
         ("qwen3_5", 3, "text"),
         ("gemma3", 0, "nothing"),
         ("gemma3", 2, "text"),

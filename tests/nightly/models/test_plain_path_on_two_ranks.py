@@ -1,4 +1,4 @@
-"""The plain path on two ranks: across a resume, with LoRA, beside a packed student, and with every objective."""
+"""The plain path, mostly on two ranks: across a resume, with LoRA, beside a packed student, and with rewards."""
 
 import pytest
 
@@ -41,3 +41,7 @@ def test_rewards_and_demonstrations_train_as_on_the_packed_path(tmp_path, base):
     packed = train(tmp_path / "packed", settings, 2).succeeded()
     plain = train(tmp_path / "plain", settings | PLAIN, 2).succeeded()
     assert_ends_close(plain, packed)
+
+
+def test_gemma_3_resumes_bit_for_bit_and_is_evaluated_and_exported(tmp_path, resumable):
+    assert_gemma_3_resumes_and_is_exported(tmp_path, resumable, ranks=1, lora=None)

@@ -24,3 +24,7 @@ def test_in_one_process_a_teachers_kept_prefixes_give_the_oracle(tmp_path, base)
 
 def test_under_zero_3_a_step_leaves_no_tensor_behind(tmp_path, base):
     computing_once.check_a_step_leaves_no_tensor_behind(tmp_path, base, stage=3, steps=21)
+
+
+def test_a_teachers_kept_prefixes_give_the_oracle_when_rows_are_divided(tmp_path, base):
+    computing_once.check_a_teachers_kept_prefixes_give_the_oracle(tmp_path, base, ranks=2)

@@ -6,10 +6,11 @@ import pytest
 
 from tests.support.checks.training import large_teachers
 from tests.support.checks.training.large_teachers import SHARDED, SHARDED_EMA, record_replies
-from tests.support.checks.training.runs import NO_CHECKPOINTS, write_text_task
+from tests.support.checks.training.runs import NO_CHECKPOINTS, assert_same_final_weights, write_text_task
 from tests.support.ema import assert_an_ema_is_right_and_resumes
 from tests.support.ranks import train
-from tests.support.runs import assert_identical
+from tests.support.runs import assert_close, assert_identical
+from tests.support.steps import around_each_step
 
 STREAMED = SHARDED | {"train.zero_stage": 3, "eval.gather_weights": False}
 
@@ -75,3 +76,26 @@ def test_a_sharded_ema_resumes_bit_for_bit_and_on_other_ranks(tmp_path, text_run
     unbroken = train(tmp_path / "unbroken", settings, 2, prepare=large_teachers.require_only_a_share).succeeded()
     assert_identical(large_teachers.check_resuming_elsewhere(tmp_path / "two", settings, {}, 2, unbroken), unbroken)
     large_teachers.check_resuming_elsewhere(tmp_path / "three", settings, {"train.zero_stage": 3}, 3, unbroken)
+
+
+def test_a_sharded_ema_of_adapters_is_the_average_on_paper_and_resumes(tmp_path, text_run):
+    assert_an_ema_is_right_and_resumes(tmp_path, text_run | {"teacher.placement": "sharded"}, lora={"r": 2})
+
+
+def require_the_students_shards():
+    def wrapper(pipeline, take, _):
+        student, teacher = (dict(backbone.decoder.named_parameters()) for backbone in pipeline.models.backbones)
+        students_shard = student["layers.0.mlp.up_proj.base_layer.weight"].ds_tensor
+        assert teacher["layers.0.mlp.up_proj.weight"].ds_tensor.data_ptr() == students_shard.data_ptr()
+        return take()
+
+    around_each_step(wrapper)
+
+
+def test_lora_steps_under_zero_3_with_a_self_teacher_that_uses_the_students_shards(tmp_path, text_run):
+    settings = text_run | NO_CHECKPOINTS | {"teacher.model": "self", "student.lora": {"r": 2}, "train.steps": 3}
+    settings["train.activation_checkpointing"] = True
+    alone = train(tmp_path / "alone", settings).succeeded()
+    sharded = train(tmp_path, settings | SHARDED | {"train.zero_stage": 3}, 2, prepare=require_the_students_shards)
+    assert_close(sharded.succeeded(), alone)
+    assert_same_final_weights(sharded, alone)

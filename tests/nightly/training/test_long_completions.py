@@ -27,3 +27,7 @@ def test_bfloat16_gradients_add_up_in_float32(tmp_path, ranks, layout):
 @pytest.mark.parametrize(("stage", "offload"), [(0, False), (1, False), (1, True), (2, False), (2, True)])
 def test_a_bfloat16_run_on_two_ranks_resumes_exactly(tmp_path, resumable, stage, offload):
     long_completions.check_a_bfloat16_run_resumes_exactly(tmp_path, resumable, 2, stage, offload)
+
+
+def test_a_bfloat16_run_on_one_rank_under_zero_2_resumes_exactly(tmp_path, resumable):
+    long_completions.check_a_bfloat16_run_resumes_exactly(tmp_path, resumable, 1, 2)

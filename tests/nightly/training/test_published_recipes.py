@@ -48,3 +48,11 @@ def test_a_teacher_for_each_row(tmp_path, ranks):
     result = trained(tmp_path, "teacher_per_row", {"train.prompts_per_step": 8}, ranks)
     assert all(result.steps[0][f"source/{name}/kl/reverse"] > 0 for name in ("gsm8k", "geometry3k"))
     assert "teachers.openai/gsm8k" in result.output and "teachers.hiyouga/geometry3k" in result.output
+
+
+def test_sdpo(tmp_path):
+    lay_out(tmp_path, "sdpo")
+    teach(tmp_path, "sdpo", ["<answer>A</answer>", "<answer>B</answer>"])
+    result = trained(tmp_path, "sdpo", {"rollout.max_new_tokens": 20, "eval.samples": 2}, ranks=2)
+    assert 0 < result.steps[0]["reward/accuracy"] < 1 and result.steps[0]["context/teacher"] > 0
+    assert all(line["correct"] == ("<answer>A</answer>" in line["text"]) for line in result.rollouts)

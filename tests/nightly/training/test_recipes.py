@@ -59,3 +59,7 @@ def test_smolvlm_trains_on_real_chartqa_rows_with_tables_for_the_teacher(tmp_pat
     assert all(step["loss"] > 0 for step in result.steps) and len(result.steps) == 2
     skipped = (result.folder / "skipped_rows.txt").read_text().splitlines()
     assert skipped and all("'table' is undefined" in line for line in skipped)
+
+
+def test_the_recipe_with_chartqas_tables_runs_with_a_tiny_model(tmp_path, student):
+    assert_chartqa_recipe_trains(tmp_path, "chartqa_tables.yaml", {"student.model": student})

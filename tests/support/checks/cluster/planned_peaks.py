@@ -81,7 +81,7 @@ WORKLOADS = {
     ),
 }
 # On a CPU, the short suite measures this one, and the nightly tier all the others.
-SHORT_SUITE_WORKLOAD = "Qwen3-VL, ZeRO-3, sharded teacher, trained tower"
+SHORT_SUITE_WORKLOAD = "LLaVA-OneVision, ZeRO-2, LoRA, images"
 
 
 def stored_in_another_type(folder, dtype):
