@@ -15,7 +15,11 @@ from tests.support.parts import count_calls, make_groups, make_models, read_exam
 
 def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows):
     models = make_models(student, {"teacher.model": teacher})
-    groups, plain, expected = make_groups(models, rows), load_plain(teacher), []
+    # A fault in packing fails the trial at loading, and the plain path would then pass this test.
+    assert models.teachers["teacher"].backbone.capabilities.packs_samples
+    groups = make_groups(models, rows)
+    plain = load_plain(teacher)
+    expected = []
     for group in groups:
         view = group.example.teacher
         paths = [image.path for image in view.images]
