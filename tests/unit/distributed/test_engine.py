@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from opsd.config.training import TrainSettings
+from opsd.distributed.ddp import DdpEngine
 from opsd.distributed.optimizer import learning_rate_at
-from opsd.distributed.world import Topology, World, cpu_threads
+from opsd.distributed.world import Topology, World, cpu_threads, single_process_world
 
 
 @pytest.mark.parametrize(
@@ -21,6 +22,29 @@ from opsd.distributed.world import Topology, World, cpu_threads
 def test_learning_rates(schedule, warmup, expected):
     settings = TrainSettings(learning_rate=2, lr_schedule=schedule, warmup_steps=warmup)
     assert [learning_rate_at(step, 6, settings) / 2 for step in range(1, 7)] == pytest.approx(expected)
+
+
+class Slopes(torch.nn.Module):
+    """A matrix and a bias of one element each, whose gradients are 3 and 4."""
+
+    def __init__(self):
+        super().__init__()
+        self.matrix = torch.nn.Parameter(torch.ones(1, 1))
+        self.bias = torch.nn.Parameter(torch.ones(1))
+
+    def forward(self):
+        return 3 * self.matrix.sum() + 4 * self.bias.sum(), None
+
+
+def test_an_update_clips_the_gradient_and_decays_matrices_only():
+    student = Slopes()
+    settings = TrainSettings(max_grad_norm=1, weight_decay=0.5, adam_epsilon=1)
+    engine = DdpEngine(student, settings, single_process_world())
+    engine.accumulate(last=True)
+    assert engine.step(learning_rate=0.1) == pytest.approx(5)
+    # Adam's first step is the clipped gradient g over |g| + epsilon.
+    assert student.matrix.item() == pytest.approx(1 - 0.1 * 0.5 - 0.1 * 0.6 / 1.6)
+    assert student.bias.item() == pytest.approx(1 - 0.1 * 0.8 / 1.8)
 
 
 @pytest.mark.parametrize(

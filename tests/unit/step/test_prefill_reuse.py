@@ -29,3 +29,20 @@ def test_it_is_freed_when_it_does_not_pay_or_has_been_taken(student, rows, route
         assert not any(state() is not None for state in states)
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize(
+    ("settings", "facts"),
+    [
+        ({"train.reuse_prompt_pass": False}, {}),
+        ({"train.zero_stage": 3}, {}),
+        ({"train.ppo_epochs": 2}, {}),
+        ({"rollout.engine": "vllm", "rollout.url": "127.0.0.1:1"}, {}),
+        ({}, {"student_keeps_prefill": False}),
+        ({}, {"teacher_is_student": True}),
+    ],
+    ids=str,
+)
+def test_what_rules_reuse_out(settings, facts):
+    assert make_config().reuses_prefill()
+    assert not make_config(settings).reuses_prefill(**facts)
