@@ -10,6 +10,7 @@ from opsd.config.fields import (
     Amount,
     Count,
     CountOrAuto,
+    FlagOrAuto,
     Name,
     NamedSection,
     Pattern,
@@ -49,6 +50,9 @@ class RolloutSettings(Section):
     cuda_graphs: bool = True
     """On a GPU, replays the decoder's step as a [CUDA graph](performance.md#where-the-time-goes). If one cannot be
     recorded, sampling goes on without, after a warning."""
+    merge_weights: FlagOrAuto = "auto"
+    """Samples from a copy of the student's layers, in which projections are joined and LoRA is merged. That is faster,
+    and takes memory. [`auto`](planning.md#auto) does so where there is room."""
     engine: Literal["native", "vllm"] = "native"
     """`vllm` takes the training samples from [vLLM servers](vllm.md). The settings below are for that."""
     url: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()

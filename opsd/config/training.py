@@ -97,6 +97,9 @@ class TrainSettings(Section):
     """Runs each layer again in the backward pass, to save memory. [`auto`](planning.md#auto) does so if need be."""
     backbone: Literal["auto", "plain"] = "auto"
     """`plain` sends both models down the [plain path](models.md#the-two-paths), to check the packed one against it."""
+    compile: FlagOrAuto = "auto"
+    """Fuses the decoder's layers with `torch.compile`, which slows the first steps. `auto` does so on a GPU. Without a
+    C compiler, the layers go on unfused, after a warning."""
     reuse_prompt_pass: bool = True
     """Keeps the activations of sampling's prefill of the first micro-batch's prompts, so that training need not repeat
     it. They stay in memory beside the KV cache and the teacher's pass. ZeRO-3 never keeps them."""
