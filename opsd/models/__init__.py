@@ -14,6 +14,7 @@ from opsd.models.chat.template import TRIAL_VIEW
 from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
 from opsd.models.families.base import Capabilities, Family
 from opsd.models.host_cache import HostCache
+from opsd.models.layers.compiling import Compiler, vary_rows
 from opsd.models.layers.cpu_matmul import times_transposed
 from opsd.models.layers.head import ALIGNMENT, Head
 from opsd.models.loading.pretrained import PretrainedModel, is_adapter
