@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 from opsd.plugins import STUDENT, TEACHER, Sample
 
 if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
+    from numpy import ndarray
     from torch import Tensor
 
 Size = tuple[int, int]  # height, width
@@ -440,7 +441,7 @@ class Group:
 
 MicroBatch = list[Group]  # an empty one runs a dummy token
 KeysAndValues = tuple["Tensor", "Tensor"]  # each [1, heads, tokens, dim]
-KVStates = dict[int, list[KeysAndValues]]  # by layer, for each prompt
+KVStates = dict[int, KeysAndValues]  # by layer, of all prompts' tokens
 RecurrentState = tuple["Tensor", ...]  # all that a recurrent layer remembers; each is [sequences, ...]
 RecurrentStates = dict[int, list[dict[int, RecurrentState]]]  # by layer, for each prompt, by the tokens read so far
 
@@ -450,6 +451,7 @@ class PrefixCache:
     """Prompts that a model has already read. A packed sequence can start from the states of its layers."""
 
     prompts: tuple[Prompt, ...]
+    rows: tuple[ndarray, ...]  # where each prompt's tokens lie in `states`. Prompts that begin alike share those.
     states: KVStates
     recurrent: RecurrentStates
 

@@ -54,4 +54,4 @@ class PrefillReuse:
         """Give the prefill up, without its hidden states, which would keep the last layer's activations."""
         prefill = self._prefill
         self._prefill = None
-        return prefill and PrefixCache(prefill.prompts, prefill.states, prefill.recurrent)
+        return prefill and PrefixCache(prefill.prompts, prefill.rows, prefill.states, prefill.recurrent)

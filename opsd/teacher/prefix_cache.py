@@ -2,32 +2,44 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from opsd.batching import shareable_prefix
 from opsd.models import HostCache, PackedBackbone
-from opsd.types import PrefixCache, Prompt
+from opsd.types import KVStates, PrefixCache, Prompt, RecurrentStates
 
 
-def cached_prefixes(prompts: Sequence[Prompt], backbone: PackedBackbone, store: HostCache) -> PrefixCache:
-    """The prompts' image prefixes. Those that `store` lacks are read now, and added to it."""
-    prefixes = {each.digest: _cut(prompt, each.length) for prompt in prompts if (each := shareable_prefix(prompt))}
-    text, held = backbone.family.text_config, []
-    recurrent_layers = backbone.family.recurrent_layers
-    attention_layers = [layer for layer in range(text.num_hidden_layers) if layer not in recurrent_layers]
+def cached_prefixes(prompts: Sequence[Prompt], backbone: PackedBackbone, store: HostCache) -> PrefixCache | None:
+    """Return the states of the prompts' image prefixes. Those that `store` lacks are read now, and added to it."""
+    prefixes = {
+        prefix.digest: _cut(prompt, prefix.length) for prompt in prompts if (prefix := shareable_prefix(prompt))
+    }
+    if not prefixes:
+        return None
+    entries = []
     for digest, prefix in prefixes.items():
         stored = store.get(digest)
-        held.append(_read(prefix, backbone) if stored is None else tuple(each.to(backbone.device) for each in stored))
-    store.keep(dict(zip(prefixes, held, strict=True)))
-    states = {layer: [(each[0][n], each[1][n]) for each in held] for n, layer in enumerate(attention_layers)}
-    ends = [len(prefix) for prefix in prefixes.values()]
-    recurrent = {
-        layer: [{end: tuple(part[n] for part in each[2:])} for end, each in zip(ends, held, strict=True)]
-        for n, layer in enumerate(recurrent_layers)
-    }
-    return PrefixCache(tuple(prefixes.values()), states, recurrent)
+        entries.append(
+            _read(prefix, backbone) if stored is None else tuple(part.to(backbone.device) for part in stored)
+        )
+    store.keep(dict(zip(prefixes, entries, strict=True)))
+
+    lengths = [len(prefix) for prefix in prefixes.values()]
+    rows = tuple(np.arange(start, end) for start, end in pairwise(accumulate(lengths, initial=0)))
+    keys = torch.cat([entry[0] for entry in entries], dim=3)
+    values = torch.cat([entry[1] for entry in entries], dim=3)
+    states: KVStates = {}
+    for number, layer in enumerate(backbone.family.attention_layers):
+        states[layer] = keys[number], values[number]
+    recurrent: RecurrentStates = {}
+    for number, layer in enumerate(backbone.family.recurrent_layers):
+        ends = [tuple(part[number] for part in entry[2:]) for entry in entries]
+        recurrent[layer] = [{length: state} for length, state in zip(lengths, ends, strict=True)]
+    return PrefixCache(tuple(prefixes.values()), rows, states, recurrent)
 
 
 def _cut(prompt: Prompt, length: int) -> Prompt:
@@ -36,11 +48,12 @@ def _cut(prompt: Prompt, length: int) -> Prompt:
 
 
 def _read(prefix: Prompt, backbone: PackedBackbone) -> tuple[Tensor, ...]:
-    """Keys, values, then the parts of a recurrent state, each stacked by layer.
+    """Return a prefix's keys, its values, and then the parts of its recurrent state, each stacked by layer.
 
     A prefix is read alone, so that its rounding cannot depend on the others.
     """
     prefill = backbone.prefill([prefix])
-    attention = [prompts[0] for prompts in prefill.states.values()]
+    # Under sequence parallelism, the states go on into the padding.
+    attention = [tuple(part[:, :, : len(prefix)] for part in pair) for pair in prefill.states.values()]
     recurrent = [prompts[0][len(prefix)] for prompts in prefill.recurrent.values()]
     return tuple(torch.stack(part) for layers in (attention, recurrent) for part in zip(*layers, strict=True))

@@ -13,6 +13,7 @@ from opsd.models.backbones.frozen_tower import FrozenTower
 from opsd.models.families.base import Parts
 from opsd.models.families.packed import PackedFamily
 from opsd.models.layers.attention import ATTENTION_NAME, PackedAttention
+from opsd.models.layers.attention_plan import prompt_rows
 from opsd.models.layers.decoding import DecodingStep, LlamaStep
 from opsd.models.layers.head import Head
 from opsd.models.layers.last_layer import narrow_last_layer
@@ -45,7 +46,8 @@ class PackedBackbone(Backbone):
         return self._read(packed, record=False)[-1]
 
     def prefill(self, prompts: Sequence[Prompt]) -> Prefill:
-        return Prefill(tuple(prompts), *self._read(pack([(prompt, ()) for prompt in prompts]), record=True))
+        packed = pack([(prompt, ()) for prompt in prompts])
+        return Prefill(tuple(prompts), tuple(prompt_rows(packed.segments)), *self._read(packed, record=True))
 
     @property
     def is_streamed(self) -> bool:

@@ -89,9 +89,8 @@ class NativeEngine:
             self.backbone.sequence_group,
             self.backbone.family.key_heads,
         )
-        layers = [
-            [group.with_all_heads(each[0], heads) for each in states[number]] for states in prefill.states.values()
-        ]
+        rows = send(prefill.rows[number], self.backbone.device)
+        layers = [[group.with_all_heads(part[0][:, rows], heads) for part in pair] for pair in prefill.states.values()]
         kv_cache.add_prompt(request, layers)
         for start in range(0, len(request.samples), MOST_ROWS):
             samples = request.samples[start : start + MOST_ROWS]

@@ -20,8 +20,8 @@ def test_it_is_freed_when_it_does_not_pay_or_has_been_taken(student, rows, route
     gc.disable()
     try:
         prefill = reuse.start(groups)
-        states = [weakref.ref(each) for layer in prefill.states.values() for pair in layer for each in pair]
-        assert prefill.hidden.requires_grad and len(states) == 2 * 2 * len(groups)
+        states = [weakref.ref(part) for pair in prefill.states.values() for part in pair]
+        assert prefill.hidden.requires_grad and len(states) == 2 * 2
         del prefill
         assert reuse.split(groups[:routed]) == (([groups], []) if is_kept else ([], groups[:routed]))
         assert {state() is not None for state in states} == {is_kept}

@@ -1,0 +1,68 @@
+"""Chooses the attention kernel for a device. A GPU's is first tried against plain torch."""
+
+import logging
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from opsd.errors import first_line, is_out_of_memory
+from opsd.models.layers.attention_kernels import AttentionBackend, Blockwise, CpuFlash, Sequences
+from opsd.models.layers.cuda_attention import CudaEfficient, CudaFlash
+
+log = logging.getLogger(__name__)
+
+# The share by which a kernel's result may differ from plain torch's. A mask that is off by one key differs by more.
+_TOLERANCE = 0.03
+# Some stretches have one query, and some cross the edges of the kernels' blocks.
+_TRIAL_QUERIES = (5, 1, 131, 3)
+_TRIAL_KEYS = (5, 70, 140, 6)
+
+
+def backend_for(query: Tensor) -> AttentionBackend:
+    """Return the fastest backend that works for these queries."""
+    if query.is_cpu or query.is_meta:  # the latter is a plan's trace, which needs a fused kernel's memory
+        return CpuFlash()
+    if not query.is_cuda:
+        return Blockwise()
+    dim = query.shape[-1]
+    fits_flash = query.dtype == torch.bfloat16 and dim % 8 == 0 and dim <= 256
+    has_flash = fits_flash and torch.cuda.get_device_capability(query.device)[0] >= 8
+    return tried(CudaFlash if has_flash else CudaEfficient, query.device, query.dtype, dim)
+
+
+@cache
+def tried(kind: type[AttentionBackend], device: torch.device, dtype: torch.dtype, dim: int) -> AttentionBackend:
+    """Return a backend of this kind if it agrees with plain torch, and otherwise the plain one, with a warning."""
+    backend = kind()
+    expected = _trial_results(Blockwise(), device, dtype, dim)
+    try:
+        results = _trial_results(backend, device, dtype, dim)
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        problem = first_line(error)
+    else:
+        pairs = zip(results, expected, strict=True)
+        if all((result - exact).norm() <= _TOLERANCE * exact.norm() for result, exact in pairs):
+            return backend
+        problem = "its result is not torch's"
+    log.warning(f"Attention goes on in plain torch, which is much slower, since its kernel failed a trial: {problem}")
+    return Blockwise()
+
+
+def _trial_results(backend: AttentionBackend, device: torch.device, dtype: torch.dtype, dim: int) -> list[Tensor]:
+    """Run a backend forwards and backwards on fixed random inputs, with the mask and without."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(lengths: tuple[int, ...], heads: int) -> Tensor:
+        return torch.randn(1, sum(lengths), heads, dim, generator=generator).to(device, dtype).transpose(1, 2)
+
+    gradient = draw(_TRIAL_QUERIES, heads=4)
+    states = draw(_TRIAL_QUERIES, heads=4), draw(_TRIAL_KEYS, heads=2), draw(_TRIAL_KEYS, heads=2)
+    results: list[Tensor] = []
+    for causal in (True, False):
+        sequences = Sequences(_TRIAL_QUERIES, _TRIAL_KEYS, causal)
+        output, lse = backend.forward(*states, sequences, dim**-0.5)
+        results += [output, lse, *backend.backward(gradient, *states, output, lse, sequences, dim**-0.5)]
+    return [result.float() for result in results]
