@@ -13,9 +13,11 @@ from opsd.models.chat.targets import demonstration_ids, end_of_turn_ids, omits_t
 from opsd.models.chat.template import TRIAL_VIEW
 from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
 from opsd.models.families.base import Capabilities, Family
+from opsd.models.halves.decoding import DecodingStep
+from opsd.models.halves.sampling import LeanDecoding, merged_bytes
 from opsd.models.host_cache import HostCache
 from opsd.models.layers.compiling import Compiler, vary_rows
-from opsd.models.layers.cpu_matmul import times_transposed
+from opsd.models.layers.cpu_matmul import times_transposed, times_transposed_into
 from opsd.models.layers.head import ALIGNMENT, Head
 from opsd.models.loading.pretrained import PretrainedModel, is_adapter
 from opsd.models.loading.weight_files import open_lazily, weight_paths

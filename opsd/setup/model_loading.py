@@ -1,6 +1,6 @@
 """Loads a student and its teachers, sharing what they have in common."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -10,7 +10,10 @@ import torch
 from opsd.config import Config
 from opsd.distributed import ALONE, SequenceGroup, WeightStore
 from opsd.models import (
+    Backbone,
+    Compiler,
     FrozenTowers,
+    PackedBackbone,
     PretrainedModel,
     add_lora,
     announce_paths,
@@ -64,6 +67,7 @@ def load_models(
     with stream(units, store):
         learner = Student(build_backbone(student.family, model, towers.student, sequence_group))
     scorers, emas = loader.build(learner, towers, sequence_group)
+    _speed_up(learner.network, [teacher.backbone for teacher in scorers.values()], config)
     remote = [(teachers[role], teachers[role].skeleton(model.dtype)) for role in served]
     vocabulary = Vocabulary.of((student, model), *loader.loaded, *remote)
     heads = [learner.network.head, *(teacher.head for teacher in scorers.values())]
@@ -91,7 +95,21 @@ def inference_engine(model: Any, pretrained: PretrainedModel, config: Config) ->
     pretrained = by_trial(pretrained, model.requires_grad_(False))
     announce_paths([pretrained], config.train)
     backbone = build_backbone(pretrained.family, model, FrozenTowers(model, pretrained, config).student)
+    _speed_up(backbone, [], config)
     return build_rollout_engine(backbone, backbone.head, Vocabulary.of((pretrained, model)), config)
+
+
+def _speed_up(student: Backbone, teachers: Sequence[Backbone], config: Config) -> None:
+    """Apply `train.compile` to every model, and `rollout.merge_weights` to the student. Teachers seldom sample."""
+    compiler = Compiler("The layers go on unfused (train.compile)")
+    for backbone in (student, *teachers):
+        is_wanted = backbone.device.type == "cuda" if config.train.compile == "auto" else config.train.compile
+        if is_wanted and isinstance(backbone, PackedBackbone):
+            backbone.compile_layers(compiler)
+    if isinstance(student, PackedBackbone):
+        # On a GPU a run's planner settles `auto`, by the room that there is.
+        merges = config.rollout.merge_weights
+        student.merges_weights = student.device.type == "cpu" if merges == "auto" else merges
 
 
 def student_dtype(config: Config, device: torch.device) -> torch.dtype:

@@ -9,7 +9,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from opsd.cli import main
-from opsd.models.layers import cpu_matmul
 from opsd.rollout.native import engine as native_engine
 from opsd.rollout.native.backends import build_runner
 from opsd.rollout.native.cuda_graphs import CudaGraphs
@@ -25,7 +24,7 @@ class Tape(TorchDispatchMode):
         self.operations, self.overwritten = [], []
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        if function is torch.ops.aten.copy_.default:
+        if function._schema.is_mutable and isinstance(args[0], Tensor):
             self.overwritten.append((args[0], args[0].clone()))
         result = function(*args, **kwargs or {})
         assert all(isinstance(each, torch.Tensor | None) for each in tree_leaves(result)), f"{function} reads a value"
@@ -106,7 +105,6 @@ def counting_runner(backbone, wants_graphs=True):
 
 def train_and_count():
     runners = []
-    cpu_matmul._FEWEST_WEIGHTS = 0  # as on a GPU, a rollout reads the weights where they lie
     native_engine.build_runner = lambda *arguments: runners.append(counting_runner(*arguments)) or runners[-1]
     main(["train", *sys.argv[1:]])
     (graphs,) = (runner.graphs for runner in runners)

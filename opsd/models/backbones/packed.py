@@ -12,11 +12,13 @@ from opsd.models.backbones.base import Backbone
 from opsd.models.backbones.frozen_tower import FrozenTower
 from opsd.models.families.base import Parts
 from opsd.models.families.packed import PackedFamily
+from opsd.models.halves.passes import Halves
+from opsd.models.halves.trials import tried_halves
 from opsd.models.layers.attention import ATTENTION_NAME, PackedAttention
 from opsd.models.layers.attention_plan import prompt_rows
-from opsd.models.layers.decoding import DecodingStep, LlamaStep
+from opsd.models.layers.compiling import Compiler
 from opsd.models.layers.head import Head
-from opsd.models.layers.last_layer import narrow_last_layer
+from opsd.models.layers.layer_forward import adapt_layers
 from opsd.models.layers.recurrence import PackedRecurrence
 from opsd.models.streaming import is_streamed
 from opsd.types import Attention, EncodedImage, KVStates, PackedSequence, Prefill, Prompt, Recurrence, RecurrentStates
@@ -40,7 +42,23 @@ class PackedBackbone(Backbone):
         self.decoder = parts.decoder
         self.decoder.config._attn_implementation = ATTENTION_NAME
         family.adapt_decoder(self.decoder)
-        self._narrows = family.has_llama_layers and narrow_last_layer(self.decoder)
+        self._narrows = family.has_llama_layers and adapt_layers(self.decoder)
+        self.has_lean_step = family.has_llama_layers
+        self.merges_weights = False  # in sampling
+        self.compiler: Compiler | None = None
+        self.halves: Halves | None = None  # None runs transformers' own layers
+
+    def compile_layers(self, compiler: Compiler) -> None:
+        """Run the layers by compiled halves from here on, as far as those pass a trial.
+
+        Weights that are streamed or partitioned are fetched by their own modules' forward, so passes keep to that.
+        """
+        if not self.family.has_llama_layers:
+            return
+        self.compiler = compiler
+        if not self.is_streamed:
+            trains = any(weight.requires_grad for weight in self.parameters())
+            self.halves = tried_halves(self.decoder, compiler, trains)
 
     def forward(self, *, packed: PackedSequence) -> Tensor:
         return self._read(packed, record=False)[-1]
@@ -59,36 +77,40 @@ class PackedBackbone(Backbone):
         has_experts = bool(getattr(self.family.text_config, "num_experts_per_tok", 0))
         return has_experts and not _has_grouped_kernel(self.device, self.dtype)
 
-    def decoding_step(self) -> DecodingStep:
-        """For the weights as they now lie. Only a module's own forward fetches those that are streamed."""
-        is_llama = self.family.has_llama_layers and not self.family.recurrent_layers and not self.is_streamed
-        return LlamaStep(self.decoder) if is_llama else self._stock_step
-
-    def _stock_step(self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence) -> Tensor:
+    def stock_step(self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence) -> Tensor:
+        """A `DecodingStep` through transformers' own layers."""
         layers = self.family.attention_layers
 
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
+            query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
             return attention(layers.index(layer), query, key, value, scale)[None]
 
         embeddings = self.decoder.get_input_embeddings()(ids[None])
         return self._decode(embeddings, positions[None], attend, recurrence, None)[0]
 
     def _read(self, packed: PackedSequence, record: bool) -> tuple[KVStates, RecurrentStates, Tensor]:
-        own, cache, arguments = self.sequence_group.shard(packed), packed.prefix_cache, dict[str, Any]()
-        embeddings = self.decoder.get_input_embeddings()(own.ids.to(self.device))
+        shard = self.sequence_group.shard(packed)
+        cache = packed.prefix_cache
+        arguments: dict[str, Any] = {}
+        embeddings = self.decoder.get_input_embeddings()(shard.ids.to(self.device))
         # In training, every rank must run the same modules and get a gradient for the same weights, images or not.
         # A reused prefill has already run the projector.
         if packed.images or (torch.is_grad_enabled() and self.projector is not None and cache is None):
-            features, places = self._image_features(packed.images)[own.features], own.image_positions.to(self.device)
+            features = self._image_features(packed.images)[shard.features]
+            places = shard.image_positions.to(self.device)
             embeddings, arguments = self.family.insert_features(embeddings, places, features)
+        if self.halves is not None:
+            arguments["opsd_halves"] = self.halves
+
         last_layer = self.family.text_config.num_hidden_layers - 1
-        attention = PackedAttention(own.segments, last_layer, cache, record)
-        recurrence = PackedRecurrence(own.segments, cache, record)
-        positions, indices = own.positions.to(self.device).unsqueeze(-2), own.logits_indices.to(self.device)
+        attention = PackedAttention(shard.segments, last_layer, cache, record)
+        recurrence = PackedRecurrence(shard.segments, cache, record)
+        positions = shard.positions.to(self.device).unsqueeze(-2)
+        indices = shard.logits_indices.to(self.device)
         attend = self.sequence_group.across_ranks(attention)
         hidden = self._decode(embeddings[None], positions, attend, recurrence, indices, **arguments)[0]
-        return attention.take_record(), recurrence.take_record(), self.sequence_group.collect(hidden, own.logits_order)
+        hidden = self.sequence_group.collect(hidden, shard.logits_order)
+        return attention.take_record(), recurrence.take_record(), hidden
 
     def _decode(
         self,

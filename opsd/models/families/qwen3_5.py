@@ -5,15 +5,14 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.functional import softplus
-from transformers.activations import ACT2FN
 
 from opsd.distributed import borrow_weights
 from opsd.models.families.packed import PackedFamily
 from opsd.models.families.qwen3_vl import Qwen3VL
 from opsd.models.families.text import Text
-from opsd.models.layers.delta_rule import Heads, delta_rule, why_no_kernels
-from opsd.types import Recurrence, RecurrentState
+from opsd.models.layers.delta_net import scan_of
+from opsd.models.layers.delta_rule import Heads, why_no_kernels
+from opsd.types import Recurrence
 
 
 class Hybrid(PackedFamily):
@@ -67,31 +66,8 @@ def _branching(stock: Any) -> type:
 
 
 def _forward(net: Any, hidden: Tensor, recurrence: Recurrence) -> Tensor:
-    """Each weight is read once, however many scans there are, so that gradients arrive in one order on all ranks."""
     inputs = torch.cat([net.in_proj_qkv(hidden), net.in_proj_a(hidden), net.in_proj_b(hidden)], dim=-1)
-    taps, rate, bias = net.conv1d.weight[:, 0].T.contiguous(), -net.A_log.float().exp(), net.dt_bias.clone()
-
-    def scan(inputs: Tensor, state: RecurrentState | None) -> tuple[Tensor, RecurrentState]:
-        """The state is the convolution's last inputs, and the delta rule's matrices."""
-        mixed, decay, beta = inputs.split([net.conv_dim, net.num_v_heads, net.num_v_heads], dim=-1)
-        recent, matrices = state or (mixed.new_zeros(len(mixed), len(taps) - 1, net.conv_dim), None)
-        window, tokens = torch.cat([recent, mixed], dim=1), mixed.shape[1]
-        mixed = ACT2FN[net.activation](_convolve(window, taps))
-        query, key, value = mixed.split([net.key_dim, net.key_dim, net.value_dim], dim=-1)
-        query, key = (each.unflatten(-1, (-1, net.head_k_dim)) for each in (query, key))
-        gates = rate * softplus(decay.float() + bias), beta.sigmoid()
-        output, matrices = delta_rule(query, key, value.unflatten(-1, (-1, net.head_v_dim)), *gates, matrices)
-        return output.flatten(2), (window[:, tokens:].clone(), matrices)  # a view would keep the whole window
-
-    output, gate = recurrence(net.layer_idx, scan, inputs), net.in_proj_z(hidden)
+    output = recurrence(net.layer_idx, scan_of(net), inputs)
+    gate = net.in_proj_z(hidden)
     normed = net.norm(output.reshape(-1, net.head_v_dim), gate.reshape(-1, net.head_v_dim))
     return net.out_proj(normed.reshape(gate.shape))
-
-
-def _convolve(window: Tensor, taps: Tensor) -> Tensor:
-    """Along the tokens of [sequences, tokens, channels], in float32. The first `len(taps) - 1` get no output."""
-    tokens = window.shape[1] - len(taps) + 1
-    total = window[:, :tokens] * taps[0].float()
-    for shift in range(1, len(taps)):
-        total = total.addcmul(window[:, shift : shift + tokens], taps[shift])
-    return total.to(window.dtype)

@@ -91,6 +91,20 @@ def vary_rows(*tensors: Tensor) -> None:
             torch._dynamo.mark_dynamic(tensor, 0)
 
 
+def for_any_rows(compiler: Compiler, function: Function) -> Function:
+    """Compile a function that takes weights, and then tensors or None whose first axis is of one varying length."""
+    compiled = compiler.compile(function)
+
+    def call(weights: Any, *arguments: Tensor | None) -> Any:
+        tensors = [argument for argument in arguments if argument is not None]
+        if len(tensors[0]) < 2:  # too rare to be worth a compilation of its own
+            return function(weights, *arguments)
+        vary_rows(*tensors)
+        return compiled(weights, *arguments)
+
+    return cast(Function, call)
+
+
 def first_mismatch(found: Results, expected: Results, tolerance: float) -> str:
     """Return the name of the first result whose error exceeds `tolerance` times its norm, or nothing."""
     for name, reference in expected.items():

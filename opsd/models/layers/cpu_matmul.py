@@ -1,10 +1,10 @@
-"""Float32 matrix products on AMD processors, through oneDNN. torch's default there, MKL, is tuned for Intel's.
+"""Float32 matrix products through oneDNN: all on AMD processors, for which MKL is not tuned, and decoding's on any.
 
 The choice follows the processor and is never timed, so that a resumed run rounds as the first job did.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,9 @@ from torch import Tensor, nn
 
 # With a decoding step's few rows, a smaller weight does not repay the time that oneDNN takes to start.
 _FEWEST_WEIGHTS = 100_000
+# The rows for which oneDNN lays a weight out. The layout serves any number.
+_USUAL_ROWS = 32
+_COLUMNS_AT_ONCE = 4096  # few enough that the allocator reuses the memory of oneDNN's results
 
 
 @cache
@@ -33,18 +36,38 @@ def times_transposed(first: Tensor, second: Tensor, bias: Tensor | None = None) 
     return nn.functional.linear(first, second, bias)
 
 
-def linears_for_few_rows(layers: Sequence[nn.Linear]) -> Callable[[Tensor], Sequence[Tensor]]:
-    """Layers that read the same input, with the weights that they now have."""
-    weights: list[Tensor] = [layer.weight for layer in layers]
-    biases: list[Any] = [layer.bias for layer in layers]
-    if all(weight.is_cpu and weight.numel() < _FEWEST_WEIGHTS for weight in weights):
-        # Starting a product costs more than these take, so they are copied into one, laid out as it is read.
-        joined, widths = torch.cat(weights).T.contiguous(), list(map(len, weights))
-        if all(bias is None for bias in biases):
-            return lambda inputs: torch.mm(inputs, joined).split_with_sizes(widths, 1)
-        bias = torch.cat(biases)
-        return lambda inputs: torch.addmm(bias, inputs, joined).split_with_sizes(widths, 1)
-    return lambda inputs: [times_transposed(inputs, weight, bias) for weight, bias in zip(weights, biases, strict=True)]
+def times_transposed_into(out: Tensor, first: Tensor, second: Tensor) -> None:
+    """Write the product of two matrices, `first @ second.T`, to `out`. A large new result would cost page faults."""
+    if not _suits_onednn(first, second):
+        torch.mm(first, second.T, out=out)
+        return
+    for columns, rows in zip(out.split(_COLUMNS_AT_ONCE, dim=1), second.split(_COLUMNS_AT_ONCE), strict=True):
+        columns.copy_(times_transposed(first, rows))
+
+
+def linear_in_place(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Return a layer for a decoding step's few rows, which reads `weight` where it lies."""
+    if weight.numel() < _FEWEST_WEIGHTS:
+        return _times(weight.T, bias)
+    return partial(times_transposed, second=weight, bias=bias)
+
+
+def linear_for_few_rows(weights: Sequence[Tensor], bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """Return one layer with the outputs of all `weights`, which are copied into the layout that is fastest to read.
+
+    A product lays its weight out anew in every call, which with few rows is a large part of its work.
+    """
+    joined = torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+    if max(weight.numel() for weight in weights) < _FEWEST_WEIGHTS or not torch.backends.mkldnn.is_available():
+        return _times(joined.T.contiguous(), bias)
+    packed = torch.ops.mkldnn._reorder_linear_weight(joined, _USUAL_ROWS)
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise(inputs, packed, bias, "none", [], "")
+
+
+def _times(matrix: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    if bias is None:
+        return lambda inputs: torch.mm(inputs, matrix)
+    return lambda inputs: torch.addmm(bias, inputs, matrix)
 
 
 class _Linear(torch.autograd.Function):

@@ -43,6 +43,27 @@ def delta_rule(
     return rule(query, key, value, decay, beta, state)
 
 
+def advance_in_place(query_and_key: Tensor, value: Tensor, decay: Tensor, beta: Tensor, state: Tensor) -> Tensor:
+    """Apply the rule to one token of each row, in float32, and return the outputs.
+
+    `query_and_key` is [rows, 2, key heads, dim], and the others are [rows, heads, ...]. The state is by far the largest
+    tensor, so the query reads it beside the key, before the update.
+    """
+    sharing = value.shape[1] // query_and_key.shape[2]
+    readers = _unit(query_and_key).transpose(1, 2).repeat_interleave(sharing, dim=1)
+    query, key = readers.unbind(2)
+    kept = decay.exp()[..., None]
+    if torch.compiler.is_compiling():  # Inductor fuses these two sums into one kernel, and no matrix product
+        seen = (query[..., None] * state).sum(2)
+        recalled = (key[..., None] * state).sum(2)
+    else:
+        seen, recalled = (readers @ state).unbind(2)
+    written = beta[..., None] * (value - kept * recalled)
+    state.mul_(kept[..., None]).addcmul_(key[..., None], written[:, :, None])
+    overlap = (query * key).sum(-1, keepdim=True)
+    return (kept * seen + overlap * written) * key.shape[-1] ** -0.5
+
+
 def why_no_kernels(device: torch.device, dtype: torch.dtype, heads: Heads) -> str:
     """Return why flash-linear-attention's kernels are not used, or nothing if they are."""
     if device.type != "cuda" or dtype == torch.float32:

@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 from torch import Tensor
 
-from opsd.models import PackedBackbone
+from opsd.models import DecodingStep, LeanDecoding, PackedBackbone
 from opsd.rollout.native.cuda_graphs import CudaGraphs
 from opsd.rollout.native.kv_cache import KVCache, Layout
 from opsd.rollout.native.paged_attention import PagedAttention
@@ -21,18 +21,23 @@ MOST_ROWS = 512
 
 class ModelRunner:
     def __init__(self, backbone: PackedBackbone, attention: PagedAttention, graphs: CudaGraphs | None = None) -> None:
-        self._backbone, self.attention, self.graphs = backbone, attention, graphs
+        self._backbone = backbone
+        self.attention = attention
+        self.graphs = graphs
+        self.decoding = LeanDecoding(backbone.decoder, backbone.compiler, backbone.merges_weights)
         self._inputs = torch.zeros(2, MOST_ROWS, dtype=torch.long, device=backbone.device)  # ids and positions
 
     @contextmanager
     def caches(self, pages: int, rows: int) -> Iterator[tuple[KVCache, RecurrentCache]]:
-        """They are freed afterwards, so that training has their memory."""
-        backbone, family = self._backbone, self._backbone.family
-        shape = len(family.attention_layers), 2, pages, family.key_heads, self.attention.page_size, family.head_dim
-        self._cache = KVCache(torch.empty(shape, dtype=self.attention.dtype, device=backbone.device))
-        self._recurrent, self._decode = RecurrentCache(rows), backbone.decoding_step()
+        """Make a rollout's caches and its step. They are freed afterwards, so that training has their memory."""
+        family = self._backbone.family
+        is_streamed = self._backbone.is_streamed
+        self._graphs = None if is_streamed else self.graphs  # a graph cannot fetch weights
         self._has_checked_graphs = False
-        self._graphs = None if backbone.is_streamed else self.graphs  # a graph cannot fetch weights
+        self._decode = self._decoding_step(is_streamed)
+        self._recurrent = RecurrentCache(rows)
+        shape = len(family.attention_layers), 2, pages, family.key_heads, self.attention.page_size, family.head_dim
+        self._cache = KVCache(torch.empty(shape, dtype=self.attention.dtype, device=self._backbone.device))
         try:
             yield self._cache, self._recurrent
         finally:
@@ -45,18 +50,26 @@ class ModelRunner:
         if self._graphs and not self._has_checked_graphs:
             # ZeRO-3 gathers the weights anew for each rollout, and recurrent states are freed after it.
             read = chain(self._backbone.decoder.parameters(), self._backbone.decoder.buffers(), self._recurrent.tensors)
-            self._graphs.keep_if_at(tuple((each.data_ptr(), each.shape) for each in read))
+            self._graphs.keep_if_at(tuple((tensor.data_ptr(), tensor.shape) for tensor in read))
             self._has_checked_graphs = True
 
     def step(self, ids: Tensor, step: int) -> Tensor:
-        """From [rows] ids to [rows, hidden], for a step of the layout."""
+        """Map [rows] ids to [rows, hidden], for a step of the layout."""
         self.attention.go_to(step)
-        decode, rows = partial(self._decode, attention=self.attention, recurrence=self._recurrent), len(ids)
+        decode = partial(self._decode, attention=self.attention, recurrence=self._recurrent)
         if self._graphs is None:
             return decode(ids.to(self._backbone.device), self._positions + step)
+        rows = len(ids)
         self._inputs[0, :rows] = ids
         torch.add(self._positions, step, out=self._inputs[1, :rows])
         padded = max(8, 1 << (rows - 1).bit_length())
         if self._recurrent.tensors:
             padded = min(padded, self._recurrent.rows)
         return self._graphs.run(padded, partial(decode, *self._inputs[:, :padded]))[:rows]
+
+    def _decoding_step(self, is_streamed: bool) -> DecodingStep:
+        # Only a module's own forward fetches weights that are streamed.
+        if is_streamed or not self._backbone.has_lean_step:
+            return self._backbone.stock_step
+        has_graphs = self._graphs is not None and not self._graphs.have_failed
+        return self.decoding.step(keeps_addresses=has_graphs) or self._backbone.stock_step

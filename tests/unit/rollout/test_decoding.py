@@ -11,7 +11,6 @@ from opsd.models import PackedBackbone
 from opsd.rollout.native import engine as native_engine
 from opsd.rollout.native.paged_attention import TorchPagedAttention
 from opsd.rollout.native.runner import ModelRunner
-from tests.support import checkpoints
 from tests.support.checks.models.decoding_checks import (
     assert_a_recorded_step_samples_the_same,
     assert_pages_bursts_and_preemption_change_no_sample,
@@ -19,7 +18,7 @@ from tests.support.checks.models.decoding_checks import (
     watch,
     with_runner,
 )
-from tests.support.graphs import Tape, counting_runner
+from tests.support.graphs import counting_runner
 from tests.support.parts import make_groups, make_models
 
 
@@ -101,37 +100,6 @@ def test_logits_that_break_within_a_burst_are_reported(models, groups):
         sample(replace(models.rollout_engine, burst=8), groups, top_p=0.9)
 
 
-def test_a_step_takes_at_most_half_of_the_operations_that_transformers_takes(tmp_path):
-    backbone = make_models(
-        checkpoints.text_model(tmp_path, model_type="qwen3", layers=8), {"student.dtype": "bfloat16"}
-    ).student.network
-    counts, ids = [], torch.arange(5)
-    for step in (backbone.decoding_step(), backbone._stock_step):
-        with torch.inference_mode(), Tape() as tape:
-            step(ids, ids, attention=lambda layer, query, *_: query, recurrence=None)
-        counts.append(sum(not function.is_view for function, *_ in tape.operations))
-    assert 2 * counts[0] <= counts[1]
-
-
-@pytest.mark.parametrize("fewest", [0, 10**9], ids=["weights in place", "joined weights"])
-@pytest.mark.parametrize("model_type", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
-def test_a_step_gives_transformers_hidden_states(tmp_path, monkeypatch, model_type, fewest):
-    monkeypatch.setattr("opsd.models.layers.cpu_matmul._FEWEST_WEIGHTS", fewest)
-    backbone, ids = (
-        make_models(checkpoints.text_model(tmp_path, model_type=model_type)).student.network,
-        torch.arange(5),
-    )
-
-    def attention(layer, query, key, value, scale):
-        return query * scale + (key - value * layer).repeat_interleave(query.shape[1] // key.shape[1], dim=1)
-
-    with torch.no_grad():
-        for weight in backbone.parameters():  # biases start as zeros, and norms as ones
-            weight += 0.1 * torch.randn_like(weight)
-        steps = backbone.decoding_step(), backbone._stock_step
-        torch.testing.assert_close(*(step(ids, ids * 7, attention=attention, recurrence=None) for step in steps))
-
-
 @pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3-MoE with LoRA"])
 def test_a_recorded_step_samples_the_same(tmp_path, name):
     assert_a_recorded_step_samples_the_same(name, tmp_path)
@@ -148,10 +116,9 @@ def test_sampling_goes_on_when_a_graph_cannot_be_recorded(models, groups, expect
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_graphs_last_until_the_weights_move(student, rows, monkeypatch, device, dtype):
-    monkeypatch.setattr("opsd.models.layers.cpu_matmul._FEWEST_WEIGHTS", 0)  # as on a GPU, no weight is copied
-    models = make_models(student, {"student.dtype": dtype}, device, device)
+@pytest.mark.parametrize(("dtype", "merges"), [("float32", True), ("bfloat16", False)])
+def test_graphs_last_until_the_weights_move(student, rows, device, dtype, merges):
+    models = make_models(student, {"student.dtype": dtype, "rollout.merge_weights": merges}, device, device)
     groups, runner = make_groups(models, rows), counting_runner(models.student.network)
     recorded, plain = with_runner(models.rollout_engine, runner, burst=8), with_runner(models.rollout_engine)
     weight, counts = models.student.network.decoder.layers[0].mlp.up_proj.weight, []

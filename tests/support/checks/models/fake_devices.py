@@ -7,6 +7,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from opsd.config.methods import RolloutSettings
 from opsd.distributed import WeightStore
+from opsd.models import LeanDecoding
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.rollout.native.paged_attention import TorchPagedAttention
 from opsd.rollout.native.runner import ModelRunner
@@ -47,7 +48,7 @@ def fake_run(monkeypatch, rows, settings, teacher_device):
         for prompt in (group.student, teacher_prompt_of(group)):
             assert prompt.image_prefix and prompt.next_position  # these need the values, and are cached
 
-    config = make_config(settings)
+    config = make_config(settings | {"train.compile": False})
     student, teachers = open_sides(config)
     dtype = getattr(torch, config.student.dtype)
     loaded = {side.role: side.load_model(dtype, CPU) for side in (student, *teachers.values())}
@@ -59,6 +60,7 @@ def fake_run(monkeypatch, rows, settings, teacher_device):
     monkeypatch.setattr("opsd.models.loading.weights.weights_fingerprint", lambda _: "")
     for module in (model_loading, teacher_loading):
         monkeypatch.setattr(module, "by_trial", lambda pretrained, _: pretrained)
+    monkeypatch.setattr(LeanDecoding, "_run_trials", lambda *_: True)
     monkeypatch.setattr(teacher_loading, "frozen_copy", lambda *given: move(twin, given[-1].device))
     monkeypatch.setattr("opsd.models.backbones.frozen_tower.same_weights", lambda *_: config.teacher.model == "self")
 

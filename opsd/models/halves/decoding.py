@@ -1,0 +1,110 @@
+"""One new token of each sample through a decoder, in few operations. Their number bounds a step on any device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, Self
+
+import torch
+from torch import Tensor
+
+from opsd.models.halves.layer import Layer, Projected, first_half, second_half
+from opsd.models.halves.operations import signed
+from opsd.models.halves.reading import Reader, is_recurrent
+from opsd.models.layers.compiling import Compiler, for_any_rows
+from opsd.models.layers.delta_net import StepWeights, advance
+from opsd.types import Attention, Recurrence, RecurrentState
+
+
+class DecodingStep(Protocol):
+    def __call__(self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence) -> Tensor:
+        """Map the ids and positions of [rows] to hidden states of [rows, hidden].
+
+        `attention` takes and gives [rows, heads, dim], and counts only the layers that attend. `recurrence` must hand
+        its scan the states that it keeps, which the scan may update in place.
+        """
+
+
+def _sum_and_first_half(
+    layer: Layer, hidden: Tensor, change: Tensor, cos: Tensor, signed_sin: Tensor
+) -> tuple[Tensor, Projected]:
+    """The sum that ends the layer before is taken here, where it compiles into the norm's kernel."""
+    hidden = hidden + change
+    return hidden, first_half(layer, hidden, cos, signed_sin)
+
+
+@dataclass(frozen=True)
+class StepFunctions:
+    """All that a step computes in its layers, but for attention and experts."""
+
+    first: Callable[..., tuple[Tensor, Projected]] = _sum_and_first_half
+    advance: Callable[..., Tensor] = advance
+    second: Callable[..., tuple[Tensor, Tensor]] = second_half
+
+    @classmethod
+    def compiled(cls, compiler: Compiler) -> Self:
+        return cls(*(for_any_rows(compiler, function) for function in (_sum_and_first_half, advance, second_half)))
+
+
+class LayerStep:
+    """One layer's share of a step."""
+
+    def __init__(self, module: Any, reader: Reader, functions: StepFunctions) -> None:
+        self._module = module
+        self._layer = reader.layer(module)
+        self._functions = functions
+        self.attends = not is_recurrent(module)
+        if self.attends:
+            self._scale: float = module.self_attn.scaling
+        else:
+            self._net = StepWeights.of(module.linear_attn)
+
+    def __call__(
+        self,
+        hidden: Tensor,
+        change: Tensor,
+        rotation: tuple[Tensor, Tensor],
+        attend: Callable[[Tensor, Tensor, Tensor, float], Tensor],
+        recurrence: Recurrence,
+    ) -> tuple[Tensor, Tensor]:
+        """The layer's input is the sum of `hidden` and `change`, and its output is that of the two results."""
+        hidden, (inputs, gate) = self._functions.first(self._layer, hidden, change, *rotation)
+        if self.attends:
+            query, key, value = inputs
+            mixed = attend(query, key, value, self._scale)
+        else:
+            mixed = recurrence(self._module.linear_attn.layer_idx, self._scan, inputs[0][None])[0]
+        hidden, change = self._functions.second(self._layer, hidden, mixed, gate)
+        if self._layer.mlp is None:
+            change = self._module.mlp(change[None])[0]
+        return hidden, change
+
+    def _scan(self, inputs: Tensor, state: RecurrentState | None) -> tuple[Tensor, RecurrentState]:
+        assert state is not None
+        return self._functions.advance(self._net, inputs[:, 0], *state)[:, None], state
+
+
+class LeanStep:
+    """A `DecodingStep` for a decoder of Llama's kind, with the weights that `reader` finds there as this is built."""
+
+    def __init__(self, decoder: Any, reader: Reader, functions: StepFunctions) -> None:
+        self._embed = decoder.get_input_embeddings()
+        self._rotary = decoder.rotary_emb
+        self._norm = decoder.norm
+        self._layers = [LayerStep(module, reader, functions) for module in decoder.layers]
+
+    def __call__(self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence) -> Tensor:
+        hidden = self._embed(ids)
+        change = torch.zeros_like(hidden)
+        # Where positions have several axes, a completion's are the same on each.
+        rotation = rotation_of_rows(*self._rotary(hidden, positions[None]))
+        attention_layer = 0
+        for layer in self._layers:
+            hidden, change = layer(hidden, change, rotation, partial(attention, attention_layer), recurrence)
+            attention_layer += layer.attends
+        return self._norm(hidden + change)
+
+
+def rotation_of_rows(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+    """Turn a decoder's rotary embedding, [1, rows, width], into what a `LayerStep` takes."""
+    return cos[0, :, None], signed(sin[0, :, None])
