@@ -227,6 +227,10 @@ class Prompt:
         return replace(self, ids=torch.cat([self.ids, self.ids.new_tensor(tokens)]), grid_positions=grid)
 
     @cached_property
+    def id_array(self) -> ndarray:
+        return self.ids.numpy()
+
+    @cached_property
     def image_positions(self) -> Tensor:
         """In the order of `images`, whatever the order in the text."""
         return (self.ids == self.ids.new_tensor(self.placeholder_ids)[:, None]).nonzero()[:, 1]

@@ -1,71 +1,81 @@
 """Joins prompts and completions into one sequence. This is the only place where samples' tensors meet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import chain
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from opsd.types import Completion, EncodedImage, ImagePrefix, PackedSequence, PrefixCache, Prompt, Segment
+from opsd.batching.prefixes import SharedPrefix, shared_prefixes
+from opsd.types import Completion, EncodedImage, PackedSequence, PrefixCache, Prompt, Segment
 
 
 def pack(entries: Sequence[tuple[Prompt, Sequence[Completion]]], cache: PrefixCache | None = None) -> PackedSequence:
-    """Lays out `[prompt, c1, ..., cG]` for each entry, and reads one hidden state for each completion token.
+    """Lay out `[prompt, c1, ..., cG]` for each entry, and read one hidden state for each completion token.
 
     The prompt's last position predicts every completion's first token, and a completion's last token predicts
     nothing, so it is not fed. An entry without completions reads the prompt's last position.
 
-    An image prefix that several prompts share is fed once, or not at all if `cache` has it. Of a prompt that `cache`
-    has whole, only the last token is fed.
+    A prefix that several prompts share is fed once, or not at all if `cache` has it. Of a prompt that `cache` has
+    whole, only the last token is fed.
     """
-    ids, positions, image_positions, segments = [], [], [], []
+    ids: list[Tensor] = []
+    positions: list[Tensor] = []
+    segments: list[Segment] = []
     images: list[EncodedImage] = []
-    logits_indices: list[int] = []
-    end = 0
-    prefixes = _shared_prefixes([prompt for prompt, _ in entries], cache.prompts if cache else ())
-    for (prompt, completions), (prefix_length, prefix_owner) in zip(entries, prefixes, strict=True):
-        numbering = torch.arange(len(prompt)) if prompt.grid_positions is None else prompt.grid_positions
-        ids.append(prompt.ids[prefix_length:])
-        positions.append(numbering[..., prefix_length:])
-        images += () if prefix_length else prompt.images
-        image_positions.append(prompt.image_positions[: 0 if prefix_length else None] + end)
-        end += len(prompt) - prefix_length
-        prompt_end = end - 1
-        fed = [completion[:-1] for completion in completions]
-        for tokens in fed or [()]:
-            ids.append(torch.tensor(tokens, dtype=torch.long))
-            positions.append((prompt.next_position + torch.arange(len(tokens))).expand(*numbering.shape[:-1], -1))
-            logits_indices += [prompt_end, *range(end, end + len(tokens))]
-            end += len(tokens)
-        lengths = len(prompt) - prefix_length, tuple(map(len, fed))
-        segments.append(Segment(*lengths, prefix_length, prefix_owner, prompt.image_prefix.length))
+    image_positions = [torch.zeros(0, dtype=torch.long)]
+    logits_indices: list[np.ndarray] = []
+    start = 0
+    prefixes = shared_prefixes([prompt for prompt, _ in entries], cache.prompts if cache else ())
+    for (prompt, completions), prefix in zip(entries, prefixes, strict=True):
+        segment = _segment(prompt, completions, prefix)
+        fed_ids = np.fromiter(chain.from_iterable(completion[:-1] for completion in completions), dtype=np.int64)
+        ids += [prompt.ids[prefix.length :], torch.from_numpy(fed_ids)]
+        positions += _positions(prompt, segment)
+        segments.append(segment)
+        if not prefix.length:  # a prefix ends after all of a prompt's images
+            images += prompt.images
+            image_positions.append(prompt.image_positions + start)
+        logits_indices.append(_logits_indices(segment) + start)
+        start += segment.prompt + len(fed_ids)
     return PackedSequence(
         ids=torch.cat(ids),
         positions=torch.cat(positions, dim=-1),
         segments=tuple(segments),
         images=tuple(images),
         image_positions=torch.cat(image_positions),
-        logits_indices=torch.tensor(logits_indices),
-        samples=tuple((prompt, each) for prompt, completions in entries for each in completions or [()]),
+        logits_indices=torch.from_numpy(np.concatenate(logits_indices)),
+        samples=tuple((prompt, completion) for prompt, completions in entries for completion in completions or [()]),
         prefix_cache=cache,
     )
 
 
-def shareable_prefix(prompt: Prompt) -> ImagePrefix | None:
-    return prompt.image_prefix if 0 < prompt.image_prefix.length < len(prompt) else None
-
-
-def _shared_prefixes(prompts: Sequence[Prompt], cached: Sequence[Prompt]) -> Iterator[tuple[int, int]]:
-    """For each prompt, its segment's `prefix_length` and `prefix_owner`."""
-    whole = {prompt: index for index, prompt in enumerate(cached)}
-    owners = {prompt.image_prefix: index for index, prompt in enumerate(cached)}
-    for index, prompt in enumerate(prompts, start=len(cached)):
-        if prompt in whole and prompt.image_prefix.length < len(prompt):
-            yield len(prompt) - 1, whole[prompt]
-        elif (prefix := shareable_prefix(prompt)) and owners.setdefault(prefix, index) != index:
-            yield prefix.length, owners[prefix]
-        else:
-            yield 0, 0
-
-
 def dummy_sequence() -> PackedSequence:
-    """One token, for a rank that has run out of samples while others still make collective calls."""
+    """Pack one token, for a rank that has run out of samples while others still make collective calls."""
     return pack([(Prompt(torch.zeros(1, dtype=torch.long), images=(), placeholder_ids=()), ())])
+
+
+def _segment(prompt: Prompt, completions: Sequence[Completion], prefix: SharedPrefix) -> Segment:
+    return Segment(
+        prompt=len(prompt) - prefix.length,
+        completions=tuple(max(0, len(completion) - 1) for completion in completions),
+        prefix_length=prefix.length,
+        prefix_owner=prefix.owner,
+        image_prefix_length=prompt.image_prefix.length,
+    )
+
+
+def _positions(prompt: Prompt, segment: Segment) -> list[Tensor]:
+    """Return the positions of the prompt's fed tokens, and those of its completions, which all start at the same."""
+    numbering = torch.arange(len(prompt)) if prompt.grid_positions is None else prompt.grid_positions
+    steps = np.concatenate([np.arange(length) for length in segment.completions or [0]])
+    following = torch.from_numpy(prompt.next_position + steps)
+    return [numbering[..., segment.prefix_length :], following.expand(*numbering.shape[:-1], -1)]
+
+
+def _logits_indices(segment: Segment) -> np.ndarray:
+    """Return the places in a segment that predict its completions' tokens."""
+    lengths = np.array(segment.completions or [0])
+    fed_places = segment.prompt + np.arange(lengths.sum())
+    return np.insert(fed_places, lengths.cumsum() - lengths, segment.prompt - 1)

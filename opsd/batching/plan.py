@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from opsd.batching.packing import shareable_prefix
+from opsd.batching.prefixes import shareable_prefix
 from opsd.config import TrainSettings
 from opsd.types import EncodedExample, Group, ImagePrefix, MicroBatch, Prompt
 

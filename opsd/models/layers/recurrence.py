@@ -3,74 +3,81 @@
 A stock layer would carry its state from one completion into the next, and give no error.
 """
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
+from opsd.models.layers.scan_plan import Boundary, ScanPlan, plan_scans
 from opsd.types import PrefixCache, RecurrentState, RecurrentStates, Scan, Segment
 
-# Completions are scanned in bundles of about this many tokens: few calls for short ones, little padding for long ones.
+# A scan takes up to about this many tokens of several sequences. A CPU's should stay in its cache, and a GPU's fill it.
 BUNDLE_TOKENS = 1024
+GPU_BUNDLE_TOKENS = 16384
 
 
 class PackedRecurrence:
-    """Built once for a sequence and used by every recurrent layer.
-
-    A state cannot be cut short as keys can, so a prompt is scanned in pieces that end where others branch off.
-    """
+    """Built once for a sequence and used by every recurrent layer. It scans many prompts or completions as a batch."""
 
     def __init__(self, segments: Sequence[Segment], cache: PrefixCache | None = None, record: bool = False) -> None:
-        self._segments, self._cache = segments, cache
+        self._segments = segments
+        self._cache = cache
+        self._records = record
         self._record: RecurrentStates | None = {} if record else None
-        self._cuts: list[list[int]] = []  # for each segment, counted from its prompt's first token
-        for index, segment in enumerate(segments, start=len(cache.prompts) if cache else 0):
-            start, end = segment.prefix_length, segment.prefix_length + segment.prompt
-            wanted = {other.prefix_length for other in segments if other.prefix_owner == index}
-            if record:  # a later sequence may share its images, or feed only its last token
-                wanted |= {segment.image_prefix_length, end - 1}
-            self._cuts.append([start, *sorted(cut for cut in wanted if start < cut < end), end])
+        self._planned: tuple[ScanPlan, Tensor, Tensor] | None = None
 
     def __call__(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
-        prompts = list(self._cache.recurrent[layer]) if self._cache else []
-        lengths = [length for segment in self._segments for length in (segment.prompt, sum(segment.completions))]
-        stretches, outputs = iter(inputs.split(lengths, dim=1)), []
-        for segment, cuts in zip(self._segments, self._cuts, strict=True):
-            states = {cuts[0]: prompts[segment.prefix_owner][cuts[0]]} if segment.prefix_length else {}
-            pieces = next(stretches).split([end - start for start, end in pairwise(cuts)], dim=1)
-            for (start, end), piece in zip(pairwise(cuts), pieces, strict=True):
-                output, states[end] = scan(piece, states.get(start))
-                outputs.append(output[0])
-            prompts.append(states)
-            outputs += _completions(scan, next(stretches)[0], segment.completions, states[cuts[-1]])
+        plan, tokens, places = self._plan(inputs.device)
+        states: dict[Boundary, RecurrentState] = {}
+        for prompt, known in enumerate(self._cache.recurrent[layer] if self._cache else ()):
+            states |= {Boundary(prompt, length): state for length, state in known.items()}
+
+        # One gather and a split: the backward of each bundle's own gather would allocate a whole sequence's gradient.
+        padded = inputs[0].index_select(0, tokens).split([bundle.size for bundle in plan.bundles])
+        outputs = []
+        for bundle, bundle_inputs in zip(plan.bundles, padded, strict=True):
+            starts = [states[piece.start] for piece in bundle.pieces if piece.start]
+            output, state = scan(bundle_inputs.unflatten(0, (len(bundle.pieces), -1)), _batched(starts))
+            outputs.append(output.flatten(0, 1))
+            if ends := [piece.end for piece in bundle.pieces if piece.end]:
+                states.update(zip(ends, zip(*(part.split(1) for part in state), strict=True), strict=True))
+
         if self._record is not None:
-            self._record[layer] = prompts
-        return torch.cat(outputs)[None]
+            self._record[layer] = self._by_prompt(states)
+        return torch.cat(outputs).index_select(0, places)[None]
 
     def take_record(self) -> RecurrentStates:
-        """The states of each of the sequence's prompts. They are let go of, as `PackedAttention`'s are."""
-        record, self._record = self._record, None
+        """Hand over the states of each of the sequence's prompts. They are let go of, as `PackedAttention`'s are."""
+        record = self._record
+        self._record = None
         return record or {}
 
+    def _by_prompt(self, states: dict[Boundary, RecurrentState]) -> list[dict[int, RecurrentState]]:
+        """List each prompt's states by their lengths, from that of the prefix which it shares."""
+        prompts: list[dict[int, RecurrentState]] = [{} for _ in self._segments]
+        for (prompt, length), state in states.items():
+            prompts[prompt][length] = state
+        for known, segment in zip(prompts, self._segments, strict=True):
+            if segment.prefix_length:
+                known[segment.prefix_length] = states[Boundary(segment.prefix_owner, segment.prefix_length)]
+        return prompts
 
-def _completions(scan: Scan, inputs: Tensor, lengths: Sequence[int], state: RecurrentState) -> list[Tensor]:
-    """A bundle is scanned as one batch. Padding comes last, so no token sees it."""
-    bundled, outputs = list(_bundles(lengths)), []
-    for bundle, tokens in zip(bundled, inputs.split(list(map(sum, bundled)) or [0]), strict=False):
-        start = tuple(part.expand(len(bundle), *part.shape[1:]) for part in state)
-        padded, _ = scan(pad_sequence(list(tokens.split(bundle)), batch_first=True), start)
-        outputs += [output[:length] for output, length in zip(padded, bundle, strict=True)]
-    return outputs
+    def _plan(self, device: torch.device) -> tuple[ScanPlan, Tensor, Tensor]:
+        """Return the plan, with its `tokens` and `places` on the device. Most models have no layer that asks for it."""
+        if self._planned is None:
+            cached_prompts = len(self._cache.prompts) if self._cache else 0
+            bundle_tokens = BUNDLE_TOKENS if device.type == "cpu" else GPU_BUNDLE_TOKENS
+            plan = plan_scans(self._segments, cached_prompts, self._records, bundle_tokens)
+            tokens = torch.from_numpy(plan.tokens).to(device, non_blocking=True)
+            places = torch.from_numpy(plan.places).to(device, non_blocking=True)
+            self._planned = plan, tokens, places
+        return self._planned
 
 
-def _bundles(completions: Sequence[int]) -> Iterator[list[int]]:
-    bundle: list[int] = []
-    for length in filter(None, completions):
-        if bundle and sum(bundle) + length > BUNDLE_TOKENS:
-            yield bundle
-            bundle = []
-        bundle.append(length)
-    if bundle:
-        yield bundle
+def _batched(states: Sequence[RecurrentState]) -> RecurrentState | None:
+    """Join the states of single sequences into those of a batch. One that all of them share is not copied."""
+    if not states:
+        return None
+    if all(state is states[0] for state in states):
+        return tuple(part.expand(len(states), *part.shape[1:]) for part in states[0])
+    return tuple(torch.cat(parts) for parts in zip(*states, strict=True))

@@ -45,7 +45,9 @@ def fake_run(monkeypatch, rows, settings, teacher_device):
     groups = make_groups(make_models(settings["student.model"], settings), rows)
     for group in groups:
         for prompt in (group.student, teacher_prompt_of(group)):
-            assert prompt.image_prefix and prompt.next_position  # these need the values, and are cached
+            assert (
+                prompt.image_prefix and prompt.next_position and prompt.id_array.size
+            )  # these need the values, and are cached
 
     config = make_config(settings)
     student, teachers = open_sides(config)
