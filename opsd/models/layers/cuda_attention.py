@@ -1,9 +1,12 @@
 """torch's two variable-length attention kernels for CUDA. Each takes all the stretches in one call."""
 
+from functools import lru_cache
+from itertools import pairwise
+
 import torch
 from torch import Tensor
 
-from opsd.models.layers.attention_kernels import Attended, Gradients, Sequences
+from opsd.models.layers.attention_kernels import Attended, Gradients, Sequences, joined
 
 aten = torch.ops.aten
 
@@ -11,6 +14,8 @@ aten = torch.ops.aten
 _NO_MASK = 0
 _CAUSAL_FROM_BOTTOM_RIGHT = 2
 _LSE_ALIGNMENT = 32
+# Its backward pass takes scratch memory as if every stretch were the longest. A call gets so many such queries at most.
+_MOST_PADDED_QUERIES = 1 << 16
 
 
 class CudaFlash:
@@ -66,6 +71,16 @@ class CudaEfficient:
         sequences: Sequences,
         scale: float,
     ) -> Gradients:
+        runs = _runs(sequences)
+        totals = Sequences(tuple(sum(run.queries) for run in runs), tuple(sum(run.keys) for run in runs), False)
+        gradients = []
+        for tensors, run in zip(totals.split([grad, q, out, lse], [k, v]), runs, strict=True):
+            gradients.append(self._backward_of_run(tensors, run, scale))
+        dq, dk, dv = map(joined, zip(*gradients, strict=True))
+        return dq, dk, dv
+
+    def _backward_of_run(self, tensors: tuple[Tensor, ...], sequences: Sequences, scale: float) -> Gradients:
+        grad, q, out, lse, k, v = tensors
         longest = max(sequences.queries)
         padded_lse = lse.new_full((len(sequences.queries), q.shape[1], longest + -longest % _LSE_ALIGNMENT), torch.inf)
         stretches, places = self._lse_places(sequences, q)
@@ -106,6 +121,20 @@ class CudaEfficient:
         tokens = torch.arange(q.shape[2], device=q.device)
         stretches = torch.searchsorted(starts, tokens, right=True) - 1
         return stretches, tokens - starts[stretches]
+
+
+@lru_cache(maxsize=4)  # a pass has up to four calls, which all of its layers repeat
+def _runs(sequences: Sequences) -> list[Sequences]:
+    """Cut the stretches into runs of neighbours that stay within `_MOST_PADDED_QUERIES`."""
+    starts = [0]
+    longest = 0
+    for number, length in enumerate(sequences.queries):
+        longest = max(longest, length)
+        if number > starts[-1] and (number + 1 - starts[-1]) * longest > _MOST_PADDED_QUERIES:
+            starts.append(number)
+            longest = length
+    runs = [slice(start, end) for start, end in pairwise([*starts, len(sequences.queries)])]
+    return [Sequences(sequences.queries[run], sequences.keys[run], sequences.causal) for run in runs]
 
 
 def _tokens_first(states: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ import torch
 
 from opsd.batching.packing import pack
 from opsd.config.methods import RolloutSettings
+from opsd.models.layers.scan_plan import plan_scans
+from opsd.types import Segment
 from tests.support import checkpoints
 from tests.support.files import read_rows, write_mixed_rows, write_rows
 from tests.support.gradients import assert_gradients_match
@@ -93,3 +95,13 @@ def test_recurrent_states_count_against_the_cache(hybrid, rows):
         settings = RolloutSettings(samples_per_prompt=2, min_new_tokens=2, max_new_tokens=2, max_cache_tokens=limit)
         models.rollout_engine.sample([prompt], [[0, 1]], settings)
     assert [named["inputs_embeds"].shape[1] for _, named in calls] == [len(prompt), 1, 1, len(prompt), 2]
+
+
+@pytest.mark.parametrize(("samples", "most_scans"), [(1, 3), (4, 10)])
+def test_many_short_prompts_take_few_scans(samples, most_scans):
+    """A prompt that several completions follow shares a scan only with those of its length. There are 8 lengths."""
+    segments = [Segment(20 + number % 8, (4,) * samples) for number in range(64)]
+    tokens = sum(segment.prompt + sum(segment.completions) for segment in segments)
+    plan = plan_scans(segments, cached_prompts=0, record=False, bundle_tokens=1024)
+    assert len(plan.bundles) <= most_scans
+    assert plan.tokens[plan.places].tolist() == list(range(tokens)) and len(plan.tokens) <= 4 / 3 * tokens
