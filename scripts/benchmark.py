@@ -33,9 +33,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-CPU_WORKLOADS = ("long", "llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "loss")
-GPU_WORKLOADS = ("full-size", "full-long", "full-decoding")
-REHEARSALS = ("miniature", "miniature-long", "miniature-decoding")
+CPU_WORKLOADS = ("long", "llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "text", "loss")
+GPU_WORKLOADS = ("full-size", "full-long", "full-short", "full-decoding")
+REHEARSALS = ("miniature", "miniature-long", "miniature-short", "miniature-decoding")
 WORKLOADS = (
     *CPU_WORKLOADS,
     *GPU_WORKLOADS,
@@ -50,14 +50,17 @@ WORKLOADS = (
 
 
 def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[str]:
-    from scripts.benchmarks import decoding, growth, loss, workloads
+    from scripts.benchmarks import decoding, growth, loss, rows, workloads
     from scripts.benchmarks.measuring import apart
     from scripts.benchmarks.trainers import compare, compare_with_plugin
 
     workload = partial(workloads.Workload, zero_stage=options.zero_stage, backbone="plain" if options.plain else "auto")
     if name == "loss":
         return loss.compare_losses(options.steps)
-    text = partial(workload, image_size=None)
+    text = partial(workload, rows=rows.write_letters)
+    if name == "text":
+        questions = workload(*workloads.SMOLLM, prompts=32, samples=1, new_tokens=64, rows=rows.write_questions)
+        return compare(questions, folder, options.steps)
     if name in ("long", "group", "lengths"):
         pair = apart(workloads.narrow_text_pair, folder)
         if name == "group":
@@ -65,11 +68,14 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[st
         if name == "lengths":
             return growth.longer_completions(text(*pair, samples=2), folder)
         return compare(text(*pair, prompts=4, new_tokens=1024, stops_early=True), folder, options.steps)
-    if name.endswith(("-long", "-decoding")):
+    if name.endswith(("-long", "-short", "-decoding")):
         is_full = name.startswith("full")
         pair = apart(workloads.qwen3_pair, folder, options.layers or (None if is_full else 1), 1 if is_full else 8)
+        if name.endswith("-short"):
+            short = text(*pair, prompts=256 if is_full else 8, samples=1, new_tokens=128 if is_full else 6)
+            return compare(replace(short, dtype="bfloat16", trl_micro_batches=8), folder, options.steps)
         long = text(*pair, prompts=32 if is_full else 2, new_tokens=2048 if is_full else 6, stops_early=True)
-        long = replace(long, dtype="bfloat16", checkpointing=True, trl_steps=2, trl_micro_batches=8)
+        long = replace(long, dtype="bfloat16", trl_steps=2, trl_micro_batches=32 if is_full else 8)
         return (compare if name.endswith("long") else decoding.compare_with_vllm)(long, folder, options.steps)
     if name in ("smolvlm", "one-tile"):
         one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}} if name == "one-tile" else {}
@@ -77,11 +83,11 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[st
             workload(workloads.SMOLVLM, workloads.SMOLVLM, samples=4, processor=one_tile), folder, options.steps
         )
     if name in ("full-size", "miniature"):
-        small = {"samples": 2, "new_tokens": 16, "image_size": (200, 60)}
+        small = {"samples": 2, "new_tokens": 16, "rows": partial(rows.write_charts, size=(200, 60))}
         layers, shrink, sizes = (None, 1, {"new_tokens": 128}) if name == "full-size" else (1, 8, small)
         pair = apart(workloads.full_size_pair, folder, options.layers or layers, shrink)
         # Without checkpointing, TRL's eight copies of the prompt would not leave room for the teacher in 80 GB.
-        return compare(workload(*pair, dtype="bfloat16", checkpointing=True, **sizes), folder, options.steps)
+        return compare(workload(*pair, dtype="bfloat16", trl_micro_batches=2, **sizes), folder, options.steps)
     if name in ("qwen3-vl", "qwen3.5"):
         model_type = name.replace("-", "_").replace(".", "_")
         return compare(workload(*apart(workloads.narrow_qwen_pair, folder, model_type)), folder, options.steps)

@@ -9,8 +9,9 @@ from statistics import median
 from typing import Any
 
 from scripts.benchmarks.measuring import DEVICE, added_memory, apart, resident_gb
+from scripts.benchmarks.rows import write_charts
 from scripts.benchmarks.trainers import WARM_UP_STEPS, run_opsd, time_opsd
-from scripts.benchmarks.workloads import Workload, write_charts
+from scripts.benchmarks.workloads import Workload
 from tests.support.files import read_rows
 from tests.support.steps import around_each_step
 

@@ -72,7 +72,6 @@ def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
         dtype=getattr(torch, workload.dtype),
         processor_settings=workload.processor,
         max_completion_length=workload.new_tokens,
-        activation_checkpointing=workload.checkpointing,
         beta=0.5,
         use_cpu=DEVICE.type == "cpu",
     )

@@ -1,19 +1,19 @@
 """The models and rows that the trainers are timed on. Every row has a new image, so no cache across steps can help."""
 
-import random
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from string import ascii_lowercase
 from typing import Any
 
 import torch
 
 from scripts.benchmarks.measuring import DEVICE
+from scripts.benchmarks.rows import write_charts
 from tests.support import checkpoints
-from tests.support.files import write_picture, write_rows
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLLM = ("HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct")
 USERS_JSD = "examples.jsd:jsd"
 _LLAVA_GEOMETRY = {"tile": 384, "patch": 14, "spread": 0.02, "context": 32768}
 
@@ -27,10 +27,9 @@ class Workload:
     new_tokens: int = 32
     stops_early: bool = False
     dtype: str = "float32"
-    checkpointing: bool = False
     zero_stage: int | None = None
     backbone: str = "auto"
-    image_size: tuple[int, int] | None = (800, 557)  # None for text alone
+    rows: Callable[[Path, int], str] = write_charts
     processor: dict[str, Any] = field(default_factory=dict)
     trl_steps: int = 1  # that TRL takes for the same samples, where they would not fit its cache at once
     trl_micro_batches: int = 1
@@ -40,8 +39,7 @@ class Workload:
         return 0 if self.stops_early else self.new_tokens
 
     def write_rows(self, folder: Path, steps: int) -> str:
-        count = steps * self.prompts
-        return write_charts(folder, count, size=self.image_size) if self.image_size else write_questions(folder, count)
+        return self.rows(folder, steps * self.prompts)
 
     def settings(self, folder: Path, rows: str) -> dict[str, Any]:
         """opsd's defaults apply to the rest."""
@@ -55,7 +53,6 @@ class Workload:
             "rollout.samples_per_prompt": self.samples,
             "rollout.min_new_tokens": self.least_tokens,
             "rollout.max_new_tokens": self.new_tokens,
-            "train.activation_checkpointing": self.checkpointing,
             **({} if self.zero_stage is None else {"train.zero_stage": self.zero_stage}),
             "train.backbone": self.backbone,
             "train.prompts_per_step": self.prompts,
@@ -63,19 +60,6 @@ class Workload:
             "train.save_every": 0,
             "logging.wandb": "disabled",
         }
-
-
-def write_charts(folder: Path, count: int, images_in_a_row: int = 1, size: tuple[int, int] = (800, 557)) -> str:
-    names = [write_picture(folder / f"{number}.png", *size, seed=number) for number in range(count * images_in_a_row)]
-    rows = [{"prompt": "Which is tallest?", "images": names[number::count]} for number in range(count)]
-    return write_rows(folder / "rows.jsonl", rows)
-
-
-def write_questions(folder: Path, count: int) -> str:
-    """With the chat template, each has 120 to 160 tokens."""
-    draw = random.Random(0)
-    texts = ("".join(draw.choices(ascii_lowercase + " ", k=draw.randint(103, 143))) for _ in range(count))
-    return write_rows(folder / "rows.jsonl", [{"prompt": text} for text in texts])
 
 
 def narrow_text_pair(folder: Path) -> tuple[str, str]:
