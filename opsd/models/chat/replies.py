@@ -1,6 +1,7 @@
 """Decodes a model's samples as graders, plug-ins and logs see them."""
 
 from collections.abc import Sequence
+from itertools import filterfalse
 
 from opsd.data import THINK, from_marks
 from opsd.models.chat.dialect import dialect_of
@@ -29,7 +30,7 @@ def _decoded(family: Family, start: str, completion: Completion) -> str:
     control_tokens = family.control_tokens
     marks = dialect_of(family).marks
     if marks.opener == THINK.opener:
-        return start + family.tokenizer.decode([token for token in completion if token not in control_tokens.ids])
+        return start + family.tokenizer.decode(list(filterfalse(control_tokens.ids.__contains__, completion)))
     # The marks may be control tokens, so those go only once the marks have been read.
     reply = from_marks(start + family.tokenizer.decode(list(completion)), marks)
     return control_tokens.removed_from(reply)

@@ -86,7 +86,9 @@ def test_a_step_takes_a_fraction_of_the_operations_that_transformers_takes(tmp_p
     ids = torch.arange(5)
 
     def recurrence(layer, scan, inputs):
-        return scan(inputs.transpose(0, 1), empty_state(backbone.decoder.layers[layer].linear_attn, 5))[0].transpose(0, 1)
+        return scan(inputs.transpose(0, 1), empty_state(backbone.decoder.layers[layer].linear_attn, 5))[0].transpose(
+            0, 1
+        )
 
     def operations_of(step):
         with torch.inference_mode(), Tape() as tape:
