@@ -84,27 +84,43 @@ class LayerStep:
         return self._functions.advance(self._net, inputs[:, 0], *state)[:, None], state
 
 
+class Rotary:
+    """A decoder's rotary embedding for the tokens of completions, whose positions are the same on every axis."""
+
+    def __init__(self, decoder: Any) -> None:
+        self._module = decoder.rotary_emb
+        frequencies = self._module.inv_freq.float()
+        self._frequencies = torch.cat([-frequencies, frequencies])  # which signs the sines, and leaves the cosines
+
+    def __call__(self, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the signed sines for [rows] positions, as [rows, 1, width] in `hidden`'s dtype."""
+        if self._module.rope_type == "dynamic":  # its frequencies follow the positions
+            cos, sin = self._module(hidden, positions[None])
+            return cos[0, :, None], signed(sin[0, :, None])
+        angles = positions.view(-1, 1, 1) * self._frequencies
+        cos = angles.cos()
+        sin = angles.sin()
+        if self._module.attention_scaling != 1:
+            cos *= self._module.attention_scaling
+            sin *= self._module.attention_scaling
+        return cos.to(hidden.dtype), sin.to(hidden.dtype)
+
+
 class LeanStep:
     """A `DecodingStep` for a decoder of Llama's kind, with the weights that `reader` finds there as this is built."""
 
-    def __init__(self, decoder: Any, reader: Reader, functions: StepFunctions) -> None:
+    def __init__(self, decoder: Any, rotary: Rotary, reader: Reader, functions: StepFunctions) -> None:
         self._embed = decoder.get_input_embeddings()
-        self._rotary = decoder.rotary_emb
-        self._norm = decoder.norm
+        self._rotary = rotary
         self._layers = [LayerStep(module, reader, functions) for module in decoder.layers]
+        self._norm = reader.norm(decoder.norm)
 
     def __call__(self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence) -> Tensor:
         hidden = self._embed(ids)
         change = torch.zeros_like(hidden)
-        # Where positions have several axes, a completion's are the same on each.
-        rotation = rotation_of_rows(*self._rotary(hidden, positions[None]))
+        rotation = self._rotary(hidden, positions)
         attention_layer = 0
         for layer in self._layers:
             hidden, change = layer(hidden, change, rotation, partial(attention, attention_layer), recurrence)
             attention_layer += layer.attends
         return self._norm(hidden + change)
-
-
-def rotation_of_rows(cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """Turn a decoder's rotary embedding, [1, rows, width], into what a `LayerStep` takes."""
-    return cos[0, :, None], signed(sin[0, :, None])

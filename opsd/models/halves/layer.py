@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from opsd.models.halves.operations import Norm, Projection, Projections, rotate
+from opsd.models.halves.operations import Normalizer, Projection, Projections, rotate
 
 
 class Projected(NamedTuple):
@@ -27,8 +27,8 @@ class SeparateHeads:
     """Makes attention's inputs from the weights as the model stores them."""
 
     projections: Projections  # query, key and value
-    query_norm: Norm | None
-    key_norm: Norm | None
+    query_norm: Normalizer | None
+    key_norm: Normalizer | None
     dim: int
     is_gated: bool  # each head's query is then followed by its gate
 
@@ -49,7 +49,7 @@ class JoinedHeads:
     """Makes attention's inputs in one product, and norms and rotates the queries and keys together."""
 
     projection: Projection  # gives the heads of the queries, keys, values and gates, in that order
-    norm: Norm | None  # with a row for each head of the queries and keys
+    norm: Normalizer | None  # with a row for each head of the queries and keys
     dim: int
     heads: int
     key_heads: int
@@ -88,12 +88,13 @@ class DeltaNetInput:
 
 @dataclass(frozen=True, eq=False)
 class DeltaNetOutput:
-    norm: Norm  # of each head
+    norm: Normalizer  # of each head
+    dim: int
     projection: Projection
 
     def __call__(self, scanned: Tensor, gate: Tensor | None) -> Tensor:
         assert gate is not None
-        normed = self.norm(scanned.unflatten(1, (-1, self.norm.weight.shape[0])))
+        normed = self.norm(scanned.unflatten(1, (-1, self.dim)))
         return self.projection(normed.flatten(1) * silu(gate))
 
 
@@ -109,10 +110,10 @@ class Mlp:
 
 @dataclass(frozen=True, eq=False)
 class Layer:
-    mixer_norm: Norm
+    mixer_norm: Normalizer
     mixer_input: Callable[[Tensor, Tensor, Tensor], Projected]
     mixer_output: Callable[[Tensor, Tensor | None], Tensor]
-    mlp_norm: Norm
+    mlp_norm: Normalizer
     mlp: Mlp | None  # None for a mixture of experts, or any other that must run as its own module
 
 
@@ -126,8 +127,15 @@ def second_half(layer: Layer, hidden: Tensor, mixed: Tensor, gate: Tensor | None
 
     Where `layer.mlp` is None, the second has yet to go through the model's own MLP.
     """
-    hidden = hidden + layer.mixer_output(mixed, gate)
+    hidden = _sum(hidden, layer.mixer_output(mixed, gate))
     normed = layer.mlp_norm(hidden)
     if layer.mlp is None:
         return hidden, normed
     return hidden, layer.mlp(normed)
+
+
+def _sum(hidden: Tensor, product: Tensor) -> Tensor:
+    if not torch.compiler.is_compiling():
+        return hidden + product
+    # The cast keeps the sum in the next norm's kernel. Inductor would give it to the product, at the cost of a copy.
+    return (hidden + product.float()).to(hidden.dtype)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+Normalizer = Callable[[Tensor], Tensor]
 Projection = Callable[[Tensor], Tensor]
 Projections = Callable[[Tensor], Sequence[Tensor]]  # of one input
 
@@ -85,15 +87,21 @@ class Norm:
 
 
 @dataclass(frozen=True, eq=False)
-class CpuNorm(Norm):
-    """For float32 without gradient. A CPU has no fused kernel, and torch's own steps take twice as long."""
+class CpuNorm:
+    """A `Norm` for float32 without gradient. A CPU has no fused kernel, and torch's own steps take twice as long."""
 
-    floor: Tensor  # epsilon
+    gain: Tensor  # both are multiplied by the root of the width, which turns a mean of squares into their sum
+    root_of_epsilon: Tensor
+
+    @classmethod
+    def of(cls, norm: Norm) -> Self:
+        width = norm.weight.shape[-1]
+        gain = norm.weight + 1 if norm.adds_one else norm.weight
+        return cls(gain * width**0.5, gain.new_tensor((norm.epsilon * width) ** 0.5))
 
     def __call__(self, states: Tensor) -> Tensor:
         length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
-        mean_square = torch.addcmul(self.floor, length, length, value=1 / states.shape[-1])
-        return self._with_gain(states * mean_square.rsqrt_())
+        return torch.div(states, length.hypot_(self.root_of_epsilon)).mul_(self.gain)
 
 
 def signed(sin: Tensor) -> Tensor:

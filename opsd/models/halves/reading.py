@@ -16,7 +16,17 @@ from opsd.models.halves.layer import (
     Mlp,
     SeparateHeads,
 )
-from opsd.models.halves.operations import Adapter, CpuNorm, Joined, Linear, Norm, Projection, Projections, Separate
+from opsd.models.halves.operations import (
+    Adapter,
+    CpuNorm,
+    Joined,
+    Linear,
+    Norm,
+    Normalizer,
+    Projection,
+    Projections,
+    Separate,
+)
 from opsd.models.layers.cpu_matmul import linear_for_few_rows, linear_in_place
 
 
@@ -33,37 +43,38 @@ class Reader:
     """Reads the weights where they lie, so that gradients reach them."""
 
     def layer(self, module: Any) -> Layer:
-        mixer_norm = self._norm(module.input_layernorm)
+        mixer_norm = self.norm(module.input_layernorm)
         mixer_input: Any
         mixer_output: Any
         if is_recurrent(module):
             net = module.linear_attn
             mixer_input = DeltaNetInput(self._projections(net.in_proj_qkv, net.in_proj_a, net.in_proj_b, net.in_proj_z))
-            mixer_output = DeltaNetOutput(self._norm(net.norm), self._projection(net.out_proj))
+            mixer_output = DeltaNetOutput(self.norm(net.norm), net.head_v_dim, self._projection(net.out_proj))
         else:
             mixer_input = self._heads(module.self_attn)
             mixer_output = AttentionOutput(self._projection(module.self_attn.o_proj))
-        mlp_norm = self._norm(module.post_attention_layernorm)
+        mlp_norm = self.norm(module.post_attention_layernorm)
         mlp = self._mlp(module.mlp) if has_plain_mlp(module) else None
         return Layer(mixer_norm, mixer_input, mixer_output, mlp_norm, mlp)
+
+    def norm(self, module: Any) -> Normalizer:
+        return self._prepared(_norm(module))
+
+    def _prepared(self, norm: Norm) -> Normalizer:
+        return norm
 
     def _heads(self, attention: Any) -> SeparateHeads | JoinedHeads:
         has_norms = hasattr(attention, "q_norm")
         return SeparateHeads(
             projections=self._projections(attention.q_proj, attention.k_proj, attention.v_proj),
-            query_norm=self._norm(attention.q_norm) if has_norms else None,
-            key_norm=self._norm(attention.k_norm) if has_norms else None,
+            query_norm=self.norm(attention.q_norm) if has_norms else None,
+            key_norm=self.norm(attention.k_norm) if has_norms else None,
             dim=attention.head_dim,
             is_gated=_is_gated(attention),
         )
 
     def _mlp(self, mlp: Any) -> Mlp:
         return Mlp(self._projections(mlp.gate_proj, mlp.up_proj), self._projection(mlp.down_proj))
-
-    def _norm(self, module: Any) -> Norm:
-        if hasattr(module, "variance_epsilon"):
-            return Norm(_input(module.weight), module.variance_epsilon, adds_one=False)
-        return Norm(_input(module.weight), module.eps, adds_one=True)
 
     def _projections(self, *modules: Any) -> Projections:
         return Separate(tuple(self._projection(module) for module in modules))
@@ -79,11 +90,8 @@ class SamplingReader(Reader):
         """`for_cpu` chooses operations that suit float32 on a CPU, and that cannot be compiled."""
         self._for_cpu = for_cpu
 
-    def _norm(self, module: Any) -> Norm:
-        norm = super()._norm(module)
-        if not self._for_cpu:
-            return norm
-        return CpuNorm(norm.weight, norm.epsilon, norm.adds_one, norm.weight.new_tensor(norm.epsilon))
+    def _prepared(self, norm: Norm) -> Normalizer:
+        return CpuNorm.of(norm) if self._for_cpu else norm
 
     def _projection(self, module: Any) -> Projection:
         linear = _linear(module)
@@ -114,7 +122,7 @@ class MergingReader(SamplingReader):
         norm = None
         if hasattr(attention, "q_norm"):
             gains = [attention.q_norm.weight.expand(heads, dim), attention.k_norm.weight.expand(key_heads, dim)]
-            norm = replace(self._norm(attention.q_norm), weight=self._joined(gains))
+            norm = self._prepared(replace(_norm(attention.q_norm), weight=self._joined(gains)))
         return JoinedHeads(self._product(parts), norm, dim, heads, key_heads, _is_gated(attention))
 
     def _projections(self, *modules: Any) -> Projections:
@@ -156,6 +164,12 @@ def _is_adapted(module: Any) -> bool:
 
 def _is_gated(attention: Any) -> bool:
     return attention.q_proj.out_features == 2 * attention.o_proj.in_features
+
+
+def _norm(module: Any) -> Norm:
+    if hasattr(module, "variance_epsilon"):
+        return Norm(_input(module.weight), module.variance_epsilon, adds_one=False)
+    return Norm(_input(module.weight), module.eps, adds_one=True)  # Qwen3.5's
 
 
 def _linear(module: Any) -> Linear:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opsd.models.families.base import Family
 from opsd.models.families.packed import PackedFamily
-from opsd.models.halves.decoding import LeanStep, StepFunctions
+from opsd.models.halves.decoding import LeanStep, Rotary, StepFunctions
 from opsd.models.halves.reading import MergingReader, Reader, SamplingReader
 from opsd.models.halves.trials import StepTrial, one_of_each_kind
 from opsd.models.layers.compiling import Compiler, first_mismatch
@@ -44,10 +44,15 @@ class LeanDecoding:
         if not self._is_right:
             return None
         reader = self._reader(is_eager=not keeps_addresses and not self.is_compiled)
-        step = LeanStep(self._decoder, reader, self._functions)
+        step = LeanStep(self._decoder, self._rotary, reader, self._functions)
         if keeps_addresses and isinstance(reader, MergingReader):
             self._copies = reader.copies
         return step
+
+    @cached_property
+    def _rotary(self) -> Rotary:
+        """Made once, since a CUDA graph reads its frequencies."""
+        return Rotary(self._decoder)
 
     def _reader(self, is_eager: bool) -> Reader:
         """A CPU's own operations can be neither compiled nor recorded."""

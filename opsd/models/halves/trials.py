@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from opsd.models.halves.decoding import LayerStep, StepFunctions, rotation_of_rows
+from opsd.models.halves.decoding import LayerStep, Rotary, StepFunctions
 from opsd.models.halves.passes import Halves
 from opsd.models.halves.reading import Reader, has_plain_mlp, is_recurrent
 from opsd.models.layers.compiling import Compiler, Results, first_mismatch
@@ -64,8 +64,8 @@ class _Trial:
         # Small, so that what the layer adds to it is not lost in the sum.
         self._hidden = 0.05 * self._random((1, tokens, len(decoder.norm.weight)), seed=0)
         # Within any model's context, since a rotary embedding may change itself for a position beyond that.
-        positions = torch.arange(tokens, device=self._device) % min(tokens, decoder.config.max_position_embeddings)
-        self._rotation = decoder.rotary_emb(self._hidden, positions[None])
+        self._positions = torch.arange(tokens, device=self._device) % decoder.config.max_position_embeddings
+        self._rotation = decoder.rotary_emb(self._hidden, self._positions[None])
 
     def _random(self, shape: tuple[int, ...], seed: int) -> Tensor:
         generator = torch.Generator(self._device).manual_seed(seed)
@@ -123,6 +123,7 @@ class StepTrial(_Trial):
 
     def __init__(self, decoder: Any, module: Any) -> None:
         super().__init__(decoder, module, _STEP_ROWS)
+        self._rotary = Rotary(decoder)
         self.expected = _finite(self._own_results())
 
     def results(self, reader: Reader, functions: StepFunctions) -> Results:
@@ -132,7 +133,7 @@ class StepTrial(_Trial):
         recurrence = self._recurrence(results)
         with torch.inference_mode():
             half = self._hidden[0] / 2
-            rotation = rotation_of_rows(*(part.clone() for part in self._rotation))
+            rotation = self._rotary(half, self._positions)
             hidden, change = step(half, half.clone(), rotation, partial(_mix_heads, results), recurrence)
             return results | {"output": hidden + change}
 

@@ -41,6 +41,13 @@ def test_a_step_matches_float64(tmp_path, text_rows, monkeypatch, model_type, se
     assert_decoding_matches_float64(checkpoint, text_rows, settings, monkeypatch)
 
 
+@pytest.mark.parametrize("rope_type", ["yarn", "dynamic"])
+def test_a_scaled_rotary_embedding_matches_float64(tmp_path, text_rows, monkeypatch, rope_type):
+    rope = {"rope_type": rope_type, "rope_theta": 100.0, "factor": 4.0}
+    checkpoint = checkpoints.text_model(tmp_path / "model", rope_parameters=rope)
+    assert_decoding_matches_float64(checkpoint, text_rows, {}, monkeypatch)
+
+
 def test_a_compiled_step_serves_any_rows_and_rollouts(tmp_path, text_rows, monkeypatch):
     graphs = count_compilations(monkeypatch)
     monkeypatch.setattr("opsd.models.backbones.packed.tried_halves", lambda *_: None)

@@ -95,8 +95,8 @@ def test_logits_that_break_within_a_burst_are_reported(models, groups):
         calls.append(None)
         return states * (torch.nan if len(calls) > 2 else 1)
 
-    norm = models.student.network.decoder.norm
-    with norm.register_forward_hook(breaking), pytest.raises(UserError, match="logits are not finite"):
+    embedding = models.student.network.decoder.get_input_embeddings()
+    with embedding.register_forward_hook(breaking), pytest.raises(UserError, match="logits are not finite"):
         sample(replace(models.rollout_engine, burst=8), groups, top_p=0.9)
 
 
