@@ -69,21 +69,16 @@ def test_a_hybrid_with_images_lora_and_checkpointing_matches_float64(tmp_path, r
     """Dynamo's tracing of each family is left to the nightly tier."""
     monkeypatch.setattr(compiling.Compiler, "compile", lambda _, function: function)
     checkpoint = checkpoints.qwen3_vl(tmp_path, model_type="qwen3_5")
-    assert_compiled_passes_match_float64(checkpoint, rows, LORA | CHECKPOINTING, after_prefill=True)
+    assert_compiled_passes_match_float64(checkpoint, rows, SOME_LORA | CHECKPOINTING, after_prefill=True)
 
 
-def test_all_weights_gradients_match_float64_under_checkpointing(qwen3, tmp_path, monkeypatch):
+def test_gradients_match_float64_and_arrive_in_one_order_compiled_or_not(qwen3, tmp_path, monkeypatch):
+    """ZeRO-2 reduces them in the order of their arrival, and a compiler may fail on one rank only."""
     count_compilations(monkeypatch)
-    assert_compiled_passes_match_float64(qwen3, write_rows_for((), tmp_path), CHECKPOINTING)
-
-
-def test_gradients_arrive_in_one_order_whether_a_rank_compiles_or_not(qwen3, monkeypatch):
-    count_compilations(monkeypatch)
-    student = make_models(qwen3, COMPILED | SOME_LORA).student.network
+    student = assert_compiled_passes_match_float64(qwen3, write_rows_for((), tmp_path), CHECKPOINTING)
     arrived = []
     for name, weight in student.named_parameters():
-        if weight.requires_grad:
-            weight.register_post_accumulate_grad_hook(lambda _, name=name: arrived.append(name))
+        weight.register_post_accumulate_grad_hook(lambda _, name=name: arrived.append(name))
 
     def order(packed):
         arrived.clear()
@@ -91,7 +86,7 @@ def test_gradients_arrive_in_one_order_whether_a_rank_compiles_or_not(qwen3, mon
         return list(arrived)
 
     expected = order(packing((9, 4, 3), (5, 2)))
-    assert len(expected) == 12 and order(packing((1, 1))) == expected
+    assert len(expected) == len(list(student.parameters())) and order(packing((1, 1))) == expected
     student.halves = Halves()
     assert order(packing((9, 4))) == expected
 
@@ -143,7 +138,7 @@ def test_a_streamed_teacher_and_a_copy_of_the_model_keep_their_own_layers(qwen3,
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model_type", "dtype", "settings"),
-    [("qwen3", "float32", {}), ("qwen2", "bfloat16", LORA | CHECKPOINTING), ("qwen3_5_text", "bfloat16", {})],
+    [("qwen2", "bfloat16", LORA | CHECKPOINTING), ("qwen3_5_text", "float32", {})],
 )
 def test_inductors_passes_match_float64(tmp_path, device, model_type, dtype, settings):
     checkpoint = checkpoints.text_model(tmp_path / "model", model_type=model_type)

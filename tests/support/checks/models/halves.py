@@ -38,7 +38,7 @@ def models_and_oracle(checkpoint, settings, device=CPU):
 
 
 def assert_compiled_passes_match_float64(checkpoint, rows, settings, device=CPU, after_prefill=False):
-    """Compare the logits, with and without gradient, and the gradient of each weight that trains."""
+    """Compare the logits, with and without gradient, and the gradient of each weight. Return the student's backbone."""
     models, weights, oracle = models_and_oracle(checkpoint, settings | {"train.compile": True}, device)
     backbone = models.student.network
     groups = make_groups(models, rows)[:3]
@@ -72,6 +72,7 @@ def assert_compiled_passes_match_float64(checkpoint, rows, settings, device=CPU,
     else:
         assert relative_errors(gradients, exact)[0] < 0.1
     assert backbone.halves is not None and not backbone.compiler.has_failed
+    return backbone
 
 
 def assert_decoding_matches_float64(checkpoint, rows, settings, monkeypatch, device=CPU):
