@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from opsd.config import RolloutSettings
@@ -43,14 +42,21 @@ class PlainEngine:
 
     def _sample_batch(self, prompt: Prompt, seeds: Sequence[int], settings: RolloutSettings) -> list[Trajectory]:
         cache = TransformersCache(self.backbone.stock, prompt)
-        samples = [SampleState(np.random.default_rng(seed)) for seed in seeds]
+        samples = [SampleState(seed) for seed in seeds]
         running = samples
-        hidden = cache.hidden
+        hidden = cache.hidden.expand(len(samples), -1)
+        sources = [0] * len(samples)  # each one's row in the cache, which at first has only the prompt
+        plan = self.sampler.plan(running, settings.max_new_tokens, settings)
+        step = 0
         while True:
-            self.sampler.record(running, [self.sampler.choose(hidden, running, settings)], settings)
-            rows = [row for row, sample in enumerate(running) if not sample.has_ended]
-            if not rows:
-                return [self.sampler.trajectory(sample, settings) for sample in samples]
-            sources = rows if len(hidden) > 1 else [0] * len(rows)  # at first, the cache has only the prompt
-            running = [running[row] for row in rows]
+            self.sampler.record(running, [self.sampler.choose(hidden, plan, step)], settings)
+            step += 1
+            if any(sample.has_ended for sample in running):
+                sources = [source for source, sample in zip(sources, running, strict=True) if not sample.has_ended]
+                running = [sample for sample in running if not sample.has_ended]
+                if not running:
+                    return [self.sampler.trajectory(sample, settings) for sample in samples]
+                plan = self.sampler.plan(running, settings.max_new_tokens - len(running[0].ids), settings)
+                step = 0
             hidden = cache.advance(sources, [sample.ids[-1] for sample in running])
+            sources = list(range(len(running)))

@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from opsd.types import Prefill, Prompt
 
 
 @dataclass(eq=False)
 class SampleState:
-    generator: np.random.Generator
+    seed: int
     ids: list[int] = field(default_factory=list)
     in_prompt: int = 0  # its first ids, which were read again with the prompt after it was preempted
     has_ended: bool = False

@@ -8,17 +8,27 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from opsd.config import RolloutSettings
 from opsd.errors import UserError
 from opsd.models import Head
+from opsd.rollout.draw_backends import fastest_draws
+from opsd.rollout.draws import NOT_FINITE, Draws, block_size
+from opsd.rollout.noise import philox_keys
 from opsd.rollout.requests import SampleState
-from opsd.rollout.sampling import draw_tokens, truncate
 from opsd.rollout.transfer import send
 from opsd.rollout.vocabulary import Vocabulary
 from opsd.types import FinishReason, Trajectory
 
-_NOT_FINITE = -1  # stands in for the token of a row whose logits are broken
+
+@dataclass(frozen=True)
+class DrawPlan:
+    """All that the next few steps need to know of a batch's samples, so that a step has no work for each of them."""
+
+    draws: Draws | None  # None where the likeliest id is taken
+    ids_lacking: Tensor  # [rows, 1]: how far each sample is from `rollout.min_new_tokens` at step 0
+    most_ids_lacking: int
 
 
 @dataclass(frozen=True)
@@ -27,58 +37,107 @@ class Sampler:
     vocabulary: Vocabulary
     tokenizer: Any
 
-    def choose(
-        self, hidden: Tensor, samples: Sequence[SampleState], settings: RolloutSettings, ahead: int = 0
-    ) -> Tensor:
-        """[samples] ids, which stay on the device. `ahead` counts each one's ids that are chosen and not yet recorded.
+    @cached_property
+    def draws(self) -> type[Draws]:
+        """The kernels that draw. They are tried at first use, since most teachers never sample."""
+        dtype = self.head.weight.dtype if self._logits_are_products else torch.float32
+        return fastest_draws(self.head.weight.device, dtype, self._width)
 
-        `hidden` has a row for each sample, or one for all.
-        """
-        logits = self.head.logits(hidden, self.vocabulary.width).expand(len(samples), -1).contiguous()
-        placeholders, stops = self._special_ids
-        logits.index_fill_(1, placeholders, -torch.inf)
-        if any(too_short := [len(sample.ids) + ahead < settings.min_new_tokens for sample in samples]):
-            logits[:, stops] = logits[:, stops].masked_fill(send(too_short, logits.device)[:, None], -torch.inf)
-        best = logits.amax(-1)
-        if not settings.temperature:
-            tokens = logits.argmax(-1)
-        else:
-            scaled = logits.sub_(best[:, None])
-            scaled = scaled if settings.temperature == 1 else scaled.div_(settings.temperature)
-            tokens = draw_tokens(truncate(scaled, settings.top_k, settings.top_p), [each.generator for each in samples])
-        return tokens.where(best.isfinite(), _NOT_FINITE)
+    def plan(self, samples: Sequence[SampleState], steps: int, settings: RolloutSettings) -> DrawPlan:
+        """Prepare to choose each sample's next `steps` ids."""
+        device = self.head.weight.device
+        lengths = np.array([len(sample.ids) for sample in samples], dtype=np.int64)
+        draws = None
+        if settings.temperature:
+            keys = philox_keys([sample.seed for sample in samples])
+            draws = self.draws(send(keys, device), send(lengths, device), steps, settings)
+        ids_lacking = settings.min_new_tokens - lengths
+        return DrawPlan(draws, send(ids_lacking[:, None], device), int(ids_lacking.max()))
+
+    def choose(self, hidden: Tensor, plan: DrawPlan, step: int) -> Tensor:
+        """Choose an id for each row of hidden states, at one of the plan's steps. The ids stay on the device."""
+        logits = self._logits(hidden)
+        if len(self._barred_ids):
+            logits.index_fill_(1, self._barred_ids, -torch.inf)
+        if step < plan.most_ids_lacking:
+            stop_logits = logits.index_select(1, self._stop_ids).masked_fill_(plan.ids_lacking > step, -torch.inf)
+            logits.index_copy_(1, self._stop_ids, stop_logits)
+        if plan.draws is not None:
+            return plan.draws(logits, step)
+        best, tokens = logits.max(-1)
+        return tokens.where(best.isfinite(), NOT_FINITE)
 
     def record(self, samples: Sequence[SampleState], steps: Sequence[Tensor], settings: RolloutSettings) -> None:
-        """Reads the chosen ids back, and gives each sample those up to its end."""
-        for tokens in torch.stack(list(steps)).tolist():
-            for sample, token in zip(samples, tokens, strict=True):
-                if sample.has_ended:
-                    continue
-                if token == _NOT_FINITE:
-                    raise UserError("A model's logits are not finite. Check its weights, or lower train.learning_rate.")
-                sample.ids.append(token)
-                sample.has_ended = self._has_ended(sample.ids, settings)
+        """Read the chosen ids back, and give each sample those up to its end. The steps must not pass the cap."""
+        for sample, tokens in zip(samples, torch.stack(list(steps), dim=1).tolist(), strict=True):
+            if sample.has_ended:
+                continue
+            if settings.stop or not self._ending_tokens.isdisjoint(tokens):
+                self._record_until_the_end(sample, tokens, settings)
+            else:
+                sample.ids += tokens
+                sample.has_ended = len(sample.ids) == settings.max_new_tokens
 
     def trajectory(self, sample: SampleState, settings: RolloutSettings) -> Trajectory:
         """Return the trajectory of a sample that has ended."""
         ids = tuple(sample.ids)
         return Trajectory.unmasked(ids, FinishReason.of(ids, self.vocabulary.stop_ids, settings.max_new_tokens))
 
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if self._logits_are_products:
+            return linear(hidden.to(self.head.weight.device), self.head.weight[: self._width])
+        return self.head.logits(hidden, self._width)
+
+    @cached_property
+    def _logits_are_products(self) -> bool:
+        """Whether `Head.logits` would only copy the head's 16-bit products to float32, which draws do not need."""
+        head = self.head
+        return head.weight.itemsize == 2 and head.bias is None and head.cap is None and head.scale == 1
+
+    @cached_property
+    def _width(self) -> int:
+        """The logits of a row. They fill their last block if the head is wide enough, which spares padding them."""
+        width = self.vocabulary.width
+        return min(len(self.head.weight), width + -width % block_size(width))
+
+    @cached_property
+    def _barred_ids(self) -> Tensor:
+        return self._with_logits([*self.vocabulary.placeholder_ids, *range(self.vocabulary.width, self._width)])
+
+    @cached_property
+    def _stop_ids(self) -> Tensor:
+        return self._with_logits(self.vocabulary.stop_ids)
+
+    def _with_logits(self, ids: Sequence[int]) -> Tensor:
+        """Send those of the ids that have a logit to the head's device."""
+        unique_ids = np.unique(np.array(ids, dtype=np.int64))
+        return send(unique_ids[unique_ids < self._width], self.head.weight.device)
+
+    @cached_property
+    def _ending_tokens(self) -> frozenset[int]:
+        return frozenset([*self.vocabulary.stop_ids, NOT_FINITE])
+
+    def _record_until_the_end(self, sample: SampleState, tokens: Sequence[int], settings: RolloutSettings) -> None:
+        for token in tokens:
+            if token == NOT_FINITE:
+                raise UserError("A model's logits are not finite. Check its weights, or lower train.learning_rate.")
+            sample.ids.append(token)
+            if self._has_ended(sample.ids, settings):
+                sample.has_ended = True
+                return
+
     def _has_ended(self, completion: Sequence[int], settings: RolloutSettings) -> bool:
-        if completion[-1] in self.vocabulary.stop_ids or len(completion) == settings.max_new_tokens:
+        if completion[-1] in self._ending_tokens or len(completion) == settings.max_new_tokens:
             return True
         may_stop = bool(settings.stop) and len(completion) >= settings.min_new_tokens
         return may_stop and self._has_just_said(completion, settings.stop)
 
-    @cached_property
-    def _special_ids(self) -> list[Tensor]:
-        """The placeholders and the stop ids, of those that have a logit."""
-        vocabulary = self.vocabulary
-        kinds = (np.array(ids, dtype=np.int64) for ids in (vocabulary.placeholder_ids, vocabulary.stop_ids))
-        return [send(ids[ids < vocabulary.width], self.head.weight.device) for ids in kinds]
-
     def _has_just_said(self, completion: Sequence[int], stops: Sequence[str]) -> bool:
-        """A token has at least one byte, so only the last few need decoding. One extra keeps a leading space."""
+        """Return whether the last token has completed a stop string."""
+        # A token has at least one byte, so only the last few need decoding. One extra keeps a leading space.
         recent = completion[-1 - max(len(stop.encode()) for stop in stops) :]
-        now, before = (self.tokenizer.decode(ids) for ids in (recent, recent[:-1]))
-        return any(now.count(stop) > before.count(stop) for stop in stops)
+        text = self.tokenizer.decode(recent)
+        if not any(stop in text for stop in stops):
+            return False
+        text_before = self.tokenizer.decode(recent[:-1])
+        return any(text.count(stop) > text_before.count(stop) for stop in stops)
