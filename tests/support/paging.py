@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 
 from opsd.rollout.native.kv_cache import KVCache
@@ -23,14 +24,15 @@ def assert_attends_as_a_list_does(attention, shape, device, dtype, rounds=6, pad
     rows, history = [], {}  # each sample's [layers, key or value, heads, tokens, dim]
     for number in range(rounds):
         length, count = (17 * size + 1, 5) if number == 0 else (draw.choice([1, size, size + 3]), draw.randint(1, 3))
-        request = Request(Prompt(torch.zeros(length), (), ()), [SampleState(None, [0]) for _ in range(count)])
-        cache.add_prompt(request, states := noise(2, 2, key_heads, length, dim))
+        request = Request(Prompt(torch.zeros(length), (), ()), [SampleState(0, [0]) for _ in range(count)])
+        states = noise(2, 2, key_heads, length, dim)
+        cache.add_prompts([request], [np.arange(length)], states)
         rows += [(sample, request) for sample in request.samples]
         history |= dict.fromkeys(request.samples, states)
         draw.shuffle(rows)
         steps = size + 1 if number == 1 else 2  # the first of these finds pages that are still empty
-        for sample, _ in rows:
-            cache.reserve(sample, sample.cached + steps)
+        samples = [sample for sample, _ in rows]
+        cache.reserve(samples, np.array([sample.cached + steps for sample in samples]))
         attention.load(cache.pool, cache.layout(rows, steps), heads)
         for step in range(steps):
             attention.go_to(step)

@@ -1,12 +1,12 @@
 """Samples on the packed path, by continuous batching: a waiting sample takes the place of one that has ended."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from opsd.batching import prefill_batches
 from opsd.config import RolloutSettings
@@ -19,6 +19,9 @@ from opsd.rollout.requests import Request, SampleState
 from opsd.rollout.sampler import Sampler
 from opsd.rollout.transfer import send
 from opsd.types import Prefill, Prompt, Trajectory
+
+# The device waits while the host plans, so up to this share of the rows are fed on after their samples have ended.
+_IDLE_SHARE = 1 / 32
 
 
 @dataclass(frozen=True)
@@ -43,75 +46,109 @@ class NativeEngine:
         settings: RolloutSettings,
         prefill: Prefill | None = None,
     ) -> list[tuple[Trajectory, ...]]:
-        groups = [[SampleState(np.random.default_rng(seed)) for seed in own] for own in seeds]
         if not prompts:
             return []
+        groups = [[SampleState(seed) for seed in group_seeds] for group_seeds in seeds]
         cap = settings.max_new_tokens
         # A sequence group reads prompts together, so none may be read again for what one rank has sampled.
         headroom = max(self.headroom, self.burst) if self.backbone.sequence_group.size == 1 else cap
-        with self.runner.caches(*self._room(prompts, sum(map(len, groups)), settings)) as (kv_cache, recurrent):
+        pages, rows = self._room(prompts, sum(map(len, groups)), settings)
+        with self.runner.caches(pages, rows) as (kv_cache, recurrent):
             scheduler = Scheduler(self._requests(prompts, groups, prefill), kv_cache, recurrent, cap, headroom)
             while scheduler.has_work:
-                while request := scheduler.next_request():
-                    self._start(request, scheduler, kv_cache, settings)
+                while requests := scheduler.next_requests():
+                    self._start(requests, scheduler, kv_cache, settings)
                 if scheduler.rows:
                     self._decode(scheduler, settings)
                     scheduler.retire_ended()
         return [tuple(self.sampler.trajectory(sample, settings) for sample in group) for group in groups]
 
     def _room(self, prompts: Sequence[Prompt], samples: int, settings: RolloutSettings) -> tuple[int, int]:
-        """Pages and rows: no more than the budget or the work, and enough for the longest prompt with one sample."""
-        size, state = self.runner.attention.page_size, self.backbone.family.recurrent_state_tokens
-        rows = max(1, min(samples, MOST_ROWS, settings.cache_tokens // max(1, 2 * state)))
-        *of_prompts, of_sample = (-(-tokens // size) for tokens in (*map(len, prompts), settings.max_new_tokens))
-        most, least = sum(of_prompts) + rows * of_sample, max(of_prompts) + of_sample + 1  # if preempted
-        return max(least, min(most, (settings.cache_tokens - rows * state) // size)), rows
+        """Count pages and rows: no more than the budget or the work, and enough for any prompt with one sample."""
+        size = self.runner.attention.page_size
+        state_tokens = self.backbone.family.recurrent_state_tokens
+        rows = max(1, min(samples, MOST_ROWS, settings.cache_tokens // max(1, 2 * state_tokens)))
+        prompt_pages = [math.ceil(len(prompt) / size) for prompt in prompts]
+        sample_pages = math.ceil(settings.max_new_tokens / size)
+        pages_for_all = sum(prompt_pages) + rows * sample_pages
+        # A preempted sample returns as a longer prompt, which can take one more page.
+        pages_for_one = max(prompt_pages) + sample_pages + 1
+        pages_in_budget = (settings.cache_tokens - rows * state_tokens) // size
+        return max(pages_for_one, min(pages_for_all, pages_in_budget)), rows
 
     def _requests(
         self, prompts: Sequence[Prompt], groups: Sequence[list[SampleState]], prefill: Prefill | None
     ) -> Iterator[Request]:
-        """In the order of the passes that read them. A pass runs when its first prompt is due."""
+        """Yield the requests in the order of the passes that read them. A pass runs when its first prompt is due."""
         following: dict[Prompt, list[SampleState]] = {}
         for prompt, group in zip(prompts, groups, strict=True):
             following.setdefault(prompt, []).extend(group)
         if prefill:
-            known = [prompt for prompt in dict.fromkeys(prefill.prompts) if prompt in following]
-            yield from [Request(prompt, following.pop(prompt), lambda: prefill) for prompt in known]
+
+            def already_read() -> Prefill:
+                return prefill
+
+            for prompt in prefill.prompts:
+                if prompt in following:
+                    yield Request(prompt, following.pop(prompt), already_read)
         for batch in prefill_batches(list(following), self.prefill_tokens):
             read = cache(partial(self.backbone.prefill, batch))
-            yield from (Request(prompt, following[prompt], read) for prompt in batch)
+            for prompt in batch:
+                yield Request(prompt, following[prompt], read)
 
-    def _start(self, request: Request, scheduler: Scheduler, kv_cache: KVCache, settings: RolloutSettings) -> None:
-        """Caches the prompt, and draws each sample's next token from its last position."""
-        prefill, request.read = request.read() if request.read else self.backbone.prefill([request.prompt]), None
-        number, group, heads = (
-            prefill.prompts.index(request.prompt),
-            self.backbone.sequence_group,
-            self.backbone.family.key_heads,
-        )
-        rows = send(prefill.rows[number], self.backbone.device)
-        layers = [[group.with_all_heads(part[0][:, rows], heads) for part in pair] for pair in prefill.states.values()]
-        kv_cache.add_prompt(request, layers)
-        for start in range(0, len(request.samples), MOST_ROWS):
-            samples = request.samples[start : start + MOST_ROWS]
-            self.sampler.record(
-                samples, [self.sampler.choose(prefill.hidden[number, None], samples, settings)], settings
-            )
-        ends = {layer: states[number][len(request.prompt)] for layer, states in prefill.recurrent.items()}
-        scheduler.start(request, ends)
+    def _start(
+        self, requests: Sequence[Request], scheduler: Scheduler, kv_cache: KVCache, settings: RolloutSettings
+    ) -> None:
+        """Cache the prompts of one pass, and draw each sample's next token from its prompt's last position."""
+        read = requests[0].read
+        prefill = read() if read else self.backbone.prefill([request.prompt for request in requests])
+        number_of = {prompt: number for number, prompt in enumerate(prefill.prompts)}
+        numbers = [number_of[request.prompt] for request in requests]
+        self._cache_prompts(requests, [prefill.rows[number] for number in numbers], prefill, kv_cache)
+
+        samples = [sample for request in requests for sample in request.samples]
+        prompt_numbers = np.repeat(numbers, [len(request.samples) for request in requests])
+        for start in range(0, len(samples), MOST_ROWS):
+            batch = slice(start, start + MOST_ROWS)
+            hidden = prefill.hidden.index_select(0, send(prompt_numbers[batch], prefill.hidden.device))
+            plan = self.sampler.plan(samples[batch], 1, settings)
+            self.sampler.record(samples[batch], [self.sampler.choose(hidden, plan, 0)], settings)
+
+        for request, number in zip(requests, numbers, strict=True):
+            request.read = None  # the pass is freed with its last request
+            length = len(request.prompt)
+            scheduler.start(request, {layer: states[number][length] for layer, states in prefill.recurrent.items()})
+
+    def _cache_prompts(
+        self, requests: Sequence[Request], token_rows: Sequence[np.ndarray], prefill: Prefill, kv_cache: KVCache
+    ) -> None:
+        layers = [(keys[0], values[0]) for keys, values in prefill.states.values()]
+        group = self.backbone.sequence_group
+        if group.size == 1:
+            kv_cache.add_prompts(requests, token_rows, layers)
+            return
+        # Each rank has only some heads. Ranks may start a pass's prompts at different times, so they exchange each
+        # prompt's apart.
+        heads = self.backbone.family.key_heads
+        for request, prompt_rows in zip(requests, token_rows, strict=True):
+            index = send(prompt_rows, self.backbone.device)
+            whole_layers = ([group.with_all_heads(part[:, index], heads) for part in layer] for layer in layers)
+            kv_cache.add_prompts([request], [np.arange(len(prompt_rows))], whole_layers)
 
     @torch.inference_mode()  # spares each of a step's many small operations some bookkeeping
     def _decode(self, scheduler: Scheduler, settings: RolloutSettings) -> None:
-        """Until a sample has ended, or the plan has."""
+        """Plan some steps, and take them until enough samples have ended to be worth a new plan."""
         layout, positions = scheduler.plan(self.burst)
         self.runner.load(layout, positions)
-        samples, steps, unread = scheduler.rows, len(layout.slots), list[Tensor]()
+        samples = scheduler.rows
+        steps = len(layout.slots)
+        plan = self.sampler.plan(samples, steps, settings)
         ids = send([sample.ids[-1] for sample in samples], self.backbone.device)
-        for step in range(steps):
-            unread.append(self.sampler.choose(self.runner.step(ids, step), samples, settings, ahead=len(unread)))
-            ids = unread[-1].clamp(min=0)  # a row whose logits are broken is reported when it is read
-            if len(unread) == self.burst or step == steps - 1:
-                self.sampler.record(samples, unread, settings)
-                if any(sample.has_ended for sample in samples):
-                    return
-                unread = []
+        for first_step in range(0, steps, self.burst):
+            unread = []
+            for step in range(first_step, min(first_step + self.burst, steps)):
+                unread.append(self.sampler.choose(self.runner.step(ids, step), plan, step))
+                ids = unread[-1].clamp(min=0)  # a row whose logits are broken is reported when it is read
+            self.sampler.record(samples, unread, settings)
+            if sum(sample.has_ended for sample in samples) > len(samples) * _IDLE_SHARE:
+                return

@@ -1,7 +1,8 @@
 """The states of recurrent layers in sampling. Each sample starts from a copy of its prompt's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+import torch
 from torch import Tensor
 
 from opsd.types import RecurrentState, Scan
@@ -18,12 +19,14 @@ class RecurrentCache:
     def tensors(self) -> list[Tensor]:
         return [part for state in self._layers.values() for part in state]
 
-    def store(self, row: int, states: Mapping[int, RecurrentState]) -> None:
-        for layer, state in states.items():
+    def store(self, first_row: int, states: Sequence[Mapping[int, RecurrentState]]) -> None:
+        """Copy each sample's states, by layer, to the rows from `first_row` on."""
+        for layer, first_state in states[0].items():
             if layer not in self._layers:
-                self._layers[layer] = tuple(part.new_zeros(self.rows, *part.shape[1:]) for part in state)
-            for held, part in zip(self._layers[layer], state, strict=True):
-                held[row] = part[0]
+                self._layers[layer] = tuple(part.new_zeros(self.rows, *part.shape[1:]) for part in first_state)
+            for number, held in enumerate(self._layers[layer]):
+                parts = [sample_states[layer][number] for sample_states in states]
+                torch.cat(parts, out=held[first_row : first_row + len(states)])
 
     def move(self, source: int, row: int) -> None:
         for held in self.tensors:

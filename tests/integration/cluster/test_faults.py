@@ -72,7 +72,7 @@ def test_a_final_model_that_does_not_fit_costs_no_training(tmp_path, resumable, 
     ("target", "cuda", "settings", "advice"),
     [
         ("transformers.AutoModelForImageTextToText.from_pretrained", True, {}, "teacher.placement"),
-        ("opsd.rollout.native.kv_cache.KVCache.add_prompt", False, {}, "Lower rollout.max_cache_tokens (131072)"),
+        ("opsd.rollout.native.kv_cache.KVCache.add_prompts", False, {}, "Lower rollout.max_cache_tokens (131072)"),
         ("opsd.teacher.scoring.Teacher.score", True, {}, "Lower train.max_tokens_per_micro_batch (16384)"),
         (BACKWARD, False, {}, "lower loss.chunk_tokens (256)"),
         ("opsd.teacher.scoring.Teacher.score", False, {"train.gradient_accumulation_steps": 2}, "Raise train.grad"),

@@ -8,6 +8,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from opsd.config.methods import RolloutSettings
 from opsd.distributed import WeightStore
 from opsd.models.loading.pretrained import PretrainedModel
+from opsd.rollout.draws import TorchDraws
 from opsd.rollout.native.paged_attention import TorchPagedAttention
 from opsd.rollout.native.runner import ModelRunner
 from opsd.rollout.sampler import Sampler
@@ -80,6 +81,7 @@ def decode_a_burst(engine, prompts, monkeypatch):
     monkeypatch.setattr(Sampler, "record", record)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     vars(engine)["runner"] = ModelRunner(engine.backbone, TorchPagedAttention())
+    vars(engine.sampler)["draws"] = TorchDraws
     engine.sample(prompts, [[0, 1]] * len(prompts), RolloutSettings(max_new_tokens=4, min_new_tokens=2, top_p=0.9))
     assert len(unread[-1]) == 3
     return unread[-1][-1]
