@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 from opsd.config import RolloutSettings
 from opsd.errors import UserError
-from opsd.models import Head
+from opsd.models import Head, times_transposed
 from opsd.rollout.draw_backends import fastest_draws
 from opsd.rollout.draws import NOT_FINITE, Draws, block_size
 from opsd.rollout.noise import philox_keys
@@ -85,14 +84,13 @@ class Sampler:
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self._logits_are_products:
-            return linear(hidden.to(self.head.weight.device), self.head.weight[: self._width])
+            return times_transposed(hidden.to(self.head.weight.device), self.head.weight[: self._width])
         return self.head.logits(hidden, self._width)
 
     @cached_property
     def _logits_are_products(self) -> bool:
-        """Whether `Head.logits` would only copy the head's 16-bit products to float32, which draws do not need."""
-        head = self.head
-        return head.weight.itemsize == 2 and head.bias is None and head.cap is None and head.scale == 1
+        """Whether `Head.logits` would at most copy the head's products to float32, which draws do not need."""
+        return self.head.bias is None and self.head.cap is None and self.head.scale == 1
 
     @cached_property
     def _width(self) -> int:

@@ -36,7 +36,9 @@ def assert_attends_as_a_list_does(attention, shape, device, dtype, rounds=6, pad
         attention.load(cache.pool, cache.layout(rows, steps), heads)
         for step in range(steps):
             attention.go_to(step)
-            query, new = noise(len(rows) + padding, heads, dim), noise(len(rows) + padding, 2, 2, key_heads, dim)
+            # These are views, whose rows lie further apart than their size.
+            query = noise(len(rows) + padding, heads + 1, dim)[:, 1:]
+            new = noise(len(rows) + padding, 2, 2, key_heads, dim)
             found = attention(1, query, new[:, 1, 0], new[:, 1, 1], 0.3)
             for row, (sample, _) in enumerate(rows):
                 sample.ids.append(0)

@@ -87,16 +87,15 @@ class KVCache:
         return np.maximum(0, -(-tokens // self.page_size) - self._page_counts(samples))
 
     def reserve(self, samples: Sequence[SampleState], tokens: np.ndarray) -> np.ndarray:
-        """Give each sample pages for at least so many of its own tokens. Return how many tokens its pages hold."""
+        """Give each sample pages for at least so many of its own tokens. Return how many tokens its pages hold.
+
+        A new page is not cleared, so its empty slots may hold anything.
+        """
         lacking = self.pages_lacking(samples, tokens)
-        taken = []
         for row in np.flatnonzero(lacking):
             sample = samples[row]
             pages = [self._free.pop() for _ in range(lacking[row])]
             self._pages[sample] = np.concatenate([self._pages.get(sample, _NO_PAGES), pages])
-            taken += pages
-        if taken:
-            self.pool.index_fill_(2, send(taken, self.pool.device), 0)  # a slot that is masked must still be finite
         return self._page_counts(samples) * self.page_size
 
     def drop_sample(self, sample: SampleState) -> None:
@@ -142,8 +141,9 @@ class KVCache:
         sources = send(token_rows, self.pool.device)
 
         def paged(states: Tensor) -> Tensor:
-            gathered = states.index_select(1, sources).to(self.pool.dtype)
-            return gathered.unflatten(1, (len(pages), -1)).transpose(0, 1)
+            # A pass leaves each token's heads side by side, so this gathers whole rows.
+            gathered = states.transpose(0, 1).index_select(0, sources).to(self.pool.dtype)
+            return gathered.unflatten(0, (len(pages), -1)).transpose(1, 2)
 
         for (key_pages, value_pages), (keys, values) in zip(self.pool, layers, strict=True):
             key_pages.view(key_pages.mT.shape).index_copy_(0, targets, paged(keys).mT)

@@ -56,6 +56,7 @@ class TorchPagedAttention:
         self._dims = torch.arange(dim, device=pool.device)
         page_of_split = np.repeat(np.arange(len(layout.pages)), np.diff(layout.starts))
         filled = layout.filled[:, page_of_split]
+        self._clear_new_pages(pool, layout)
         self._load_slots(layout.slots, key_heads, dim)
         self._load_products(layout.pages[page_of_split], filled[-1], heads, key_heads, dim)
         self._load_table(layout.splits, heads)
@@ -79,6 +80,13 @@ class TorchPagedAttention:
 
     def unload(self) -> None:
         self._layers = []
+
+    def _clear_new_pages(self, pool: Tensor, layout: Layout) -> None:
+        """Zero the pages that have no token before the first step, since a masked slot must still be finite."""
+        pages, places = np.divmod(layout.slots, self.page_size)
+        new_pages = np.union1d(pages[places == 0], layout.pages[layout.filled[-1] == 0])
+        if len(new_pages):
+            pool.index_fill_(2, self._send(new_pages), 0)
 
     def _load_slots(self, slots: np.ndarray, key_heads: int, dim: int) -> None:
         """Work out where each step's keys and values go."""

@@ -148,7 +148,8 @@ def attend(
         page = tl.load(_table(directory, PAGES) + item)
         filled = tl.load(_table(directory, FILLED) + tl.load(directory + STEP) * items + item).to(tl.int32)
         is_token = places < filled
-        # Empty slots are not fetched. Keys lie side by side, so whole runs of 16 are, which keeps their loads wide.
+        # Empty slots may hold NaN, and are not fetched. Keys come in whole runs of 16, which keeps their loads wide.
+        # An empty one among those spoils only its own score, which is replaced below.
         is_fetched = places < (filled + 15) // 16 * 16
         block = pool + ((2 * layer * capacity + page) * KEY_HEADS + key_head) * PAGE * DIM
         key_dims = tl.arange(0, WIDTH)[:, None]

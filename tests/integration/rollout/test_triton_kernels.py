@@ -27,3 +27,9 @@ def test_one_recording_of_the_kernels_serves_two_rollouts(tmp_path):
 def test_the_kernels_compile_for_a_gpu(tmp_path, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     triton_kernels.assert_kernels_compile_for_hopper("bf16", heads=16, key_heads=8, dim=128)
+    triton_kernels.assert_draws_compile_for_hopper("bf16", has_floors=False)
+
+
+def test_the_kernels_draw_as_the_naive_race_does_in_the_interpreter(tmp_path):
+    check = partial(triton_kernels.assert_interpreted_kernels_draw_as_the_naive_race_does, width=300)
+    run_function(tmp_path, check).succeeded()

@@ -1,14 +1,13 @@
 from contextlib import contextmanager
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
-from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from opsd.config.methods import RolloutSettings
-from opsd.rollout.sampling import draw_tokens, sample_seed, truncate
+from opsd.rollout.noise import sample_seed
 from tests.support.checkpoints import EOS, IMAGE, VIDEO
+from tests.support.draws import naive_draw
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
 from tests.support.parts import count_calls, make_groups, make_models, sampled_ids
 
@@ -62,8 +61,8 @@ def test_cached_group_sampling_equals_drawing_from_lone_forwards(teacher, models
         for index, completion in enumerate(completions):
             logits = completion_logits(plain, inputs, completion)[:, :261] / 0.8
             logits[:, [IMAGE, VIDEO]] = -torch.inf
-            generator = np.random.default_rng(sample_seed(0, 1, group.example.id, 0, index))
-            assert tuple(draw_tokens(row[None], [generator]).item() for row in logits) == completion
+            seed = sample_seed(0, 1, group.example.id, 0, index)
+            assert tuple(naive_draw(row, seed, position) for position, row in enumerate(logits)) == completion
 
 
 def test_a_row_samples_the_same_alone_and_beside_longer_ones(student, rows):
@@ -106,32 +105,6 @@ def test_the_eos_waits_for_min_new_tokens_and_ends_the_completion(models, groups
     assert {(len(ids), ids.index(EOS)) for group in samples for ids in group} == {(least + 1, least)}
 
 
-def test_draws_follow_the_softmax():
-    logits = torch.tensor([2.0, -torch.inf, 0.0, -torch.inf, -torch.inf, -torch.inf, 1.0, -1.0])
-    draws = draw_tokens(logits.expand(40000, -1), [np.random.default_rng(0)] * 40000)
-    share, expected = draws.bincount(minlength=8) / 40000, logits.softmax(0)
-    assert ((share - expected).abs() <= 4 * (expected * (1 - expected) / 40000).sqrt()).all()
-
-
-@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1), (None, 0.7), (20, 0.5), (999, 0.01), (None, 1)])
-def test_top_k_and_top_p_keep_what_transformers_keeps(top_k, top_p):
-    expected = logits = 2 * torch.randn(30, 100, generator=torch.Generator().manual_seed(0))
-    for warper in (TopKLogitsWarper(top_k or 100), TopPLogitsWarper(top_p)):
-        expected = warper(None, expected)
-    assert torch.equal(truncate(logits, top_k, top_p), expected)
-
-
-@pytest.mark.parametrize("spread", [0.01, 1, 8])
-@pytest.mark.parametrize("top_p", [1e-9, 0.3, 0.95, 0.999])
-def test_top_p_keeps_what_a_sort_in_float64_keeps_at_a_real_vocabulary(spread, top_p):
-    logits = spread * torch.randn(3, 151_669, generator=torch.Generator().manual_seed(0))
-    logits[1], logits[2, ::2] = logits[1].bfloat16(), -torch.inf  # many ties, and barred ids
-    for row, kept in zip(logits, truncate(logits, None, top_p).isfinite(), strict=True):
-        ranked = row.double().sort(descending=True).values
-        last = ranked[(ranked.softmax(0).cumsum(0) < top_p).sum()]
-        assert kept[row >= last].all() and not kept[row < last - 2e-6].any()
-
-
 def test_a_top_k_of_one_is_greedy_and_a_stop_string_ends_a_completion_with_its_last_token(models, groups):
     decode = models.student.network.family.tokenizer.decode
     assert sample(models.rollout_engine, groups, top_k=1) == sample(models.rollout_engine, groups, temperature=0)
@@ -146,15 +119,3 @@ def test_a_top_k_of_one_is_greedy_and_a_stop_string_ends_a_completion_with_its_l
         == [next((p for p in each if any(s in decode(p) for s in stops)), each[-1]) for each in prefixes]
         != free
     )
-
-
-def test_each_part_of_the_seed_matters():
-    keys = [
-        (0, 1, "a", 0, 0),
-        (1, 1, "a", 0, 0),
-        (0, 2, "a", 0, 0),
-        (0, 1, "b", 0, 0),
-        (0, 1, "a", 1, 0),
-        (0, 1, "a", 0, 1),
-    ]
-    assert len({sample_seed(*key) for key in keys}) == len(keys)
