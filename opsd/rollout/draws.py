@@ -72,7 +72,9 @@ class TorchDraws:
 
     def _probabilities(self, logits: Tensor) -> Tensor:
         settings = self._settings
-        logits = logits.float()
+        logits = logits.float().contiguous()
         if settings.temperature != 1:
             logits = logits.div_(settings.temperature)
-        return truncate(logits, settings.top_k, settings.top_p).softmax(-1)
+        logits = truncate(logits, settings.top_k, settings.top_p)
+        # In place, since a CPU takes longer to map so much new memory than to fill it.
+        return torch.softmax(logits, -1, out=logits)

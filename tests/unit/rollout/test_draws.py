@@ -68,7 +68,8 @@ def test_a_step_draws_the_same_however_far_ahead_its_noise_was_drawn(monkeypatch
     logits = torch.zeros(3, 40)
     draws = TorchDraws(torch.arange(3), torch.tensor([0, 4, 9]), 8, RolloutSettings())
     for step in range(8):
-        assert torch.equal(draws(logits, step), draw(TorchDraws, logits, range(3), [step, 4 + step, 9 + step]))
+        expected = draw(TorchDraws, logits, range(3), [step, 4 + step, 9 + step])
+        assert torch.equal(draws(logits.clone(), step), expected)
 
 
 def ignoring_top_p(keys, positions, steps, settings):

@@ -73,7 +73,9 @@ def assert_pages_bursts_and_preemption_change_no_sample(name, folder, monkeypatc
 def assert_a_recorded_step_samples_the_same(name, folder):
     models, groups = _models_and_groups(name, folder, MANY_STOP_IDS)
     runner = counting_runner(models.student.network)
-    assert sample(with_runner(models.rollout_engine, runner, burst=8), groups) == sample(models.rollout_engine, groups)
+    # With this length, some samples end in the first burst, and others go on in a smaller batch.
+    expected = sample(models.rollout_engine, groups, min_new_tokens=6)
+    assert sample(with_runner(models.rollout_engine, runner, burst=8), groups, min_new_tokens=6) == expected
     assert 2 <= runner.graphs.recordings <= 3
     assert runner.graphs.replays >= 8
 
