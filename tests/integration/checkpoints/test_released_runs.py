@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from opsd.version import VERSION
 from tests.support.files import FIXTURES, edited_weights, key_ending, read_rows
 from tests.support.ranks import run_ranks
+from tests.support.released_draws import draw_as_released
 from tests.support.runs import verdicts
 
 
@@ -27,7 +28,13 @@ def resume(stored, run, rows, *arguments, ranks=1):
     moved |= {"data.train": stored / rows} if rows else {}
     moved = [f"--{key}={value}" for key, value in moved.items()]
     command = ["train", f"--config={stored / run}/config.yaml", *moved, *arguments]
-    return replace(run_ranks(stored, command, ranks, prepare=partial(os.chdir, stored)), folder=stored / run)
+    return replace(run_ranks(stored, command, ranks, prepare=partial(as_released, stored)), folder=stored / run)
+
+
+def as_released(stored):
+    """A seed gives other samples than it did in those versions, so the comparisons with their logs take their draws."""
+    os.chdir(stored)
+    draw_as_released()
 
 
 def tokens(path):
