@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 from opsd.config.fields import (
     NUMBER,
     Amount,
+    CountOrAuto,
     Decay,
     ImportPath,
     Name,
@@ -21,6 +22,8 @@ from opsd.config.fields import (
 )
 from opsd.config.routes import DIVERGENCE, OBJECTIVES, PRESETS, Routing
 from opsd.errors import nearest_hint
+
+DEFAULT_CHUNK_TOKENS = 256
 
 Reduction = Literal["token_mean", "sample_mean", "sum"]
 TokenWeightsSettings = Annotated[PluginSettings | None, plugin_among("position_decay")]
@@ -84,11 +87,16 @@ class LossSettings(Section):
     """The steps over which that share falls to zero."""
     rlsd_clip: Decay = 0.2
     """The teacher's factor stays within this of 1."""
-    chunk_tokens: PositiveCount = 256
+    chunk_tokens: CountOrAuto = DEFAULT_CHUNK_TOKENS
     """How many tokens' logits exist at once. Lower it to save memory."""
     compile: bool | Literal["auto"] = "auto"
     """Fuses the element-wise work of the divergence and its variants with `torch.compile`, which slows the first
     steps. `auto` does so on a GPU. Without a C compiler, the loss goes on unfused, after a warning."""
+
+    @property
+    def chunk_size(self) -> int:
+        """`chunk_tokens` as a number, also where no plan has settled `auto`."""
+        return DEFAULT_CHUNK_TOKENS if self.chunk_tokens == "auto" else self.chunk_tokens
 
     @property
     def names_student_top_k(self) -> bool:

@@ -43,7 +43,7 @@ def _remedies(config: Config) -> dict[str, str]:
         "save": "while saving. Use train.zero_stage 3 on more ranks, or train.offload_optimizer",
         "reward": "in a reward function",
         "teacher": f"in the teacher's pass. {batch}, {teacher}{unkept}",
-        "student": f"in the student's pass. {batch}, lower loss.chunk_tokens ({config.loss.chunk_tokens}), or {last}. "
+        "student": f"in the student's pass. {batch}, lower loss.chunk_tokens ({config.loss.chunk_size}), or {last}. "
         "For one very long prompt, raise train.sequence_parallel_size",
         "optimizer": f"in the optimizer. Use more ranks, a higher train.zero_stage ({train.zero_stage}), "
         "train.offload_optimizer or student.lora",

@@ -41,7 +41,7 @@ def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) ->
             else None
             for each in (head.weight, head.bias)
         )
-        for chunk, span in _chunks([span.to(hidden.device) for span in spans], loss.config.loss.chunk_tokens):
+        for chunk, span in _chunks([span.to(hidden.device) for span in spans], loss.config.loss.chunk_size):
             states = _operand(hidden[chunk])
             padded, logits = student_head.logits(states)
             slopes = head.slopes(logits)
@@ -88,7 +88,7 @@ def divergences(
     """Return each token's forward and reverse KL, from both models' hidden states and heads."""
     sides = [(hidden, _Prepared(head, width)) for hidden, head in (student, teacher)]
     found: list[tuple[float, float]] = []
-    for chunk in _slices(len(student[0]), settings.chunk_tokens):
+    for chunk in _slices(len(student[0]), settings.chunk_size):
         logits = [head.logits(hidden[chunk])[1] / settings.temperature for hidden, head in sides]
         metrics = divergence(logits[0], logits[1], beta=0).metrics
         found += zip(metrics["kl/forward"].tolist(), metrics["kl/reverse"].tolist(), strict=True)

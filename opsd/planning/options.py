@@ -35,7 +35,7 @@ def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Cha
     yield [Change({CACHE: each}, 0.2 * max(0.1, used / each - 1)) for each in CACHES if each < rollout.cache_tokens]
     if workload.reuses_prefill(config):
         yield [Change({"train.reuse_prompt_pass": False}, 0.1)]
-    if config.loss.chunk_tokens > 64:
+    if config.loss.chunk_size > 64:
         yield [Change({"loss.chunk_tokens": 64}, 0.05)]
     yield _sequence_groups(workload, train, ranks)
 

@@ -79,7 +79,7 @@ class Passes:
 
     def loss(self, teachers: Collection[Profile]) -> float:
         student, sides, tokens = self._student, (self._student, *teachers), self.fullest.tokens
-        logits = FLOAT * min(self._config.loss.chunk_tokens, tokens) * student.head / student.hidden
+        logits = FLOAT * min(self._config.loss.chunk_size, tokens) * student.head / student.hidden
         gradients = 2 * tokens * student.hidden * student.itemsize + FLOAT * student.head * student.trains_head
         rounded = student.itemsize * student.head * student.trains_head * (student.itemsize < FLOAT)
         if self._device.type == "cuda":

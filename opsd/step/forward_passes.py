@@ -147,7 +147,7 @@ class ForwardPasses:
     def _read_student(self, hidden: Mapping[Target, Tensor], request: _StudentRequest, result: _StudentResult) -> None:
         """Add to `result` what is wanted of one micro-batch. `hidden` has [all ids, hidden] for each of its targets."""
         head = self.models.student.network.head
-        chunk_tokens = self.config.loss.chunk_tokens
+        chunk_tokens = self.config.loss.chunk_size
 
         def among(indices: Collection[int]) -> list[Target]:
             return [target for target in hidden if target.sample.index in indices]
@@ -200,7 +200,7 @@ class ForwardPasses:
         temperatures = torch.cat(
             [torch.full([len(target.sample.ids)], policy_temperature(target.sample, self.config)) for target in targets]
         )
-        chunk_tokens = self.config.loss.chunk_tokens
+        chunk_tokens = self.config.loss.chunk_size
         logprobs = token_logprobs(hidden, head, _loss_ids(targets), temperatures, self.models.width, chunk_tokens)
         return _by_sample(targets, logprobs)
 
