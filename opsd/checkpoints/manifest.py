@@ -39,6 +39,7 @@ class RunIdentity(BaseModel, frozen=True, extra="forbid"):
     revisions: dict[str, str] = {}  # the commits of the student and the teacher, where they are from the hub
     version: str | None = None  # of opsd. Versions before 0.3.0 wrote none.
     stop_ids: tuple[int, ...] = ()  # those that ended the run's samples. Versions before 0.3.0 recorded none.
+    planned_memory: tuple[float, float] | None = None  # a device's bytes and the available ones, if the job planned
 
     @property
     def base_revision(self) -> str | None:

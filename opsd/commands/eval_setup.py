@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +14,12 @@ from opsd.evaluation import Evaluator
 from opsd.models import PretrainedModel
 from opsd.preprocessing import Dataset, Split, open_inputs, scratch_charts
 from opsd.reporting import set_up_messages
+from opsd.setup import settled_for_evaluation
 
 
 @dataclass(frozen=True)
 class EvalSetup:
+    config: Config  # with the planner's values
     world: World
     student: PretrainedModel
     teachers: Mapping[str, PretrainedModel]
@@ -27,7 +29,8 @@ class EvalSetup:
 
 
 @contextmanager
-def eval_setup(config: Config) -> Iterator[EvalSetup]:
+def eval_setup(config: Config, loads_teachers: bool) -> Iterator[EvalSetup]:
+    """Join the ranks, read the held-out rows, and plan for the models that the command will load."""
     if not config.data.eval and not config.data.eval_fraction:
         raise UserError("There are no held-out rows. Set data.eval or data.eval_fraction.")
     world = join_world()
@@ -41,6 +44,8 @@ def eval_setup(config: Config) -> Iterator[EvalSetup]:
         inputs = open_inputs(config, world, charts, with_training_rows=not config.data.eval)
         chosen = np.random.default_rng(config.seed).permutation(len(inputs.data.held_out))[: config.eval.limit]
         split = inputs.data.held_out.where(np.sort(chosen))
+        config = settled_for_evaluation(config, inputs if loads_teachers else replace(inputs, teachers={}), world)
         evaluator = Evaluator(inputs.grader, config, world)
-        yield EvalSetup(world, inputs.student, inputs.teachers, inputs.data, split, evaluator)
+        with explain_memory("sample", config):  # so that the message has the planner's values
+            yield EvalSetup(config, world, inputs.student, inputs.teachers, inputs.data, split, evaluator)
     leave_world()

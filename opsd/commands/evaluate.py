@@ -38,7 +38,7 @@ def evaluate(config: Config, checkpoint: str | None) -> None:
     config = config.model_copy(update={"student": config.student.model_copy(update=place)})
     if config.data.eval:  # a share of data.train must be chosen among the rows that training would accept
         config = config.with_objective("sft")
-    with eval_setup(config) as setup:
+    with eval_setup(config, loads_teachers=False) as setup:
         world, split = setup.world, setup.split
         world.run_on_main(lambda: _check_rows_are_unseen(Path(name).expanduser(), split, config))
         with world.sync_errors():
@@ -47,7 +47,7 @@ def evaluate(config: Config, checkpoint: str | None) -> None:
                 _require_its_base(Path(name).expanduser(), setup.student, model)
             finish(model, setup.student)
         log.info(f"Scoring {name} on {len(split)} examples, on {world.size} rank(s).")
-        rollout_engine = inference_engine(model, setup.student, config)
+        rollout_engine = inference_engine(model, setup.student, setup.config)
         replies = setup.evaluator.replies(rollout_engine, "student", split.at_sharpest, len(split), config.eval.samples)
         path = Path(config.output_dir, PREDICTIONS_FILE)
         with world.sync_errors(), writing_to(path.parent):

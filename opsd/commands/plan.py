@@ -13,7 +13,17 @@ import torch
 from opsd.config import Config
 from opsd.distributed import Topology, single_process_world
 from opsd.errors import UserError
-from opsd.planning import PARTS, Cluster, Workload, cheapest_change, checkpoint_bytes, estimate, settle_auto, step_flops
+from opsd.planning import (
+    PARTS,
+    Cluster,
+    Workload,
+    cheapest_change,
+    checkpoint_bytes,
+    estimate,
+    settle_auto,
+    step_flops,
+    with_gpu_defaults,
+)
 from opsd.preprocessing import open_inputs
 from opsd.reporting import set_up_messages
 
@@ -21,6 +31,7 @@ _GPUS_IN_A_NODE = 8
 
 
 def plan(config: Config, gpus: int, gpu_memory: float, nodes: int | None, ranks: int | None, as_json: bool) -> None:
+    config = with_gpu_defaults(config)
     cluster = _cluster(config, gpus, gpu_memory, nodes, ranks)
     with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as charts:  # standard output is the plan's alone
         set_up_messages(is_main=True)

@@ -47,7 +47,8 @@ def probe(config: Config) -> None:
     for role in (role for role, settings in config.all_teachers.items() if settings.url):
         raise UserError(f"opsd probe needs the teacher's own weights. Add --{role}.url null.")
     config = _as_plain_distillation(config)
-    with eval_setup(config) as setup:
+    with eval_setup(config, loads_teachers=True) as setup:
+        config = setup.config
         world = setup.world
         for role in setup.split.views.after_sampling:
             raise UserError(

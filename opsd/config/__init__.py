@@ -5,7 +5,7 @@ from opsd.config.differences import differing_settings
 from opsd.config.fields import BUILTIN_REWARDS, PluginSettings, is_import_path
 from opsd.config.keys import flatten, generic_key, with_value
 from opsd.config.loading import build_config, load_config, override_config
-from opsd.config.loss import LossSettings, ObjectiveSettings, Reduction
+from opsd.config.loss import DEFAULT_CHUNK_TOKENS, LossSettings, ObjectiveSettings, Reduction
 from opsd.config.methods import LONGEST_PAUSE, RewardCase, RewardSettings, RolloutSettings
 from opsd.config.models import LoraSettings, StudentSettings, TeacherSettings
 from opsd.config.routes import BY_ADVANTAGE, DIVERGENCE, OBJECTIVES, ON_DEMONSTRATION, OUTCOMES, Routing

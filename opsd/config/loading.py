@@ -177,7 +177,7 @@ def _holds_text(key: str, text: str) -> bool:
 
 def _drop_displaced_settings(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
     """`--train.epochs 2` takes the place of the file's `steps`, and likewise for the other pairs."""
-    pairs = [("train", first, second) for first, second, _ in EXCLUSIVE_PAIRS] + [("data", "eval", "eval_fraction")]
+    pairs = [("train", first, second) for first, second in EXCLUSIVE_PAIRS] + [("data", "eval", "eval_fraction")]
     for section, *pair in pairs:
         for given, displaced in (pair, pair[::-1]):
             if isinstance(settings.get(section), dict) and overrides.get(f"{section}.{given}") not in (None, [], ()):

@@ -87,16 +87,17 @@ class LossSettings(Section):
     """The steps over which that share falls to zero."""
     rlsd_clip: Decay = 0.2
     """The teacher's factor stays within this of 1."""
-    chunk_tokens: CountOrAuto = DEFAULT_CHUNK_TOKENS
-    """How many tokens' logits exist at once. Lower it to save memory."""
+    chunk_tokens: CountOrAuto | None = None
+    """How many tokens the loss takes at once. More are faster, and take more memory. `null` is
+    [`auto`](planning.md#auto) on a GPU, and 256 on a CPU."""
     compile: bool | Literal["auto"] = "auto"
     """Fuses the element-wise work of the divergence and its variants with `torch.compile`, which slows the first
     steps. `auto` does so on a GPU. Without a C compiler, the loss goes on unfused, after a warning."""
 
     @property
     def chunk_size(self) -> int:
-        """`chunk_tokens` as a number, also where no plan has settled `auto`."""
-        return DEFAULT_CHUNK_TOKENS if self.chunk_tokens == "auto" else self.chunk_tokens
+        """`chunk_tokens` as a number, also where no plan has chosen one."""
+        return self.chunk_tokens if isinstance(self.chunk_tokens, int) else DEFAULT_CHUNK_TOKENS
 
     @property
     def names_student_top_k(self) -> bool:

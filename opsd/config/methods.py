@@ -43,10 +43,10 @@ class RolloutSettings(Section):
     """Samples among the likeliest k ids only."""
     stop: tuple[Name, ...] = ()
     """Strings that end a completion, in evaluation too. The token that completes one is kept and trained."""
-    max_cache_tokens: CountOrAuto = DEFAULT_CACHE_TOKENS
+    max_cache_tokens: CountOrAuto | None = None
     """The KV cache's size on a rank. A prompt takes its length once, and each sample its length so far; both take more
     in [Qwen3.5](models.md#qwen35) and on the plain path. Samples that do not fit wait for others to end.
-    [`auto`](planning.md#auto) takes what there is room for."""
+    `null` is [`auto`](planning.md#auto) on a GPU, and 131072 on a CPU."""
     cuda_graphs: bool = True
     """On a GPU, replays the decoder's step as a [CUDA graph](performance.md#where-the-time-goes). If one cannot be
     recorded, sampling goes on without, after a warning."""
@@ -88,8 +88,8 @@ class RolloutSettings(Section):
 
     @property
     def cache_tokens(self) -> int:
-        """A run settles `auto` before it samples. Other commands take the default."""
-        return DEFAULT_CACHE_TOKENS if self.max_cache_tokens == "auto" else self.max_cache_tokens
+        """`max_cache_tokens` as a number, also where no plan has chosen one."""
+        return self.max_cache_tokens if isinstance(self.max_cache_tokens, int) else DEFAULT_CACHE_TOKENS
 
     @property
     def why_no_advantages(self) -> str | None:

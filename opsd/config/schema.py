@@ -14,7 +14,7 @@ from opsd.config.models import StudentSettings, TeacherSettings
 from opsd.config.objects import with_names
 from opsd.config.routes import ON_DEMONSTRATION, Routing
 from opsd.config.secrets import hide_url_credentials
-from opsd.config.training import EXCLUSIVE_PAIRS, EvalSettings, LoggingSettings, TrainSettings
+from opsd.config.training import DEFAULT_STEPS, EvalSettings, LoggingSettings, TrainSettings
 from opsd.plugins import REFERENCE, TEACHER, role_of
 
 _REFERENCE = TeacherSettings.model_validate({"context": "student"})
@@ -160,9 +160,8 @@ class Config(Section):
         return self.model_copy(update={"loss": loss, "train": self.train.model_copy(update={"sft_steps": 0})})
 
     def resolved(self) -> dict[str, Any]:
-        """Every setting as it applies, as plain data that loads again."""
+        """Every setting as it applies, as plain data that loads again. Defaults that depend on the device stay null."""
         settings = self.model_dump(mode="json")
-        for first, second, default in EXCLUSIVE_PAIRS:
-            if settings["train"][first] is None and settings["train"][second] is None:
-                settings["train"][first] = default
+        if self.train.steps is None and self.train.epochs is None:
+            settings["train"]["steps"] = DEFAULT_STEPS
         return settings

@@ -20,10 +20,10 @@ from opsd.config.fields import (
 DEFAULT_STEPS = 100
 DEFAULT_TOKEN_BUDGET = 16384
 
-# Pairs of `train` keys of which only one can apply, with the first one's default.
+# Pairs of `train` keys of which only one can apply.
 EXCLUSIVE_PAIRS = (
-    ("steps", "epochs", DEFAULT_STEPS),
-    ("max_tokens_per_micro_batch", "gradient_accumulation_steps", DEFAULT_TOKEN_BUDGET),
+    ("steps", "epochs"),
+    ("max_tokens_per_micro_batch", "gradient_accumulation_steps"),
 )
 
 
@@ -68,8 +68,8 @@ class TrainSettings(Section):
     sft_steps: Count = 0
     """The first steps train with `sft` alone, whatever `loss.routing` says."""
     max_tokens_per_micro_batch: CountOrAuto | None = None
-    """The [token budget](training.md#micro-batches). `null` is 16384, unless `gradient_accumulation_steps` is set.
-    [`auto`](planning.md#auto) takes what there is room for."""
+    """The [token budget](training.md#micro-batches). `null` is [`auto`](planning.md#auto) on a GPU and 16384 on a
+    CPU, unless `gradient_accumulation_steps` is set."""
     gradient_accumulation_steps: PositiveCount | None = None
     """A fixed number of micro-batches for each rank and update."""
     learning_rate: Amount = 1e-5
@@ -93,8 +93,9 @@ class TrainSettings(Section):
     """Keeps the optimizer's state on the CPU. Needs stage 1, 2 or 3."""
     sequence_parallel_size: PositiveCount = 1
     """How many ranks [divide each sequence](scale.md#long-sequences) among them."""
-    activation_checkpointing: FlagOrAuto = False
-    """Runs each layer again in the backward pass, to save memory. [`auto`](planning.md#auto) does so if need be."""
+    activation_checkpointing: FlagOrAuto | None = None
+    """Runs each layer again in the backward pass, to save memory. `null` is [`auto`](planning.md#auto) on a GPU, which
+    does so if need be, and `false` on a CPU."""
     backbone: Literal["auto", "plain"] = "auto"
     """`plain` sends both models down the [plain path](models.md#the-two-paths), to check the packed one against it."""
     compile: FlagOrAuto = "auto"
@@ -133,7 +134,7 @@ class TrainSettings(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        for first, second, _ in EXCLUSIVE_PAIRS:
+        for first, second in EXCLUSIVE_PAIRS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ValueError(f"set train.{first} or train.{second}, not both")
         if self.offload_optimizer and self.zero_stage == 0:
@@ -151,7 +152,7 @@ class TrainSettings(Section):
 
     @property
     def token_budget(self) -> int:
-        """A run settles `auto` before it trains. Other commands take the default."""
+        """`max_tokens_per_micro_batch` as a number, also where no plan has chosen one."""
         budget = self.max_tokens_per_micro_batch
         return budget if isinstance(budget, int) else DEFAULT_TOKEN_BUDGET
 

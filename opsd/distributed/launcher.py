@@ -55,7 +55,7 @@ def reconcile(config: Config, environment: Mapping[str, str]) -> tuple[Config, d
             ours = adopted.setdefault(setting, value)
         if ours != value:
             raise UserError(f"{setting} is {ours}, but accelerate launch was given {source}. Change or remove one.")
-    for first, second, _ in EXCLUSIVE_PAIRS:
+    for first, second in EXCLUSIVE_PAIRS:
         for ours, theirs in ((first, second), (second, first)):
             if f"train.{theirs}" in adopted and (value := getattr(config.train, ours)) is not None:
                 given = f"{theirs} {adopted[f'train.{theirs}']}"

@@ -11,3 +11,7 @@ class Cluster:
     ranks: int  # on all nodes
     memory: float  # bytes of one device
     has_launcher_options: bool = False
+
+    @property
+    def has_gpus(self) -> bool:
+        return self.node.students[0].type == "cuda"

@@ -12,7 +12,8 @@ from opsd.planning.cluster import Cluster
 from opsd.planning.phases import Rank
 from opsd.planning.workload import Workload
 
-_RESERVE = 0.1  # of the tensors' bytes: for the allocator's gaps, CUDA's context and NCCL's buffers
+_RESERVE = 0.1  # of the tensors' bytes: for the allocator's gaps, the pool of CUDA graphs, and the plan's own error
+OUTSIDE_THE_ALLOCATOR = 2e9  # bytes of a GPU: CUDA's context, the kernels' code and NCCL's buffers
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,19 @@ def estimate(workload: Workload, config: Config, cluster: Cluster) -> Plan:
         device: {"teacher": {}} for device in standing if isinstance(device, torch.device)
     }
     phases |= {rank.device: dict(rank.phases()) for rank in ranks}
-    peaks, worst = dict[torch.device, Peak](), dict[str, float]()
-    for device, own in sorted(phases.items(), key=lambda item: item[0].index or 0):
-        for phase, parts in own.items():
-            whole = added(parts, {"teachers": standing[device], "activations": visiting[device]})
-            peak = Peak(phase, whole | {"reserve": _RESERVE * sum(whole.values())})
-            peaks[device] = max(peaks.get(device, peak), peak, key=lambda each: each.total)
-            worst[phase] = max(worst.get(phase, 0), peak.total)
+    peaks: dict[torch.device, Peak] = {}
+    worst: dict[str, float] = {}
+    for device in sorted(phases, key=lambda device: device.index or 0):
+        others = {"teachers": standing[device], "activations": visiting[device]}
+        moments = [_with_reserve(phase, added(parts, others), device) for phase, parts in phases[device].items()]
+        peaks[device] = max(moments, key=lambda moment: moment.total)
+        for moment in moments:
+            worst[moment.phase] = max(worst.get(moment.phase, 0), moment.total)
     return Plan(peaks, worst, ranks[0].on_host(count), cluster.memory)
+
+
+def _with_reserve(phase: str, tensors: Parts, device: torch.device) -> Peak:
+    reserve = _RESERVE * sum(tensors.values())
+    if device.type == "cuda":
+        reserve += OUTSIDE_THE_ALLOCATOR
+    return Peak(phase, {**tensors, "reserve": reserve})

@@ -5,9 +5,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from opsd.config import Config, TrainSettings
-from opsd.planning.auto import BUDGET, BUDGETS, BUSY_TOKENS, CACHE, CACHES, CHECKPOINTING
+from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING
 from opsd.planning.workload import Workload
 from opsd.plugins import TEACHER
+
+_BUDGETS = [2**power for power in range(15, 7, -1)]
+_CACHES = [2**power for power in range(22, 9, -1)]
+_OVERHEAD_TOKENS = 512  # a micro-batch takes as long as so many more tokens would
 
 
 class Change(NamedTuple):
@@ -32,11 +36,13 @@ def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Cha
     yield _budgets(train, workload.longest_prompt, rollout.max_new_tokens)
     used = min(rollout.cache_tokens, workload.longest_group * math.ceil(train.prompts_per_step / ranks))
     # Half the cache that is used takes twice the decoding steps.
-    yield [Change({CACHE: each}, 0.2 * max(0.1, used / each - 1)) for each in CACHES if each < rollout.cache_tokens]
+    yield [Change({CACHE: each}, 0.2 * max(0.1, used / each - 1)) for each in _CACHES if each < rollout.cache_tokens]
+    if rollout.merge_weights is True:
+        yield [Change({MERGING: False}, 0.1)]
     if workload.reuses_prefill(config):
         yield [Change({"train.reuse_prompt_pass": False}, 0.1)]
     if config.loss.chunk_size > 64:
-        yield [Change({"loss.chunk_tokens": 64}, 0.05)]
+        yield [Change({CHUNK: 64}, 0.05)]
     yield _sequence_groups(workload, train, ranks)
 
 
@@ -67,8 +73,8 @@ def _placements(config: Config, role: str, ranks: int) -> list[Change]:
 
 def _budgets(train: TrainSettings, prompt: int, completion: int) -> list[Change]:
     by_count = {"train.gradient_accumulation_steps": None} if train.gradient_accumulation_steps else {}
-    lower = [each for each in BUDGETS if 2 * each > prompt + completion and (by_count or each < train.token_budget)]
-    return [Change({BUDGET: each, **by_count}, max(BUSY_TOKENS / 8, prompt / 2) / each) for each in lower]
+    lower = [each for each in _BUDGETS if 2 * each > prompt + completion and (by_count or each < train.token_budget)]
+    return [Change({BUDGET: each, **by_count}, max(_OVERHEAD_TOKENS, prompt / 2) / each) for each in lower]
 
 
 def _sequence_groups(workload: Workload, train: TrainSettings, ranks: int) -> list[Change]:

@@ -1,4 +1,4 @@
-"""Bytes that come and go with one pass on one rank, if every prompt and every completion is the longest."""
+"""Bytes that come and go with one pass on one rank, for the rows that make it take most."""
 
 import math
 from collections.abc import Collection
@@ -11,74 +11,125 @@ from opsd.config import Config, RolloutSettings
 from opsd.planning.breakdown import FLOAT, Parts
 from opsd.planning.profile import Cost, Profile
 from opsd.planning.workload import Workload
-from opsd.rollout import MOST_ROWS
+from opsd.rollout import MOST_ROWS, PAGE_SIZE
 
 _LOSS_COPIES = 10  # of a chunk's logits, in the unfused divergence
-_SAMPLER_COPIES = 3  # of a decoding step's
+_SAMPLER_COPIES = 3  # of a decoding step's logits
+_STATE_COPIES = 2  # of a sample's recurrent states, in a pass: the first and the last
 
 
 class Fullest(NamedTuple):
-    """The micro-batch that takes most memory."""
+    """Bounds on a micro-batch. Rows that are shorter than the longest can reach them too, as more of them fit."""
 
-    prompts: float
-    tokens: float  # of completions
+    groups: float
+    tokens: float  # as the budget counts them, with each group's longest prompt
+    student_tokens: float  # with the student's own prompts
+    completion_tokens: float
     has_others: bool  # in its update
 
 
 class Passes:
     def __init__(self, workload: Workload, config: Config, ranks: int, device: torch.device) -> None:
+        self._workload = workload
         self._student = workload.student
         self._config = config
         self._ranks = ranks
         self._device = device
-        self._reuses_prefill = workload.reuses_prefill(config)
-        self._prompt = workload.longest_prompt
         self._slices = config.train.sequence_parallel_size
-        self._group = workload.longest_group
         self.prompts = self.share(config.train.prompts_per_step)
+        self._update_groups = math.ceil(self.prompts / config.train.mini_batches)
+        self.update_tokens = self._update_groups * workload.longest_group
 
     def share(self, prompts: int) -> int:
-        """How many of them the busiest rank gets."""
+        """Return how many of them the busiest rank gets."""
         return math.ceil(prompts * self._slices / self._ranks)
 
     @cached_property
     def fullest(self) -> Fullest:
-        train, rollout = self._config.train, self._config.rollout
-        samples, length = rollout.samples_per_prompt, rollout.max_new_tokens
-        groups = math.ceil(self.prompts / train.mini_batches)
+        samples = self._config.rollout.samples_per_prompt
+        length = self._config.rollout.max_new_tokens
+        groups = self._update_groups
         if not self._student.family.capabilities.packs_samples:
-            return Fullest(1, length, groups * samples > 1)
-        if count := train.gradient_accumulation_steps:
-            own = math.ceil(groups / count)
-            return Fullest(own, own * math.ceil(samples / max(1, count // groups)) * length, count > 1)
-        # Shorter rows can fill the budget, even if a whole number of the longest does not.
-        tokens = max(self._prompt + length, min(train.token_budget, groups * self._group))
-        prompts = max(1, tokens / self._group)
-        return Fullest(prompts, tokens - prompts * self._prompt, tokens < groups * self._group)
+            return self._of_longest_rows(1, length, has_others=groups * samples > 1)
+        if count := self._config.train.gradient_accumulation_steps:
+            groups_in_one = math.ceil(groups / count)
+            samples_in_one = groups_in_one * math.ceil(samples / max(1, count // groups))
+            return self._of_longest_rows(groups_in_one, samples_in_one * length, has_others=count > 1)
+        return self._within_budget()
 
-    def training(self, prompts: float, tokens: float) -> Cost:
+    def _of_longest_rows(self, groups: int, completion_tokens: int, has_others: bool) -> Fullest:
+        tokens = groups * self._workload.longest_prompt + completion_tokens
+        student_tokens = groups * len(self._student.prompt) + completion_tokens
+        return Fullest(groups, tokens, student_tokens, completion_tokens, has_others)
+
+    def _within_budget(self) -> Fullest:
+        workload = self._workload
+        groups = self._update_groups
+        shortest = workload.lengths.shortest
+        one_sample = workload.longest_prompt + self._config.rollout.max_new_tokens  # runs alone, whatever the budget
+        tokens = max(one_sample, min(self._config.train.token_budget, self.update_tokens))
+        shortest_groups = max(1, tokens / (shortest + workload.group_tokens))
+        completion_tokens = min(groups * workload.group_tokens, tokens - shortest_groups * shortest)
+        student_tokens = min(
+            workload.lengths.student_share * tokens, groups * (len(self._student.prompt) + workload.group_tokens)
+        )
+        most_groups = min(groups, max(1, tokens / max(1, shortest)))
+        return Fullest(most_groups, tokens, student_tokens, completion_tokens, tokens < self.update_tokens)
+
+    @cached_property
+    def training(self) -> Cost:
+        """The student's pass over the fullest micro-batch, with long completions or with short ones."""
+        fullest = self.fullest
+        prompt = len(self._student.prompt)
+        fewest_prompts = max(0, fullest.student_tokens - fullest.completion_tokens) / prompt
+        costs = [self._training(fewest_prompts, fullest.completion_tokens)]
+        if self._student.family.capabilities.packs_samples:
+            # A prompt's token costs more than a completion's where a tower trains.
+            most_prompts = min(fullest.groups, fullest.student_tokens / prompt)
+            cost = self._training(most_prompts, fullest.student_tokens - most_prompts * prompt)
+            costs.append(self._with_recurrent_states(cost))
+        return max(costs, key=lambda cost: cost.peak)
+
+    def _training(self, prompts: float, tokens: float) -> Cost:
         cost = self._student.cost(bool(self._config.train.activation_checkpointing))
         return cost.of(prompts / self._slices, tokens / self._slices)
+
+    def _with_recurrent_states(self, cost: Cost) -> Cost:
+        """Add the states that each sample has, however short it is."""
+        student = self._student
+        samples = self.fullest.groups * self._config.rollout.samples_per_prompt
+        states = _STATE_COPIES * samples * student.recurrent_state_bytes
+        if self._config.train.activation_checkpointing:
+            return cost._replace(working=cost.working + states / student.layers)
+        return cost._replace(kept=cost.kept + states)
 
     @cached_property
     def reused_prefill(self) -> float:
         """The activations of sampling's prefill, which wait for the first micro-batch."""
         train = self._config.train
-        if not self._reuses_prefill:
+        lengths = self._workload.lengths
+        if not self._workload.reuses_prefill(self._config):
             return 0
-        count = train.gradient_accumulation_steps
-        prompts = self.prompts * (count == 1) if count else min(self.prompts, train.token_budget // self._group)
-        return self.training(prompts, 0).kept if prompts else 0
+        if count := train.gradient_accumulation_steps:
+            return self._training(self.prompts, 0).kept if count == 1 else 0
+        if train.token_budget < lengths.shortest + self._workload.completion_tokens:
+            return 0  # no group is sure to fit one micro-batch
+        prompts = lengths.prefill_share * train.token_budget / len(self._student.prompt)
+        return self._training(min(self.prompts, prompts), 0).kept
 
     def inference(self, model: Profile) -> float:
-        prompts, tokens, _ = self.fullest
-        if not model.family.capabilities.packs_samples:
-            prompts, tokens = 1, self._config.rollout.max_new_tokens
+        """Return the peak of a model's pass without gradient over the fullest micro-batch."""
+        fullest = self.fullest
+        prompts: float = 1
+        tokens: float = self._config.rollout.max_new_tokens
+        if model.family.capabilities.packs_samples:
+            tokens = fullest.completion_tokens
+            prompts = min(fullest.groups, (fullest.tokens - tokens) / len(model.prompt))
         cost = model.cost().of(prompts / self._slices, tokens / self._slices)
         return max(cost.peak, model.tower.working)
 
     def loss(self, teachers: Collection[Profile]) -> float:
-        student, sides, tokens = self._student, (self._student, *teachers), self.fullest.tokens
+        student, sides, tokens = self._student, (self._student, *teachers), self.fullest.completion_tokens
         logits = FLOAT * min(self._config.loss.chunk_size, tokens) * student.head / student.hidden
         gradients = 2 * tokens * student.hidden * student.itemsize + FLOAT * student.head * student.trains_head
         rounded = student.itemsize * student.head * student.trains_head * (student.itemsize < FLOAT)
@@ -89,19 +140,43 @@ class Passes:
         return gradients + heads + max(len(sides) * logits, rounded)
 
     def decoding(self, model: Profile, settings: RolloutSettings, prompts: int, length: int) -> Parts:
-        """Of so many prompts of that length."""
-        new = settings.max_new_tokens
-        if not model.family.capabilities.packs_samples:  # one prompt at a time, and a copy of it for each sample
-            rows, read, size = min(MOST_ROWS, settings.samples_per_prompt), 1, model.itemsize
-            wanted, uncopied = rows * (length + new), 0
-        else:
-            rows = min(MOST_ROWS, settings.samples_per_prompt * prompts)
-            read = max(1, min(prompts, self._config.train.token_budget // max(1, length)))
-            size = model.itemsize if self._device.type == "cuda" else FLOAT
-            wanted = prompts * length + rows * (new + getattr(model.family, "recurrent_state_tokens", 0))
-            uncopied = read * length * model.cached_elements * model.itemsize  # keys and values on their way to pages
-        cached = max(length + new, min(wanted, settings.cache_tokens))
-        prefill = model.cost().of(read * length / len(model.prompt) / self._slices, 0).peak + uncopied
-        logits = _SAMPLER_COPIES * FLOAT * rows * model.head / model.hidden
+        """Return what sampling takes for so many prompts of that length."""
+        itemsize = model.itemsize
+        read_tokens = length
+        uncopied = 0
+        if model.family.capabilities.packs_samples:
+            read_tokens = max(length, min(prompts * length, self._config.train.token_budget))
+            uncopied = read_tokens * model.cached_elements * model.itemsize  # keys and values on their way to pages
+            if self._device.type != "cuda":
+                itemsize = FLOAT
+        wanted = _cache_for_all(model, settings, prompts, length)
+        cached = max(length + settings.max_new_tokens, min(wanted, settings.cache_tokens))
+        prefill = model.cost().of(read_tokens / len(model.prompt) / self._slices, 0).peak + uncopied
+        logits = _SAMPLER_COPIES * FLOAT * _rows(model, settings, prompts) * model.vocabulary
         working = max(prefill, model.tower.working, logits)
-        return {"cache": size * cached * model.cached_elements, "activations": working}
+        return {"cache": itemsize * cached * model.cached_elements, "activations": working}
+
+
+def useful_cache(model: Profile, settings: RolloutSettings, prompts: int, length: int) -> int:
+    """Return the `rollout.max_cache_tokens` at which no sample waits for room."""
+    # The engine gives recurrent states half of the cache at most.
+    twice_the_states = 2 * _rows(model, settings, prompts) * model.recurrent_state_tokens
+    return max(_cache_for_all(model, settings, prompts, length), twice_the_states)
+
+
+def _cache_for_all(model: Profile, settings: RolloutSettings, prompts: int, length: int) -> int:
+    rows = _rows(model, settings, prompts)
+    if not model.family.capabilities.packs_samples:  # each sample has a copy of its prompt
+        return rows * (length + settings.max_new_tokens)
+    sample = _in_pages(settings.max_new_tokens) + model.recurrent_state_tokens
+    return prompts * _in_pages(length) + rows * sample
+
+
+def _rows(model: Profile, settings: RolloutSettings, prompts: int) -> int:
+    """Return how many samples are decoded together. The plain path takes one prompt at a time."""
+    at_once = prompts if model.family.capabilities.packs_samples else 1
+    return min(MOST_ROWS, at_once * settings.samples_per_prompt)
+
+
+def _in_pages(tokens: int) -> int:
+    return PAGE_SIZE * math.ceil(tokens / PAGE_SIZE)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsd.batching import dummy_sequence, pack
+from opsd.batching import pack
 from opsd.config import StudentSettings
 from opsd.errors import as_user_error
 from opsd.models import (
@@ -27,6 +27,8 @@ from opsd.types import PackedSequence, Prompt
 
 # Of each of two completions. Memory is linear in them on the packed path, which has no masks.
 _TRACED_TOKENS = 129
+# A recurrent layer is traced a chunk at a time, which would take minutes for a long prompt.
+_LONGEST_RECURRENT_PROMPT = 512
 
 
 class Cost(NamedTuple):
@@ -39,7 +41,10 @@ class Cost(NamedTuple):
         return self.kept + self.working
 
     def above(self, other: "Cost", count: int = 1) -> "Cost":
-        return Cost(*(max(0, ours - theirs) / count for ours, theirs in zip(self, other, strict=True)))
+        return Cost(*(max(0, larger - smaller) / count for larger, smaller in zip(self, other, strict=True)))
+
+    def times(self, factor: float) -> "Cost":
+        return Cost(*(factor * figure for figure in self))
 
 
 class LinearCost(NamedTuple):
@@ -91,6 +96,16 @@ class Profile:
         self.head, self.hidden = parts.head.weight.numel(), parts.head.in_features
         self.trains_head = parts.head.weight.requires_grad
         self.is_tied = parts.head.weight is model.get_input_embeddings().weight
+        self.vocabulary = len(parts.head.weight)
+        self.layers = getattr(self.family.text_config, "num_hidden_layers", 1)
+        self.weight_bytes = self.itemsize * (self.trained.total + self.frozen.total + self.frozen_tower)
+        self.recurrent_state_tokens = getattr(self.family, "recurrent_state_tokens", 0)
+        self.recurrent_state_bytes = self.recurrent_state_tokens * self.cached_elements * torch.bfloat16.itemsize
+
+    @cached_property
+    def merged_bytes(self) -> int:
+        """Of the copies that `rollout.merge_weights` makes."""
+        return int(0.66 * self.itemsize * (self.trained.large + self.frozen.large - self.head))
 
     def _attention_width(self, kind: str) -> int:
         """Over all layers, of a token's queries or keys."""
@@ -124,18 +139,37 @@ class Profile:
     def cost(self, checkpointing: bool | None = None) -> LinearCost:
         """Of a forward and a backward pass, without the weights' gradients. None is a pass without gradient."""
         if checkpointing not in self._costs:
-            model = self._build()
-            samples = 2 if self.family.capabilities.packs_samples else 1
-            if checkpointing:
-                enable_activation_checkpointing(model)
-            entries = (dummy_sequence().samples[0][0], 1), (self.prompt, 2), (self.prompt, self._traced)
-            packs = [pack([(prompt, [(0,) * tokens] * samples)]) for prompt, tokens in entries]
-            with self._tracing():
-                fixed, prompt, both = (self._trace(model, each, checkpointing is not None) for each in packs)
-            self._costs[checkpointing] = LinearCost(
-                fixed, prompt.above(fixed), both.above(prompt, samples * (self._traced - 2))
-            )
+            self._costs[checkpointing] = self._traced_cost(checkpointing)
         return self._costs[checkpointing]
+
+    def _traced_cost(self, checkpointing: bool | None) -> LinearCost:
+        model = self._build()
+        if checkpointing:
+            enable_activation_checkpointing(model)
+        samples = 2 if self.family.capabilities.packs_samples else 1
+
+        def trace(prompt: Prompt, tokens: int) -> Cost:
+            packed = pack([(prompt, [(0,) * tokens] * samples)])
+            with self._tracing():
+                return self._trace(model, packed, backward=checkpointing is not None)
+
+        prompt = self._prompt_to_trace()
+        fixed = trace(_text_prompt(1), 1)
+        with_prompt = trace(prompt, 2)
+        with_tokens = trace(prompt, self._traced)
+        return LinearCost(
+            fixed=fixed,
+            prompt=with_prompt.above(fixed).times(len(self.prompt) / len(prompt)),
+            token=with_tokens.above(with_prompt, samples * (self._traced - 2)),
+        )
+
+    def _prompt_to_trace(self) -> Prompt:
+        """Return the longest prompt, or a shorter text where that stands for it and the whole would be slow."""
+        is_slow = self.recurrent_state_tokens and len(self.prompt) > _LONGEST_RECURRENT_PROMPT
+        runs_tower = self.prompt.images and self._tower is None
+        if is_slow and not runs_tower and self.family.capabilities.packs_samples:
+            return _text_prompt(_LONGEST_RECURRENT_PROMPT)
+        return self.prompt
 
     def _trace(self, model: Any, packed: PackedSequence, backward: bool) -> Cost:
         tower = None if self._tower is None else FrozenTower(self._tower, 0)
@@ -176,3 +210,7 @@ class Profile:
 
     def _tracing(self) -> AbstractContextManager[None]:
         return as_user_error(f"{self._pretrained.role}.model: cannot work out its memory without its weights")
+
+
+def _text_prompt(tokens: int) -> Prompt:
+    return Prompt(torch.zeros(tokens, dtype=torch.long), images=(), placeholder_ids=())

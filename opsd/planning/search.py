@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opsd.config import Config
-from opsd.planning.auto import BUDGET, CACHE, CHECKPOINTING, changed, leanest, settle_auto
+from opsd.planning.auto import settle_auto
 from opsd.planning.cluster import Cluster
 from opsd.planning.memory import estimate
 from opsd.planning.options import Change, options
+from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING, changed, open_settings
 from opsd.planning.workload import Workload
 
 
@@ -18,9 +19,15 @@ class Suggestion(NamedTuple):
 
 def cheapest_change(workload: Workload, config: Config, cluster: Cluster) -> Suggestion | None:
     """None if no settings would do. `config` may have `auto`, which is settled anew under each change."""
-    # What `auto` would have to give up has a cost too, so the search starts from the defaults.
-    defaults = {BUDGET: config.train.token_budget, CACHE: config.rollout.cache_tokens, CHECKPOINTING: False}
-    auto = {key: defaults[key] for key in leanest(config)}
+    # What `auto` would have to give up has a cost too, so the search starts from ordinary values.
+    defaults = {
+        BUDGET: config.train.token_budget,
+        CACHE: config.rollout.cache_tokens,
+        CHECKPOINTING: False,
+        MERGING: False,
+        CHUNK: config.loss.chunk_size,
+    }
+    auto = {key: defaults[key] for key in open_settings(config, cluster.has_gpus)}
     start = changed(config, auto)
     choices = [[Change({}, 0), *each] for each in options(workload, start, cluster.ranks) if each]
 

@@ -31,11 +31,14 @@ def step_flops(workload: Workload, config: Config) -> dict[str, float]:
     def of_tower(model: Profile, length: float) -> float:
         return model.tower.flops * length / len(model.prompt)
 
-    ours, theirs = workload.mean_prompts
-    teachers = sum(of_group(each, theirs) + of_tower(each, theirs) for each in workload.teachers.values())
+    student_length = workload.lengths.mean_student
+    teacher_length = workload.lengths.mean_teacher
+    teachers = sum(
+        of_group(model, teacher_length) + of_tower(model, teacher_length) for model in workload.teachers.values()
+    )
     flops = {
-        "sampling": of_group(student, ours) + of_tower(student, ours),
+        "sampling": of_group(student, student_length) + of_tower(student, student_length),
         "teachers": train.ppo_epochs * teachers,
-        "training": train.ppo_epochs * of_group(student, ours, bool(train.activation_checkpointing)),
+        "training": train.ppo_epochs * of_group(student, student_length, bool(train.activation_checkpointing)),
     }
     return {name: train.prompts_per_step * each for name, each in flops.items()}

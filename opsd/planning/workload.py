@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
 import torch
 
 from opsd.config import Config
@@ -11,8 +12,35 @@ from opsd.errors import blame
 from opsd.models import PretrainedModel, encode
 from opsd.planning.profile import Profile
 from opsd.plugins import STUDENT
-from opsd.preprocessing import Inputs
+from opsd.preprocessing import Inputs, Split
 from opsd.teacher import teacher_dtype, weights_identity
+
+# Allowed for a row's own reply, where that is trained on. Rows are not measured by it.
+_DEMONSTRATION_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """Of the rows' prompts, in tokens. The budget counts a row's longest prompt, which is often a teacher's."""
+
+    mean_student: float
+    mean_teacher: float
+    shortest: int  # as the budget counts it
+    student_share: float  # the most that the student reads of a group's tokens
+    prefill_share: float  # the most that the student's prompt is of them
+
+    @classmethod
+    def of(cls, rows: Split, completion_tokens: int, group_tokens: int) -> Self:
+        student = rows.entries["student_length"].astype(np.int64)
+        teacher = rows.entries["teacher_length"].astype(np.int64)
+        counted = np.maximum(student, teacher)
+        return cls(
+            mean_student=float(student.mean()),
+            mean_teacher=float(teacher.mean()),
+            shortest=int(counted.min()),
+            student_share=float(((student + group_tokens) / (counted + group_tokens)).max()),
+            prefill_share=float((student / (counted + completion_tokens)).max()),
+        )
 
 
 @dataclass(frozen=True)
@@ -21,47 +49,52 @@ class Workload:
     teachers: Mapping[str, Profile]  # by role
     copies: frozenset[str]  # the teachers that start as a copy of the student, and share what does not train
     identities: Mapping[str, object]  # equal for teachers that have one copy of their weights, if placed alike
-    mean_prompts: tuple[float, float]  # the student's and the teachers', in tokens
+    lengths: Lengths
     completion_tokens: int  # the most that one prompt's samples have together
+    group_tokens: int  # the same, with the row's own reply where that is trained on
     rows: int
     held_out_rows: int
-    held_out_prompts: tuple[int, int]  # the longest
+    held_out_prompts: tuple[int, int]  # the student's longest, and the teachers'
     teacher_is_student: bool
+    trains: bool  # or only answers the held-out rows
 
     @classmethod
-    def of(cls, inputs: Inputs, config: Config, dtype: torch.dtype) -> Self:
-        train, held_out, columns = inputs.data.train, inputs.data.held_out, ("student_length", "teacher_length")
+    def of(cls, inputs: Inputs, config: Config, dtype: torch.dtype, trains: bool = True) -> Self:
+        train = inputs.data.train
+        held_out = inputs.data.held_out
 
-        def profile(role: str, side: PretrainedModel, own_dtype: torch.dtype, is_copy: bool) -> Profile:
+        def profile(role: str, side: PretrainedModel, side_dtype: torch.dtype, is_copy: bool) -> Profile:
             example = train.longest_for(role) or held_out.longest_for(role)
             assert example, "a teacher that reads no row is not opened"
             with blame(example.origin):
                 prompt = encode(side.family, example.views[role])
-            return Profile(side, own_dtype, prompt, config.rollout.max_new_tokens, config.student if is_copy else None)
+            return Profile(side, side_dtype, prompt, config.rollout.max_new_tokens, config.student if is_copy else None)
 
-        teachers, copies, identities = {}, set(), dict[str, object]()
+        teachers: dict[str, Profile] = {}
+        copies: set[str] = set()
+        identities: dict[str, object] = {}
         for role, side in inputs.teachers.items():
             settings = config.all_teachers[role]
-            own_dtype = teacher_dtype(role, settings, dtype)
-            if side.same_weights(inputs.student) and own_dtype == dtype:
+            side_dtype = teacher_dtype(role, settings, dtype)
+            if side.same_weights(inputs.student) and side_dtype == dtype:
                 copies.add(role)
-            teachers[role] = profile(role, side, own_dtype, role in copies)
-            identities[role] = weights_identity(side, settings, own_dtype)
-        means, longest = (
-            [float(train.entries[each].mean()) for each in columns],
-            [int(held_out.entries[each].max(initial=0)) for each in columns],
-        )
+            teachers[role] = profile(role, side, side_dtype, role in copies)
+            identities[role] = weights_identity(side, settings, side_dtype)
+        completion_tokens = config.rollout.samples_per_prompt * config.rollout.max_new_tokens
+        group_tokens = completion_tokens + _DEMONSTRATION_TOKENS * inputs.method.needs_demonstrations
         return cls(
             student=profile(STUDENT, inputs.student, dtype, True),
             teachers=teachers,
             copies=frozenset(copies),
             identities=identities,
-            mean_prompts=(means[0], means[1]),
-            completion_tokens=config.rollout.samples_per_prompt * config.rollout.max_new_tokens,
+            lengths=Lengths.of(train if len(train) else held_out, completion_tokens, group_tokens),
+            completion_tokens=completion_tokens,
+            group_tokens=group_tokens,
             rows=len(train),
             held_out_rows=len(held_out),
-            held_out_prompts=(longest[0], longest[1]),
+            held_out_prompts=(_longest(held_out, "student_length"), _longest(held_out, "teacher_length")),
             teacher_is_student=inputs.data.teacher_is_student,
+            trains=trains,
         )
 
     def reuses_prefill(self, config: Config) -> bool:
@@ -71,8 +104,12 @@ class Workload:
     @property
     def longest_prompt(self) -> int:
         """Of any model, which is what the token budget counts."""
-        return max(len(each.prompt) for each in (self.student, *self.teachers.values()))
+        return max(len(model.prompt) for model in (self.student, *self.teachers.values()))
 
     @property
     def longest_group(self) -> int:
-        return self.longest_prompt + self.completion_tokens
+        return self.longest_prompt + self.group_tokens
+
+
+def _longest(rows: Split, column: str) -> int:
+    return int(rows.entries[column].max(initial=0))

@@ -35,8 +35,9 @@ from opsd.resuming import (
     rows_file,
     with_pinned_revisions,
 )
-from opsd.setup.auto_settings import settled
+from opsd.setup.auto_settings import needs_plan, settled, with_device_defaults
 from opsd.setup.callbacks import load_callbacks
+from opsd.setup.device_memory import memory_to_plan_for
 from opsd.setup.model_loading import load_models, student_dtype
 from opsd.setup.rollout_servers import find_servers
 from opsd.setup.teacher_lead import require_measurable_lead
@@ -52,7 +53,7 @@ class Run:
     """A run that is ready to train: its step's pipeline, and what the loop needs between steps."""
 
     pipeline: Pipeline
-    stated: Config  # with `auto` where the user wrote it, which is how the run's files keep it
+    stated: Config  # without the planner's values, which is how the run's files keep it
     order: DataOrder
     base: PretrainedModel  # what the student started from
     start: ResumePoint
@@ -69,7 +70,8 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
     servers = find_servers(config, world)
     recorded = start.manifest.run if start.manifest else None
     charts = Path(config.output_dir, "charts")
-    inputs = open_inputs(with_pinned_revisions(config, recorded), world, charts, training_ranks=world.size)
+    pinned = with_pinned_revisions(with_device_defaults(config, world), recorded)
+    inputs = open_inputs(pinned, world, charts, training_ranks=world.size)
     job = JobInputs(inputs, callbacks, config, world, recorded, start.checkpoint)
     refuse_changed_inputs(job, start, config, world)  # again below, once the models are known too
     student = inputs.student
@@ -78,7 +80,10 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
         with world.sync_errors():
             require_measurable_lead(config, data.held_out)
     stated = config
-    config = settled(stated, inputs, world, launcher_options)
+    memory = None
+    if needs_plan(stated, world):
+        memory = memory_to_plan_for(world, recorded.planned_memory if recorded else None)
+        config = settled(stated, inputs, world, launcher_options, memory)
     world = join_sequence_group(world, config.train.sequence_parallel_size)
     served = connect_teachers(config, student, inputs.teachers, world)
     stores = place_teachers(config, inputs.teachers, world)
@@ -115,6 +120,7 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
             wandb_id=start.wandb_id,
             version=VERSION,
             stop_ids=models.vocabulary.stop_ids,
+            planned_memory=memory,
         )
 
     root = Path(config.output_dir, "checkpoints")
