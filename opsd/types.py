@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 from opsd.plugins import STUDENT, TEACHER, Sample
 
 if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
+    from numpy import ndarray
     from torch import Tensor
 
 Size = tuple[int, int]  # height, width
@@ -224,6 +225,10 @@ class Prompt:
         if grid is not None:
             grid = torch.cat([grid, (self.next_position + torch.arange(len(tokens))).expand(len(grid), -1)], dim=1)
         return replace(self, ids=torch.cat([self.ids, self.ids.new_tensor(tokens)]), grid_positions=grid)
+
+    @cached_property
+    def id_array(self) -> ndarray:
+        return self.ids.numpy()
 
     @cached_property
     def image_positions(self) -> Tensor:
@@ -440,7 +445,7 @@ class Group:
 
 MicroBatch = list[Group]  # an empty one runs a dummy token
 KeysAndValues = tuple["Tensor", "Tensor"]  # each [1, heads, tokens, dim]
-KVStates = dict[int, list[KeysAndValues]]  # by layer, for each prompt
+KVStates = dict[int, KeysAndValues]  # by layer, of all prompts' tokens
 RecurrentState = tuple["Tensor", ...]  # all that a recurrent layer remembers; each is [sequences, ...]
 RecurrentStates = dict[int, list[dict[int, RecurrentState]]]  # by layer, for each prompt, by the tokens read so far
 
@@ -450,6 +455,7 @@ class PrefixCache:
     """Prompts that a model has already read. A packed sequence can start from the states of its layers."""
 
     prompts: tuple[Prompt, ...]
+    rows: tuple[ndarray, ...]  # where each prompt's tokens lie in `states`. Prompts that begin alike share those.
     states: KVStates
     recurrent: RecurrentStates
 
