@@ -19,4 +19,4 @@ data:
   answer_match: chartqa
 
 rollout: {samples_per_prompt: 8, max_new_tokens: 32}
-train: {epochs: 1, prompts_per_step: 32, warmup_steps: 20, activation_checkpointing: true, eval_every: 100}
+train: {epochs: 1, prompts_per_step: 32, warmup_steps: 20, eval_every: 100}

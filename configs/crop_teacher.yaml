@@ -16,4 +16,4 @@ data:
 
 rollout: {samples_per_prompt: 4, max_new_tokens: 32}
 loss: {top_k: 100}
-train: {epochs: 1, prompts_per_step: 32, learning_rate: 2.0e-6, warmup_steps: 10, activation_checkpointing: true}
+train: {epochs: 1, prompts_per_step: 32, learning_rate: 2.0e-6, warmup_steps: 10}

@@ -22,4 +22,4 @@ data:
 reward: {click_scale: 1000, bbox_scale: 1}
 rollout: {samples_per_prompt: 8, max_new_tokens: 24}
 loss: {routing: distil_on_wrong}
-train: {epochs: 1, prompts_per_step: 32, learning_rate: 2.0e-6, warmup_steps: 10, activation_checkpointing: true}
+train: {epochs: 1, prompts_per_step: 32, learning_rate: 2.0e-6, warmup_steps: 10}

@@ -3,7 +3,7 @@
 # Source: examples/on_policy_distillation_trainer/run_qwen3_8b_fsdp.sh in github.com/verl-project/verl.
 # Published score: none was found. We have not reproduced the run: this file has been trained with tiny random models
 #   only.
-# Hardware: 8 GPUs of 80 GB. `opsd plan` calculates 77.7 GB, with prompts of 987 tokens.
+# Hardware: 8 GPUs of 80 GB, as `opsd plan` calculates for prompts of 987 tokens.
 # Data: GSM8K's `question` and `answer`, and MATH's `problem` and `solution`.
 # Differences from the original:
 # - The requests for steps and a format are in our own words.
@@ -31,7 +31,7 @@ data:
   max_prompt_tokens: 1024
   skip_bad_rows: true   # longer prompts are dropped
 
-rollout: {max_new_tokens: 2048, max_cache_tokens: auto}
+rollout: {max_new_tokens: 2048}
 loss: {sampled_token: true, sampled_token_clamp: 10}
 eval: {teachers: false}   # a sharded teacher answers slowly
 
@@ -40,6 +40,4 @@ train:
   prompts_per_step: 128
   learning_rate: 1.0e-6
   weight_decay: 0.01
-  max_tokens_per_micro_batch: auto
-  activation_checkpointing: auto
   save_every: 200

@@ -29,9 +29,7 @@ loss:
 train:
   epochs: 1
   prompts_per_step: 32
-  max_tokens_per_micro_batch: 16384
   learning_rate: 1.0e-5
   warmup_steps: 20
   lr_schedule: cosine
-  activation_checkpointing: true
   eval_every: 100

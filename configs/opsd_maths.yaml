@@ -4,7 +4,7 @@
 #   github.com/siyan-zhao/OPSD.
 # Published score: at step 100, mean@12 rises from 51.5 to 57.2 on AIME24, from 36.7 to 41.1 on AIME25, and from 23.1
 #   to 29.2 on HMMT25. We have not reproduced it: this file has been trained with tiny random models only.
-# Hardware: 1 GPU of 80 GB. `opsd plan` calculates 79.7 GB, with prompts of 2,089 tokens.
+# Hardware: 1 GPU of 80 GB, as `opsd plan` calculates for prompts of 2,089 tokens.
 # Data: `problem` and `solution`. The benchmarks need `problem` and `answer`.
 # Differences from the original:
 # - The prompts are in our own words.
@@ -45,7 +45,7 @@ data:
     Work through it one step at a time, and write the result in \boxed{}.
   answer_match: math
 
-rollout: {max_new_tokens: 1024, temperature: 1.1, top_p: 0.95, top_k: 20, max_cache_tokens: auto}
+rollout: {max_new_tokens: 1024, temperature: 1.1, top_p: 0.95, top_k: 20}
 loss: {beta: 0.0, clip: 0.05, temperature: 1.1}
 
 eval:
@@ -61,7 +61,5 @@ train:
   prompts_per_step: 32
   learning_rate: 5.0e-6
   max_grad_norm: 0.1
-  max_tokens_per_micro_batch: auto
-  activation_checkpointing: auto
   eval_every: 0
   rank_timeout: 7200   # ranks end such long evaluations far apart

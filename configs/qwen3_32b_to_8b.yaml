@@ -15,11 +15,9 @@ data:
   instruction: Reason step by step, and put the final answer in \boxed{}.
   answer_match: math
 
-rollout: {samples_per_prompt: 4, max_new_tokens: 8192, max_cache_tokens: auto}
+rollout: {samples_per_prompt: 4, max_new_tokens: 8192}
 loss: {beta: 1.0}
 train:
   steps: 300
   prompts_per_step: 64
   learning_rate: 1.0e-6
-  max_tokens_per_micro_batch: auto
-  activation_checkpointing: auto

@@ -23,11 +23,9 @@ data:
   instruction: Reason step by step, and put the final answer in \boxed{}.
   answer_match: math
 
-rollout: {max_new_tokens: 4096, max_cache_tokens: auto}
+rollout: {max_new_tokens: 4096}
 loss: {beta: 0.0, clip: 0.05}
 train:
   steps: 300
   prompts_per_step: 64
   learning_rate: 1.0e-6
-  max_tokens_per_micro_batch: auto
-  activation_checkpointing: auto

@@ -14,10 +14,8 @@ teacher:
 data:
   train: data/questions.jsonl
 
-rollout: {samples_per_prompt: 4, max_new_tokens: 1024, max_cache_tokens: auto}
+rollout: {samples_per_prompt: 4, max_new_tokens: 1024}
 train:
   steps: 300
   prompts_per_step: 64
   learning_rate: 1.0e-6
-  max_tokens_per_micro_batch: auto
-  activation_checkpointing: auto

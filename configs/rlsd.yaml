@@ -3,7 +3,7 @@
 # Source: Yang et al. 2026, arXiv 2604.03128; examples/visual_rl/rlsd_train.sh in github.com/iie-ycx/RLSD.
 # Published score: 56.18, the mean of five benchmarks, against 51.49 at the start and 53.86 for GRPO. We have not
 #   reproduced it: this file has been trained with tiny random models only.
-# Hardware: 4 GPUs of 80 GB. `opsd plan` calculates 77.3 GB, with prompts of 2,114 tokens.
+# Hardware: 4 GPUs of 80 GB, as `opsd plan` calculates for prompts of 2,114 tokens.
 # Data: `problem`, `answer`, `images` and `problem_type`. Download the data set iieycx/rlsd-train-MMFineReason-123K
 #   into data/rlsd, and unpack val_data_image.zip there.
 # Differences from the original:
@@ -63,7 +63,7 @@ reward:
           weight: 0.1
           arguments: {max_completion_len: 16384, soft_punish_cache: 3072}
 
-rollout: {samples_per_prompt: 8, max_new_tokens: 4096, max_cache_tokens: auto}
+rollout: {samples_per_prompt: 8, max_new_tokens: 4096}
 loss: {routing: rlsd, rlsd_lambda: 0.5, rlsd_steps: 60, rlsd_clip: 0.2}
 eval: {teachers: false}   # a sharded teacher answers slowly
 
@@ -72,7 +72,5 @@ train:
   prompts_per_step: 256
   learning_rate: 1.0e-6
   weight_decay: 0.01
-  max_tokens_per_micro_batch: auto
-  activation_checkpointing: auto
   eval_every: 5
   rank_timeout: 1800

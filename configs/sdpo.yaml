@@ -5,7 +5,7 @@
 # Published score: the best mean@16 within 5 hours is 80.9 on chemistry, against 41.2 at the start and 74.5 for GRPO.
 #   Physics has 75.6, biology 56.8, materials 78.4 and tool use 68.5. We have not reproduced it: this file has been
 #   trained with tiny random models only.
-# Hardware: 4 GPUs of 80 GB. `opsd plan` calculates 79.7 GB, with prompts of 2,043 tokens.
+# Hardware: 4 GPUs of 80 GB, as `opsd plan` calculates for prompts of 2,043 tokens.
 #   It does not count what a sample adds to the teacher's prompt.
 # Data: `system`, `prompt` and `answer`. Clone that repository into data/SDPO. Each folder of its datasets/ is one
 #   run. For datasets/tooluse, add --data.answer_match react --reward.extract null.
@@ -38,7 +38,7 @@ data:
   skip_bad_rows: true   # longer prompts are dropped
 
 reward: {extract: "<answer>(.*?)</answer>"}
-rollout: {samples_per_prompt: 8, max_new_tokens: 8192, max_cache_tokens: auto}
+rollout: {samples_per_prompt: 8, max_new_tokens: 8192}
 loss: {beta: 0.5, top_k: 100, reduction: sample_mean}
 eval: {samples: 16, temperature: 0.6, top_p: 0.95}
 
@@ -48,7 +48,5 @@ train:
   learning_rate: 1.0e-5
   warmup_steps: 10
   weight_decay: 0.01
-  max_tokens_per_micro_batch: auto
-  activation_checkpointing: auto
   eval_every: 5
   rank_timeout: 1800

@@ -4,7 +4,7 @@
 # Source: Hübotter et al. 2026, arXiv 2601.20802; experiments/rich_feedback/run_sdpo.sh in github.com/lasgroup/SDPO.
 # Published score: 48.8 on LiveCodeBench v6, against 41.2 for GRPO. We have not reproduced it: this file has been
 #   trained with tiny random models only.
-# Hardware: 4 GPUs of 80 GB. `opsd plan` calculates 79.7 GB, with prompts of 2,034 tokens.
+# Hardware: 4 GPUs of 80 GB, as `opsd plan` calculates for prompts of 2,034 tokens.
 #   It does not count what a sample adds to the teacher's prompt.
 # Data: `prompt` and `tests`. Clone that repository into data/SDPO, and fetch datasets/lcb_v6 as its data/README.md
 #   says. Both files have the same LiveCodeBench problems, and train.json has half of each one's tests.
@@ -43,7 +43,7 @@ data:
   max_prompt_tokens: 2048
   skip_bad_rows: true   # longer prompts are dropped
 
-rollout: {samples_per_prompt: 8, max_new_tokens: 8192, max_cache_tokens: auto}
+rollout: {samples_per_prompt: 8, max_new_tokens: 8192}
 loss: {beta: 1.0, top_k: 20, reduction: sample_mean, ratio_cap: 2}
 eval: {samples: 4, temperature: 0.6, top_p: 0.95}
 
@@ -53,7 +53,5 @@ train:
   mini_batches: 32
   learning_rate: 1.0e-6
   weight_decay: 0.01
-  max_tokens_per_micro_batch: auto
-  activation_checkpointing: auto
   eval_every: 5
   rank_timeout: 3600   # slow programs hold up their rank

@@ -25,4 +25,4 @@ data:
 reward: {extract: boxed}
 rollout: {max_new_tokens: 1024}
 loss: {beta: 0.0, clip: 0.05}
-train: {steps: 300, prompts_per_step: 32, warmup_steps: 10, activation_checkpointing: true, patience: 2}
+train: {steps: 300, prompts_per_step: 32, warmup_steps: 10, patience: 2}

@@ -3,7 +3,7 @@
 # Source: Yuan et al. 2026, arXiv 2605.18740; scripts/run_vision_opd.sh in github.com/VisionOPD/Vision-OPD.
 # Published score: 77.1, the mean of six benchmarks of fine detail. We have not reproduced it: this file has been
 #   trained with tiny random models only.
-# Hardware: 4 GPUs of 80 GB. `opsd plan` calculates 77.5 GB, with prompts of 7,899 tokens.
+# Hardware: 4 GPUs of 80 GB, as `opsd plan` calculates for prompts of 7,899 tokens.
 # Data: `problem`, `images` and `teacher_images`. Download the data set yuanqianhao/Vision-OPD-6K into
 #   data/Vision-OPD-6K, and unpack its image archives where they lie. Its conversion to Parquet loads too.
 # Differences from the original:
@@ -28,7 +28,7 @@ data:
   train: data/Vision-OPD-6K/train.jsonl
   max_prompt_tokens: 8192
 
-rollout: {samples_per_prompt: 8, max_new_tokens: 1024, max_cache_tokens: auto}
+rollout: {samples_per_prompt: 8, max_new_tokens: 1024}
 loss: {beta: 0.5, top_k: 100}
 
 train:
@@ -37,5 +37,3 @@ train:
   learning_rate: 2.0e-6
   warmup_steps: 10
   weight_decay: 0.01
-  max_tokens_per_micro_batch: auto
-  activation_checkpointing: auto

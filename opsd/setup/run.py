@@ -23,6 +23,7 @@ from opsd.distributed import (
 from opsd.errors import SharedError
 from opsd.identity import sampled_weights_part
 from opsd.models import PretrainedModel
+from opsd.planning import changed
 from opsd.plugins import STUDENT, Plugin
 from opsd.preprocessing import open_inputs
 from opsd.resuming import (
@@ -83,7 +84,11 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
     memory = None
     if needs_plan(stated, world):
         memory = memory_to_plan_for(world, recorded.planned_memory if recorded else None)
-        config = settled(stated, inputs, world, launcher_options, memory)
+    config = settled(stated, inputs, world, launcher_options, memory)
+    if data.teacher_is_student:
+        # Such a teacher must give a loss of exactly zero, and passes with and without gradient compile to kernels that
+        # round differently.
+        config = changed(config, {"train.compile": False})
     world = join_sequence_group(world, config.train.sequence_parallel_size)
     served = connect_teachers(config, student, inputs.teachers, world)
     stores = place_teachers(config, inputs.teachers, world)

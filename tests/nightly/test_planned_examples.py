@@ -44,7 +44,6 @@ def write_plans(folder, arguments, clusters):
 
 def plans(folder, arguments, clusters):
     """Return what `opsd plan` prints for each cluster, and its messages. A cluster is a count of GPUs and their GB."""
-    # A trace of Qwen3.5 goes through every chunk of the longest prompt in every layer, which can take minutes.
     result = run_ranks(folder, None, prepare=partial(write_plans, folder, arguments, clusters), timeout=540).succeeded()
     return [(folder / f"plan-{gpus}-{memory}.txt").read_text() for gpus, memory in clusters], result.output
 
@@ -94,6 +93,6 @@ def test_a_published_recipe_states_the_fewest_gpus_that_it_fits(tmp_path, recipe
     printed, messages = plans(tmp_path, ["--config", f"{recipe}.yaml", "--json"], clusters)
     assert "warning: Skipping" not in messages and "has no effect" not in messages, messages
     plan, *plans_for_fewer = map(json.loads, printed)
-    print(line := f"`opsd plan` calculates {plan['peak_gb']:.1f} GB, with prompts of {plan['longest_prompt']:,} tokens")
+    print(line := f"as `opsd plan` calculates for prompts of {plan['longest_prompt']:,} tokens")
     assert plan["fits"] and line in stated
     assert not any(smaller["fits"] for smaller in plans_for_fewer)

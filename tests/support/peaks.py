@@ -41,30 +41,40 @@ class MallocPeak(TorchDispatchMode):
         return result
 
 
-def record(room=None):
+def record(room=None, limit=None):
     """The main rank writes peak.json into the run's folder: the plan's tensors, and the peak of all steps.
 
-    `planned_with_reserve` and `reserved` are the same two with the allocator's gaps, which a CPU does not show.
+    `planned_with_gaps` and `reserved` are the same two with the allocator's gaps, which a CPU does not show.
     With `room`, a GPU's allocator may reserve only so many times the plan, as if the GPU were that small.
+    With `limit`, it may reserve so many bytes, from before the job plans. A CPU only plans for that many.
     """
-    from opsd.planning import Cluster, Workload, estimate
+    from opsd.planning import OUTSIDE_THE_ALLOCATOR, Cluster, Workload, estimate
+    from opsd.setup import device_memory, student_dtype
     from opsd.setup import run as run_setup
-    from opsd.setup import student_dtype
 
-    found, settle = {}, run_setup.settled
+    found = {}
+    measure_memory = device_memory.device_memory
+    settle = run_setup.settled
 
-    def planning(config, inputs, world, launcher_options):
+    def limited_memory(world):
+        if world.device.type == "cpu":
+            return device_memory.DeviceMemory(limit, limit)
+        _limit_allocator(world.device, limit)
+        return measure_memory(world)
+
+    def planning(config, inputs, world, launcher_options, memory):
+        config = settle(config, inputs, world, launcher_options, memory)
         workload = Workload.of(inputs, config, student_dtype(config, world.device))
         plan = estimate(workload, config, Cluster(world.topology, world.size, 1e15, bool(launcher_options)))
         peak = plan.devices[world.device]
+        is_gpu = world.device.type == "cuda"
         found.update(planned=peak.total - peak.parts["reserve"], phase=peak.phase, parts=peak.parts, measured=0)
-        found.update(planned_with_reserve=peak.total, reserved=[])
-        if room and world.device.type == "cuda":
-            capacity = torch.cuda.get_device_properties(world.device).total_memory
-            torch.cuda.set_per_process_memory_fraction(room * peak.total / capacity, world.device)
+        found.update(planned_with_gaps=peak.total - OUTSIDE_THE_ALLOCATOR * is_gpu, reserved=[])
+        if room and is_gpu:
+            _limit_allocator(world.device, room * found["planned_with_gaps"])
         gc.collect()
-        found["meter"] = MallocPeak() if world.device.type == "cpu" else None
-        return settle(config, inputs, world, launcher_options)
+        found["meter"] = None if is_gpu else MallocPeak()
+        return config
 
     def measuring(run, take, _):
         with found["meter"] or nullcontext():
@@ -76,8 +86,14 @@ def record(room=None):
             Path(run.config.output_dir, "peak.json").write_text(json.dumps(found | {"meter": None}))
         return result
 
+    if limit:
+        device_memory.device_memory = limited_memory
     run_setup.settled = planning
     around_each_step(measuring)
+
+
+def _limit_allocator(device, size):
+    torch.cuda.set_per_process_memory_fraction(size / torch.cuda.get_device_properties(device).total_memory, device)
 
 
 if __name__ == "__main__":
@@ -85,6 +101,7 @@ if __name__ == "__main__":
 
     parser = argparse.ArgumentParser()
     parser.add_argument("--room", type=float)
+    parser.add_argument("--limit", type=float)
     options, arguments = parser.parse_known_args()
-    record(options.room)
+    record(options.room, options.limit)
     main(["train", *arguments])

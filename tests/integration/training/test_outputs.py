@@ -53,7 +53,7 @@ def test_the_console_shows_progress(run):
 
 def test_the_resolved_settings_load_again(run):
     config = load_config(str(run.folder / "config.yaml"))
-    assert (config.train.epochs, config.train.steps, config.train.max_tokens_per_micro_batch) == (2, None, 16384)
+    assert (config.train.epochs, config.train.steps, config.train.token_budget) == (2, None, 16384)
 
 
 def test_the_final_model_generates_in_plain_transformers(run, student):

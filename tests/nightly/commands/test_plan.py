@@ -18,7 +18,7 @@ from tests.support.ranks import train
 from tests.support.runs import assert_close, assert_identical
 
 
-@pytest.mark.parametrize("memory", [24, 3])
+@pytest.mark.parametrize("memory", [24, 5])
 def test_the_suggested_change_fits_and_each_part_of_it_is_needed(tmp_path, memory):
     check_the_suggested_change_fits_and_is_needed(partial(planned, tmp_path), wide_settings(tmp_path), memory)
 

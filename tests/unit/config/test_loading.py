@@ -30,7 +30,7 @@ def test_defaults(load):
         "processor": {},
     }
     assert (settings["teacher"]["model"], settings["teacher"]["placement"]) == ("self", "auto")
-    assert (settings["train"]["steps"], settings["train"]["max_tokens_per_micro_batch"]) == (100, 16384)
+    assert (settings["train"]["steps"], settings["train"]["max_tokens_per_micro_batch"]) == (100, None)
     assert (settings["train"]["zero_stage"], settings["loss"]["beta"]) == (2, 0.5)
 
 

@@ -112,7 +112,7 @@ def _write_workload(folder, workload):
         "data.train": write_rows(folder / "rows.jsonl", rows),
         "rollout": {"samples_per_prompt": 2, "min_new_tokens": length, "max_new_tokens": length},
         "loss.compile": False,
-        "train": {"steps": 2, "prompts_per_step": 4, "save_every": 0, "vision_cache_mb": 0},
+        "train": {"steps": 2, "prompts_per_step": 4, "save_every": 0, "vision_cache_mb": 0, "compile": False},
     }
     return settings | workload.settings
 

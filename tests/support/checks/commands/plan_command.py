@@ -15,6 +15,14 @@ AUTO = {
     "train.max_tokens_per_micro_batch": "auto",
     "rollout.max_cache_tokens": "auto",
     "train.activation_checkpointing": "auto",
+    "loss.chunk_tokens": "auto",
+}
+FIXED = {
+    "train.max_tokens_per_micro_batch": 16384,
+    "rollout.max_cache_tokens": 131072,
+    "train.activation_checkpointing": False,
+    "loss.chunk_tokens": 256,
+    "rollout.merge_weights": False,
 }
 
 
@@ -52,6 +60,7 @@ def wide_settings(folder):
 
 def check_the_suggested_change_fits_and_is_needed(plan_of, settings, memory):
     """Plan a run that is too large, then follow the suggestion. `plan_of(settings, memory=GB)` returns a plan."""
+    settings = settings | FIXED  # `auto` could make up for a part of the change, at a higher cost
     before = plan_of(settings, memory=memory)
     assert not before["fits"]
     assert before["peak_gb"] > memory

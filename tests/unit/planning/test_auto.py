@@ -1,0 +1,84 @@
+"""What the planner chooses on one GPU where nothing is set, for a model of which only the config exists."""
+
+import pytest
+
+from opsd.planning import changed, estimate, for_evaluation, with_gpu_defaults
+from opsd.planning.pass_memory import Passes
+from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING, open_settings
+from tests.support.checks.commands.plan_command import wide_settings
+from tests.support.checks.commands.planned_defaults import chosen_for, one_gpu, traced
+from tests.support.files import write_rows
+from tests.support.parts import CPU, make_config
+
+
+@pytest.fixture(scope="module")
+def settings(tmp_path_factory):
+    return wide_settings(tmp_path_factory.mktemp("wide"))
+
+
+@pytest.fixture(scope="module")
+def job(settings, tmp_path_factory):
+    return traced(tmp_path_factory.mktemp("traced"), settings)
+
+
+def test_only_a_gpu_leaves_unset_values_to_the_planner():
+    config = make_config()
+    assert open_settings(config, has_gpus=False) == []
+    assert (config.train.token_budget, config.rollout.cache_tokens, config.loss.chunk_size) == (16384, 131072, 256)
+    assert set(open_settings(with_gpu_defaults(config), True)) == {BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING}
+
+    stated = make_config({"train.gradient_accumulation_steps": 2, CHECKPOINTING: False, CACHE: 4096})
+    assert set(open_settings(with_gpu_defaults(stated), True)) == {CHUNK, MERGING}
+
+
+@pytest.mark.parametrize("gigabytes", [30, 33, 40, 60])
+def test_the_values_fit_and_fill_the_gpu(job, gigabytes):
+    _, plan = chosen_for(*job, gigabytes)
+    assert 0.95 * gigabytes < plan.peak / 1e9 <= gigabytes
+
+
+def test_checkpointing_is_only_for_a_gpu_that_would_be_idle_without(job):
+    workload, config = job
+    choices = {gigabytes: chosen_for(workload, config, gigabytes)[0] for gigabytes in range(29, 50)}
+    least = min(gigabytes for gigabytes, values in choices.items() if not values[CHECKPOINTING])
+    assert [values[CHECKPOINTING] for values in choices.values()] == [gigabytes < least for gigabytes in choices]
+    assert least > 29
+
+    with_checkpointing, _ = chosen_for(workload, changed(config, {CHECKPOINTING: True}), least)
+    assert 2048 <= choices[least][BUDGET] < with_checkpointing[BUDGET]
+
+
+def test_no_value_is_larger_than_the_work_can_use(job):
+    workload, config = job
+    values, plan = chosen_for(workload, changed(config, {"train.prompts_per_step": 2}), 141)
+    assert 0 <= values[BUDGET] - 2 * workload.longest_group < 256
+    assert 0 <= values[CACHE] - 2 * workload.longest_group < 1024 + 2 * 64
+    assert (values[CHECKPOINTING], values[MERGING], values[CHUNK]) == (False, True, 8192)
+
+    larger = changed(config, values | {"train.prompts_per_step": 2, BUDGET: 2**20, CACHE: 2**22})
+    assert estimate(workload, larger, one_gpu(141)).peak == plan.peak
+
+
+def test_a_phase_that_cannot_fit_does_not_starve_the_cache(job):
+    values, plan = chosen_for(*job, 26)
+    assert plan.phases["backward"] > 26e9 >= plan.phases["sample"]
+    assert values[CACHE] > 32768
+
+
+def test_one_long_teacher_prompt_does_not_hide_how_many_short_rows_fit(settings, tmp_path):
+    rows = [{"prompt": "?" * 50, "teacher_prompt": "!" * length} for length in (50, 1900)]
+    stated = {"data.train": write_rows(tmp_path / "rows.jsonl", rows), "rollout.max_new_tokens": 16, BUDGET: 4096}
+    workload, config = traced(tmp_path, settings | stated)
+    fullest = Passes(workload, config, 1, CPU).fullest
+    short_groups = 4096 // (len(workload.student.prompt) + 4 * 16)
+    assert fullest.student_tokens == 4096
+    assert fullest.completion_tokens >= short_groups * 4 * 16
+
+
+def test_an_evaluation_plans_its_cache_beside_the_weights_alone(settings, tmp_path):
+    rows = write_rows(tmp_path / "held_out.jsonl", [{"prompt": f"{n}?", "answer": "4"} for n in range(32)])
+    workload, config = traced(tmp_path, settings | {"data.eval": rows, "eval.samples": 16}, trains=False)
+    values, plan = chosen_for(workload, for_evaluation(config), 12)
+    assert values.keys() == {CACHE, MERGING}
+    assert plan.phases.keys() == {"eval"}
+    assert 11.9e9 < plan.peak <= 12e9
