@@ -12,6 +12,7 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from opsd.config import TrainSettings
+from opsd.distributed.masters import Pair, move_gradients_to_masters, round_masters_into_weights
 from opsd.distributed.optimizer import build_optimizer, state_tensors
 from opsd.distributed.universal import MASTER, MOMENTS, read_state, read_updates, trained_weights
 from opsd.distributed.world import World
@@ -40,38 +41,40 @@ class DdpEngine:
         self._ranks = world.size
         self._max_norm = settings.max_grad_norm or math.inf
         self.weights = trained_weights(student)
-        self.process_group, self.updates = None, 0
+        self.process_group = None
+        self.updates = 0
         # An update of 1e-5 rounds to nothing in bfloat16, so the optimizer has float32 copies, as ZeRO's does.
         # For a float32 weight, the master is the same memory.
         self._masters = {name: weight.detach().float() for name, weight in self.weights.items()}
+        self._pairs = [Pair(weight, self._masters[name]) for name, weight in self.weights.items()]
         self._optimizer = build_optimizer(list(self._masters.values()), settings)
 
     def accumulate(self, last: bool, **inputs: Any) -> Any:
-        reduces = last and self._ranks > 1
-        for name, master in self._masters.items() if reduces else ():
-            if master.grad is not None:  # DDP sends the sum so far with this last part, in the weight's own type
-                self.weights[name].grad, master.grad = master.grad.to(self.weights[name].dtype), None
+        if last and self._ranks > 1:
+            self._hand_sums_to_ddp()
         with nullcontext() if last or self._ranks == 1 else self._module.no_sync():
             loss, stats = self._module(**inputs)
             (loss * self._ranks).backward()  # DDP averages over ranks
         # A bfloat16 sum would lose more with every micro-batch. Autograd adds float32 gradients up in place.
-        for name, weight in self.weights.items():
-            if weight.grad is not None and (last or weight.dtype != torch.float32):
-                master = self._masters[name]
-                master.grad = weight.grad.float() if master.grad is None else master.grad.add_(weight.grad)
-                weight.grad = None
+        pairs = [pair for pair in self._pairs if last or pair.weight.dtype != torch.float32]
+        move_gradients_to_masters(pairs)
         return stats
 
     @torch.no_grad()
     def step(self, learning_rate: float) -> float:
-        assert all(master.grad is not None for master in self._masters.values())
-        norm = nn.utils.clip_grad_norm_(self._masters.values(), self._max_norm).item()
+        masters = list(self._masters.values())
+        gradients = [master.grad for master in masters if master.grad is not None]
+        assert len(gradients) == len(masters)
+        total_norm = nn.utils.get_total_norm(gradients)
+        norm = total_norm.item()
         if math.isfinite(norm):
+            if norm > self._max_norm:  # torch would read and write every gradient to multiply it by 1
+                nn.utils.clip_grads_with_norm_(masters, self._max_norm, total_norm)
             for group in self._optimizer.param_groups:
                 group["lr"] = learning_rate
             self._optimizer.step()
             self.updates += 1
-            self._round_masters_into_weights()
+            round_masters_into_weights(self._pairs)
         self._optimizer.zero_grad()
         return norm
 
@@ -92,7 +95,7 @@ class DdpEngine:
             master.copy_(read_state(folder, name, MASTER))
             moments = {key: read_state(folder, name, key).to(master.device) for key in MOMENTS}
             self._optimizer.state[master] = {"step": master.new_tensor(self.updates), **moments}
-        self._round_masters_into_weights()
+        round_masters_into_weights(self._pairs)
 
     def close(self) -> None:
         """Nothing outside this engine holds the student."""
@@ -110,7 +113,9 @@ class DdpEngine:
         module.zero_grad()
         return module
 
-    def _round_masters_into_weights(self) -> None:
-        for name, weight in self.weights.items():
-            if weight.dtype != torch.float32:
-                weight.copy_(self._masters[name])
+    def _hand_sums_to_ddp(self) -> None:
+        """Give the weights their gradients so far, which DDP sends with the last part, in the weights' own type."""
+        for weight, master in self._pairs:
+            if master.grad is not None:
+                weight.grad = master.grad.to(weight.dtype)
+                master.grad = None

@@ -75,6 +75,13 @@ class World:
         """The value of each sequence group's first rank, on every rank."""
         return self.all_gather(value)[:: self.sequence_group.size]
 
+    def merge_dp(self, share: Mapping[int, T]) -> dict[int, T]:
+        """Join the data-parallel ranks' dictionaries. Keys are in order, so that sums round alike on any layout."""
+        merged: dict[int, T] = {}
+        for ranks_share in self.all_gather_dp(share):
+            merged.update(ranks_share)
+        return {key: merged[key] for key in sorted(merged)}
+
     def shard(self, items: Sequence[T]) -> Sequence[T]:
         """This data-parallel rank's share of `items`. It is contiguous, since neighbours often share an image."""
         return items[len(items) * self.dp_rank // self.dp_size : len(items) * (self.dp_rank + 1) // self.dp_size]

@@ -1,13 +1,14 @@
 """The loss: routing samples to objectives, their weights and gradients, and the module that an engine trains."""
 
 from opsd.objectives.built_in import obstacle_to_logprobs
-from opsd.objectives.chunked_loss import divergences, likeliest_ids, token_logprobs
 from opsd.objectives.divergence import METRICS
+from opsd.objectives.fusion import Fusion
 from opsd.objectives.loading import load_terms
 from opsd.objectives.loss import Loss, policy_temperature
+from opsd.objectives.readouts import divergences, likeliest_ids, token_logprobs
 from opsd.objectives.routing import route, trainable_objectives
 from opsd.objectives.student import Guard, Student, checkpoint_names
-from opsd.objectives.targets import TokenOrigin, collate
+from opsd.objectives.targets import TokenOrigin, collate, loss_ids
 from opsd.objectives.terms import Term
 from opsd.objectives.token_stats import TokenStats
 from opsd.objectives.token_weights import call_token_weights, shares

@@ -2,43 +2,54 @@
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from opsd.config import BY_ADVANTAGE, DIVERGENCE, ON_DEMONSTRATION, Config, LossSettings
-from opsd.objectives.compiling import fused
-from opsd.objectives.divergence import divergence
+from opsd.objectives.divergence import METRICS
 from opsd.objectives.terms import ServedObstacle, Term
-from opsd.objectives.variants import Variant, variant_divergence
 from opsd.plugins import REFERENCE, TEACHER, Reading, TokenBatch, logprobs_at
 
 
 def distil(batch: TokenBatch, config: Config) -> Tensor:
-    """Return each token's divergence from the teacher. The metrics are the plain divergence's, even under a variant."""
+    """Return each token's divergence from the teacher. The metrics are the plain divergence's, even under a variant.
+
+    Autograd can differentiate only the variants. `plain_distil` gives the plain divergence's gradient.
+    """
     settings = config.loss
+    plain_loss = plain_distil(batch, None, None, config)
+    if _is_plain(settings):
+        return plain_loss
     student = batch.student_logits
     teacher = batch.teacher_logits
     if settings.temperature != 1:
         student = student / settings.temperature
         teacher = teacher / settings.temperature
-    loss, metrics = _fused(student, teacher, settings.beta, settings)
-    support = None
-    if served := batch._served:
-        support = served.support.to(student.device) if served.support.numel() else None
-        metrics["agreement/top1"] = student.argmax(-1) == served.ids[:, 1].to(student.device)
-    for name, values in metrics.items():
-        batch.log(name, values)
     if settings.sampled_token:
         student_logprobs = logprobs_at(student, batch.ids)
         advantages = (logprobs_at(teacher, batch.ids) - student_logprobs).detach()
         if bound := settings.sampled_token_clamp:
             advantages = advantages.clamp(-bound, bound)
         return batch.policy_gradient(advantages) if config.clips_ratio else -advantages * student_logprobs
-    if settings.clip or settings.top_k:
-        return fused(variant_divergence, student, settings)(student, teacher, Variant.of(settings), support)
-    return loss
+    served = batch._served
+    support = served.support if served and served.support.numel() else None
+    return batch._fusion.variant(student, teacher, support, settings)
+
+
+def plain_distil(batch: TokenBatch, weights: Tensor | None, gradient: Tensor | None, config: Config) -> Tensor:
+    """Return the plain divergence from the teacher and log its metrics. With `weights`, write its gradient too."""
+    settings = config.loss
+    student = batch.student_logits
+    served_metrics = {}
+    if batch._served:
+        # The completed distribution may give its tail to an id that the teacher did not put first.
+        served_metrics["agreement/top1"] = student.argmax(-1) == batch._served.ids[:, 1]
+    figures = batch._fusion.divergence(
+        student, batch.teacher_logits, settings.beta, settings.temperature, settings, weights, gradient
+    )
+    for name in METRICS:
+        batch.log(name, served_metrics.get(name, figures[name]))
+    return figures["loss"]
 
 
 def grpo(batch: TokenBatch, config: Config) -> Tensor:
@@ -58,8 +69,10 @@ def rlsd(batch: TokenBatch, config: Config) -> Tensor:
     return batch.policy_gradient(advantages * factor)
 
 
-def kl(batch: TokenBatch, config: Config) -> Tensor:
-    return _fused(batch.student_logits, batch.teachers["reference"], 1, config.loss)[0]
+def kl(batch: TokenBatch, weights: Tensor, gradient: Tensor, config: Config) -> Tensor:
+    """Return the reverse KL from the initial student, and write its gradient."""
+    reference = batch.teachers["reference"]
+    return batch._fusion.divergence(batch.student_logits, reference, 1, 1, config.loss, weights, gradient)["loss"]
 
 
 def built_in_terms(config: Config) -> dict[str, Term]:
@@ -71,7 +84,8 @@ def built_in_terms(config: Config) -> dict[str, Term]:
     has_capped_ratio = settings.ratio_cap is not None
     terms = {
         "distil": Term(
-            partial(distil, config=config),
+            partial(plain_distil if _is_plain(settings) else distil, config=config),
+            writes_gradient=_is_plain(settings),
             reads=frozenset([teacher_logits]),
             needs_old_logprobs=has_capped_ratio or settings.sampled_token,
             served_obstacle=_obstacle_to_divergence(settings),
@@ -85,6 +99,7 @@ def built_in_terms(config: Config) -> dict[str, Term]:
         ),
         "kl": Term(
             partial(kl, config=config),
+            writes_gradient=True,
             reads=frozenset([Reading("logits", REFERENCE)]),
             needs_old_logprobs=has_capped_ratio,
             served_obstacle=ServedObstacle("the objective kl", "Take it out of loss.routing"),
@@ -117,20 +132,5 @@ def _obstacle_to_divergence(settings: LossSettings) -> ServedObstacle | None:
     return None
 
 
-def _fused(student: Tensor, teacher: Tensor, beta: float, settings: LossSettings) -> tuple[Tensor, dict[str, Tensor]]:
-    with torch.no_grad():
-        loss, gradient, metrics = fused(divergence, student, settings)(student.detach(), teacher, beta)
-    return _WithGradient.apply(student, loss, [gradient]), metrics
-
-
-class _WithGradient(torch.autograd.Function):
-    """Ties each token's loss to its logits, whose gradient came from the same pass."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, loss: Tensor, gradient: list[Tensor]) -> Tensor:
-        (ctx.gradient,) = gradient
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, *weights: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.gradient.mul_(weights[0][:, None]), None, None
+def _is_plain(settings: LossSettings) -> bool:
+    return not (settings.sampled_token or settings.clip or settings.top_k)

@@ -4,110 +4,137 @@ A chunk of tokens at a time, it takes the heads' logits, the objectives and the 
 backward pass, so working memory does not grow with the number of tokens.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache, partial
+from collections.abc import Iterator, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from opsd.config import LossSettings
-from opsd.models import ALIGNMENT, Head, times_transposed
-from opsd.objectives.divergence import divergence
+from opsd.models import Head
+from opsd.objectives.logits import LogitsMaker, as_operand, complete_distribution, product
 from opsd.objectives.loss import Loss
+from opsd.objectives.sizes import chunk_tokens, slices
 from opsd.objectives.targets import Span
 from opsd.objectives.token_stats import TokenStats
-from opsd.plugins import logprobs_at
+from opsd.plugins import STUDENT
 from opsd.types import TopK
-
-# A CPU takes the element-wise work in pieces of about this many logits, which stay in its cache.
-_CACHED_LOGITS = 300_000
-_LEAST_TAIL = 1e-7  # what float32 log-probabilities cannot tell from none
 
 
 def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) -> tuple[Tensor, TokenStats]:
     """Return the spans' loss, which has its gradient, and each token's figures. `hidden` has their tokens in turn."""
-    stats = TokenStats.zeros(len(hidden), loss.terms, hidden.device, loss.explained)
-    width = loss.width
-    hidden_gradient = torch.zeros_like(hidden)
+    stats = TokenStats.zeros(len(hidden), loss.terms, hidden.device, explained=loss.explained_groups > 0)
     with torch.no_grad():
-        prepared = cache(partial(_Prepared, width=width))
-        student_head = prepared(head)
-        rows = max(len(head.weight), len(student_head.weight))
-        weight_gradient, bias_gradient = (
-            each.new_zeros(rows, *each.shape[1:], dtype=torch.float32)
-            if each is not None and each.requires_grad
-            else None
-            for each in (head.weight, head.bias)
-        )
-        for chunk, span in _chunks([span.to(hidden.device) for span in spans], loss.config.loss.chunk_size):
-            states = _operand(hidden[chunk])
-            padded, logits = student_head.logits(states)
-            slopes = head.slopes(logits)
-            _gradient(logits, cache(partial(_teacher_logits, span, prepared, logits)), span, loss, stats[chunk])
-            if slopes is not None:
-                logits.mul_(slopes)
-            gradient = padded.to(states.dtype)
-            hidden_gradient[chunk] = _product(gradient, student_head.weight.T)
-            if weight_gradient is not None:
-                _add_product(weight_gradient[: len(student_head.weight)], gradient.T, states)
-            if bias_gradient is not None:
-                bias_gradient[:width] += gradient[:, :width].sum(0, dtype=torch.float32)
-            del padded, logits, slopes, gradient  # before the next chunk's are made
-    totals = weight_gradient, bias_gradient
-    gradients = [None if each is None else each[: len(head.weight)].to(head.weight.dtype) for each in totals]
-    return _KnownGradients.apply(hidden, head.weight, head.bias, stats, [hidden_gradient, *gradients]), stats
+        hidden_gradient = torch.empty_like(hidden)
+        head_gradient = _HeadGradient(head, loss.width)
+        _take_chunks(hidden, head, spans, loss, stats, hidden_gradient, head_gradient)
+        gradients = [hidden_gradient, *head_gradient.rounded()]
+    stats.checks.settle()
+    return _KnownGradients.apply(hidden, head.weight, head.bias, stats, gradients), stats
 
 
-@torch.no_grad()
-def token_logprobs(hidden: Tensor, head: Head, ids: Tensor, temperatures: Tensor, width: int, size: int) -> Tensor:
-    """Return the log-probabilities of `ids`, on the CPU. `size` tokens' logits exist at once."""
-    prepared = _Prepared(head, width)
-    ids = ids.to(hidden.device)
-    temperatures = temperatures.to(hidden.device)
-    logprobs = []
-    for chunk in _slices(len(hidden), size):
-        logits = prepared.logits(hidden[chunk])[1].div_(temperatures[chunk, None])
-        logprobs.append(logprobs_at(logits, ids[chunk]))
-    return torch.cat(logprobs).cpu()
-
-
-@torch.no_grad()
-def likeliest_ids(hidden: Tensor, head: Head, count: int, width: int, size: int) -> Tensor:
-    """Return the likeliest ids at each token, as [tokens, count] on the CPU."""
-    prepared = _Prepared(head, width)
-    ids = [prepared.logits(hidden[chunk])[1].topk(min(count, width)).indices for chunk in _slices(len(hidden), size)]
-    return torch.cat(ids).cpu()
-
-
-@torch.no_grad()
-def divergences(
-    student: tuple[Tensor, Head], teacher: tuple[Tensor, Head], width: int, settings: LossSettings
-) -> list[tuple[float, float]]:
-    """Return each token's forward and reverse KL, from both models' hidden states and heads."""
-    sides = [(hidden, _Prepared(head, width)) for hidden, head in (student, teacher)]
-    found: list[tuple[float, float]] = []
-    for chunk in _slices(len(student[0]), settings.chunk_size):
-        logits = [head.logits(hidden[chunk])[1] / settings.temperature for hidden, head in sides]
-        metrics = divergence(logits[0], logits[1], beta=0).metrics
-        found += zip(metrics["kl/forward"].tolist(), metrics["kl/reverse"].tolist(), strict=True)
-    return found
-
-
-class _Prepared:
-    """A head cut to the loss's width. For a GPU's matrix kernels, rows of zeros bring that to their alignment."""
+class _HeadGradient:
+    """Adds up the gradients of a head's weight and bias in float32, where they train."""
 
     def __init__(self, head: Head, width: int) -> None:
-        self._head = head.cut(width).map(_operand)
+        self._head = head
         self._width = width
-        padding = _padding(self._head.weight)
-        self.weight = pad(self._head.weight, (0, 0, 0, padding)) if padding else self._head.weight
+        self._weight: Tensor | None = None  # from the first chunk on
+        self._bias = None
+        if head.bias is not None and head.bias.requires_grad:
+            self._bias = torch.zeros_like(head.bias, dtype=torch.float32)
 
-    def logits(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        """With the padding's zeros, and a view without them."""
-        padded = _product(_operand(hidden), self.weight)
-        return padded, self._head.finish(padded[:, : self._width])
+    def add(self, gradient: Tensor, states: Tensor) -> None:
+        """Add a chunk's part, from its gradient in the padded logits and its hidden states."""
+        if self._bias is not None:
+            self._bias[: self._width] += gradient[:, : self._width].sum(0, dtype=torch.float32)
+        if not self._head.weight.requires_grad:
+            return
+        padded_width = gradient.shape[1]
+        is_first = self._weight is None
+        if self._weight is None:
+            rows = max(len(self._head.weight), padded_width)
+            self._weight = states.new_empty(rows, states.shape[1], dtype=torch.float32)
+            self._weight[padded_width:].zero_()
+        total = self._weight[:padded_width]
+        # With a beta of 0 the product overwrites what the memory held, so that need be neither cleared nor read.
+        beta = 0 if is_first else 1
+        if gradient.dtype == torch.float32:
+            total.addmm_(gradient.T, states, beta=beta)
+        else:
+            torch.addmm(total, gradient.T, states, out_dtype=torch.float32, beta=beta, out=total)
+
+    def rounded(self) -> tuple[Tensor | None, Tensor | None]:
+        """Return the gradients of the weight and of the bias in the head's own type."""
+        weight = self._head.weight
+        weight_gradient = None
+        if self._weight is not None:
+            weight_gradient = self._weight[: len(weight)].to(weight.dtype)
+        elif weight.requires_grad:  # a rank without tokens must still take part in the reduction
+            weight_gradient = torch.zeros_like(weight)
+        bias_gradient = None if self._bias is None else self._bias.to(weight.dtype)
+        return weight_gradient, bias_gradient
+
+
+def _take_chunks(
+    hidden: Tensor,
+    head: Head,
+    spans: Sequence[Span],
+    loss: Loss,
+    stats: TokenStats,
+    hidden_gradient: Tensor,
+    head_gradient: _HeadGradient,
+) -> None:
+    """Fill in `stats` and both gradients. All logits are freed on return, before the head's gradient is rounded."""
+    longest = min(loss.config.loss.chunk_size, max(map(len, spans), default=0))
+    if not longest:
+        return
+    maker = LogitsMaker(loss.width, longest, hidden.device)
+    size = chunk_tokens(longest, maker.padded_width)
+    if hidden.is_cpu and size == maker.block:
+        gradients = maker.buffer(STUDENT)  # a piece's gradient overwrites its logits while they are in the cache
+    else:
+        gradients = maker.weight(head).new_empty(size, maker.padded_width)
+
+    for chunk, span in _chunks([span.to(hidden.device) for span in spans], size):
+        states = as_operand(hidden[chunk])
+        chunk_stats = stats[chunk]
+        gradient = gradients[: len(span)]
+        for block in slices(0, len(span), maker.block):
+            _take_block(states[block], head, span[block], loss, maker, chunk_stats[block], gradient[block])
+        gradient[:, loss.width :].zero_()
+        hidden_gradient[chunk] = product(gradient, maker.weight(head).T)
+        head_gradient.add(gradient, states)
+
+
+def _chunks(spans: Sequence[Span], size: int) -> Iterator[tuple[slice, Span]]:
+    """Yield each chunk's place among all the tokens, and its part of its span."""
+    start = 0
+    for span in spans:
+        for tokens in slices(0, len(span), size):
+            yield slice(start + tokens.start, start + tokens.stop), span[tokens]
+        start += len(span)
+
+
+def _take_block(
+    states: Tensor, head: Head, span: Span, loss: Loss, maker: LogitsMaker, stats: TokenStats, gradient: Tensor
+) -> None:
+    """Fill in a block's `stats`, and write the loss's gradient in the head's products to `gradient`."""
+    logits = maker.logits(STUDENT, states, head)
+    slopes = head.slopes(logits)
+
+    @cache
+    @torch.no_grad()
+    def teacher_logits(role: str) -> Tensor:
+        output = span.teacher(role)
+        if isinstance(output, TopK):
+            return complete_distribution(output, logits)
+        return maker.logits(role, *output)
+
+    gradient = gradient[:, : loss.width]
+    loss.write_gradient(logits, teacher_logits, span, stats, gradient)
+    if slopes is not None:
+        gradient.mul_(slopes)
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -123,81 +150,9 @@ class _KnownGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *output_gradients: Tensor) -> tuple[Tensor | None, ...]:
         # The head's gradient is the largest tensor of a step, so it is scaled in place and not kept here.
-        gradients = [None if each is None else each.mul_(output_gradients[0]) for each in ctx.gradients]
+        gradients = ctx.gradients
         del ctx.gradients
+        for gradient in gradients:
+            if gradient is not None:
+                gradient.mul_(output_gradients[0])
         return (*gradients, None, None)
-
-
-def _slices(length: int, size: int, start: int = 0) -> list[slice]:
-    return [slice(start + at, start + min(at + size, length)) for at in range(0, length, size)]
-
-
-def _chunks(spans: Sequence[Span], size: int) -> Iterator[tuple[slice, Span]]:
-    """Each chunk's place among all the tokens, and its part of its span."""
-    start = 0
-    for span in spans:
-        for place, place_in_span in zip(_slices(len(span), size, start), _slices(len(span), size), strict=True):
-            yield place, span[place_in_span]
-        start += len(span)
-
-
-def _gradient(
-    logits: Tensor, teacher_logits: Callable[[str], Tensor], span: Span, loss: Loss, stats: TokenStats
-) -> None:
-    """Fills in `stats`, and overwrites `logits` with the loss's gradient in them."""
-
-    def of_piece(piece: slice, role: str) -> Tensor:
-        return teacher_logits(role)[piece]
-
-    size = torch.get_num_threads() * max(1, _CACHED_LOGITS // logits.shape[1]) if logits.is_cpu else len(logits)
-    for piece in _slices(len(logits), size):
-        logits[piece] = loss.gradient(logits[piece], partial(of_piece, piece), span[piece], stats[piece])
-
-
-@torch.no_grad()
-def _teacher_logits(span: Span, prepared: Callable[[Head], _Prepared], student_logits: Tensor, role: str) -> Tensor:
-    output = span.teacher(role)
-    if isinstance(output, TopK):
-        return complete_distribution(output, student_logits)
-    hidden, head = output
-    return prepared(head).logits(hidden)[1]
-
-
-@torch.no_grad()
-def complete_distribution(served: TopK, student_logits: Tensor) -> Tensor:
-    """Complete a served teacher's few log-probabilities to [tokens, vocabulary].
-
-    The teacher's tail is shared out as the student shares its own. A divergence from the result is therefore the
-    divergence over the scored ids and one bucket for all others.
-    """
-    ids = served.ids.to(student_logits.device)
-    logprobs = served.logprobs.to(student_logits.device)
-    sorted_ids, order = ids.sort(-1)
-    is_first = sorted_ids.diff(prepend=sorted_ids[:, :1] - 1) != 0  # an id may be listed for several reasons
-    scored_mass = (logprobs.gather(1, order).double().exp() * is_first).sum(-1, keepdim=True)
-    tail_mass = (1 - scored_mass).clamp(min=_LEAST_TAIL)
-    tail_logprobs = student_logits.scatter(1, ids, -torch.inf).log_softmax(-1).add_(tail_mass.log().float())
-    return tail_logprobs.scatter_(1, ids, logprobs)
-
-
-def _padding(weight: Tensor) -> int:
-    return -len(weight) % ALIGNMENT if weight.is_cuda else 0
-
-
-def _operand(tensor: Tensor) -> Tensor:
-    """Only CUDA can multiply bfloat16 matrices into a float32 result."""
-    return tensor if tensor.is_cuda else tensor.float()
-
-
-def _product(first: Tensor, second: Tensor) -> Tensor:
-    """`first @ second.T` in float32. A logit near 20 in bfloat16 is off by up to 0.06, more than a small divergence."""
-    if first.dtype == torch.float32:
-        return times_transposed(first, second)
-    return torch.mm(first, second.T, out_dtype=torch.float32)
-
-
-def _add_product(total: Tensor, first: Tensor, second: Tensor) -> None:
-    if first.dtype == torch.float32:
-        total.addmm_(first, second)
-    else:
-        torch.addmm(total, first, second, out_dtype=torch.float32, out=total)

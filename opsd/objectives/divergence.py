@@ -16,6 +16,7 @@ METRICS = ("kl/forward", "kl/reverse", "entropy/student", "entropy/teacher", "ag
 
 # A probability that has rounded to zero is raised to this, so that its ratios and their logarithms are finite.
 _LEAST_PROBABILITY = 1e-30
+_TIE = 1e-5  # log-probabilities this close may differ by their rounding alone
 
 
 class Divergence(NamedTuple):
@@ -61,8 +62,8 @@ def divergence(student_logits: Tensor, teacher_logits: Tensor, beta: float) -> D
 
 
 def _share_likeliest_id(log_student: Tensor, log_teacher: Tensor) -> Tensor:
-    """Return whether one id is the likeliest under both models. Only then is the largest sum that of the largest."""
-    return (log_student + log_teacher).amax(-1) == log_student.amax(-1) + log_teacher.amax(-1)
+    """Return whether one id is the likeliest under both models. Only then is the largest sum the sum of the largest."""
+    return (log_student + log_teacher).amax(-1) >= log_student.amax(-1) + log_teacher.amax(-1) - _TIE
 
 
 def _from_mixture(student: Tensor, teacher: Tensor, beta: float) -> tuple[Tensor, Tensor]:

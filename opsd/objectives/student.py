@@ -23,7 +23,8 @@ class LossHead(nn.Module):
 
     def __init__(self, head: Head) -> None:
         super().__init__()
-        self.weight, self.bias = head.weight, head.bias
+        self.weight = head.weight
+        self.bias = head.bias
         self._head = head
 
     def forward(self, hidden: Tensor, *, targets: Targets, loss: Loss, guard: Guard) -> tuple[Tensor, TokenStats]:
@@ -45,7 +46,7 @@ class Student(nn.Module):
         """`guards` are entered around the network and around the loss, between the engine's own collective calls."""
         with guards[0]():
             hidden = self.network(packed=packed)
-            hidden = hidden.index_select(0, targets.indices.to(hidden.device))
+            hidden = hidden.index_select(0, targets.indices.to(hidden.device, non_blocking=True))
         return self.head(hidden, targets=targets, loss=loss, guard=guards[1])
 
 

@@ -1,10 +1,12 @@
-"""Collates a micro-batch for the loss, token by token."""
+"""Collates a micro-batch for the loss. Python works for each completion, and arrays do the work for each token."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,7 +46,19 @@ class Span:
         return replace(self._map(lambda tensor: tensor[tokens]), samples=self.samples[tokens], teacher=teacher)
 
     def to(self, device: torch.device) -> Self:
-        return self._map(lambda tensor: tensor.to(device))
+        """Send the tensors from the host without waiting, so that a GPU's queue stays full."""
+
+        def send(tensor: Tensor) -> Tensor:
+            return tensor.to(device, non_blocking=True)
+
+        @cache
+        def teacher(role: str) -> TeacherOutput:
+            output = self.teacher(role)
+            if isinstance(output, TopK):
+                return TopK(send(output.ids), send(output.logprobs), send(output.support))
+            return output
+
+        return replace(self._map(send), teacher=teacher)
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
         weights = {name: change(tensor) for name, tensor in self.weights.items()}
@@ -53,10 +67,12 @@ class Span:
 
 
 class TokenOrigin(NamedTuple):
+    """The tokens that a rank takes of one completion. They are neighbours in the loss's figures."""
+
     example: Example
     sample: Sample
-    position: int  # in `sample.ids`
     scored: bool
+    positions: np.ndarray  # in `sample.ids`
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +81,7 @@ class Targets:
 
     spans: Sequence[Span]
     indices: Tensor  # of their hidden states among the packed sequence's
-    origins: Sequence[TokenOrigin]
+    origins: Sequence[TokenOrigin]  # in the order of the tokens
 
 
 class _Member(NamedTuple):
@@ -88,21 +104,43 @@ def collate(
     `rank_tokens` is this rank's share of each span. An empty batch gives a dummy token, which has no loss.
     """
     spans = []
-    indices: list[int] = []
+    indices = [np.empty(0, np.int64)]
     origins: list[TokenOrigin] = []
     for members in _members_by_span(batch):
         span = _span(members[0].example, [member.target for member in members], terms, read_teacher)
-        span_indices = []
-        span_origins = []
-        for example, target, start in members:
-            for position, position_in_trajectory in enumerate(target.trajectory.loss_positions):
-                span_indices.append(start + position_in_trajectory)
-                span_origins.append(TokenOrigin(example, target.sample, position, span.scored))
         spans.append(span[rank_tokens])
-        indices += span_indices[rank_tokens]
-        origins += span_origins[rank_tokens]
+        indices.append(
+            np.concatenate([member.start + _loss_positions(member.target) for member in members])[rank_tokens]
+        )
+        origins += _origins(members, span.scored, rank_tokens)
     packed = pack([(group.student, group.completions) for group in batch], prefix_cache) if batch else dummy_sequence()
-    return packed, Targets(spans, torch.tensor(indices, dtype=torch.long), origins)
+    return packed, Targets(spans, torch.from_numpy(np.concatenate(indices)), origins)
+
+
+def loss_ids(targets: Sequence[Target]) -> Tensor:
+    """Return the targets' ids that carry loss, end to end."""
+    return torch.from_numpy(np.fromiter(chain.from_iterable(target.sample.ids for target in targets), np.int64))
+
+
+def _loss_positions(target: Target) -> np.ndarray:
+    """Return the index of each of a target's ids that carry loss, among all of its ids."""
+    trajectory = target.trajectory
+    if len(target.sample.ids) == len(trajectory.ids):
+        return np.arange(len(trajectory.ids))
+    return np.flatnonzero(trajectory.loss_mask)
+
+
+def _origins(members: Sequence[_Member], scored: bool, rank_tokens: slice) -> list[TokenOrigin]:
+    """Describe this rank's share of each completion of a span."""
+    lengths = [len(member.target.sample.ids) for member in members]
+    is_taken = np.zeros(sum(lengths), bool)
+    is_taken[rank_tokens] = True
+    origins = []
+    for member, completion_is_taken in zip(
+        members, np.split(is_taken, np.cumsum(lengths[:-1], dtype=int)), strict=True
+    ):
+        origins.append(TokenOrigin(member.example, member.target.sample, scored, np.flatnonzero(completion_is_taken)))
+    return origins
 
 
 def _members_by_span(batch: MicroBatch) -> list[list[_Member]]:
@@ -121,8 +159,8 @@ def _members_by_span(batch: MicroBatch) -> list[list[_Member]]:
 def _span(example: Example, targets: Sequence[Target], terms: Mapping[str, Term], read_teacher: ReadTeacher) -> Span:
     old = [target.old_logprobs for target in targets if target.old_logprobs is not None]
     return Span(
-        samples=[target.sample for target in targets for _ in target.sample.ids],
-        ids=torch.tensor([token for target in targets for token in target.sample.ids]),
+        samples=list(chain.from_iterable([target.sample] * len(target.sample.ids) for target in targets)),
+        ids=loss_ids(targets),
         positions=torch.cat([torch.arange(len(target.sample.ids)) for target in targets]),
         weights={name: torch.cat([target.weights[name] for target in targets]).float() for name in targets[0].weights},
         old_logprobs=torch.cat(old) if old else None,

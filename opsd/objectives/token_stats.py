@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from opsd.errors import UserError
+from opsd.objectives.checks import Checks
 from opsd.objectives.divergence import METRICS
 from opsd.types import LIKELIEST
 
@@ -19,6 +19,9 @@ class Probabilities(NamedTuple):
     top_ids: Tensor  # [tokens, 5], the teacher's likeliest
     top_probabilities: Tensor
 
+    def of(self, tokens: slice) -> "Probabilities":
+        return Probabilities(*(values[tokens] for values in self))
+
 
 @dataclass(frozen=True, eq=False)
 class TokenStats:
@@ -27,23 +30,29 @@ class TokenStats:
     losses: dict[str, Tensor]  # by objective: the token's weighted part of the update's loss
     metrics: dict[str, Tensor]  # by the names in `METRICS`
     divergence: Tensor  # before any weight
-    probabilities: Probabilities | None  # on the steps that the report explains
+    probabilities: Probabilities | None  # on the steps that the report explains; zero outside the groups that it shows
     means: dict[str, tuple[Tensor, int]] = field(default_factory=dict)  # further metrics, as sums and counts
+    checks: Checks = field(default_factory=Checks)  # of plug-ins' values
 
     @classmethod
     def zeros(cls, tokens: int, objectives: Iterable[str], device: torch.device, explained: bool) -> "TokenStats":
         blank = partial(torch.zeros, tokens, dtype=torch.float64, device=device)
-        top_ids = blank(LIKELIEST, dtype=torch.long)
-        probabilities = Probabilities(blank(), blank(), top_ids, blank(LIKELIEST)) if explained else None
-        losses, metrics = ({name: blank() for name in names} for names in (objectives, METRICS))
+        probabilities = None
+        if explained:
+            probabilities = Probabilities(blank(), blank(), blank(LIKELIEST, dtype=torch.long), blank(LIKELIEST))
+        losses = {name: blank() for name in objectives}
+        metrics = {name: blank() for name in METRICS}
         return cls(losses, metrics, blank(), probabilities)
 
     def __getitem__(self, tokens: slice) -> "TokenStats":
-        """Views, so that the loss can fill them in a chunk at a time."""
-        losses, metrics = ({name: each[tokens] for name, each in part.items()} for part in (self.losses, self.metrics))
-        probabilities = Probabilities(*(each[tokens] for each in self.probabilities)) if self.probabilities else None
-        divergence = self.divergence[tokens]
-        return replace(self, losses=losses, metrics=metrics, divergence=divergence, probabilities=probabilities)
+        """Return views, so that the loss can fill them in a piece at a time."""
+        return replace(
+            self,
+            losses={name: values[tokens] for name, values in self.losses.items()},
+            metrics={name: values[tokens] for name, values in self.metrics.items()},
+            divergence=self.divergence[tokens],
+            probabilities=self.probabilities.of(tokens) if self.probabilities else None,
+        )
 
     def set_metric(self, name: str, values: Tensor) -> None:
         self.metrics[name][:] = values
@@ -52,9 +61,8 @@ class TokenStats:
         total, count = self.means.get(name, (0, 0))
         self.means[name] = total + values.sum(dtype=torch.float64), count + values.numel()
 
-    def log_custom(self, name: str, given: Any) -> None:
-        """A plug-in's `batch.log`."""
-        values = torch.as_tensor(given).detach().to(self.divergence)
-        if not values.isfinite().all():
-            raise UserError(f"its metric {name} is NaN or infinite")
+    def log_custom(self, name: str, values: Tensor) -> None:
+        """Add what a plug-in gave `batch.log` to its mean."""
+        # Only a copy to a GPU is safe without waiting.
+        values = values.to(self.divergence, non_blocking=self.divergence.is_cuda)
         self.add_to_mean(f"custom/{name}", values if values.ndim else values.expand_as(self.divergence))

@@ -1,6 +1,6 @@
 """The seams: what a user's code is given and must return, and how it is loaded and called. It imports no torch."""
 
-from opsd.plugins.batch import Objective, TokenBatch, logprobs_at
+from opsd.plugins.batch import Objective, TokenBatch, logprobs_at, sample_runs
 from opsd.plugins.callback import HOOKS, Callback, Event
 from opsd.plugins.contents import object_contents
 from opsd.plugins.environment import names_variable, with_variables

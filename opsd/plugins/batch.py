@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opsd.plugins.samples import TEACHER, NamedTeachers, Row, Sample
@@ -15,6 +16,11 @@ if TYPE_CHECKING:
 
 def logprobs_at(logits: Tensor, ids: Tensor) -> Tensor:
     return logits.log_softmax(-1).gather(1, ids[:, None])[:, 0]
+
+
+def sample_runs(samples: Sequence[Sample]) -> list[tuple[Sample, int]]:
+    """Turn each token's sample into each sample with its number of tokens, without a step of Python for a token."""
+    return [(sample, len(list(tokens))) for sample, tokens in groupby(samples)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +43,7 @@ class TokenBatch:
     _logits: Callable[[str], Tensor] = field(repr=False)
     _log: Callable[[str, Any], None] = field(repr=False)
     _served: Any = field(default=None, repr=False)  # the `TopK` of the row's teacher, if that is served
+    _fusion: Any = field(default=None, repr=False)  # the run's `Fusion`, for the built-in objectives
 
     @property
     def teacher_logits(self) -> Tensor:
@@ -54,24 +61,24 @@ class TokenBatch:
 
     @property
     def rows(self) -> list[Row]:
-        return [sample.row for sample in self.samples]
+        return self._for_each_token(lambda sample: sample.row)
 
     @property
     def sample_ids(self) -> Tensor:
         """Each token's `Sample.index`."""
-        return self._tensor([sample.index for sample in self.samples], self.ids)
+        return self._tensor(lambda sample: sample.index, self.ids)
 
     @property
     def group_ids(self) -> Tensor:
-        return self._tensor([sample.group for sample in self.samples], self.ids)
+        return self._tensor(lambda sample: sample.group, self.ids)
 
     @property
     def rewards(self) -> Tensor:
-        return self._tensor([sample.reward for sample in self.samples], self.student_logits)
+        return self._tensor(lambda sample: sample.reward, self.student_logits)
 
     @property
     def advantages(self) -> Tensor:
-        return self._tensor([sample.advantage for sample in self.samples], self.student_logits)
+        return self._tensor(lambda sample: sample.advantage, self.student_logits)
 
     @cached_property
     def logprobs(self) -> Tensor:
@@ -92,16 +99,23 @@ class TokenBatch:
         advantages = advantages.detach()
         if self._ratio_clip is None:
             return -advantages * self.logprobs
-        ratio, (below, above) = (self.logprobs - self.old_logprobs).exp(), self._ratio_clip
+        ratio = (self.logprobs - self.old_logprobs).exp()
+        below, above = self._ratio_clip
         return -(ratio * advantages).minimum(ratio.clamp(1 - below, 1 + above) * advantages)
 
     def log(self, name: str, values: Tensor | float) -> None:
         """Logs `custom/NAME`, the mean of all values given in the step. A single number counts once for each token."""
         self._log(name, values)
 
-    def _tensor(self, values: Sequence[float], like: Tensor) -> Tensor:
+    def _for_each_token(self, value_of: Callable[[Sample], Any]) -> list[Any]:
+        values = []
+        for sample, tokens in sample_runs(self.samples):
+            values += [value_of(sample)] * tokens
+        return values
+
+    def _tensor(self, value_of: Callable[[Sample], float], like: Tensor) -> Tensor:
         # Made on the host and sent without waiting, so that the GPU's queue stays full.
-        return like.new_tensor(values, device="cpu").to(like.device, non_blocking=True)
+        return like.new_tensor(self._for_each_token(value_of), device="cpu").to(like.device, non_blocking=True)
 
 
 Objective: TypeAlias = Callable[[TokenBatch], "Tensor"]

@@ -32,16 +32,15 @@ def describe_step(
     tokenizer: Any,
 ) -> SampleRecord:
     describer = _Describer(details, tokenizer)
-    described = [describer.example(*each) for each in zip(examples, rollouts, strict=False)]
-    heaviest = sorted(details.loss, key=lambda token: (-details.loss[token], token))[:HEAVIEST]
+    described = [describer.example(example, rollout) for example, rollout in zip(examples, rollouts, strict=False)]
     return {
         "step": step,
         "examples": described,
         "pictures": describer.pictures,
-        "loss": sum(details.loss.values()),
+        "loss": float(details.loss.sum()),
         "heaviest": [
-            {"id": token, "text": tokenizer.decode([token]), "loss": details.loss[token], "count": details.count[token]}
-            for token in heaviest
+            {"id": token, "text": tokenizer.decode([token]), "loss": loss, "count": count}
+            for token, loss, count in details.heaviest(HEAVIEST)
         ],
     }
 
@@ -55,7 +54,7 @@ class _Describer:
 
     def example(self, example: Example, rollout: Rollout) -> dict[str, Any]:
         def completion(ids: Completion, **facts: Any) -> dict[str, Any]:
-            tokens = self._tokens(ids, self.details.tokens.get(((example.source, example.id), ids), {}))
+            tokens = self._tokens(ids, self.details.of_completion(example, ids, MOST_TOKENS))
             return {"tokens": list(islice(tokens, MOST_TOKENS)), "length": len(ids), **facts}
 
         samples = [trajectory.loss_ids for trajectory in rollout.trajectories]

@@ -1,16 +1,17 @@
 """What the training pass found of single tokens, gathered on the steps that the report explains."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
 
 from opsd.types import Completion, Example
 
 if TYPE_CHECKING:  # `opsd report` needs no torch
     from opsd.objectives import TokenOrigin, TokenStats
 
-Name = tuple[str, str | int]  # an example's source and id
+Key = tuple[str, str | int, Completion]  # an example's source and id, and a completion of it
 
 
 class TokenDetail(NamedTuple):
@@ -20,46 +21,83 @@ class TokenDetail(NamedTuple):
     preferred: list[tuple[int, float]]  # the teacher's likeliest ids, with their probabilities
 
 
-@dataclass
-class TokenDetails:
-    shown: set[Name]
-    tokens: dict[tuple[Name, Completion], dict[int, TokenDetail]] = field(default_factory=dict)  # by position
-    loss: dict[int, float] = field(default_factory=dict)  # by id, over all examples. A reward's sign is dropped.
-    count: Counter[int] = field(default_factory=Counter)
+class _Part(NamedTuple):
+    """The tokens that one rank took of a completion. Each array has a row for each."""
 
-    @classmethod
-    def of(cls, examples: Sequence[Example]) -> "TokenDetails":
-        return cls({(example.source, example.id) for example in examples})
+    scored: bool
+    positions: np.ndarray
+    student: np.ndarray
+    teacher: np.ndarray
+    top_ids: np.ndarray
+    top_probabilities: np.ndarray
+    divergence: np.ndarray
+
+    def detail(self, row: int) -> TokenDetail:
+        student = float(self.student[row])
+        if not self.scored:
+            return TokenDetail(student, None, None, [])
+        preferred = list(zip(self.top_ids[row].tolist(), self.top_probabilities[row].tolist(), strict=True))
+        return TokenDetail(student, float(self.teacher[row]), float(self.divergence[row]), preferred)
+
+
+@dataclass(eq=False)
+class TokenDetails:
+    shown_groups: int  # the report shows so many of the step's first
+    parts: dict[Key, list[_Part]] = field(default_factory=dict)
+    # Both are by id, over all examples. A reward's sign is dropped from the loss.
+    loss: np.ndarray = field(default_factory=lambda: np.zeros(0))
+    count: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
 
     def add(self, stats: "TokenStats", origins: Sequence["TokenOrigin"]) -> None:
         assert stats.probabilities is not None
-        losses = zip(*(each.abs().tolist() for each in stats.losses.values()), strict=True)
-        student, teacher, top_ids, top_probabilities = (each.tolist() for each in stats.probabilities)
-        divergence = stats.divergence.tolist()
-        for at, (origin, loss) in enumerate(zip(origins, losses, strict=True)):
-            token, name = origin.sample.ids[origin.position], (origin.example.source, origin.example.id)
-            self.loss[token] = self.loss.get(token, 0.0) + sum(loss)
-            self.count[token] += 1
-            if name in self.shown:
-                preferred = list(zip(top_ids[at], top_probabilities[at], strict=True))
-                scored = (teacher[at], divergence[at], preferred) if origin.scored else (None, None, [])
-                self._note((name, origin.sample.ids), origin.position, TokenDetail(student[at], *scored))
+        if not origins:
+            return
+        ids = np.concatenate([np.array(origin.sample.ids)[origin.positions] for origin in origins])
+        losses = np.sum([values.abs().cpu().numpy() for values in stats.losses.values()], axis=0)
+        self._add_totals(np.bincount(ids, weights=losses), np.bincount(ids))
+
+        columns = [values.cpu().numpy() for values in (*stats.probabilities, stats.divergence)]
+        start = 0
+        for example, sample, scored, positions in origins:
+            tokens = slice(start, start + len(positions))
+            start = tokens.stop
+            if sample.group < self.shown_groups:
+                part = _Part(scored, positions, *(column[tokens].copy() for column in columns))
+                self.parts.setdefault((example.source, example.id, sample.ids), []).append(part)
 
     @classmethod
     def merged(cls, shares: Sequence["TokenDetails | None"]) -> "TokenDetails | None":
         if shares[0] is None:
             return None
-        whole = cls(shares[0].shown)
+        whole = cls(shares[0].shown_groups)
         for share in filter(None, shares):
-            whole.count.update(share.count)
-            for token, loss in share.loss.items():
-                whole.loss[token] = whole.loss.get(token, 0.0) + loss
-            for key, by_position in share.tokens.items():
-                for position, detail in by_position.items():
-                    whole._note(key, position, detail)
+            whole._add_totals(share.loss, share.count)
+            for key, parts in share.parts.items():
+                whole.parts.setdefault(key, []).extend(parts)
         return whole
 
-    def _note(self, key: tuple[Name, Completion], position: int, detail: TokenDetail) -> None:
-        """A sample can have the same ids as the demonstration. The sample's detail wins: the teacher scored it."""
-        if detail.teacher is not None or position not in self.tokens.get(key, {}):
-            self.tokens.setdefault(key, {})[position] = detail
+    def of_completion(self, example: Example, ids: Completion, most_tokens: int) -> dict[int, TokenDetail]:
+        """Return the details of a completion's first tokens, by position."""
+        details: dict[int, TokenDetail] = {}
+        for part in self.parts.get((example.source, example.id, ids), []):
+            for row, position in enumerate(part.positions[part.positions < most_tokens].tolist()):
+                # A sample can have the same ids as the demonstration. Its detail wins, since the teacher scored it.
+                if part.scored or position not in details:
+                    details[position] = part.detail(row)
+        return details
+
+    def heaviest(self, most_ids: int) -> list[tuple[int, float, int]]:
+        """Return the ids that bore the most loss, each with that loss and its count."""
+        trained_ids = np.flatnonzero(self.count)
+        ids = trained_ids[np.argsort(-self.loss[trained_ids], kind="stable")[:most_ids]]
+        return list(zip(ids.tolist(), self.loss[ids].tolist(), self.count[ids].tolist(), strict=True))
+
+    def _add_totals(self, loss: np.ndarray, count: np.ndarray) -> None:
+        self.loss = _added(self.loss, loss)
+        self.count = _added(self.count, count)
+
+
+def _added(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Add two arrays that are indexed by id, and may end at different ids."""
+    length = max(len(first), len(second))
+    return np.pad(first, (0, length - len(first))) + np.pad(second, (0, length - len(second)))

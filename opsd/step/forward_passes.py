@@ -15,7 +15,7 @@ from opsd.batching import micro_batches_needed, pack, plan_micro_batches
 from opsd.config import Config
 from opsd.distributed import Engine, World
 from opsd.models import Head
-from opsd.objectives import Term, likeliest_ids, policy_temperature, token_logprobs, trainable_objectives
+from opsd.objectives import Term, likeliest_ids, loss_ids, policy_temperature, token_logprobs, trainable_objectives
 from opsd.plugins import STUDENT
 from opsd.step.loaded_models import Models
 from opsd.step.meter import StepMeter
@@ -81,7 +81,7 @@ class ForwardPasses:
         needs_old_logprobs = has_several_updates and any(term.needs_old_logprobs for term in terms.values())
         has_other_sampler = any(trajectory.sampler_logprobs for trajectory in samples.trajectories)
 
-        trained = [target for group in groups for target in group.targets if trainable_objectives(group, target, terms)]
+        trained = _trainable(groups, terms) if needs_old_logprobs or self._needs_top_k else []
         old_policy = _indices([target for target in trained if needs_old_logprobs and not target.sample.is_reference])
         every_target = [target for group in groups for target in group.targets]
         first_update = [target for target in trained if target.sample.group in batch.mini_batches[0]]
@@ -97,10 +97,10 @@ class ForwardPasses:
         plugin_logprobs = {}
         for role in roles:
             logprobs = student.policy_logprobs if role == STUDENT else self._run_teacher(groups, role)
-            plugin_logprobs[role] = self._of_all_ranks(logprobs)
+            plugin_logprobs[role] = self.world.merge_dp(logprobs)
         return Measurements(
             plugin_logprobs=plugin_logprobs,
-            sampler_log_ratios=self._of_all_ranks(student.sampler_log_ratios) if has_other_sampler else {},
+            sampler_log_ratios=self.world.merge_dp(student.sampler_log_ratios) if has_other_sampler else {},
             old_logprobs={index: student.policy_logprobs[index] for index in old_policy},
             student_top_k=student.top_k,
         )
@@ -153,13 +153,13 @@ class ForwardPasses:
             return [target for target in hidden if target.sample.index in indices]
 
         def at_loss_ids(targets: Sequence[Target]) -> Tensor:
-            return torch.cat([hidden[target][target.trajectory.loss_positions] for target in targets])
+            return torch.cat([_at_loss_ids(hidden[target], target) for target in targets])
 
         if targets := among(request.policy_logprobs):
             result.policy_logprobs.update(self._policy_logprobs(targets, at_loss_ids(targets), head))
         if targets := among(request.sampler_log_ratios):
             # vLLM reports them over the whole head, and at a temperature of 1.
-            ids = _loss_ids(targets)
+            ids = loss_ids(targets)
             temperatures = torch.ones(len(ids))
             logprobs = token_logprobs(at_loss_ids(targets), head, ids, temperatures, len(head.weight), chunk_tokens)
             sampler_logprobs = torch.cat([torch.tensor(target.trajectory.sampler_logprobs) for target in targets])
@@ -201,18 +201,18 @@ class ForwardPasses:
             [torch.full([len(target.sample.ids)], policy_temperature(target.sample, self.config)) for target in targets]
         )
         chunk_tokens = self.config.loss.chunk_size
-        logprobs = token_logprobs(hidden, head, _loss_ids(targets), temperatures, self.models.width, chunk_tokens)
+        logprobs = token_logprobs(hidden, head, loss_ids(targets), temperatures, self.models.width, chunk_tokens)
         return _by_sample(targets, logprobs)
 
     def _micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         return plan_micro_batches(groups, self.config.train, micro_batches_needed(groups, self.config.train))
 
-    def _of_all_ranks(self, logprobs: Logprobs) -> Logprobs:
-        """Join the ranks' dictionaries, in the samples' order, so that sums over them round alike on any layout."""
-        joined: Logprobs = {}
-        for shard in self.world.all_gather_dp(logprobs):
-            joined |= shard
-        return {index: joined[index] for index in sorted(joined)}
+
+def _at_loss_ids(hidden: Tensor, target: Target) -> Tensor:
+    """Pick the rows that carry loss. Sending their positions makes the host wait, so that is left to masked targets."""
+    if len(hidden) == len(target.sample.ids):
+        return hidden
+    return hidden[target.trajectory.loss_positions]
 
 
 def _by_sample(targets: Sequence[Target], values: Tensor) -> Logprobs:
@@ -221,8 +221,8 @@ def _by_sample(targets: Sequence[Target], values: Tensor) -> Logprobs:
     return {target.sample.index: part.clone() for target, part in zip(targets, parts, strict=True)}
 
 
-def _loss_ids(targets: Sequence[Target]) -> Tensor:
-    return torch.tensor([token for target in targets for token in target.sample.ids])
+def _trainable(groups: Sequence[Group], terms: Mapping[str, Term]) -> list[Target]:
+    return [target for group in groups for target in group.targets if trainable_objectives(group, target, terms)]
 
 
 def _indices(targets: Sequence[Target]) -> set[int]:

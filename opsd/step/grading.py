@@ -29,9 +29,7 @@ class Grading:
         slots = list(trajectories) if self.world.sequence_group.rank == 0 else []
         with self.world.interruptible():
             local_rollouts = {slot: self._rollout(batch, slot, trajectories[slot]) for slot in slots}
-        rollouts: dict[int, Rollout] = {}
-        for shard in self.world.all_gather_dp(local_rollouts):
-            rollouts |= shard
+        rollouts = self.world.merge_dp(local_rollouts)
         return [rollouts[slot] for slot in range(len(batch.examples))]
 
     def _rollout(self, batch: PromptBatch, slot: int, trajectories: tuple[Trajectory, ...]) -> Rollout:

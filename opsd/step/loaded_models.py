@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from opsd.distributed import Engine
 from opsd.models import Backbone, Family
-from opsd.objectives import Student
+from opsd.objectives import Fusion, Student
 from opsd.plugins import STUDENT
 from opsd.rollout import RolloutEngine, Vocabulary
 from opsd.teacher import EMA, ServedTeacher, Teacher
@@ -29,6 +29,7 @@ class Models:
     emas: list[EMA]
     streamed: Callable[[], ExitStack]  # lets the student run on weights that are partitioned
     large_weights: set[Tensor]  # those that it then fetches
+    fusion: Fusion = field(default_factory=Fusion)  # the loss's compiled functions, which last as long as the run
 
     @property
     def all_teachers(self) -> dict[str, Teacher | ServedTeacher]:

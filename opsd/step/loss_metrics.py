@@ -1,6 +1,5 @@
 """The loss's metrics: means over the step's tokens, and over those of each source and each span of positions."""
 
-from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import one_hot
 
 from opsd.config import Routing
 from opsd.distributed import World
@@ -48,28 +46,38 @@ class TokenSums:
 
     def __init__(self, sources: Sequence[str]) -> None:
         self._sources = sources
-        self._sums: dict[str, Tensor] = {}
+        self._names: list[str] = []
+        self._sums: list[Tensor] = []  # [names, sources + spans] for each micro-batch
         self._means: list[dict[str, tuple[Tensor, int]]] = []
 
     def add(self, stats: TokenStats, origins: Sequence[TokenOrigin]) -> None:
+        """Add a micro-batch's values, with one product."""
         if not origins:
             return
-        sources = torch.tensor([self._sources.index(origin.example.source) for origin in origins])
-        spans = torch.tensor([bisect_left(_SPAN_ENDS, origin.position + 1) for origin in origins])
-        membership = torch.cat([one_hot(sources, len(self._sources)), one_hot(spans, len(POSITIONS))], dim=1)
-        membership = membership.to(stats.divergence)  # [tokens, sources + spans]
-        counts = {
-            "scored": torch.tensor([origin.scored for origin in origins]),
-            "measured": torch.tensor([origin.scored or not origin.sample.is_reference for origin in origins]),
-            "trained": torch.ones(len(origins)),
+        lengths = [len(origin.positions) for origin in origins]
+        sources = np.repeat([self._sources.index(origin.example.source) for origin in origins], lengths)
+        spans = np.searchsorted(_SPAN_ENDS, np.concatenate([origin.positions for origin in origins]) + 1)
+        is_of_source = sources[:, None] == np.arange(len(self._sources))
+        is_in_span = spans[:, None] == np.arange(len(POSITIONS))
+        counted = {
+            "scored": [origin.scored for origin in origins],
+            "measured": [origin.scored or not origin.sample.is_reference for origin in origins],
+            "trained": [True] * len(origins),
         }
-        losses = {f"loss/{name}": values for name, values in stats.losses.items()}
-        for name, values in (losses | stats.metrics | counts).items():
-            self._sums[name] = self._sums.get(name, 0) + values.to(membership) @ membership
+
+        def on_device(flags: np.ndarray) -> Tensor:
+            return torch.from_numpy(flags).to(stats.divergence.device, non_blocking=True).double()
+
+        membership = on_device(np.hstack([is_of_source, is_in_span]))  # [tokens, sources + spans]
+        counts = on_device(np.repeat(list(counted.values()), lengths, axis=1))  # [3, tokens]
+        values = {f"loss/{name}": losses for name, losses in stats.losses.items()} | stats.metrics
+        self._names = [*values, *counted]
+        self._sums.append(torch.stack([*values.values(), *counts]) @ membership)
         self._means.append(stats.means)
 
     def over_ranks(self, world: World) -> LossTotals:
-        local_sums = {name: sums.tolist() for name, sums in self._sums.items()}
+        rows = torch.stack(self._sums).sum(0).tolist() if self._sums else []
+        local_sums = dict(zip(self._names, rows, strict=True))
         local_means = _added(
             {name: (total.item(), count) for name, (total, count) in means.items()} for means in self._means
         )

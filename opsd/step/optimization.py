@@ -80,8 +80,10 @@ class Updater:
         world = self.world
         is_first_epoch = number < len(batch.mini_batches)
         explained = is_first_epoch and is_explained(batch.step, batch.run_steps, config.logging)
-        details = TokenDetails.of(batch.examples[: config.logging.explained_prompts]) if explained else None
-        loss = Loss(self.method.terms, config, self.models.width, batch.step, explained)
+        explained_groups = config.logging.explained_prompts if explained else 0
+        details = TokenDetails(explained_groups) if explained else None
+        fusion = self.models.fusion
+        loss = Loss(self.method.terms, config, self.models.width, batch.step, fusion, explained_groups)
         sums = TokenSums(self.sources)
         guards = self._guards(batch.step, is_first_update=number == 0)
         teacher_phase = partial(self.meter.phase, "teacher")

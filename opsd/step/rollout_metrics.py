@@ -73,5 +73,6 @@ def _route_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
 
 def _is_repetitive(completion: Completion) -> bool:
     """Return whether most of a completion's runs of four tokens have come before."""
-    runs = [completion[start : start + 4] for start in range(len(completion) - 3)]
-    return len(runs) >= 12 and len(set(runs)) < len(runs) / 2
+    runs = len(completion) - 3
+    distinct_runs = set(zip(completion, completion[1:], completion[2:], completion[3:], strict=False))
+    return runs >= 12 and len(distinct_runs) < runs / 2

@@ -72,6 +72,8 @@ class StepSamples:
 
     def with_logprobs(self, logprobs_by_role: Mapping[str, Logprobs]) -> Self:
         """Return samples that also have their log-probabilities. They are None under a teacher that had no prompt."""
+        if not logprobs_by_role:
+            return self
         samples = []
         all_readings = []
         for sample, earlier_readings in zip(self.all, self._readings, strict=True):
