@@ -16,6 +16,7 @@ from opsd.models.families.base import Capabilities, Family
 from opsd.models.halves.decoding import DecodingStep
 from opsd.models.halves.sampling import LeanDecoding, merged_bytes
 from opsd.models.host_cache import HostCache
+from opsd.models.layers.attention_plan import CHEAP_COPIES
 from opsd.models.layers.compiling import Compiler, vary_rows
 from opsd.models.layers.cpu_matmul import times_transposed, times_transposed_into
 from opsd.models.layers.head import ALIGNMENT, Head

@@ -8,12 +8,15 @@ from typing import NamedTuple
 import torch
 
 from opsd.config import Config, RolloutSettings
+from opsd.models import ALIGNMENT, CHEAP_COPIES
+from opsd.objectives import block_tokens, piece_tokens
 from opsd.planning.breakdown import FLOAT, Parts
 from opsd.planning.profile import Cost, Profile
 from opsd.planning.workload import Workload
 from opsd.rollout import MOST_ROWS, PAGE_SIZE
 
-_LOSS_COPIES = 10  # of a chunk's logits, in the unfused divergence
+_FUSED_COPIES = 2  # of a block's logits, in the compiled divergence
+_UNFUSED_COPIES = 10  # of a piece's logits, in any other
 _SAMPLER_COPIES = 3  # of a decoding step's logits
 _STATE_COPIES = 2  # of a sample's recurrent states, in a pass: the first and the last
 
@@ -87,21 +90,25 @@ class Passes:
             # A prompt's token costs more than a completion's where a tower trains.
             most_prompts = min(fullest.groups, fullest.student_tokens / prompt)
             cost = self._training(most_prompts, fullest.student_tokens - most_prompts * prompt)
-            costs.append(self._with_recurrent_states(cost))
+            costs.append(self._with_many_samples(cost))
         return max(costs, key=lambda cost: cost.peak)
 
     def _training(self, prompts: float, tokens: float) -> Cost:
         cost = self._student.cost(bool(self._config.train.activation_checkpointing))
         return cost.of(prompts / self._slices, tokens / self._slices)
 
-    def _with_recurrent_states(self, cost: Cost) -> Cost:
-        """Add the states that each sample has, however short it is."""
+    def _with_many_samples(self, cost: Cost) -> Cost:
+        """Add what each sample takes however short it is, which a trace of two samples does not show."""
         student = self._student
-        samples = self.fullest.groups * self._config.rollout.samples_per_prompt
-        states = _STATE_COPIES * samples * student.recurrent_state_bytes
+        fullest = self.fullest
+        samples = self._config.rollout.samples_per_prompt
+        # One layer at a time, attention gives each sample a copy of its prompt's keys and values, where that is cheap.
+        copied_tokens = min(fullest.groups * CHEAP_COPIES, (samples - 1) * fullest.student_tokens)
+        working = cost.working + copied_tokens * student.copied_token_bytes / self._slices
+        states = _STATE_COPIES * fullest.groups * samples * student.recurrent_state_bytes
         if self._config.train.activation_checkpointing:
-            return cost._replace(working=cost.working + states / student.layers)
-        return cost._replace(kept=cost.kept + states)
+            return Cost(cost.kept, working + states / student.layers, cost.flops)
+        return Cost(cost.kept + states, working, cost.flops)
 
     @cached_property
     def reused_prefill(self) -> float:
@@ -129,15 +136,23 @@ class Passes:
         return max(cost.peak, model.tower.working)
 
     def loss(self, teachers: Collection[Profile]) -> float:
-        student, sides, tokens = self._student, (self._student, *teachers), self.fullest.completion_tokens
-        logits = FLOAT * min(self._config.loss.chunk_size, tokens) * student.head / student.hidden
-        gradients = 2 * tokens * student.hidden * student.itemsize + FLOAT * student.head * student.trains_head
-        rounded = student.itemsize * student.head * student.trains_head * (student.itemsize < FLOAT)
+        """Return the loss's peak, with the gradients of the hidden states and of the head."""
+        student = self._student
+        models = (student, *teachers)
+        tokens = self.fullest.completion_tokens
+        chunk = min(self._config.loss.chunk_size, math.ceil(tokens))
+        block = block_tokens(chunk, student.vocabulary, self._device)
+        held = 2 * tokens * student.hidden * student.itemsize + FLOAT * student.head * student.trains_head
+        logit_bytes = FLOAT * block * len(models)  # for each id
         if self._device.type == "cuda":
-            return gradients + max(_LOSS_COPIES * logits, rounded)
-        # A CPU takes the element-wise work in small pieces, and multiplies in float32.
-        heads = sum(FLOAT * each.head for each in sides if each.itemsize < FLOAT)
-        return gradients + heads + max(len(sides) * logits, rounded)
+            # Whether the divergence will be fused is known only once it has run.
+            piece = min(block, piece_tokens(student.vocabulary, self._device))
+            logit_bytes += student.itemsize * chunk + FLOAT * max(_FUSED_COPIES * block, _UNFUSED_COPIES * piece)
+            held += sum(model.itemsize * model.head for model in models if model.vocabulary % ALIGNMENT)  # padded
+        else:  # its pieces are small, and it multiplies in float32
+            held += sum(FLOAT * model.head for model in models if model.itemsize < FLOAT)
+        rounded = student.itemsize * student.head * student.trains_head * (student.itemsize < FLOAT)
+        return held + max(logit_bytes * student.vocabulary, rounded)
 
     def decoding(self, model: Profile, settings: RolloutSettings, prompts: int, length: int) -> Parts:
         """Return what sampling takes for so many prompts of that length."""

@@ -166,8 +166,10 @@ class Rank:
     def _merged(self, in_rollout: bool) -> Parts:
         """Return the copies of `rollout.merge_weights` that come with a rollout, or else those that always stay."""
         rollout = self._config.rollout
-        stay = rollout.cuda_graphs and self.device.type == "cuda"  # a graph reads them where they are
-        if rollout.merge_weights is not True or stay == in_rollout:
+        is_gpu = self.device.type == "cuda"
+        merges = not is_gpu if rollout.merge_weights == "auto" else rollout.merge_weights
+        stay = rollout.cuda_graphs and is_gpu  # a graph reads them where they are
+        if not merges or stay == in_rollout:
             return {}
         return {"weights": self._student.merged_bytes}
 

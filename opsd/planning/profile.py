@@ -19,6 +19,7 @@ from opsd.models import (
     build_backbone,
     enable_activation_checkpointing,
     freeze_parts,
+    merged_bytes,
     streamed_units,
     weights_of,
 )
@@ -105,21 +106,29 @@ class Profile:
     @cached_property
     def merged_bytes(self) -> int:
         """Of the copies that `rollout.merge_weights` makes."""
-        return int(0.66 * self.itemsize * (self.trained.large + self.frozen.large - self.head))
+        return merged_bytes(self.family, self._model)
 
-    def _attention_width(self, kind: str) -> int:
-        """Over all layers, of a token's queries or keys."""
+    def _layer_width(self, kind: str) -> int:
+        """Return the elements of a token's queries (`attention`) or keys (`key_value`) in one layer."""
         text = self.family.text_config
         heads = getattr(text, "num_attention_heads", 0)
         dim = getattr(text, "head_dim", None) or self.hidden // max(1, heads)
-        recurrent = (getattr(text, "layer_types", None) or []).count("linear_attention")
-        layers = getattr(text, "num_hidden_layers", 0) - recurrent
-        return layers * (getattr(text, f"num_{kind}_heads", None) or heads) * dim
+        return (getattr(text, f"num_{kind}_heads", None) or heads) * dim
+
+    def _attention_width(self, kind: str) -> int:
+        """Return the same over all layers that have attention."""
+        layer_types = getattr(self.family.text_config, "layer_types", None) or []
+        return (self.layers - layer_types.count("linear_attention")) * self._layer_width(kind)
 
     @property
     def cached_elements(self) -> int:
         """For each token."""
         return 2 * self._attention_width("key_value")
+
+    @property
+    def copied_token_bytes(self) -> int:
+        """Of a key and a value in a layer's backward pass, with gradients that FlashAttention has for every head."""
+        return 2 * self.itemsize * (2 * self._layer_width("key_value") + self._layer_width("attention"))
 
     def attention_flops(self, prompt: float, samples: int, tokens: int) -> float:
         pairs = prompt**2 / 2 + samples * tokens * (prompt + tokens / 2)
