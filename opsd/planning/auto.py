@@ -114,10 +114,8 @@ def _make_room_to_sample(choice: _Choice, caches: Sequence[int], config: Config)
     if MERGING in choice.values and config.rollout.engine == "native":
         share = _CACHE_LEFT_BY_MERGED_LORA if config.student.lora else _CACHE_LEFT
         choice.take({MERGING: True, CACHE: _up_to(caches, share * choice.largest(CACHE, caches))[-1]})
-    cache = choice.largest(CACHE, caches)
-    if cache < caches[-1]:  # it would fill the device, and leave a larger budget's prefill nothing
-        cache = _up_to(caches, _CACHE_LEFT * cache)[-1]
-    choice.take({CACHE: cache})
+    # All that fits would leave nothing for a larger budget's prefill. The cache gets back what that does not take.
+    choice.take({CACHE: _up_to(caches, _CACHE_LEFT * choice.largest(CACHE, caches))[-1]})
 
 
 def _multiples(step: int, most: float) -> Sequence[int]:

@@ -211,6 +211,10 @@ class Profile:
         if self._trains.lora:
             with torch.device(META):
                 add_lora(model, targets, self._trains.lora)
+            # PEFT gives adapters their layer's type everywhere but on the meta device.
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data = weight.data.to(self._dtype)
         return model
 
     def _count(self, weights: Iterable[Tensor]) -> WeightCounts:

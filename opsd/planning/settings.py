@@ -33,8 +33,7 @@ def open_settings(config: Config, has_gpus: bool) -> list[str]:
 
 def for_evaluation(config: Config) -> Config:
     """Return the config of a GPU job that trains nothing, in which only sampling's settings are left open."""
-    fixed = {BUDGET: config.train.token_budget, CHECKPOINTING: False, CHUNK: config.loss.chunk_size}
-    return changed(with_gpu_defaults(config), fixed)
+    return changed(with_gpu_defaults(config), {CHECKPOINTING: False, CHUNK: config.loss.chunk_size})
 
 
 def leanest_of(choices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:

@@ -36,8 +36,11 @@ def best_budget(workload: Workload, config: Config, cluster: Cluster) -> float:
 
     It is no more than an update can fill, so that rows which are longer than the plan knows are split by it.
     """
+    good = good_budget(workload, config, cluster)
+    if not workload.trains:  # it only bounds a prefill
+        return good
     passes = Passes(workload, config, cluster.ranks, cluster.node.students[0])
-    fastest = max(config.train.sequence_parallel_size * _MOST_TOKENS, good_budget(workload, config, cluster))
+    fastest = max(config.train.sequence_parallel_size * _MOST_TOKENS, good)
     return min(fastest, passes.update_tokens)
 
 

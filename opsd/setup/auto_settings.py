@@ -51,7 +51,7 @@ def settled(
 
 
 def settled_for_evaluation(config: Config, inputs: Inputs, world: World) -> Config:
-    """Return the config with a GPU's cache and merging, for a job that only samples from the models of `inputs`."""
+    """Return the config with a GPU's values, for a job that only samples from the models of `inputs`."""
     if not _has_gpus(world):
         return config
     config = for_evaluation(config)

@@ -89,7 +89,7 @@ def test_a_published_recipe_states_the_fewest_gpus_that_it_fits(tmp_path, recipe
     stated = " ".join((REPOSITORY / f"configs/{recipe}.yaml").read_text().replace("\n#", " ").split())
     gpus = int(re.search(r"Hardware: (\d+) GPU", stated)[1])
     lay_out(tmp_path, recipe)
-    clusters = [(count, 80) for count in (gpus, gpus // 2) if count]
+    clusters = [(count, 85) for count in (gpus, gpus // 2) if count]  # a card of 80 GiB
     printed, messages = plans(tmp_path, ["--config", f"{recipe}.yaml", "--json"], clusters)
     assert "warning: Skipping" not in messages and "has no effect" not in messages, messages
     plan, *plans_for_fewer = map(json.loads, printed)

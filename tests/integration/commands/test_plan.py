@@ -175,7 +175,7 @@ def test_a_model_that_cannot_be_traced_trains_with_lean_values(tmp_path, base):
 def test_commands_that_only_sample_plan_their_cache(tmp_path, resumable, command):
     arguments = [command, "--config", write_config(tmp_path, resumable)]
     result = run_ranks(tmp_path, arguments, prepare=with_a_gpus_defaults).succeeded()
-    assert re.search(r"GB, rollout.max_cache_tokens is \d+\. The planned peak", result.output), result.output
+    assert re.search(r" rollout.max_cache_tokens is \d+\. The planned peak", result.output), result.output
 
 
 def test_an_assembled_config_has_the_published_number_of_weights(tmp_path):

@@ -78,7 +78,7 @@ def test_one_long_teacher_prompt_does_not_hide_how_many_short_rows_fit(settings,
 def test_an_evaluation_plans_its_cache_beside_the_weights_alone(settings, tmp_path):
     rows = write_rows(tmp_path / "held_out.jsonl", [{"prompt": f"{n}?", "answer": "4"} for n in range(32)])
     workload, config = traced(tmp_path, settings | {"data.eval": rows, "eval.samples": 16}, trains=False)
-    values, plan = chosen_for(workload, for_evaluation(config), 12)
-    assert values.keys() == {CACHE, MERGING}
+    values, plan = chosen_for(workload, for_evaluation(config), 14)
+    assert values.keys() == {BUDGET, CACHE, MERGING}
     assert plan.phases.keys() == {"eval"}
-    assert 11.9e9 < plan.peak <= 12e9
+    assert 13.9e9 < plan.peak <= 14e9

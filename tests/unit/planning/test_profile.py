@@ -20,8 +20,8 @@ from tests.support.parts import make_models
 
 @pytest.mark.parametrize(
     ("name", "settings"),
-    [("idefics3", LORA), ("qwen3_moe", ALL_WEIGHTS), ("gemma3", LORA)],
-    ids=["a frozen tower", "experts", "the plain path"],
+    [("idefics3", LORA), ("qwen3_moe", ALL_WEIGHTS), ("gemma3", LORA), ("llama", LORA | {"dtype": "bfloat16"})],
+    ids=["a frozen tower", "experts", "the plain path", "adapters in bfloat16"],
 )
 def test_weights_and_activations_are_those_of_the_real_model(tmp_path, name, settings):
     assert_weights_and_activations_are_the_real_models(name, tmp_path, settings)

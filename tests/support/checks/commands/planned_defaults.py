@@ -27,12 +27,12 @@ class Job:
 
 
 JOBS = {
-    "Qwen3-1.7B, 32 × 8 × 2,048": Job("Qwen3-1.7B", 32, 8, 2048, least_gigabytes=80),
-    "Qwen3-1.7B, 256 × 1 × 128": Job("Qwen3-1.7B", 256, 1, 128, least_gigabytes=80),
-    "Qwen3-1.7B with LoRA, 32 × 8 × 2,048": Job("Qwen3-1.7B", 32, 8, 2048, lora={}),
-    "LLaVA-OneVision 0.5B, 32 × 8 × 256": Job(SMALL_LLAVA, 32, 8, 256),
-    "The 0.5B taught by the 7B, 32 × 8 × 256": Job(SMALL_LLAVA, 32, 8, 256, teacher=LARGE_LLAVA, least_gigabytes=40),
-    "The 7B with LoRA, 32 × 8 × 256": Job(LARGE_LLAVA, 32, 8, 256, lora={}, least_gigabytes=40),
+    "Qwen3-1.7B, 32 x 8 x 2,048": Job("Qwen3-1.7B", 32, 8, 2048, least_gigabytes=80),
+    "Qwen3-1.7B, 256 x 1 x 128": Job("Qwen3-1.7B", 256, 1, 128, least_gigabytes=80),
+    "Qwen3-1.7B with LoRA, 32 x 8 x 2,048": Job("Qwen3-1.7B", 32, 8, 2048, lora={}),
+    "LLaVA-OneVision 0.5B, 32 x 8 x 256": Job(SMALL_LLAVA, 32, 8, 256),
+    "The 0.5B taught by the 7B, 32 x 8 x 256": Job(SMALL_LLAVA, 32, 8, 256, teacher=LARGE_LLAVA, least_gigabytes=40),
+    "The 7B with LoRA, 32 x 8 x 256": Job(LARGE_LLAVA, 32, 8, 256, lora={}),
 }
 
 

@@ -20,11 +20,12 @@ LORA = {"lora": {"r": 2}}
 
 
 def assert_weights_and_activations_are_the_real_models(name, folder, settings):
+    dtype = getattr(torch, settings.get("dtype", "float32"))
     build, _ = BUILDERS[name]
     checkpoint = build(folder)
     pretrained = PretrainedModel.open("student", checkpoint, {})
     prompt = trial_prompt(pretrained.family)
-    profile = Profile(pretrained, torch.float32, prompt, 300, StudentSettings(model=checkpoint, **settings))
+    profile = Profile(pretrained, dtype, prompt, 300, StudentSettings(model=checkpoint, **settings))
     models = make_models(checkpoint, {f"student.{key}": value for key, value in settings.items()})
 
     weights = list(models.exported.parameters())
