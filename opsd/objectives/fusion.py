@@ -28,8 +28,13 @@ class Fusion:
     """A run's compiled divergences. Each compiles once, for any number of tokens."""
 
     def __init__(self) -> None:
-        self.compiler = Compiler("The loss goes on unfused (loss.compile)")
+        self._compiler = Compiler("The loss goes on unfused (loss.compile)")
         self._kernels: dict[Hashable, Kernel] = {}
+
+    @property
+    def is_in_use(self) -> bool:
+        """Whether anything has been compiled, and all of it has passed its trial."""
+        return bool(self._kernels) and not self._compiler.has_failed
 
     @torch.no_grad()
     def divergence(
@@ -57,9 +62,9 @@ class Fusion:
 
         form = (beta, temperature, *map(_layout, inputs))
         if form not in self._kernels:
-            self._kernels[form] = self.compiler.compile(function)
+            self._kernels[form] = self._compiler.compile(function)
             self._try_divergence(self._kernels[form], plain, inputs, _trial_tokens(settings))
-        if self.compiler.has_failed:
+        if self._compiler.has_failed:
             return plain(*inputs)
         return _for_any_length(self._kernels[form], *inputs)
 
@@ -74,10 +79,10 @@ class Fusion:
 
         form = (Variant.of(settings), needs_gradient, *map(_layout, inputs))
         if form not in self._kernels:
-            self._kernels[form] = self.compiler.compile(function)
+            self._kernels[form] = self._compiler.compile(function)
             tokens = min(_trial_tokens(settings), max(2, piece_tokens(student.shape[1], student.device)))
             self._try_variant(self._kernels[form], function, inputs, tokens)
-        if self.compiler.has_failed:
+        if self._compiler.has_failed:
             return function(*inputs)["loss"]
         return _for_any_length(self._kernels[form], *inputs)["loss"]
 
@@ -85,7 +90,7 @@ class Fusion:
         """A GPU's loss is bound by memory traffic, while a CPU's pieces stay in its cache."""
         is_wanted = logits.is_cuda if settings.compile == "auto" else settings.compile
         # Dynamo would compile anew for a single token.
-        return is_wanted and len(logits) > 1 and not self.compiler.has_failed
+        return is_wanted and len(logits) > 1 and not self._compiler.has_failed
 
     def _try_divergence(self, compiled: Kernel, plain: Kernel, inputs: list[Tensor | None], tokens: int) -> None:
         real_student, real_teacher, real_weights, real_gradient = inputs
@@ -99,7 +104,7 @@ class Fusion:
             gradient = _like(real_gradient, tokens).zero_()
             return kernel(student, teacher, weights, gradient) | {"gradient": gradient}
 
-        self.compiler.passes(partial(results, partial(_for_any_length, compiled)), results(plain), _TOLERANCE)
+        self._compiler.passes(partial(results, partial(_for_any_length, compiled)), results(plain), _TOLERANCE)
 
     def _try_variant(self, compiled: Kernel, plain: Kernel, inputs: list[Tensor], tokens: int) -> None:
         real_student, real_teacher, *real_support = inputs
@@ -114,7 +119,7 @@ class Fusion:
                 (figures["gradient"],) = torch.autograd.grad(figures["loss"], student, weights)
             return figures
 
-        self.compiler.passes(partial(results, partial(_for_any_length, compiled)), results(plain), _TOLERANCE)
+        self._compiler.passes(partial(results, partial(_for_any_length, compiled)), results(plain), _TOLERANCE)
 
 
 def _weighted_divergence(

@@ -6,6 +6,7 @@ import torch
 
 from opsd.config.loading import build_config
 from opsd.objectives.chunked_loss import token_loss
+from opsd.objectives.fusion import Fusion
 from opsd.objectives.loading import load_terms
 from opsd.objectives.loss import Loss
 from opsd.objectives.targets import Span
@@ -17,11 +18,12 @@ def make_sample(ids, index=0, advantage=1.0, **fields):
     return Sample(index=index, ids=tuple(ids), _teachers=(), _read=lambda *_: advantage, **known | fields)
 
 
-def loss_of(hidden, head, teacher_hidden, teacher_head, weights, ids=None, step=1, **settings):
+def loss_of(hidden, head, teacher_hidden, teacher_head, weights, ids=None, step=1, fusion=None, **settings):
     """`settings` are keys of `loss`. Every token goes to each objective of the routing."""
     required = {"student.model": "unused", "data.train": "unused", "rollout.samples_per_prompt": 2}
     config = build_config({"loss": settings}, required)
     terms, ids = load_terms(config), torch.zeros(len(hidden), dtype=torch.long) if ids is None else ids
     span = Span([make_sample([0])] * len(ids), ids, torch.arange(len(ids)), {}, None, True, None)
     span = replace(span, weights=dict.fromkeys(terms, weights.cpu()), teacher=lambda _: (teacher_hidden, teacher_head))
-    return token_loss(hidden, head, [span], Loss(terms, config, min(len(head.weight), len(teacher_head.weight)), step))
+    width = min(len(head.weight), len(teacher_head.weight))
+    return token_loss(hidden, head, [span], Loss(terms, config, width, step, fusion or Fusion()))

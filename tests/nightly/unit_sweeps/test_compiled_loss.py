@@ -1,10 +1,16 @@
-"""Each branch of the compiled divergence, over chunks of two lengths."""
+"""Each branch of the compiled divergence, over chunks of several lengths."""
 
 import pytest
 
-from tests.support.checks.models.compiled_loss import DIVERGENCES, assert_compiled_equals_plain
+from tests.support.checks.models.compiled_loss import DIVERGENCES, assert_compiled_matches_float64
+from tests.support.compiling import count_compilations
 
 
 @pytest.mark.parametrize("divergence", DIVERGENCES, ids=str)
-def test_the_compiled_divergence_equals_the_plain_one(monkeypatch, caplog, divergence, device):
-    assert_compiled_equals_plain(monkeypatch, caplog, divergence, device)
+def test_the_traced_divergence_matches_float64(monkeypatch, divergence, device):
+    count_compilations(monkeypatch)
+    assert_compiled_matches_float64(divergence, device)
+
+
+def test_inductors_kernel_matches_float64(device):
+    assert_compiled_matches_float64({"beta": 0.5}, device)

@@ -1,4 +1,3 @@
-from functools import partial
 from math import log
 
 import pytest
@@ -6,11 +5,8 @@ import torch
 
 from opsd.batching.packing import pack
 from opsd.models.layers.head import Head
-from opsd.objectives import chunked_loss
-from opsd.objectives.compiling import _Compiled
 from opsd.objectives.divergence import METRICS, divergence
 from tests.support import checkpoints
-from tests.support.checks.models.compiled_loss import DIVERGENCES, TOKENS, assert_compiled_equals_plain
 from tests.support.objectives import dense_divergence
 from tests.support.oracle import dense_metrics
 from tests.support.parts import ShapeLog, make_groups, make_models, student_loss
@@ -154,37 +150,36 @@ def test_logits_exist_for_one_chunk_of_completion_tokens_and_no_mask_covers_the_
     assert all(shape.count(len(row.ids)) < 2 for shape in seen.shapes)
 
 
-def test_a_compiled_variant_and_its_metrics_equal_the_plain_ones(monkeypatch, caplog, device):
-    assert_compiled_equals_plain(monkeypatch, caplog, {"top_k": 5, "clip": 0.05}, device, chunk_tokens=TOKENS)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("kind", DIVERGENCES, ids=str)
-def test_the_compiled_divergence_equals_the_plain_one(monkeypatch, caplog, kind, device):
-    assert_compiled_equals_plain(monkeypatch, caplog, kind, device)
-
-
-def test_the_loss_goes_on_where_it_cannot_be_compiled(monkeypatch, caplog):
-    def no_compiler(graph, inputs):
-        raise RuntimeError("Failed to find C compiler")
-
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=no_compiler))
-    torch.compiler.reset()
-    _Compiled.of.cache_clear()
-    inputs = [*(torch.randn(rows, 8) for rows in (11, 50, 11, 50)), torch.ones(11)]
-    losses = [distillation_loss(*inputs, {"compile": each, "chunk_tokens": 4})[0] for each in (True, False)]
-    assert losses[0] == losses[1] and caplog.text.count("without torch.compile") == 1
-
-
-def test_the_zeros_that_align_a_head_on_a_gpu_change_nothing(monkeypatch):
+@pytest.mark.parametrize("routing", ["distil", ["distil", "grpo", "kl"], "examples.jsd:jsd"], ids=str)
+@pytest.mark.parametrize("student_rows", [53, 60], ids=["padded with zeros", "padded with its own rows"])
+def test_the_padding_blocks_and_pieces_of_a_gpu_change_nothing(monkeypatch, routing, student_rows):
     torch.manual_seed(0)
-    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in ((11, 8), (53, 8), (53,)))
-    teacher, results = (torch.randn(11, 8), Head(torch.randn(51, 8))), []
-    for padding in (0, 5):
-        monkeypatch.setattr(chunked_loss, "_padding", lambda _, padding=padding: padding)
-        loss, _ = loss_of(hidden, Head(weight, bias, 0.5, 3.0), *teacher, torch.ones(11), chunk_tokens=4)
-        results.append([loss, *torch.autograd.grad(loss, (hidden, weight, bias))])
-    torch.testing.assert_close(*results)
+    shapes = [(23, 8), (student_rows, 8), (student_rows,)]
+    hidden, weight, bias = (torch.randn(shape, requires_grad=True) for shape in shapes)
+    teacher = (torch.randn(23, 8), Head(torch.randn(51, 8)))
+    weights = torch.rand(23)
+
+    def results(chunk_tokens):
+        head = Head(weight, bias, 0.5, 3.0)
+        loss, stats = loss_of(hidden, head, *teacher, weights, routing=routing, chunk_tokens=chunk_tokens)
+        return loss, stats.metrics, torch.autograd.grad(loss, (hidden, weight, bias))
+
+    all_at_once = results(23)
+    monkeypatch.setattr("opsd.objectives.logits._padding", lambda width, device: 5)
+    monkeypatch.setattr("opsd.objectives.logits.block_tokens", lambda chunk_size, width, device: 4)
+    monkeypatch.setattr("opsd.objectives.sizes._for_each_thread", lambda logits, width: 3)
+    torch.testing.assert_close(results(10), all_at_once, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("beta", [0.01, 0.5, 0.99])
+def test_a_tiny_divergence_between_sure_models_keeps_its_digits(beta):
+    """Float32 rounds the likeliest ids' probabilities by more than the whole divergence."""
+    torch.manual_seed(0)
+    student = 8 * torch.randn(8, 2000)
+    teacher = student + 1e-3 * torch.randn(8, 2000)
+    expected = dense_divergence(student, teacher, None, beta).sum().item()
+    assert expected < 1e-6
+    assert divergence(student, teacher, beta).loss.sum().item() == pytest.approx(expected, rel=2e-3)
 
 
 def test_a_plugin_may_squeeze_a_chunk_of_one_token():

@@ -13,8 +13,8 @@ from opsd.config import LossSettings, TeacherSettings
 from opsd.errors import UserError
 from opsd.method.loading import require_servable
 from opsd.objectives import load_terms
-from opsd.objectives.chunked_loss import complete_distribution
 from opsd.objectives.divergence import divergence
+from opsd.objectives.logits import complete_distribution
 from opsd.teacher import ServedTeacher, TeacherInput
 from opsd.types import Prompt
 from opsd.vllm import Server, server

@@ -1,0 +1,93 @@
+"""The compiled divergences: one compilation for all lengths, a trial, and the way back to plain torch."""
+
+import pytest
+import torch
+
+from opsd.models.layers import compiling
+from opsd.models.layers.head import Head
+from opsd.objectives import Fusion, logits
+from tests.support.checks.models.compiled_loss import (
+    DIVERGENCES,
+    assert_compiled_matches_float64,
+    assert_loss_matches_float64,
+)
+from tests.support.compiling import count_compilations
+from tests.support.spans import loss_of
+
+WARNING = "The loss goes on unfused"
+
+
+def test_the_divergence_compiles_once_for_all_lengths_of_chunk_and_block(monkeypatch, device):
+    """The logits are padded and taken in blocks, as on a GPU."""
+    monkeypatch.setattr(logits, "_padding", lambda width, device: 6)
+    monkeypatch.setattr(logits, "block_tokens", lambda chunk_size, width, device: 4)
+    graphs = count_compilations(monkeypatch)
+    fusion = Fusion()
+    for tokens in range(5, 25):
+        assert_loss_matches_float64({"beta": 0.5}, device, fusion, tokens, compile=True, chunk_tokens=9)
+    assert len(graphs) == 1
+    assert fusion.is_in_use
+
+
+def test_a_variant_and_its_metrics_compile_once_each(monkeypatch, device):
+    graphs = count_compilations(monkeypatch)
+    assert_compiled_matches_float64({"top_k": 5, "clip": 0.05}, device)
+    assert len(graphs) == 2
+
+
+def test_the_loss_goes_on_where_it_cannot_be_compiled(monkeypatch, caplog, device):
+    count_compilations(monkeypatch, fails_after=0)
+    fusion = Fusion()
+    assert_loss_matches_float64({"beta": 0}, device, fusion, compile=True, chunk_tokens=4)
+    assert caplog.text.count(WARNING) == 1
+    assert not fusion.is_in_use
+
+
+def test_a_kernel_that_writes_a_wrong_gradient_is_not_used(monkeypatch, caplog, device):
+    def faulty_compiler(graph, _):
+        def kernel(*inputs):
+            results = graph(*inputs)
+            matrices = [tensor for tensor in inputs if isinstance(tensor, torch.Tensor) and tensor.ndim == 2]
+            matrices[-1].mul_(1.01)
+            return results
+
+        return kernel
+
+    monkeypatch.setattr(compiling, "_inductor", faulty_compiler)
+    assert_loss_matches_float64({"beta": 0}, device, Fusion(), compile=True, chunk_tokens=4)
+    assert caplog.text.count(WARNING) == 1
+    assert "the compiled gradient is not plain torch's" in caplog.text
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("divergence", DIVERGENCES, ids=str)
+def test_each_compiled_divergence_matches_float64_in_bfloat16(monkeypatch, divergence, device):
+    if device.type == "cpu":  # traced in the same way, without half a minute in a C++ compiler
+        count_compilations(monkeypatch)
+    assert_compiled_matches_float64(divergence, device, dtype=torch.bfloat16, width=2051)
+
+
+@pytest.mark.gpu
+def test_a_long_chunk_at_a_real_width_matches_float64(monkeypatch, device):
+    """On a GPU the first chunk has two blocks, and the second has one token."""
+    width = 151_936
+    if device.type == "cpu":
+        count_compilations(monkeypatch)
+        width = 64
+    fusion = Fusion()
+    assert_loss_matches_float64({}, device, fusion, 1101, width, torch.bfloat16, compile=True, chunk_tokens=1100)
+    assert fusion.is_in_use
+
+
+@pytest.mark.gpu
+def test_a_teacher_that_is_the_student_gives_no_gradient_at_all(monkeypatch, device):
+    if device.type == "cpu":
+        count_compilations(monkeypatch)
+    torch.manual_seed(0)
+    hidden = torch.randn(16, 8, device=device, requires_grad=True)
+    head = Head(torch.randn(2048, 8, device=device))
+    fusion = Fusion()
+    loss, _ = loss_of(hidden, head, hidden.detach(), head, torch.ones(16), fusion=fusion, compile=True)
+    assert fusion.is_in_use
+    assert loss.item() == 0
+    assert not torch.autograd.grad(loss, hidden)[0].any()
