@@ -3,7 +3,7 @@
 from opsd.planning.auto import settle_auto
 from opsd.planning.breakdown import PARTS
 from opsd.planning.cluster import Cluster
-from opsd.planning.memory import OUTSIDE_THE_ALLOCATOR, estimate
+from opsd.planning.memory import GPU_OVERHEAD, estimate
 from opsd.planning.search import cheapest_change
 from opsd.planning.settings import (
     UNPLANNED,

@@ -13,7 +13,7 @@ from opsd.planning.phases import Rank
 from opsd.planning.workload import Workload
 
 _RESERVE = 0.1  # of the tensors' bytes: for the allocator's gaps, the pool of CUDA graphs, and the plan's own error
-OUTSIDE_THE_ALLOCATOR = 2e9  # bytes of a GPU: CUDA's context, the kernels' code and NCCL's buffers
+GPU_OVERHEAD = 2e9  # bytes: CUDA's context, the kernels' code, NCCL's buffers and cuBLAS's workspaces
 
 
 @dataclass(frozen=True)
@@ -66,5 +66,5 @@ def estimate(workload: Workload, config: Config, cluster: Cluster) -> Plan:
 def _with_reserve(phase: str, tensors: Parts, device: torch.device) -> Peak:
     reserve = _RESERVE * sum(tensors.values())
     if device.type == "cuda":
-        reserve += OUTSIDE_THE_ALLOCATOR
+        reserve += GPU_OVERHEAD
     return Peak(phase, {**tensors, "reserve": reserve})

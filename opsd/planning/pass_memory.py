@@ -90,20 +90,20 @@ class Passes:
             # A prompt's token costs more than a completion's where a tower trains.
             most_prompts = min(fullest.groups, fullest.student_tokens / prompt)
             cost = self._training(most_prompts, fullest.student_tokens - most_prompts * prompt)
-            costs.append(self._with_many_samples(cost))
+            costs.append(self._with_many_samples(cost, most_prompts * prompt))
         return max(costs, key=lambda cost: cost.peak)
 
     def _training(self, prompts: float, tokens: float) -> Cost:
         cost = self._student.cost(bool(self._config.train.activation_checkpointing))
         return cost.of(prompts / self._slices, tokens / self._slices)
 
-    def _with_many_samples(self, cost: Cost) -> Cost:
+    def _with_many_samples(self, cost: Cost, prompt_tokens: float) -> Cost:
         """Add what each sample takes however short it is, which a trace of two samples does not show."""
         student = self._student
         fullest = self.fullest
         samples = self._config.rollout.samples_per_prompt
         # One layer at a time, attention gives each sample a copy of its prompt's keys and values, where that is cheap.
-        copied_tokens = min(fullest.groups * CHEAP_COPIES, (samples - 1) * fullest.student_tokens)
+        copied_tokens = min(fullest.groups * CHEAP_COPIES, (samples - 1) * prompt_tokens)
         working = cost.working + copied_tokens * student.copied_token_bytes / self._slices
         states = _STATE_COPIES * fullest.groups * samples * student.recurrent_state_bytes
         if self._config.train.activation_checkpointing:

@@ -8,13 +8,13 @@ import psutil
 import torch
 
 from opsd.distributed import World
-from opsd.planning import OUTSIDE_THE_ALLOCATOR
+from opsd.planning import GPU_OVERHEAD
 
 log = logging.getLogger(__name__)
 
 _GB = 1e9
-# What is in use on a GPU that the job has to itself, before it loads anything: its own context and NCCL's buffers.
-_OWN_OVERHEAD = 0.75 * OUTSIDE_THE_ALLOCATOR
+# The part of a plan's overhead that is not the allocator's. So much may be in use on a GPU that the job has to itself.
+_OUTSIDE_THE_ALLOCATOR = 0.75 * GPU_OVERHEAD
 
 
 class DeviceMemory(NamedTuple):
@@ -58,9 +58,9 @@ def gpu_memory(device: torch.device) -> DeviceMemory:
     free, total = torch.cuda.mem_get_info(device)
     tensors = torch.cuda.memory_allocated(device)
     cached = torch.cuda.memory_reserved(device) - tensors
-    taken = max(0, total - free - cached - _OWN_OVERHEAD)
+    taken = max(0, total - free - cached - _OUTSIDE_THE_ALLOCATOR)
     # The fraction limits the allocator alone, and a plan's reserve also has what lies outside that.
-    limit = torch.cuda.get_per_process_memory_fraction(device) * total + OUTSIDE_THE_ALLOCATOR
+    limit = torch.cuda.get_per_process_memory_fraction(device) * total + _OUTSIDE_THE_ALLOCATOR
     capacity = _whole_gb(min(total, limit))
     available = min(_whole_gb(total) - _GB * math.ceil(taken / _GB), _whole_gb(limit) - _whole_gb(tensors))
     return DeviceMemory(capacity, max(0, available))

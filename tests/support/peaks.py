@@ -48,7 +48,7 @@ def record(room=None, limit=None):
     With `room`, a GPU's allocator may reserve only so many times the plan, as if the GPU were that small.
     With `limit`, it may reserve so many bytes, from before the job plans. A CPU only plans for that many.
     """
-    from opsd.planning import OUTSIDE_THE_ALLOCATOR, Cluster, Workload, estimate
+    from opsd.planning import GPU_OVERHEAD, Cluster, Workload, estimate
     from opsd.setup import device_memory, student_dtype
     from opsd.setup import run as run_setup
 
@@ -69,7 +69,7 @@ def record(room=None, limit=None):
         peak = plan.devices[world.device]
         is_gpu = world.device.type == "cuda"
         found.update(planned=peak.total - peak.parts["reserve"], phase=peak.phase, parts=peak.parts, measured=0)
-        found.update(planned_with_gaps=peak.total - OUTSIDE_THE_ALLOCATOR * is_gpu, reserved=[])
+        found.update(planned_with_gaps=peak.total - GPU_OVERHEAD * is_gpu, reserved=[])
         if room and is_gpu:
             _limit_allocator(world.device, room * found["planned_with_gaps"])
         gc.collect()

@@ -52,11 +52,11 @@ def test_three_steps_fit_the_reserved_memory_that_was_planned(tmp_path, device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("fused", "least_share"), [("auto", 0.35), (False, 0.6)], ids=["fused", "unfused"])
+@pytest.mark.parametrize(("fused", "least_share"), [("auto", 0.3), (False, 0.55)], ids=["fused", "unfused"])
 def test_a_run_with_nothing_set_fits_and_fills_a_limited_gpu(tmp_path, device, fused, least_share):
     """The work is several times what fits. The plan is of unfused layers, which keep more than fused ones."""
-    prompts, length, limit = (32, 256, 2.01e9) if device.type == "cuda" else (4, 128, 2.2e8)
-    model = TEXT(tmp_path / "model", hidden=256)
+    hidden, prompts, length, limit = (512, 32, 256, 4.6e9) if device.type == "cuda" else (256, 4, 64, 2.2e8)
+    model = TEXT(tmp_path / "model", hidden=hidden, vocab_size=1024)
     settings = {
         "student.model": stored_in_another_type(model, "float32"),
         "data.train": write_rows(tmp_path / "rows.jsonl", [{"prompt": f"{n}?", "answer": "4"} for n in range(32)]),

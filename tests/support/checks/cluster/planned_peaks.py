@@ -111,7 +111,7 @@ def _write_workload(folder, workload):
         "teacher.model": stored_in_another_type(workload.build_model(folder / "teacher", seed=1), dtype),
         "data.train": write_rows(folder / "rows.jsonl", rows),
         "rollout": {"samples_per_prompt": 2, "min_new_tokens": length, "max_new_tokens": length},
-        "loss.compile": False,
+        "loss": {"compile": False, "chunk_tokens": 256},
         "train": {"steps": 2, "prompts_per_step": 4, "save_every": 0, "vision_cache_mb": 0, "compile": False},
     }
     return settings | workload.settings
