@@ -11,7 +11,8 @@ from tests.support.parts import trajectories_of
 from tests.support.ranks import train
 from tests.support.steps import around_each_step
 
-LENGTHS = {1: 20, 2: 20, 3: 80}  # by step. The first one fills the caches.
+# By step. The first fills the caches. Both lengths end in the same span of positions, so the metrics are the same.
+LENGTHS = {1: 17, 2: 17, 3: 63}
 
 
 def count_lines_in_each_step(folder):
@@ -42,7 +43,7 @@ def count_lines_in_each_step(folder):
     around_each_step(traced)
 
 
-def test_four_times_the_tokens_run_no_line_more_often(tmp_path):
+def test_longer_completions_run_no_line_more_often(tmp_path):
     """Each step has rewards, token weights, two updates, a plug-in, and the details for the report."""
     settings = write_text_task(tmp_path / "task") | NO_CHECKPOINTS
     settings |= {"train.steps": 3, "train.prompts_per_step": 2, "train.ppo_epochs": 2, "data.shuffle": False}
@@ -50,7 +51,7 @@ def test_four_times_the_tokens_run_no_line_more_often(tmp_path):
     settings |= {"loss.routing": ["distil", "grpo", "examples.jsd:jsd"], "loss.token_weights": "position_decay"}
     settings |= {"loss.chunk_tokens": 512, "reward.functions": "tests.support.rewards:length"}
     result = train(tmp_path, settings, prepare=partial(count_lines_in_each_step, tmp_path)).succeeded()
-    assert [step["completion/tokens"] for step in result.steps] == [82, 82, 322]
+    assert [step["completion/tokens"] for step in result.steps] == [70, 70, 254]
 
     short, long = (Counter(json.loads((tmp_path / f"lines-{step}.json").read_text())) for step in (2, 3))
     assert any("chunked_loss.py" in line for line in long)
