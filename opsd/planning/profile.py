@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from opsd.batching import dummy_sequence, pack
+from opsd.batching import pack
 from opsd.config import StudentSettings
 from opsd.errors import as_user_error
 from opsd.models import (
@@ -19,6 +19,7 @@ from opsd.models import (
     build_backbone,
     enable_activation_checkpointing,
     freeze_parts,
+    merged_bytes,
     streamed_units,
     weights_of,
 )
@@ -27,6 +28,8 @@ from opsd.types import PackedSequence, Prompt
 
 # Of each of two completions. Memory is linear in them on the packed path, which has no masks.
 _TRACED_TOKENS = 129
+# A recurrent layer is traced a chunk at a time, which would take minutes for a long prompt.
+_LONGEST_RECURRENT_PROMPT = 512
 
 
 class Cost(NamedTuple):
@@ -39,7 +42,10 @@ class Cost(NamedTuple):
         return self.kept + self.working
 
     def above(self, other: "Cost", count: int = 1) -> "Cost":
-        return Cost(*(max(0, ours - theirs) / count for ours, theirs in zip(self, other, strict=True)))
+        return Cost(*(max(0, larger - smaller) / count for larger, smaller in zip(self, other, strict=True)))
+
+    def times(self, factor: float) -> "Cost":
+        return Cost(*(factor * figure for figure in self))
 
 
 class LinearCost(NamedTuple):
@@ -91,20 +97,38 @@ class Profile:
         self.head, self.hidden = parts.head.weight.numel(), parts.head.in_features
         self.trains_head = parts.head.weight.requires_grad
         self.is_tied = parts.head.weight is model.get_input_embeddings().weight
+        self.vocabulary = len(parts.head.weight)
+        self.layers = getattr(self.family.text_config, "num_hidden_layers", 1)
+        self.weight_bytes = self.itemsize * (self.trained.total + self.frozen.total + self.frozen_tower)
+        self.recurrent_state_tokens = getattr(self.family, "recurrent_state_tokens", 0)
+        self.recurrent_state_bytes = self.recurrent_state_tokens * self.cached_elements * torch.bfloat16.itemsize
 
-    def _attention_width(self, kind: str) -> int:
-        """Over all layers, of a token's queries or keys."""
+    @cached_property
+    def merged_bytes(self) -> int:
+        """Of the copies that `rollout.merge_weights` makes."""
+        return merged_bytes(self.family, self._model)
+
+    def _layer_width(self, kind: str) -> int:
+        """Return the elements of a token's queries (`attention`) or keys (`key_value`) in one layer."""
         text = self.family.text_config
         heads = getattr(text, "num_attention_heads", 0)
         dim = getattr(text, "head_dim", None) or self.hidden // max(1, heads)
-        recurrent = (getattr(text, "layer_types", None) or []).count("linear_attention")
-        layers = getattr(text, "num_hidden_layers", 0) - recurrent
-        return layers * (getattr(text, f"num_{kind}_heads", None) or heads) * dim
+        return (getattr(text, f"num_{kind}_heads", None) or heads) * dim
+
+    def _attention_width(self, kind: str) -> int:
+        """Return the same over all layers that have attention."""
+        layer_types = getattr(self.family.text_config, "layer_types", None) or []
+        return (self.layers - layer_types.count("linear_attention")) * self._layer_width(kind)
 
     @property
     def cached_elements(self) -> int:
         """For each token."""
         return 2 * self._attention_width("key_value")
+
+    @property
+    def copied_token_bytes(self) -> int:
+        """Of a key and a value in a layer's backward pass, with gradients that FlashAttention has for every head."""
+        return 2 * self.itemsize * (2 * self._layer_width("key_value") + self._layer_width("attention"))
 
     def attention_flops(self, prompt: float, samples: int, tokens: int) -> float:
         pairs = prompt**2 / 2 + samples * tokens * (prompt + tokens / 2)
@@ -124,18 +148,37 @@ class Profile:
     def cost(self, checkpointing: bool | None = None) -> LinearCost:
         """Of a forward and a backward pass, without the weights' gradients. None is a pass without gradient."""
         if checkpointing not in self._costs:
-            model = self._build()
-            samples = 2 if self.family.capabilities.packs_samples else 1
-            if checkpointing:
-                enable_activation_checkpointing(model)
-            entries = (dummy_sequence().samples[0][0], 1), (self.prompt, 2), (self.prompt, self._traced)
-            packs = [pack([(prompt, [(0,) * tokens] * samples)]) for prompt, tokens in entries]
-            with self._tracing():
-                fixed, prompt, both = (self._trace(model, each, checkpointing is not None) for each in packs)
-            self._costs[checkpointing] = LinearCost(
-                fixed, prompt.above(fixed), both.above(prompt, samples * (self._traced - 2))
-            )
+            self._costs[checkpointing] = self._traced_cost(checkpointing)
         return self._costs[checkpointing]
+
+    def _traced_cost(self, checkpointing: bool | None) -> LinearCost:
+        model = self._build()
+        if checkpointing:
+            enable_activation_checkpointing(model)
+        samples = 2 if self.family.capabilities.packs_samples else 1
+
+        def trace(prompt: Prompt, tokens: int) -> Cost:
+            packed = pack([(prompt, [(0,) * tokens] * samples)])
+            with self._tracing():
+                return self._trace(model, packed, backward=checkpointing is not None)
+
+        prompt = self._prompt_to_trace()
+        fixed = trace(_text_prompt(1), 1)
+        with_prompt = trace(prompt, 2)
+        with_tokens = trace(prompt, self._traced)
+        return LinearCost(
+            fixed=fixed,
+            prompt=with_prompt.above(fixed).times(len(self.prompt) / len(prompt)),
+            token=with_tokens.above(with_prompt, samples * (self._traced - 2)),
+        )
+
+    def _prompt_to_trace(self) -> Prompt:
+        """Return the longest prompt, or a shorter text where that stands for it and the whole would be slow."""
+        is_slow = self.recurrent_state_tokens and len(self.prompt) > _LONGEST_RECURRENT_PROMPT
+        runs_tower = self.prompt.images and self._tower is None
+        if is_slow and not runs_tower and self.family.capabilities.packs_samples:
+            return _text_prompt(_LONGEST_RECURRENT_PROMPT)
+        return self.prompt
 
     def _trace(self, model: Any, packed: PackedSequence, backward: bool) -> Cost:
         tower = None if self._tower is None else FrozenTower(self._tower, 0)
@@ -168,6 +211,10 @@ class Profile:
         if self._trains.lora:
             with torch.device(META):
                 add_lora(model, targets, self._trains.lora)
+            # PEFT gives adapters their layer's type everywhere but on the meta device.
+            for weight in model.parameters():
+                if weight.requires_grad:
+                    weight.data = weight.data.to(self._dtype)
         return model
 
     def _count(self, weights: Iterable[Tensor]) -> WeightCounts:
@@ -176,3 +223,7 @@ class Profile:
 
     def _tracing(self) -> AbstractContextManager[None]:
         return as_user_error(f"{self._pretrained.role}.model: cannot work out its memory without its weights")
+
+
+def _text_prompt(tokens: int) -> Prompt:
+    return Prompt(torch.zeros(tokens, dtype=torch.long), images=(), placeholder_ids=())
