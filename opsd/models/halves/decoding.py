@@ -43,7 +43,11 @@ class StepFunctions:
 
     @classmethod
     def compiled(cls, compiler: Compiler) -> Self:
-        return cls(*(for_any_rows(compiler, function) for function in (_sum_and_first_half, advance, second_half)))
+        return cls(
+            first=for_any_rows(compiler, _sum_and_first_half),
+            advance=for_any_rows(compiler, advance),
+            second=for_any_rows(compiler, second_half),
+        )
 
 
 class LayerStep:

@@ -4,7 +4,6 @@ One layer is tried at a time, since bfloat16's rounding through a whole decoder 
 """
 
 import copy
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,7 @@ from opsd.models.halves.passes import Halves
 from opsd.models.halves.reading import Reader, has_plain_mlp, is_recurrent
 from opsd.models.layers.compiling import Compiler, Results, first_mismatch
 from opsd.models.layers.delta_net import empty_state
-from opsd.types import Scan
+from opsd.types import Attention, Recurrence, Scan
 
 # Inductor tunes its kernels for the first length that it sees, so a GPU's trials have lengths that are like a run's.
 _GPU_PASS_TOKENS = 4096
@@ -106,7 +105,8 @@ class PassTrial(_Trial):
         results: dict[str, Tensor] = {}
 
         def attention(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            return _mix_heads(results, *(states.transpose(1, 2) for states in (query, key, value)), scale)
+            query, key, value = (states.transpose(1, 2) for states in (query, key, value))
+            return _mix_heads(results, query, key, value, scale)
 
         def recurrence(layer: int, scan: Scan, inputs: Tensor) -> Tensor:
             width = self._module.linear_attn.value_dim
@@ -141,14 +141,15 @@ class StepTrial(_Trial):
         results: dict[str, Tensor] = {}
 
         def attention(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            return _mix_heads(results, *(states[0].transpose(0, 1) for states in (query, key, value)), scale)[None]
+            query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))
+            return _mix_heads(results, query, key, value, scale)[None]
 
         recurrence = self._recurrence(results)
         with torch.inference_mode():
             output = self._module(self._hidden, **_arguments(self._rotation, attention, recurrence))
         return results | {"output": output[0]}
 
-    def _recurrence(self, results: dict[str, Tensor]) -> Callable[[int, Scan, Tensor], Tensor]:
+    def _recurrence(self, results: dict[str, Tensor]) -> Recurrence:
         """Return a `Recurrence` that starts from a random state, and notes the next one in `results`."""
         empty = empty_state(self._module.linear_attn, _STEP_ROWS) if is_recurrent(self._module) else ()
         start = tuple(part + 0.1 * self._random(part.shape, seed=3) for part in empty)
@@ -178,7 +179,7 @@ def _finite(results: Results) -> Results:
     return {name: result for name, result in results.items() if result.isfinite().all()}
 
 
-def _arguments(rotation: tuple[Tensor, Tensor], attention: Any, recurrence: Any) -> dict[str, Any]:
+def _arguments(rotation: tuple[Tensor, Tensor], attention: Attention, recurrence: Recurrence) -> dict[str, Any]:
     return {
         "position_embeddings": rotation,
         "attention_mask": None,

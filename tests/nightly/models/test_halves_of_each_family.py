@@ -9,6 +9,7 @@ from tests.support.checks.models.halves import (
     assert_compiled_passes_match_float64,
     assert_decoding_matches_float64,
 )
+from tests.support.checks.models.model_pairs import assert_trains_as_the_oracle, build_pair
 from tests.support.compiling import count_compilations
 from tests.support.files import write_rows_for
 
@@ -39,3 +40,14 @@ def test_inductor_on_a_cpu(tmp_path, monkeypatch, model_type):
     rows = write_rows_for((), tmp_path)
     assert_compiled_passes_match_float64(checkpoint, rows, LORA, after_prefill=True)
     assert_decoding_matches_float64(checkpoint, rows, LORA | {"train.compile": True}, monkeypatch)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"train.zero_stage": 2}, {"train.zero_stage": 3}, {"train.sequence_parallel_size": 2}],
+    ids=["ZeRO-2", "ZeRO-3", "sequence parallel"],
+)
+def test_a_compiled_step_on_two_ranks(tmp_path, base, layout):
+    settings = base | layout | CHECKPOINTING | {"train.compile": True, "train.max_tokens_per_micro_batch": 150}
+    result = assert_trains_as_the_oracle(tmp_path, build_pair(tmp_path, "llama"), settings, ranks=2)
+    assert "unfused" not in result.output and "transformers' layers" not in result.output
