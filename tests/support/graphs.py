@@ -26,7 +26,11 @@ class Tape(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function._schema.is_mutable and isinstance(args[0], Tensor):
             self.overwritten.append((args[0], args[0].clone()))
-        result = function(*args, **kwargs or {})
+        # Paged attention would overwrite the step's keys, which nothing could undo. Its query stands in for its result.
+        is_attention = function.namespace in ("opsd", "opsd_tests")
+        result = (
+            args[1].clone(memory_format=torch.contiguous_format) if is_attention else function(*args, **kwargs or {})
+        )
         assert all(isinstance(each, torch.Tensor | None) for each in tree_leaves(result)), f"{function} reads a value"
         assert "lift_fresh" not in str(function), "a tensor is made from Python's numbers, so on the host"
         # A graph knows addresses only, so a weight that has moved since is read where it was.

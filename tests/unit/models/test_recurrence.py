@@ -65,14 +65,12 @@ def test_logits_and_gradients_equal_lone_forwards(hybrid, rows, oracle, monkeypa
 
 def test_a_prompt_is_read_once_for_its_whole_group(hybrid, rows):
     models = make_models(hybrid)
-    group, layer = make_groups(models, rows)[0], models.student.network.decoder.layers[0]
-    calls, settings = (
-        count_calls(layer.linear_attn.in_proj_qkv),
-        RolloutSettings(samples_per_prompt=4, max_new_tokens=2, min_new_tokens=2),
-    )
+    group = make_groups(models, rows)[0]
+    calls = count_calls(models.student.network.decoder.get_input_embeddings())
+    settings = RolloutSettings(samples_per_prompt=4, max_new_tokens=2, min_new_tokens=2)
     (samples,) = sampled_ids(models.rollout_engine, [group.student], [range(4)], settings)
     models.student.network(packed=pack([(group.student, samples)]))
-    assert [states.shape[1] for (states,), _ in calls] == [len(group.student), 4, len(group.student) + 4]
+    assert [len(ids) for (ids,), _ in calls] == [len(group.student), 4, len(group.student) + 4]
 
 
 def test_a_teacher_keeps_the_states_at_the_end_of_an_image(hybrid, rows):
@@ -90,11 +88,11 @@ def test_recurrent_states_count_against_the_cache(hybrid, rows):
     models = make_models(hybrid)
     backbone, prompt = models.student.network, make_groups(models, rows)[1].student
     assert backbone.family.recurrent_state_tokens == (2 * 4 * 8 * 8 * 4) // (2 * 2 * 8 * 2)
-    calls = count_calls(backbone.decoder)
+    calls = count_calls(backbone.decoder.get_input_embeddings())
     for limit in (4 * 32 - 1, 4 * 32 + 64 * 3):  # states may take half of it
         settings = RolloutSettings(samples_per_prompt=2, min_new_tokens=2, max_new_tokens=2, max_cache_tokens=limit)
         models.rollout_engine.sample([prompt], [[0, 1]], settings)
-    assert [named["inputs_embeds"].shape[1] for _, named in calls] == [len(prompt), 1, 1, len(prompt), 2]
+    assert [len(ids) for (ids,), _ in calls] == [len(prompt), 1, 1, len(prompt), 2]
 
 
 @pytest.mark.parametrize(("samples", "most_scans"), [(1, 3), (4, 10)])
