@@ -25,8 +25,8 @@ def sample_seed(seed: int, step: int, example_id: str | int, repeat: int, sample
 
 
 def philox_keys(seeds: Sequence[int]) -> np.ndarray:
-    """Return the low 64 bits of each seed, as signed numbers."""
-    return np.array([int(seed) % 2**64 for seed in seeds], dtype=np.uint64).view(np.int64)
+    """Fold each seed's 128 bits into the 64 of a key. The keys are signed, since torch computes with no others."""
+    return np.array([(seed ^ (seed >> 64)) % 2**64 for seed in map(int, seeds)], dtype=np.uint64).view(np.int64)
 
 
 def waiting_times(keys: Tensor, positions: Tensor, count: int) -> Tensor:

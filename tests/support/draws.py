@@ -25,7 +25,8 @@ def naive_philox(key, counter):
 
 
 def naive_waiting_times(seed, position, count):
-    words = [word for quad in range(math.ceil(count / 4)) for word in naive_philox(seed, [quad, position, 0, 0])]
+    key = (seed // 2**64) ^ (seed % 2**64)
+    words = [word for quad in range(math.ceil(count / 4)) for word in naive_philox(key, [quad, position, 0, 0])]
     return torch.tensor([-math.log((word + 0.5) / 2**32) for word in words[:count]], dtype=torch.float64)
 
 

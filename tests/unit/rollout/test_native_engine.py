@@ -1,4 +1,3 @@
-from contextlib import contextmanager
 from dataclasses import replace
 
 import pytest
@@ -6,6 +5,7 @@ import torch
 
 from opsd.config.methods import RolloutSettings
 from opsd.rollout.noise import sample_seed
+from opsd.rollout.sampler import Sampler
 from tests.support.checkpoints import EOS, IMAGE, VIDEO
 from tests.support.draws import naive_draw
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
@@ -81,27 +81,29 @@ def test_activation_checkpointing_changes_no_sample_and_the_prompts_are_still_re
     assert fed == [(1, sum(len(group.student) for group in groups) - shared)]
 
 
-@contextmanager
+class PositiveStatesSampler(Sampler):
+    def choose(self, hidden, plan, step):
+        return super().choose(hidden.abs(), plan, step)
+
+
 def favouring(rollout_engine, tokens):
-    """Yield an engine that gives the tokens huge logits, whatever the prompt."""
-    head = rollout_engine.sampler.head.map(lambda weight: weight.detach().clone())
+    """Return an engine that gives the tokens huge logits, whatever the prompt."""
+    sampler = rollout_engine.sampler
+    head = sampler.head.map(lambda weight: weight.detach().clone())
     head.weight[tokens] = 100
-    with rollout_engine.backbone.decoder.norm.register_forward_hook(lambda _, __, states: states.abs()):
-        yield replace(rollout_engine, sampler=replace(rollout_engine.sampler, head=head))
+    return replace(rollout_engine, sampler=PositiveStatesSampler(head, sampler.vocabulary, sampler.tokenizer))
 
 
 @pytest.mark.parametrize("temperature", [0, 1, 50])
 def test_placeholders_and_ids_past_the_tokenizer_are_never_sampled(models, groups, temperature):
     barred = [IMAGE, VIDEO, 261, 287]
-    with favouring(models.rollout_engine, barred) as engine:
-        samples = sample(engine, groups, temperature=temperature)
+    samples = sample(favouring(models.rollout_engine, barred), groups, temperature=temperature)
     assert not {token for group in samples for ids in group for token in ids} & set(barred)
 
 
 @pytest.mark.parametrize("least", [0, 4])
 def test_the_eos_waits_for_min_new_tokens_and_ends_the_completion(models, groups, least):
-    with favouring(models.rollout_engine, [EOS]) as engine:
-        samples = sample(engine, groups, min_new_tokens=least)
+    samples = sample(favouring(models.rollout_engine, [EOS]), groups, min_new_tokens=least)
     assert {(len(ids), ids.index(EOS)) for group in samples for ids in group} == {(least + 1, least)}
 
 
