@@ -1,7 +1,7 @@
 """`torch.compile` for a run that must go on without it: compile, try against plain torch, warn once and fall back."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from subprocess import CalledProcessError
 from types import FunctionType
 from typing import Any, TypeVar, cast
@@ -46,10 +46,10 @@ class Compiler:
         def call(*arguments: Any) -> Any:
             if not self.has_failed:
                 try:
-                    return compiling(*arguments)
+                    return _call_beside_other_threads(compiling, arguments)
                 except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
                     self._fail_with(error)
-            return compiled_so_far(*arguments)
+            return _call_beside_other_threads(compiled_so_far, arguments)
 
         return cast(Function, call)
 
@@ -113,6 +113,20 @@ def first_mismatch(found: Results, expected: Results, tolerance: float) -> str:
         if not error.norm() <= tolerance * reference.norm():  # NaN fails too
             return name
     return ""
+
+
+def _call_beside_other_threads(compiled: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Call a compiled function, and wait for another thread's compilation if that stands in the way.
+
+    torch 2.11 refuses the call while any thread traces, as the student's does for the loss while a teacher reads ahead.
+    """
+    try:
+        return compiled(*arguments)
+    except RuntimeError as error:
+        if "symbolically trace a dynamo-optimized function" not in str(error):
+            raise
+    with torch._dynamo.convert_frame.compile_lock:
+        return compiled(*arguments)
 
 
 def _inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:

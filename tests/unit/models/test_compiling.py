@@ -1,5 +1,8 @@
 """The shared way to compile, try and fall back."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
+
 import pytest
 import torch
 
@@ -35,6 +38,22 @@ def test_after_a_failure_what_has_compiled_stays_in_use(monkeypatch, caplog):
     shapes = [(5, 2), (5, 3), (7, 2), (5, 4)]
     assert [is_compiled(*shape) for shape in shapes] == [True, False, True, False]
     assert caplog.text.count("Unfused: No working C compiler found") == 1
+
+
+def test_a_call_outlasts_another_threads_compilation(monkeypatch):
+    """The flag of tracing is made global here, as it is in torch 2.11."""
+    count_compilations(monkeypatch)
+    compiled = Compiler("Unfused").compile(says_whether_compiled)
+    compiled(torch.zeros(2))
+    tracing = threading.Event()
+    monkeypatch.setattr(torch._dynamo.eval_frame, "is_fx_symbolic_tracing", tracing.is_set)
+    with ThreadPoolExecutor(1) as thread:
+        with torch._dynamo.convert_frame.compile_lock:
+            tracing.set()
+            result = thread.submit(compiled, torch.zeros(2))
+            wait([result], timeout=0.2)  # a call that does not wait has failed by then
+            tracing.clear()
+        assert result.result().all()
 
 
 @pytest.mark.parametrize(("found", "passes"), [(1.001, True), (1.1, False), (torch.nan, False)])
