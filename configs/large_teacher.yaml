@@ -3,7 +3,7 @@
 # Source: examples/on_policy_distillation_trainer/run_qwen3_8b_fsdp.sh in github.com/verl-project/verl.
 # Published score: none was found. We have not reproduced the run: this file has been trained with tiny random models
 #   only.
-# Hardware: 8 GPUs of 80 GB, as `opsd plan` calculates for prompts of 987 tokens.
+# Hardware: 4 GPUs of 80 GB, as `opsd plan` calculates for prompts of 987 tokens.
 # Data: GSM8K's `question` and `answer`, and MATH's `problem` and `solution`.
 # Differences from the original:
 # - The requests for steps and a format are in our own words.

@@ -152,7 +152,7 @@ class Rank:
     def _evaluation(self) -> Parts:
         """The models answer one after the other."""
         weights = added(self._gathered(self._config.eval.gather_weights), self._merged(in_rollout=True))
-        moments = [added(weights, self._evaluating(None))]
+        moments: list[Parts] = [added(weights, self._evaluating(None))]
         if self._evaluates_teachers:
             moments += [self._evaluating(role) for role in self._beside]
         return largest(moments)
