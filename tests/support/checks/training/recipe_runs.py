@@ -4,6 +4,7 @@ import json
 import os
 from functools import partial
 
+from tests.support.checks.commands.plan_command import AUTO
 from tests.support.files import write_picture, write_rows
 from tests.support.ranks import run_ranks
 
@@ -70,7 +71,7 @@ def assert_large_recipe_trains(folder, recipe, build_model):
     }
     if "self" not in recipe:
         overrides["teacher.model"] = build_model(folder / "teacher", seed=1)
-    result = run_recipe(folder, recipe, overrides, ranks=2)
+    result = run_recipe(folder, recipe, overrides | AUTO, ranks=2)  # which a GPU takes by default
     assert result.steps[0]["kl/forward"] > 0
     assert "sharded over 2" in result.output
     assert "planned peak" in result.output
