@@ -9,6 +9,8 @@ from opsd.errors import UserError
 
 
 class Checks:
+    """The checks of one micro-batch."""
+
     def __init__(self) -> None:
         self._waiting: list[tuple[Tensor, Callable[[], UserError]]] = []
 

@@ -65,7 +65,7 @@ class Fusion:
             self._kernels[form] = self._compiler.compile(function)
             self._try_divergence(self._kernels[form], plain, inputs, _trial_tokens(settings))
         if self._compiler.has_failed:
-            return plain(*inputs)
+            return plain(student, teacher, weights, gradient)
         return _for_any_length(self._kernels[form], *inputs)
 
     def variant(self, student: Tensor, teacher: Tensor, support: Tensor | None, settings: LossSettings) -> Tensor:
@@ -87,7 +87,7 @@ class Fusion:
         return _for_any_length(self._kernels[form], *inputs)["loss"]
 
     def _fuses(self, logits: Tensor, settings: LossSettings) -> bool:
-        """A GPU's loss is bound by memory traffic, while a CPU's pieces stay in its cache."""
+        """Return whether to take the compiled form. A GPU needs it, while a CPU's pieces stay in its cache."""
         is_wanted = logits.is_cuda if settings.compile == "auto" else settings.compile
         # Dynamo would compile anew for a single token.
         return is_wanted and len(logits) > 1 and not self._compiler.has_failed
@@ -125,7 +125,7 @@ class Fusion:
 def _weighted_divergence(
     student: Tensor, teacher: Tensor, weights: Tensor | None, gradient: Tensor | None, beta: float, temperature: float
 ) -> Figures:
-    """Compiled, this weighs the gradient and rounds it to its buffer's type in the pass that computes it."""
+    """Return the figures, and write the gradient. Compiled, one pass computes, weighs and rounds the gradient."""
     if temperature != 1:
         student = student / temperature
         teacher = teacher / temperature

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from opsd.config import LossSettings
 from opsd.models.layers import compiling
 from opsd.models.layers.head import Head
 from opsd.objectives import Fusion, logits
@@ -12,6 +13,7 @@ from tests.support.checks.models.compiled_loss import (
     assert_loss_matches_float64,
 )
 from tests.support.compiling import count_compilations
+from tests.support.objectives import dense_divergence
 from tests.support.spans import loss_of
 
 WARNING = "The loss goes on unfused"
@@ -33,6 +35,20 @@ def test_a_variant_and_its_metrics_compile_once_each(monkeypatch, device):
     graphs = count_compilations(monkeypatch)
     assert_compiled_matches_float64({"top_k": 5, "clip": 0.05}, device)
     assert len(graphs) == 2
+
+
+def test_the_weighted_gradient_is_rounded_once_into_a_bfloat16_buffer(monkeypatch):
+    count_compilations(monkeypatch)
+    torch.manual_seed(0)
+    student = torch.randn(5, 50, dtype=torch.float64, requires_grad=True)
+    teacher = torch.randn(5, 50)
+    weights = torch.rand(5)
+    gradient = torch.empty(5, 50, dtype=torch.bfloat16)
+    fusion = Fusion()
+    fusion.divergence(student.float(), teacher, 1, 2.0, LossSettings(compile=True), weights, gradient)
+    assert fusion.is_in_use
+    (expected,) = torch.autograd.grad(dense_divergence(student, teacher, None, 1, 2.0), student, weights.double())
+    torch.testing.assert_close(gradient.double(), expected, rtol=2**-8, atol=1e-7)
 
 
 def test_the_loss_goes_on_where_it_cannot_be_compiled(monkeypatch, caplog, device):
@@ -68,14 +84,15 @@ def test_each_compiled_divergence_matches_float64_in_bfloat16(monkeypatch, diver
 
 
 @pytest.mark.gpu
-def test_a_long_chunk_at_a_real_width_matches_float64(monkeypatch, device):
-    """On a GPU the first chunk has two blocks, and the second has one token."""
+def test_chunks_of_several_blocks_at_a_real_width_match_float64(monkeypatch, device):
+    """The blocks are short, so that the float64 reference fits beside other tests."""
+    monkeypatch.setattr(logits, "block_tokens", lambda chunk_size, width, device: 32)
     width = 151_936
     if device.type == "cpu":
         count_compilations(monkeypatch)
         width = 64
     fusion = Fusion()
-    assert_loss_matches_float64({}, device, fusion, 1101, width, torch.bfloat16, compile=True, chunk_tokens=1100)
+    assert_loss_matches_float64({}, device, fusion, 101, width, torch.bfloat16, compile=True, chunk_tokens=50)
     assert fusion.is_in_use
 
 
