@@ -1,128 +1,166 @@
 """Times opsd, beside TRL where it can do the same work. It uses a GPU if there is one.
 
-Run it from the checkout: python -m scripts.benchmark [WORKLOAD ...]. docs/performance.md has the figures.
-
-  long                narrow random Qwen3 models: 4 prompts, 8 samples each, of up to 1,024 tokens
-  llava-g8            LLaVA-OneVision's token geometry on narrow random models: an 800x557 image, 8 samples of 32 tokens
-  llava-g1            the same with one sample
-  qwen3-vl            llava-g8's sizes, image and samples, with Qwen3-VL's layers and token geometry
-  qwen3.5             the same with Qwen3.5's
-  smolvlm             the real SmolVLM-256M as its own teacher, with 4 samples. It is downloaded, and takes 13 tiles.
-  one-tile            the same with image splitting off
-  loss                the loss alone, at the real heads' sizes
-  full-size           the real 0.5B and 7B shapes with random weights, in bfloat16: 8 samples of 128 tokens
-  full-long           Qwen3-1.7B's shapes with random weights, in bfloat16: 32 prompts, 8 samples, up to 2,048 tokens
-  full-decoding       the sampling of full-long, beside vLLM's, which `scripts/serve_vllm.sh --install` installs
-  miniature           full-size at an eighth of the widths, with one layer and a small image, to rehearse it on a CPU
-  miniature-long      the same for full-long
-  miniature-decoding  the same for full-decoding, with the tests' vLLM
-  plug-in             llava-g8 with the JSD of examples/jsd.py, beside the built-in one
-  prompts             llava-g8 with ten times the prompts a step
-  group               long's models: 64 samples of one prompt, beside 8 samples each of 8, all of 256 tokens
-  lengths             long's models: memory with completions of 1,024 tokens and of 10,240
-  long-run            memory over 500 steps
-  sequence            memory with a long prompt divided between two CPU ranks
-
-The default is the first eight on a CPU, and the three full ones on a GPU.
+Run it from the checkout: python -m scripts.benchmark [--profile] [WORKLOAD ...]. docs/performance.md has the figures.
 """
 
 import argparse
+import signal
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable
+from contextlib import closing
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-CPU_WORKLOADS = ("long", "llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "text", "loss")
-GPU_WORKLOADS = ("full-size", "full-long", "full-short", "full-decoding")
-REHEARSALS = ("miniature", "miniature-long", "miniature-short", "miniature-decoding")
-WORKLOADS = (
-    *CPU_WORKLOADS,
-    *GPU_WORKLOADS,
-    *REHEARSALS,
-    "plug-in",
-    "prompts",
-    "group",
-    "lengths",
-    "long-run",
-    "sequence",
-)
+import yaml
+
+from scripts.benchmarks.processes import MeasurementFailed, Workers
+from scripts.benchmarks.workloads import Job, Profiling
+
+if TYPE_CHECKING:  # every worker imports this file, and must hold no more than its own task needs
+    from scripts.benchmarks.catalogue import Benchmark
+    from scripts.benchmarks.preparing import Checkpoints
 
 
-def measure(name: str, folder: Path, options: argparse.Namespace) -> Iterator[str]:
-    from scripts.benchmarks import decoding, growth, loss, rows, workloads
-    from scripts.benchmarks.measuring import apart
-    from scripts.benchmarks.trainers import compare, compare_with_plugin
-
-    workload = partial(workloads.Workload, zero_stage=options.zero_stage, backbone="plain" if options.plain else "auto")
-    if name == "loss":
-        return loss.compare_losses(options.steps)
-    text = partial(workload, rows=rows.write_letters)
-    if name == "text":
-        questions = workload(*workloads.SMOLLM, prompts=32, samples=1, new_tokens=64, rows=rows.write_questions)
-        return compare(questions, folder, options.steps)
-    if name in ("long", "group", "lengths"):
-        pair = apart(workloads.narrow_text_pair, folder)
-        if name == "group":
-            return growth.larger_group(text(*pair, new_tokens=256), folder, options.steps)
-        if name == "lengths":
-            return growth.longer_completions(text(*pair, samples=2), folder)
-        return compare(text(*pair, prompts=4, new_tokens=1024, stops_early=True), folder, options.steps)
-    if name.endswith(("-long", "-short", "-decoding")):
-        is_full = name.startswith("full")
-        pair = apart(workloads.qwen3_pair, folder, options.layers or (None if is_full else 1), 1 if is_full else 8)
-        if name.endswith("-short"):
-            short = text(*pair, prompts=256 if is_full else 8, samples=1, new_tokens=128 if is_full else 6)
-            return compare(replace(short, dtype="bfloat16", trl_micro_batches=8), folder, options.steps)
-        long = text(*pair, prompts=32 if is_full else 2, new_tokens=2048 if is_full else 6, stops_early=True)
-        long = replace(long, dtype="bfloat16", trl_steps=2, trl_micro_batches=32 if is_full else 8)
-        return (compare if name.endswith("long") else decoding.compare_with_vllm)(long, folder, options.steps)
-    if name in ("smolvlm", "one-tile"):
-        one_tile = {"do_image_splitting": False, "size": {"longest_edge": 512}} if name == "one-tile" else {}
-        return compare(
-            workload(workloads.SMOLVLM, workloads.SMOLVLM, samples=4, processor=one_tile), folder, options.steps
-        )
-    if name in ("full-size", "miniature"):
-        small = {"samples": 2, "new_tokens": 16, "rows": partial(rows.write_charts, size=(200, 60))}
-        layers, shrink, sizes = (None, 1, {"new_tokens": 128}) if name == "full-size" else (1, 8, small)
-        pair = apart(workloads.full_size_pair, folder, options.layers or layers, shrink)
-        # Without checkpointing, TRL's eight copies of the prompt would not leave room for the teacher in 80 GB.
-        return compare(workload(*pair, dtype="bfloat16", trl_micro_batches=2, **sizes), folder, options.steps)
-    if name in ("qwen3-vl", "qwen3.5"):
-        model_type = name.replace("-", "_").replace(".", "_")
-        return compare(workload(*apart(workloads.narrow_qwen_pair, folder, model_type)), folder, options.steps)
-    narrow = workload(*apart(workloads.narrow_pair, folder), samples=1 if name == "llava-g1" else 8)
-    if name == "plug-in":
-        return compare_with_plugin(narrow, folder, options.steps)
-    if name == "prompts":
-        return growth.more_prompts(narrow, folder, options.steps, options.prompts)
-    if name == "long-run":
-        return growth.long_run(narrow, folder)
-    return growth.divided_row(narrow, folder) if name == "sequence" else compare(narrow, folder, options.steps)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one to warm up")
-    parser.add_argument("--zero-stage", type=int, help="opsd's. Without it, neither trainer uses DeepSpeed.")
-    parser.add_argument("--plain", action="store_true", help="sends opsd down the plain path")
-    parser.add_argument("--prompts", type=int, default=3, help="for prompts: the smaller number")
-    parser.add_argument("--layers", type=int, help="for the full workloads: fewer layers, for a small machine")
-    options = parser.parse_args()
-    if unknown := set(options.workloads) - set(WORKLOADS):
-        parser.error(f"{unknown.pop()} is none of {', '.join(WORKLOADS)}")
+def main() -> int:
     import torch
 
+    from scripts.benchmarks.preparing import Checkpoints, prepare
+
+    options = parse_options()
+    # Either signal must unwind the stack, which ends the workers. A shell's background job would ignore an interrupt.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
+    benchmarks = chosen_benchmarks(options)
     on_gpu = torch.cuda.is_available()
     machine = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
-    print(f"torch {torch.__version__} on {machine}")
-    for name in options.workloads or (GPU_WORKLOADS if on_gpu else CPU_WORKLOADS):
-        print(f"\n{name}", flush=True)
+    with tempfile.TemporaryDirectory() as folder, closing(Workers(options.timeout)) as workers:
+        checkpoints = Checkpoints(Path(folder), workers, options.layers)
+        if on_gpu or options.miniatures:  # on a CPU, processes that wait would crowd the memory that is measured
+            prepare(list(benchmarks.values()), checkpoints, profiling_of(benchmarks, options), options.trl)
+        while options.wait_for and not options.wait_for.exists():
+            time.sleep(0.2)
+        print(f"torch {torch.__version__} on {machine}")
+        failed = [name for name, benchmark in benchmarks.items() if not run(name, benchmark, checkpoints, options)]
+    if failed:
+        print(f"\nThese failed: {', '.join(failed)}.")
+    return 1 if failed else 0
+
+
+def run(name: str, benchmark: "Benchmark", checkpoints: "Checkpoints", options: argparse.Namespace) -> bool:
+    """Print a benchmark's figures as they come, and return whether it ran to its end."""
+    print(f"\n{name}", flush=True)
+    start = time.perf_counter()
+    try:
+        workload = benchmark.workload
+        if benchmark.pair:
+            student, teacher = checkpoints.of(benchmark.pair)
+            workload = replace(workload, student=student, teacher=teacher)
         with tempfile.TemporaryDirectory() as folder:
-            for line in measure(name, Path(folder), options):
+            job = Job(workload, Path(folder), checkpoints.workers, profiling_of([name], options), options.trl)
+            for line in benchmark.measure(job):
                 print(f"  {line}", flush=True)
+    except MeasurementFailed as failure:
+        print(f"  FAILED: {failure}.", flush=True)
+        return False
+    print(f"  Measuring took {time.perf_counter() - start:.0f} s.", flush=True)
+    return True
+
+
+def profiling_of(names: Iterable[str], options: argparse.Namespace) -> Profiling:
+    """Return the most that any of these benchmarks is profiled."""
+    if not options.profile:
+        return Profiling.NONE
+    if options.switches_in and options.switches_in not in names:
+        return Profiling.WITHOUT_SWITCHES
+    return Profiling.WHOLE
+
+
+def parse_options() -> argparse.Namespace:
+    from opsd.config import build_config
+    from opsd.errors import UserError
+    from scripts.benchmarks.catalogue import BENCHMARKS, CPU_DEFAULTS, GPU_DEFAULTS
+
+    table = "\n".join(f"  {name:<20}{benchmark.description}" for name, benchmark in BENCHMARKS.items())
+    defaults = f"The default is {', '.join(CPU_DEFAULTS)} on a CPU,\nand {', '.join(GPU_DEFAULTS)} on a GPU."
+    parser = argparse.ArgumentParser(
+        description=f"{__doc__}\n{table}\n\n{defaults}", formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD")
+    add("--profile", action="store_true", help="says where opsd's time goes, and what each of its gains saves")
+    add("--switches-in", metavar="WORKLOAD", help="saves time by switching gains off in this workload alone")
+    add("--trl", action=argparse.BooleanOptionalAction, help="times TRL too, which is the default without --profile")
+    add("--steps", type=positive, help="timed steps, after one to warm up")
+    add("--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="one of opsd's settings")
+    add("--zero-stage", type=int, help="opsd's. Without it, neither trainer uses DeepSpeed.")
+    add("--plain", action="store_true", help="sends opsd down the plain path")
+    add("--prompts", type=positive, help="for prompts: the smaller number")
+    add("--layers", type=positive, help="for the full workloads: fewer layers, for a small machine")
+    add("--miniatures", action="store_true", help="rehearses a GPU's run, with its workloads' miniatures by default")
+    add("--timeout", type=positive, metavar="SECONDS", help="stops a process that takes longer, and goes on")
+    add("--wait-for", type=Path, metavar="FILE", help="prepares at once, but times nothing until this file exists")
+    options = parser.parse_intermixed_args()
+    for name in filter(None, [*options.workloads, options.switches_in]):
+        if name not in BENCHMARKS:
+            parser.error(f"{name} is none of {', '.join(BENCHMARKS)}")
+    try:
+        build_config({}, {"student.model": "unused", "data.train": "unused", **dict(options.set)})
+    except UserError as error:
+        parser.error(str(error))
+    if options.trl is None:
+        options.trl = not options.profile
+    return options
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is less than 1")
+    return int(text)
+
+
+def setting(text: str) -> tuple[str, Any]:
+    key, sign, value = text.partition("=")
+    if not sign:
+        raise argparse.ArgumentTypeError(f"{text} is not of the form KEY=VALUE")
+    try:
+        return key, yaml.safe_load(value)
+    except yaml.YAMLError:
+        raise argparse.ArgumentTypeError(f"{value} is not YAML") from None
+
+
+def chosen_benchmarks(options: argparse.Namespace) -> dict[str, "Benchmark"]:
+    """Return the benchmarks to run, as the options change them."""
+    from scripts.benchmarks.catalogue import BENCHMARKS
+
+    overrides = dict(options.set)
+    if options.zero_stage is not None:
+        overrides["train.zero_stage"] = options.zero_stage
+    if options.plain:
+        overrides["train.backbone"] = "plain"
+    chosen = {}
+    for name in options.workloads or default_names(options):
+        workload = replace(BENCHMARKS[name].workload, overrides=overrides)
+        if options.steps:
+            workload = replace(workload, steps=options.steps, trl=replace(workload.trl, most_steps=None))
+        if options.prompts and name == "prompts":
+            workload = replace(workload, prompts=options.prompts)
+        chosen[name] = replace(BENCHMARKS[name], workload=workload)
+    return chosen
+
+
+def default_names(options: argparse.Namespace) -> list[str]:
+    from scripts.benchmarks.catalogue import BENCHMARKS, CPU_DEFAULTS, GPU_DEFAULTS, MINIATURES
+    from scripts.benchmarks.measuring import DEVICE
+
+    if options.miniatures:
+        return list(MINIATURES)
+    if DEVICE.type == "cuda":
+        return list(GPU_DEFAULTS)
+    return [name for name in CPU_DEFAULTS if BENCHMARKS[name].times_trainers or not options.profile]
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the gpu-marked tests and the CUDA benchmark, with no network. It installs nothing.
+# Runs the gpu-marked tests, and the benchmark with its profile and TRL. It needs no network, and installs nothing.
 #
 #   scripts/check_gpu.sh [--cpu] [--no-tests] [the benchmark's workloads and options]
 #
@@ -22,8 +22,8 @@ for argument in "$@"; do
   esac
 done
 
-work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+work=$(mktemp -d) benchmark=
+trap '[[ -z $benchmark ]] || kill "$benchmark" || true; rm -rf "$work"' EXIT
 export HF_HUB_OFFLINE=1 WANDB_MODE=offline WANDB_ERROR_REPORTING=false PYTHONUNBUFFERED=1
 export HF_HOME=$work/huggingface TRITON_CACHE_DIR=$work/triton TORCHINDUCTOR_CACHE_DIR=$work/inductor
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
@@ -45,10 +45,12 @@ fi
 
 if $rehearsal; then
   export CUDA_VISIBLE_DEVICES=
-  tests=(--gpu-tests-on-cpu) workloads=(miniature miniature-long miniature-decoding)
+  tests=(--gpu-tests-on-cpu) defaults=(--miniatures) short=miniature-short
 else
-  tests=() workloads=() # the benchmark chooses the full ones, unless some are named
+  tests=() defaults=(--timeout 300) short=full-short # no process should take half as long
 fi
+# The whole check has ten minutes, which leave time to switch the gains off in one workload.
+if $with_tests && ((${#options[@]} == 0)); then defaults+=(--switches-in "$short"); fi
 "$python" - "$rehearsal" << 'END'
 import importlib.util
 import sys
@@ -63,16 +65,24 @@ if sys.argv[1] == "false" and not torch.cuda.is_available():
 print(f"{sys.executable}: Python {sys.version.split()[0]}, torch {torch.__version__}, {torch.cuda.device_count()} GPU(s)")
 END
 
-# The tests' models are tiny, and most of a test is a launcher starting up, so many share the GPU.
-# A host's own pytest plugins stay out, since they were not made for the kit's packages.
 # The tests check what opsd itself chooses for TF32 and the allocator, so the host's choices are unset.
 unset NVIDIA_TF32_OVERRIDE PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF
+
+# While the tests run, the benchmark starts its processes, writes its checkpoints and compiles. It times nothing yet.
+TMPDIR=$work "$python" -m scripts.benchmark --profile --trl --wait-for "$work/tested" "${defaults[@]}" "${options[@]}" &
+benchmark=$!
+
+# The tests' models are tiny, and most of a test is a launcher starting up, so many share the GPU.
+# A host's own pytest plugins stay out, since they were not made for the kit's packages.
 status=0
 if $with_tests; then
   PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 "$python" -m pytest -p xdist -p timeout -p no:cacheprovider -m gpu --quiet -rfEs \
-    --basetemp "$work/tests" --numprocesses auto --maxprocesses 8 "${tests[@]}" || status=$?
+    --basetemp "$work/tests" --numprocesses auto --maxprocesses 12 --maxfail 5 "${tests[@]}" || status=$?
+  echo "The tests ended after $SECONDS s."
 fi
-"$python" -m scripts.benchmark "${workloads[@]}" "${options[@]}" || status=$?
+touch "$work/tested"
+wait "$benchmark" || status=$?
+benchmark=
 
 if $rehearsal; then
   cat << 'END'

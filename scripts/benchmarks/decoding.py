@@ -6,53 +6,68 @@ from pathlib import Path
 
 import torch
 
-from opsd.config import build_config
+from opsd.config import RolloutSettings, build_config
 from opsd.models import encode, open_student
 from opsd.rollout import RolloutEngine, VllmEngine, Vocabulary
 from opsd.setup.model_loading import inference_engine
 from opsd.vllm import Server
-from scripts.benchmarks.measuring import DEVICE, apart, now
-from scripts.benchmarks.trainers import WARM_UP_STEPS
-from scripts.benchmarks.workloads import Workload
+from scripts.benchmarks.measuring import DEVICE, now
+from scripts.benchmarks.trainers import open_pipeline
+from scripts.benchmarks.workloads import WARM_UP_STEPS, Job, Workload
 from tests.support import vllm_server
 from tests.support.files import REPOSITORY
 from tests.support.parts import read_examples
 
 
-def compare_with_vllm(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
-    rows = workload.write_rows(folder, WARM_UP_STEPS + steps)
-    ours = apart(_tokens_a_second, workload, rows, None)
-    yield f"opsd: {ours:,.0f} tokens a second"
-    options: tuple[list[str], dict[str, str]]
+def compare_with_vllm(job: Job) -> Iterator[str]:
+    workload = job.workload
+    rows = workload.rows(job.folder, (WARM_UP_STEPS + workload.steps) * workload.prompts)
+    native_rate = job.apart(_native_rate, workload, job.folder / "opsd", rows)
+    yield f"opsd: {native_rate:,.0f} tokens a second"
     if DEVICE.type == "cuda":
         venv = Path(os.environ.get("OPSD_VLLM_VENV", REPOSITORY / ".venv-vllm"))
-        options = ["--dtype", workload.dtype, "--max-model-len", str(workload.new_tokens + 256)], {}
+        arguments = ["--dtype", workload.dtype, "--max-model-len", str(workload.new_tokens + 256)]
+        environment = {}
     else:
-        venv, options = vllm_server.VENV, (vllm_server.ARGUMENTS, vllm_server.ENVIRONMENT)
+        venv = vllm_server.VENV
+        arguments = vllm_server.ARGUMENTS
+        environment = vllm_server.ENVIRONMENT
     if not (venv / "bin/vllm").exists():
         yield f"vLLM was not run, since {venv} does not have it."
         return
-    with vllm_server.vllm_server(workload.student, folder / "vllm.log", *options) as url:
-        theirs = apart(_tokens_a_second, workload, rows, url)
-    yield f"vLLM: {theirs:,.0f} tokens a second"
-    yield f"opsd takes {theirs / ours:.2f} times as long for a token."
+    with vllm_server.vllm_server(workload.student, job.folder / "vllm.log", arguments, environment) as url:
+        vllm_rate = job.apart(_served_rate, workload, rows, url)
+    yield f"vLLM: {vllm_rate:,.0f} tokens a second"
+    yield f"opsd takes {vllm_rate / native_rate:.2f} times as long for a token."
 
 
-def _tokens_a_second(workload: Workload, rows: str, url: str | None) -> float:
+def _native_rate(workload: Workload, folder: Path, rows: str) -> float:
+    """Time the engine of a training run, which has the planner's cache."""
+    pipeline = open_pipeline(workload.settings(folder, rows))
+    return _tokens_a_second(pipeline.models.rollout_engine, pipeline.config.rollout, workload, rows)
+
+
+def _served_rate(workload: Workload, rows: str, url: str) -> float:
     config = build_config({}, workload.settings(Path("unused"), rows))
     student = open_student(config)
-    model = student.load_model(getattr(torch, workload.dtype), torch.device("cpu") if url else DEVICE)
-    engine: RolloutEngine = inference_engine(model, student, config)
-    if url:
-        server = Server(url, workload.student, config.rollout)
-        engine = served = VllmEngine([server], engine, Vocabulary.of((student, model)), student.head_width)
-        served.version = "initial"
-        server.begin_version(served.version)
-    prompts, tokens, seconds = [encode(student.family, each.student) for each in read_examples(rows)], 0, 0.0
+    model = student.load_model(getattr(torch, workload.dtype), torch.device("cpu"))
+    server = Server(url, workload.student, config.rollout)
+    local_engine = inference_engine(model, student, config)
+    engine = VllmEngine([server], local_engine, Vocabulary.of((student, model)), student.head_width)
+    engine.version = "initial"
+    server.begin_version(engine.version)
+    return _tokens_a_second(engine, config.rollout, workload, rows)
+
+
+def _tokens_a_second(engine: RolloutEngine, settings: RolloutSettings, workload: Workload, rows: str) -> float:
+    prompts = [encode(engine.backbone.family, example.student) for example in read_examples(rows)]
+    tokens = 0
+    seconds = 0.0
     for step, first in enumerate(range(0, len(prompts), workload.prompts)):
-        numbers, start = range(first, first + workload.prompts), now()
+        numbers = range(first, first + workload.prompts)
         seeds = [range(number * workload.samples, (number + 1) * workload.samples) for number in numbers]
-        groups = engine.sample([prompts[number] for number in numbers], seeds, config.rollout)
+        start = now()
+        groups = engine.sample([prompts[number] for number in numbers], seeds, settings)
         if step >= WARM_UP_STEPS:
             seconds += now() - start
             tokens += sum(len(trajectory.ids) for group in groups for trajectory in group)

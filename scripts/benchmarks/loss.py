@@ -6,8 +6,8 @@ from statistics import median
 import torch
 
 from opsd.models import Head
-from scripts.benchmarks.measuring import DEVICE, added_memory, apart, now
-from scripts.benchmarks.workloads import USERS_JSD
+from scripts.benchmarks.measuring import DEVICE, added_memory, now
+from scripts.benchmarks.workloads import USERS_JSD, Job
 from tests.support.spans import loss_of
 
 HEAD, STUDENT_HIDDEN, TEACHER_HIDDEN, TOKENS = 152000, 896, 3584, 512
@@ -41,10 +41,11 @@ def time_loss(side: str, tokens: int, repeats: int) -> tuple[float, float, float
         return median(seconds[-repeats:]), added(), loss.item()
 
 
-def compare_losses(repeats: int) -> Iterator[str]:
+def compare_losses(job: Job) -> Iterator[str]:
+    repeats = job.workload.steps
     seconds = {}
     runs = [(side, TOKENS, repeats) for side in ("opsd", "plug-in", "TRL")]
     for side, tokens, times in (*runs, ("opsd", 4 * TOKENS, 1), ("plug-in", 4 * TOKENS, 1)):
-        seconds[side, tokens], memory, value = apart(time_loss, side, tokens, times)
+        seconds[side, tokens], memory, value = job.apart(time_loss, side, tokens, times)
         yield f"{side}, {tokens} tokens: {seconds[side, tokens]:.3f} s, {memory:.2f} GB added, loss {value:.6f}"
     yield f"opsd is {seconds['TRL', TOKENS] / seconds['opsd', TOKENS]:.2f} times as fast."

@@ -1,36 +1,16 @@
-"""Instruments: a process of its own for each measurement, peak memory, counted FLOPs and the machine's matmul rate."""
+"""Instruments: a clock, peak memory, counted FLOPs, and the machine's rates."""
 
-import multiprocessing
-import os
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from opsd.models.layers.cpu_matmul import times_transposed
-
-T = TypeVar("T")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def apart(task: Callable[..., T], *arguments: Any) -> T:
-    """In a new process, which inherits no memory and prints only errors."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _silence) as pool:
-        return pool.submit(task, *arguments).result()
-
-
-def _silence() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    os.environ.update(HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
 
 
 def now() -> float:
@@ -60,17 +40,34 @@ def added_memory() -> Iterator[Callable[[], float]]:
     yield lambda: peak_gb() - start
 
 
+@cache
 def matmul_rate(dtype: torch.dtype) -> float:
-    """FLOPs a second: the best of a few large products, by torch's default routine and by ours."""
-    side = 8192 if DEVICE.type == "cuda" else 2048
-    matrix, seconds = torch.randn(side, side, dtype=dtype, device=DEVICE), []
+    """Return the FLOPs a second of the best of a few large products, by torch's default routine and by opsd's."""
+    from opsd.models import times_transposed
+
+    side = 8192
+    if DEVICE.type == "cpu":
+        side = 512 * dtype.itemsize  # few CPUs have instructions for bfloat16
+    matrix = torch.randn(side, side, dtype=dtype, device=DEVICE)
+    seconds = []
     for multiply in [torch.mm, times_transposed] * 10:
         start = now()
         multiply(matrix, matrix)  # type: ignore[operator]
         seconds.append(now() - start)
-        if len(seconds) > 1 and sum(seconds) > 10:  # bfloat16, on a CPU without instructions for it
+        if len(seconds) > 1 and sum(seconds) > 3:
             break
     return 2 * side**3 / min(seconds)
+
+
+def read_rate() -> float:
+    """Return the bytes a second of the best of a few sums over more memory than any cache holds."""
+    numbers = torch.ones(2**27, device=DEVICE)
+    seconds = []
+    for _ in range(5):
+        start = now()
+        numbers.sum()
+        seconds.append(now() - start)
+    return numbers.nbytes / min(seconds)
 
 
 class FlopCount(TorchDispatchMode):
@@ -81,8 +78,10 @@ class FlopCount(TorchDispatchMode):
         self.total = 0.0
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **kwargs or {}), function.overloadpacket.__name__
-        named = dict(zip((each.name for each in function._schema.arguments), args, strict=False)) | (kwargs or {})
+        result = function(*args, **kwargs or {})
+        name = function.overloadpacket.__name__
+        parameters = [parameter.name for parameter in function._schema.arguments]
+        named = dict(zip(parameters, args, strict=False)) | (kwargs or {})
         if name in ("mm", "bmm", "_linear_pointwise", "addmm", "addmm_"):
             self.total += 2 * result.numel() * args[name.startswith("add")].shape[-1]
         elif name == "_embedding_bag_forward_only":

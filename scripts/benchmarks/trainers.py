@@ -1,26 +1,31 @@
 """A step of opsd beside one of TRL's DistillationTrainer."""
 
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from scripts.benchmarks.measuring import DEVICE, FlopCount, apart, matmul_rate, peak_gb
-from scripts.benchmarks.workloads import USERS_JSD, Workload
-from tests.support.files import read_rows
-from tests.support.steps import around_each_step
+from scripts.benchmarks.measuring import DEVICE, FlopCount, matmul_rate, peak_gb
+from scripts.benchmarks.processes import MeasurementFailed
+from scripts.benchmarks.workloads import USERS_JSD, WARM_UP_STEPS, Job, Profiling, Workload, aim
 
-WARM_UP_STEPS = 1
+if TYPE_CHECKING:  # opsd's modules would count towards the memory of TRL's process
+    from opsd.distributed import World
+    from opsd.step import Pipeline, StepOutput
+
+OPSD_MODULES = (__name__, "opsd.setup", "scripts.benchmarks.profiling.report")
+TRL_MODULES = (__name__, "tests.support.trl_baseline")
 
 
 @dataclass(frozen=True)
 class Timing:
     steps: list[dict[str, float]]  # after the warm-up
     peak_gb: float
-    flops: float = 0.0  # of a step
+    flops: float = 0.0  # of a step, where they were counted
 
     def median(self, phase: str = "step") -> float:
         return median(step[f"time/{phase}"] for step in self.steps)
@@ -35,76 +40,150 @@ class Timing:
         return f"{self.median():.2f} s ({min(seconds):.2f} to {max(seconds):.2f}), peak {self.peak_gb:.2f} GB; {parts}"
 
 
-def run_opsd(settings: dict[str, Any]) -> list[dict[str, float]]:
-    from opsd.commands.train import train
-    from opsd.config.loading import build_config
+def compare(job: Job) -> Iterator[str]:
+    """Time both trainers. If opsd's process fails, TRL is still timed, and the failure is raised afterwards."""
+    workload = job.workload
+    rows = workload.write_rows(job.folder)
+    opsd = None
+    failure = None
+    try:
+        worker = job.workers.take(OPSD_MODULES)
+        for result in worker.results(measure_opsd, workload, job.folder / "opsd", rows, job.profiling):
+            if isinstance(result, Timing):
+                opsd = result
+                yield f"opsd: {opsd}"
+            else:
+                yield f"      {result}"
+    except MeasurementFailed as error:
+        failure = MeasurementFailed(f"opsd: {error}")
+    if job.with_trl:
+        yield from _beside_trl(job, rows, opsd)
+    if failure:
+        raise failure
 
-    train(build_config({}, settings))
-    return read_rows(Path(settings["output_dir"], "metrics.jsonl"))
+
+def compare_with_plugin(job: Job) -> Iterator[str]:
+    """Time the built-in loss and the plug-in. They take turns, twice, since the machine's speed drifts."""
+    workload = job.workload
+    rows = workload.write_rows(job.folder)
+    seconds = {"distil": 0.0, USERS_JSD: 0.0}
+    for turn, routing in enumerate([*seconds] * 2):
+        settings = workload.settings(job.folder / str(turn), rows) | {"loss.routing": routing}
+        timing = job.apart(time_opsd, settings, workload.steps)
+        seconds[routing] += timing.median()
+        yield f"{routing}: {timing}; last loss {timing.steps[-1]['loss']:.6f}"
+    yield f"The plug-in's step takes {seconds[USERS_JSD] / seconds['distil']:.2f} times as long."
 
 
-def time_opsd(settings: dict[str, Any]) -> Timing:
+def time_opsd(settings: dict[str, Any], steps: int) -> Timing:
+    return take_steps(open_pipeline(settings), steps)[0]
+
+
+def open_pipeline(settings: dict[str, Any], world: "World | None" = None) -> "Pipeline":
+    """Set a run up as `opsd train` does. Its loop is left out, since that ends by writing the whole model."""
+    from opsd.config import build_config
+    from opsd.distributed import join_world
+    from opsd.resuming import find_resume_point
+    from opsd.setup import build_run
+
+    config = build_config({}, settings)
+    world = world or join_world()
+    Path(config.output_dir).mkdir(parents=True)
+    return build_run(config, world, {}, find_resume_point(config, world)).pipeline
+
+
+def take_steps(pipeline: "Pipeline", steps: int, warm_up_tokens: int | None = None) -> tuple[Timing, "StepOutput"]:
+    """Warm up and time so many steps. The last one's output comes with the timing."""
+    from opsd.step import train_step
+    from scripts.benchmarks.profiling.replays import with_settings
+
     flops = FlopCount()
-
-    def counting_the_first(_: Any, take: Callable[[], Any], step: int) -> Any:
-        if step > 1 or DEVICE.type == "cuda":  # it would miss what is compiled or replayed
-            return take()
+    if warm_up_tokens:
+        train_step(with_settings(pipeline, {"rollout.max_new_tokens": warm_up_tokens}), 1)
+    elif DEVICE.type == "cuda" or pipeline.config.train.compile is True:
+        train_step(pipeline, 1)  # a count would miss what is compiled or replayed
+    else:
         with flops:
-            return take()
-
-    around_each_step(counting_the_first)
-    steps = run_opsd(settings)
-    return Timing(steps[WARM_UP_STEPS:], max(peak_gb(), *(step["memory/peak_gb"] for step in steps)), flops.total)
+            train_step(pipeline, 1)
+    metrics = []
+    for step in range(WARM_UP_STEPS + 1, WARM_UP_STEPS + steps + 1):
+        output = train_step(pipeline, step)
+        metrics.append(output.metrics)
+    peak = max(peak_gb(), *(step["memory/peak_gb"] for step in metrics))
+    return Timing(metrics, peak, flops.total), output
 
 
 def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
     from tests.support.trl_baseline import train_with_trl
 
+    if DEVICE.type == "cuda":
+        _tune_gpu_for_trl()
+    setup = workload.trl
     steps = train_with_trl(
         folder,
         workload.student,
         workload.teacher,
         rows,
-        prompts_per_step=workload.prompts // workload.trl_steps,
-        micro_batches=workload.trl_micro_batches,
+        prompts_per_step=workload.prompts // setup.parts,
+        micro_batches=setup.micro_batches,
         samples=workload.samples,
         generation={"min_new_tokens": workload.least_tokens},
+        first_step_tokens=workload.warm_up_tokens,
         dtype=getattr(torch, workload.dtype),
-        processor_settings=workload.processor,
+        processor_settings=dict(workload.processor),
         max_completion_length=workload.new_tokens,
+        max_steps=WARM_UP_STEPS + min(workload.steps, setup.most_steps or workload.steps),
         beta=0.5,
         use_cpu=DEVICE.type == "cpu",
     )
-    parts = [steps[start : start + workload.trl_steps] for start in range(0, len(steps), workload.trl_steps)]
-    names = [name for name in steps[0] if name.startswith(("time/", "completions/mean"))]
-    whole = [
-        {name: (sum if name.startswith("time/") else fmean)([step[name] for step in part]) for name in names}
-        for part in parts
-    ]
-    return Timing(whole[WARM_UP_STEPS:], peak_gb())
+    whole_steps = []
+    for step in steps[WARM_UP_STEPS:]:
+        times = {name: value * setup.parts for name, value in step.items() if name.startswith("time/")}
+        whole_steps.append(step | times)
+    return Timing(whole_steps, peak_gb())
 
 
-def compare(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
-    rows = workload.write_rows(folder, WARM_UP_STEPS + steps)
-    ours = apart(time_opsd, workload.settings(folder / "opsd", rows))
-    yield f"opsd: {ours}"
-    if ours.flops:
-        rate, best = ours.flops / ours.median(), apart(matmul_rate, getattr(torch, workload.dtype))
-        yield f"      {rate / 1e9:,.0f} GFLOPS, which is {rate / best:.0%} of the matmul rate of {best / 1e9:,.0f}"
-    theirs = apart(time_trl, workload, folder / "trl", rows)
-    yield f"TRL:  {theirs}"
+def _tune_gpu_for_trl() -> None:
+    """Spare TRL two costs of lengths that change with every token, as opsd spares itself."""
+    # Its growing cache would fragment fixed blocks.
+    if not (os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF")):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+    # cuDNN's attention builds a plan for each length that it has not seen.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+
+
+def measure_opsd(workload: Workload, folder: Path, rows: str, profiling: Profiling) -> Iterator[Timing | str]:
+    from scripts.benchmarks.profiling.report import profile
+
+    pipeline = open_pipeline(workload.settings(folder, rows))
+    timing, output = take_steps(pipeline, workload.steps, workload.warm_up_tokens)
+    yield timing
+    if timing.flops:
+        rate = timing.flops / timing.median()
+        best = matmul_rate(getattr(torch, workload.dtype))
+        yield f"{rate / 1e9:,.0f} GFLOPS, which is {rate / best:.0%} of the matmul rate of {best / 1e9:,.0f}"
+    if profiling is not Profiling.NONE:
+        last_step = WARM_UP_STEPS + workload.steps
+        yield from profile(pipeline, last_step, output, workload.targets, with_switches=profiling is Profiling.WHOLE)
+
+
+def _beside_trl(job: Job, rows: str, opsd: Timing | None) -> Iterator[str]:
+    workload = job.workload
+    try:
+        trl = job.workers.take(TRL_MODULES).result(time_trl, workload, job.folder / "trl", rows)
+    except MeasurementFailed as error:
+        raise MeasurementFailed(f"TRL: {error}") from None
+    yield f"TRL:  {trl}"
+    parts = workload.trl.parts
+    if parts > 1:
+        yield f"      That is {parts} times a step of {workload.prompts // parts} prompt(s), which is what was timed."
+    if opsd is None:
+        return
     if workload.stops_early:
-        lengths = ours.mean("completion/mean_length"), theirs.mean("completions/mean_length")
-        yield "The mean lengths are {:.0f} and {:.0f}.".format(*lengths)
-    speed, memory = theirs.median() / ours.median(), ours.peak_gb / theirs.peak_gb
-    yield f"opsd is {speed:.2f} times as fast, in {memory:.0%} of the memory."
-
-
-def compare_with_plugin(workload: Workload, folder: Path, steps: int) -> Iterator[str]:
-    """The two take turns, twice, since the machine's speed drifts."""
-    rows, seconds = workload.write_rows(folder, WARM_UP_STEPS + steps), {"distil": 0.0, USERS_JSD: 0.0}
-    for turn, routing in enumerate([*seconds] * 2):
-        timing = apart(time_opsd, workload.settings(folder / str(turn), rows) | {"loss.routing": routing})
-        seconds[routing] += timing.median()
-        yield f"{routing}: {timing}; last loss {timing.steps[-1]['loss']:.6f}"
-    yield f"The plug-in's step takes {seconds[USERS_JSD] / seconds['distil']:.2f} times as long."
+        opsd_length = opsd.mean("completion/mean_length")
+        trl_length = trl.mean("completions/mean_length")
+        yield f"The mean lengths are {opsd_length:.0f} and {trl_length:.0f}."
+    speedup = trl.median() / opsd.median()
+    memory = opsd.peak_gb / trl.peak_gb
+    target = aim(workload.targets.speedup, "{:g} times")
+    yield f"opsd is {speedup:.2f} times as fast, in {memory:.0%} of the memory.{target}"

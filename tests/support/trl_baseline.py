@@ -43,6 +43,18 @@ class _StepTimer(TrainerCallback):
         self._phases.clear()
 
 
+class _ShortFirstStep(TrainerCallback):
+    """Caps the completions of the first step, so that warming up is quick."""
+
+    def __init__(self, generation_config, tokens):
+        self._generation_config = generation_config
+        self._usual_tokens = generation_config.max_new_tokens
+        generation_config.max_new_tokens = tokens
+
+    def on_step_end(self, *_, **__):
+        self._generation_config.max_new_tokens = self._usual_tokens
+
+
 def train_with_trl(
     folder,
     student,
@@ -52,6 +64,7 @@ def train_with_trl(
     prompts_per_step,
     samples=1,
     generation=None,
+    first_step_tokens=None,
     dtype=torch.float32,
     processor_settings=None,
     micro_batches=1,
@@ -93,6 +106,8 @@ def train_with_trl(
     trainer = DistillationTrainer(
         model, teacher_model, settings, Dataset.from_list(rows), processing_class=processor, callbacks=[timer]
     )
+    if first_step_tokens:
+        trainer.add_callback(_ShortFirstStep(trainer.generation_config, first_step_tokens))
     timer.time_calls("sample", model, "generate")
     timer.time_calls("teacher", teacher_model.base_model, "forward")
     trainer.train()

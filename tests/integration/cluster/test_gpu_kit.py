@@ -50,5 +50,5 @@ def test_a_kit_for_another_python_is_refused(tmp_path, script):
 @pytest.mark.parametrize("failing", ["pytest", "scripts.benchmark"])
 def test_the_check_runs_both_halves_and_fails_with_either(script, failing):
     result = script("check_gpu.sh", "--cpu", "--steps", "1", python3=f'echo "$@"; [[ $2 != {failing} ]]')
-    assert "--gpu-tests-on-cpu" in result.stdout and "miniature-long miniature-decoding --steps 1" in result.stdout
+    assert "--gpu-tests-on-cpu" in result.stdout and "--miniatures --steps 1" in result.stdout
     assert result.returncode == 1 and "It did not exercise" in result.stdout and "FAILED" in result.stdout

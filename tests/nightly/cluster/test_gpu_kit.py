@@ -15,7 +15,7 @@ IMPORT_WITHOUT = """
 import sys
 sys.modules.update({name: None for name in sys.argv[1:] if name not in sys.modules})
 import opsd.commands.train, opsd.distributed.ddp, opsd.distributed.zero
-import scripts.benchmarks.decoding, scripts.benchmarks.trainers, tests.support.trl_baseline
+import scripts.benchmarks.preparing, scripts.benchmarks.profiling.report, tests.support.trl_baseline
 import pytest
 sys.exit(pytest.main(["-p", "timeout", "-p", "no:cacheprovider", "-m", "gpu", "--collect-only", "--quiet"]))
 """
