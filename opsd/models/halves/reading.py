@@ -44,6 +44,7 @@ class Reader:
 
     def layer(self, module: Any) -> Layer:
         mixer_norm = self.norm(module.input_layernorm)
+        mixer: tuple[Any, Any]
         mixer = self._delta_net(module.linear_attn) if is_recurrent(module) else self._attention(module.self_attn)
         mlp_norm = self.norm(module.post_attention_layernorm)
         mlp = self._mlp(module.mlp) if has_plain_mlp(module) else None

@@ -43,10 +43,10 @@ def test_after_a_failure_what_has_compiled_stays_in_use(monkeypatch, caplog):
 def test_a_call_outlasts_another_threads_compilation(monkeypatch):
     """The flag of tracing is made global here, as it is in torch 2.11."""
     count_compilations(monkeypatch)
+    tracing = threading.Event()
+    monkeypatch.setattr(torch.fx._symbolic_trace, "is_fx_symbolic_tracing", tracing.is_set)
     compiled = Compiler("Unfused").compile(says_whether_compiled)
     compiled(torch.zeros(2))
-    tracing = threading.Event()
-    monkeypatch.setattr(torch._dynamo.eval_frame, "is_fx_symbolic_tracing", tracing.is_set)
     with ThreadPoolExecutor(1) as thread:
         with torch._dynamo.convert_frame.compile_lock:
             tracing.set()
