@@ -44,11 +44,10 @@ class Reader:
 
     def layer(self, module: Any) -> Layer:
         mixer_norm = self.norm(module.input_layernorm)
-        mixer: tuple[Any, Any]
-        mixer = self._delta_net(module.linear_attn) if is_recurrent(module) else self._attention(module.self_attn)
+        mixer_input, mixer_output = self._mixer(module)
         mlp_norm = self.norm(module.post_attention_layernorm)
         mlp = self._mlp(module.mlp) if has_plain_mlp(module) else None
-        return Layer(mixer_norm, *mixer, mlp_norm, mlp)
+        return Layer(mixer_norm, mixer_input, mixer_output, mlp_norm, mlp)
 
     def norm(self, module: Any) -> Normalizer:
         return self._prepared(_norm(module))
@@ -56,13 +55,15 @@ class Reader:
     def _prepared(self, norm: Norm) -> Normalizer:
         return norm
 
-    def _delta_net(self, net: Any) -> tuple[DeltaNetInput, DeltaNetOutput]:
+    def _mixer(
+        self, module: Any
+    ) -> tuple[SeparateHeads | JoinedHeads | DeltaNetInput, AttentionOutput | DeltaNetOutput]:
+        if not is_recurrent(module):
+            return self._heads(module.self_attn), AttentionOutput(self._projection(module.self_attn.o_proj))
+        net = module.linear_attn
         projections = self._projections(net.in_proj_qkv, net.in_proj_a, net.in_proj_b, net.in_proj_z)
         output = DeltaNetOutput(self.norm(net.norm), net.head_v_dim, self._projection(net.out_proj))
         return DeltaNetInput(projections), output
-
-    def _attention(self, attention: Any) -> tuple[SeparateHeads | JoinedHeads, AttentionOutput]:
-        return self._heads(attention), AttentionOutput(self._projection(attention.o_proj))
 
     def _heads(self, attention: Any) -> SeparateHeads | JoinedHeads:
         has_norms = hasattr(attention, "q_norm")
