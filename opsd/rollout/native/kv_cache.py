@@ -92,7 +92,7 @@ class KVCache:
         A new page is not cleared, so its empty slots may hold anything.
         """
         lacking = self.pages_lacking(samples, tokens)
-        for row in np.flatnonzero(lacking):
+        for row in np.flatnonzero(lacking).tolist():
             sample = samples[row]
             pages = [self._free.pop() for _ in range(lacking[row])]
             self._pages[sample] = np.concatenate([self._pages.get(sample, _NO_PAGES), pages])
