@@ -15,9 +15,10 @@ from opsd.types import KVStates, PrefixCache, Prompt, RecurrentStates
 
 def cached_prefixes(prompts: Sequence[Prompt], backbone: PackedBackbone, store: HostCache) -> PrefixCache | None:
     """Return the states of the prompts' image prefixes. Those that `store` lacks are read now, and added to it."""
-    prefixes = {
-        prefix.digest: _cut(prompt, prefix.length) for prompt in prompts if (prefix := shareable_prefix(prompt))
-    }
+    prefixes: dict[bytes, Prompt] = {}
+    for prompt in prompts:
+        if image_prefix := shareable_prefix(prompt):
+            prefixes[image_prefix.digest] = _cut(prompt, image_prefix.length)
     if not prefixes:
         return None
     entries = []

@@ -6,6 +6,7 @@ file has the kernels that loop over the stretches, and `cuda_attention.py` those
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import reduce
 from itertools import accumulate
 from typing import Protocol
 
@@ -110,13 +111,13 @@ class CpuFlash:
         for_keys = []
         for_values = []
         for gradient, queries, outputs, lses, keys, values in sequences.split([grad, q, out, lse], [k, v]):
-            total = None
+            shares = []
             for *states, causal in self._blocks(queries, keys, values, sequences.causal):
                 dq, dk, dv = kernel(gradient, queries, *states, outputs, lses, 0.0, causal, scale=scale)
-                total = dq if total is None else total.add_(dq)
+                shares.append(dq)
                 for_keys.append(dk)
                 for_values.append(dv)
-            for_queries.append(total)
+            for_queries.append(reduce(Tensor.add_, shares))
         return joined(for_queries), joined(for_keys), joined(for_values)
 
     def _blocks(self, queries: Tensor, keys: Tensor, values: Tensor, causal: bool) -> list[tuple[Tensor, Tensor, bool]]:

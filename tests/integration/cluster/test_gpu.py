@@ -16,17 +16,24 @@ from tests.support.runs import assert_close
 
 ONE, TWO = pytest.mark.gpu, pytest.mark.gpu(count=2)
 SEVERAL_MICRO_BATCHES = {"train.max_tokens_per_micro_batch": 200}
+FALLBACK = re.compile("go(es)? on (unfused|with|in plain torch)|drawn without")
 
 
 @pytest.fixture
 def run(device):
-    """Trains under torchrun on GPUs. CPU ranks are forked, which saves most of a rehearsal's time."""
+    """Trains under torchrun on GPUs. CPU ranks are forked, which saves most of a rehearsal's time.
+
+    Compiling takes most of a tiny run, so only the tests that ask for it compile the layers.
+    """
 
     def on_ranks(folder, settings, ranks=1):
-        settings = settings | SEVERAL_MICRO_BATCHES
+        settings = {"train.compile": False} | settings | SEVERAL_MICRO_BATCHES
         if device.type == "cpu":
-            return train(folder, settings, ranks).succeeded()
-        return launch(folder, ["torchrun", "--nproc_per_node", str(ranks)], settings, cpu=False).succeeded()
+            result = train(folder, settings, ranks)
+        else:
+            result = launch(folder, ["torchrun", "--nproc_per_node", str(ranks)], settings, cpu=False)
+        assert not FALLBACK.search(result.succeeded().output), result.output
+        return result
 
     return on_ranks
 
@@ -100,8 +107,9 @@ def bfloat16(base, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=ONE), pytest.param(2, marks=TWO)])
-def test_bfloat16_gradients_under_the_default_zero_2_match_the_oracle(tmp_path, run, bfloat16, ranks):
-    result = run(tmp_path, bfloat16 | ({"train.zero_stage": 2} if ranks == 1 else {}), ranks)
+def test_compiled_bfloat16_gradients_under_the_default_zero_2_match_the_oracle(tmp_path, run, bfloat16, ranks):
+    settings = bfloat16 | {"train.compile": True}
+    result = run(tmp_path, settings | ({"train.zero_stage": 2} if ranks == 1 else {}), ranks)
     assert re.search("bfloat16 weights .* under DeepSpeed ZeRO-2", result.output)
     whole, worst_tensor = gradient_errors(result, bfloat16)
     assert whole < WHOLE_TOLERANCE and worst_tensor < TENSOR_TOLERANCE
@@ -124,17 +132,25 @@ def test_plugins_match_the_oracle(tmp_path, run, base, student, teacher, rows, r
 
 
 @ONE
-@pytest.mark.parametrize("stage", [2, 3])
-def test_a_run_with_cuda_graphs_trains_as_one_without(tmp_path, run, device, resumable, stage):
-    """The second step's graphs must read the weights that the first step wrote. ZeRO-3 may also move them."""
+@pytest.mark.parametrize(("stage", "lora"), [(0, {"r": 4}), (2, None), (3, None)])
+def test_a_run_with_cuda_graphs_trains_as_one_without(tmp_path, run, device, resumable, stage, lora):
+    """The second step's graphs must read the weights that the first step wrote. ZeRO-3 may also move them.
+
+    The first run has a GPU's defaults. The second neither compiles its layers nor merges its weights.
+    """
     settings = resumable | {"student.dtype": "float32", "train.zero_stage": stage, "train.steps": 2, "data.eval": None}
-    settings |= {"rollout.min_new_tokens": 12, "rollout.max_new_tokens": 24} | SEVERAL_MICRO_BATCHES
+    settings |= {
+        "rollout.min_new_tokens": 12,
+        "rollout.max_new_tokens": 24,
+        "student.lora": lora,
+    } | SEVERAL_MICRO_BATCHES
     launcher, counting = ["torchrun", "--nproc_per_node", "1"], ("-m", "tests.support.graphs")
     result = launch(tmp_path / "graphs", launcher, settings, cpu=device.type == "cpu", script=counting).succeeded()
     recorded, replayed = map(int, re.search(r"Graphs: (\d+) recorded, (\d+) replayed", result.output).groups())
     assert 1 <= recorded <= (2 if stage == 3 else 1) and replayed >= 2 * 10, result.output
-    assert "without CUDA graphs" not in result.output, result.output
-    assert_close(result, run(tmp_path / "plain", settings | {"rollout.cuda_graphs": False}))
+    assert not FALLBACK.search(result.output), result.output
+    plain = {"rollout.cuda_graphs": False, "rollout.merge_weights": False}
+    assert_close(result, run(tmp_path / "plain", settings | plain))
 
 
 @ONE
@@ -144,7 +160,6 @@ def test_long_completions_that_outgrow_the_cache_match_the_oracle(tmp_path, run,
     settings |= {"rollout.min_new_tokens": 400, "rollout.max_new_tokens": 400}
     tight = run(tmp_path, base | REVEALING_STEP | settings | {"rollout.max_cache_tokens": 1400})
     assert_step_matches(tight, student, oracle_step(student, teacher, rows, tight.rollouts))
-    assert "goes on without" not in tight.output
     assert tight.rollouts == run(tmp_path / "roomy", base | REVEALING_STEP | settings).rollouts
 
 
