@@ -51,10 +51,10 @@ def test_either_model_on_either_path_with_heads_of_any_kind(tmp_path, base, stud
 
 
 def spoil_one_ranks_packed_path():
-    from opsd.models.layers.prefix_attention import PrefixAttention
+    from opsd.models.layers.gathered_attention import GatheredAttention
 
     if os.environ["RANK"] == "1":
-        PrefixAttention.__call__ = lambda _, query, *__: query
+        GatheredAttention.__call__ = lambda _, query, *__: query
 
 
 def test_ranks_that_disagree_about_the_path_stop_together(tmp_path, base):
