@@ -39,6 +39,14 @@ def has_plain_mlp(module: Any) -> bool:
     return hasattr(module.mlp, "gate_proj") and module.mlp.config.hidden_act == "silu"
 
 
+def is_readable(decoder: Any) -> bool:
+    """Return whether any adapters in a decoder's layers are plain LoRA. `opsd eval` also takes others, such as DoRA.
+
+    A trial cannot tell, since such an adapter may change a layer by less than bfloat16's tolerance.
+    """
+    return all(_is_plain_lora(module) for module in decoder.layers.modules() if _is_adapted(module))
+
+
 class Reader:
     """Reads the weights where they lie, so that gradients reach them."""
 
@@ -162,6 +170,12 @@ def _input(weight: Tensor) -> Tensor:
 
 def _is_adapted(module: Any) -> bool:
     return hasattr(module, "base_layer")  # PEFT's wrapper
+
+
+def _is_plain_lora(module: Any) -> bool:
+    if not hasattr(module, "lora_B") or module.lora_variant:
+        return False
+    return all(factor.bias is None for factor in module.lora_B.values())
 
 
 def _is_gated(attention: Any) -> bool:

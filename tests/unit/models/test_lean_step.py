@@ -4,18 +4,20 @@ import weakref
 
 import pytest
 import torch
+from peft import IA3Config, LoraConfig, get_peft_model
 
 from opsd.models import LeanDecoding, merged_bytes
 from opsd.models.halves import operations
 from opsd.models.layers import cpu_matmul
 from opsd.models.layers.delta_net import empty_state
+from opsd.setup import inference_engine
 from tests.support import checkpoints
 from tests.support.checks.models.decoding_checks import sample, with_runner
 from tests.support.checks.models.halves import LORA, SOME_LORA, assert_decoding_matches_float64, models_and_oracle
 from tests.support.compiling import count_compilations
 from tests.support.files import write_rows_for
 from tests.support.graphs import Tape, counting_runner
-from tests.support.parts import make_groups, make_models
+from tests.support.parts import CPU, make_config, make_groups, make_models, open_sides
 
 MERGED = {"rollout.merge_weights": True}
 IN_PLACE = {"rollout.merge_weights": False}
@@ -114,6 +116,30 @@ def test_a_step_that_fails_its_trial_gives_way_to_transformers_layers(tmp_path, 
     for _ in range(2):
         assert sample(models.rollout_engine, groups, max_new_tokens=8) == expected
     assert caplog.text.count("Sampling goes on with transformers' layers") == 1
+
+
+@pytest.mark.parametrize(
+    ("adapter", "is_read"),
+    [
+        (LoraConfig(target_modules=["v_proj"], use_rslora=True), True),
+        (LoraConfig(target_modules=["v_proj"], use_dora=True), False),
+        (LoraConfig(target_modules=["v_proj"], lora_bias=True), False),
+        (IA3Config(target_modules=["v_proj"], feedforward_modules=[]), False),
+    ],
+    ids=["rsLoRA", "DoRA", "LoRA with a bias", "IA3"],
+)
+def test_only_plain_lora_is_read_out_of_its_modules(tmp_path, monkeypatch, adapter, is_read):
+    # These adapters start without any effect, so a trial would pass them.
+    monkeypatch.setattr("opsd.models.backbones.packed.tried_halves", lambda *_: "halves")
+    checkpoint = checkpoints.text_model(tmp_path, model_type="qwen2")
+    config = make_config({"student.model": checkpoint, "train.compile": True})
+    student, _ = open_sides(config)
+    model = student.load_model(torch.float32, CPU)
+    get_peft_model(model, adapter)
+    engine = inference_engine(model, student, config)
+    with engine.runner.caches(pages=1, rows=1):
+        assert (engine.runner._decode != engine.backbone.stock_step) == is_read
+    assert (engine.backbone.halves is not None) == is_read
 
 
 @pytest.mark.gpu
