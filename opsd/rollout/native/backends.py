@@ -39,7 +39,8 @@ def _triton_attention(backbone: PackedBackbone) -> PagedAttention | None:
             if agrees_with_torch(attention, backbone):
                 return attention
             problem = "their result is not torch's"
-        except (TritonError, RuntimeError, CalledProcessError) as error:
+        # Triton asserts that it finds libcuda, and writes its kernels to a folder that may be read-only.
+        except (TritonError, RuntimeError, CalledProcessError, AssertionError, OSError) as error:
             if is_out_of_memory(error):
                 raise
             problem = first_line(error)

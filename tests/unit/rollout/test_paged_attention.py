@@ -36,12 +36,22 @@ def without_a_compiler(*_):
     raise RuntimeError("Failed to find C compiler.")
 
 
+def without_libcuda(*_):
+    raise AssertionError("libcuda.so cannot found!")
+
+
+def without_a_cache(*_):
+    raise OSError("Read-only file system: '/.triton'")
+
+
 @pytest.mark.parametrize(
     ("kernels", "warning"),
     [
         (lambda *_: TorchPagedAttention(), None),
         (lambda *_: Faulty(), "not torch's"),
         (without_a_compiler, "C compiler"),
+        (without_libcuda, "libcuda"),
+        (without_a_cache, "Read-only"),
     ],
 )
 def test_kernels_that_fail_their_trial_are_not_used(student, monkeypatch, caplog, kernels, warning):
