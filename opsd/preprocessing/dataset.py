@@ -135,9 +135,8 @@ def _teacher_is_student(found: Findings, validator: RowValidator) -> bool:
 
 def _warn_of_idle_work(train: Split, teacher_is_student: bool, config: Config) -> None:
     lengths = np.maximum(train.entries["student_length"], train.entries["teacher_length"])
-    budget = config.train.token_budget
-    is_fixed = config.train.gradient_accumulation_steps is None and config.train.max_tokens_per_micro_batch != "auto"
-    if is_fixed and (count := (lengths >= budget).sum()):
+    budget = config.train.max_tokens_per_micro_batch  # unless it is set, it depends on the job's devices
+    if isinstance(budget, int) and (count := (lengths >= budget).sum()):
         log.warning(
             f"{count} prompt(s) of up to {lengths.max()} tokens fill train.max_tokens_per_micro_batch ({budget}). "
             "Each of their samples runs alone, and reads the prompt again."

@@ -36,7 +36,7 @@ from opsd.resuming import (
     rows_file,
     with_pinned_revisions,
 )
-from opsd.setup.auto_settings import needs_plan, settled, with_device_defaults
+from opsd.setup.auto_settings import needs_plan, settled
 from opsd.setup.callbacks import load_callbacks
 from opsd.setup.device_memory import memory_to_plan_for
 from opsd.setup.model_loading import load_models, student_dtype
@@ -71,8 +71,7 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
     servers = find_servers(config, world)
     recorded = start.manifest.run if start.manifest else None
     charts = Path(config.output_dir, "charts")
-    pinned = with_pinned_revisions(with_device_defaults(config, world), recorded)
-    inputs = open_inputs(pinned, world, charts, training_ranks=world.size)
+    inputs = open_inputs(with_pinned_revisions(config, recorded), world, charts, training_ranks=world.size)
     job = JobInputs(inputs, callbacks, config, world, recorded, start.checkpoint)
     refuse_changed_inputs(job, start, config, world)  # again below, once the models are known too
     student = inputs.student
