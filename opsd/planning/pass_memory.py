@@ -19,6 +19,7 @@ _FUSED_COPIES = 2  # of a block's logits, in the compiled divergence
 _UNFUSED_COPIES = 10  # of a piece's logits, in any other
 _SAMPLER_COPIES = 3  # of a decoding step's logits
 _STATE_COPIES = 2  # of a sample's recurrent states, in a pass: the first and the last
+_RECORDED_STATES = 3  # of a prompt, in a prefill: after its images or its prefix, before its last token, and after it
 
 
 class Fullest(NamedTuple):
@@ -71,12 +72,14 @@ class Passes:
         shortest = workload.lengths.shortest
         one_sample = workload.longest_prompt + self._config.rollout.max_new_tokens  # runs alone, whatever the budget
         tokens = max(one_sample, min(self._config.train.token_budget, self.update_tokens))
+        most_groups = min(groups, max(1, tokens / max(1, shortest)))
+        if workload.has_demonstrations:  # long ones can fill a micro-batch, and spill over into another
+            return Fullest(most_groups, tokens, tokens, tokens - shortest, has_others=True)
         shortest_groups = max(1, tokens / (shortest + workload.group_tokens))
         completion_tokens = min(groups * workload.group_tokens, tokens - shortest_groups * shortest)
         student_tokens = min(
             workload.lengths.student_share * tokens, groups * (len(self._student.prompt) + workload.group_tokens)
         )
-        most_groups = min(groups, max(1, tokens / max(1, shortest)))
         return Fullest(most_groups, tokens, student_tokens, completion_tokens, tokens < self.update_tokens)
 
     @cached_property
@@ -118,11 +121,14 @@ class Passes:
         if not self._workload.reuses_prefill(self._config):
             return 0
         if count := train.gradient_accumulation_steps:
-            return self._training(self.prompts, 0).kept if count == 1 else 0
-        if train.token_budget < lengths.shortest + self._workload.completion_tokens:
+            if count > 1:
+                return 0
+            return self._training(self.prompts, 0).kept + _recorded_states(self._student, self.prompts)
+        fitting_groups = min(self.prompts, train.token_budget // (lengths.shortest + self._workload.completion_tokens))
+        if not fitting_groups:
             return 0  # no group is sure to fit one micro-batch
         prompts = lengths.prefill_share * train.token_budget / len(self._student.prompt)
-        return self._training(min(self.prompts, prompts), 0).kept
+        return self._training(min(self.prompts, prompts), 0).kept + _recorded_states(self._student, fitting_groups)
 
     def inference(self, model: Profile) -> float:
         """Return the peak of a model's pass without gradient over the fullest micro-batch."""
@@ -160,8 +166,11 @@ class Passes:
         read_tokens = length
         uncopied = 0
         if model.family.capabilities.packs_samples:
-            read_tokens = max(length, min(prompts * length, self._config.train.token_budget))
+            budget = self._config.train.token_budget
+            read_tokens = max(length, min(prompts * length, budget))
             uncopied = read_tokens * model.cached_elements * model.itemsize  # keys and values on their way to pages
+            read_prompts = min(prompts, math.ceil(budget / self._workload.lengths.shortest_student))
+            uncopied += _recorded_states(model, read_prompts)
             if self._device.type != "cuda":
                 itemsize = FLOAT
         wanted = _cache_for_all(model, settings, prompts, length)
@@ -177,6 +186,11 @@ def useful_cache(model: Profile, settings: RolloutSettings, prompts: int, length
     # The engine gives recurrent states half of the cache at most.
     twice_the_states = 2 * _rows(model, settings, prompts) * model.recurrent_state_tokens
     return max(_cache_for_all(model, settings, prompts, length), twice_the_states)
+
+
+def _recorded_states(model: Profile, prompts: int) -> int:
+    """Return the bytes of the recurrent states that a prefill keeps. A short prompt's are as large as a long one's."""
+    return _RECORDED_STATES * prompts * model.recurrent_state_bytes
 
 
 def _cache_for_all(model: Profile, settings: RolloutSettings, prompts: int, length: int) -> int:

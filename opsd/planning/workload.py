@@ -26,6 +26,7 @@ class Lengths:
     mean_student: float
     mean_teacher: float
     shortest: int  # as the budget counts it
+    shortest_student: int
     student_share: float  # the most that the student reads of a group's tokens
     prefill_share: float  # the most that the student's prompt is of them
 
@@ -38,6 +39,7 @@ class Lengths:
             mean_student=float(student.mean()),
             mean_teacher=float(teacher.mean()),
             shortest=int(counted.min()),
+            shortest_student=int(student.min()),
             student_share=float(((student + group_tokens) / (counted + group_tokens)).max()),
             prefill_share=float((student / (counted + completion_tokens)).max()),
         )
@@ -105,6 +107,11 @@ class Workload:
     def longest_prompt(self) -> int:
         """Of any model, which is what the token budget counts."""
         return max(len(model.prompt) for model in (self.student, *self.teachers.values()))
+
+    @property
+    def has_demonstrations(self) -> bool:
+        """Whether rows' own replies are trained on. Their lengths are not known."""
+        return self.group_tokens > self.completion_tokens
 
     @property
     def longest_group(self) -> int:

@@ -1,14 +1,19 @@
 """What the planner chooses on one GPU where nothing is set, for a model of which only the config exists."""
 
 import pytest
+import torch
 
+from opsd.distributed import single_process_world
 from opsd.planning import changed, estimate, for_evaluation, with_gpu_defaults
 from opsd.planning.pass_memory import Passes
 from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING, open_settings
+from opsd.preprocessing import open_inputs
+from opsd.types import Prompt
+from tests.support import checkpoints
 from tests.support.checks.commands.plan_command import wide_settings
 from tests.support.checks.commands.planned_defaults import chosen_for, one_gpu, traced
 from tests.support.files import write_rows
-from tests.support.parts import CPU, make_config
+from tests.support.parts import CPU, make_config, make_models
 
 
 @pytest.fixture(scope="module")
@@ -82,3 +87,46 @@ def test_an_evaluation_plans_its_cache_beside_the_weights_alone(settings, tmp_pa
     assert values.keys() == {BUDGET, CACHE, MERGING}
     assert plan.phases.keys() == {"eval"}
     assert 13.9e9 < plan.peak <= 14e9
+
+
+def test_long_demonstrations_can_fill_a_micro_batch_and_need_another(settings, tmp_path):
+    rows = [{"prompt": "?" * 50, "teacher_prompt": "!" * 1500, "answer": "4" * 2400}]
+    stated = {
+        "data.train": write_rows(tmp_path / "rows.jsonl", rows),
+        "loss.routing": ["distil", "sft"],
+        "rollout.max_new_tokens": 16,
+        "train.prompts_per_step": 2,
+    }
+    workload, config = traced(tmp_path, settings | stated)
+    values, _ = chosen_for(workload, config, 141)
+    assert values[BUDGET] < 2 * (1500 + 2400)
+
+    fullest = Passes(workload, changed(config, values), 1, CPU).fullest
+    assert fullest.has_others
+    assert fullest.student_tokens >= 2400 + 50
+
+
+def test_a_prefill_of_many_short_prompts_has_room_for_their_recurrent_states(tmp_path):
+    heads = {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    model = checkpoints.text_model(tmp_path / "model", model_type="qwen3_5_text", layers=12, **heads)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?"}])
+    stated = {"student.model": model, "data.train": rows, "rollout.max_new_tokens": 4, BUDGET: 4096}
+    workload, config = traced(tmp_path, stated)
+    length = len(workload.student.prompt)
+    prompts = [Prompt(torch.full([length], token), images=(), placeholder_ids=()) for token in range(32)]
+    with torch.no_grad():
+        recorded = make_models(model).student.network.prefill(prompts).recurrent
+    states = [state for layer in recorded.values() for prompt in layer for state in prompt.values()]
+    held = sum(part.nbytes for state in states for part in state)
+
+    planned = Passes(workload, config, 1, CPU).decoding(workload.student, config.rollout, len(prompts), length)
+    assert planned["activations"] >= held
+
+
+@pytest.mark.parametrize(("budget", "warns"), [(None, False), ("auto", False), (16384, True)])
+def test_only_a_budget_that_is_set_is_said_to_be_filled_by_a_prompt(tmp_path, caplog, budget, warns):
+    model = checkpoints.text_model(tmp_path / "model", max_position_embeddings=32768)
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "?" * 17000}])
+    config = make_config({"student.model": model, "data.train": rows, BUDGET: budget})
+    open_inputs(config, single_process_world(), tmp_path / "charts")
+    assert ("fill train.max_tokens_per_micro_batch" in caplog.text) == warns
