@@ -23,11 +23,11 @@ FALLBACK = re.compile("go(es)? on (unfused|with|in plain torch)|drawn without")
 def run(device):
     """Trains under torchrun on GPUs. CPU ranks are forked, which saves most of a rehearsal's time.
 
-    Compiling takes most of a tiny run, so only the tests that ask for it compile the layers.
+    Compiling takes most of a tiny run, so only the tests that ask for it compile.
     """
 
     def on_ranks(folder, settings, ranks=1):
-        settings = {"train.compile": False} | settings | SEVERAL_MICRO_BATCHES
+        settings = {"train.compile": False, "loss.compile": False} | settings | SEVERAL_MICRO_BATCHES
         if device.type == "cpu":
             result = train(folder, settings, ranks)
         else:
@@ -108,7 +108,7 @@ def bfloat16(base, tmp_path_factory):
 
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=ONE), pytest.param(2, marks=TWO)])
 def test_compiled_bfloat16_gradients_under_the_default_zero_2_match_the_oracle(tmp_path, run, bfloat16, ranks):
-    settings = bfloat16 | {"train.compile": True}
+    settings = bfloat16 | {"train.compile": True, "loss.compile": True}
     result = run(tmp_path, settings | ({"train.zero_stage": 2} if ranks == 1 else {}), ranks)
     assert re.search("bfloat16 weights .* under DeepSpeed ZeRO-2", result.output)
     whole, worst_tensor = gradient_errors(result, bfloat16)
@@ -136,7 +136,7 @@ def test_plugins_match_the_oracle(tmp_path, run, base, student, teacher, rows, r
 def test_a_run_with_cuda_graphs_trains_as_one_without(tmp_path, run, device, resumable, stage, lora):
     """The second step's graphs must read the weights that the first step wrote. ZeRO-3 may also move them.
 
-    The first run has a GPU's defaults. The second neither compiles its layers nor merges its weights.
+    The first run has a GPU's defaults. The second neither compiles nor merges its weights.
     """
     settings = resumable | {"student.dtype": "float32", "train.zero_stage": stage, "train.steps": 2, "data.eval": None}
     settings |= {

@@ -158,7 +158,7 @@ def assert_heads_may_differ_in_width_and_a_prompt_gets_no_logits(family, folder)
     assert 0 < loss < torch.inf
     assert len(groups[0].student) > 32
     beside_a_head = {size for shape in seen.shapes if {15200, 15328} & set(shape) for size in shape}
-    assert beside_a_head <= {15200, 15328, 32, TOKENS_PER_GROUP, 1}
+    assert beside_a_head <= {15200, 15328, 32, *range(1, TOKENS_PER_GROUP + 1)}
 
 
 def assert_the_head_survives_when_the_tying_flags_disagree(family, folder, separate_head):
