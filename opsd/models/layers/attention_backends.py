@@ -28,27 +28,41 @@ def backend_for(query: Tensor) -> AttentionBackend:
     dim = query.shape[-1]
     fits_flash = query.dtype == torch.bfloat16 and dim % 8 == 0 and dim <= 256
     has_flash = fits_flash and torch.cuda.get_device_capability(query.device)[0] >= 8
-    return tried(CudaFlash if has_flash else CudaEfficient, query.device, query.dtype, dim)
+    kinds = (CudaFlash, CudaEfficient) if has_flash else (CudaEfficient,)
+    return first_that_works(kinds, query.device, query.dtype, dim)
 
 
 @cache
-def tried(kind: type[AttentionBackend], device: torch.device, dtype: torch.dtype, dim: int) -> AttentionBackend:
-    """Return a backend of this kind if it agrees with plain torch, and otherwise the plain one, with a warning."""
-    backend = kind()
+def first_that_works(
+    kinds: tuple[type[AttentionBackend], ...], device: torch.device, dtype: torch.dtype, dim: int
+) -> AttentionBackend:
+    """Return a backend of the first kind that agrees with plain torch, or the plain one. Warn if any kind fails."""
+    problems = []
+    for kind in kinds:
+        backend = kind()
+        problem = _trial_problem(backend, device, dtype, dim)
+        if problem is None:
+            if problems:
+                log.warning(f"Attention goes on with a slower kernel. The fastest failed a trial: {problems[0]}")
+            return backend
+        problems.append(problem)
+    log.warning(f"Attention goes on in plain torch, which is much slower. Its kernel failed a trial: {problems[0]}")
+    return Blockwise()
+
+
+def _trial_problem(backend: AttentionBackend, device: torch.device, dtype: torch.dtype, dim: int) -> str | None:
+    """Return why a backend cannot be used, or None if it gives what plain torch gives."""
     expected = _trial_results(Blockwise(), device, dtype, dim)
     try:
         results = _trial_results(backend, device, dtype, dim)
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
-        problem = first_line(error)
-    else:
-        pairs = zip(results, expected, strict=True)
-        if all((result - exact).norm() <= _TOLERANCE * exact.norm() for result, exact in pairs):
-            return backend
-        problem = "its result is not torch's"
-    log.warning(f"Attention goes on in plain torch, which is much slower, since its kernel failed a trial: {problem}")
-    return Blockwise()
+        return first_line(error)
+    pairs = zip(results, expected, strict=True)
+    if all((result - exact).norm() <= _TOLERANCE * exact.norm() for result, exact in pairs):
+        return None
+    return "its result is not torch's"
 
 
 def _trial_results(backend: AttentionBackend, device: torch.device, dtype: torch.dtype, dim: int) -> list[Tensor]:

@@ -1,6 +1,7 @@
 """Attention over packed sequences and its gradients, against one masked softmax in float64."""
 
 import random
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from opsd.batching.packing import pack
 from opsd.models.layers import attention_kernels, attention_plan, cuda_attention, gathered_attention
 from opsd.models.layers.attention import PackedAttention
-from opsd.models.layers.attention_backends import backend_for, tried
+from opsd.models.layers.attention_backends import backend_for, first_that_works
 from opsd.models.layers.attention_kernels import Blockwise, CpuFlash, Sequences
 from opsd.models.layers.attention_plan import prompt_rows
 from opsd.models.layers.cuda_attention import CudaEfficient, CudaFlash
@@ -133,6 +134,14 @@ def test_the_devices_own_backend_matches_a_masked_softmax(device, dtype, dim, la
     assert_matches(LAYOUTS[layout], device, dtype, 1e-5 if dtype == torch.float32 else 3e-2, dim)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["long groups", "after a prefill"])
+def test_the_kernel_that_stands_in_for_flash_attention_matches_a_masked_softmax(monkeypatch, device, layout):
+    monkeypatch.setattr(gathered_attention, "backend_for", lambda _: CudaEfficient())
+    with CudaKernelsOnTheCpu() if device.type == "cpu" else nullcontext():
+        assert_matches(LAYOUTS[layout], device, torch.bfloat16, 3e-2, 128)
+
+
 def test_the_flash_calls_fit_torchs_own_description_of_the_kernels():
     sequences = Sequences((3, 4), (3, 6), causal=True)
     with FakeTensorMode(allow_non_fake_inputs=True):
@@ -161,12 +170,23 @@ class WithoutGradientForKeys(Blockwise):
     [(MaskedAtTheTopLeft, "not torch's"), (WithoutGradientForKeys, "not torch's"), (CudaFlash, "Could not run")],
 )
 def test_a_kernel_that_fails_its_trial_gives_way_to_plain_torch(caplog, backend, problem):
-    assert type(tried.__wrapped__(backend, torch.device("cpu"), torch.float32, 16)) is Blockwise
+    assert type(first_that_works.__wrapped__((backend,), torch.device("cpu"), torch.float32, 16)) is Blockwise
     assert "Attention goes on in plain torch" in caplog.text and problem in caplog.text
 
 
+def test_the_next_kernel_is_tried_before_plain_torch(caplog):
+    kinds = (MaskedAtTheTopLeft, CudaEfficient)
+    with CudaKernelsOnTheCpu():
+        backend = first_that_works.__wrapped__(kinds, torch.device("cpu"), torch.bfloat16, 64)
+    assert type(backend) is CudaEfficient
+    assert caplog.messages == [
+        "Attention goes on with a slower kernel. The fastest failed a trial: its result is not torch's"
+    ]
+
+
 def test_a_right_kernel_passes_its_trial_in_bfloat16(caplog):
-    assert type(tried.__wrapped__(CpuFlash, torch.device("cpu"), torch.bfloat16, 64)) is CpuFlash
+    backend = first_that_works.__wrapped__((CpuFlash, Blockwise), torch.device("cpu"), torch.bfloat16, 64)
+    assert type(backend) is CpuFlash
     assert not caplog.text
 
 

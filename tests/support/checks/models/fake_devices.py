@@ -59,7 +59,7 @@ def fake_run(monkeypatch, rows, settings, teacher_device):
     monkeypatch.setattr(PretrainedModel, "load_model", lambda side, _, device: move(loaded[side.role], device))
 
     # These need the weights' values.
-    monkeypatch.setattr("opsd.models.layers.attention_backends.tried", lambda kind, *_: kind())
+    monkeypatch.setattr("opsd.models.layers.attention_backends.first_that_works", lambda kinds, *_: kinds[0]())
     monkeypatch.setattr("opsd.models.loading.weights.weights_fingerprint", lambda _: "")
     for module in (model_loading, teacher_loading):
         monkeypatch.setattr(module, "by_trial", lambda pretrained, _: pretrained)
