@@ -37,7 +37,7 @@ def first_that_works(
     kinds: tuple[type[AttentionBackend], ...], device: torch.device, dtype: torch.dtype, dim: int
 ) -> AttentionBackend:
     """Return a backend of the first kind that agrees with plain torch, or the plain one. Warn if any kind fails."""
-    problems = []
+    problems: list[str] = []
     for kind in kinds:
         backend = kind()
         problem = _trial_problem(backend, device, dtype, dim)
