@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opsd.errors import first_line, is_out_of_memory
 from opsd.models.layers.attention_kernels import AttentionBackend, Blockwise, CpuFlash, Sequences
+from opsd.models.layers.compiling import Results, first_mismatch
 from opsd.models.layers.cuda_attention import CudaEfficient, CudaFlash
 
 log = logging.getLogger(__name__)
@@ -17,6 +18,7 @@ _TOLERANCE = 0.03
 # Some stretches have one query, and some cross the edges of the kernels' blocks.
 _TRIAL_QUERIES = (5, 1, 131, 3)
 _TRIAL_KEYS = (5, 70, 140, 6)
+_TRIAL_RESULTS = ("output", "log-sum-exp", "query gradient", "key gradient", "value gradient")
 
 
 def backend_for(query: Tensor) -> AttentionBackend:
@@ -54,18 +56,17 @@ def _trial_problem(backend: AttentionBackend, device: torch.device, dtype: torch
     """Return why a backend cannot be used, or None if it gives what plain torch gives."""
     expected = _trial_results(Blockwise(), device, dtype, dim)
     try:
-        results = _trial_results(backend, device, dtype, dim)
+        found = _trial_results(backend, device, dtype, dim)
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise
         return first_line(error)
-    pairs = zip(results, expected, strict=True)
-    if all((result - exact).norm() <= _TOLERANCE * exact.norm() for result, exact in pairs):
-        return None
-    return "its result is not torch's"
+    if first_mismatch(found, expected, _TOLERANCE):
+        return "its result is not torch's"
+    return None
 
 
-def _trial_results(backend: AttentionBackend, device: torch.device, dtype: torch.dtype, dim: int) -> list[Tensor]:
+def _trial_results(backend: AttentionBackend, device: torch.device, dtype: torch.dtype, dim: int) -> Results:
     """Run a backend forwards and backwards on fixed random inputs, with the mask and without."""
     generator = torch.Generator().manual_seed(0)
 
@@ -74,9 +75,11 @@ def _trial_results(backend: AttentionBackend, device: torch.device, dtype: torch
 
     gradient = draw(_TRIAL_QUERIES, heads=4)
     states = draw(_TRIAL_QUERIES, heads=4), draw(_TRIAL_KEYS, heads=2), draw(_TRIAL_KEYS, heads=2)
-    results: list[Tensor] = []
+    results: dict[str, Tensor] = {}
     for causal in (True, False):
         sequences = Sequences(_TRIAL_QUERIES, _TRIAL_KEYS, causal)
         output, lse = backend.forward(*states, sequences, dim**-0.5)
-        results += [output, lse, *backend.backward(gradient, *states, output, lse, sequences, dim**-0.5)]
-    return [result.float() for result in results]
+        gradients = backend.backward(gradient, *states, output, lse, sequences, dim**-0.5)
+        for name, result in zip(_TRIAL_RESULTS, (output, lse, *gradients), strict=True):
+            results[f"{name} with {causal=}"] = result
+    return results

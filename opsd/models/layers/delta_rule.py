@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from opsd.errors import first_line, is_out_of_memory
+from opsd.models.layers.compiling import first_mismatch
 
 CHUNK_TOKENS = 64
 
@@ -92,9 +93,8 @@ def kernel_fault(device: torch.device, dtype: torch.dtype, heads: Heads) -> str:
         if is_out_of_memory(error):
             raise
         return first_line(error).rstrip(".")
-    for name, exact in expected.items():
-        if not (found[name] - exact).norm() <= _KERNEL_TOLERANCE * exact.norm():  # NaN fails too
-            return f"its {name} is not torch's"
+    if name := first_mismatch(found, expected, _KERNEL_TOLERANCE):
+        return f"its {name} is not torch's"
     return ""
 
 
@@ -125,7 +125,7 @@ def _trial_results(rule: Rule, device: torch.device, dtype: torch.dtype, heads: 
         decoded_output, decoded_state = rule(*first_token, inputs["state"].clone())
     results = {"output": output, "state": state, "decoded output": decoded_output, "decoded state": decoded_state}
     results |= {f"gradient for the {name}": gradient for name, gradient in zip(inputs, gradients, strict=True)}
-    return {name: tensor.detach().float() for name, tensor in results.items()}
+    return {name: tensor.detach() for name, tensor in results.items()}
 
 
 def _in_torch(
