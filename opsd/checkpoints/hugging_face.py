@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from types import MappingProxyType
@@ -16,7 +16,7 @@ from opsd.checkpoints.lora import save_adapter
 from opsd.checkpoints.stop_ids import trained_eos_ids, write_eos_ids
 from opsd.checkpoints.weight_files import Whole, write_weights
 from opsd.errors import UserError, as_user_error
-from opsd.models import PretrainedModel
+from opsd.models import PretrainedModel, is_adapter
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +29,13 @@ def write_model(
     whole: Whole = Tensor.detach,
     stop_ids: Collection[int] = (),
     adapter_files: Mapping[str, str] = MappingProxyType({}),
+    card: Callable[[bool], str] | None = None,
 ) -> None:
     """Write a transformers or PEFT model to `folder`, which appears only once it is complete.
 
     `stop_ids` are those that ended the run's samples. The model's own ends of a reply count without being named.
     `adapter_files` has the text of further files, by name, that go beside an adapter.
+    `card` gives the text of README.md, when told whether the folder holds an adapter.
     """
     partial = partial_path(folder)
     plain = plain_model(model)
@@ -63,6 +65,8 @@ def write_model(
                     "`opsd export --base-model` writes a folder for both."
                 )
         write_eos_ids(plain, trained_eos_ids(plain, base, stop_ids), partial)
+        if card:
+            (partial / "README.md").write_text(card(is_adapter(partial)), encoding="utf-8")
         for path in partial.rglob("*"):
             if path.is_file():  # safetensors writes for the owner alone, but the folder was made under the umask
                 path.chmod(partial.stat().st_mode & 0o666)

@@ -1,7 +1,7 @@
 """Writes a run's checkpoints, and deletes those that it no longer needs."""
 
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,22 +13,10 @@ from opsd.checkpoints.manifest import MANIFEST, Manifest, RunIdentity, Seal, fol
 from opsd.config import TrainSettings
 from opsd.distributed import Engine, World, universal
 from opsd.errors import UserError
+from opsd.scores import HeldOutScores
 
 _STATES = (universal.MASTER, *universal.MOMENTS)
 _FLUSH_THREADS = 16  # a disk commits waiting flushes together, and there are four files for each weight
-
-
-def best_step(steps: Iterable[int], accuracies: Mapping[int, float]) -> int | None:
-    """The step of highest accuracy, among those that were evaluated. The earliest wins a tie."""
-    return max((step for step in steps if step in accuracies), key=accuracies.__getitem__, default=None)
-
-
-def describe_best(checkpoints: Mapping[int, Path], accuracies: Mapping[int, float]) -> str | None:
-    """Name the checkpoint of highest accuracy, unless it is no better than the untrained student."""
-    best = best_step(checkpoints, accuracies)
-    if best is None or accuracies[best] <= accuracies.get(0, -1):
-        return None
-    return f"The best checkpoint, at {accuracies[best]:.1%}, is {checkpoints[best]}"
 
 
 @dataclass(frozen=True)
@@ -60,10 +48,10 @@ class CheckpointManager:
             raise UserError(f"{error} Earlier checkpoints are whole, and the same command resumes.") from None
         return folder
 
-    def prune(self, accuracies: Mapping[int, float]) -> None:
+    def prune(self, scores: HeldOutScores) -> None:
         def delete_old() -> None:
             saved = list_checkpoints(self.root)
-            best = best_step(saved, accuracies) if self.settings.keep_best else None
+            best = scores.best_step(saved) if self.settings.keep_best else None
             with writing_to(self.root):
                 for step in list(saved)[: -self.settings.keep_checkpoints]:
                     if step != best:

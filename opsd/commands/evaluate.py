@@ -20,7 +20,7 @@ from opsd.models import PretrainedModel, is_adapter
 from opsd.preprocessing import Split
 from opsd.reporting import PREDICTIONS_FILE, describe_accuracy
 from opsd.resuming import stored_entries
-from opsd.setup import inference_engine, student_dtype
+from opsd.setup import inference_engine, load_for_inference, student_dtype
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ def evaluate(config: Config, checkpoint: str | None) -> None:
         world, split = setup.world, setup.split
         world.run_on_main(lambda: _check_rows_are_unseen(Path(name).expanduser(), split, config))
         with world.sync_errors():
-            model = setup.student.load_model(student_dtype(config, world.device), world.device)
+            model = load_for_inference(setup.student, student_dtype(config, world.device), world.device)
             if world.is_main:
                 _require_its_base(Path(name).expanduser(), setup.student, model)
             finish(model, setup.student)

@@ -6,7 +6,6 @@ from pathlib import Path
 import torch
 
 from opsd.checkpoints import (
-    best_step,
     is_checkpoint,
     list_checkpoints,
     open_trained,
@@ -17,7 +16,8 @@ from opsd.config import build_config
 from opsd.errors import UserError
 from opsd.identity import adapter_files, require_same_base
 from opsd.models import PretrainedModel, open_lazily
-from opsd.reporting import accuracies_in, read_metrics, set_up_messages
+from opsd.reporting import read_metrics, set_up_messages
+from opsd.scores import HeldOutScores
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +56,13 @@ def _choose(source: Path, best: bool) -> Path:
         raise UserError(f"{source} is neither a checkpoint nor a run folder that holds one.")
     if not best:
         return saved[max(saved)]
-    accuracies = accuracies_in(read_metrics(source))
-    step = best_step(saved, accuracies)
+    scores = HeldOutScores.of(read_metrics(source))
+    step = scores.best_step(saved)
     if step is None:
         raise UserError(f"--best: no checkpoint of {source} was evaluated. That needs data.eval.")
-    if accuracies[step] <= accuracies.get(0, -1):
+    if not scores.beats_start(step):
         log.warning(
-            f"No checkpoint beat the start: accuracy was {accuracies[0]:.1%} before training, and is "
-            f"{accuracies[step]:.1%} at step {step}."
+            f"No checkpoint beat the start: {scores.name} was {scores.formatted(0)} before training, and is "
+            f"{scores.formatted(step)} at step {step}."
         )
     return saved[step]

@@ -24,6 +24,8 @@ from opsd.config.fields import (
 
 DEFAULT_EMA_RATE = 0.01
 
+Quantization = Literal["nf4", "int8"]
+
 
 class LoraSettings(Section):
     r: PositiveCount = 16
@@ -46,6 +48,8 @@ class StudentSettings(Section):
     """Passed to the [chat template](models.md#chat-templates), such as `{enable_thinking: false}`."""
     dtype: Dtype = "auto"
     """`float32` or `bfloat16`. `auto` is bfloat16 on a GPU that has it, and otherwise float32."""
+    quantization: Quantization | None = None
+    """`nf4` or `int8` holds the frozen weights in 4 or 8 bits, through bitsandbytes. It needs LoRA."""
     freeze: tuple[Part, ...] = ("vision_tower",)
     """Any of `vision_tower` and `projector`. LLaVA's newline embedding counts as projector."""
     lora: LoraSettings | None = None
@@ -74,6 +78,8 @@ class TeacherSettings(Section):
     """How often a request that has failed is sent again."""
     dtype: Dtype = "auto"
     """`auto` is the student's."""
+    quantization: Quantization | None = None
+    """`nf4` or `int8` holds the teacher's weights in 4 or 8 bits, through bitsandbytes."""
     processor: dict[str, Any] = Field(default={})
     """Passed to the teacher's processor. For `self`, it is laid over `student.processor`."""
     prompt_template: Name | None = None

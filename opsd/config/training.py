@@ -46,6 +46,8 @@ class EvalSettings(Section):
     teachers: bool = True
     """Measures the teachers' accuracy before step 1. A [large teacher](scale.md#large-teachers) answers slowly.
     With `false`, held-out rows need no privilege."""
+    retain: Name | None = None
+    """A file of prompts from outside the task, on which `eval/drift` measures what the student forgets."""
     gather_weights: bool = True
     """Under ZeRO-3, each rank gathers the whole student to evaluate it. `false` gathers each weight for each token,
     which is slow, and is for a student that does not fit one device."""
@@ -123,6 +125,9 @@ class TrainSettings(Section):
     """Steps between evaluations. With `0`, they run only before and after training."""
     patience: PositiveCount | None = None
     """Ends the run after this many evaluations without a new best."""
+    fork_from: Name | None = None
+    """A checkpoint, or a run folder for its last one. A new `output_dir` goes on from its step, with its optimizer and
+    its place in the data, under this run's settings."""
     allow_changed_inputs: bool = False
     """Resumes a run although its rows, its media, its models' config or processor files, or its settings of
     evaluation [have changed](scale.md#inputs-that-have-changed)."""
@@ -160,6 +165,8 @@ class TrainSettings(Section):
 class LoggingSettings(Section):
     wandb: Literal["auto", "online", "offline", "disabled"] = "auto"
     """`auto`, `online`, `offline` or `disabled`. See [W&B](outputs.md#wb)."""
+    tensorboard: bool = False
+    """Writes TensorBoard's event files under the run folder."""
     project: Name | None = None
     """The W&B project. `null` is `$WANDB_PROJECT`, or else `opsd`."""
     run_name: Name | None = None

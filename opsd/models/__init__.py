@@ -4,7 +4,7 @@ from opsd.models.backbones.base import Backbone
 from opsd.models.backbones.frozen_tower import FrozenTower, FrozenTowers
 from opsd.models.backbones.packed import PackedBackbone
 from opsd.models.backbones.plain import PlainBackbone
-from opsd.models.backbones.selection import announce_paths, build_backbone, by_trial
+from opsd.models.backbones.selection import announce_paths, build_backbone, by_settings, by_trial
 from opsd.models.backbones.transformers_forward import TransformersCache
 from opsd.models.chat.fitting import takes_tools
 from opsd.models.chat.prompts import render
@@ -23,6 +23,5 @@ from opsd.models.layers.head import ALIGNMENT, Head
 from opsd.models.loading.pretrained import PretrainedModel, is_adapter
 from opsd.models.loading.weight_files import open_lazily, weight_paths
 from opsd.models.loading.weights import frozen_copy, load_into, weights_fingerprint
-from opsd.models.opening import open_student, open_teacher
 from opsd.models.streaming import stream, streamed_units, weights_of
 from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts

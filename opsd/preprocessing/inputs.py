@@ -7,8 +7,9 @@ from pathlib import Path
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import UserError
+from opsd.holders import open_student, open_teacher
 from opsd.method import Method, load_method
-from opsd.models import Family, PretrainedModel, open_student, open_teacher
+from opsd.models import Family, PretrainedModel
 from opsd.plugins import STUDENT
 from opsd.preprocessing.dataset import Dataset, check_dataset
 from opsd.preprocessing.split import open_sources

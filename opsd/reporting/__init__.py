@@ -14,7 +14,6 @@ from opsd.reporting.records import (
     PREDICTIONS_FILE,
     ROLLOUTS_FILE,
     Record,
-    accuracies_in,
     read_metrics,
     rewind_records,
 )

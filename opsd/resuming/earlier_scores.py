@@ -7,14 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from opsd.atomic_io import flush, partial_path, publish, replace_text
-from opsd.checkpoints import RunIdentity, best_step, list_checkpoints
+from opsd.checkpoints import RunIdentity, list_checkpoints
 from opsd.config import Config, build_config, scoring_settings
-from opsd.reporting import METRICS_FILE, VERDICTS_FOLDER, Record, accuracies_in, read_metrics, rewind_verdicts
+from opsd.reporting import METRICS_FILE, VERDICTS_FOLDER, Record, read_metrics, rewind_verdicts
+from opsd.scores import HeldOutScores, is_evaluation
 
 
 def changed_scoring_settings(recorded: RunIdentity, config: Config, history: Sequence[Record]) -> list[str]:
     """Return a sentence about each changed setting that a score in `history` depends on."""
-    if not accuracies_in(history):
+    if not any(map(is_evaluation, history)):
         return []
     has_samples = any(name.startswith("eval/mean@") for line in history for name in line)
     earlier = _scoring_settings(build_config(recorded.settings, {}), has_samples)
@@ -27,7 +28,7 @@ def changed_scoring_settings(recorded: RunIdentity, config: Config, history: Seq
 
 def without_scores(history: Sequence[Record]) -> list[Record]:
     """Return the lines of metrics.jsonl that are no evaluations."""
-    return [line for line in history if "eval/accuracy" not in line]
+    return [line for line in history if not is_evaluation(line)]
 
 
 def set_scores_aside(run_folder: Path, target: Path) -> None:
@@ -39,11 +40,11 @@ def set_scores_aside(run_folder: Path, target: Path) -> None:
     partial = partial_path(target)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    replace_text(partial / METRICS_FILE, _as_lines([line for line in history if "eval/accuracy" in line]))
+    replace_text(partial / METRICS_FILE, _as_lines([line for line in history if is_evaluation(line)]))
     if (run_folder / VERDICTS_FOLDER).exists():
         shutil.copytree(run_folder / VERDICTS_FOLDER, partial / VERDICTS_FOLDER)
     checkpoints = list_checkpoints(run_folder / "checkpoints")
-    best = best_step(checkpoints, accuracies_in(history))
+    best = HeldOutScores.of(history).best_step(checkpoints)
     if best is not None:
         shutil.copytree(checkpoints[best], partial / "checkpoints" / checkpoints[best].name)
     for path in partial.rglob("*"):

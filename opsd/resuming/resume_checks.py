@@ -8,10 +8,10 @@ from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import UserError
 from opsd.identity import Kind, changed_parts, read_identity
-from opsd.reporting import accuracies_in
 from opsd.resuming.earlier_scores import changed_scoring_settings, without_scores
 from opsd.resuming.input_checks import JobInputs
 from opsd.resuming.resume_point import ResumePoint
+from opsd.scores import is_evaluation
 from opsd.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ def accept_inputs(job: JobInputs, start: ResumePoint, config: Config, world: Wor
     for change in job.changes(Kind.CONTENT):
         log.warning(f"{change}. The run goes on, since train.allow_changed_inputs is set.")
 
-    if not accuracies_in(start.history):
+    if not any(map(is_evaluation, start.history)):
         return start
     # The last job may have evaluated without saving, so its record counts, and not the checkpoint's.
     scored_under = world.run_on_main(lambda: read_identity(Path(config.output_dir))) or start.manifest.run

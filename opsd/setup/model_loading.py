@@ -42,10 +42,12 @@ def load_models(
     served: Mapping[str, ServedTeacher] = MappingProxyType({}),
     sequence_group: SequenceGroup = ALONE,
     saved: Collection[str] = (),
+    trains: bool = True,
 ) -> Models:
     """Load the student and its teachers, and build their backbones and rollout engines.
 
     `stores` has the student's and each local teacher's. `saved` names the files of the checkpoint to resume from.
+    A command that only measures the models sets `trains` to false.
     """
     store = stores[STUDENT]
     model, fingerprint = load_into(store, student, student_dtype(config, store.device))
@@ -88,6 +90,12 @@ def load_models(
         streamed=partial(stream, units, store),
         large_weights=weights_of(units),
     )
+
+
+def load_for_inference(pretrained: PretrainedModel, dtype: torch.dtype, device: torch.device) -> Any:
+    """Load a model that is only evaluated, with all that its holder lays over its base."""
+    model, _ = load_into(WeightStore(device), pretrained, dtype)
+    return model.requires_grad_(False)
 
 
 def inference_engine(model: Any, pretrained: PretrainedModel, config: Config) -> RolloutEngine:

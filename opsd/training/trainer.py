@@ -5,14 +5,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from opsd.checkpoints import RunIdentity, best_step, describe_best, write_model
+from opsd.checkpoints import RunIdentity
 from opsd.distributed import explain_memory
 from opsd.errors import SharedError, UserError
 from opsd.evaluation import Evaluator
-from opsd.identity import adapter_files, write_identity
+from opsd.identity import write_identity
 from opsd.plugins import Event
 from opsd.reporting import (
-    accuracies_in,
     describe_step,
     flush_records,
     read_metrics,
@@ -21,10 +20,12 @@ from opsd.reporting import (
     stored_verdicts,
 )
 from opsd.resuming import rewind_folder
+from opsd.scores import HeldOutScores, is_evaluation
 from opsd.setup import Run, require_lead
 from opsd.signals import Stopped
 from opsd.step import StepOutput, train_step
 from opsd.training.callbacks import Callbacks
+from opsd.training.final_model import write_final_model
 from opsd.training.held_out import evaluate_held_out
 from opsd.training.optimizer_snapshot import OptimizerSnapshot
 
@@ -46,7 +47,7 @@ class Trainer:
         self._steps = run.order.steps
         self._step = start.step  # the last one that is complete
         self._snapshot = OptimizerSnapshot(pipeline.engine, pipeline.method.terms, self._config)
-        self._accuracies = accuracies_in(start.history)
+        self._evaluations = {line["step"]: line for line in start.history if is_evaluation(line)}
         self._should_stop = False  # whether a callback has asked for the run to end
         self._callbacks = Callbacks((), ())
         self._world.run_on_main(lambda: rewind_folder(self._config, start))
@@ -55,6 +56,10 @@ class Trainer:
                 loggers = start_loggers(run.stated, self._steps, start.wandb_id, start.history, pipeline.data.skipped)
                 self._callbacks = Callbacks(run.callbacks, loggers)
         self._record_identity()
+
+    @property
+    def _scores(self) -> HeldOutScores:
+        return HeldOutScores.of(self._evaluations.values())
 
     def train(self) -> None:
         # Not before now: at start-up, ranks wait for each other's downloads and checks.
@@ -97,19 +102,19 @@ class Trainer:
             self._save()
         self._world.stop_if_asked()
         if self._pipeline.data.held_out and (step == 0 or last or _is_due(step, settings.eval_every)):
-            if step not in self._accuracies:
+            if step not in self._evaluations:
                 self._evaluate()
             keeps_best = step and settings.save_every and settings.keep_best
-            if keeps_best and best_step([*self._checkpoints.saved(), step], self._accuracies) == step:
+            if keeps_best and self._scores.best_step([*self._checkpoints.saved(), step]) == step:
                 self._save()
 
     def _stops_early(self) -> bool:
         settings = self._config.train
-        accuracies = self._accuracies
-        best = best_step(sorted(accuracies), accuracies) or 0
+        scores = self._scores
+        best = scores.best_step(scores.by_step) or 0
         if self._should_stop:
             log.info(f"Stopping early: a callback has asked for that at step {self._step}.")
-        elif settings.patience and sum(step > best for step in accuracies) >= settings.patience:
+        elif settings.patience and sum(step > best for step in scores.by_step) >= settings.patience:
             log.info(f"Stopping early: {settings.patience} evaluation(s) have not beaten that of step {best}.")
         else:
             return False
@@ -127,7 +132,7 @@ class Trainer:
         """Give the callbacks their saved state, and return whether one had asked for the run to end."""
         start = self._run.start
         evaluation = None
-        for line in (line for line in start.history if line["step"] == self._step and "eval/accuracy" in line):
+        for line in (line for line in start.history if line["step"] == self._step and is_evaluation(line)):
             metrics = {name: value for name, value in line.items() if name != "step"}
             verdicts = stored_verdicts(self._folder, self._step) if self._config.callbacks else ()
             evaluation = self._event(metrics=metrics, verdicts=verdicts)
@@ -164,7 +169,7 @@ class Trainer:
             evaluator, pipeline.data.held_out, pipeline.models, pipeline.engine, with_teachers=self._step == 0
         )
         metrics = result.metrics | {"time/eval": time.perf_counter() - start}
-        self._accuracies[self._step] = metrics["eval/accuracy"]
+        self._evaluations[self._step] = {"step": self._step, **metrics}
         self._notify("on_evaluate", metrics=metrics, verdicts=result.verdicts)
         if self._step == 0:
             self._world.run_on_main(
@@ -188,7 +193,7 @@ class Trainer:
             with explain_memory("save", self._config):
                 drawn = self._run.order.drawn_by(self._step)
                 folder = self._checkpoints.save(self._step, drawn, self._record_identity(), self._callbacks.files())
-        self._checkpoints.prune(self._accuracies)
+        self._checkpoints.prune(self._scores)
         if is_new and notify:
             self._notify("on_save", checkpoint=folder)
         return folder
@@ -216,22 +221,13 @@ class Trainer:
 
     def _write_final(self) -> None:
         """Write the trained model. That comes last of all, since final/ marks the run as finished."""
-        lora = self._config.student.lora
-        if outcome := describe_best(self._checkpoints.saved(), self._accuracies):
+        if outcome := self._scores.describe_best(self._checkpoints.saved()):
             log.info(outcome)
         identity = self._record_identity()
         with explain_memory("save", self._config), self._world.sync_errors():
             if self._world.is_main:
                 flush_records(self._folder)
-                write_model(
-                    self._pipeline.models.exported,
-                    self._run.base,
-                    self._folder / "final",
-                    bool(lora and lora.merge),
-                    self._world.shards.whole,
-                    identity.stop_ids,
-                    adapter_files(identity.fingerprints),
-                )
+                write_final_model(self._run, identity)
 
 
 def _is_due(step: int, every: int) -> bool:

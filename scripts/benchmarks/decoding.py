@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 from opsd.config import RolloutSettings, build_config
-from opsd.models import encode, open_student
+from opsd.holders import open_student
+from opsd.models import encode
 from opsd.rollout import RolloutEngine, VllmEngine, Vocabulary
 from opsd.setup.model_loading import inference_engine
 from opsd.vllm import Server

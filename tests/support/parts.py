@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opsd.config.loading import build_config
 from opsd.data.source import Source
 from opsd.distributed import WeightStore
+from opsd.holders import open_student, open_teacher
 from opsd.models.encoding import encode
-from opsd.models.opening import open_student, open_teacher
 from opsd.objectives import Loss, collate, load_terms
 from opsd.setup.model_loading import load_models
 from opsd.teacher import TeacherInput, score_each

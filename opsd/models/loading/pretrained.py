@@ -18,6 +18,7 @@ from PIL import Image
 from torch import nn
 from transformers import AutoConfig, AutoProcessor, GenerationConfig, PreTrainedConfig
 
+from opsd.config import Quantization
 from opsd.errors import UserError, as_user_error, nearest_hint
 from opsd.models.encoding import encode_media
 from opsd.models.families import check_architecture, family_of
@@ -47,6 +48,8 @@ class PretrainedModel:
     name: str
     family: Family
     hub_arguments: Mapping[str, Any] = field(default_factory=dict)  # for `from_pretrained`; none for a folder
+    quantization: Quantization | None = None  # what the settings ask for; a checkpoint's own format is in its config
+    overlays: tuple[Any, ...] = ()  # trained weights that `open_lazily` merges into the base's as it reads them
 
     @classmethod
     def open(
@@ -185,7 +188,7 @@ class PretrainedModel:
         return {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
 
     def same_weights(self, other: "PretrainedModel") -> bool:
-        return (self.name, self.revision) == (other.name, other.revision)
+        return (self.name, self.revision, self.quantization) == (other.name, other.revision, other.quantization)
 
     def check_template_kwargs(self, kwargs: Mapping[str, Any], setting: str) -> None:
         """A template ignores a keyword that it does not read."""

@@ -20,11 +20,11 @@ _SAMPLED_ELEMENTS = 1024  # of each weight; hashing all of a 7B teacher would sl
 
 def load_into(store: WeightStore, pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, str]:
     """The model and its fingerprint. Of the weights that the store takes, only one is ever whole."""
-    if not store.streams:
+    if not store.streams and not pretrained.overlays:
         model = pretrained.load_model(dtype, store.device)
         return model, weights_fingerprint(model)
     (model, read), digests = open_lazily(pretrained, dtype), []
-    large = weights_of(streamed_units(pretrained.family, model))
+    large = weights_of(streamed_units(pretrained.family, model)) if store.streams else set()
     for weight in model.parameters():
         digests.append(_digest(value := read(weight)))
         if weight in large:

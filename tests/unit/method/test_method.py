@@ -4,8 +4,8 @@ import pytest
 
 from opsd.data import Source
 from opsd.errors import UserError
+from opsd.holders import open_student
 from opsd.method.loading import load_method
-from opsd.models import open_student
 from opsd.plugins import import_plugin
 from opsd.setup import load_callbacks
 from tests.support.files import write_picture, write_rows

@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from opsd.errors import UserError
+from opsd.holders import open_student
 from opsd.models import read_replies
 from opsd.models.encoding import encode
-from opsd.models.opening import open_student
 from opsd.rewards.grader import Grader
 from opsd.rewards.mathematics import checker
 from opsd.types import Example, Replies, View

@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 
 from opsd.checkpoints import plain_model, published_layers, write_model
-from opsd.models.opening import open_student
+from opsd.holders import open_student
 from tests.support.families import BUILDERS
 from tests.support.parts import make_config, make_models
 

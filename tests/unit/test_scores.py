@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from opsd.checkpoints import describe_best
+from opsd.scores import ACCURACY, HeldOutScores
 
 SAVED = {2: Path("step-2"), 4: Path("step-4")}
 
@@ -18,4 +18,4 @@ SAVED = {2: Path("step-2"), 4: Path("step-4")}
     ],
 )
 def test_a_checkpoint_is_called_the_best_only_if_it_beat_the_start(accuracies, expected):
-    assert describe_best(SAVED, accuracies) == expected
+    assert HeldOutScores(ACCURACY, accuracies).describe_best(SAVED) == expected

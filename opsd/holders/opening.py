@@ -1,12 +1,11 @@
 """Opens the student and its teachers, and checks that each teacher can read the student's ids."""
 
 import logging
+from dataclasses import replace
 
 from opsd.config import Config
 from opsd.errors import UserError
-from opsd.models.backbones.selection import by_settings
-from opsd.models.chat.targets import end_of_turn_ids
-from opsd.models.loading.pretrained import PretrainedModel
+from opsd.models import PretrainedModel, by_settings, end_of_turn_ids
 
 log = logging.getLogger(__name__)
 
@@ -14,6 +13,7 @@ log = logging.getLogger(__name__)
 def open_student(config: Config) -> PretrainedModel:
     ours = config.student
     student = PretrainedModel.open("student", ours.model, ours.processor, ours.revision, ours.chat_template_kwargs)
+    student = replace(student, quantization=ours.quantization)
     student.check_weight_format()
     student.check_template_kwargs(config.eval.chat_template_kwargs, "eval.chat_template_kwargs")
     return by_settings(student, config.train)
@@ -22,10 +22,12 @@ def open_student(config: Config) -> PretrainedModel:
 def open_teacher(role: str, student: PretrainedModel, config: Config) -> PretrainedModel:
     ours, theirs = config.student, config.all_teachers[role]
     name, processor, revision, kwargs = theirs.model, theirs.processor, theirs.revision, theirs.chat_template_kwargs
+    quantization = theirs.quantization
     if name == "self" or theirs.update_rate:
+        quantization = quantization or student.quantization
         revision = revision or (None if theirs.update_rate else processor.get("revision")) or student.revision
         name, processor, kwargs = student.name, ours.processor | processor, ours.chat_template_kwargs | kwargs
-    teacher = PretrainedModel.open(role, name, processor, revision, kwargs)
+    teacher = replace(PretrainedModel.open(role, name, processor, revision, kwargs), quantization=quantization)
     if not theirs.url:  # a server reads the weights itself, in any format that it knows
         teacher.check_weight_format()
     _check_same_tokenizer(student, teacher)
