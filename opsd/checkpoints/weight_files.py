@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from opsd.checkpoints.lora import merged_state, without_adapters
-from opsd.models import PretrainedModel
+from opsd.models import PretrainedModel, quantized_layers
 
 Whole = Callable[[Tensor], Tensor]  # from a weight, which may be partitioned or on disk, to its values
 
@@ -48,15 +48,26 @@ def write_weights(model: Any, base: PretrainedModel, whole: Whole, folder: Path)
                 file.write(weight.contiguous().cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
-def _layers(model: Any) -> Iterable[dict[str, Tensor]]:
-    """What lies in no layer counts as one more. A tied weight is stored once, under the name of its source."""
+def _layers(model: Any) -> Iterator[dict[str, Tensor]]:
+    """Yield each layer's weights by name, with those that are quantized as the values that they stand for.
+
+    What lies in no layer counts as one more. A tied weight is stored once, under the name of its source.
+    """
     tied, state = model.all_tied_weights_keys, model.state_dict(keep_vars=True)
     once = {state[name]: name for name in sorted(state, key=lambda name: name not in tied)}
     layers: dict[str, dict[str, Tensor]] = {}
     for name, tensor in state.items():
         if once[tensor] == name and name not in (model._keys_to_ignore_on_save or ()):
             layers.setdefault(found[0] if (found := re.match(r".*?\.\d+\.", name)) else "", {})[name] = tensor
-    return layers.values()
+    owners: dict[Tensor, Any] = {module.packed: module for module in quantized_layers(model)}
+    for layer in layers.values():
+        ordinary = {}
+        for name, tensor in layer.items():
+            if tensor in owners:
+                ordinary[name.removesuffix("packed") + "weight"] = owners[tensor].weight
+            else:
+                ordinary[name] = tensor
+        yield ordinary
 
 
 def _as_published(state: dict[str, Tensor], model: Any, base: PretrainedModel) -> dict[str, Tensor]:

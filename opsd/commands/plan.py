@@ -84,9 +84,8 @@ def describe(found: dict[str, Any]) -> str:
         return "\n".join([*lines, f"It fits: {verdict}"])
     lines.append(f"It does not fit: {verdict}")
     if not (change := found["suggestion"]):
-        return "\n".join(
-            [*lines, "No change of layout fits. Use more GPUs, student.lora, teacher.url or shorter rows."]
-        )
+        advice = "Use more GPUs, student.lora, student.quantization, teacher.quantization, teacher.url or shorter rows."
+        return "\n".join([*lines, f"No change of layout fits. {advice}"])
     lines += [f"The cheapest change that fits, in {change['peak_gb']:.1f} GB:", f"  {_flags(change['settings'])}"]
     if "rollout.engine" in change["settings"]:
         lines.append("The student's whole weights do not fit to sample. vLLM needs rollout.url, and GPUs of its own.")

@@ -49,7 +49,7 @@ class StudentSettings(Section):
     dtype: Dtype = "auto"
     """`float32` or `bfloat16`. `auto` is bfloat16 on a GPU that has it, and otherwise float32."""
     quantization: Quantization | None = None
-    """`nf4` or `int8` holds the frozen weights in 4 or 8 bits, through bitsandbytes. It needs LoRA."""
+    """`nf4` or `int8` holds the decoder's linear layers in [4 or 8 bits](quantization.md). It needs LoRA."""
     freeze: tuple[Part, ...] = ("vision_tower",)
     """Any of `vision_tower` and `projector`. LLaVA's newline embedding counts as projector."""
     lora: LoraSettings | None = None
@@ -79,7 +79,8 @@ class TeacherSettings(Section):
     dtype: Dtype = "auto"
     """`auto` is the student's."""
     quantization: Quantization | None = None
-    """`nf4` or `int8` holds the teacher's weights in 4 or 8 bits, through bitsandbytes."""
+    """`nf4` or `int8` holds the teacher's decoder in [4 or 8 bits](quantization.md). For `self`, `live` and `ema`,
+    `null` is the student's format."""
     processor: dict[str, Any] = Field(default={})
     """Passed to the teacher's processor. For `self`, it is laid over `student.processor`."""
     prompt_template: Name | None = None

@@ -6,6 +6,7 @@ Models:
   - {ours: student.revision, both: model_revision}
   - {ours: student.dtype, TRL: dtype bf16, ms-swift: torch_dtype}
   - {ours: student.lora, TRL: use_peft, ms-swift: tuner_type, note: "`{}` turns LoRA on. By default all weights train but the vision tower's."}
+  - {ours: student.quantization, TRL: load_in_4bit load_in_8bit, ms-swift: quant_bits quant_method, note: "`nf4` or `int8`. A teacher has its own `teacher.quantization`."}
   - {ours: student.lora.r, TRL: lora_r, verl: ~.model.lora_rank, ms-swift: lora_rank}
   - {ours: student.lora.alpha, both: lora_alpha, verl: ~.model.lora_alpha}
   - {ours: student.lora.target_modules, TRL: lora_target_modules, verl: ~.model.target_modules, ms-swift: target_modules}
@@ -99,7 +100,7 @@ Not needed:
   - {verl: trainer.n_gpus_per_node trainer.nnodes, note: "The launcher sets the ranks. There is no Ray."}
   - {ms-swift: external_plugins, note: "A plug-in is named by its import path, where it is used."}
 Missing:
-  - {TRL: load_in_4bit load_in_8bit, ms-swift: quant_bits quant_method, note: "There is no quantized training."}
+  - {TRL: bnb_4bit_quant_type use_bnb_nested_quant, note: "Four bits are nf4, without double quantization."}
   - {both: lora_dropout use_dora use_rslora, note: "LoRA is plain, and has no dropout."}
   - {both: optim, verl: ~.actor.optim.optimizer, ms-swift: vit_lr aligner_lr, note: "The optimizer is AdamW, with one rate for all weights."}
   - {TRL: fp16, note: "Training is in bfloat16 or float32."}

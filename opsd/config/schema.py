@@ -15,7 +15,7 @@ from opsd.config.objects import with_names
 from opsd.config.routes import ON_DEMONSTRATION, Routing
 from opsd.config.secrets import hide_url_credentials
 from opsd.config.training import DEFAULT_STEPS, EvalSettings, LoggingSettings, TrainSettings
-from opsd.plugins import REFERENCE, TEACHER, role_of
+from opsd.plugins import REFERENCE, STUDENT, TEACHER, role_of
 
 _REFERENCE = TeacherSettings.model_validate({"context": "student"})
 
@@ -76,6 +76,7 @@ class Config(Section):
             if self.rollout.engine == "vllm" and (both := set(teacher.url) & set(self.rollout.url)):
                 url = hide_url_credentials(min(both))
                 yield f"{role}.url and rollout.url both name {url}, but sampling replaces that server's weights"
+        yield from self._quantization_problems()
         if data.teacher_column and not self.teachers:
             yield "data.teacher_column chooses among `teachers`, and there are none"
         if self.loss.routing.needs_advantages and (problem := self.rollout.why_no_advantages):
@@ -85,6 +86,19 @@ class Config(Section):
             yield from self._reward_problems(f"reward.cases.{value}", case)
         if self.train.patience and not ((data.eval or data.eval_fraction) and self.train.eval_every):
             yield "train.patience needs held-out rows, and a train.eval_every above 0"
+
+    def _quantization_problems(self) -> Iterator[str]:
+        student = self.student
+        if student.quantization and (conflict := self.why_not_quantized(STUDENT)):
+            yield f"student.quantization is {student.quantization}, but {conflict}"
+        for role, teacher in self.all_teachers.items():
+            if teacher.quantization is None:
+                continue
+            cause = f"{role}.quantization is {teacher.quantization}"
+            if conflict := self.why_not_quantized(role):
+                yield f"{cause}, but {conflict}"
+            if teacher.update_rate and teacher.quantization != student.quantization:
+                yield f"{cause}, but a {role}.model of {teacher.model} has the student's format"
 
     def _reward_problems(self, section: str, case: RewardCase) -> Iterator[str]:
         rewards = [function.name for function in case.functions]
@@ -100,6 +114,21 @@ class Config(Section):
                 "the click reward needs reward.click_scale: 1 for SeeClick, 1000 for Qwen2-VL and InternVL, "
                 "resized for Qwen2.5-VL, or pixels"
             )
+
+    def why_not_quantized(self, role: str) -> str | None:
+        """Return the setting, and the reason, for which the model of `role` cannot be held in 4 or 8 bits."""
+        if role == STUDENT:
+            if self.train.zero_stage == 3:
+                return "train.zero_stage 3 cannot partition quantized weights. Use stage 2"
+            if self.rollout.engine == "vllm":
+                return "the server of rollout.engine vllm would not sample from that model. Use the native engine"
+            return None
+        teacher = self.all_teachers[role]
+        if teacher.url:
+            return f"the server at {role}.url holds the weights, in the format that it was started with"
+        if teacher.placement == "sharded":
+            return f"{role}.placement sharded cannot partition quantized weights. Use colocate, span or {role}.offload"
+        return None
 
     @property
     def default_reward_case(self) -> RewardCase:

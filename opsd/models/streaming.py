@@ -9,6 +9,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from opsd.distributed import WeightStore
 from opsd.models.families.base import Family
+from opsd.models.layers.quantized_linear import quantized_layers
 
 Units = dict[nn.Module, list[nn.Parameter]]
 
@@ -21,6 +22,7 @@ def streamed_units(family: Family, model: Any) -> Units:
     parts = family.parts(model)
     large = {weight for weight in parts.decoder.parameters() if weight.ndim > 1 and weight.dtype == model.dtype}
     large -= set(parts.head.parameters())
+    large |= {layer.packed for layer in quantized_layers(model)}
     kinds = nn.Linear | nn.Embedding if family.capabilities.runs_parts else GradientCheckpointingLayer
 
     def units_in(module: nn.Module) -> Iterator[nn.Module]:

@@ -15,6 +15,7 @@ from opsd.config import LoraSettings, StudentSettings
 from opsd.errors import UserError, as_user_error, nearest_hint
 from opsd.models.expert_lora import expert_weights, simplify_expert_adapters
 from opsd.models.families.base import Family
+from opsd.models.layers.quantized_linear import QuantizedLayer
 
 _LINEAR_IN_NAME_ONLY = re.compile("Router|Grouped")  # subclasses whose output an adapter cannot be added to
 
@@ -51,7 +52,8 @@ def lora_targets(model: Any, family: Family, settings: LoraSettings) -> list[str
     linear = [
         name
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head and module.weight.requires_grad
+        if isinstance(module, nn.Linear | Conv1D) and module is not head
+        if isinstance(module, QuantizedLayer) or module.weight.requires_grad
         if not _LINEAR_IN_NAME_ONLY.search(type(module).__name__)
     ]
     linear += [name for name, weight in expert_weights(model).items() if weight.requires_grad]

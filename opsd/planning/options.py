@@ -22,10 +22,11 @@ class Change(NamedTuple):
 def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Change]]:
     """Each list has changes that exclude each other, from the one that saves least. No setting is `auto`."""
     train, rollout = config.train, config.rollout
-    yield _stages(train, ranks)
-    for role in workload.teachers:
-        yield _placements(config, role, ranks)
-    if rollout.engine == "native" and ranks > 1:
+    is_quantized = workload.student.is_quantized
+    yield _stages(train, ranks, is_quantized)
+    for role, teacher in workload.teachers.items():
+        yield _placements(config, role, ranks, teacher.is_quantized)
+    if rollout.engine == "native" and ranks > 1 and not is_quantized:
         yield [Change({"rollout.engine": "vllm"}, 2)]  # dearest, since it needs GPUs of its own
     if workload.held_out_rows and config.eval.gather_weights and ranks > 1:
         yield [Change({"eval.gather_weights": False}, 0.5)]
@@ -46,8 +47,10 @@ def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Cha
     yield _sequence_groups(workload, train, ranks)
 
 
-def _stages(train: TrainSettings, ranks: int) -> list[Change]:
+def _stages(train: TrainSettings, ranks: int, is_quantized: bool) -> list[Change]:
     costs = {2: 0.02, 3: 0.15} if ranks > 1 else {}
+    if is_quantized:
+        costs.pop(3, None)
     higher = [Change({"train.zero_stage": stage}, cost) for stage, cost in costs.items() if stage > train.zero_stage]
     if train.offload_optimizer:
         return higher
@@ -55,7 +58,7 @@ def _stages(train: TrainSettings, ranks: int) -> list[Change]:
     return higher + [Change({**each.settings, "train.offload_optimizer": True}, each.cost + 1) for each in with_zero]
 
 
-def _placements(config: Config, role: str, ranks: int) -> list[Change]:
+def _placements(config: Config, role: str, ranks: int, is_quantized: bool) -> list[Change]:
     settings = config.all_teachers[role]
     if settings.url or settings.placement in ("cpu", "span"):
         return []
@@ -63,7 +66,7 @@ def _placements(config: Config, role: str, ranks: int) -> list[Change]:
     is_described = role == TEACHER or role.removeprefix("teachers.") in config.teachers
     change: dict[str, Any] = {} if is_described else {f"{role}.context": "student"}
     found = []
-    if ranks > 1 and settings.placement != "sharded":
+    if ranks > 1 and settings.placement != "sharded" and not is_quantized:
         change = change | {f"{role}.placement": "sharded"}
         found.append(Change(change, 0.1))
     if not settings.offload:

@@ -19,7 +19,9 @@ from opsd.models import (
     build_backbone,
     enable_activation_checkpointing,
     freeze_parts,
+    is_quantized,
     merged_bytes,
+    quantize_skeleton,
     streamed_units,
     weights_of,
 )
@@ -61,7 +63,7 @@ class LinearCost(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightCounts:
-    """In elements. A store takes only the `large` ones."""
+    """In elements of the model's dtype, so a quantized weight counts for its bytes. A store takes the `large` ones."""
 
     large: int
     other: int
@@ -92,7 +94,8 @@ class Profile:
         self.frozen = self._count(each for each in model.parameters() if not (each.requires_grad or each in in_tower))
         self.frozen_tower = self._count(in_tower).total  # which no engine partitions
         self.largest_unit = max((self._count(each).total for each in units.values()), default=0)
-        self.largest_weight = max(each.numel() for each in model.parameters())
+        self.largest_weight = max(self._elements(weight) for weight in model.parameters())
+        self.is_quantized = is_quantized(pretrained)
         self.trained_sizes = sorted((each.numel() for each in model.parameters() if each.requires_grad), reverse=True)
         self.head, self.hidden = parts.head.weight.numel(), parts.head.in_features
         self.trains_head = parts.head.weight.requires_grad
@@ -204,6 +207,7 @@ class Profile:
 
     def _build(self) -> Any:
         model = self._pretrained.skeleton(self._dtype).to(META)
+        quantize_skeleton(model, self._pretrained)
         if self._trains is None:
             return model.requires_grad_(False)
         with self._tracing(), Trace():
@@ -218,8 +222,11 @@ class Profile:
         return model
 
     def _count(self, weights: Iterable[Tensor]) -> WeightCounts:
-        sizes = [(each in self._large, each.numel()) for each in weights]
+        sizes = [(each in self._large, self._elements(each)) for each in weights]
         return WeightCounts(*(sum(size for is_large, size in sizes if is_large == kind) for kind in (True, False)))
+
+    def _elements(self, weight: Tensor) -> int:
+        return weight.numel() if weight.is_floating_point() else weight.nbytes // self.itemsize
 
     def _tracing(self) -> AbstractContextManager[None]:
         return as_user_error(f"{self._pretrained.role}.model: cannot work out its memory without its weights")

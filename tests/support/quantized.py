@@ -1,14 +1,28 @@
-"""Tiny quantized checkpoints. Each builder returns the folder, and the values that its quantized weights stand for."""
+"""Tiny quantized checkpoints, and the values that their quantized weights stand for."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 import torch
+from transformers import BitsAndBytesConfig
+from transformers.pytorch_utils import Conv1D
 
 from tests.support import architectures, checkpoints
-from tests.support.files import edited_json, edited_weights
+from tests.support.files import copy_checkpoint, edited_json, edited_weights
+from tests.support.oracle import load_plain
 
 BLOCK = 16
 FP4_VALUES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+
+# What transformers is told for each format. The first two are opsd's settings.
+BITSANDBYTES = {
+    "nf4": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "int8": {"load_in_8bit": True},
+    "double fp4": {"load_in_4bit": True, "bnb_4bit_use_double_quant": True},
+}
+
+needs_bitsandbytes = pytest.mark.skipif(find_spec("bitsandbytes") is None, reason="needs bitsandbytes")
 
 
 def fp8(folder, scale_name="weight_scale_inv"):
@@ -40,6 +54,45 @@ def mxfp4(folder):
             values[name] = (FP4_VALUES[codes] * 2.0 ** exponents[..., None]).flatten(2).mT
     declare(folder, {"quant_method": "mxfp4"})
     return folder, values
+
+
+def load_with_bitsandbytes(source, format, skipped=None):
+    """Load a model in float32 as transformers quantizes it. By default that leaves out the head alone."""
+    settings = BitsAndBytesConfig(**BITSANDBYTES[format], llm_int8_skip_modules=skipped)
+    loader = type(load_plain(source, torch.float32))
+    return loader.from_pretrained(
+        source, quantization_config=settings, dtype=torch.float32, device_map="cpu", use_kernels=False
+    ).eval()
+
+
+def saved_by_bitsandbytes(source, folder, format, skipped=None):
+    """Write a quantized copy of a model, as transformers saves one."""
+    folder = copy_checkpoint(source, folder)
+    load_with_bitsandbytes(source, format, skipped).save_pretrained(folder)
+    return folder
+
+
+def dequantized(source, folder, format="nf4", only_decoder=True):
+    """Write an ordinary copy of a model, with the values that transformers' quantized layers stand for."""
+    from transformers.integrations.bitsandbytes import dequantize_bnb_weight
+
+    model = load_plain(source, torch.float32)
+    decoder = model.get_decoder() if only_decoder and hasattr(model.config, "vision_config") else model
+    wanted = set(decoder.modules())
+    for name, layer in load_with_bitsandbytes(source, format).named_modules():
+        if hasattr(layer, "source_cls") and model.get_submodule(name) in wanted:
+            values = dequantize_bnb_weight(layer.weight, getattr(layer, "state", None))
+            model.get_submodule(name).weight.data = (values.T if layer.source_cls is Conv1D else values).contiguous()
+    folder = copy_checkpoint(source, folder)
+    model.save_pretrained(folder)
+    return folder
+
+
+def held_bytes(*models):
+    """Add up the memory of the models' weights and buffers. What they share counts once."""
+    tensors = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
+    return sum(storages.values())
 
 
 def declare(folder, settings):

@@ -23,6 +23,7 @@ from opsd.models.chat.template import tokenize
 from opsd.models.encoding import trial_prompt
 from opsd.models.families.base import Family
 from opsd.models.families.packed import PackedFamily
+from opsd.models.layers.quantized_linear import rounds_inputs
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import Completion, Prompt
 
@@ -50,7 +51,7 @@ def by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> Pretrai
 def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
     """Move to the plain path if the packed one does not give `model`'s own logits. Refuse a model if neither does.
 
-    The logits are compared in float32, since bfloat16's rounding is as large as the effect of a small fault.
+    The logits are compared in float32, since rounding to bfloat16 or int8 changes them as much as a small fault.
     """
     family = pretrained.family
     with _running(pretrained):
@@ -60,7 +61,7 @@ def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
         if not in_own_dtype.isfinite().any(-1).all():
             return pretrained  # its weights are broken, which the first step reports
         expected = in_own_dtype
-        if model.dtype != torch.float32:
+        if model.dtype != torch.float32 or rounds_inputs(model):
             with in_float32(family, model):
                 expected = TransformersForward(model).logits(prompt, completion)
     reason = family.why_plain

@@ -10,6 +10,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from opsd.distributed import placeholder
 from opsd.models.families.base import Family
+from opsd.models.layers.quantized_linear import quantized_layers, without_rounding
 from opsd.models.streaming import Units, streamed_units, weights_of
 
 
@@ -19,6 +20,7 @@ def in_float32(family: Family, model: Any) -> Iterator[None]:
 
     The decoder's matrices and the tower's layers are widened one module at a time, while that module computes. The
     rest, of which only the head is large, stays wide throughout. A model that is streamed must already be running.
+    Layers of 8 bits stop rounding their inputs, which would hide a small fault as bfloat16 does.
     """
     tensors = (*model.parameters(), *model.buffers())
     originals = {tensor: tensor.data for tensor in tensors if tensor.dtype == torch.bfloat16}
@@ -38,6 +40,8 @@ def in_float32(family: Family, model: Any) -> Iterator[None]:
 
     with ExitStack() as cleanup:
         cleanup.callback(_restore, originals)
+        for layer in quantized_layers(model):
+            cleanup.enter_context(without_rounding(layer))
         for tensor in originals.keys() - weights_of(units):
             tensor.data = tensor.data.float()
         for unit in units:
@@ -52,7 +56,10 @@ def in_float32(family: Family, model: Any) -> Iterator[None]:
 
 def _units(family: Family, model: Any) -> Units:
     """Map each module that is widened on its own to its bfloat16 weights."""
-    units = streamed_units(family, model)
+    units = {
+        unit: [weight for weight in weights if weight.dtype == torch.bfloat16]
+        for unit, weights in streamed_units(family, model).items()
+    }
     in_decoder = set(family.parts(model).decoder.parameters())
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer) and in_decoder.isdisjoint(module.parameters()):

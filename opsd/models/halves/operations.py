@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from opsd.models.layers.quantized_weight import QuantizedWeight
+
 Normalizer = Callable[[Tensor], Tensor]
 Projection = Callable[[Tensor], Tensor]
 Projections = Callable[[Tensor], Sequence[Tensor]]  # of one input
@@ -21,6 +23,9 @@ class Adapter:
     up: Tensor
     scale: float
 
+    def __call__(self, inputs: Tensor) -> Tensor:
+        return linear(linear(inputs, self.down) * self.scale, self.up)
+
 
 @dataclass(frozen=True, eq=False)
 class Linear:
@@ -30,16 +35,26 @@ class Linear:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         outputs = linear(inputs, self.weight, self.bias)
-        if self.adapter is None:
-            return outputs
-        narrow = linear(inputs, self.adapter.down) * self.adapter.scale
-        return outputs + linear(narrow, self.adapter.up)
+        return outputs if self.adapter is None else outputs + self.adapter(inputs)
 
     def merged_weight(self) -> Tensor:
         """Return the weight with its adapter added, which is a new tensor if there is an adapter."""
         if self.adapter is None:
             return self.weight
         return torch.addmm(self.weight, self.adapter.up, self.adapter.down, alpha=self.adapter.scale)
+
+
+@dataclass(frozen=True, eq=False)
+class QuantizedLinear:
+    weight: QuantizedWeight
+    bias: Tensor | None
+    adapter: Adapter | None = None
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        outputs = self.weight.multiply(inputs)
+        if self.bias is not None:
+            outputs = outputs + self.bias
+        return outputs if self.adapter is None else outputs + self.adapter(inputs)
 
 
 @dataclass(frozen=True, eq=False)

@@ -25,9 +25,11 @@ from opsd.models.halves.operations import (
     Normalizer,
     Projection,
     Projections,
+    QuantizedLinear,
     Separate,
 )
 from opsd.models.layers.cpu_matmul import linear_for_few_rows, linear_in_place
+from opsd.models.layers.quantized_linear import QuantizedLayer, quantized_layers
 
 
 def is_recurrent(module: Any) -> bool:
@@ -90,7 +92,7 @@ class Reader:
         return Separate(tuple(self._projection(module) for module in modules))
 
     def _projection(self, module: Any) -> Projection:
-        return _linear(module)
+        return _quantized_linear(module) if _is_quantized(module) else _linear(module)
 
 
 class SamplingReader(Reader):
@@ -104,8 +106,8 @@ class SamplingReader(Reader):
         return CpuNorm.of(norm) if self._for_cpu else norm
 
     def _projection(self, module: Any) -> Projection:
-        linear = _linear(module)
-        if self._for_cpu and linear.adapter is None:
+        linear = super()._projection(module)
+        if self._for_cpu and isinstance(linear, Linear) and linear.adapter is None:
             return linear_in_place(linear.weight, linear.bias)
         return linear
 
@@ -118,6 +120,11 @@ class MergingReader(SamplingReader):
         super().__init__(for_cpu)
         self._earlier_copies = iter(earlier_copies)
         self.copies: list[Tensor] = []
+
+    def layer(self, module: Any) -> Layer:
+        if quantized_layers(module):  # copies would take the memory that quantization has saved
+            return SamplingReader(self._for_cpu).layer(module)
+        return super().layer(module)
 
     def _heads(self, attention: Any) -> JoinedHeads:
         query = _merged(attention.q_proj)
@@ -172,6 +179,14 @@ def _is_adapted(module: Any) -> bool:
     return hasattr(module, "base_layer")  # PEFT's wrapper
 
 
+def _is_quantized(module: Any) -> bool:
+    return isinstance(_base(module), QuantizedLayer)
+
+
+def _base(module: Any) -> Any:
+    return module.base_layer if _is_adapted(module) else module
+
+
 def _is_plain_lora(module: Any) -> bool:
     if not hasattr(module, "lora_B") or module.lora_variant:
         return False
@@ -189,12 +204,24 @@ def _norm(module: Any) -> Norm:
 
 
 def _linear(module: Any) -> Linear:
+    return Linear(_input(_base(module).weight), _bias(module), _adapter(module))
+
+
+def _quantized_linear(module: Any) -> QuantizedLinear:
+    return QuantizedLinear(_base(module).quantized, _bias(module), _adapter(module))
+
+
+def _bias(module: Any) -> Tensor | None:
+    bias = _base(module).bias
+    return None if bias is None else _input(bias)
+
+
+def _adapter(module: Any) -> Adapter | None:
     if not _is_adapted(module):
-        return Linear(_input(module.weight), None if module.bias is None else _input(module.bias))
-    base = _linear(module.base_layer)
+        return None
     down = _input(module.lora_A["default"].weight)
     up = _input(module.lora_B["default"].weight)
-    return Linear(base.weight, base.bias, Adapter(down, up, module.scaling["default"]))
+    return Adapter(down, up, module.scaling["default"])
 
 
 def _merged(module: Any) -> Linear:

@@ -16,6 +16,7 @@ from opsd.models.halves.passes import Halves
 from opsd.models.halves.reading import Reader, has_plain_mlp, is_recurrent
 from opsd.models.layers.compiling import Compiler, Results, first_mismatch
 from opsd.models.layers.delta_net import empty_state
+from opsd.models.layers.quantized_linear import rounds_inputs
 from opsd.types import Attention, Recurrence, Scan
 
 # Inductor tunes its kernels for the first length that it sees, so a GPU's trials have lengths that are like a run's.
@@ -59,7 +60,8 @@ class _Trial:
         self._module = _stand_in(module)
         self._dtype = decoder.norm.weight.dtype
         self._device = decoder.norm.weight.device
-        self.tolerance = _FLOAT32_TOLERANCE if self._dtype == torch.float32 else _BFLOAT16_TOLERANCE
+        is_precise = self._dtype == torch.float32 and not rounds_inputs(module)
+        self.tolerance = _FLOAT32_TOLERANCE if is_precise else _BFLOAT16_TOLERANCE
         # Small, so that what the layer adds to it is not lost in the sum.
         self._hidden = 0.05 * self._random((1, tokens, len(decoder.norm.weight)), seed=0)
         # Within any model's context, since a rotary embedding may change itself for a position beyond that.

@@ -96,6 +96,11 @@ class _OneDnnLinear(nn.Linear):
         return times_transposed(input, self.weight, self.bias)
 
 
+def is_plain_linear(module: nn.Module) -> bool:
+    """Return whether a module is torch's linear layer, and no subclass that computes something else."""
+    return type(module) in (nn.Linear, _OneDnnLinear)
+
+
 def speed_up_linear_layers(model: nn.Module) -> None:
     if _onednn_is_faster():
         for module in model.modules():

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from opsd.distributed import WeightStore, placeholder
 from opsd.models.families.base import Family
 from opsd.models.layers.cpu_matmul import speed_up_linear_layers
+from opsd.models.layers.quantized_linear import make_quantized
 from opsd.models.loading.pretrained import PretrainedModel
+from opsd.models.loading.quantizing import is_quantized, layers_to_quantize, quantized_weight, warn_of_experts
 from opsd.models.loading.weight_files import open_lazily
 from opsd.models.streaming import streamed_units, weights_of
 
@@ -19,15 +21,29 @@ _SAMPLED_ELEMENTS = 1024  # of each weight; hashing all of a 7B teacher would sl
 
 
 def load_into(store: WeightStore, pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, str]:
-    """The model and its fingerprint. Of the weights that the store takes, only one is ever whole."""
-    if not store.streams and not pretrained.overlays:
+    """Load a model, and return it with its fingerprint, which is that of the values before any quantization.
+
+    Of the weights that the store takes, or that are quantized, only one is ever whole.
+    """
+    if not (store.streams or pretrained.overlays or is_quantized(pretrained)):
         model = pretrained.load_model(dtype, store.device)
         return model, weights_fingerprint(model)
-    (model, read), digests = open_lazily(pretrained, dtype), []
+    model, read = open_lazily(pretrained, dtype)
     large = weights_of(streamed_units(pretrained.family, model)) if store.streams else set()
-    for weight in model.parameters():
-        digests.append(_digest(value := read(weight)))
-        if weight in large:
+    layers = {}
+    if is_quantized(pretrained):
+        warn_of_experts(model, pretrained)
+        layers = layers_to_quantize(model, pretrained.family)
+    digests = []
+    for weight in list(model.parameters()):
+        value = read(weight)
+        digests.append(_digest(value))
+        is_large = weight in large
+        layer = layers.get(weight)
+        if layer and (quantized := quantized_weight(layer, value.to(store.device), pretrained)):
+            weight = make_quantized(layer, quantized)
+            value = quantized.packed
+        if is_large:
             store.put(weight, value)
         else:
             weight.data = value.to(store.device)

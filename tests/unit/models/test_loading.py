@@ -140,7 +140,7 @@ def test_a_dequantized_model_is_written_as_an_ordinary_one(tmp_path, build, capl
     [
         ({"quant_method": "awq", "bits": 4}, "quantized with awq"),
         ({"quant_method": "unheard-of"}, "quantized with unheard-of"),
-        ({"load_in_4bit": True}, "quantized with bitsandbytes"),
+        ({"load_in_8bit": True, "llm_int8_has_fp16_weight": True}, "with llm_int8_has_fp16_weight"),
         ({"quant_method": "fp8", "modules_to_convert": ["embed_tokens"]}, "embed_tokens is an FP8 embedding"),
     ],
 )

@@ -1,0 +1,120 @@
+"""Decides whether a model is held in 4 or 8 bits, and which of its layers are."""
+
+import logging
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from opsd.config import Config, Quantization
+from opsd.errors import UserError
+from opsd.models.expert_lora import expert_weights
+from opsd.models.families.base import Family
+from opsd.models.layers.cpu_matmul import is_plain_linear
+from opsd.models.layers.quantized_linear import make_quantized, oriented
+from opsd.models.layers.quantized_weight import FORMATS, QuantizedWeight
+from opsd.models.loading.bitsandbytes_files import take_stored_weight
+from opsd.models.loading.pretrained import PretrainedModel
+from opsd.models.loading.quantized import bitsandbytes_format, quantization_of, require_bitsandbytes
+
+log = logging.getLogger(__name__)
+
+
+def is_quantized(pretrained: PretrainedModel) -> bool:
+    """Return whether a model is held in 4 or 8 bits, by its setting or because bitsandbytes saved it."""
+    return bool(pretrained.quantization or bitsandbytes_format(pretrained.family.config))
+
+
+def check_quantization(pretrained: PretrainedModel, config: Config) -> None:
+    """Refuse a quantized model that cannot work in this run. That needs no weights."""
+    if not is_quantized(pretrained):
+        return
+    role = pretrained.role
+    saved_format = bitsandbytes_format(pretrained.family.config)
+    if saved_format:
+        cause = f"{role}.model, {pretrained.name}, was saved by bitsandbytes in {saved_format}"
+    else:
+        cause = f"{role}.quantization is {pretrained.quantization}"
+    if saved_format and pretrained.quantization not in (None, saved_format):
+        raise UserError(f"{role}.quantization is {pretrained.quantization}, but {cause}. Leave the setting out.")
+    if conflict := config.why_not_quantized(role):
+        raise UserError(f"{cause}, but {conflict}.")
+    require_bitsandbytes(cause)
+
+
+def layers_to_quantize(model: Any, family: Family) -> dict[Tensor, nn.Module]:
+    """Map the weight of each layer that is quantized to that layer.
+
+    They are the layers that transformers would quantize, as far as they are in the decoder.
+    """
+    parts = family.parts(model)
+    in_decoder = set(parts.decoder.parameters())
+    owners = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
+    kept_whole = list(model._keep_in_fp32_modules or ())
+    layers: dict[Tensor, nn.Module] = {}
+    for name, layer in model.named_modules():
+        if not (is_plain_linear(layer) or isinstance(layer, Conv1D)) or layer is parts.head:
+            continue
+        weight = layer.weight
+        is_ordinary = owners[weight] == 1 and weight.dtype == model.dtype
+        if weight in in_decoder and is_ordinary and should_convert_module(name, kept_whole):
+            layers[weight] = layer
+    return layers
+
+
+def quantized_weight(layer: nn.Module, value: Tensor, pretrained: PretrainedModel) -> QuantizedWeight | None:
+    """Quantize the `value` of a layer's weight. Return None if bitsandbytes saved the model with that layer whole."""
+    matrix = oriented(layer, value)
+    if not bitsandbytes_format(pretrained.family.config):
+        assert pretrained.quantization
+        return QuantizedWeight.of(matrix, FORMATS[pretrained.quantization])
+    stored = take_stored_weight(layer)
+    if stored is None or stored.dequantize(matrix.dtype).to(matrix.device).equal(matrix):
+        return stored
+    return QuantizedWeight.of(matrix, stored.format)  # an adapter has been merged into it
+
+
+def warn_of_experts(model: Any, pretrained: PretrainedModel) -> None:
+    """Say how little quantization saves in a mixture of experts."""
+    in_experts = sum(weight.numel() for weight in expert_weights(model).values())
+    if in_experts:
+        share = in_experts / sum(weight.numel() for weight in model.parameters())
+        log.warning(
+            f"{pretrained.role}.model has {share:.0%} of its weights in experts, which bitsandbytes does not quantize."
+        )
+
+
+def quantize_skeleton(model: Any, pretrained: PretrainedModel) -> None:
+    """Give a model on the meta device the quantized layers that it will have once it is loaded."""
+    if not is_quantized(pretrained):
+        return
+    config = pretrained.family.config
+    # fp4 has nf4's size.
+    format = FORMATS["int8" if "int8" in (pretrained.quantization, bitsandbytes_format(config)) else "nf4"]
+    saved_whole = (quantization_of(config) or {}).get("llm_int8_skip_modules")
+    names = {layer: name for name, layer in model.named_modules()}
+    for weight, layer in layers_to_quantize(model, pretrained.family).items():
+        if should_convert_module(names[layer], saved_whole):
+            make_quantized(layer, QuantizedWeight.of(oriented(layer, weight), format))
+
+
+def rounding_reader(
+    model: Any, family: Family, read: Callable[[Tensor], Tensor], quantization: Quantization | None
+) -> Callable[[Tensor], Tensor]:
+    """Return a reader that gives the weights of `model` with the values that they have under `quantization`."""
+    if quantization is None or bitsandbytes_format(family.config):
+        return read
+    require_bitsandbytes(f"The model was trained over a base in {quantization}")
+    layers = layers_to_quantize(model, family)
+
+    def read_rounded(weight: Tensor) -> Tensor:
+        value = read(weight)
+        if weight not in layers:
+            return value
+        quantized = QuantizedWeight.of(oriented(layers[weight], value), FORMATS[quantization])
+        return oriented(layers[weight], quantized.dequantize(value.dtype)).contiguous()
+
+    return read_rounded
