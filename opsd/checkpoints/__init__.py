@@ -2,6 +2,14 @@
 
 from opsd.checkpoints.hugging_face import plain_model, write_model
 from opsd.checkpoints.manager import CheckpointManager
-from opsd.checkpoints.manifest import Damaged, Manifest, RunIdentity, latest_checkpoint, list_checkpoints, read_manifest
+from opsd.checkpoints.manifest import (
+    Damaged,
+    Manifest,
+    RunIdentity,
+    latest_checkpoint,
+    list_checkpoints,
+    read_manifest,
+    verify_files,
+)
 from opsd.checkpoints.trained import is_checkpoint, load_trained, open_trained
 from opsd.checkpoints.weight_files import published_layers

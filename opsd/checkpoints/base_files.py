@@ -5,6 +5,7 @@ files read alike in both, so they are kept, and only the values that training ch
 """
 
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,14 +17,17 @@ from opsd.checkpoints.json_files import edited_json, read_json
 from opsd.checkpoints.processor_files import name_video_processor, patch_processor
 from opsd.errors import UserError, first_line
 from opsd.models import PretrainedModel, is_adapter
+from opsd.models.loading.hub import ADAPTER_CONFIG
+from opsd.models.loading.location import Location
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
-_PATTERNS = (
-    *(_CONFIG, _GENERATION, "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+_PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
     *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.json"),
     *("vocab.json", "merges.txt", "tokenizer.model", "tokenizer.model.v*", "tekken.json"),
 )
+_ALL_FILES = (_CONFIG, _GENERATION, *_PROCESSOR_FILES)
 _TIED = "tie_word_embeddings"
 
 
@@ -32,7 +36,7 @@ def use_base_files(base: PretrainedModel, model: Any, folder: Path) -> None:
     with TemporaryDirectory(dir=folder) as scratch:
         staged = Path(scratch, "base")
         try:
-            _copy(_base_folder(base), staged)
+            _stage(base, staged)
             _require_same_model(staged, base, model)
             patch_processor(staged, base.family.processor, Path(scratch))
             if is_adapter(folder):
@@ -48,24 +52,34 @@ def use_base_files(base: PretrainedModel, model: Any, folder: Path) -> None:
             path.replace(folder / path.name)
 
 
-def _base_folder(base: PretrainedModel) -> Path:
-    if Path(base.name).is_absolute():
-        config = Path(base.name, _CONFIG)
+def _stage(base: PretrainedModel, staged: Path) -> None:
+    """Copy the base's configs, and the processor files that training read. Those may be an adapter's."""
+    _copy(_folder_of(Location(base.name, base.hub_arguments), _CONFIG), staged)
+    if base.processor_location:
+        for path in _files_in(staged, _PROCESSOR_FILES):
+            path.unlink()
+        _copy(_folder_of(base.processor_location, ADAPTER_CONFIG), staged, _PROCESSOR_FILES)
+
+
+def _folder_of(location: Location, filename: str) -> Path:
+    if Path(location.name).is_absolute():
+        path = Path(location.name, filename)
     else:
-        cached = try_to_load_from_cache(base.name, _CONFIG, base.hub_arguments.get("cache_dir"), base.revision)
-        config = Path(cached if isinstance(cached, str) else "")
-    if not config.is_file():
+        cache_dir = location.hub_arguments.get("cache_dir")
+        cached = try_to_load_from_cache(location.name, filename, cache_dir, location.revision)
+        path = Path(cached if isinstance(cached, str) else "")
+    if not path.is_file():
         raise UserError("they are gone")
-    return config.parent
+    return path.parent
 
 
-def _files_in(folder: Path) -> list[Path]:
-    return [path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file()]
+def _files_in(folder: Path, patterns: Sequence[str] = _ALL_FILES) -> list[Path]:
+    return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
 
 
-def _copy(source: Path, target: Path) -> None:
+def _copy(source: Path, target: Path, patterns: Sequence[str] = _ALL_FILES) -> None:
     """Copies contents, since each file in the hub's cache is a link."""
-    for path in _files_in(source):
+    for path in _files_in(source, patterns):
         copied = target / path.relative_to(source)
         copied.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copied)

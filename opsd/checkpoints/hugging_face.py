@@ -43,7 +43,8 @@ def write_model(
         shutil.rmtree(partial, ignore_errors=True)
         cleanup.callback(shutil.rmtree, partial, ignore_errors=True)  # finds nothing, unless the writing fails
         # A whole folder is written from memory first, so that a lost or changed base cannot cost the trained weights.
-        if plain is model or merge_lora:
+        # An adapter is of use only where a folder holds its base, and none holds one with overlays.
+        if plain is model or merge_lora or base.overlays:
             _save_configs(plain, partial)
             write_weights(plain, base, whole, partial)
         else:

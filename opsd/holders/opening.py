@@ -3,35 +3,51 @@
 import logging
 from dataclasses import replace
 
-from opsd.config import Config
+from opsd.config import Config, StudentSettings, TeacherSettings
 from opsd.errors import UserError
+from opsd.holders.lineage import open_model
 from opsd.models import PretrainedModel, by_settings, end_of_turn_ids
+from opsd.plugins import STUDENT
 
 log = logging.getLogger(__name__)
 
 
 def open_student(config: Config) -> PretrainedModel:
-    ours = config.student
-    student = PretrainedModel.open("student", ours.model, ours.processor, ours.revision, ours.chat_template_kwargs)
-    student = replace(student, quantization=ours.quantization)
+    """Open `student.model`, without its weights."""
+    settings = config.student
+    student = open_model(STUDENT, settings.model, settings.processor, settings.revision, settings.chat_template_kwargs)
+    student = replace(student, quantization=settings.quantization)
     student.check_weight_format()
     student.check_template_kwargs(config.eval.chat_template_kwargs, "eval.chat_template_kwargs")
     return by_settings(student, config.train)
 
 
 def open_teacher(role: str, student: PretrainedModel, config: Config) -> PretrainedModel:
-    ours, theirs = config.student, config.all_teachers[role]
-    name, processor, revision, kwargs = theirs.model, theirs.processor, theirs.revision, theirs.chat_template_kwargs
-    quantization = theirs.quantization
-    if name == "self" or theirs.update_rate:
-        quantization = quantization or student.quantization
-        revision = revision or (None if theirs.update_rate else processor.get("revision")) or student.revision
-        name, processor, kwargs = student.name, ours.processor | processor, ours.chat_template_kwargs | kwargs
-    teacher = replace(PretrainedModel.open(role, name, processor, revision, kwargs), quantization=quantization)
-    if not theirs.url:  # a server reads the weights itself, in any format that it knows
+    """Open a teacher, without its weights. One that is the student has the student's settings under its own."""
+    settings = config.all_teachers[role]
+    if settings.model == "self" or settings.update_rate:
+        settings = _over_students(settings, student, config.student)
+    teacher = open_model(role, settings.model, settings.processor, settings.revision, settings.chat_template_kwargs)
+    teacher = replace(teacher, quantization=settings.quantization)
+    if (teacher.source, teacher.source_revision) == (student.source, student.source_revision):
+        teacher = replace(teacher, overlays=student.overlays, adapter=student.adapter)  # so that they share memory
+    if not settings.url:  # a server reads the weights itself, in any format that it knows
         teacher.check_weight_format()
     _check_same_tokenizer(student, teacher)
     return by_settings(teacher, config.train)
+
+
+def _over_students(settings: TeacherSettings, student: PretrainedModel, students: StudentSettings) -> TeacherSettings:
+    """Return the settings of a `self`, `live` or `ema` teacher, with the student's filled in where it has none."""
+    processors_revision = None if settings.update_rate else settings.processor.get("revision")
+    filled_in = {
+        "model": student.source,
+        "revision": settings.revision or processors_revision or student.source_revision,
+        "processor": students.processor | settings.processor,
+        "chat_template_kwargs": students.chat_template_kwargs | settings.chat_template_kwargs,
+        "quantization": settings.quantization or students.quantization,
+    }
+    return settings.model_copy(update=filled_in)
 
 
 def _check_same_tokenizer(student: PretrainedModel, teacher: PretrainedModel) -> None:

@@ -2,36 +2,58 @@
 
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from opsd.checkpoints import is_checkpoint, read_manifest
 from opsd.errors import UserError, as_user_error
+from opsd.holders import BASE_FILE
 from opsd.identity.models import model_parts, sampled_weights_part
 from opsd.identity.parts import Kind, changed_parts
 from opsd.identity.record import read_identity
 from opsd.models import PretrainedModel, weights_fingerprint
+from opsd.models.loading.weight_files import open_base_lazily
+from opsd.plugins import STUDENT
 
-_BASE_FILE = "opsd_base.json"
 _BASE_KEYS = ("student.model", "student.model weights")
 
 
 def adapter_files(fingerprints: Mapping[str, str]) -> dict[str, str]:
     """Return the file, by name, by which an adapter knows its base wherever it is copied."""
     base = {key: fingerprints[key] for key in _BASE_KEYS if key in fingerprints}
-    return {_BASE_FILE: json.dumps(base, indent=2)}
+    return {BASE_FILE: json.dumps(base, indent=2)}
 
 
 def base_of_adapter(folder: Path) -> dict[str, str]:
     """Return the digests of an adapter's base. They are empty for an adapter that opsd knows nothing about."""
-    path = folder / _BASE_FILE
+    path = folder / BASE_FILE
     if path.exists():
         with as_user_error(f"Cannot read {path}", OSError, ValueError, TypeError):
             return dict(json.loads(path.read_bytes()))
     folder = folder.resolve()
     run = read_identity(folder.parent) if folder.name.startswith("final") else None
     return run.fingerprints if run else {}
+
+
+def require_recorded_bases(model: PretrainedModel) -> None:
+    """Refuse a model if any of its holders was trained over other weights than those that now lie under it."""
+    for depth, holder in enumerate(model.holders):
+        folder = holder.folder
+        recorded = read_manifest(folder).run.fingerprints if is_checkpoint(folder) else base_of_adapter(folder)
+        if not recorded:
+            continue
+        base = replace(model, role=STUDENT, holders=model.holders[:depth])
+        parts = model_parts(base)
+        if "student.model weights" not in recorded:  # runs before 0.3.0 kept only a sample of the weights
+            fingerprint = weights_fingerprint(*open_base_lazily(base, torch.bfloat16))
+            parts.append(sampled_weights_part("student.model", fingerprint))
+        if any(part.kind is Kind.WEIGHTS for part in changed_parts(recorded, parts)):
+            problem = f"{base.source} has other weights than the run of {holder.location.name} began with"
+            raise UserError(f"{model.role}.model: {problem}.")
 
 
 def require_same_base(

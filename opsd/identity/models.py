@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from opsd.file_digests import FileDigests, digest_bytes
 from opsd.identity.parts import Kind, Part
 from opsd.models import PretrainedModel, weight_paths
+from opsd.models.loading.overlays import Holder
 from opsd.plugins import STUDENT
 
 _SETTINGS_FILES = (
@@ -20,6 +22,7 @@ _SETTINGS_FILES = (
     "tokenizer_config.json",
     "adapter_config.json",
 )
+_NO_HOLDERS = "none"
 _BLOCK_BYTES = 2**22
 _HASHING_THREADS = 8
 
@@ -36,6 +39,13 @@ def sampled_weights_part(setting: str, fingerprint: str) -> Part:
     return Part(setting, fingerprint, Kind.WEIGHTS, f"{setting} has other weights than the run began with")
 
 
+def holders_part(setting: str, holders: Sequence[Holder]) -> Part:
+    """Describe the adapters and checkpoints that lie over a whole model. Before 0.3.0, no run had any."""
+    digest = " ".join(holder.digest for holder in holders) or _NO_HOLDERS
+    change = f"{setting} has other weights than the run began with"
+    return Part(f"{setting} holders", digest, Kind.WEIGHTS, change, unrecorded=_NO_HOLDERS)
+
+
 def model_parts(model: PretrainedModel) -> list[Part]:
     """Describe a model by every byte of its weights, and by the files of its config, tokenizer and processor."""
     setting = f"{model.role}.model"
@@ -45,6 +55,7 @@ def model_parts(model: PretrainedModel) -> list[Part]:
         weight_files += weight_files[0].parent.glob("adapter_model.*")
         change = f"{setting} has other weights than the run began with"
         parts = [Part(f"{setting} weights", _weights_digest(weight_files), Kind.WEIGHTS, change)]
+        parts.append(holders_part(setting, model.holders))
         for name in _SETTINGS_FILES:
             path = weight_files[0].parent / name
             if path.is_file():

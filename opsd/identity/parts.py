@@ -23,11 +23,12 @@ class Part:
     kind: Kind
     change: str  # the sentence that tells the user that it has changed
     decides_scores: bool = False  # whether held-out scores from before and after a change measure different things
+    unrecorded: str | None = None  # the digest that it had in every run which did not record it, if that is known
 
 
 def changed_parts(recorded: Mapping[str, str], parts: Iterable[Part]) -> list[Part]:
     """Return the parts that differ from the `recorded` digests.
 
-    A part without a record counts as unchanged, since earlier versions recorded fewer parts.
+    Earlier versions recorded fewer parts, so one without a record counts as unchanged unless its digest then is known.
     """
-    return [part for part in parts if recorded.get(part.key, part.digest) != part.digest]
+    return [part for part in parts if recorded.get(part.key, part.unrecorded or part.digest) != part.digest]

@@ -9,23 +9,23 @@ import torch
 
 from opsd.config import Config
 from opsd.distributed import ALONE, SequenceGroup, WeightStore
+from opsd.identity import require_recorded_bases
 from opsd.models import (
     Backbone,
     Compiler,
     FrozenTowers,
     PackedBackbone,
     PretrainedModel,
-    add_lora,
     announce_paths,
     build_backbone,
     by_trial,
     enable_activation_checkpointing,
-    freeze_parts,
     load_into,
     stream,
     streamed_units,
     weights_of,
 )
+from opsd.models.adapters import adapt_student, attach_frozen, freeze_student
 from opsd.objectives import Student
 from opsd.plugins import STUDENT
 from opsd.rollout import RolloutEngine, Vocabulary, build_rollout_engine
@@ -49,19 +49,23 @@ def load_models(
     `stores` has the student's and each local teacher's. `saved` names the files of the checkpoint to resume from.
     A command that only measures the models sets `trains` to false.
     """
+    local = {role: teacher for role, teacher in teachers.items() if role not in served}
+    for side in (student, *local.values()):
+        require_recorded_bases(side)
     store = stores[STUDENT]
     model, fingerprint = load_into(store, student, student_dtype(config, store.device))
     units = streamed_units(student.family, model)
     with stream(units, store):
         student = by_trial(student, model)
-    targets = freeze_parts(model, student.family, config.student, saved)
-    local = {role: teacher for role, teacher in teachers.items() if role not in served}
+    targets = freeze_student(model, student, config.student, saved) if trains else []
+    if not trains:
+        model.requires_grad_(False)
     loader = TeacherLoader(config, Loaded(student, model, store, fingerprint), local, stores)
     announce_paths([student, *loader.pretrained.values()], config.train)
     torch.manual_seed(config.seed)
-    exported = add_lora(model, targets, config.student.lora) if config.student.lora else model
+    exported = adapt_student(model, student, targets, config.student) if trains else attach_frozen(model, student)
     loader.copy_student()
-    if config.train.activation_checkpointing:
+    if trains and config.train.activation_checkpointing:
         enable_activation_checkpointing(model)
 
     towers = FrozenTowers(model, student, config)
@@ -94,8 +98,9 @@ def load_models(
 
 def load_for_inference(pretrained: PretrainedModel, dtype: torch.dtype, device: torch.device) -> Any:
     """Load a model that is only evaluated, with all that its holder lays over its base."""
+    require_recorded_bases(pretrained)
     model, _ = load_into(WeightStore(device), pretrained, dtype)
-    return model.requires_grad_(False)
+    return attach_frozen(model, pretrained)
 
 
 def inference_engine(model: Any, pretrained: PretrainedModel, config: Config) -> RolloutEngine:

@@ -5,6 +5,8 @@ from functools import partial
 
 from opsd.config import Config, RolloutSettings
 from opsd.distributed import World
+from opsd.holders import trace_lineage
+from opsd.plugins import STUDENT
 from opsd.vllm import Server, at_once, require_same_nccl, require_stop_strings, servers_for
 
 log = logging.getLogger(__name__)
@@ -15,11 +17,15 @@ def find_servers(config: Config, world: World) -> list[Server]:
     is_used = config.rollout.engine == "vllm"
     if not is_used and (config.rollout.url or config.rollout.importance_cap):
         log.warning("rollout.url and rollout.importance_cap are not used, since rollout.engine is native.")
-    servers = servers_for(config.rollout, config.student.model, world.dp_rank) if is_used else []
-    if servers:
-        with world.sync_errors():
-            at_once(Server.require_model, servers)
-        world.run_on_main(partial(at_once, partial(_prepare, settings=config.rollout), servers))
+    if not is_used:
+        return []
+    student = config.student
+    with world.sync_errors():
+        # A server starts from the whole model, and is sent the weights with any adapter or checkpoint merged in.
+        lineage = trace_lineage(STUDENT, student.model, student.revision, student.processor)
+        servers = servers_for(config.rollout, lineage.base.name, world.dp_rank)
+        at_once(Server.require_model, servers)
+    world.run_on_main(partial(at_once, partial(_prepare, settings=config.rollout), servers))
     return servers
 
 

@@ -1,4 +1,4 @@
-"""Loads a run's teachers. Those that differ only in what they read have one copy of their weights."""
+"""Loads a run's teachers. Those that differ only in what they read, or in an adapter, share their weights."""
 
 import threading
 from collections.abc import Mapping
@@ -22,6 +22,7 @@ from opsd.models import (
     stream,
     streamed_units,
 )
+from opsd.models.adapters import attach_frozen
 from opsd.objectives import Student
 from opsd.teacher import EMA, Teacher, teacher_dtype, weights_identity
 
@@ -58,16 +59,23 @@ class TeacherLoader:
         teachers: Mapping[str, PretrainedModel],
         stores: Mapping[str, WeightStore],
     ) -> None:
-        """Loads the frozen ones."""
-        self._config, self._settings, self._student = config, config.all_teachers, student
+        """Load the frozen teachers."""
+        self._config = config
+        self._settings = config.all_teachers
+        self._student = student
         self._weights = _shared_weights(teachers, stores, student.model.dtype, config)
+        self._bases = [student]  # every model that has been read from its files
         self.pretrained: dict[str, PretrainedModel] = {}  # by role, each on the path that it takes
         self.fingerprints: dict[str, str] = {}  # of the frozen ones, by setting
-        for role, own in self._weights.items():
+        for role, weights in self._weights.items():
             if not self._settings[role].update_rate:
-                own.loaded = own.loaded or self._frozen(teachers[role], own)
-                self.fingerprints[f"{role}.model"] = own.loaded.fingerprint
-            self.pretrained[role] = self._on_its_path(teachers[role], own)
+                weights.loaded = weights.loaded or self._frozen_base(teachers[role], weights)
+                self.fingerprints[f"{role}.model"] = weights.loaded.fingerprint
+            self.pretrained[role] = self._on_its_path(teachers[role], weights)
+        # Adapters come last, so that every copy above was of a bare base.
+        for weights in dict.fromkeys(self._weights.values()):
+            if weights.loaded:
+                attach_frozen(weights.loaded.model, teachers[weights.role])
 
     @property
     def loaded(self) -> list[tuple[PretrainedModel, Any]]:
@@ -76,7 +84,7 @@ class TeacherLoader:
     def copy_student(self) -> None:
         """For the teachers that follow it."""
         for own in self._weights.values():
-            own.loaded = own.loaded or self._copy(own)
+            own.loaded = own.loaded or _copy(self._student, own.store)
 
     def build(
         self, learner: Student, towers: FrozenTowers, sequence_group: SequenceGroup
@@ -101,21 +109,19 @@ class TeacherLoader:
             teachers[role] = Teacher(backbone, own.head, HostCache(capacity) if capacity else None, budget, own.lock)
         return teachers, emas
 
-    def _frozen(self, teacher: PretrainedModel, own: _Weights) -> Loaded:
-        if teacher.same_weights(self._student.pretrained) and own.dtype == self._student.model.dtype:
-            return self._copy(own)
-        model, fingerprint = load_into(own.store, teacher, own.dtype)
-        return Loaded(teacher, model.requires_grad_(False), own.store, fingerprint)
-
-    def _copy(self, own: _Weights) -> Loaded:
-        student = self._student
-        model = frozen_copy(student.model, student.pretrained.family, student.store, own.store)
-        return Loaded(student.pretrained, model, own.store, student.fingerprint)
+    def _frozen_base(self, teacher: PretrainedModel, weights: _Weights) -> Loaded:
+        """Load a teacher without its adapter. If another model has the same base, the two share its memory."""
+        for base in self._bases:
+            if base.pretrained.base_identity == teacher.base_identity and base.model.dtype == weights.dtype:
+                return _copy(base, weights.store)
+        model, fingerprint = load_into(weights.store, teacher, weights.dtype)
+        self._bases.append(Loaded(teacher, model.requires_grad_(False), weights.store, fingerprint))
+        return self._bases[-1]
 
     def _on_its_path(self, teacher: PretrainedModel, own: _Weights) -> PretrainedModel:
-        """Teachers with the same weights take one path, the student's if they are its own, and so round alike."""
+        """Teachers with the same weights take one path, the student's if they have its base, and so round alike."""
         student = self._student.pretrained
-        alike = student if teacher.same_weights(student) else self.pretrained.get(own.role)
+        alike = student if teacher.base_identity == student.base_identity else self.pretrained.get(own.role)
         if alike is None:
             assert own.loaded
             with own.loaded.running():
@@ -124,6 +130,11 @@ class TeacherLoader:
         if family.capabilities.packs_samples:
             return teacher
         return teacher.on_plain_path(family.why_plain, family.cache_branches)
+
+
+def _copy(original: Loaded, store: WeightStore) -> Loaded:
+    model = frozen_copy(original.model, original.pretrained.family, original.store, store)
+    return Loaded(original.pretrained, model, store, original.fingerprint)
 
 
 def _shared_weights(

@@ -1,6 +1,7 @@
 """Settles which commit of a hub model is read, with one short request, and says why the hub refuses one."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,9 @@ from opsd.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 
+ADAPTER_CONFIG = "adapter_config.json"
+
+_CONFIGS = ("config.json", ADAPTER_CONFIG)  # a model has the first, or else the second
 _PATIENCE_SECONDS = 5
 
 
@@ -33,13 +37,10 @@ def pin(role: str, name: str, revision: str | None, cache_dir: str | None, local
     else:
         fault = _ask_hub(role, name, revision)
     arguments: dict[str, Any] = {"cache_dir": cache_dir, "local_files_only": bool(fault)}
-    try:
-        commit = Path(hf_hub_download(name, "config.json", revision=revision, **arguments)).parent.name
-    except LocalEntryNotFoundError:
-        if not fault:
-            raise
+    commit = _commit_of(name, revision, arguments)
+    if commit is None:
         wanted = f"its revision {revision}" if revision else "it"
-        raise UserError(f"{wanted} is not in the cache, and {fault}") from None
+        raise UserError(f"{wanted} is not in the cache, and {fault or 'the hub did not send its config'}")
     if fault:
         log.info(f"{name} is at commit {commit} in the cache. {fault[0].upper()}{fault[1:]}.")
     else:
@@ -47,20 +48,30 @@ def pin(role: str, name: str, revision: str | None, cache_dir: str | None, local
     return arguments | {"revision": commit}
 
 
+def _commit_of(name: str, revision: str | None, arguments: dict[str, Any]) -> str | None:
+    for filename in _CONFIGS:
+        with suppress(LocalEntryNotFoundError, RemoteEntryNotFoundError):
+            return Path(hf_hub_download(name, filename, revision=revision, **arguments)).parent.name
+    return None
+
+
 def _ask_hub(role: str, name: str, revision: str | None) -> str:
     """Return why the hub will not serve the model, or nothing if it will. Refuse what the hub knows not to exist."""
     log.info(f"Asking the hub for {name}.")
-    try:
-        get_hf_file_metadata(hf_hub_url(name, "config.json", revision=revision), timeout=_PATIENCE_SECONDS)
-    except RevisionNotFoundError:
-        raise UserError(f"it has no branch, tag or commit named {revision or 'main'}. Check {role}.revision") from None
-    except RemoteEntryNotFoundError:
-        raise UserError("it has no config.json, so it is not a whole model in transformers' form") from None
-    except HfHubHTTPError as error:
-        return _refusal(error)
-    except httpx2.TransportError as error:
-        return f"the hub cannot be asked: {first_line(error)}"
-    return ""
+    for filename in _CONFIGS:
+        try:
+            get_hf_file_metadata(hf_hub_url(name, filename, revision=revision), timeout=_PATIENCE_SECONDS)
+        except RevisionNotFoundError:
+            problem = f"it has no branch, tag or commit named {revision or 'main'}. Check {role}.revision"
+            raise UserError(problem) from None
+        except RemoteEntryNotFoundError:
+            continue
+        except HfHubHTTPError as error:
+            return _refusal(error)
+        except httpx2.TransportError as error:
+            return f"the hub cannot be asked: {first_line(error)}"
+        return ""
+    raise UserError(f"it has no config.json and no {ADAPTER_CONFIG}, so it is neither a whole model nor an adapter")
 
 
 def _refusal(error: HfHubHTTPError) -> str:

@@ -10,13 +10,12 @@ import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import nn
-from transformers import AutoConfig, AutoProcessor, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from opsd.config import Quantization
 from opsd.errors import UserError, as_user_error, nearest_hint
@@ -24,14 +23,17 @@ from opsd.models.encoding import encode_media
 from opsd.models.families import check_architecture, family_of
 from opsd.models.families.base import Family
 from opsd.models.layers.cpu_matmul import speed_up_linear_layers
-from opsd.models.loading.hub import pin
 from opsd.models.loading.kernel_choice import check_fetches_no_kernel, drop_kernel_requests, pin_kernels
+from opsd.models.loading.location import Location, locate
+from opsd.models.loading.location import is_adapter as is_adapter
+from opsd.models.loading.overlays import Holder, Lora, Overlay
 from opsd.models.loading.quantized import check_can_dequantize, check_scales_were_applied, request_dequantizing
 from opsd.types import ImageSlot, Message, View
 
 log = logging.getLogger(__name__)
 
-_HUB_ARGUMENTS = (
+# Among a processor's settings, these say where and by which code its files are read.
+HUB_SETTINGS = (
     "backend",
     "cache_dir",
     "local_files_only",
@@ -44,12 +46,17 @@ _HUB_ARGUMENTS = (
 
 @dataclass(frozen=True)
 class PretrainedModel:
+    """A whole model, and whatever adapters and checkpoints lie over it."""
+
     role: str  # "student", "teacher" or "teachers.NAME"
-    name: str
+    name: str  # of the whole model
     family: Family
     hub_arguments: Mapping[str, Any] = field(default_factory=dict)  # for `from_pretrained`; none for a folder
     quantization: Quantization | None = None  # what the settings ask for; a checkpoint's own format is in its config
-    overlays: tuple[Any, ...] = ()  # trained weights that `open_lazily` merges into the base's as it reads them
+    holders: tuple[Holder, ...] = ()  # the adapters and checkpoints over it, the lowest first
+    overlays: tuple[Overlay, ...] = ()  # those of their weights that `open_lazily` merges into the model's
+    adapter: Lora | None = None  # those that stay apart, over all others
+    processor_location: Location | None = None  # an adapter whose processor files replace the model's
 
     @classmethod
     def open(
@@ -60,23 +67,33 @@ class PretrainedModel:
         revision: str | None = None,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> "PretrainedModel":
-        revision = revision or processor_settings.get("revision")
-        folder = Path(name).expanduser()
-        # An adapter records where its base is, and must find it from any working directory.
-        name = str(folder.resolve()) if folder.is_dir() else name
+        """Open a whole model by its name."""
         with as_user_error(f"{role}.model: cannot load {name}"):
-            if not folder.is_dir() and (name.count("/") > 1 or name.startswith(("/", ".", "~"))):
-                raise UserError("no such folder")
-            if is_adapter(folder):
-                raise UserError("it holds only a LoRA adapter; write whole weights with `opsd export --merge-lora`")
-            where = processor_settings.get("cache_dir"), processor_settings.get("local_files_only", False)
-            hub = {} if folder.is_dir() else pin(role, name, revision, *where)
+            location = locate(role, name, revision or processor_settings.get("revision"), processor_settings)
+        return cls.at(role, location, processor_settings, template_kwargs)
+
+    @classmethod
+    def at(
+        cls,
+        role: str,
+        location: Location,
+        processor_settings: Mapping[str, Any],
+        template_kwargs: Mapping[str, Any] | None = None,
+        processor_location: Location | None = None,
+    ) -> "PretrainedModel":
+        """Read a whole model's config and processor, and check that opsd can train with them."""
+        name = location.name
+        hub = location.hub_arguments
+        with as_user_error(f"{role}.model: cannot load {name}"):
             check_architecture(PreTrainedConfig.get_config_dict(name, **hub)[0])
             config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
             check_fetches_no_kernel(config)
             drop_kernel_requests(config)
             family = family_of(config)
-            processor = AutoProcessor.from_pretrained(name, **{"trust_remote_code": False, **processor_settings, **hub})
+            if processor_location:
+                processor = _adapters_processor(processor_location, config, bool(family.takes), processor_settings)
+            else:
+                processor = AutoProcessor.from_pretrained(name, **_arguments(location, processor_settings))
             if family.takes:
                 if not hasattr(processor, "image_processor"):
                     raise UserError("it has no image processor")
@@ -86,10 +103,8 @@ class PretrainedModel:
                 raise UserError(f"its {type(tokenizer).__name__} is not of the tokenizers library{advice}")
             if not processor.chat_template:
                 raise UserError(f"its processor has no chat template; give it one as {role}.processor.chat_template")
-            pretrained = cls(role, name, family(config, processor), hub)
+            pretrained = cls(role, name, family(config, processor), hub, processor_location=processor_location)
             pretrained.family.find_control_tokens()
-        if revision and not hub:
-            log.warning(f"{role}.revision is not used: {name} is a folder.")
         pretrained.family.template_kwargs = template_kwargs or {}
         pretrained.check_template_kwargs(pretrained.family.template_kwargs, f"{role}.chat_template_kwargs")
         pretrained._check_processor_keys(processor_settings)
@@ -101,6 +116,22 @@ class PretrainedModel:
     def revision(self) -> str | None:
         """The hub commit that it was read at; None for a folder."""
         return self.hub_arguments.get("revision")
+
+    @property
+    def source(self) -> str:
+        """The folder or hub name that holds the model as it was asked for."""
+        return self.holders[-1].location.name if self.holders else self.name
+
+    @property
+    def source_revision(self) -> str | None:
+        """The commit of the uppermost part that is on the hub. Opening `source` at it gives this model again."""
+        revisions = [self.revision, *(holder.location.revision for holder in self.holders)]
+        return next(filter(None, reversed(revisions)), None)
+
+    @property
+    def base_identity(self) -> tuple[object, ...]:
+        """What is equal for models that differ at most in the adapter that stays apart."""
+        return self.name, self.revision, self.quantization, self.overlays
 
     @property
     def template_fingerprint(self) -> str:
@@ -121,6 +152,12 @@ class PretrainedModel:
     def on_plain_path(self, reason: str, cache_branches: bool = True) -> "PretrainedModel":
         return replace(self, family=self.family.on_plain_path(reason, cache_branches))
 
+    def with_adapter_merged(self) -> "PretrainedModel":
+        """Return the same model, but with its adapter merged into the weights as they are read."""
+        if self.adapter is None:
+            return self
+        return replace(self, overlays=(*self.overlays, self.adapter), adapter=None)
+
     def loading(self) -> AbstractContextManager[None]:
         """Name the setting and the model in any error that is raised inside."""
         return as_user_error(f"{self.role}.model: cannot load {self.name}")
@@ -131,7 +168,7 @@ class PretrainedModel:
             check_can_dequantize(self.family.config)
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Any:
-        """Load the whole transformers model onto `device`, in evaluation mode so that no dropout applies."""
+        """Load the whole model onto `device`, with nothing over it. It is in evaluation mode, so no dropout applies."""
         self.check_weight_format()
         config = copy.deepcopy(self.family.config)
         vars(config).pop("fusion_config", None)  # only `from_pretrained` fuses layers, so a skeleton would differ
@@ -183,12 +220,14 @@ class PretrainedModel:
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
 
     def eos_ids(self, model: Any) -> set[int]:
-        """Those of the tokenizer and of the loaded `model`'s generation config."""
+        """Return those of the tokenizer, of the loaded `model`'s generation config, and of its holders' training."""
         listed = model.generation_config.eos_token_id
-        return {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
+        eos_ids = {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
+        return eos_ids.union(*(holder.stop_ids for holder in self.holders))
 
     def same_weights(self, other: "PretrainedModel") -> bool:
-        return (self.name, self.revision, self.quantization) == (other.name, other.revision, other.quantization)
+        """Return whether both load the same weights in the same way, and so round alike."""
+        return (self.base_identity, self.adapter) == (other.base_identity, other.adapter)
 
     def check_template_kwargs(self, kwargs: Mapping[str, Any], setting: str) -> None:
         """A template ignores a keyword that it does not read."""
@@ -209,7 +248,7 @@ class PretrainedModel:
     def _check_processor_keys(self, settings: Mapping[str, Any]) -> None:
         """transformers ignores a keyword that no part of the processor takes."""
         taken = (key for part in self._media_processors() for key in part.valid_kwargs.__annotations__)
-        known = {*vars(self.family.processor), *taken, *_HUB_ARGUMENTS}
+        known = {*vars(self.family.processor), *taken, *HUB_SETTINGS}
         for key in settings:
             if instead := self.family.fixed_processor_settings.get(key):
                 raise UserError(f"{self.role}.processor.{key} has no effect on this model. Use {instead}.")
@@ -238,8 +277,15 @@ class PretrainedModel:
             raise UserError(f"{self.role}.processor is {dict(settings)}, and on a trial image {error}") from None
 
 
-def is_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
+def _arguments(location: Location, processor_settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {"trust_remote_code": False, **processor_settings, **location.hub_arguments}
+
+
+def _adapters_processor(location: Location, config: Any, takes_media: bool, settings: Mapping[str, Any]) -> Any:
+    """Load the processor beside an adapter. No config.json is there to choose a tokenizer's class, so `config` does."""
+    if takes_media:
+        return AutoProcessor.from_pretrained(location.name, **_arguments(location, settings))
+    return AutoTokenizer.from_pretrained(location.name, config=config, **_arguments(location, settings))
 
 
 def _reclaim_image_settings(processor: Any) -> None:

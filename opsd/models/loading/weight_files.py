@@ -15,11 +15,10 @@ from transformers.utils import find_adapter_config_file
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from opsd.distributed import placeholder
-from opsd.errors import as_user_error
+from opsd.errors import UserError, as_user_error
+from opsd.models.loading.overlays import Reader
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.loading.quantized import quantization_of
-
-Reader = Callable[[Tensor], Tensor]  # from a weight to its values, on the CPU
 
 _CPU = torch.device("cpu")
 
@@ -34,7 +33,16 @@ def weight_paths(pretrained: PretrainedModel) -> list[str]:
 
 
 def open_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
-    """A model on the CPU whose weights are placeholders, and what reads them.
+    """Return a model on the CPU whose weights are placeholders, and what reads them with its overlays merged in."""
+    model, read = open_base_lazily(pretrained, dtype)
+    for overlay in pretrained.overlays:
+        with as_user_error(f"{pretrained.role}.model: cannot load {pretrained.source}", UserError):
+            read = overlay.merged(model, pretrained.family, read)
+    return model, read
+
+
+def open_base_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
+    """Return the whole model alone, with placeholders for its weights, and what reads them.
 
     Quantized and pickled files cannot be read in parts, so such a model is loaded whole. So is one with an adapter
     beside its weights, which only `from_pretrained` lays over them.
