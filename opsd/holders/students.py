@@ -4,11 +4,11 @@ import logging
 
 import torch
 
-from opsd.config import StudentSettings
+from opsd.config import LoraSettings, StudentSettings
 from opsd.errors import UserError
 from opsd.holders.peft_adapters import OtherAdapter
 from opsd.models import PretrainedModel
-from opsd.models.adapters import freeze_student
+from opsd.models.trainable import freeze_parts, lora_targets
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +19,10 @@ def with_trained_adapter(student: PretrainedModel, settings: StudentSettings) ->
     if adapter is None or settings.lora is None:
         return student
     has_same_shape = adapter.rank_and_alpha == (settings.lora.r, settings.lora.alpha)
-    if has_same_shape and _trainable_layers(student, settings) <= adapter.layers:
+    in_tower, elsewhere = _layers_to_adapt(student, settings)
+    # A run leaves out the tower's layers that are never read, and only a loaded model shows which those are.
+    covers_tower = not in_tower or bool(in_tower & adapter.layers)
+    if has_same_shape and covers_tower and elsewhere <= adapter.layers:
         return student
     return student.with_adapter_merged()
 
@@ -29,7 +32,8 @@ def ready_to_train(student: PretrainedModel, settings: StudentSettings) -> Pretr
     source = student.source
     ready = with_trained_adapter(student, settings)
     if ready.adapter:
-        if not ready.adapter.layers & _trainable_layers(ready, settings):
+        in_tower, elsewhere = _layers_to_adapt(ready, settings)
+        if not ready.adapter.layers & (in_tower | elsewhere):
             raise UserError(
                 f"student.freeze holds every layer that the adapter {source} adapts, so nothing would train."
             )
@@ -45,5 +49,15 @@ def ready_to_train(student: PretrainedModel, settings: StudentSettings) -> Pretr
     return ready
 
 
-def _trainable_layers(student: PretrainedModel, settings: StudentSettings) -> set[str]:
-    return set(freeze_student(student.skeleton(torch.float32), student, settings))
+def _layers_to_adapt(student: PretrainedModel, settings: StudentSettings) -> tuple[set[str], set[str]]:
+    """Return the layers whose adapters may train under the settings: those in the vision tower, and the others."""
+    skeleton = student.skeleton(torch.float32)
+    tower = student.family.parts(skeleton).tower
+    # `freeze_parts` runs a tower that trains, which a skeleton's cannot do.
+    with_frozen_tower = settings.model_copy(update={"lora": None, "freeze": (*settings.freeze, "vision_tower")})
+    freeze_parts(skeleton, student.family, with_frozen_tower)
+    outside_tower = set(lora_targets(skeleton, student.family, LoraSettings()))
+    if tower is not None:
+        tower.requires_grad_("vision_tower" not in settings.freeze)
+    layers = set(lora_targets(skeleton, student.family, settings.lora or LoraSettings()))
+    return layers - outside_tower, layers & outside_tower

@@ -15,10 +15,11 @@ from opsd.config import Config, LoraSettings, build_config
 from opsd.distributed import universal
 from opsd.errors import UserError
 from opsd.holders.students import with_trained_adapter
-from opsd.models import Family, PretrainedModel, add_lora, freeze_parts
-from opsd.models.adapters import merging_reader
+from opsd.models import Family, PretrainedModel, add_lora
+from opsd.models.adapters import lora_layers, merging_reader
 from opsd.models.loading.location import Location
 from opsd.models.loading.overlays import Lora, Reader
+from opsd.models.trainable import lora_targets
 from opsd.objectives import checkpoint_names
 
 
@@ -66,8 +67,7 @@ class TrainingCheckpoint:
         if base.adapter:
             return replace(base, adapter=ContinuedLora(self, base.adapter))
         if settings.lora:
-            targets = freeze_parts(base.skeleton(torch.float32), base.family, settings, self.manifest.files)
-            return replace(base, adapter=NewLora(self, tuple(targets), settings.lora))
+            return replace(base, adapter=NewLora(self, self._adapted_layers(base, settings.lora), settings.lora))
         return replace(base, overlays=(*base.overlays, TrainedWeights(self)))
 
     def stored_names(self, model: Any, family: Family) -> dict[Tensor, str]:
@@ -88,6 +88,15 @@ class TrainingCheckpoint:
             return
         for weight, name in self.stored_names(model, family).items():
             weight.detach().copy_(self.read(name, weight))
+
+    def _adapted_layers(self, base: PretrainedModel, settings: LoraSettings) -> tuple[str, ...]:
+        """Return the layers for which the checkpoint holds an adapter, among all that its run could have adapted."""
+        skeleton = base.skeleton(torch.float32)
+        add_lora(skeleton, lora_targets(skeleton, base.family, settings), settings)
+        names = checkpoint_names(base.family, skeleton)
+        stored_factors = {weight for weight, name in names.items() if name in self._weight_files}
+        layers = lora_layers(skeleton)
+        return tuple(name for name, layer in layers.items() if layer.lora_A["default"].weight in stored_factors)
 
     @cached_property
     def _weight_files(self) -> dict[str, str]:

@@ -77,7 +77,9 @@ class _Files:
     def __init__(self, model: Any, files: list[str]) -> None:
         # Not mapped into memory: what had been read would go on counting as this process's.
         handles = [safe_open(file, "pt", backend="pread") for file in files]
-        self._model, self._handles = model, {key: each for each in handles for key in each.keys()}  # noqa: SIM118
+        self._handles = {key: handle for handle in handles for key in handle.keys()}  # noqa: SIM118
+        # A conversion looks its weight up by name, which it could not once `model` has adapters around it.
+        self._model = copy.deepcopy(model)
         self.conversions = get_model_conversion_mapping(model)
         renamings, converters = (
             [each for each in self.conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)

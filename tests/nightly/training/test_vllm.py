@@ -10,6 +10,7 @@ from opsd.config import RolloutSettings
 from opsd.vllm import Server
 from opsd.vllm.nccl import nccl_version
 from opsd.vllm.server_info import served_nccl_version
+from tests.support.adapters import write_adapter
 from tests.support.checks.training.vllm_runs import (
     GREEDY_STEPS,
     SAMPLED_TOKEN,
@@ -86,6 +87,12 @@ def test_three_greedy_steps_give_the_native_tokens_and_losses_and_the_server_loa
     served_run = train(tmp_path, sampling | layout, ranks).succeeded()
     assert_trained_as_natively(served_run, native_run)
     assert_server_loads_final(server.url, served_run.folder / "final", server.model)
+
+
+def test_a_server_of_the_base_samples_for_a_student_that_is_an_adapter(tmp_path, server, sampling):
+    settings = sampling | {"student.model": write_adapter(server.model, tmp_path / "adapter")}
+    served_run = train(tmp_path / "served", settings).succeeded()
+    assert_trained_as_natively(served_run, train_natively(tmp_path / "native", settings))
 
 
 def test_without_a_cap_a_gap_is_reported_and_weighs_nothing(tmp_path, sampling, native_run):

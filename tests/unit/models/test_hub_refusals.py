@@ -1,15 +1,14 @@
 """What a user is told when the hub refuses a model. The hub is a mock on loopback."""
 
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 import torch
-from huggingface_hub import constants
 
 from opsd.errors import UserError
 from opsd.models import PretrainedModel
 from tests.support import checkpoints
+from tests.support.hub_reads import serving_as_hub
 from tests.support.parts import CPU
 
 COMMIT = "a" * 40
@@ -32,19 +31,8 @@ class RefusingHub(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), RefusingHub) as server:
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, endpoint)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", endpoint)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    with serving_as_hub(RefusingHub, tmp_path, monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(
