@@ -15,11 +15,10 @@ from transformers.utils import find_adapter_config_file
 from transformers.utils.loading_report import LoadStateDictInfo
 
 from opsd.distributed import placeholder
-from opsd.errors import as_user_error
+from opsd.errors import UserError, as_user_error
+from opsd.models.loading.overlays import Reader
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.loading.quantized import quantization_of
-
-Reader = Callable[[Tensor], Tensor]  # from a weight to its values, on the CPU
 
 _CPU = torch.device("cpu")
 
@@ -34,7 +33,16 @@ def weight_paths(pretrained: PretrainedModel) -> list[str]:
 
 
 def open_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
-    """A model on the CPU whose weights are placeholders, and what reads them.
+    """Return a model on the CPU whose weights are placeholders, and what reads them with its overlays merged in."""
+    model, read = open_base_lazily(pretrained, dtype)
+    for overlay in pretrained.overlays:
+        with as_user_error(f"{pretrained.role}.model: cannot load {pretrained.source}", UserError):
+            read = overlay.merged(model, pretrained.family, read)
+    return model, read
+
+
+def open_base_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
+    """Return the whole model alone, with placeholders for its weights, and what reads them.
 
     Quantized and pickled files cannot be read in parts, so such a model is loaded whole. So is one with an adapter
     beside its weights, which only `from_pretrained` lays over them.
@@ -69,7 +77,9 @@ class _Files:
     def __init__(self, model: Any, files: list[str]) -> None:
         # Not mapped into memory: what had been read would go on counting as this process's.
         handles = [safe_open(file, "pt", backend="pread") for file in files]
-        self._model, self._handles = model, {key: each for each in handles for key in each.keys()}  # noqa: SIM118
+        self._handles = {key: handle for handle in handles for key in handle.keys()}  # noqa: SIM118
+        # A conversion looks its weight up by name, which it could not once `model` has adapters around it.
+        self._model = copy.deepcopy(model)
         self.conversions = get_model_conversion_mapping(model)
         renamings, converters = (
             [each for each in self.conversions if isinstance(each, kind)] for kind in (WeightRenaming, WeightConverter)
