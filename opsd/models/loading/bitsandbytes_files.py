@@ -1,7 +1,6 @@
 """Takes over a checkpoint that was saved by bitsandbytes, once transformers has loaded it."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +10,12 @@ from transformers.pytorch_utils import Conv1D
 from opsd.distributed import placeholder
 from opsd.models.layers.quantized_linear import oriented
 from opsd.models.layers.quantized_weight import Format, QuantizedWeight
+from opsd.models.loading.overlays import Reader
 
 _STORED = "stored_weight"
 
 
-def with_ordinary_layers(model: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
+def with_ordinary_layers(model: Any) -> tuple[Any, Reader]:
     """Replace bitsandbytes' layers by ordinary ones whose weights are placeholders. Return the model and its reader."""
     import bitsandbytes  # need not be installed
 

@@ -1,4 +1,4 @@
-"""Quantized checkpoints: FP8 and MXFP4 become ordinary weights, bitsandbytes' stay quantized, and others are refused."""
+"""Quantized checkpoints: FP8 and MXFP4 are dequantized, bitsandbytes' stay quantized, and others are refused."""
 
 import re
 from collections.abc import Iterable

@@ -2,14 +2,14 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from opsd.config import Config, Quantization
+from opsd.config import Config
 from opsd.errors import UserError
 from opsd.models.expert_lora import expert_weights
 from opsd.models.families.base import Family
@@ -17,8 +17,10 @@ from opsd.models.layers.cpu_matmul import is_plain_linear
 from opsd.models.layers.quantized_linear import make_quantized, oriented
 from opsd.models.layers.quantized_weight import FORMATS, QuantizedWeight
 from opsd.models.loading.bitsandbytes_files import take_stored_weight
+from opsd.models.loading.overlays import Reader
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.loading.quantized import bitsandbytes_format, quantization_of, require_bitsandbytes
+from opsd.plugins import STUDENT
 
 log = logging.getLogger(__name__)
 
@@ -34,15 +36,28 @@ def check_quantization(pretrained: PretrainedModel, config: Config) -> None:
         return
     role = pretrained.role
     saved_format = bitsandbytes_format(pretrained.family.config)
+    settings = config.student if role == STUDENT else config.all_teachers[role]
     if saved_format:
         cause = f"{role}.model, {pretrained.name}, was saved by bitsandbytes in {saved_format}"
-    else:
-        cause = f"{role}.quantization is {pretrained.quantization}"
+    elif settings.quantization:
+        cause = f"{role}.quantization is {settings.quantization}"
+    else:  # it has the student's format, or the one that it was trained in
+        cause = f"{role}.model, {pretrained.source}, is in {pretrained.quantization}"
     if saved_format and pretrained.quantization not in (None, saved_format):
         raise UserError(f"{role}.quantization is {pretrained.quantization}, but {cause}. Leave the setting out.")
     if conflict := config.why_not_quantized(role):
         raise UserError(f"{cause}, but {conflict}.")
     require_bitsandbytes(cause)
+    check_nothing_is_merged(pretrained)
+
+
+def check_nothing_is_merged(pretrained: PretrainedModel) -> None:
+    """Refuse to merge into weights that are already quantized. Rounding them again would undo most of the change."""
+    if pretrained.overlays and bitsandbytes_format(pretrained.family.config):
+        raise UserError(
+            f"{pretrained.role}.model: {pretrained.source} would have to be merged into {pretrained.name}, which was "
+            "saved by bitsandbytes. Write whole weights first, with `opsd export --merge-lora`."
+        )
 
 
 def layers_to_quantize(model: Any, family: Family) -> dict[Tensor, nn.Module]:
@@ -65,16 +80,14 @@ def layers_to_quantize(model: Any, family: Family) -> dict[Tensor, nn.Module]:
     return layers
 
 
-def quantized_weight(layer: nn.Module, value: Tensor, pretrained: PretrainedModel) -> QuantizedWeight | None:
+def quantized_weight(
+    layer: nn.Module, value: Tensor, pretrained: PretrainedModel, device: torch.device
+) -> QuantizedWeight | None:
     """Quantize the `value` of a layer's weight. Return None if bitsandbytes saved the model with that layer whole."""
-    matrix = oriented(layer, value)
-    if not bitsandbytes_format(pretrained.family.config):
-        assert pretrained.quantization
-        return QuantizedWeight.of(matrix, FORMATS[pretrained.quantization])
-    stored = take_stored_weight(layer)
-    if stored is None or stored.dequantize(matrix.dtype).to(matrix.device).equal(matrix):
-        return stored
-    return QuantizedWeight.of(matrix, stored.format)  # an adapter has been merged into it
+    if bitsandbytes_format(pretrained.family.config):
+        return take_stored_weight(layer)
+    assert pretrained.quantization
+    return QuantizedWeight.of(oriented(layer, value.to(device)), FORMATS[pretrained.quantization])
 
 
 def warn_of_experts(model: Any, pretrained: PretrainedModel) -> None:
@@ -101,14 +114,13 @@ def quantize_skeleton(model: Any, pretrained: PretrainedModel) -> None:
             make_quantized(layer, QuantizedWeight.of(oriented(layer, weight), format))
 
 
-def rounding_reader(
-    model: Any, family: Family, read: Callable[[Tensor], Tensor], quantization: Quantization | None
-) -> Callable[[Tensor], Tensor]:
-    """Return a reader that gives the weights of `model` with the values that they have under `quantization`."""
-    if quantization is None or bitsandbytes_format(family.config):
+def rounding_reader(model: Any, pretrained: PretrainedModel, read: Reader) -> Reader:
+    """Return a reader that gives the weights of a lazily opened `model` the values that they have once it is loaded."""
+    quantization = pretrained.quantization
+    if quantization is None or bitsandbytes_format(pretrained.family.config):
         return read
     require_bitsandbytes(f"The model was trained over a base in {quantization}")
-    layers = layers_to_quantize(model, family)
+    layers = layers_to_quantize(model, pretrained.family)
 
     def read_rounded(weight: Tensor) -> Tensor:
         value = read(weight)

@@ -13,7 +13,13 @@ from opsd.models.families.base import Family
 from opsd.models.layers.cpu_matmul import speed_up_linear_layers
 from opsd.models.layers.quantized_linear import make_quantized
 from opsd.models.loading.pretrained import PretrainedModel
-from opsd.models.loading.quantizing import is_quantized, layers_to_quantize, quantized_weight, warn_of_experts
+from opsd.models.loading.quantizing import (
+    check_nothing_is_merged,
+    is_quantized,
+    layers_to_quantize,
+    quantized_weight,
+    warn_of_experts,
+)
 from opsd.models.loading.weight_files import open_lazily
 from opsd.models.streaming import streamed_units, weights_of
 
@@ -28,6 +34,7 @@ def load_into(store: WeightStore, pretrained: PretrainedModel, dtype: torch.dtyp
     if not (store.streams or pretrained.overlays or is_quantized(pretrained)):
         model = pretrained.load_model(dtype, store.device)
         return model, weights_fingerprint(model)
+    check_nothing_is_merged(pretrained)
     model, read = open_lazily(pretrained, dtype)
     large = weights_of(streamed_units(pretrained.family, model)) if store.streams else set()
     layers = {}
@@ -40,7 +47,7 @@ def load_into(store: WeightStore, pretrained: PretrainedModel, dtype: torch.dtyp
         digests.append(_digest(value))
         is_large = weight in large
         layer = layers.get(weight)
-        if layer and (quantized := quantized_weight(layer, value.to(store.device), pretrained)):
+        if layer and (quantized := quantized_weight(layer, value, pretrained, store.device)):
             weight = make_quantized(layer, quantized)
             value = quantized.packed
         if is_large:

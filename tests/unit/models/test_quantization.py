@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from opsd.batching import pack
+from opsd.checkpoints import write_model
 from opsd.distributed import Parked, WeightStore
 from opsd.errors import UserError
 from opsd.holders import open_student
@@ -233,3 +234,22 @@ def test_a_missing_library_is_named(text, monkeypatch):
     monkeypatch.setitem(sys.modules, "bitsandbytes", None)
     with pytest.raises(UserError, match=r"teacher\.quantization is nf4, .* pip install bitsandbytes"):
         open_sides(make_config({"student.model": text, "teacher.quantization": "nf4"}))
+
+
+def test_an_adapter_keeps_the_format_that_it_was_trained_over_and_shares_that_base(text, tmp_path):
+    settings = {"student.model": text} | QLORA
+    write_model(make_models(text, settings).exported, open_student(make_config(settings)), tmp_path / "sft", False)
+    models = make_models(str(tmp_path / "sft"), {"teacher.model": text, "teacher.quantization": "nf4"})
+    student_layers = quantized_layers(models.student.network)
+    teacher_layers = quantized_layers(models.teachers["teacher"].backbone)
+    assert len(student_layers) == 14
+    assert held_bytes(*student_layers, *teacher_layers) == held_bytes(*student_layers)
+
+
+def test_nothing_is_merged_into_weights_that_were_saved_quantized(text, tmp_path):
+    saved = saved_by_bitsandbytes(text, tmp_path / "saved", "nf4")
+    settings = {"student.model": saved} | LORA
+    write_model(make_models(saved, settings).exported, open_student(make_config(settings)), tmp_path / "sft", False)
+    merged = open_student(make_config({"student.model": str(tmp_path / "sft")})).with_adapter_merged()
+    with pytest.raises(UserError, match="would have to be merged into"):
+        load_into(WeightStore(CPU), merged, torch.float32)
