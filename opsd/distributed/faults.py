@@ -34,7 +34,8 @@ def _remedies(config: Config) -> dict[str, str]:
     gathers = train.zero_stage == 3
     teacher = "set teacher.placement to sharded, or set teacher.offload"
     return {
-        "load": f"while loading the models. Use train.zero_stage 3, {teacher}. `opsd plan` finds settings that fit",
+        "load": f"while loading the models. Use train.zero_stage 3, {teacher}. On one GPU, set student.quantization "
+        "or teacher.quantization. `opsd plan` finds settings that fit",
         "data": f"while reading images. Lower train.prompts_per_step ({train.prompts_per_step}) or "
         f"train.vision_cache_mb ({train.vision_cache_mb})",
         "sample": f"while sampling. {cache} or train.max_tokens_per_micro_batch ({train.token_budget}){unkept}"

@@ -5,6 +5,7 @@ that has no backward pass, and in 8 bits they let the other tokens of a batch ch
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -96,14 +97,16 @@ class _Product(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, packed: Tensor, rows: int, columns: int, format: Format) -> Tensor:
         ctx.save_for_backward(packed)
         ctx.layout = rows, columns, format.name, format.block_size, format.outlier_threshold
-        product = _opaque_product if torch.compiler.is_compiling() else _product
-        return product(inputs, packed, *ctx.layout, False)
+        return _product_to_call()(inputs, packed, *ctx.layout, False)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         (packed,) = ctx.saved_tensors
-        product = _opaque_product if torch.compiler.is_compiling() else _product
-        return product(gradients[0], packed, *ctx.layout, True), None, None, None, None
+        return _product_to_call()(gradients[0], packed, *ctx.layout, True), None, None, None, None
+
+
+def _product_to_call() -> Callable[..., Tensor]:
+    return _opaque_product if torch.compiler.is_compiling() else _product
 
 
 def _product(

@@ -1,6 +1,8 @@
 """Takes over a checkpoint that was saved by bitsandbytes, once transformers has loaded it."""
 
 import math
+import re
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -8,39 +10,45 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from opsd.distributed import placeholder
+from opsd.errors import UserError
 from opsd.models.layers.quantized_linear import oriented
 from opsd.models.layers.quantized_weight import Format, QuantizedWeight
 from opsd.models.loading.overlays import Reader
 
-_STORED = "stored_weight"
+_STORED = "stored_weights"
 
 
-def with_ordinary_layers(model: Any) -> tuple[Any, Reader]:
+def with_ordinary_layers(model: Any, dtype: torch.dtype) -> tuple[Any, Reader]:
     """Replace bitsandbytes' layers by ordinary ones whose weights are placeholders. Return the model and its reader."""
     import bitsandbytes  # need not be installed
 
     layer_by_weight: dict[Tensor, nn.Module] = {}
+    stored: dict[nn.Module, QuantizedWeight] = {}
     for name, module in list(model.named_modules()):
         if isinstance(module, bitsandbytes.nn.Linear4bit | bitsandbytes.nn.Linear8bitLt):
-            layer = _ordinary_layer(module, model.config.dtype)
+            layer = _ordinary_layer(module, dtype)
             is_int8 = isinstance(module, bitsandbytes.nn.Linear8bitLt)
-            vars(layer)[_STORED] = _int8_weight(module) if is_int8 else _four_bit_weight(module)
+            if getattr(module.weight, "SCB" if is_int8 else "quant_state", None) is None:
+                raise UserError(f"its config says that bitsandbytes saved it, but its files have no scales for {name}")
+            stored[layer] = _int8_weight(module) if is_int8 else _four_bit_weight(module)
             layer_by_weight[layer.weight] = layer
             model.set_submodule(name, layer)
+    _cast_weights(model, dtype, layer_by_weight)
     _forget_quantizer(model)
+    vars(model)[_STORED] = stored
 
     def read(weight: Tensor) -> Tensor:
         if weight not in layer_by_weight:
             return weight.detach()
         layer = layer_by_weight[weight]
-        return oriented(layer, vars(layer)[_STORED].dequantize(weight.dtype)).contiguous()
+        return oriented(layer, stored[layer].dequantize(weight.dtype)).contiguous()
 
     return model, read
 
 
-def take_stored_weight(layer: nn.Module) -> QuantizedWeight | None:
-    """Return a layer's weight as its checkpoint has it, if that is quantized. Its reader no longer works afterwards."""
-    return vars(layer).pop(_STORED, None)
+def take_stored_weights(model: nn.Module) -> dict[nn.Module, QuantizedWeight]:
+    """Take from a model the quantized weights of its checkpoint, by layer. Only `with_ordinary_layers` leaves any."""
+    return vars(model).pop(_STORED, {})
 
 
 def _ordinary_layer(module: Any, dtype: torch.dtype) -> Any:
@@ -71,6 +79,15 @@ def _four_bit_weight(module: Any) -> QuantizedWeight:
         scales = functional.dequantize_blockwise(scales, state.state2) + state.offset
     format = Format(state.quant_type, block_size=state.blocksize)
     return QuantizedWeight.from_parts(module.weight.data, scales, module.out_features, module.in_features, format)
+
+
+def _cast_weights(model: Any, dtype: torch.dtype, placeholders: Collection[Tensor]) -> None:
+    """Give the weights that were saved whole the dtype that was asked for. transformers leaves them as stored."""
+    in_float32 = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(dtype)]
+    for name, weight in model.named_parameters():
+        if weight.is_floating_point() and weight not in placeholders:
+            stays_wide = any(re.search(pattern, name) for pattern in in_float32)
+            weight.data = weight.data.to(torch.float32 if stays_wide else dtype)
 
 
 def _forget_quantizer(model: Any) -> None:

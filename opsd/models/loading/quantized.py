@@ -76,7 +76,7 @@ def _withhold_bitsandbytes_kernel() -> None:
 
     It has no setting for that, and PEFT imports it for any adapter. Without the kernel it takes one of its own.
     """
-    import kernels
+    import kernels  # type: ignore[import-untyped]
 
     get_kernel = kernels.get_kernel
 

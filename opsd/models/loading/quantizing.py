@@ -16,7 +16,7 @@ from opsd.models.families.base import Family
 from opsd.models.layers.cpu_matmul import is_plain_linear
 from opsd.models.layers.quantized_linear import make_quantized, oriented
 from opsd.models.layers.quantized_weight import FORMATS, QuantizedWeight
-from opsd.models.loading.bitsandbytes_files import take_stored_weight
+from opsd.models.loading.bitsandbytes_files import take_stored_weights
 from opsd.models.loading.overlays import Reader
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.loading.quantized import bitsandbytes_format, quantization_of, require_bitsandbytes
@@ -49,6 +49,8 @@ def check_quantization(pretrained: PretrainedModel, config: Config) -> None:
         raise UserError(f"{cause}, but {conflict}.")
     require_bitsandbytes(cause)
     check_nothing_is_merged(pretrained)
+    if role == STUDENT and config.rollout.merge_weights is True:
+        log.warning("rollout.merge_weights leaves quantized layers as they are, since their copies would be whole.")
 
 
 def check_nothing_is_merged(pretrained: PretrainedModel) -> None:
@@ -68,7 +70,7 @@ def layers_to_quantize(model: Any, family: Family) -> dict[Tensor, nn.Module]:
     parts = family.parts(model)
     in_decoder = set(parts.decoder.parameters())
     owners = Counter(weight for _, weight in model.named_parameters(remove_duplicate=False))
-    kept_whole = list(model._keep_in_fp32_modules or ())
+    kept_whole = [*(model._keep_in_fp32_modules or ()), r".*\.lora_[AB]"]
     layers: dict[Tensor, nn.Module] = {}
     for name, layer in model.named_modules():
         if not (is_plain_linear(layer) or isinstance(layer, Conv1D)) or layer is parts.head:
@@ -80,24 +82,31 @@ def layers_to_quantize(model: Any, family: Family) -> dict[Tensor, nn.Module]:
     return layers
 
 
-def quantized_weight(
-    layer: nn.Module, value: Tensor, pretrained: PretrainedModel, device: torch.device
-) -> QuantizedWeight | None:
-    """Quantize the `value` of a layer's weight. Return None if bitsandbytes saved the model with that layer whole."""
-    if bitsandbytes_format(pretrained.family.config):
-        return take_stored_weight(layer)
-    assert pretrained.quantization
-    return QuantizedWeight.of(oriented(layer, value.to(device)), FORMATS[pretrained.quantization])
+class Quantizer:
+    """Quantizes the layers of a lazily opened model one by one, as their weights are read."""
 
+    def __init__(self, model: Any, pretrained: PretrainedModel, device: torch.device) -> None:
+        self._device = device
+        self._quantization = pretrained.quantization
+        self._stored = take_stored_weights(model)
+        self._layers: dict[Tensor, nn.Module] = {}
+        if is_quantized(pretrained):
+            self._layers = layers_to_quantize(model, pretrained.family)
+            _warn_of_experts(model, pretrained.role)
+        if bitsandbytes_format(pretrained.family.config):  # a layer that was saved whole stays so
+            self._layers = {weight: layer for weight, layer in self._layers.items() if layer in self._stored}
 
-def warn_of_experts(model: Any, pretrained: PretrainedModel) -> None:
-    """Say how little quantization saves in a mixture of experts."""
-    in_experts = sum(weight.numel() for weight in expert_weights(model).values())
-    if in_experts:
-        share = in_experts / sum(weight.numel() for weight in model.parameters())
-        log.warning(
-            f"{pretrained.role}.model has {share:.0%} of its weights in experts, which bitsandbytes does not quantize."
-        )
+    def convert(self, weight: nn.Parameter, value: Tensor) -> tuple[nn.Parameter, Tensor]:
+        """Return the parameter that now stands in the place of `weight`, and its value. Most stay as they are."""
+        layer = self._layers.get(weight)
+        if layer is None:
+            return weight, value
+        if layer in self._stored:
+            quantized = self._stored[layer]
+        else:
+            assert self._quantization
+            quantized = QuantizedWeight.of(oriented(layer, value.to(self._device)), FORMATS[self._quantization])
+        return make_quantized(layer, quantized), quantized.packed
 
 
 def quantize_skeleton(model: Any, pretrained: PretrainedModel) -> None:
@@ -130,3 +139,10 @@ def rounding_reader(model: Any, pretrained: PretrainedModel, read: Reader) -> Re
         return oriented(layers[weight], quantized.dequantize(value.dtype)).contiguous()
 
     return read_rounded
+
+
+def _warn_of_experts(model: Any, role: str) -> None:
+    in_experts = sum(weight.numel() for weight in expert_weights(model).values())
+    if in_experts:
+        share = in_experts / sum(weight.numel() for weight in model.parameters())
+        log.warning(f"{role}.model has {share:.0%} of its weights in experts, which bitsandbytes does not quantize.")

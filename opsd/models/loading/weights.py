@@ -11,15 +11,8 @@ from torch import Tensor, nn
 from opsd.distributed import WeightStore, placeholder
 from opsd.models.families.base import Family
 from opsd.models.layers.cpu_matmul import speed_up_linear_layers
-from opsd.models.layers.quantized_linear import make_quantized
 from opsd.models.loading.pretrained import PretrainedModel
-from opsd.models.loading.quantizing import (
-    check_nothing_is_merged,
-    is_quantized,
-    layers_to_quantize,
-    quantized_weight,
-    warn_of_experts,
-)
+from opsd.models.loading.quantizing import Quantizer, check_nothing_is_merged, is_quantized
 from opsd.models.loading.weight_files import open_lazily
 from opsd.models.streaming import streamed_units, weights_of
 
@@ -37,20 +30,13 @@ def load_into(store: WeightStore, pretrained: PretrainedModel, dtype: torch.dtyp
     check_nothing_is_merged(pretrained)
     model, read = open_lazily(pretrained, dtype)
     large = weights_of(streamed_units(pretrained.family, model)) if store.streams else set()
-    layers = {}
-    if is_quantized(pretrained):
-        warn_of_experts(model, pretrained)
-        layers = layers_to_quantize(model, pretrained.family)
+    quantizer = Quantizer(model, pretrained, store.device)
     digests = []
-    for weight in list(model.parameters()):
-        value = read(weight)
+    for original in list(model.parameters()):
+        value = read(original)
         digests.append(_digest(value))
-        is_large = weight in large
-        layer = layers.get(weight)
-        if layer and (quantized := quantized_weight(layer, value, pretrained, store.device)):
-            weight = make_quantized(layer, quantized)
-            value = quantized.packed
-        if is_large:
+        weight, value = quantizer.convert(original, value)
+        if original in large:
             store.put(weight, value)
         else:
             weight.data = value.to(store.device)

@@ -67,8 +67,11 @@ def test_layers_compiled_by_inductor(text_task, tmp_path, monkeypatch, quantizat
     checkpoint = text_task["student.model"]
     reference = dequantized(checkpoint, tmp_path / "reference", quantization)
     settings = LORA | {"student.quantization": quantization, "train.compile": True}
+    settings |= {"train.activation_checkpointing": True}
     rows = text_task["data.train"]
-    check_student(tmp_path, checkpoint, reference, rows, settings, monkeypatch, tolerance=tolerance)
+    models = check_student(tmp_path, checkpoint, reference, rows, settings, monkeypatch, tolerance=tolerance)
+    assert models.student.network.halves is not None
+    assert models.rollout_engine.runner.decoding.is_compiled
 
 
 @pytest.mark.parametrize(
@@ -136,7 +139,7 @@ def test_the_plan_for_a_4_bit_smollm2_teacher_is_within_15_percent(tmp_path):
     print(f"\nThe teacher: planned {planned_bytes / 1e6:.1f} MB, held {held / 1e6:.1f} MB")
     assert planned_bytes == pytest.approx(held, rel=0.15)
 
-    # The student is loaded in float32, since weights that need no conversion stay mapped from their file, unseen.
+    # The student is in float32, since weights that need no conversion stay mapped from their file, unseen.
     settings |= {"student.dtype": "float32", "teacher.dtype": "bfloat16"}
     result = run_ranks(tmp_path, ["train", "--config", write_config(tmp_path, settings)], prepare=peaks.record)
     peak = json.loads((result.succeeded().folder / "peak.json").read_text())

@@ -13,10 +13,12 @@ from opsd.distributed import Parked, WeightStore
 from opsd.errors import UserError
 from opsd.holders import open_student
 from opsd.models import load_into, merged_bytes, quantized_layers, stream, streamed_units
+from opsd.models.encoding import trial_prompt
 from opsd.models.layers.quantized_weight import FORMATS, QuantizedWeight
+from opsd.planning.profile import Profile
 from tests.support import architectures, checkpoints
+from tests.support.activations import kept_activations
 from tests.support.checks.models.quantized_models import LORA, QLORA, check_student
-from tests.support.compiling import count_compilations
 from tests.support.files import copy_checkpoint, write_rows_for
 from tests.support.oracle import completion_logits, load_plain
 from tests.support.parts import CPU, make_config, make_groups, make_models, open_sides
@@ -52,13 +54,11 @@ def loaded(checkpoint, quantization=None, dtype=torch.float32, store=None):
     return load_into(store or WeightStore(CPU), pretrained, dtype)
 
 
-def test_a_compiled_qlora_student_is_peft_over_the_dequantized_decoder(student, rows, tmp_path, monkeypatch):
-    graphs = count_compilations(monkeypatch)
-    settings = QLORA | {"train.compile": True, "train.activation_checkpointing": True, "rollout.merge_weights": True}
+def test_a_qlora_student_is_peft_over_the_dequantized_decoder(student, rows, tmp_path, monkeypatch):
+    settings = QLORA | {"train.activation_checkpointing": True, "rollout.merge_weights": True}
     reference = dequantized(student, tmp_path / "reference")
-    backbone = check_student(tmp_path, student, reference, rows, settings, monkeypatch).student.network
-    assert backbone.halves is not None
-    assert graphs
+    models = check_student(tmp_path, student, reference, rows, settings, monkeypatch)
+    assert models.student.network.capabilities.packs_samples
 
 
 def test_gpt2s_transposed_layers_are_quantized_on_the_plain_path(text_rows, tmp_path, monkeypatch):
@@ -73,8 +73,10 @@ def test_a_saved_checkpoint_trains_without_a_setting_and_is_written_whole(text, 
     assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
 
 
-def test_layers_that_were_saved_whole_stay_whole(text, tmp_path):
-    model, _ = loaded(saved_by_bitsandbytes(text, tmp_path / "saved", "nf4", skipped=["lm_head", "model.layers.0"]))
+def test_layers_that_were_saved_whole_stay_whole_and_take_the_runs_dtype(text, tmp_path):
+    saved = saved_by_bitsandbytes(text, tmp_path / "saved", "nf4", skipped=["lm_head", "model.layers.0"])
+    model, _ = loaded(saved, dtype=torch.bfloat16)
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16, torch.uint8}
     assert [len(quantized_layers(layer)) for layer in model.model.layers] == [0, 7]
 
 
@@ -117,13 +119,14 @@ def test_in_int8_a_tokens_outliers_change_no_other_token():
     assert not torch.allclose(layer(inputs)[3], one_by_one[3], rtol=1e-4, atol=1e-4), "bitsandbytes' own would do"
 
 
-@pytest.mark.parametrize("format", FORMATS)
-def test_the_backward_pass_keeps_no_whole_matrix(format):
+@pytest.mark.parametrize(("format", "is_compiled"), [("nf4", False), ("int8", True)])
+def test_the_backward_pass_keeps_no_whole_matrix(format, is_compiled):
     weight = QuantizedWeight.of(torch.randn(24, 40), FORMATS[format])
     inputs = torch.randn(3, 40, requires_grad=True)
+    multiply = torch.compile(weight.multiply, backend="aot_eager", fullgraph=True) if is_compiled else weight.multiply
     kept = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
-        weight.multiply(inputs).sum().backward()
+        multiply(inputs).sum().backward()
     assert [tensor.data_ptr() for tensor in kept] == [weight.packed.data_ptr()]
     torch.testing.assert_close(inputs.grad[0], weight.dequantize(torch.float32).sum(0))
 
@@ -138,6 +141,21 @@ def test_a_copy_of_the_student_adds_only_its_adapters_and_sampling_copies_nothin
     buffer_bytes = sum(buffer.nbytes for buffer in copy.buffers())
     assert held_bytes(student, copy) == held_bytes(student) + adapter_bytes + buffer_bytes
     assert merged_bytes(student.family, models.exported.get_base_model()) == 0
+
+
+@pytest.mark.parametrize("quantization", FORMATS)
+def test_the_plan_counts_the_real_models_weights_and_activations(text, quantization):
+    settings = {"student.model": text, "student.quantization": quantization} | LORA
+    config = make_config(settings)
+    pretrained = open_student(config)
+    prompt = trial_prompt(pretrained.family)
+    profile = Profile(pretrained, torch.float32, prompt, 300, config.student)
+    models = make_models(text, settings)
+    weights = list(models.exported.parameters())
+    assert profile.weight_bytes == sum(weight.nbytes for weight in weights)
+    with kept_activations(weights) as kept:
+        hidden = models.student.network(packed=pack([(prompt, [(5,) * 300] * 3)]))
+    assert profile.cost(False).of(1, len(hidden)).kept == pytest.approx(kept(), rel=0.1)
 
 
 def test_the_fingerprint_is_that_of_the_unquantized_weights(text):
@@ -156,7 +174,8 @@ def test_an_offloaded_model_waits_quantized(text):
 
 def test_an_fp8_checkpoint_is_quantized_from_the_values_that_it_stands_for(tmp_path):
     folder, values = fp8(tmp_path)
-    model, _ = loaded(folder, "nf4")
+    model, _ = loaded(folder, "nf4", torch.bfloat16)
+    assert {weight.dtype for weight in model.parameters()} == {torch.bfloat16, torch.uint8}
     for name, value in values.items():
         layer = model.get_submodule(name.removesuffix(".weight"))
         assert torch.equal(layer.packed, QuantizedWeight.of(value, FORMATS["nf4"]).packed)
@@ -228,6 +247,14 @@ def test_a_setting_cannot_change_a_saved_format(text, tmp_path):
     declare(only_declared, BITSANDBYTES["int8"])
     with pytest.raises(UserError, match=r"student\.quantization is nf4, but .* saved by bitsandbytes in int8"):
         open_sides(make_config({"student.model": only_declared} | QLORA))
+
+
+@pytest.mark.parametrize("format", ["nf4", "int8"])
+def test_a_config_that_claims_a_format_which_its_files_lack_is_refused(text, tmp_path, format):
+    only_declared = copy_checkpoint(text, tmp_path / "saved")
+    declare(only_declared, BITSANDBYTES[format] | {"quant_method": "bitsandbytes"})
+    with pytest.raises(UserError, match=r"student\.model: cannot load .*(no scales for|missing)"):
+        loaded(only_declared)
 
 
 def test_a_missing_library_is_named(text, monkeypatch):
