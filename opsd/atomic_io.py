@@ -65,6 +65,8 @@ def exclusive_use(lock: Path) -> Iterator[None]:
     with file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not (lock.exists() and os.path.samestat(os.fstat(file.fileno()), lock.stat())):
+                raise BlockingIOError  # another job has just deleted this file, so its lock keeps nobody out
         except BlockingIOError:
             raise UserError(
                 f"output_dir {lock.parent} is in use by another job. Stop that job, or choose another --output_dir."

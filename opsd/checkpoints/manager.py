@@ -1,7 +1,7 @@
 """Writes a run's checkpoints, and deletes those that it no longer needs."""
 
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +41,7 @@ class CheckpointManager:
             shares = self.world.all_gather(self._write_share(partial, files))
             seals = {name: each for share in shares for name, each in share.items()}
             manifest = Manifest(step=step, rows_drawn=rows_drawn, run=identity, files=seals)
-            self.world.run_on_main(lambda: _commit(folder, manifest))
+            self.world.run_on_main(lambda: commit(folder, manifest))
         except UserError as error:
             if self.world.is_main:
                 shutil.rmtree(partial, ignore_errors=True)
@@ -64,7 +64,7 @@ class CheckpointManager:
         names, updates = list(self.engine.weights), self.engine.updates
         with self.world.sync_errors(), writing_to(folder):
             shared = {**universal.optimizer_file(updates), **self.files, **files}
-            seals = _write(folder, shared if self.world.is_main else {})
+            seals = write_files(folder, shared if self.world.is_main else {})
         for start in range(0, len(names), self.world.size):
             own: dict[str, dict[str, Tensor]] = {}
             for writer, name in enumerate(names[start : start + self.world.size]):
@@ -75,23 +75,30 @@ class CheckpointManager:
             with self.world.sync_errors(), writing_to(folder):
                 for name, states in own.items():
                     for role in self.teachers:
-                        seals |= _write(folder, universal.teacher_file(role, name, states.pop(role)))
+                        seals |= write_files(folder, universal.teacher_file(role, name, states.pop(role)))
                     for file in universal.weight_files(name, states, updates):
-                        seals |= _write(folder, file)
-        with self.world.sync_errors(), writing_to(folder), ThreadPoolExecutor(_FLUSH_THREADS) as pool:
-            paths = [folder / name for name in seals]
-            list(pool.map(flush, {*paths, *(path.parent for path in paths)}))
+                        seals |= write_files(folder, file)
+        with self.world.sync_errors(), writing_to(folder):
+            flush_files(folder, seals)
         return seals
 
 
-def _write(folder: Path, files: Mapping[str, bytes]) -> dict[str, Seal]:
+def write_files(folder: Path, files: Mapping[str, bytes]) -> dict[str, Seal]:
+    """Write files into a checkpoint's folder, and return their seals."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
     return {name: seal(content) for name, content in files.items()}
 
 
-def _commit(folder: Path, manifest: Manifest) -> None:
+def flush_files(folder: Path, names: Iterable[str]) -> None:
+    paths = [folder / name for name in names]
+    with ThreadPoolExecutor(_FLUSH_THREADS) as pool:
+        list(pool.map(flush, {*paths, *(path.parent for path in paths)}))
+
+
+def commit(folder: Path, manifest: Manifest) -> None:
+    """Add the manifest to the files at `partial_path(folder)`, and give them the checkpoint's name."""
     partial = partial_path(folder)
     if unseen := [name for name in manifest.files if not (partial / name).is_file()]:
         raise UserError(f"output_dir: rank 0 cannot see {partial / unseen[0]}. All nodes must share the folder.")

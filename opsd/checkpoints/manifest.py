@@ -4,7 +4,8 @@ import json
 import logging
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ class Damaged(UserError):
 
     def __init__(self, folder: Path, problem: str) -> None:
         super().__init__(f"The checkpoint {folder} is damaged: {problem}.")
+        self.folder = folder
+        self.problem = problem
 
 
 class RunIdentity(BaseModel, frozen=True, extra="forbid"):
@@ -40,6 +43,7 @@ class RunIdentity(BaseModel, frozen=True, extra="forbid"):
     version: str | None = None  # of opsd. Versions before 0.3.0 wrote none.
     stop_ids: tuple[int, ...] = ()  # those that ended the run's samples. Versions before 0.3.0 recorded none.
     planned_memory: tuple[float, float] | None = None  # a device's bytes and the available ones, if the job planned
+    patience_from: int = 0  # `train.patience` counts only the evaluations after this step, which a fork moves on
 
     @property
     def base_revision(self) -> str | None:
@@ -88,30 +92,47 @@ def read_manifest(folder: Path) -> Manifest:
         raise Damaged(folder, f"{MANIFEST} is not valid") from None
 
 
+def read_verified(folder: Path, name: str, expected: Seal) -> bytes:
+    """Return the content of a checkpoint's file, if it is as it was written."""
+    content = _read(folder, name)
+    found = seal(content)
+    if found != expected:
+        problem = "has changed" if found[0] == expected[0] else f"has {found[0]} bytes, not {expected[0]}"
+        raise Damaged(folder, f"{name} {problem}")
+    return content
+
+
 def verify_files(folder: Path, files: Iterable[tuple[str, Seal]]) -> None:
     for name, expected in files:
-        found = seal(_read(folder, name))
-        if found != expected:
-            problem = "has changed" if found[0] == expected[0] else f"has {found[0]} bytes, not {expected[0]}"
-            raise Damaged(folder, f"{name} {problem}")
+        read_verified(folder, name, expected)
+
+
+@contextmanager
+def shared_damage(world: World) -> Iterator[None]:
+    """Like `World.sync_errors`, but damage that any rank finds is still `Damaged` when all ranks raise it."""
+    found = None
+    with world.sync_errors():
+        try:
+            yield
+        except Damaged as damage:
+            found = (damage.folder, damage.problem)
+    if first := next(filter(None, world.all_gather(found)), None):
+        raise Damaged(*first)
 
 
 def latest_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
     """Damaged ones are passed over, with a warning. Each rank verifies a share of the files."""
     saved = world.run_on_main(lambda: list_checkpoints(root))
     for step, folder in reversed(saved.items()):
-        damage = None
-        with world.sync_errors():
-            try:
+        try:
+            with shared_damage(world):
                 manifest = read_manifest(folder)
                 if manifest.step != step:
                     raise Damaged(folder, f"{MANIFEST} is of step {manifest.step}")
                 verify_files(folder, world.shard(list(manifest.files.items())))
-            except Damaged as error:
-                damage = str(error)
-        if (damage := next(filter(None, world.all_gather(damage)), None)) is None:
             return folder, manifest
-        log.warning(damage)
+        except Damaged as damage:
+            log.warning(damage)
     if saved:
         raise UserError(
             f"No checkpoint in {root} is whole. Restore one, or delete that folder to train from the start."

@@ -1,14 +1,25 @@
-"""`opsd train`: starts a run, or resumes the one that its folder holds."""
+"""`opsd train`: starts a run, forks one, or resumes the one that its folder holds."""
 
 import logging
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 from opsd.config import Config
 from opsd.distributed import World, explain_lost_rank, join_world, leave_world, reconcile
 from opsd.reporting import print_outcome, read_metrics, restoring_messages, set_up_messages, with_sweep_folder
-from opsd.resuming import claim_output_dir, find_resume_point, is_finished, require_same_inputs
+from opsd.resuming import (
+    check_fork_folders,
+    claim_output_dir,
+    find_resume_point,
+    is_finished,
+    is_new_fork,
+    read_origin,
+    require_same_inputs,
+    stage_fork,
+)
 from opsd.setup import build_run
 from opsd.training import Trainer
 
@@ -26,17 +37,32 @@ def run(config: Config, world: World, cleanup: ExitStack) -> Path:
     set_up_messages(world.is_main)
     config = with_sweep_folder(config)
     config, launcher_options = reconcile(config, os.environ)
-    with explain_lost_rank(world.rank, config), claim_output_dir(config, world):
-        if world.run_on_main(lambda: is_finished(config)):
-            require_same_inputs(config, world)
-            folder = Path(config.output_dir)
-            log.info(f"The run in {folder} has already finished. Nothing was changed.")
-            print_outcome(folder, read_metrics(folder))
-        else:
-            cleanup.callback(world.shards.close)
-            ready = build_run(config, world, launcher_options, find_resume_point(config, world))
-            cleanup.callback(ready.pipeline.engine.close)
-            trainer = Trainer(ready)
-            with world.stop.listening():
-                trainer.train()
+    with explain_lost_rank(world.rank, config):
+        world.run_on_main(lambda: check_fork_folders(config))
+        with claim_output_dir(config, world) as undo_start_up:
+            _run_in_folder(config, world, launcher_options, cleanup, undo_start_up)
     return Path(config.output_dir)
+
+
+def _run_in_folder(
+    config: Config, world: World, launcher_options: Mapping[str, Any], cleanup: ExitStack, undo_start_up: ExitStack
+) -> None:
+    folder = Path(config.output_dir)
+    starts_fork = world.run_on_main(lambda: is_new_fork(config))
+    origin = world.run_on_main(lambda: read_origin(folder))
+    if origin and not starts_fork:
+        log.info(f"The run in {folder} is a fork of {origin.run}, after step {origin.step}.")
+    if world.run_on_main(lambda: is_finished(config)):
+        require_same_inputs(config, world)
+        log.info(f"The run in {folder} has already finished. Nothing was changed.")
+        print_outcome(folder, read_metrics(folder))
+        return
+
+    cleanup.callback(world.shards.close)
+    start = stage_fork(config, world) if starts_fork else find_resume_point(config, world)
+    ready = build_run(config, world, launcher_options, start)
+    cleanup.callback(ready.pipeline.engine.close)
+    undo_start_up.pop_all()
+    trainer = Trainer(ready)
+    with world.stop.listening():
+        trainer.train()

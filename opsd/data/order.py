@@ -20,7 +20,9 @@ class DataOrder:
     per_step: int
     draws: int  # over the whole run
     seed: int | None  # None keeps the file's order
-    shortfall: int = 0  # the rows that short last steps lacked, in a run that was then made longer
+    # The rows that earlier steps lacked of `per_step`: short last steps of a run that was then made longer, or the
+    # steps of a fork's parent. It is negative if those were larger.
+    shortfall: int = 0
 
     @classmethod
     def from_config(cls, config: Config, sizes: Sequence[int], step: int = 0, drawn: int = 0) -> "DataOrder":

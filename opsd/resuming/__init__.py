@@ -1,14 +1,11 @@
-"""Decides where a job starts, and whether it may go on with a stored run. Start at `resume_point.py`."""
+"""Decides where a job starts, and whether it may go on with a stored run or fork one. Start at `resume_point.py`."""
 
 from opsd.resuming.finished import require_same_inputs
+from opsd.resuming.folder_claim import CHARTS_FOLDER, claim_output_dir
+from opsd.resuming.fork_checks import with_place_in_data
+from opsd.resuming.fork_origin import check_fork_folders, is_new_fork, read_origin
+from opsd.resuming.fork_start import begin_fork, stage_fork
 from opsd.resuming.input_checks import JobInputs, with_pinned_revisions
 from opsd.resuming.lost_rows import ROWS_FILE, rows_file, stored_entries
 from opsd.resuming.resume_checks import accept_inputs, refuse_changed_inputs
-from opsd.resuming.resume_point import (
-    ResumePoint,
-    claim_output_dir,
-    find_resume_point,
-    is_finished,
-    plan_order,
-    rewind_folder,
-)
+from opsd.resuming.resume_point import ResumePoint, find_resume_point, is_finished, plan_order, rewind_folder

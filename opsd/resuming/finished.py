@@ -11,6 +11,7 @@ from opsd.identity import Kind, read_identity
 from opsd.preprocessing import open_inputs, scratch_charts
 from opsd.reporting import read_metrics
 from opsd.resuming.earlier_scores import changed_scoring_settings
+from opsd.resuming.fork_checks import inputs_way_out
 from opsd.resuming.input_checks import JobInputs, with_pinned_revisions
 
 log = logging.getLogger(__name__)
@@ -37,4 +38,5 @@ def require_same_inputs(config: Config, world: World) -> None:
         raise UserError(
             f"output_dir {folder} holds a finished run of other inputs:{lines}\n"
             "Choose another --output_dir to train on these. `opsd eval --checkpoint` scores the finished model anew."
+            f"{inputs_way_out(job, recorded, config, max(checkpoints, default=None))}"
         )

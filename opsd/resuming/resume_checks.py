@@ -9,6 +9,7 @@ from opsd.distributed import World
 from opsd.errors import UserError
 from opsd.identity import Kind, changed_parts, read_identity
 from opsd.resuming.earlier_scores import changed_scoring_settings, without_scores
+from opsd.resuming.fork_checks import accept_fork, inputs_way_out, refuse_fork_inputs
 from opsd.resuming.input_checks import JobInputs
 from opsd.resuming.resume_point import ResumePoint
 from opsd.scores import is_evaluation
@@ -20,6 +21,9 @@ log = logging.getLogger(__name__)
 def refuse_changed_inputs(job: JobInputs, start: ResumePoint, config: Config, world: World) -> None:
     """Refuse other weights always, and other rows, media, model files or settings of evaluation by default."""
     if start.manifest is None:
+        return
+    if start.parent:
+        refuse_fork_inputs(job, start, config)
         return
     other_weights = job.changes(Kind.WEIGHTS)
     changes = list(other_weights)
@@ -34,7 +38,8 @@ def refuse_changed_inputs(job: JobInputs, start: ResumePoint, config: Config, wo
     if not other_weights:
         advice += " To go on with these regardless, set --train.allow_changed_inputs true."
     if start.manifest.run.version != VERSION:
-        advice += f" {_other_version(start)} It may read the same files otherwise: see CHANGELOG.md."
+        advice += f" {start.other_version} It may read the same files otherwise: see CHANGELOG.md."
+    advice += inputs_way_out(job, start.manifest.run, config, start.step)
     raise UserError(f"output_dir {config.output_dir} holds a run of other inputs:{lines}\n{advice}")
 
 
@@ -42,8 +47,10 @@ def accept_inputs(job: JobInputs, start: ResumePoint, config: Config, world: Wor
     """Tell the user of the changes that the run goes on with, and leave out the scores that they outdate."""
     if start.manifest is None:
         return start
+    if start.parent:
+        return accept_fork(job, start, config)
     if start.manifest.run.version != VERSION:
-        log.warning(f"{_other_version(start)} CHANGELOG.md says where its results differ.")
+        log.warning(f"{start.other_version} CHANGELOG.md says where its results differ.")
     for change in job.changes(Kind.CODE):
         log.warning(
             f"T{change[1:]} since step {start.step} was saved. The run goes on with the new code, so its results may "
@@ -62,9 +69,3 @@ def accept_inputs(job: JobInputs, start: ResumePoint, config: Config, world: Wor
         return start
     log.warning(f"The held-out scores so far cannot be compared with later ones: {causes[0]}.")
     return replace(start, history=without_scores(start.history), has_outdated_scores=True)
-
-
-def _other_version(start: ResumePoint) -> str:
-    assert start.manifest is not None
-    written_by = start.manifest.run.version or "0.2.0 or earlier"
-    return f"The checkpoint was written by opsd {written_by}, and this is version {VERSION}."

@@ -5,13 +5,13 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
-from opsd.atomic_io import PARTIAL, exclusive_use, replace_text, writing_to
+from opsd.atomic_io import PARTIAL, replace_text, writing_to
 from opsd.checkpoints import Damaged, Manifest, latest_checkpoint, list_checkpoints, read_manifest
 from opsd.config import Config, build_config, generic_key, load_config
 from opsd.data import DataOrder
@@ -28,11 +28,22 @@ from opsd.reporting import (
     rewind_verdicts,
 )
 from opsd.resuming.earlier_scores import set_scores_aside
-from opsd.resuming.run_settings import FREE_SETTINGS, LENGTH_SETTINGS, SOURCE_SETTINGS, changed_settings, refuse_changes
+from opsd.resuming.folder_claim import STAGING_FOLDER
+from opsd.resuming.fork_origin import Parent, read_origin
+from opsd.resuming.run_settings import (
+    FREE_SETTINGS,
+    LENGTH_SETTINGS,
+    SOURCE_SETTINGS,
+    changed_settings,
+    changes_held_out_share,
+    refuse_changes,
+    way_out,
+)
+from opsd.version import VERSION
 
 log = logging.getLogger(__name__)
 
-_LOCK_FILE, _WANDB_ID_FILE = ".lock", "wandb/run-id"
+_WANDB_ID_FILE = "wandb/run-id"
 _CONFIG_FILE = "config.yaml"
 _OUTPUTS = (_CONFIG_FILE, METRICS_FILE, ROLLOUTS_FILE, "skipped_rows.txt", "report.html", IDENTITY_FILE)
 
@@ -45,21 +56,33 @@ class ResumePoint:
     manifest: Manifest | None = None
     finished_at: int | None = None  # the step that final/ is of, if a finished run is being made longer
     has_outdated_scores: bool = False  # whether the folder's evaluations were measured in another way
+    patience_from: int = 0  # `train.patience` counts only the evaluations after this step
+    fork_step: int | None = None  # the step after which the run went on from its parent, if it is a fork
+    parent: Parent | None = None  # of a fork that has not begun, whose `manifest` is still the parent's
 
     @property
     def step(self) -> int:
         return self.manifest.step if self.manifest else 0
 
+    @property
+    def is_asked_to_go_on(self) -> bool:
+        """Whether the user wants steps after this one, even if a callback had ended the run here."""
+        return self.finished_at is not None or self.step == self.fork_step
 
-@contextmanager
-def claim_output_dir(config: Config, world: World) -> Iterator[None]:
-    lock = Path(config.output_dir, _LOCK_FILE)
-    with ExitStack() as held:
-        world.run_on_main(lambda: held.enter_context(exclusive_use(lock)))
-        with world.sync_errors():
-            if not lock.exists():
-                raise UserError(f"output_dir: rank {world.rank} cannot see {lock.parent}. All nodes must share it.")
-        yield
+    def rows_record(self, config: Config) -> Path | None:
+        """Return the checkpoint that has the rows which this job began with. A fork may divide them anew."""
+        if self.parent and self.manifest:
+            earlier = build_config(self.manifest.run.settings, {})
+            if changes_held_out_share(earlier, config):
+                return None
+        return self.checkpoint
+
+    @property
+    def other_version(self) -> str:
+        """The sentence for a checkpoint that another version of opsd has written."""
+        assert self.manifest is not None
+        written_by = self.manifest.run.version or "0.2.0 or earlier"
+        return f"The checkpoint was written by opsd {written_by}, and this is version {VERSION}."
 
 
 def is_finished(config: Config) -> bool:
@@ -73,7 +96,8 @@ def is_finished(config: Config) -> bool:
     changes = changed_settings(earlier, config, may_differ)
     if changes.keys() & set(LENGTH_SETTINGS):
         return False
-    refuse_changes(changes.values(), config)
+    last_step = max(list_checkpoints(Path(config.output_dir, "checkpoints")), default=None)
+    refuse_changes(changes.values(), config, way_out(earlier, config, last_step))
     if idle := "".join(f"\n  {each}" for each in changed_settings(earlier, config, ["output_dir"]).values()):
         log.warning(f"These settings differ from the finished run's:{idle}")
     return True
@@ -88,18 +112,33 @@ def find_resume_point(config: Config, world: World) -> ResumePoint:
 
     if newest := latest_checkpoint(folder / "checkpoints", world):
         checkpoint, manifest = newest
-        refuse_changes(_changes_that_forbid_resuming(manifest, config), config)
+        earlier = build_config(manifest.run.settings, {})
+        refuse_changes(_changes_that_forbid_resuming(earlier, config), config, way_out(earlier, config, manifest.step))
         kept = [line for line in history if line["step"] <= manifest.step]
-        return ResumePoint(manifest.run.wandb_id, kept, checkpoint, manifest, finished_at)
+        origin = world.run_on_main(lambda: read_origin(folder))
+        return ResumePoint(
+            wandb_id=manifest.run.wandb_id,
+            history=kept,
+            checkpoint=checkpoint,
+            manifest=manifest,
+            finished_at=finished_at,
+            patience_from=manifest.run.patience_from,
+            fork_step=origin.step if origin else None,
+        )
     if finished_at is not None:
         raise UserError(f"output_dir {folder} holds a finished run with no checkpoint, so it cannot be made longer.")
-    world.run_on_main(lambda: _refuse_others_files(folder))
+    world.run_on_main(lambda: refuse_others_files(folder))
     return ResumePoint(world.run_on_main(lambda: _wandb_id(config, restarted=logged_steps > 0)))
 
 
 def plan_order(config: Config, sizes: Sequence[int], start: ResumePoint) -> DataOrder:
     drawn = start.manifest.rows_drawn if start.manifest else 0
     order = DataOrder.from_config(config, sizes, start.step, drawn)
+    if start.parent and order.draws <= drawn:
+        raise UserError(
+            f"train.fork_from goes on after step {start.step}, by which {drawn} rows were drawn, and train.epochs "
+            f"gives {order.draws}. It counts the parent's epochs too, so raise it, or fork an earlier checkpoint."
+        )
     if order.draws < drawn or (start.finished_at is not None and order.steps <= start.finished_at):
         length = "train.steps" if config.train.epochs is None else "train.epochs"
         raise UserError(
@@ -115,6 +154,7 @@ def rewind_folder(config: Config, start: ResumePoint) -> None:
     with writing_to(folder):
         for leftover in (folder / "checkpoints").glob(f"step-*{PARTIAL}"):
             shutil.rmtree(leftover)
+        shutil.rmtree(folder / STAGING_FOLDER, ignore_errors=True)
         for step, damaged in list_checkpoints(folder / "checkpoints").items():
             if step > start.step:
                 log.warning(f"The damaged checkpoint is set aside as {_set_aside(damaged, 'damaged')}.")
@@ -133,8 +173,8 @@ def rewind_folder(config: Config, start: ResumePoint) -> None:
             replace_text(folder / _WANDB_ID_FILE, start.wandb_id)
 
 
-def _changes_that_forbid_resuming(manifest: Manifest, config: Config) -> Iterator[str]:
-    earlier, schedule = build_config(manifest.run.settings, {}), config.train.lr_schedule
+def _changes_that_forbid_resuming(earlier: Config, config: Config) -> Iterator[str]:
+    schedule = config.train.lr_schedule
     # `live` and `ema` are methods, not paths. A served teacher's weights cannot be compared.
     teachers = [each for settings in (earlier, config) for each in settings.all_teachers.items()]
     follow = {f"{role}.model" for role, own in teachers if own.update_rate or own.url}
@@ -160,7 +200,7 @@ def _final_checkpoints_config(folder: Path) -> Config | None:
     return None
 
 
-def _refuse_others_files(folder: Path) -> None:
+def refuse_others_files(folder: Path) -> None:
     """A job's first file is config.yaml. It is told from a user's by having every setting and no comment."""
     found = [name for name in _OUTPUTS if (folder / name).exists()]
     with suppress(OSError, ValueError, KeyError, TypeError, yaml.YAMLError):
@@ -182,7 +222,13 @@ def _wandb_id(config: Config, restarted: bool) -> str:
         log.warning("The last job left no checkpoint, so training starts again from step 1.")
         if (path := Path(config.output_dir, _WANDB_ID_FILE)).is_file():
             return path.read_text().strip()
-    return os.environ.get("WANDB_RUN_ID") or secrets.token_hex(6)
+    return new_wandb_id()
+
+
+def new_wandb_id(taken: str | None = None) -> str:
+    """Return the id that the environment asks for, or else a random one. A fork never has its parent's."""
+    asked_for = os.environ.get("WANDB_RUN_ID")
+    return asked_for if asked_for and asked_for != taken else secrets.token_hex(6)
 
 
 def _set_aside(folder: Path, label: str) -> Path:

@@ -1,9 +1,11 @@
 """Which settings may change when a run is resumed, and the error for those that may not."""
 
 import json
+import shlex
 from collections.abc import Collection, Iterable
+from pathlib import Path
 
-from opsd.config import Config, differing_settings
+from opsd.config import DEFAULT_STEPS, Config, differing_settings
 from opsd.errors import UserError
 
 # These change where and how fast a run computes, or what it reports, and never what it learns.
@@ -55,6 +57,7 @@ FREE_SETTINGS = (
     "train.min_teacher_lead",
     "train.rank_timeout",
     "train.allow_changed_inputs",
+    "train.fork_from",  # but see `check_fork_folders`
     "eval",  # but see `changed_scoring_settings`
     "logging",
     "callbacks",
@@ -62,6 +65,8 @@ FREE_SETTINGS = (
 # A checkpoint knows these by their content, so the files can move.
 SOURCE_SETTINGS = ("student.model", "student.revision", "teacher.model", "teacher.revision", "data.train", "data.eval")
 LENGTH_SETTINGS = ("train.steps", "train.epochs")
+# These decide which weights train and what they are added to, so not even a fork can change them.
+WEIGHT_SETTINGS = ("student.lora", "student.freeze", "student.quantization", "student.dtype")
 
 
 def changed_settings(earlier: Config, config: Config, ignored: Collection[str] = FREE_SETTINGS) -> dict[str, str]:
@@ -70,9 +75,47 @@ def changed_settings(earlier: Config, config: Config, ignored: Collection[str] =
     return {key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, (old, new) in changes}
 
 
-def refuse_changes(changes: Iterable[str], config: Config) -> None:
+def changed_weight_settings(earlier: Config, config: Config) -> dict[str, str]:
+    """Return a sentence about each of `WEIGHT_SETTINGS` that differs, by its key."""
+    changes = changed_settings(earlier, config)
+    return {key: change for key, change in changes.items() if key.startswith(WEIGHT_SETTINGS)}
+
+
+def changes_held_out_share(earlier: Config, config: Config) -> bool:
+    """Return whether `data.eval_fraction` now chooses other rows, even among the same."""
+    is_same_choice = (earlier.seed, earlier.data.eval_fraction) == (config.seed, config.data.eval_fraction)
+    return bool(earlier.data.eval_fraction or config.data.eval_fraction) and not is_same_choice
+
+
+def way_out(earlier: Config, config: Config, step: int | None) -> str:
+    """Return a line with the flags that take the run's training into a new folder, under the changed settings.
+
+    `step` is that of the run's last checkpoint, if it has one.
+    """
+    if step is None:
+        return ""
+    folder = Path(config.output_dir)
+    if folder.name in ("", ".."):
+        folder = folder.resolve()
+    new_folder = folder.with_name(f"{folder.name}-fork")
+    number = 1
+    while new_folder.exists():
+        number += 1
+        new_folder = folder.with_name(f"{folder.name}-fork{number}")
+    run = shlex.quote(str(folder))
+    if changed_weight_settings(earlier, config):
+        return f"\nTo start at step 0 from its weights alone, give {run} as student.model, with another --output_dir."
+    if config.data.eval_fraction and changes_held_out_share(earlier, config):
+        return ""  # a fork would hold out rows that were trained on
+    advice = f"To go on after its step {step} with these, in a new folder,"
+    if config.train.epochs is None and (config.train.steps or DEFAULT_STEPS) <= step:
+        advice += f" raise train.steps above {step} and"
+    return f"\n{advice} add: --train.fork_from {run} --output_dir {shlex.quote(str(new_folder))}"
+
+
+def refuse_changes(changes: Iterable[str], config: Config, advice: str = "") -> None:
     if lines := "".join(f"\n  {change}" for change in changes):
         raise UserError(
             f"output_dir {config.output_dir} holds a run with other settings:{lines}\n"
-            "Put them back to go on with that run, or choose another --output_dir."
+            f"Put them back to go on with that run, or choose another --output_dir.{advice}"
         )

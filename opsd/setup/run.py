@@ -27,14 +27,17 @@ from opsd.planning import changed
 from opsd.plugins import STUDENT, Plugin
 from opsd.preprocessing import open_inputs
 from opsd.resuming import (
+    CHARTS_FOLDER,
     ROWS_FILE,
     JobInputs,
     ResumePoint,
     accept_inputs,
+    begin_fork,
     plan_order,
     refuse_changed_inputs,
     rows_file,
     with_pinned_revisions,
+    with_place_in_data,
 )
 from opsd.setup.auto_settings import needs_plan, settled
 from opsd.setup.callbacks import load_callbacks
@@ -70,10 +73,12 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
         callbacks = load_callbacks(config) if world.is_main else []
     servers = find_servers(config, world)
     recorded = start.manifest.run if start.manifest else None
-    charts = Path(config.output_dir, "charts")
+    charts = Path(config.output_dir, CHARTS_FOLDER)
     inputs = open_inputs(with_pinned_revisions(config, recorded), world, charts, training_ranks=world.size)
-    job = JobInputs(inputs, callbacks, config, world, recorded, start.checkpoint)
+    job = JobInputs(inputs, callbacks, config, world, recorded, start.rows_record(config))
     refuse_changed_inputs(job, start, config, world)  # again below, once the models are known too
+    if start.parent:
+        start = with_place_in_data(job, start)
     student = inputs.student
     data = job.data
     if start.step == 0:
@@ -112,7 +117,8 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
             engine.restore(start.checkpoint)
             for ema in models.emas:
                 ema.restore(start.checkpoint)
-            log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
+    if start.checkpoint and not start.parent:
+        log.info(f"Resuming after step {start.step}, from {start.checkpoint}")
 
     def identity() -> RunIdentity:
         return RunIdentity(
@@ -125,6 +131,7 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
             version=VERSION,
             stop_ids=models.vocabulary.stop_ids,
             planned_memory=memory,
+            patience_from=start.patience_from,
         )
 
     root = Path(config.output_dir, "checkpoints")
@@ -140,6 +147,8 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
         grader=inputs.grader,
         weight_sync=WeightSync(servers, models, student, config, world) if servers else None,
     )
+    if start.parent:  # last of all, since it changes the run folder
+        start = world.run_on_main(lambda: begin_fork(start, identity(), checkpoints.files, config))
     return Run(pipeline, stated, order, student, start, identity, checkpoints, callbacks)
 
 

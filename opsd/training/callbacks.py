@@ -46,7 +46,7 @@ class Callbacks:
         state = {"states": self._states, "evaluated": self._evaluated, "should_stop": self._should_stop}
         return {_FILE: universal.serialize(state)} if self._plugins else {}
 
-    def restore(self, saved: Event, evaluation: Event | None, is_extended: bool) -> bool:
+    def restore(self, saved: Event, evaluation: Event | None, is_asked_to_go_on: bool) -> bool:
         """Take the state of the checkpoint of `saved`, and repeat the hooks that ran after it was written."""
         assert saved.checkpoint
         if not (path := Path(saved.checkpoint, _FILE)).exists():
@@ -63,7 +63,7 @@ class Callbacks:
         self._notify_users("on_save", saved)
         if evaluation and self._evaluated < evaluation.step:
             self._notify_users("on_evaluate", evaluation)
-        self._should_stop &= not is_extended
+        self._should_stop &= not is_asked_to_go_on
         return self._should_stop
 
     def _notify_users(self, hook: str, event: Event) -> None:

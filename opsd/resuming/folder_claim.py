@@ -1,0 +1,50 @@
+"""Takes the run folder for one job, and leaves it as it was if that job never starts."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from opsd.atomic_io import PARTIAL, exclusive_use, writing_to
+from opsd.config import Config
+from opsd.distributed import World
+from opsd.errors import UserError
+
+CHARTS_FOLDER = "charts"
+STAGING_FOLDER = f"fork{PARTIAL}"  # a fork's copy of its parent, until the fork starts
+_LOCK_FILE = ".lock"
+
+
+@contextmanager
+def claim_output_dir(config: Config, world: World) -> Iterator[ExitStack]:
+    """Lock the run folder, which is made if need be.
+
+    The stack that this yields removes all that start-up has added. A job that starts calls its `pop_all`.
+    """
+    folder = Path(config.output_dir)
+    with ExitStack() as held, ExitStack() as undo:
+        world.run_on_main(lambda: _claim(folder, held, undo))
+        with world.sync_errors():
+            if not (folder / _LOCK_FILE).exists():
+                raise UserError(f"output_dir: rank {world.rank} cannot see {folder}. All nodes must share it.")
+        yield undo
+
+
+def _claim(folder: Path, held: ExitStack, undo: ExitStack) -> None:
+    lock = folder / _LOCK_FILE
+    with writing_to(folder):
+        for new_folder in [*reversed(folder.parents), folder]:
+            if not new_folder.exists():
+                undo.callback(_remove_if_empty, new_folder)
+        had_lock = lock.exists()
+    held.enter_context(exclusive_use(lock))
+    if not had_lock:
+        undo.callback(lock.unlink, missing_ok=True)
+    if not (folder / CHARTS_FOLDER).exists():
+        undo.callback(shutil.rmtree, folder / CHARTS_FOLDER, ignore_errors=True)
+    undo.callback(shutil.rmtree, folder / STAGING_FOLDER, ignore_errors=True)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):  # another job may have put its own folder there since
+        folder.rmdir()

@@ -1,0 +1,158 @@
+"""Where a fork comes from: the folder that `train.fork_from` names, and the fork's record of it in fork.json."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from opsd.atomic_io import replace_text
+from opsd.checkpoints import RunIdentity, is_checkpoint, list_checkpoints
+from opsd.config import Config
+from opsd.errors import UserError, as_user_error
+from opsd.identity import read_identity
+from opsd.reporting import METRICS_FILE, read_metrics
+
+_ORIGIN_FILE = "fork.json"
+_WEIGHTS_ALONE = "To start at step 0 from its weights alone, give it as student.model."
+
+
+class Origin(BaseModel, frozen=True):
+    """The content of fork.json. Its paths are absolute."""
+
+    run: Path
+    checkpoint: Path
+    step: int
+
+
+@dataclass(frozen=True)
+class Parent:
+    """What a fork needs of its parent beside the checkpoint, until it has started."""
+
+    origin: Origin
+    scored_under: RunIdentity  # the inputs of the job that measured the parent's held-out scores
+
+
+@dataclass(frozen=True)
+class ForkSource:
+    """What `train.fork_from` names, whether or not it exists."""
+
+    run: Path
+    checkpoint: Path | None  # None stands for the run's last whole one
+
+    @classmethod
+    def named(cls, name: str) -> "ForkSource":
+        path = Path(name).expanduser().absolute()
+        if "checkpoints" not in (path.name, path.parent.name):  # that folder may be a link to another disk
+            path = path.resolve()
+        if path.name == "checkpoints" and list_checkpoints(path):
+            return cls(path.parent.resolve(), None)
+        if path.parent.name == "checkpoints" and path.name.startswith("step-"):
+            run = path.parent.parent.resolve()
+            return cls(run, run / "checkpoints" / path.name)
+        path = path.resolve()
+        return cls(path, path if is_checkpoint(path) else None)  # a checkpoint outside a run is all that is left of it
+
+    def is_source_of(self, origin: Origin) -> bool:
+        return self.checkpoint == origin.checkpoint if self.checkpoint else self.run == origin.run
+
+
+def read_origin(run_folder: Path) -> Origin | None:
+    path = run_folder / _ORIGIN_FILE
+    if not path.exists():
+        return None
+    with as_user_error(f"Cannot read {path}", OSError, ValueError):
+        return Origin.model_validate_json(path.read_bytes())
+
+
+def write_origin(run_folder: Path, origin: Origin) -> None:
+    replace_text(run_folder / _ORIGIN_FILE, origin.model_dump_json(indent=2) + "\n")
+
+
+def is_new_fork(config: Config) -> bool:
+    """Return whether the job starts from `train.fork_from`. Once a fork has a checkpoint, it resumes like any run."""
+    return config.train.fork_from is not None and not _has_weights(Path(config.output_dir))
+
+
+def check_fork_folders(config: Config) -> None:
+    """Refuse a `train.fork_from` and an `output_dir` that do not go together.
+
+    This only reads, and comes before the lock, which must not land in the parent.
+    """
+    folder = Path(config.output_dir)
+    name = config.train.fork_from
+    with as_user_error(f"output_dir {folder} cannot be read", OSError):
+        origin = read_origin(folder)
+        has_weights = _has_weights(folder)
+    if name is None:
+        if origin and not has_weights:
+            raise UserError(
+                f"output_dir {folder} holds a fork of {origin.run} with no checkpoint. Set train.fork_from to start "
+                "it again, or choose another --output_dir."
+            )
+        return
+
+    with as_user_error(f"train.fork_from: cannot read {name}", OSError):
+        source = ForkSource.named(name)
+        if folder.resolve() == source.run:
+            raise UserError(
+                f"output_dir {folder} is the run that train.fork_from names. A fork leaves that run as it is, so "
+                "choose another --output_dir."
+            )
+        last_inherited_step = origin.step if origin else 0
+        if has_weights or any(line["step"] > last_inherited_step for line in read_metrics(folder)):
+            _require_same_origin(config, source, origin)
+        if has_weights:
+            return
+        _require_checkpoint(name, source)
+        if folder.resolve().is_relative_to(source.run):
+            raise UserError(
+                f"output_dir {folder} is inside {source.run}, which a fork leaves as it is. Choose an --output_dir "
+                "outside it."
+            )
+
+
+def _has_weights(run_folder: Path) -> bool:
+    return (run_folder / "final").exists() or bool(list_checkpoints(run_folder / "checkpoints"))
+
+
+def _require_same_origin(config: Config, source: ForkSource, origin: Origin | None) -> None:
+    folder = Path(config.output_dir)
+    if origin is None:
+        raise UserError(
+            f"output_dir {folder} holds another run, which is no fork. Choose a new --output_dir for the fork, or "
+            "leave train.fork_from out to go on with that run."
+        )
+    if source.is_source_of(origin):
+        return
+    # The same relative path leads elsewhere once the project's folder has moved.
+    last_job = read_identity(folder)
+    if last_job is None or last_job.settings["train"].get("fork_from") != config.train.fork_from:
+        raise UserError(
+            f"output_dir {folder} holds another run: a fork of {origin.checkpoint}, and not of "
+            f"{config.train.fork_from}. Choose a new --output_dir, or set --train.fork_from null to go on with "
+            "that run."
+        )
+
+
+def _require_checkpoint(name: str, source: ForkSource) -> None:
+    """Say what the folder is instead, unless it is a checkpoint or a run that has one."""
+    path = source.checkpoint or source.run
+    saved = list_checkpoints(source.run / "checkpoints")
+    if not path.is_dir():
+        problem = "is a file, and no checkpoint or run folder" if path.exists() else "does not exist"
+        others = f" That run has {', '.join(folder.name for folder in saved.values())}." if saved else ""
+        raise UserError(f"train.fork_from: {name} {problem}.{others}")
+    if source.checkpoint or saved:
+        return
+    if (path / "config.json").exists() or (path / "adapter_config.json").exists():
+        has_run = bool(list_checkpoints(path.parent / "checkpoints"))
+        fork_the_run = f" To fork its run, give {path.parent}." if has_run else ""
+        raise UserError(
+            f"train.fork_from: {name} is a model without the optimizer's state, and a fork needs a checkpoint."
+            f"{fork_the_run} {_WEIGHTS_ALONE}"
+        )
+    if (path / "final").exists():
+        raise UserError(f"train.fork_from: the run in {name} has finished and has no checkpoint. {_WEIGHTS_ALONE}")
+    if (path / METRICS_FILE).exists() or (path / "config.yaml").exists():
+        raise UserError(f"train.fork_from: the run in {name} has no checkpoint yet.")
+    raise UserError(f"train.fork_from: {name} holds no checkpoint. Give a run folder, or one of its checkpoints.")
