@@ -31,6 +31,7 @@ log = logging.getLogger(__name__)
 # These change what the student reads of a held-out row. A run that resumes cannot change them.
 _READING_SETTINGS = ("student.processor", "data.media_markers")
 _TEACHER_SETTINGS = ("teacher.", "teachers", "data.teacher_column")
+_DIVERGENCE_SETTINGS = ("loss.beta", "loss.temperature", "loss.clip", "loss.top_k", "loss.sampled_token")
 _TEACHER_ACCURACY = "eval/teacher_accuracy"
 
 
@@ -127,13 +128,13 @@ def _comparable_history(job: JobInputs, start: ResumePoint, config: Config) -> S
         log.warning(f"The fork leaves out its parent's held-out scores, which it measures otherwise: {causes[0]}.")
         return without_scores(start.history)
 
-    # A teacher whose files have only moved is the same, and its parts say so.
-    moved = [part.key for part in job.parts if part.key in start.manifest.run.fingerprints]
+    # A teacher whose files have only moved is the same, so its parts decide, and not its name.
+    known_by_content = {part.key for part in job.parts} & start.manifest.run.fingerprints.keys()
     teacher_causes = [part.change for part in parts if part.key.startswith(_TEACHER_SETTINGS)]
     for key, change in settings.items():
-        if key.startswith(_TEACHER_SETTINGS) and key not in moved:
+        if key.startswith(_TEACHER_SETTINGS) and key not in known_by_content:
             teacher_causes.append(change)
-    loss_causes = [change for key, change in settings.items() if key.startswith("loss.")]
+    loss_causes = [change for key, change in settings.items() if key.startswith(_DIVERGENCE_SETTINGS)]
     history = _without_metric(start.history, _TEACHER_ACCURACY, teacher_causes)
     return _without_metric(history, DIVERGENCE, teacher_causes + loss_causes)
 

@@ -5,7 +5,9 @@ import os
 import shutil
 import signal
 import sys
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from opsd.checkpoints import list_checkpoints
 from tests.support.checks.checkpoints.forks import (
     EMA,
     assert_an_unchanged_fork_is_the_unbroken_run,
@@ -26,9 +29,9 @@ from tests.support.checks.checkpoints.forks import (
 from tests.support.checks.checkpoints.resumes import assert_ends_close, copy_up_to_checkpoint
 from tests.support.files import FIXTURES, copy_checkpoint, edited_weights, key_ending, read_rows, write_rows
 from tests.support.interruptions import script_accuracies, train_until
-from tests.support.ranks import run_ranks, train
+from tests.support.ranks import TIMEOUT, run_ranks, train
 from tests.support.released_draws import draw_as_released
-from tests.support.runs import assert_identical, checkpoint_names, snapshot, verdicts
+from tests.support.runs import assert_identical, checkpoint_names, final_weights, snapshot, verdicts
 
 
 @pytest.fixture(scope="module")
@@ -187,6 +190,29 @@ def test_a_kill_as_the_fork_begins_and_a_parent_that_goes_on(tmp_path, parent, s
     assert_identical(resumed, parent)
     assert not list(resumed.folder.rglob("*.partial"))
     assert checkpoint_names(resumed)[-1] == "step-000004"
+
+
+def test_a_parent_that_is_running_and_keeps_one_checkpoint(tmp_path, settings):
+    long = settings | {"train.steps": 60, "train.keep_checkpoints": 1, "train.keep_best": False, "data.eval": None}
+    running = tmp_path / "parent/run"
+    with ThreadPoolExecutor() as pool:
+        job = pool.submit(train, running.parent, long)
+        while not job.done() and not list_checkpoints(running / "checkpoints"):
+            time.sleep(0.01)
+        fork = train(tmp_path / "fork", long | {"train.fork_from": str(running)}).succeeded()
+        parent = job.result(TIMEOUT).succeeded()
+    assert not checkpoint_of(parent, origin_of(fork)["step"]).exists()
+    assert fork.rollouts == parent.rollouts
+    assert final_weights(fork.folder) == final_weights(parent.folder)
+
+
+def test_a_fork_of_a_run_that_trains_an_adapter_on(tmp_path, settings):
+    first = train(tmp_path / "first", settings | {"student.lora": {"r": 2}}).succeeded()
+    continued = settings | EMA | {"student.model": str(first.folder)}
+    parent, _ = assert_an_unchanged_fork_is_the_unbroken_run(tmp_path, continued, ranks=1)
+    earlier_adapter = {"student.model": str(checkpoint_of(first, 1))}
+    refusal = train(tmp_path / "other", continued | earlier_adapter | from_step(2, parent))
+    refusal.refused("student.model has other weights")
 
 
 def as_released(folder):

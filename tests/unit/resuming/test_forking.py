@@ -1,6 +1,7 @@
 """What `train.fork_from` may name, and what it may change. No model is loaded."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -99,6 +100,21 @@ def test_a_checkpoint_that_is_pruned_while_it_is_copied_gives_way_to_the_next(tm
 
     monkeypatch.setattr(fork_start, "copy_checkpoint", copy_after_pruning)
     assert stage({"train.steps": 9}).step == 4
+
+
+def test_each_moving_teacher_gets_the_weights_that_the_parent_kept_for_it():
+    ema = {"model": "ema"}
+    earlier = make_config({"teacher": ema, "teachers": {"twin": ema, "renewed": ema, "frozen": {"model": "self"}}})
+    manifest = read_manifest(Path(STEP_2))  # it has the weights of `teacher`, which stand for all that move alike
+    manifest = manifest.model_copy(update={"run": manifest.run.model_copy(update={"settings": earlier.resolved()})})
+    teachers = {"twin": ema | {"ema_rate": 0.5}, "renewed": {"model": "live", "update_every": 2}, "frozen": ema}
+    sources = fork_start._teachers_sources(manifest, make_config({"teachers": teachers | {"new": ema}}))
+    assert sources == {
+        "teachers.twin": "teacher",
+        "teachers.renewed": None,
+        "teachers.frozen": None,
+        "teachers.new": None,
+    }
 
 
 def test_a_fork_goes_on_only_from_its_own_parent(tmp_path):
