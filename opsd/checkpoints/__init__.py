@@ -1,5 +1,6 @@
 """What is saved of a model: training state to resume from, and Hugging Face folders exported from it."""
 
+from opsd.checkpoints.copying import copy_checkpoint, publish_copy, read_shared_manifest, saved_teachers
 from opsd.checkpoints.hugging_face import plain_model, write_model
 from opsd.checkpoints.manager import CheckpointManager
 from opsd.checkpoints.manifest import (
