@@ -12,7 +12,8 @@ from pathlib import Path
 from statistics import fmean, median
 
 from opsd.reporting.intervals import describe_accuracy
-from opsd.reporting.records import accuracies_in, read_metrics
+from opsd.reporting.records import read_metrics
+from opsd.scores import HeldOutScores
 
 METHODS = {
     "frozen": ("OPSD, frozen teacher", []),
@@ -26,7 +27,7 @@ METHODS = {
 def table_row(title: str, folders: Sequence[Path], questions: int) -> str:
     """The interval is over all seeds' held-out questions, so it leaves out the variation between seeds."""
     histories = [read_metrics(folder) for folder in folders]
-    accuracies = [list(accuracies_in(history).values()) for history in histories]
+    accuracies = [list(HeldOutScores.of(history).by_step.values()) for history in histories]
     right = sum(round(each[-1] * questions) for each in accuracies)
     pooled = describe_accuracy([question < right for question in range(questions * len(folders))])
     times = ([line["time/step"] for line in history if "time/step" in line] for history in histories)

@@ -11,15 +11,16 @@ from opsd.atomic_io import flush, replace_text, writing_to
 from opsd.config import Config, hide_secrets
 from opsd.errors import UserError
 from opsd.plugins import Callback, Event
-from opsd.reporting.accuracy_notes import lack_of_gain
 from opsd.reporting.console import ProgressBar
+from opsd.reporting.evaluation_text import describe_evaluation, describe_outcome
 from opsd.reporting.health import Health
-from opsd.reporting.intervals import describe_share
 from opsd.reporting.page.report import REPORT_FILE, write_report
-from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, accuracies_in, append_records
+from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, append_records
 from opsd.reporting.sample_files import write_samples
+from opsd.reporting.score_notes import lack_of_gain
 from opsd.reporting.verdict_files import write_verdicts
 from opsd.reporting.wandb_run import WandbRun
+from opsd.scores import ACCURACY, HeldOutScores
 from opsd.types import Rollout
 
 log = logging.getLogger(__name__)
@@ -57,8 +58,9 @@ class FileLogger(Callback):
         self._add_line(event)
 
     def on_evaluate(self, event: Event) -> None:
-        with writing_to(event.output_dir):  # ahead of the line, which marks the evaluation as done
-            write_verdicts(event.output_dir, event.step, event.verdicts)
+        if event.verdicts:
+            with writing_to(event.output_dir):  # ahead of the line, which marks the evaluation as done
+                write_verdicts(event.output_dir, event.step, event.verdicts)
         self._add_line(event)
 
     def on_train_end(self, event: Event) -> None:
@@ -104,13 +106,8 @@ class ConsoleLogger(Callback):
     def on_evaluate(self, event: Event) -> None:
         metrics = event.metrics
         self._history.append({"step": event.step, **metrics})
-        labels = {name: name.removeprefix("eval/") for name in metrics if name.startswith(("eval/mean@", "eval/pass@"))}
-        labels["eval/teacher_accuracy"] = "the teacher's"
-        more = "".join(f", {label} {metrics[name]:.1%}" for name, label in labels.items() if name in metrics)
-        questions = len(event.verdicts)
-        accuracy = describe_share(metrics["eval/accuracy"], questions)
-        log.info(f"Held-out accuracy at step {event.step}: {accuracy} on {questions:,} question(s){more}")
-        if event.step == 0 and metrics["eval/accuracy"] == 1:
+        log.info(describe_evaluation(event.step, metrics, event.verdicts))
+        if event.step == 0 and metrics.get(ACCURACY) == 1:
             log.warning("The student is already right on every held-out row, so no gain can show. Use harder ones.")
 
     def on_train_end(self, event: Event) -> None:
@@ -142,13 +139,7 @@ def print_outcome(folder: Path, history: Sequence[Record]) -> None:
     log.info(f"The model is in {folder / 'final'}")
     if (folder / REPORT_FILE).exists():
         log.info(f"The report is {folder / REPORT_FILE}")
-    if evaluations := [line for line in history if "eval/accuracy" in line]:
-        before, after = evaluations[0], evaluations[-1]
-        start = ""
-        if before["step"] == 0:  # not so in a folder that was given only a checkpoint
-            start = f"before {before['eval/accuracy']:.1%}, "
-        if "eval/teacher_accuracy" in before:
-            start += f"teacher {before['eval/teacher_accuracy']:.1%}, "
-        log.info(f"Held-out accuracy: {start}after {after['eval/accuracy']:.1%}")
-    if note := lack_of_gain(accuracies_in(history)):
+    for line in describe_outcome(history):
+        log.info(line)
+    if note := lack_of_gain(HeldOutScores.of(history)):
         log.warning(note)

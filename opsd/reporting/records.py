@@ -31,10 +31,6 @@ def rewind_records(path: Path, step: int) -> None:
         os.truncate(path, max((end for record, end in _scan(path) if record["step"] <= step), default=0))
 
 
-def accuracies_in(metrics: Iterable[Record]) -> dict[int, float]:
-    return {line["step"]: line["eval/accuracy"] for line in metrics if "eval/accuracy" in line}
-
-
 def files_by_step(folder: Path, suffix: str) -> dict[int, Path]:
     named = ((re.fullmatch(r"step-(\d+)", path.stem), path) for path in folder.glob(f"*{suffix}"))
     return dict(sorted((int(found[1]), path) for found, path in named if found))

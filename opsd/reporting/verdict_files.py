@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from opsd.atomic_io import replace_text
 from opsd.errors import UserError, as_user_error
@@ -31,17 +32,28 @@ def stored_verdicts(run_folder: Path, step: int) -> list[Record]:
 
 
 def read_verdicts(path: Path) -> list[Record]:
-    """Also reads predictions.jsonl, whose lines had no `score` and no `key` in version 0.1.0."""
+    """Read a file of verdicts, or a predictions.jsonl. A verdict has a `score` only if its row has an answer."""
     with as_user_error(f"Cannot read {path}", OSError):
         lines = path.read_bytes().splitlines()
     verdicts: list[Record] = []
     for number, line in enumerate(lines, start=1):
         try:
             if line.strip():
-                verdict = json.loads(line)
-                if not 0 <= (score := float(verdict.get("score", verdict["correct"]))) <= 1:
-                    raise ValueError
-                verdicts.append(verdict | {"score": score})
+                verdicts.append(_checked(json.loads(line)))
         except (ValueError, KeyError, TypeError, AttributeError):
             raise UserError(f"{path}, line {number}: this is no verdict of training or of opsd eval.") from None
     return verdicts
+
+
+def _checked(verdict: dict[str, Any]) -> Record:
+    """Return the verdict with its figures as numbers. Raise if it is something else, such as a row of data."""
+    if "divergence" in verdict:
+        verdict = verdict | {"divergence": float(verdict["divergence"]), "tokens": int(verdict["tokens"])}
+    if "correct" not in verdict:
+        if verdict["answers"] or not isinstance(verdict["text"], str):
+            raise ValueError
+        return verdict
+    score = float(verdict.get("score", verdict["correct"]))  # version 0.1.0 wrote no `score`
+    if not 0 <= score <= 1:
+        raise ValueError
+    return verdict | {"score": score}

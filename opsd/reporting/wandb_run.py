@@ -13,6 +13,7 @@ from opsd.errors import UserError, first_line
 from opsd.reporting.sample_files import SampleRecord, read_samples
 from opsd.reporting.wandb_samples import as_artifact, as_run_files
 from opsd.reporting.wandb_session import WandbSession
+from opsd.scores import is_evaluation
 
 log = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ class WandbRun:
             self._send()
             self._step, self._waits = step, self._is_evaluated(step)
         self._unsent |= metrics
-        self._waits &= "eval/accuracy" not in metrics
+        self._waits &= not is_evaluation(metrics)
         if not self._waits:
             self._send()
 
@@ -91,8 +92,10 @@ class WandbRun:
                 self._session.close(failed)
 
     def _is_evaluated(self, step: int) -> bool:
-        data, every = self._config.data, self._config.train.eval_every
-        return bool(data.eval or data.eval_fraction) and (step == self._steps or (every > 0 and step % every == 0))
+        config = self._config
+        every = config.train.eval_every
+        evaluates = bool(config.data.eval or config.data.eval_fraction or config.eval.retain)
+        return evaluates and (step == self._steps or (every > 0 and step % every == 0))
 
     def _send(self) -> None:
         metrics, self._unsent = self._unsent, {}

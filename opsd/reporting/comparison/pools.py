@@ -8,10 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from opsd.config import differing_settings
-from opsd.reporting.accuracy_notes import scoring_differences
 from opsd.reporting.comparison.results import Result, score_of
 from opsd.reporting.intervals import describe_share, paired_lead
 from opsd.reporting.records import Record
+from opsd.reporting.score_notes import scoring_differences
 
 _LABELS = ("output_dir", "logging.run_name")  # settings that only name a run
 

@@ -8,9 +8,10 @@ from statistics import fmean
 from typing import Any
 
 from opsd.errors import as_plain_text
-from opsd.reporting.accuracy_notes import lack_of_gain, scoring_notes
 from opsd.reporting.comparison.pools import Pool, can_be_paired, differences
 from opsd.reporting.comparison.results import ACCURACY, Result
+from opsd.reporting.score_notes import lack_of_gain, scoring_notes
+from opsd.scores import HeldOutScores
 
 _LONGEST_VALUE = 40  # characters. A longer one is given below the table.
 
@@ -108,7 +109,7 @@ def _notes(pools: Sequence[Pool]) -> Iterator[str]:
     for pool in pools:
         yield from filter(None, map(_what_is_lacking, pool.results))
         for result in pool.results:
-            if note := lack_of_gain(result.accuracies):
+            if note := lack_of_gain(HeldOutScores("eval/accuracy", result.accuracies)):
                 yield f"{result.name}: {note}"
         if pool.questions and any(len(given) < len(pool.having(ACCURACY)) for given in pool.questions.values()):
             yield f"The seeds of {pool.name} were not evaluated on the same questions. Their pool has those of all."

@@ -11,11 +11,12 @@ from statistics import fmean
 from typing import Any
 
 from opsd.config import scoring_settings
-from opsd.reporting.accuracy_notes import lack_of_gain, scoring_notes
 from opsd.reporting.intervals import wilson_interval
 from opsd.reporting.page import curves
 from opsd.reporting.page.render import write_page
 from opsd.reporting.run_record import RunRecord
+from opsd.reporting.score_notes import lack_of_gain, scoring_notes
+from opsd.scores import HeldOutScores
 
 REPORT_FILE = "report.html"
 
@@ -56,7 +57,7 @@ def _summary(run: RunRecord) -> dict[str, Any]:
     return {
         "before": _evaluation(run, 0, by_step[0]) if 0 in by_step else None,
         "after": _evaluation(run, last_step, by_step[last_step]) if last_step else None,
-        "lack_of_gain": lack_of_gain(by_step),
+        "lack_of_gain": lack_of_gain(HeldOutScores.of(run.lines)),
         "teacher": teacher[0][1] if teacher else None,
         "kl": [fmean(value for _, value in part) for part in (kl[:ends], kl[-ends:])] if kl else None,
         "time": timedelta(seconds=round(seconds)),

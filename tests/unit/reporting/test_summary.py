@@ -34,7 +34,7 @@ def test_an_accuracy_comes_with_its_size_and_interval(tmp_path, caplog):
     assert "263 question(s), 95% interval 25.5% to 36.6%" in write_report([run]).read_text()  # Newcombe 1998
 
     caplog.set_level(logging.INFO, "opsd")
-    event = Event(2, 2, run, {"eval/accuracy": 81 / 263}, verdicts=[{}] * 263)
+    event = Event(2, 2, run, {"eval/accuracy": 81 / 263}, verdicts=[{"score": 0}] * 263 + [{"answers": []}])
     ConsoleLogger(make_config(), 2, []).on_evaluate(event)
     assert "30.8% (25.5% to 36.6%) on 263 question(s)" in caplog.text
 

@@ -1,20 +1,22 @@
-"""What must be said beside held-out accuracies: that training did not raise them, or that they are of two measures."""
+"""What must be said beside held-out scores: that training did not improve them, or that they are of two measures."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from opsd.scores import HeldOutScores
+
 _LONGEST_VALUE = 80  # characters
 
 
-def lack_of_gain(accuracies: Mapping[int, float]) -> str | None:
-    """Return a sentence if there are evaluations after step 0, and none of them is above it."""
-    later = [accuracy for step, accuracy in accuracies.items() if step > 0]
-    if 0 not in accuracies or not later or max(later) > accuracies[0]:
+def lack_of_gain(scores: HeldOutScores) -> str | None:
+    """Return a sentence if there are evaluations after step 0, and none of them is better than it."""
+    best = scores.best_step(step for step in scores.by_step if step > 0)
+    if best is None or scores.beats_start(best):
         return None
     return (
-        f"No step beat the start: accuracy was {accuracies[0]:.1%} before training, and at most {max(later):.1%} "
-        f"in the evaluations up to step {max(accuracies)}."
+        f"No step beat the start: {scores.name} was {scores.formatted(0)} before training, and at best "
+        f"{scores.formatted(best)} in the evaluations up to step {max(scores.by_step)}."
     )
 
 
