@@ -1,4 +1,4 @@
-"""What a run tells its user: the console, the run folder's logs, W&B and the HTML pages. It imports no torch."""
+"""What a run tells its user: the console, the run folder's logs, TensorBoard, W&B and the HTML pages. It imports no torch."""
 
 from opsd.reporting.comparison.pools import pools_of
 from opsd.reporting.comparison.results import read_result
@@ -19,6 +19,7 @@ from opsd.reporting.records import (
 )
 from opsd.reporting.sample_files import is_explained, rewind_samples
 from opsd.reporting.samples import describe_step
+from opsd.reporting.tensorboard_events import require_tensorboard
 from opsd.reporting.token_details import TokenDetails
 from opsd.reporting.verdict_files import VERDICTS_FOLDER, rewind_verdicts, stored_verdicts
 from opsd.reporting.wandb_run import LOCAL_MODES, project_name, with_sweep_folder

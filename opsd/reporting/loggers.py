@@ -1,4 +1,4 @@
-"""The built-in callbacks: the run folder's records, W&B and the console. They exist on the main rank only."""
+"""The built-in callbacks: the run folder's records, TensorBoard, W&B and the console. They exist on the main rank only."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -18,6 +18,7 @@ from opsd.reporting.page.report import REPORT_FILE, write_report
 from opsd.reporting.records import METRICS_FILE, ROLLOUTS_FILE, Record, append_records
 from opsd.reporting.sample_files import write_samples
 from opsd.reporting.score_notes import lack_of_gain
+from opsd.reporting.tensorboard_events import EventFile
 from opsd.reporting.verdict_files import write_verdicts
 from opsd.reporting.wandb_run import WandbRun
 from opsd.scores import ACCURACY, HeldOutScores
@@ -30,8 +31,12 @@ def start_loggers(
     config: Config, steps: int, wandb_id: str, history: Sequence[Record], skipped: Sequence[str]
 ) -> list[Callback]:
     """`history` has the lines of metrics.jsonl that earlier jobs wrote, and `skipped` the bad rows."""
-    files = FileLogger(config, skipped)
-    return [files, WandbLogger(WandbRun(config, wandb_id, history, steps)), ConsoleLogger(config, steps, history)]
+    loggers: list[Callback] = [FileLogger(config, skipped)]
+    if config.logging.tensorboard:
+        loggers.append(TensorBoardLogger(Path(config.output_dir), history))
+    loggers.append(WandbLogger(WandbRun(config, wandb_id, history, steps)))
+    loggers.append(ConsoleLogger(config, steps, history))
+    return loggers
 
 
 class FileLogger(Callback):
@@ -73,6 +78,18 @@ class FileLogger(Callback):
     def _add_line(self, event: Event) -> None:
         with writing_to(event.output_dir):
             append_records(event.output_dir / METRICS_FILE, [{"step": event.step, **event.metrics}])
+
+
+class TensorBoardLogger(Callback):
+    def __init__(self, folder: Path, history: Sequence[Record]) -> None:
+        with writing_to(folder):
+            self._file = EventFile(folder, history)
+
+    def on_step_end(self, event: Event) -> None:
+        with writing_to(event.output_dir):
+            self._file.add({"step": event.step, **event.metrics})
+
+    on_evaluate = on_step_end
 
 
 class WandbLogger(Callback):
