@@ -1,4 +1,4 @@
-"""What a run tells its user: the console, the run folder's logs, TensorBoard, W&B and the HTML pages. It imports no torch."""
+"""What a run tells its user: the console, the logs, TensorBoard, W&B and the HTML pages. It imports no torch."""
 
 from opsd.reporting.comparison.pools import pools_of
 from opsd.reporting.comparison.results import read_result

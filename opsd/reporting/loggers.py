@@ -1,4 +1,4 @@
-"""The built-in callbacks: the run folder's records, TensorBoard, W&B and the console. They exist on the main rank only."""
+"""The built-in callbacks: the run folder's records, TensorBoard, W&B and the console. Only the main rank has them."""
 
 import logging
 from collections.abc import Iterator, Sequence

@@ -36,8 +36,10 @@ SECTIONS: dict[str, list[Panel]] = {
         Panel("Gradient norm", {"grad_norm": "before clipping"}),
         Panel("Learning rate", {"learning_rate": "rate"}),
     ],
-    "Accuracy": [
+    "Evaluation": [
         Panel("Held-out accuracy", {"eval/accuracy": "student", "eval/teacher_accuracy": "teacher"}, is_share=True),
+        Panel("Held-out divergence", {"eval/divergence": "from the teacher"}),
+        Panel("Drift", {"eval/drift": "from the initial student"}),
     ],
     "Samples": [
         Panel("Completion length", _named("completion", ("mean_length", "max_length"))),

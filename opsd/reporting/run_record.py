@@ -8,6 +8,7 @@ from typing import Any
 
 from opsd.config import Config, TeacherSettings, flatten, hide_secrets, load_config
 from opsd.errors import UserError
+from opsd.reporting.fork_origin import ForkOrigin, read_fork_origin
 from opsd.reporting.health import Health
 from opsd.reporting.records import METRICS_FILE, Record, read_metrics
 from opsd.reporting.sample_files import SampleRecord, read_samples
@@ -29,6 +30,7 @@ class RunRecord:
     lines: list[Record]
     samples: list[SampleRecord]
     folder: Path
+    fork: ForkOrigin | None = None
 
     @classmethod
     def read(cls, folder: Path, name: str, with_samples: bool = True) -> "RunRecord":
@@ -39,7 +41,8 @@ class RunRecord:
                 raise UserError(f"{folder} has no {file}. Give the output_dir of a run that has begun to train.")
         config = load_config(str((folder / "config.yaml").absolute()))
         samples = read_samples(folder) if with_samples else []
-        return cls(name, (folder / "final").is_dir(), config, read_metrics(folder), samples, folder)
+        finished = (folder / "final").is_dir()
+        return cls(name, finished, config, read_metrics(folder), samples, folder, read_fork_origin(folder))
 
     def series(self, metric: str) -> list[tuple[int, float]]:
         points = ((line["step"], line.get(metric)) for line in self.lines)
@@ -48,6 +51,10 @@ class RunRecord:
     def questions(self, step: int) -> list[str]:
         """Return the keys of an evaluation's questions, in sorted order. Version 0.1.0 kept none."""
         return sorted(verdict.get("key", "") for verdict in stored_verdicts(self.folder, step))
+
+    def count_graded(self, step: int) -> int:
+        """Count an evaluation's questions that have an answer."""
+        return sum("score" in verdict for verdict in stored_verdicts(self.folder, step))
 
     @property
     def steps(self) -> int:

@@ -6,7 +6,7 @@ from statistics import fmean
 
 import yaml
 
-from tests.support.files import write_rows
+from tests.support.files import read_rows, write_rows
 from tests.support.parts import make_config
 
 
@@ -27,6 +27,35 @@ def write_run(folder, scores, settings=None, seed=0, sampled=False, **verdict):
         evaluations.append(metrics)
     steps = [{"step": step, "loss": 1 / step, "completion/tokens": 1000, "time/step": 30} for step in (1, 2)]
     write_rows(folder / "metrics.jsonl", [evaluations[0], *steps, evaluations[1]])
+    return folder
+
+
+def write_unanswered_run(folder, replies, settings=None, seed=0, drift=None, scores=None, **verdict):
+    """Write a run of two steps. `replies` has each prompt's last divergence and its tokens. Before training, all are 1.
+
+    Only the prompts whose numbers are in `scores` have answers.
+    """
+    folder = write_run(folder, {}, settings, seed)
+    replies = list(replies)
+    scores = scores or {}
+    history = read_rows(folder / "metrics.jsonl")
+    for metrics in (history[0], history[-1]):
+        step = metrics["step"]
+        lines = []
+        for number, (divergence, tokens) in enumerate(replies):
+            line = _verdict(number, float(step and scores.get(number, 0)), False)
+            if number not in scores:
+                line = {key: value for key, value in line.items() if key not in ("correct", "score")} | {"answers": []}
+            lines.append(line | {"divergence": divergence if step else 1.0, "tokens": tokens} | verdict)
+        write_rows(folder / f"verdicts/step-{step:06d}.jsonl", lines)
+        if lines:
+            weights = [line["tokens"] for line in lines]
+            metrics["eval/divergence"] = fmean([line["divergence"] for line in lines], weights)
+        if scores:
+            metrics["eval/accuracy"] = fmean(line["score"] for line in lines if "score" in line)
+        if drift is not None:
+            metrics["eval/drift"] = drift if step else 0.0
+    write_rows(folder / "metrics.jsonl", history)
     return folder
 
 

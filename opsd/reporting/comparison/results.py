@@ -1,19 +1,23 @@
 """What a comparison takes from a run's folder, or from a file of `opsd eval`: one evaluation, and what it cost."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
-from opsd.config import scoring_settings
+from opsd import scores
 from opsd.errors import UserError
+from opsd.reporting.intervals import TokenSum, token_mean
+from opsd.reporting.measures import Settings, measures_in, measures_of_run
 from opsd.reporting.records import PREDICTIONS_FILE, Record
 from opsd.reporting.run_record import RunRecord, is_run_folder
 from opsd.reporting.verdict_files import read_verdicts, stored_verdicts
 
+# A figure is named as its metric is, without `eval/`.
 ACCURACY = "accuracy"
+DIVERGENCE = "divergence"
+DRIFT = "drift"
 
 
 @dataclass(frozen=True)
@@ -21,12 +25,25 @@ class Result:
     name: str
     run: RunRecord | None  # none for the predictions of a model that no run here trained
     step: int | None
-    before: float | None  # the accuracy at step 0
-    figures: dict[str, float]  # `accuracy`, and `mean@k` if replies were sampled
+    figures: dict[str, float]  # those of accuracy, `mean@k`, divergence and drift that were measured
     verdicts: Sequence[Record]
+    measures: Mapping[str, Settings]  # the settings behind each metric, as far as they are recorded
     is_training: bool = True  # whether the evaluation is the run's own, and not one of `opsd eval`
-    scoring: dict[str, Any] | None = None  # its `scoring_settings`, which a file of an earlier `opsd eval` lacks
-    accuracies: dict[int, float] = field(default_factory=dict)  # of the run's evaluations up to this one, by step
+    evaluations: Mapping[int, dict[str, float]] = field(default_factory=dict)  # all the run's figures, by step
+
+    @property
+    def before(self) -> dict[str, float]:
+        """The figures of step 0."""
+        return self.evaluations.get(0, {})
+
+    @property
+    def scores_so_far(self) -> scores.HeldOutScores:
+        """The scores that rank the run's steps, up to this evaluation."""
+        return scores.HeldOutScores.of(
+            {"step": step} | {f"eval/{name}": value for name, value in figures.items()}
+            for step, figures in self.evaluations.items()
+            if self.figures and step <= (self.step or 0)
+        )
 
     def total(self, metric: str) -> float | None:
         """Over the steps that led to the evaluation."""
@@ -42,39 +59,70 @@ def read_result(path: Path, step: int | None, source: str | None) -> Result:
 
 
 def score_of(verdict: Record, figure: str) -> float:
+    """Return a graded verdict's part in the accuracy, or in `mean@k`."""
     return verdict["score"] if figure == ACCURACY else verdict.get("samples_score", fmean(verdict["samples_correct"]))
+
+
+def has_figure(verdict: Record, figure: str) -> bool:
+    """Return whether a verdict counts in a figure. A row without an answer has no grade."""
+    if figure == DIVERGENCE:
+        return DIVERGENCE in verdict and verdict["tokens"] > 0
+    return "score" in verdict and (figure == ACCURACY or "samples_correct" in verdict)
+
+
+def divergence_of(verdict: Record) -> TokenSum:
+    return TokenSum(verdict[DIVERGENCE] * verdict["tokens"], verdict["tokens"])
 
 
 def _from_run(folder: Path, step: int | None, source: str | None) -> Result:
     run = RunRecord.read(folder, str(folder), with_samples=False)
-    prefix = f"source/{source}/eval/" if source else "eval/"
-    lines = {line["step"]: line for line in run.lines if prefix + ACCURACY in line}
-    before = lines[0][prefix + ACCURACY] if 0 in lines else None
+    evaluations = {line["step"]: figures for line in run.lines if (figures := _figures_in(line, source))}
     if step is None:
         # The evaluation before training says nothing of a run that has since taken steps.
-        step = max(lines.keys() - {0}, default=run.steps)
-    scoring = scoring_settings(run.config)
-    if step not in lines:
-        return Result(str(folder), run, step if step <= run.steps else None, before, {}, (), scoring=scoring)
-    own = {name.removeprefix(prefix): value for name, value in lines[step].items() if name.startswith(prefix)}
-    figures = {name: value for name, value in own.items() if name == ACCURACY or name.startswith("mean@")}
-    verdicts = _of_source(stored_verdicts(folder, step), source)
-    accuracies = {earlier: line[prefix + ACCURACY] for earlier, line in lines.items() if earlier <= step}
-    return Result(str(folder), run, step, before, figures, verdicts, scoring=scoring, accuracies=accuracies)
+        step = max(evaluations.keys() - {0}, default=run.steps)
+    return Result(
+        name=str(folder),
+        run=run,
+        step=step if step <= run.steps else None,
+        figures=evaluations.get(step, {}),
+        verdicts=_of_source(stored_verdicts(folder, step), source) if step in evaluations else (),
+        measures=measures_of_run(run.config),
+        evaluations=evaluations,
+    )
+
+
+def _figures_in(line: Record, source: str | None) -> dict[str, float]:
+    prefix = f"source/{source}/eval/" if source else "eval/"
+    metrics = {name.removeprefix(prefix): value for name, value in line.items() if name.startswith(prefix)}
+    figures = {
+        name: value
+        for name, value in metrics.items()
+        if name in (ACCURACY, DIVERGENCE, DRIFT) or name.startswith("mean@")
+    }
+    if figures and scores.DRIFT in line:  # it has its own prompts, so it goes with every held-out set
+        figures[DRIFT] = line[scores.DRIFT]
+    return figures
 
 
 def _from_predictions(path: Path, source: str | None) -> Result:
-    if not (every := read_verdicts(path)):
+    all_verdicts = read_verdicts(path)
+    if not all_verdicts:
         raise UserError(f"{path} is empty.")
-    verdicts = _of_source(every, source)
-    samples = len(every[0].get("samples_correct", ()))
-    names = [ACCURACY, *[f"mean@{samples}"] * bool(samples)] if verdicts else []
-    figures = {name: fmean(score_of(verdict, name) for verdict in verdicts) for name in names}
-    run, step = _trained_by(str(every[0].get("model")))
-    scoring = every[0].get("scoring")
-    if not isinstance(scoring, dict | None) or any(verdict.get("scoring") != scoring for verdict in every):
+    scoring = all_verdicts[0].get("scoring")
+    if not isinstance(scoring, dict | None) or any(verdict.get("scoring") != scoring for verdict in all_verdicts):
         raise UserError(f"{path} does not have the same `scoring` settings on every line, so it is not one evaluation.")
-    return Result(str(path), run, step, None, figures, verdicts, is_training=False, scoring=scoring)
+    measures = {} if scoring is None else measures_in(scoring)
+
+    verdicts = _of_source(all_verdicts, source)
+    samples = max(len(verdict.get("samples_correct", ())) for verdict in all_verdicts)
+    figures = {}
+    for figure in (ACCURACY, f"mean@{samples}") if samples else (ACCURACY,):
+        if graded := [verdict for verdict in verdicts if has_figure(verdict, figure)]:
+            figures[figure] = fmean(score_of(verdict, figure) for verdict in graded)
+    if sums := [divergence_of(verdict) for verdict in verdicts if has_figure(verdict, DIVERGENCE)]:
+        figures[DIVERGENCE] = token_mean(sums)
+    run, step = _trained_by(str(all_verdicts[0].get("model")))
+    return Result(str(path), run, step, figures, verdicts, measures, is_training=False)
 
 
 def _trained_by(model: str) -> tuple[RunRecord | None, int | None]:

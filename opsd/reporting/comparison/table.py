@@ -1,17 +1,19 @@
 """The comparison as cells and notes, which the terminal and the page both show."""
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from statistics import fmean
 from typing import Any
 
+from opsd import scores
 from opsd.errors import as_plain_text
-from opsd.reporting.comparison.pools import Pool, can_be_paired, differences
-from opsd.reporting.comparison.results import ACCURACY, Result
-from opsd.reporting.score_notes import lack_of_gain, scoring_notes
-from opsd.scores import HeldOutScores
+from opsd.reporting.comparison.notes import notes_on, origins_of
+from opsd.reporting.comparison.pools import Pool
+from opsd.reporting.comparison.results import ACCURACY, DIVERGENCE, DRIFT, Result
+from opsd.reporting.comparison.settings import differences
 
 _LONGEST_VALUE = 40  # characters. A longer one is given below the table.
 
@@ -27,6 +29,7 @@ class Row:
 class Table:
     header: list[str]
     rows: list[Row]
+    origins: list[str]  # of the forks
     notes: list[str]
     legend: str
 
@@ -36,120 +39,124 @@ class Table:
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         lines.insert(1, ["-" * width for width in widths])
         table = "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
-        return "\n".join([table, *[""] * bool(self.notes), *(f"- {as_plain_text(note)}" for note in self.notes)])
+        bullets = "\n".join(f"- {as_plain_text(sentence)}" for sentence in self.origins + self.notes)
+        return f"{table}\n\n{bullets}" if bullets else table
 
 
 def table_of(pools: Sequence[Pool], with_settings: bool = True) -> Table:
     """A row for each run, and one more for each pool of several."""
     results = [result for pool in pools for result in pool.results]
-    figures = list(dict.fromkeys([ACCURACY, *(name for result in results for name in result.figures)]))
-    differing, long = differences(results) if with_settings else {}, dict[str, str]()
-    columns = [iter([_shown(value, long) for value in values]) for values in differing.values()]
+    figures = _figures_shown(results)
+    differing = differences([result.run for result in results if result.run]) if with_settings else {}
+    long_values: dict[str, str] = {}
+    columns = [iter([_shown(value, long_values) for value in values]) for values in differing.values()]
     rows = []
     for number, pool in enumerate(pools):
         first = pools[0] if number else None
         for result in pool.results:
             settings = [next(column) if result.run else "" for column in columns]
-            rows.append(Row(number, False, [result.name, *settings, *_measured(Pool([result]), first, figures)]))
+            measured = _measured(Pool([result]), first, figures)
+            rows.append(Row(number, False, [result.name, *settings, *measured.values()]))
         if len(pool.results) > 1:
             settings = ["" if key == "seed" else cell for key, cell in zip(differing, settings, strict=True)]
-            name = f"{len(pool.having(ACCURACY) or pool.results)} seeds pooled"
-            rows.append(Row(number, True, [name, *settings, *_measured(pool, first, figures)]))
-    scored = ["Accuracy (95% interval)", "Paired difference"]
-    scored += [title for name in figures[1:] for title in (f"{name} (95% interval)", f"Paired difference in {name}")]
-    header = ["Run", *differing, "Step", "Questions", "Before", *scored, "Tokens", "Time"]
-    legend = (
-        f"A difference is in points, from {pools[0].name}, on the same questions. An interval that holds 0 does not "
-        "tell the runs apart. Tokens are those sampled in training, and time is that of its steps."
+            name = f"{len(pool.evaluated or pool.results)} seeds pooled"
+            rows.append(Row(number, True, [name, *settings, *_measured(pool, first, figures).values()]))
+    return Table(
+        header=["Run", *differing, *measured],
+        rows=rows,
+        origins=list(origins_of(results)),
+        notes=[*(f"{mark} is {value}" for value, mark in long_values.items()), *notes_on(pools)],
+        legend=_legend(pools[0], figures),
     )
-    return Table(header, rows, [*(f"{mark} is {value}" for value, mark in long.items()), *_notes(pools)], legend)
 
 
-def _shown(value: Any, long: dict[str, str]) -> str:
+def _figures_shown(results: Sequence[Result]) -> list[str]:
+    """Return the figures that any result has, in the order of their columns."""
+    found = dict.fromkeys(figure for result in results for figure in result.figures | result.before)
+    sampled = [figure for figure in found if figure.startswith("mean@")]
+    return [figure for figure in (ACCURACY, *sampled, DIVERGENCE, DRIFT) if figure in found] or [ACCURACY]
+
+
+def _legend(first: Pool, figures: Sequence[str]) -> str:
+    sentences = [f"A difference is from {first.name}, on the same questions."]
+    if ACCURACY in figures:
+        sentences.append("That of accuracy is in points.")
+    if DIVERGENCE in figures:
+        sentences.append("A lower divergence is closer to the teacher.")
+    sentences.append("A 95% interval that holds 0 does not tell the runs apart.")
+    if DRIFT in figures:
+        sentences.append("Drift is the KL from the initial student on eval.retain.")
+    sentences.append("Tokens are those sampled in training, and time is that of its steps.")
+    return " ".join(sentences)
+
+
+def _shown(value: Any, long_values: dict[str, str]) -> str:
     text = value if isinstance(value, str) and value.isprintable() else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_VALUE else long.setdefault(text, f"[{len(long) + 1}]")
+    return text if len(text) <= _LONGEST_VALUE else long_values.setdefault(text, f"[{len(long_values) + 1}]")
 
 
-def _measured(pool: Pool, first: Pool | None, figures: Sequence[str]) -> Iterator[str]:
-    """Of a pool, tokens and time are those of its mean run."""
-    results = pool.having(ACCURACY) or pool.results
+def _measured(pool: Pool, first: Pool | None, figures: Sequence[str]) -> dict[str, str]:
+    """Return a row's cells by their columns' titles. A pool's drift, tokens and time are those of its mean run."""
+    results = pool.evaluated or pool.results
     steps = sorted({result.step for result in results if result.step is not None})
-    yield " to ".join(map(str, dict.fromkeys(steps[:1] + steps[-1:])))
-    yield f"{count:,}" if (count := len(pool.questions) or min(len(each.verdicts) for each in results)) else ""
-    yield "" if (before := _mean(result.before for result in results)) is None else f"{before:.1%}"
+    cells = {"Step": " to ".join(map(str, dict.fromkeys(steps[:1] + steps[-1:]))), "Questions": _questions(pool)}
     for figure in figures:
-        yield pool.describe(figure)
-        yield _difference(pool, first, figure) if first else ""
-    tokens, seconds = (_mean(each.total(name) for each in results) for name in ("completion/tokens", "time/step"))
-    yield "" if tokens is None else f"{tokens:,.0f}"
-    yield "" if seconds is None else str(timedelta(seconds=round(seconds)))
+        before = _mean(result.before.get(figure) for result in results)
+        if figure == ACCURACY:
+            cells["Before"] = _number(before, ".1%")
+            cells["Accuracy (95% interval)"] = pool.describe(figure)
+            cells["Paired difference"] = _difference_in_points(pool, first, figure)
+        elif figure == DIVERGENCE:
+            cells["Divergence before"] = _number(before, ".4g")
+            cells["Divergence"] = _number(pool.divergence, ".4g")
+            cells["Paired difference in divergence"] = _difference_in_divergence(pool, first)
+        elif figure == DRIFT:
+            cells["Drift"] = _number(_mean(result.figures.get(figure) for result in results), ".4g")
+        else:
+            cells[f"{figure} (95% interval)"] = pool.describe(figure)
+            cells[f"Paired difference in {figure}"] = _difference_in_points(pool, first, figure)
+    cells["Tokens"] = _number(_mean(result.total("completion/tokens") for result in results), ",.0f")
+    seconds = _mean(result.total("time/step") for result in results)
+    cells["Time"] = "" if seconds is None else str(timedelta(seconds=round(seconds)))
+    return cells
 
 
-def _difference(pool: Pool, first: Pool, figure: str) -> str:
-    lead = pool.lead_over(first, figure)
-    if lead is None:
+def _questions(pool: Pool) -> str:
+    count = len(pool.questions) or min(len(result.verdicts) for result in pool.evaluated or pool.results)
+    graded = len(pool.scores(ACCURACY))
+    if 0 < graded < count:
+        return f"{count:,} ({graded:,} with answers)"
+    return f"{count:,}" if count else ""
+
+
+def _difference_in_points(pool: Pool, first: Pool | None, figure: str) -> str:
+    if first is None or (paired := pool.lead_over(first, figure)) is None:
         return ""
+    lead, margin = paired
+    lead, low, high = (100 * max(-1.0, min(1.0, share)) for share in (lead, lead - margin, lead + margin))
     # The cell says so itself, since a table is often copied without its notes.
-    caveat = ", scored otherwise" if pool.is_scored_otherwise(first) else ""
-    return _in_points(*lead) + caveat
+    caveat = ", scored otherwise" if pool.is_scored_otherwise(first, scores.ACCURACY) else ""
+    return f"{lead:+z.1f} ({low:+z.1f} to {high:+z.1f}){caveat}"
+
+
+def _difference_in_divergence(pool: Pool, first: Pool | None) -> str:
+    if first is None or (paired := pool.divergence_over(first)) is None:
+        return ""
+    if pool.is_scored_otherwise(first, scores.DIVERGENCE):
+        return "not comparable"
+    lead, margin = paired
+    # All three numbers get the decimals that give the largest of them three digits.
+    largest = abs(lead) + (margin or 0)
+    decimals = max(0, 2 - math.floor(math.log10(largest))) if largest else 0
+    style = f"+z.{decimals}f"
+    if margin is None:
+        return f"{lead:{style}} (too few questions for an interval)"
+    return f"{lead:{style}} ({lead - margin:{style}} to {lead + margin:{style}})"
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(known) if (known := [value for value in values if value is not None]) else None
 
 
-def _in_points(lead: float, margin: float) -> str:
-    lead, low, high = (100 * max(-1.0, min(1.0, each)) for each in (lead, lead - margin, lead + margin))
-    return f"{lead:+z.1f} ({low:+z.1f} to {high:+z.1f})"
-
-
-def _notes(pools: Sequence[Pool]) -> Iterator[str]:
-    first = pools[0]
-    yield from _notes_on_scoring(pools)
-    for pool in pools:
-        yield from filter(None, map(_what_is_lacking, pool.results))
-        for result in pool.results:
-            if note := lack_of_gain(HeldOutScores("eval/accuracy", result.accuracies)):
-                yield f"{result.name}: {note}"
-        if pool.questions and any(len(given) < len(pool.having(ACCURACY)) for given in pool.questions.values()):
-            yield f"The seeds of {pool.name} were not evaluated on the same questions. Their pool has those of all."
-        if pool.questions and first.questions and pool.questions.keys() != first.questions.keys():
-            shared = len(pool.questions.keys() & first.questions.keys())
-            outcome = f"The paired difference is on the {shared:,} that they share." if shared else "They share none."
-            yield (
-                f"{pool.name} and {first.name} were not evaluated on the same questions: they had "
-                f"{len(pool.questions):,} and {len(first.questions):,}. {outcome}"
-            )
-
-
-def _notes_on_scoring(pools: Sequence[Pool]) -> Iterator[str]:
-    scored = [pool for pool in pools if any(result.figures or result.before is not None for result in pool.results)]
-    yield from scoring_notes([(pool.name, pool.scoring) for pool in scored if pool.scoring is not None])
-    unknown = [result.name for pool in scored for result in pool.results if result.scoring is None]
-    if unknown and sum(len(pool.results) for pool in scored) > 1:
-        yield (
-            f"The settings of evaluation are not recorded in {', '.join(unknown)}, so they may differ. "
-            "Score again with opsd eval to record them."
-        )
-    for pool in scored[1:]:
-        # Settings do not show that a grader's code was edited, or that another version of opsd graded.
-        if not pool.is_scored_otherwise(scored[0]) and (count := pool.count_regraded(scored[0])):
-            yield (
-                f"{pool.name} and {scored[0].name} got different scores for the same reply to {count:,} question(s), "
-                "so their graders do not agree."
-            )
-
-
-def _what_is_lacking(result: Result) -> str | None:
-    if result.run and result.step is None:
-        return f"{result.name} has only {result.run.steps} step(s)."
-    if not result.figures:
-        return f"{result.name} has no held-out accuracy at step {result.step}." if result.run else None
-    if not can_be_paired(result):
-        return (
-            f"{result.name} has no record of its questions, so it cannot be paired, and they may not be those of the "
-            "others. Score its model with opsd eval, and give that predictions.jsonl in its place."
-        )
-    if result.run and result.is_training and not result.run.finished:
-        return f"{result.name} is not finished."
-    return None
+def _number(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)

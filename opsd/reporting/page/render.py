@@ -7,7 +7,7 @@ import jinja2
 
 from opsd.atomic_io import replace_text
 from opsd.errors import UserError
-from opsd.reporting.page import curves
+from opsd.reporting.page import curves, gain_and_drift
 from opsd.reporting.samples import shortened
 
 _FOLDER = Path(__file__).parent
@@ -19,7 +19,9 @@ def write_page(output: Path, page: str, **values: Any) -> None:
         loader=jinja2.FileSystemLoader(_FOLDER), autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True
     )
     environment.filters |= {"share": "{:.1%}".format, "visible": _visible, "shortened": shortened, "verdict": _verdict}
-    environment.globals |= {"frame": curves, "style": (_FOLDER / "report.css").read_text(encoding="utf-8")}
+    environment.filters["nats"] = "{:.3g}".format
+    environment.globals |= {"frame": curves, "gain_frame": gain_and_drift}
+    environment.globals["style"] = (_FOLDER / "report.css").read_text(encoding="utf-8")
     try:
         if output.is_dir():
             raise UserError(f"{output} is a folder. Name a file, such as {output / page}.")

@@ -8,10 +8,10 @@ from statistics import fmean
 import pytest
 
 from opsd.commands.compare import compare
-from opsd.reporting.comparison.changes import MOST_SHOWN
+from opsd.reporting.comparison.changes import MOST_SHOWN, MOST_SHOWN_BY_DIVERGENCE
 from tests.support import checkpoints
 from tests.support.browser import MARKUP, opened
-from tests.support.comparisons import cells_of, write_run
+from tests.support.comparisons import cells_of, write_run, write_unanswered_run
 from tests.support.files import FIXTURES, read_rows, write_picture, write_rows
 from tests.support.ranks import run_ranks, train, write_config
 
@@ -154,6 +154,23 @@ def test_markup_shows_as_text_beside_the_picture_and_a_long_list_is_cut_with_a_w
         (change := page.locator("details").first).locator("summary").click()
         assert change.locator(".prompt").all_inner_texts() == [MARKUP] * 3 and "wrong → 60%" in change.inner_text()
         assert change.locator("img").evaluate_all("all => all.map(each => each.naturalWidth)") == [80]
+
+
+def test_the_page_plots_gain_against_drift_and_opens_the_replies_that_changed_most(browser, tmp_path):
+    count = MOST_SHOWN_BY_DIVERGENCE + 2
+    first = write_unanswered_run(tmp_path / "<b>a", [(0.9, 5)] * count, drift=0.1, text=MARKUP)
+    replies = [(0.8 - number / 100, 7) for number in range(count)]
+    second = write_unanswered_run(tmp_path / "b", replies, {"train.learning_rate": 0.1}, drift=0.3)
+    compare([first, second], None, None, None)
+    with opened(browser, first / "comparison.html") as page:
+        rings = [ring.bounding_box() for ring in page.locator("#drift circle.compared").all()]
+        assert rings[1]["x"] > rings[0]["x"] and rings[1]["y"] < rings[0]["y"]
+        assert "<b>a, step 2: gain +0.1, drift 0.1" in page.inner_text("#drift .legend")
+        assert "2 more were closer" in page.inner_text("#changes")
+        change = page.locator("details.gained").first
+        change.locator("summary").click()
+        assert change.locator("summary b").inner_text() == "0.9 → 0.69"
+        assert change.locator(".reply .prompt").first.inner_text() == MARKUP
 
 
 def test_released_runs_open(browser, tmp_path):

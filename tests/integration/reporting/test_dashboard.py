@@ -51,7 +51,8 @@ def test_the_table_has_both_sides_images_and_prompts(run):
 
 def test_a_dry_run_prints_the_sections(tmp_path):
     output = run_ranks(tmp_path, ["dashboard", "--dry-run", "--project", "mine"]).succeeded().output
-    sections = ["Teacher and student", "Accuracy", "Samples", "Sample table", "Routing and rewards", "Speed and memory"]
+    sections = ["Teacher and student", "Evaluation", "Samples", "Sample table"]
+    sections += ["Routing and rewards", "Speed and memory"]
     assert [line for line in output.splitlines() if line and not line.startswith(" ")][1:] == sections
     assert "/mine" in output and "KL divergence: kl/forward, kl/reverse" in output
 

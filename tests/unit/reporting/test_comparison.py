@@ -2,13 +2,16 @@
 
 import json
 import math
+import shutil
 from pathlib import Path
 from statistics import stdev
 
 import numpy as np
 import pytest
+import yaml
 
 from opsd.commands.compare import compare
+from opsd.config import build_config
 from opsd.data import Question
 from opsd.errors import UserError
 from opsd.evaluation import Reply, write_predictions
@@ -123,7 +126,7 @@ def test_what_a_run_lacks_is_blank(table, tmp_path):
     rows, notes = table(*runs)
     measured = [[row[key] for key in ("Step", "Before", "Accuracy (95% interval)", "Tokens", "Time")] for row in rows]
     assert measured[1:] == [["1", "0.0%", "", "1,000", "0:00:30"], ["1", "", "", "", "0:00:03"], ["0", "", "", "", ""]]
-    assert "whole is not finished" in notes and "early has no held-out accuracy at step 1" in notes
+    assert "whole is not finished" in notes and "early has no held-out score at step 1" in notes
 
 
 def test_a_released_run_has_its_accuracy_and_cannot_be_paired(table):
@@ -254,3 +257,16 @@ def test_it_says_of_a_run_that_no_step_beat_the_start(table):
     assert table(*runs)[1].startswith("- b: No step beat the start")
     assert "- a: No step beat the start" in table(*runs, source="odd")[1]
     assert table(*runs, step=0)[1] == ""
+
+
+def test_a_run_of_0_2_0_is_pooled_with_a_new_one_of_the_same_settings(table, tmp_path):
+    released = FIXTURES / "release-0.2.0/finished"
+    new = shutil.copytree(released, tmp_path / "new")
+    settings = yaml.safe_load((released / "config.yaml").read_text())
+    del settings["loss"]["chunk_tokens"], settings["rollout"]["max_cache_tokens"]
+    del settings["train"]["max_tokens_per_micro_batch"], settings["train"]["activation_checkpointing"]
+    settings["logging"]["tensorboard"] = True
+    (new / "config.yaml").write_text(yaml.safe_dump(build_config(settings, {"seed": 1}).resolved()))
+    rows, _ = table(released, new)
+    assert rows[-1]["Run"] == "2 seeds pooled" and list(rows[0])[:3] == ["Run", "seed", "Step"]
+    assert "loss.chunk_tokens" in table(released, write_run("other", {1: 1}, {"loss.chunk_tokens": 64}))[0][0]

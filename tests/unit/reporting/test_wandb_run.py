@@ -67,3 +67,18 @@ def test_a_failure_is_said_once_and_the_run_goes_on(monkeypatch, caplog):
         run.log(step, {"loss": 1.0})
     run.finish(failed=False)
     assert caplog.text.count("W&B cannot log: the service died") == 1
+
+
+@pytest.mark.parametrize(
+    ("setting", "metric"), [("data.eval", "eval/divergence"), ("eval.retain", "eval/drift")], ids=["prompts", "retain"]
+)
+def test_a_step_is_sent_together_with_its_evaluation_without_accuracy(monkeypatch, setting, metric):
+    run = FakeRun()
+    sent = []
+    run.log = lambda metrics, step: sent.append((step, metrics))
+    monkeypatch.setattr(wandb, "init", lambda **_: run)
+    logger = WandbRun(make_config({"logging.wandb": "offline", setting: "prompts.jsonl"}), "id", steps=1)
+    logger.log(1, {"loss": 1})
+    logger.log(1, {metric: 0.5})
+    logger.finish(failed=True)
+    assert sent == [(1, {"loss": 1, metric: 0.5})]

@@ -1,0 +1,28 @@
+"""Where a forked run came from, as its fork.json records it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from opsd.errors import UserError
+
+FORK_FILE = "fork.json"
+
+
+@dataclass(frozen=True)
+class ForkOrigin:
+    run: Path  # the parent's folder, which may since have moved or gone
+    checkpoint: Path
+    step: int
+
+
+def read_fork_origin(run_folder: Path) -> ForkOrigin | None:
+    """Return None for a run that is no fork."""
+    path = run_folder / FORK_FILE
+    if not path.exists():
+        return None
+    try:
+        record = json.loads(path.read_bytes())
+        return ForkOrigin(Path(record["run"]), Path(record["checkpoint"]), int(record["step"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. It should have the `run`, `checkpoint` and `step` of the fork.") from None
