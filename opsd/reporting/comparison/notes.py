@@ -45,7 +45,7 @@ def _notes_on_scoring(pools: Sequence[Pool]) -> Iterator[str]:
     if note := mixed_ranking([pool.name for pool in graded], ungraded):
         yield note
 
-    unknown = {}
+    unknown: dict[str, None] = {}
     for figure, metric in _METRICS.items():
         showing = _showing(pools, figure)
         recorded = [pool for pool in showing if metric in pool.results[0].measures]
