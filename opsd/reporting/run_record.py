@@ -1,6 +1,7 @@
 """Reads what the report and `opsd compare` show of a run, finished or not."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -47,6 +48,12 @@ class RunRecord:
     def series(self, metric: str) -> list[tuple[int, float]]:
         points = ((line["step"], line.get(metric)) for line in self.lines)
         return [(step, value) for step, value in points if isinstance(value, int | float) and math.isfinite(value)]
+
+    def last_shared_step(self, runs: Iterable["RunRecord"]) -> int:
+        """Return the step at which this run was forked from one of `runs`, or 0 if it was not."""
+        if self.fork and self.fork.run.resolve() in (run.folder.resolve() for run in runs):
+            return self.fork.step
+        return 0
 
     def questions(self, step: int) -> list[str]:
         """Return the keys of an evaluation's questions, in sorted order. Version 0.1.0 kept none."""

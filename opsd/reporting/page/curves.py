@@ -59,7 +59,16 @@ def _series_of(panel: Panel, runs: Sequence[RunRecord], colours: Sequence[int]) 
         return
     for metric, label in panel.lines.items():
         title = f"{panel.title}: {label}" if len(panel.lines) > 1 else panel.title
-        yield title, [(run.name, colour, run.series(metric)) for run, colour in zip(runs, colours, strict=True)]
+        series: list[Series] = []
+        for run, colour in zip(runs, colours, strict=True):
+            series.append((run.name, colour, from_step(run.series(metric), run.last_shared_step(runs))))
+        yield title, series
+
+
+def from_step(points: Sequence[Point], step: int) -> list[Point]:
+    """Start a fork's line at its last point up to `step`, so that it does not paint over its parent's."""
+    start = max((at for at, _ in points if at <= step), default=0)
+    return [(at, value) for at, value in points if at >= start]
 
 
 def _chart(title: str, series: Sequence[Series], steps: int, is_share: bool) -> Chart:

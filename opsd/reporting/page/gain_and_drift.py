@@ -48,6 +48,7 @@ class GainChart:
     x_ticks: list[Tick]
     y_ticks: list[Tick]
     zero: float  # the height of no gain
+    without_start: list[str]  # the runs that have both figures, but no gain, since step 0 has none
 
 
 def gain_charts(pools: Sequence[Pool]) -> list[GainChart]:
@@ -94,15 +95,17 @@ def _chart(pools: Sequence[Pool], figure: str, title: str, gain_title: str) -> G
             if is_compared:
                 label = caption
         traces.append(Trace(label, colour, dots))
-    return GainChart(title, gain_title, traces, x_ticks, y_ticks, y(0))
+    measured = [result for _, result in coloured if {figure, DRIFT} <= result.figures.keys()]
+    without_start = [result.name for result in measured if figure not in result.before]
+    return GainChart(title, gain_title, traces, x_ticks, y_ticks, y(0), without_start)
 
 
 def _after_the_fork(result: Result, gains: list[Evaluation], drawn: Sequence[Result]) -> list[Evaluation]:
     """Start a fork's path where it leaves its parent's, so that it does not paint over that one."""
-    fork = result.run.fork if result.run else None
-    if fork is None or not any(other.run and other.run.folder.resolve() == fork.run.resolve() for other in drawn):
-        return gains
-    last_shared = min(fork.step, result.step or fork.step)
+    assert result.run
+    last_shared = result.run.last_shared_step(other.run for other in drawn if other.run)
+    if result.step is not None:
+        last_shared = min(last_shared, result.step)  # the compared step must stay on the path
     start = max((evaluation.step for evaluation in gains if evaluation.step <= last_shared), default=0)
     return [evaluation for evaluation in gains if evaluation.step >= start]
 

@@ -4,6 +4,7 @@ import pytest
 
 from opsd.commands.dashboard import build_workspace
 from tests.support import checkpoints
+from tests.support.files import write_rows
 from tests.support.ranks import run_ranks, train
 from tests.support.wandb_files import history
 
@@ -16,6 +17,7 @@ def run(base, rows, tmp_path_factory):
     settings = {"student.model": checkpoints.llava_onevision(folder / "student"), "data.eval": rows}
     settings |= {"loss.routing": routing, "data.answer_match": "tests.support.rewards:lucky", "data.shuffle": False}
     settings |= {"rollout.min_new_tokens": 258, "rollout.max_new_tokens": 258, "train.prompts_per_step": 4}
+    settings["eval.retain"] = write_rows(folder / "retain.jsonl", [{"prompt": "Name a river."}])
     return train(folder, base | settings | {"logging.wandb": "offline"}).succeeded()
 
 

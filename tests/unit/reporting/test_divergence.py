@@ -15,6 +15,7 @@ from opsd.reporting import pools_of, print_outcome, read_result, write_report
 from opsd.reporting.comparison.changes import changes_from
 from opsd.reporting.intervals import TokenSum, paired_token_lead, t_quantile
 from opsd.reporting.loggers import ConsoleLogger
+from opsd.reporting.page.curves import charts_by_section
 from opsd.reporting.page.gain_and_drift import gain_charts
 from tests.support.comparisons import cells_of, write_run, write_unanswered_run
 from tests.support.files import read_rows, write_rows
@@ -226,6 +227,16 @@ def test_a_fork_names_its_parent_and_is_no_seed_of_it(table):
     (forked / "fork.json").write_text("[]")
     with pytest.raises(UserError, match=r"b/fork\.json"):
         table(forked)
+
+
+def test_a_forks_curves_start_where_it_left_a_parent_that_is_drawn_too(tmp_path):
+    parent = write_unanswered_run(tmp_path / "a", REPLIES)
+    stranger = write_unanswered_run(tmp_path / "b", REPLIES)
+    forked = fork(tmp_path / "c", parent, step=2)
+    for first, counts in ((parent, [2, 1]), (stranger, [2, 2])):
+        runs = [read_result(folder, None, None).run for folder in (first, forked)]
+        (chart,) = charts_by_section(runs, [0, 1])["Evaluation"]
+        assert [len(line.points) for line in chart.lines] == counts
 
 
 @pytest.mark.parametrize(("settings", "step", "count"), [({}, 1, 1), (SLOWER, 1, 2), ({}, 2, 2)])
