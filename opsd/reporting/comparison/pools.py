@@ -139,6 +139,4 @@ def pools_of(results: Sequence[Result]) -> list[Pool]:
 def _are_seeds(first: Result, second: Result) -> bool:
     if first.run is None or second.run is None or first.is_training != second.is_training:
         return False
-    # A run's measures follow from its settings. A file of `opsd eval` has its own.
-    is_same_measure = first.is_training or first.measures == second.measures
-    return is_same_measure and differ_only_in_seed(first.run, second.run)
+    return first.scoring == second.scoring and differ_only_in_seed(first.run, second.run)

@@ -29,6 +29,7 @@ class Result:
     verdicts: Sequence[Record]
     measures: Mapping[str, Settings]  # the settings behind each metric, as far as they are recorded
     is_training: bool = True  # whether the evaluation is the run's own, and not one of `opsd eval`
+    scoring: Settings | None = None  # as a file of `opsd eval` records them
     evaluations: Mapping[int, dict[str, float]] = field(default_factory=dict)  # all the run's figures, by step
 
     @property
@@ -111,7 +112,8 @@ def _from_predictions(path: Path, source: str | None) -> Result:
     scoring = all_verdicts[0].get("scoring")
     if not isinstance(scoring, dict | None) or any(verdict.get("scoring") != scoring for verdict in all_verdicts):
         raise UserError(f"{path} does not have the same `scoring` settings on every line, so it is not one evaluation.")
-    measures = {} if scoring is None else measures_in(scoring)
+    model = str(all_verdicts[0].get("model"))
+    measures = {} if scoring is None else measures_in(scoring, model)
 
     verdicts = _of_source(all_verdicts, source)
     samples = max(len(verdict.get("samples_correct", ())) for verdict in all_verdicts)
@@ -121,8 +123,8 @@ def _from_predictions(path: Path, source: str | None) -> Result:
             figures[figure] = fmean(score_of(verdict, figure) for verdict in graded)
     if sums := [divergence_of(verdict) for verdict in verdicts if has_figure(verdict, DIVERGENCE)]:
         figures[DIVERGENCE] = token_mean(sums)
-    run, step = _trained_by(str(all_verdicts[0].get("model")))
-    return Result(str(path), run, step, figures, verdicts, measures, is_training=False)
+    run, step = _trained_by(model)
+    return Result(str(path), run, step, figures, verdicts, measures, is_training=False, scoring=scoring)
 
 
 def _trained_by(model: str) -> tuple[RunRecord | None, int | None]:

@@ -150,7 +150,7 @@ def test_a_difference_at_its_edges(table, replies, cell):
         ({}, {"loss.beta": 1}, "loss.beta is 1.0 against 0.5"),
         ({}, {"loss.temperature": 2}, "loss.temperature is 2.0 against 1.0"),
         ({}, {"teacher.model": "large"}, 'teacher.model is "large" against "self"'),
-        ({}, {"student.model": "other"}, 'the model that `self` stands for is "other"'),
+        ({}, {"student.model": "other"}, 'student.model is "other"'),
         ({"teacher.model": "ema"}, {"teacher.model": "ema"}, 'the teacher follows is "b" against "a"'),
         ({}, {"eval.max_new_tokens": 8}, "eval.max_new_tokens is 8 against 256"),
         ({"teacher.model": "large"}, {"teacher.model": "large", "student.model": "other"}, None),
@@ -202,6 +202,15 @@ def test_a_file_of_opsd_eval_has_its_divergence_and_its_own_measure(table):
         lines = [line | {"scoring": {"loss.beta": beta}} for line in read_rows(run / "verdicts/step-000002.jsonl")]
         rows, _ = table(run, Path(write_rows("predictions.jsonl", lines)))
         assert (rows[1]["Divergence"], rows[1][DIFFERENCE]) == ("0.37", cell)
+
+
+def test_files_scored_by_teachers_that_follow_their_students_are_not_comparable(table):
+    verdicts = read_rows(write_unanswered_run("run", REPLIES) / "verdicts/step-000002.jsonl")
+    for model in ("a", "b"):
+        write_rows(
+            f"{model}.jsonl", [line | {"model": model, "scoring": {"teacher.model": "ema"}} for line in verdicts]
+        )
+    assert table(Path("a.jsonl"), Path("b.jsonl"))[0][1][DIFFERENCE] == "not comparable"
 
 
 def test_gain_is_plotted_against_drift_with_the_compared_step_marked(tmp_path):
