@@ -206,13 +206,18 @@ def _parser() -> argparse.ArgumentParser:
     export = add(
         "export",
         "write a checkpoint as a plain Hugging Face folder",
-        "Write a checkpoint as a folder that plain transformers loads. It needs no GPU and no launcher.",
+        "Write a checkpoint as a folder that plain transformers loads, with a model card, and upload it if asked. "
+        "It needs no GPU and no launcher.",
     )
     export.add_argument("source", type=Path, help="a checkpoint's folder, or a run's folder for its newest checkpoint")
     export.add_argument("destination", type=Path, help="a folder that does not exist yet")
     export.add_argument("--best", action="store_true", help="take the run's checkpoint of best held-out accuracy")
     export.add_argument("--merge-lora", action="store_true", help="write whole weights in place of an adapter")
     export.add_argument("--base-model", metavar="MODEL", help="where student.model is now, if it has moved")
+    export.add_argument("--push-to-hub", metavar="REPO", help="also upload the folder, as NAME or OWNER/NAME")
+    visibility = export.add_mutually_exclusive_group()
+    visibility.add_argument("--public", action="store_true", help="upload to a repository that everyone can read")
+    visibility.add_argument("--private", dest="public", action="store_false", default=False, help="the default")
 
     report = add(
         "report",

@@ -1,0 +1,53 @@
+"""The Python code with which a model card loads its model and gets a reply."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from opsd.models import Family
+
+_QUESTION = "What can you do?"
+
+
+def loading_snippet(
+    family: Family,
+    is_adapter: bool,
+    repository: str | None,
+    template_kwargs: Mapping[str, Any],
+    stop_ids: Collection[int],
+) -> str:
+    """Write code that runs as it stands: anywhere for a model in a `repository`, and otherwise in its folder."""
+    model_class = family.model_class.__name__
+    processor_class = "AutoProcessor" if family.takes else "AutoTokenizer"
+    processor = "processor" if family.takes else "tokenizer"
+    content = [{"type": "text", "text": _QUESTION}] if family.takes else _QUESTION
+    template_options = "".join(f"    {name}={value!r},\n" for name, value in template_kwargs.items())
+    if not all(name.isidentifier() for name in template_kwargs):
+        template_options = f"    **{dict(template_kwargs)!r},\n"
+    # transformers takes an adapter's ends of a reply from its base, which may not list them all.
+    ends = f", eos_token_id={sorted(stop_ids)}" if is_adapter and stop_ids else ""
+
+    lines = ["from peft import PeftConfig, PeftModel"] if is_adapter else []
+    lines += [f"from transformers import {model_class}, {processor_class}", ""]
+    lines += [f'name = "{repository}"' if repository else 'name = "."  # this folder']
+    if is_adapter:
+        lines += [
+            "adapter = PeftConfig.from_pretrained(name)",
+            f"base = {model_class}.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)",
+            "model = PeftModel.from_pretrained(base, name)",
+        ]
+    else:
+        lines += [f"model = {model_class}.from_pretrained(name)"]
+    lines += [
+        f"{processor} = {processor_class}.from_pretrained(name)",
+        "",
+        f"inputs = {processor}.apply_chat_template(",
+        f"    {[{'role': 'user', 'content': content}]!r},".replace("'", '"'),
+        "    add_generation_prompt=True,",
+        "    tokenize=True,",
+        "    return_dict=True,",
+        '    return_tensors="pt",',
+        f"{template_options})",
+        f"output = model.generate(**inputs, max_new_tokens=64, do_sample=False{ends})",
+        f'print({processor}.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
+    ]
+    return "\n".join(lines)
