@@ -1,6 +1,7 @@
 """The `opsd` command. Heavy imports wait until the settings are known to be valid."""
 
 import argparse
+import contextlib
 import gc
 import importlib
 import itertools
@@ -22,6 +23,9 @@ from opsd.signals import Stopped, has_launcher, stop_with_launcher
 
 # How long the other ranks wait, so that only rank 0 prints an error that they all have.
 _GRACE_SECONDS = 5
+_CHAT_SETTINGS = tuple(
+    f"--student.{name}" for name in ("chat_template_kwargs", "dtype", "processor", "quantization", "revision")
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -62,17 +66,18 @@ def _above_zero(kind: Callable[[str], float]) -> Callable[[str], float]:
     return number
 
 
+def _temperature(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"should be a number from 0 up, not {text}")
+
+
 def _grade(options: argparse.Namespace, overrides: Sequence[str]) -> None:
     from opsd.commands.grade import grade
     from opsd.config import load_config
 
-    # argparse cannot know that `--reward.extract boxed` takes a value, so the file is picked out here.
-    words, files, settings = iter(overrides), list[str](), list[str]()
-    for word in words:
-        if word.startswith("--"):
-            settings += [word] if "=" in word else [word, *itertools.islice(words, 1)]
-        else:
-            files.append(word)
+    files, settings = _split_operands(overrides)
     config = load_config(options.config or None, settings, needs_run=False)
     if len(files) != 1 or not files[0]:
         raise UserError(f"opsd grade takes one FILE of replies, and got {', '.join(files) or 'none'}.")
@@ -80,6 +85,39 @@ def _grade(options: argparse.Namespace, overrides: Sequence[str]) -> None:
         grade(config, files[0])
     except BrokenPipeError:  # `| head`. Rewards may use sockets, so SIGPIPE cannot be left to end the process.
         os._exit(128 + signal.SIGPIPE)
+
+
+def _chat(options: argparse.Namespace, overrides: Sequence[str]) -> None:
+    from opsd.config import load_config
+
+    models, settings = _split_operands(overrides)
+    for flag in (word.partition("=")[0] for word in settings if word.startswith("--")):
+        if ".".join(flag.split(".")[:2]) not in _CHAT_SETTINGS:
+            raise UserError(f"opsd chat does not take {flag}. See opsd chat --help.")
+    if len(models) != 1 or not models[0]:
+        raise UserError(f"opsd chat takes one MODEL, and got {', '.join(models) or 'none'}. Text goes in --prompt.")
+    config = load_config(None, [*settings, f"--student.model={models[0]}"], needs_run=False)
+    try:
+        _command("chat")(
+            config, options.prompt, options.image, options.system, options.max_new_tokens, options.temperature
+        )
+    except BrokenPipeError:  # `| head`
+        os._exit(128 + signal.SIGPIPE)
+
+
+def _split_operands(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Separate a command's operands from its settings. argparse cannot know that `--reward.extract` takes a value."""
+    operands = []
+    settings = []
+    remaining = iter(words)
+    for word in remaining:
+        if not word.startswith("--"):
+            operands.append(word)
+        elif "=" in word:
+            settings.append(word)
+        else:
+            settings += [word, *itertools.islice(remaining, 1)]
+    return operands, settings
 
 
 def _convert(options: argparse.Namespace, overrides: Sequence[str]) -> None:
@@ -218,6 +256,23 @@ def _parser() -> argparse.ArgumentParser:
     visibility = export.add_mutually_exclusive_group()
     visibility.add_argument("--public", action="store_true", help="upload to a repository that everyone can read")
     visibility.add_argument("--private", dest="public", action="store_false", default=False, help="the default")
+
+    chat = add(
+        "chat",
+        "talk to a model in the terminal, or print one reply",
+        "Talk to a model, or with --prompt print one greedy reply and exit. MODEL is a name on the hub, a model's or "
+        "an adapter's folder, a run folder or a checkpoint.",
+        _chat,
+        usage="opsd chat MODEL [--prompt TEXT] [--image FILE] [OPTION ...]",
+        epilog=f"It also takes {', '.join(_CHAT_SETTINGS)}. A run's model has that run's by default.",
+    )
+    chat.add_argument("--prompt", metavar="TEXT", help="print the reply to this, and exit")
+    chat.add_argument(
+        "--image", type=Path, action="append", default=[], metavar="FILE", help="for the first message; may be repeated"
+    )
+    chat.add_argument("--system", metavar="TEXT", help="the system turn")
+    chat.add_argument("--max-new-tokens", type=count, default=1024, metavar="N", help="of a reply; default: 1024")
+    chat.add_argument("--temperature", type=_temperature, default=0.0, metavar="T", help="default: 0, which is greedy")
 
     report = add(
         "report",

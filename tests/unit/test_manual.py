@@ -16,7 +16,7 @@ from scripts import write_settings
 from tests.support.files import REPOSITORY
 
 PAGES = {path: path.read_text() for path in (*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md")))}
-COMMANDS = ("train", "check", "plan", "probe", "eval", "grade", "convert", "export", "report", "compare", "dashboard")
+COMMANDS = "train check plan probe eval grade convert export chat report compare dashboard".split()  # noqa: SIM905
 
 
 def blocks(language):
@@ -58,8 +58,9 @@ def test_every_example_command_parses_and_its_settings_load():
         options, overrides = _parser().parse_known_args(
             words[: min(map(words.index, {">", "|"} & {*words}), default=None)]
         )
-        overrides = overrides[1:] if words[0] == "grade" else overrides  # its file comes first
-        assert load_config("opsd.yaml", overrides) if "config" in options else not overrides, words
+        overrides = overrides[1:] if words[0] in ("grade", "chat") else overrides  # the file or model comes first
+        takes_settings = "config" in options or words[0] == "chat"
+        assert load_config("opsd.yaml", overrides) if takes_settings else not overrides, words
 
 
 def test_every_setting_that_a_page_names_exists():
