@@ -41,8 +41,8 @@ def test_the_reply_is_to_the_image(tmp_path, capsys, teacher):
 
 
 def test_a_run_replies_with_its_template_keywords_and_stops_where_its_samples_did(tmp_path, capsys, text_model):
-    stop_ids = [checkpoints.EOS, *range(0, 256, 3)]
-    keywords = {"chat_template": "{{ mood }}" + checkpoints.TEXT_TEMPLATE, "mood": "Be glad."}
+    stop_ids = [checkpoints.EOS, *range(1, 256, 10)]
+    keywords = {"chat_template": checkpoints.TEXT_TEMPLATE + "{{ mood }}", "mood": "Gladly"}
     settings = {
         "student.model": text_model,
         "student.lora": {"r": 2},
@@ -59,11 +59,12 @@ def test_a_run_replies_with_its_template_keywords_and_stops_where_its_samples_di
     expected = greedy_reply(tmp_path / "merged", "Two?", stop_ids=stop_ids, template_kwargs=keywords)
     assert expected != greedy_reply(tmp_path / "merged", "Two?", stop_ids=checkpoints.EOS, template_kwargs=keywords)
     assert expected != greedy_reply(tmp_path / "merged", "Two?")
+    assert expected != greedy_reply(text_model, "Two?", stop_ids=stop_ids, template_kwargs=keywords)
     for holder in (run, run / "final", run / "checkpoints/step-000001"):
         assert printed_reply(capsys, holder, "Two?") == expected
     other = greedy_reply(tmp_path / "merged", "Two?", template_kwargs=keywords | {"mood": "Sad."})
     assert printed_reply(capsys, run, "Two?", settings=["--student.chat_template_kwargs.mood=Sad."]) == other
-    assert other != expected
+    assert other != expected and len(expected) > 4
 
 
 def keep_stdout_apart():
