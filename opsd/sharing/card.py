@@ -13,6 +13,7 @@ from opsd.checkpoints import RunIdentity
 from opsd.config import Config, TeacherSettings, build_config
 from opsd.errors import UserError, as_plain_text, as_user_error
 from opsd.models import PretrainedModel
+from opsd.plugins import TEACHER, role_of
 from opsd.reporting import read_metrics
 from opsd.scores import ACCURACY, DIVERGENCE, DRIFT, is_evaluation
 from opsd.sharing.public_settings import public_name, public_settings
@@ -101,16 +102,23 @@ class ModelCard:
             facts.append(f"Started from: {_code(public_name(self.identity.base_model))}")
         if config.student.quantization:
             facts.append(f"Trained with the base's weights quantized to {config.student.quantization}")
-        for role, teacher in config.all_teachers.items():
-            # The settings always describe a teacher, but a run records only those that it has used.
-            if any(part.startswith(f"{role}.") for part in self.identity.fingerprints):
-                label = "Teacher" if role == "teacher" else f"Teacher {_code(role.partition('.')[2])}"
-                facts.append(f"{label}: {_describe_teacher(teacher)}")
+        facts += self._teachers(config)
         if self.run_folder and (self.run_folder / _FORK_FILE).exists():
             fork = json.loads((self.run_folder / _FORK_FILE).read_bytes())
             source = public_name(fork["run"] or fork["checkpoint"])
             facts.append(f"Forked from: {_code(source)}, at step {fork['step']}")
         return facts
+
+    def _teachers(self, config: Config) -> list[str]:
+        """List the teachers that the run has used. The settings describe one even where nothing reads it."""
+        teachers = {TEACHER: ("Teacher", config.teacher)}
+        teachers |= {role_of(name): (f"Teacher {_code(name)}", teacher) for name, teacher in config.teachers.items()}
+        purpose = "" if config.loss.routing.needs_samples else ", for evaluation only"
+        return [
+            f"{label}{purpose}: {_describe_teacher(teacher)}"
+            for role, (label, teacher) in teachers.items()
+            if any(part.startswith(f"{role}.") for part in self.identity.fingerprints)
+        ]
 
     def _scores(self) -> str:
         """Write a table of the scores before training and at the written step."""

@@ -50,7 +50,7 @@ def test_it_names_the_teachers_that_were_used_the_start_and_the_fork(pretrained,
     fork = {"run": "/home/ada/runs/first", "checkpoint": "/home/ada/runs/first/checkpoints/step-000010", "step": 10}
     (tmp_path / "fork.json").write_text(json.dumps(fork))
     settings = {"student.model": "/home/ada/runs/sft/final", "teachers.maths.model": "maker/large"}
-    text = card_of(pretrained, tmp_path, settings, roles=("teachers.maths",))
+    text = card_of(pretrained, tmp_path, settings, roles=("teachers.maths", "teachers.reference"))
     assert [line for line in text.splitlines() if line.startswith("- ") and ":" in line][1:] == [
         "- Started from: `.../sft/final`",
         "- Teacher `maths`: `maker/large`",
