@@ -75,9 +75,7 @@ class ModelCard:
         form = "a LoRA adapter" if is_adapter else "a whole model"
         trainer = f"opsd {self.identity.version}" if self.identity.version else "opsd"
         template_kwargs = settings["student"].get("chat_template_kwargs", {})
-        snippet = loading_snippet(
-            self.base.family, is_adapter, self.repository, template_kwargs, self.identity.stop_ids
-        )
+        snippet = loading_snippet(self.base.family, is_adapter, self.repository, template_kwargs, self.identity)
         paragraphs = [
             f"# {_code(title)}",
             f"This is {form}, at step {self.step} of a run of {trainer}, a trainer for on-policy distillation.",

@@ -1,8 +1,10 @@
 """The Python code with which a model card loads its model and gets a reply."""
 
-from collections.abc import Collection, Mapping
+import json
+from collections.abc import Mapping
 from typing import Any
 
+from opsd.checkpoints import RunIdentity
 from opsd.models import Family
 
 _QUESTION = "What can you do?"
@@ -13,18 +15,17 @@ def loading_snippet(
     is_adapter: bool,
     repository: str | None,
     template_kwargs: Mapping[str, Any],
-    stop_ids: Collection[int],
+    run: RunIdentity,
 ) -> str:
     """Write code that runs as it stands: anywhere for a model in a `repository`, and otherwise in its folder."""
     model_class = family.model_class.__name__
     processor_class = "AutoProcessor" if family.takes else "AutoTokenizer"
     processor = "processor" if family.takes else "tokenizer"
     content = [{"type": "text", "text": _QUESTION}] if family.takes else _QUESTION
-    template_options = "".join(f"    {name}={value!r},\n" for name, value in template_kwargs.items())
-    if not all(name.isidentifier() for name in template_kwargs):
-        template_options = f"    **{dict(template_kwargs)!r},\n"
+    messages = [{"role": "user", "content": content}]
+    template_options = f"    **{dict(template_kwargs)!r},\n" if template_kwargs else ""
     # transformers takes an adapter's ends of a reply from its base, which may not list them all.
-    ends = f", eos_token_id={sorted(stop_ids)}" if is_adapter and stop_ids else ""
+    ends = f", eos_token_id={sorted(run.stop_ids)}" if is_adapter and run.stop_ids else ""
 
     lines = ["from peft import PeftConfig, PeftModel"] if is_adapter else []
     lines += [f"from transformers import {model_class}, {processor_class}", ""]
@@ -32,7 +33,9 @@ def loading_snippet(
     if is_adapter:
         lines += [
             "adapter = PeftConfig.from_pretrained(name)",
-            f"base = {model_class}.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)",
+            f"base = {model_class}.from_pretrained(",
+            f'    adapter.base_model_name_or_path, revision=adapter.revision, dtype="{run.dtype}"',
+            ")",
             "model = PeftModel.from_pretrained(base, name)",
         ]
     else:
@@ -41,7 +44,7 @@ def loading_snippet(
         f"{processor} = {processor_class}.from_pretrained(name)",
         "",
         f"inputs = {processor}.apply_chat_template(",
-        f"    {[{'role': 'user', 'content': content}]!r},".replace("'", '"'),
+        f"    {json.dumps(messages)},",
         "    add_generation_prompt=True,",
         "    tokenize=True,",
         "    return_dict=True,",
