@@ -4,6 +4,7 @@ import pytest
 
 from opsd.commands.dashboard import build_workspace
 from tests.support import checkpoints
+from tests.support.files import write_rows
 from tests.support.ranks import run_ranks, train
 from tests.support.wandb_files import history
 
@@ -16,6 +17,7 @@ def run(base, rows, tmp_path_factory):
     settings = {"student.model": checkpoints.llava_onevision(folder / "student"), "data.eval": rows}
     settings |= {"loss.routing": routing, "data.answer_match": "tests.support.rewards:lucky", "data.shuffle": False}
     settings |= {"rollout.min_new_tokens": 258, "rollout.max_new_tokens": 258, "train.prompts_per_step": 4}
+    settings["eval.retain"] = write_rows(folder / "retain.jsonl", [{"prompt": "Name a river."}])
     return train(folder, base | settings | {"logging.wandb": "offline"}).succeeded()
 
 
@@ -51,7 +53,8 @@ def test_the_table_has_both_sides_images_and_prompts(run):
 
 def test_a_dry_run_prints_the_sections(tmp_path):
     output = run_ranks(tmp_path, ["dashboard", "--dry-run", "--project", "mine"]).succeeded().output
-    sections = ["Teacher and student", "Accuracy", "Samples", "Sample table", "Routing and rewards", "Speed and memory"]
+    sections = ["Teacher and student", "Evaluation", "Samples", "Sample table"]
+    sections += ["Routing and rewards", "Speed and memory"]
     assert [line for line in output.splitlines() if line and not line.startswith(" ")][1:] == sections
     assert "/mine" in output and "KL divergence: kl/forward, kl/reverse" in output
 
