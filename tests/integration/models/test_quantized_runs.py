@@ -38,7 +38,7 @@ def test_a_qlora_run_resumes_exports_and_evaluates_as_it_was_trained(text_task, 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("quantization", "dtype", "tolerance"),
-    [("nf4", "float32", 1e-4), ("nf4", "bfloat16", 0.06), ("int8", "bfloat16", 0.1)],
+    [("nf4", "float32", 1e-4), ("nf4", "bfloat16", 0.03), ("int8", "bfloat16", 0.06)],
 )
 def test_compiled_passes_and_decoding_on_a_gpu(tmp_path, monkeypatch, device, quantization, dtype, tolerance):
     checkpoint = checkpoints.text_model(tmp_path / "base", hidden=128, head_dim=32, initializer_range=0.05)

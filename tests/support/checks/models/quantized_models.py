@@ -16,7 +16,7 @@ from tests.support.gradients import assert_gradients_match, relative_errors
 from tests.support.oracle import completion_logits, load_plain, row_inputs
 from tests.support.parts import CPU, make_config, make_groups, make_models, sampled_ids
 
-LORA = {"student.lora": {"r": 2}}
+LORA = {"student.lora": {"r": 2, "alpha": 4}}
 QLORA = LORA | {"student.quantization": "nf4"}
 
 
