@@ -64,6 +64,8 @@ def check(config: Config) -> None:
                 _show_prompt(first, side)
             if context := inputs.method.views.after_sampling.get(side.role):
                 log.info(f"In training, the context {context.plugin.name} rewrites that prompt for each sample.")
+        if data.retained:
+            _show_prompt(data.retained.prompts.at_sharpest(0), inputs.student)
         _show_plugins(inputs.method, callbacks)
     if leaks.count:
         log.warning(
@@ -77,7 +79,10 @@ def check(config: Config) -> None:
 
 def _show_figures(data: Dataset, config: Config) -> None:
     log.info(f"\n{'Prompt tokens':<32}{'examples':>10}{'least':>8}{'median':>8}{'95%':>8}{'most':>8}")
-    for title, split in (("train", data.train), ("held out", data.held_out)):
+    splits = {"train": data.train, "held out": data.held_out}
+    if data.retained:
+        splits["retained"] = data.retained.prompts
+    for title, split in splits.items():
         for number, source in enumerate(split.sources):
             _show_lengths(f"{title}, {source.name}", split.where(split.entries["source"] == number))
     order = DataOrder.from_config(config, data.train.sizes)

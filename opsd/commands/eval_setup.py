@@ -41,7 +41,7 @@ def eval_setup(config: Config, loads_teachers: bool) -> Iterator[EvalSetup]:
         explain_memory("sample", config),
         scratch_charts(Path(config.output_dir), world) as charts,
     ):
-        inputs = open_inputs(config, world, charts, with_training_rows=not config.data.eval)
+        inputs = open_inputs(config, world, charts, trains=False)
         chosen = np.random.default_rng(config.seed).permutation(len(inputs.data.held_out))[: config.eval.limit]
         split = inputs.data.held_out.where(np.sort(chosen))
         config = settled_for_evaluation(config, inputs if loads_teachers else replace(inputs, teachers={}), world)

@@ -54,12 +54,26 @@ def _as_sources(given: Any) -> Any:
 Sources = Annotated[tuple[SourceSettings, ...], BeforeValidator(_as_sources)]
 
 
+def brief_sources(sources: tuple[SourceSettings, ...]) -> Any:
+    """Return the shortest plain data that loads as these sources."""
+    stated = [source.model_dump(exclude_defaults=True) for source in sources]
+    brief = [source["path"] if len(source) == 1 else source for source in stated]
+    return brief if len(brief) > 1 else next(iter(brief), None)
+
+
+def require_distinct_names(sources: tuple[SourceSettings, ...], setting: str) -> None:
+    labels = [source.label for source in sources]
+    if len(set(labels)) < len(labels):
+        raise ValueError(f"{setting} has two sources called {max(labels, key=labels.count)}; give each a name")
+
+
 class DataSettings(Section):
     train: Sources
     """A [file or dataset](data.md#files-and-datasets), `builtin:charts`, a mapping of the keys below, or a list of
     these. A [list of rows](data.md#rows-in-a-list) may stand for a file."""
     eval: Sources = ()
-    """Held-out rows, in the same forms. Each needs what `data.answer_match` reads."""
+    """Held-out rows, in the same forms. Those with answers give an accuracy, and any can give a
+    [divergence](evaluation.md#without-answers)."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1), NUMBER] | None = None
     """[Holds out](data.md#holding-out-a-share) this share of `data.train`, in place of `data.eval`. Either of the
     two, given on the command line, replaces the other in the file."""
@@ -109,14 +123,10 @@ class DataSettings(Section):
             raise ValueError("data.train: give every source a weight, or none")
         if any(source.weight for source in self.eval):
             raise ValueError("data.eval takes no weights: each of its rows is scored once")
-        for key, sources in (("train", self.train), ("eval", self.eval)):
-            labels = [source.label for source in sources]
-            if len(set(labels)) < len(labels):
-                raise ValueError(f"data.{key} has two sources called {max(labels, key=labels.count)}; give each a name")
+        require_distinct_names(self.train, "data.train")
+        require_distinct_names(self.eval, "data.eval")
         return self
 
     @field_serializer("train", "eval")
     def _as_briefly_as_possible(self, sources: tuple[SourceSettings, ...]) -> Any:
-        stated = [source.model_dump(exclude_defaults=True) for source in sources]
-        brief = [source["path"] if len(source) == 1 else source for source in stated]
-        return brief if len(brief) > 1 else next(iter(brief), None)
+        return brief_sources(sources)

@@ -1,36 +1,73 @@
 """The settings that decide a held-out score, apart from the model and the rows."""
 
+from collections.abc import Collection
 from typing import Any
 
 from opsd.config.methods import RewardCase
 from opsd.config.schema import Config
 from opsd.config.secrets import hide_secrets, without_credentials
+from opsd.plugins import TEACHER, role_of
+from opsd.scores import ACCURACY, DIVERGENCE, DRIFT
 
 _GRADING = ("extract", "format", "click_scale", "bbox_scale", "column")
 _PROMPTING = ("instruction", "prompt_template", "video_fps", "max_frames", "overlong")
+_OF_THE_LOSS = ("beta", "temperature", "clip", "top_k", "top_k_by", "top_k_tail", "sampled_token")
+_OF_A_TEACHER = (
+    *("model", "revision", "quantization", "ema_rate", "update_every", "chat_template_kwargs", "processor"),
+    *("prompt_template", "crop", "bbox_scale", "context", "resolution", "shuffle_privilege"),
+)
 
 
-def scoring_settings(config: Config) -> dict[str, Any]:
-    """Return them by dotted key, as they apply and without secrets. `eval.max_new_tokens` is never null, for one."""
-    rollout = config.eval_rollout
+def scoring_settings(config: Config, metrics: Collection[str] = (ACCURACY,)) -> dict[str, Any]:
+    """Return the settings behind a result with these `metrics`, by dotted key, as they apply and without secrets.
+
+    Those of the divergence count only where there is no accuracy, since it then ranks the results.
+    """
+    settings: dict[str, Any] = {"eval.max_new_tokens": config.eval_rollout.max_new_tokens}
+    if ACCURACY in metrics:
+        settings |= _of_replies(config) | _of_accuracy(config)
+    elif DIVERGENCE in metrics:
+        settings |= _of_replies(config) | _of_divergence(config)
+    if DRIFT in metrics:
+        settings["eval.retain"] = config.resolved()["eval"]["retain"]
+    return hide_secrets(without_credentials(settings))
+
+
+def _of_replies(config: Config) -> dict[str, Any]:
     stated = config.resolved()
     template_keywords = stated["student"]["chat_template_kwargs"] | stated["eval"]["chat_template_kwargs"]
     settings = {
-        "data.answer_match": _answer_check(config.default_reward_case),
-        "reward.cases": {value: _answer_check(case) for value, case in config.reward.cases.items()},
-        "eval.max_new_tokens": rollout.max_new_tokens,
         "eval.chat_template_kwargs": template_keywords,
-        "rollout.stop": sorted(rollout.stop),
+        "rollout.stop": sorted(config.eval_rollout.stop),
         "data.image_token_budgets": max(config.data.image_token_budgets, default=None),
         "data.eval.prompt_template": sorted({source.prompt_template or "" for source in config.data.eval} - {""}),
     }
+    return settings | {f"data.{name}": stated["data"][name] for name in _PROMPTING}
+
+
+def _of_accuracy(config: Config) -> dict[str, Any]:
+    rollout = config.eval_rollout
+    stated = config.resolved()
+    settings = {
+        "data.answer_match": _answer_check(config.default_reward_case),
+        "reward.cases": {value: _answer_check(case) for value, case in config.reward.cases.items()},
+    }
     settings |= {f"reward.{name}": stated["reward"][name] for name in _GRADING}
-    settings |= {f"data.{name}": stated["data"][name] for name in _PROMPTING}
     if config.eval.samples:
         settings["eval.temperature"] = rollout.temperature
         settings["eval.top_p"] = rollout.top_p
         settings["eval.top_k"] = rollout.top_k
-    return hide_secrets(without_credentials(settings))
+    return settings
+
+
+def _of_divergence(config: Config) -> dict[str, Any]:
+    settings = {f"loss.{name}": getattr(config.loss, name) for name in _OF_THE_LOSS}
+    settings["data.teacher_column"] = config.data.teacher_column
+    choices = map(role_of, config.teachers) if config.data.teacher_column else ()
+    for role in (TEACHER, *choices):
+        stated = config.all_teachers[role].model_dump(mode="json")
+        settings |= {f"{role}.{name}": stated[name] for name in _OF_A_TEACHER}
+    return settings
 
 
 def _answer_check(case: RewardCase) -> Any:

@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_serializer, model_validator
 
+from opsd.config.data import Sources, SourceSettings, brief_sources, require_distinct_names
 from opsd.config.fields import (
     NUMBER,
     Amount,
@@ -45,12 +46,27 @@ class EvalSettings(Section):
     """`opsd eval` and `opsd probe` score a seeded sample of this size. `null` is all rows, and for the probe 256."""
     teachers: bool = True
     """Measures the teachers' accuracy before step 1. A [large teacher](scale.md#large-teachers) answers slowly.
-    With `false`, held-out rows need no privilege."""
-    retain: Name | None = None
-    """A file of prompts from outside the task, on which `eval/drift` measures what the student forgets."""
+    With `false`, a held-out set that has all its answers needs no privilege."""
+    divergence: FlagOrAuto = "auto"
+    """Whether the teacher scores the held-out replies, for [`eval/divergence`](evaluation.md#without-answers). `auto`
+    does so if any row lacks an answer, and also in a run that reads its teacher, under `eval.teachers`."""
+    retain: Sources = ()
+    """A file of prompts from outside the task, on which [`eval/drift`](evaluation.md#what-is-it-forgetting) measures
+    what the student forgets. It takes the forms of `data.eval`."""
     gather_weights: bool = True
     """Under ZeRO-3, each rank gathers the whole student to evaluate it. `false` gathers each weight for each token,
     which is slow, and is for a student that does not fit one device."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if any(source.weight for source in self.retain):
+            raise ValueError("eval.retain takes no weights: each of its rows is measured once")
+        require_distinct_names(self.retain, "eval.retain")
+        return self
+
+    @field_serializer("retain")
+    def _as_briefly_as_possible(self, sources: tuple[SourceSettings, ...]) -> Any:
+        return brief_sources(sources)
 
 
 class TrainSettings(Section):
@@ -120,7 +136,8 @@ class TrainSettings(Section):
     keep_checkpoints: PositiveCount = 2
     """How many of the newest checkpoints stay. With `1`, a damaged one has none to fall back to."""
     keep_best: bool = True
-    """Also saves and keeps the checkpoint of best held-out accuracy. The earliest wins a tie."""
+    """Also saves and keeps the checkpoint of best held-out accuracy, or of least divergence where no row has an answer.
+    The earliest wins a tie."""
     eval_every: Count = 50
     """Steps between evaluations. With `0`, they run only before and after training."""
     patience: PositiveCount | None = None

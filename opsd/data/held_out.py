@@ -6,13 +6,18 @@ from opsd.errors import UserError
 
 
 def choose_held_out(answered: np.ndarray, links: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """A mask over the examples. `links` has rows of (example, key), and examples that share a key stay together."""
+    """Return a mask of the held-out examples. If any example has an answer, only such ones are chosen.
+
+    `links` has rows of (example, key), and examples that share a key stay together.
+    """
     group = _groups(len(answered), links)
     sizes = np.bincount(group)
-    scorable = np.bincount(group, weights=~answered) == 0
+    unanswered = np.bincount(group, weights=~answered)
     wanted = max(1, round(fraction * len(answered)))
     chosen, count = np.zeros(len(sizes), bool), 0
-    candidates = np.flatnonzero(scorable & (sizes > 0))
+    candidates = np.flatnonzero((unanswered == 0) & (sizes > 0))
+    if not len(candidates):
+        candidates = np.flatnonzero(sizes)
     # Where even the smallest group is larger than was asked, one such group is held out.
     room = min(max(wanted, sizes[candidates].min(initial=len(answered))), len(answered) - 1)
     for candidate in np.random.default_rng(seed).permutation(candidates):
@@ -20,8 +25,8 @@ def choose_held_out(answered: np.ndarray, links: np.ndarray, fraction: float, se
             chosen[candidate], count = True, count + int(sizes[candidate])
     if not count:
         raise UserError(
-            f"data.eval_fraction: about {wanted} of {len(answered)} examples cannot be held out. They need answers, "
-            "and must share no image with the rest."
+            f"data.eval_fraction: about {wanted} of {len(answered)} examples cannot be held out. "
+            "They must share no image or prompt with the rest."
         )
     return chosen[group]
 

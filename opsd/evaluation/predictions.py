@@ -11,6 +11,7 @@ from typing import Any
 from opsd.atomic_io import replace_text
 from opsd.config import Config, scoring_settings
 from opsd.evaluation.accuracy import Reply
+from opsd.evaluation.metrics import student_metrics
 
 log = logging.getLogger(__name__)
 
@@ -23,15 +24,20 @@ def write_predictions(path: Path, replies: Sequence[Reply], model: str, several_
         log.info(f"The earlier replies are now in {path.rename(path.with_stem(f'{path.stem}-{last + 1}'))}")
     if (folder := Path(model).expanduser()).exists():
         model = str(folder.absolute())
-    origin = {"model": model, "scoring": scoring_settings(config)}
+    origin = {"model": model, "scoring": scoring_settings(config, student_metrics(replies))}
     lines = (json.dumps(verdict_of(reply, several_sources) | origin) for reply in replies)
     replace_text(path, "".join(f"{line}\n" for line in lines))
 
 
 def verdict_of(reply: Reply, several_sources: bool) -> dict[str, Any]:
-    record: dict[str, Any] = {"id": reply.id, "text": reply.text, "correct": reply.correct, "score": reply.score}
+    record: dict[str, Any] = {"id": reply.id, "text": reply.text}
+    if reply.score is not None:
+        record |= {"correct": reply.correct, "score": reply.score}
+    if reply.divergence is not None:
+        record |= {"divergence": reply.divergence, "tokens": len(reply.ids)}
     record |= {"source": reply.source} if several_sources else {}
     if reply.samples_correct:
         record |= {"samples_correct": reply.samples_correct, "samples_score": fmean(reply.samples_scores)}
     asked = reply.question
-    return record | {"key": asked.key, "question": asked.text, "answers": [*asked.answers], "images": [*asked.images]}
+    answers = [] if reply.score is None else [*asked.answers]
+    return record | {"key": asked.key, "question": asked.text, "answers": answers, "images": [*asked.images]}

@@ -7,11 +7,11 @@ from opsd.preprocessing import Split
 
 
 def data_parts(setting: str, split: Split, earlier_media: str | None = None) -> list[Part]:
-    """Describe the rows of `data.train` or `data.eval`, and the image and video files that they name.
+    """Describe the rows of `data.train`, `data.eval` or `eval.retain`, and the image and video files that they name.
 
     `earlier_media` is the place of a row whose files are known to have changed.
     """
-    is_held_out = setting == "data.eval"
+    is_held_out = setting != "data.train"
     rows_change = f"{setting} has other rows, columns or weights than the run began with"
     media_change = f"{setting} has other images or videos than the run began with"
     if earlier_media:

@@ -99,6 +99,11 @@ def require_servable(terms: Mapping[str, Term], logprobs: Collection[str], views
             )
 
 
+def views_of_own_teachers(config: Config) -> TeacherViews:
+    """Return the views that show each row to its own teacher, for a run whose objectives read none."""
+    return _teacher_views(config, {TEACHER}, may_read_more=False)
+
+
 def _teacher_views(config: Config, read: set[str], may_read_more: bool) -> TeacherViews:
     """Choose the teachers that rows are shown to, from the roles that are known to be read.
 

@@ -5,7 +5,7 @@ from opsd.objectives.divergence import METRICS
 from opsd.objectives.fusion import Fusion
 from opsd.objectives.loading import load_terms
 from opsd.objectives.loss import Loss, policy_temperature
-from opsd.objectives.readouts import divergences, likeliest_ids, token_logprobs
+from opsd.objectives.readouts import divergences, likeliest_ids, token_divergences, token_logprobs
 from opsd.objectives.routing import route, trainable_objectives
 from opsd.objectives.sizes import block_tokens, piece_tokens
 from opsd.objectives.student import Guard, Student, checkpoint_names

@@ -8,9 +8,12 @@ from torch import Tensor
 from opsd.config import LossSettings
 from opsd.models import Head
 from opsd.objectives.divergence import divergence
-from opsd.objectives.logits import LogitsMaker
+from opsd.objectives.logits import LogitsMaker, complete_distribution
 from opsd.objectives.sizes import piece_tokens, slices
+from opsd.objectives.targets import TeacherOutput
+from opsd.objectives.variants import Variant, variant_divergence
 from opsd.plugins import STUDENT, logprobs_at
+from opsd.types import TopK
 
 
 @torch.no_grad()
@@ -47,6 +50,35 @@ def divergences(
         metrics = divergence(student_logits / temperature, teacher_logits / temperature, beta=0).metrics
         found += zip(metrics["kl/forward"].tolist(), metrics["kl/reverse"].tolist(), strict=True)
     return found
+
+
+@torch.no_grad()
+def token_divergences(hidden: Tensor, head: Head, teacher: TeacherOutput, width: int, settings: LossSettings) -> Tensor:
+    """Return each token's divergence from the teacher as `settings` define it, in float64 on the CPU."""
+    values = hidden.new_empty(len(hidden), dtype=torch.float64)
+    student_pieces = _pieces(hidden, head, width, settings.chunk_size)
+    if isinstance(teacher, TopK):
+        served = TopK(*(tensor.to(hidden.device) for tensor in (teacher.ids, teacher.logprobs, teacher.support)))
+        for tokens, logits in student_pieces:
+            support = served.support[tokens] if served.support.numel() else None
+            values[tokens] = _divergence_under(settings, logits, complete_distribution(served[tokens], logits), support)
+    else:
+        teacher_pieces = _pieces(*teacher, width, settings.chunk_size)
+        for (tokens, logits), (_, teacher_logits) in zip(student_pieces, teacher_pieces, strict=True):
+            values[tokens] = _divergence_under(settings, logits, teacher_logits)
+    return values.cpu()
+
+
+def _divergence_under(
+    settings: LossSettings, student_logits: Tensor, teacher_logits: Tensor, support: Tensor | None = None
+) -> Tensor:
+    student_logits = student_logits / settings.temperature
+    teacher_logits = teacher_logits / settings.temperature
+    if settings.clip or settings.top_k:
+        return variant_divergence(student_logits, teacher_logits, Variant.of(settings), support)
+    # The sampled-token loss estimates the reverse KL. Its own value is a surrogate, and holds for sampled tokens only.
+    beta = 1 if settings.sampled_token else settings.beta
+    return divergence(student_logits, teacher_logits, beta).loss
 
 
 def _pieces(hidden: Tensor, head: Head, width: int, chunk_size: int) -> Iterator[tuple[slice, Tensor]]:

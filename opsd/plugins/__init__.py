@@ -6,6 +6,7 @@ from opsd.plugins.contents import object_contents
 from opsd.plugins.environment import names_variable, with_variables
 from opsd.plugins.loading import FAILURES, Plugin, fingerprint, import_plugin, load_plugin, name_of, what_happened
 from opsd.plugins.samples import (
+    INITIAL_STUDENT,
     REFERENCE,
     STUDENT,
     TEACHER,

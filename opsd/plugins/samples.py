@@ -23,6 +23,7 @@ def role_of(name: str) -> str:
 MaybeNone: TypeAlias = Any  # None only under some contexts, so other users' code need not test for it
 
 STUDENT, TEACHER, REFERENCE = "student", "teacher", role_of("reference")
+INITIAL_STUDENT = role_of("initial_student")  # for `eval/drift`, where the reference is another model
 
 
 class Reading(NamedTuple):

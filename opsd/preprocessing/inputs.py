@@ -12,7 +12,9 @@ from opsd.method import Method, load_method
 from opsd.models import Family, PretrainedModel
 from opsd.plugins import STUDENT
 from opsd.preprocessing.dataset import Dataset, check_dataset
-from opsd.preprocessing.split import open_sources
+from opsd.preprocessing.held_out_rules import HeldOutRules, held_out_views
+from opsd.preprocessing.retained import initial_student_role, with_retained
+from opsd.preprocessing.split import open_retained_sources, open_sources
 from opsd.preprocessing.validation import RowValidator
 from opsd.rewards import Grader
 from opsd.types import Example
@@ -21,7 +23,9 @@ from opsd.types import Example
 @dataclass(frozen=True)
 class Inputs:
     student: PretrainedModel
-    teachers: dict[str, PretrainedModel]  # by role, those that read any row
+    teachers: dict[
+        str, PretrainedModel
+    ]  # by role, those that read any row, and the initial student under `eval.retain`
     method: Method
     grader: Grader
     data: Dataset
@@ -37,24 +41,39 @@ def open_inputs(
     charts: Path,
     *,
     training_ranks: int | None = None,
-    with_training_rows: bool = True,
+    trains: bool = True,
+    initial_role: str | None = None,
     list_bad_rows: bool = False,
     inspect: Callable[[Example, Sequence[Family]], None] = lambda *_: None,
 ) -> Inputs:
-    """`charts` is where the built-in task is drawn. `list_bad_rows` prints them all, and refuses none."""
-    train = open_sources("train", config, charts, world) if with_training_rows else []
+    """Open a config's models and plug-ins, and check its rows against them.
+
+    `charts` is where the built-in task is drawn. `list_bad_rows` prints them all, and refuses none. A command that only
+    evaluates sets `trains` to false, and may name the teacher that is the initial student in `initial_role`.
+    """
+    train = open_sources("train", config, charts, world) if trains or config.data.eval_fraction else []
     held_out = open_sources("eval", config, charts, world)
+    retained_sources = open_retained_sources(config, world)
     with world.sync_errors():
         student = open_student(config)
         method = load_method(config, student, train or held_out, world.device)
-        teachers = {role: open_teacher(role, student, config) for role in method.views.teachers}
-        grader, sides = Grader(config), {STUDENT: student, **teachers}
+        grader = Grader(config)
+    views = held_out_views(method, held_out, grader, config, world)
+    with world.sync_errors():
+        initial_roles = [initial_role or initial_student_role(config)] if retained_sources else []
+        roles = dict.fromkeys([*method.views.teachers, *views.choices, *initial_roles])
+        teachers = {role: open_teacher(role, student, config) for role in roles}
+        sides = {STUDENT: student, **teachers}
         if training_ranks:
             _check_sequence_size(config.train.sequence_parallel_size, training_ranks, [*sides.values()])
     stop_at_bad = not (list_bad_rows or config.data.skip_bad_rows)
-    validator = RowValidator(sides, method, grader, config, world, stop_at_bad, inspect)
-    data = check_dataset(train, held_out, validator, list_bad_rows)
-    return Inputs(student, {role: each for role, each in teachers.items() if role in data.shown}, method, grader, data)
+    rules = HeldOutRules(sides, {*method.views.after_sampling, *views.after_sampling}, grader, config, trains)
+    validator = RowValidator(sides, method, grader, config, world, views, rules.check, stop_at_bad, inspect)
+    data = check_dataset(train, held_out, validator, rules, initial_roles, list_bad_rows)
+    for role in initial_roles:
+        data = with_retained(data, retained_sources, role, validator, list_bad_rows)
+    used = {role: teacher for role, teacher in teachers.items() if role in (*data.shown, *initial_roles)}
+    return Inputs(student, used, method, grader, data)
 
 
 def _check_sequence_size(size: int, ranks: int, sides: Sequence[PretrainedModel]) -> None:

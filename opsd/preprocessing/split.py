@@ -28,7 +28,7 @@ ENTRY = np.dtype(
         ("fit", "u4", len(Truncation._fields)),  # a `Truncation`, under the name that checkpoints store
         ("student_length", "u4"),
         ("teacher_length", "u4"),
-        ("answered", "?"),  # whether it could be held out
+        ("answered", "?"),  # whether the answer check can grade it. Known only of rows that are or may be held out.
         ("digest", "<u8"),  # of the row as written
         ("media", "<u8"),  # of its image and video files
     ]
@@ -126,6 +126,17 @@ def short_hash(*pieces: bytes) -> int:
     for piece in pieces:
         digest.update(piece)
     return int.from_bytes(digest.digest()[:8]) >> 1  # fits a signed integer
+
+
+def open_retained_sources(config: Config, world: World) -> list[Source]:
+    """Open `eval.retain`. Its prompts are from outside the task, so nothing that words the task's applies to them."""
+    of_the_task = {"columns": {}, "prompt_template": None, "instruction": None, "turns": "last"}
+    settings = config.data.model_copy(update=of_the_task)
+    with world.sync_errors():
+        return [
+            Source(source, "eval.retain", settings, dataset=config.objects.get(source.path))
+            for source in config.eval.retain
+        ]
 
 
 def open_sources(split: SplitName, config: Config, charts: Path, world: World) -> list[Source]:

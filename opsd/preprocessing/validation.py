@@ -55,6 +55,9 @@ class RowValidator:
     grader: Grader
     config: Config
     world: World
+    held_out_views: TeacherViews
+    # Returns whether a held-out example has an answer, and raises if nothing could measure it.
+    check_held_out: Callable[[Example], bool]
     stop_at_bad: bool
     inspect: Callable[[Example, Sequence[Family]], None]  # is shown each good example, and its models' families
 
@@ -78,7 +81,7 @@ class RowValidator:
         return Split(sources, np.concatenate(whole.entries), self.config, self._views(held_out)), whole
 
     def _views(self, held_out: bool) -> TeacherViews:
-        return self.method.views.for_held_out(self.config.eval.teachers) if held_out else self.method.views
+        return self.held_out_views if held_out else self.method.views
 
     def _scan_share(self, number: int, source: Source, held_out: bool) -> Findings:
         found, rows, count = Findings(), self.world.shard(range(len(source))), 0
@@ -102,8 +105,7 @@ class RowValidator:
                         continue
                     for turn, (example, measured) in enumerate(zip(examples, checked, strict=True)):
                         links += [(count, key) for key in media.keys_of(example, digest)]
-                        answered = self._can_be_held_out(example)
-                        entries.append((number, row, turn, *measured, answered, digest, files[turn]))
+                        entries.append((number, row, turn, *measured, digest, files[turn]))
                         found.questions += media.questions_of(example)
                         self._note(example, found, held_out)
                         count += 1
@@ -152,18 +154,21 @@ class RowValidator:
         return examples, row_digest(written)
 
     def _check(self, example: Example, truncator: Truncator, held_out: bool) -> tuple[Any, ...]:
+        """Return the example's truncation, its two lengths, and whether it has an answer, as `ENTRY` has them."""
         method = self.method
         with blame(example.origin):
-            check, rewards = held_out or method.needs_correct, not held_out and method.needs_rewards
-            self.grader.require_gradable(example, check, rewards)
+            if held_out:
+                has_answer = self.check_held_out(example)
+                return *truncator.measure(example), has_answer
+            self.grader.require_gradable(example, method.needs_correct, method.needs_rewards)
             measured = truncator.measure(example)
-            for role, view in () if held_out else example.views.items():
+            for role, view in example.views.items():
                 is_served = role != STUDENT and self.config.all_teachers[role].url
                 if is_served and needs_whole_prompt(self.sides[role].family, view):
                     raise UserError(cannot_be_served(role))
-            if not held_out and method.needs_demonstrations:
+            if method.needs_demonstrations:
                 self._require_demonstration(example, *measured[1:])
-        return measured
+        return *measured, self._could_be_graded_if_held_out(example)
 
     def _require_demonstration(self, example: Example, student_length: int, teacher_length: int) -> None:
         if example.demonstration is None:
@@ -182,7 +187,7 @@ class RowValidator:
                 return f"loss.routing has {name}"
         return "loss.off_policy_share is set" if self.config.loss.off_policy_share else "train.sft_steps is set"
 
-    def _can_be_held_out(self, example: Example) -> bool:
+    def _could_be_graded_if_held_out(self, example: Example) -> bool:
         if self.config.data.eval_fraction:
             with suppress(UserError):
                 self.grader.require_gradable(example, check=True, rewards=False)

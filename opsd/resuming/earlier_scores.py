@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +17,14 @@ def changed_scoring_settings(recorded: RunIdentity, config: Config, history: Seq
     """Return a sentence about each changed setting that a score in `history` depends on."""
     if not any(map(is_evaluation, history)):
         return []
-    has_samples = any(name.startswith("eval/mean@") for line in history for name in line)
-    earlier = _scoring_settings(build_config(recorded.settings, {}), has_samples)
+    metrics = {name for line in history for name in line}
+    earlier_config = build_config(recorded.settings, {})
+    earlier = _scoring_settings(earlier_config, metrics)
+    known_by_content = _keys_of_files(earlier_config) & _keys_of_files(config)
     return [
         f"{key} was {json.dumps(earlier[key])} and is now {json.dumps(value)}"
-        for key, value in _scoring_settings(config, has_samples).items()
-        if value != earlier[key]
+        for key, value in _scoring_settings(config, metrics).items()
+        if key not in known_by_content and value != earlier.get(key, value)
     ]
 
 
@@ -55,10 +57,17 @@ def set_scores_aside(run_folder: Path, target: Path) -> None:
     rewind_verdicts(run_folder, -1)
 
 
-def _scoring_settings(config: Config, has_samples: bool) -> dict[str, Any]:
-    """Return the settings that decide scores. Those of sampling count if the run has any sampled score."""
+def _scoring_settings(config: Config, metrics: Collection[str]) -> dict[str, Any]:
+    """Return the settings that decide a run's `metrics`. Those of sampling count if it has any sampled score."""
+    has_samples = any(name.startswith("eval/mean@") for name in metrics)
     evaluation = config.eval.model_copy(update={"samples": int(has_samples)})
-    return scoring_settings(config.model_copy(update={"eval": evaluation}))
+    return scoring_settings(config.model_copy(update={"eval": evaluation}), metrics)
+
+
+def _keys_of_files(config: Config) -> set[str]:
+    """Return the settings that name files which a run's identity knows by their content, and which may thus move."""
+    frozen = [role for role, teacher in config.all_teachers.items() if not (teacher.url or teacher.update_rate)]
+    return {"eval.retain", *(f"{role}.{name}" for role in frozen for name in ("model", "revision"))}
 
 
 def _as_lines(records: Sequence[Record]) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -76,9 +77,11 @@ class JobInputs:
             self.data = without_lost_rows(inputs.data, began, config)
             self.splits = began
 
-        self.parts = [template_part(model) for model in inputs.sides]
+        self.parts = [self._marked(template_part(model), model.role) for model in inputs.sides]
         for setting, split in self.splits.items():
             self.parts += data_parts(setting, split, self._first_row_with_other_media(setting, split))
+        if self.data.retained:
+            self.parts += data_parts("eval.retain", self.data.retained.prompts)
         self.parts.append(scored_rows_part(self.data.held_out))
         self.parts += world.run_on_main(self._code_parts)
 
@@ -89,7 +92,9 @@ class JobInputs:
         for role, teacher in self._inputs.teachers.items():
             if not teachers[role].url and not teachers[role].update_rate:
                 models.append(teacher)
-        self.parts += self._world.run_on_main(lambda: [part for model in models for part in model_parts(model)])
+        self.parts += self._world.run_on_main(
+            lambda: [self._marked(part, model.role) for model in models for part in model_parts(model)]
+        )
 
     def changes(self, *kinds: Kind) -> list[str]:
         """Return a sentence about each part of these kinds that differs from the run's record."""
@@ -105,6 +110,12 @@ class JobInputs:
         digests = {part.key: part.digest for part in self.parts}
         self._state |= {part.key for part in changed_parts(digests, self._code_parts())}
         return {key: digest for key, digest in digests.items() if key not in self._state}
+
+    def _marked(self, part: Part, role: str) -> Part:
+        """Mark a teacher's part as one that decides the scores, if the divergence from it ranks the run."""
+        data = self._inputs.data
+        ranks_the_run = role in data.scoring_teachers and not data.held_out.entries["answered"].any()
+        return replace(part, decides_scores=True) if ranks_the_run else part
 
     def _code_parts(self) -> list[Part]:
         parts = []

@@ -7,6 +7,7 @@ from typing import Any
 from opsd.config import RewardSettings
 from opsd.data import load_image
 from opsd.errors import UserError
+from opsd.rewards.missing_answer import MissingAnswer
 from opsd.rewards.numerals import respell
 from opsd.types import Box, Example, Size
 
@@ -56,7 +57,8 @@ def target_of(example: Example, settings: RewardSettings, resized: Size | None, 
             for edges in (*_coordinates(answer), _numbers(answer)):
                 if len(edges) == 4:
                     return edges[0], edges[1], edges[2], edges[3]
-        raise UserError("the row needs a `bbox`, or an `answer` that is a box, to score a click")
+        error = UserError if example.answers else MissingAnswer
+        raise error("the row needs a `bbox`, or an `answer` that is a box, to score a click")
     given, wanted = settings.bbox_scale, settings.click_scale
     has_size = example.student.images or "image_size" in example.fields
     if given is None and not has_size and not needs_image and isinstance(wanted, float):

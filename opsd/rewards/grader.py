@@ -16,6 +16,7 @@ from opsd.rewards.code import CodeChecker, read_tests
 from opsd.rewards.custom import CustomReward, Score
 from opsd.rewards.matching import is_correct
 from opsd.rewards.mathematics import MathChecker
+from opsd.rewards.missing_answer import MissingAnswer
 from opsd.rewards.time_limit import TimeLimit
 from opsd.types import Example, Grades, Replies
 
@@ -75,6 +76,14 @@ class Grader:
         """The fingerprint of each of the user's own functions, by name."""
         return {name: reward.fingerprint for case in self._all for name, reward in case.custom.items()}
 
+    def missing_answer(self, example: Example) -> str | None:
+        """Say what the answer check would need, if the row has no answer. One that is malformed is an error."""
+        try:
+            self.require_gradable(example, check=True, rewards=False)
+        except MissingAnswer as error:
+            return str(error)
+        return None
+
     def require_gradable(self, example: Example, check: bool, rewards: bool) -> None:
         """Raise if the row lacks what the answer check or the rewards need."""
         case = self._case_of(example) if check or rewards else self._default
@@ -89,7 +98,7 @@ class Grader:
             elif not example.answers and any(isinstance(example.fields.get(key), dict) for key in _ANSWERS):
                 raise UserError(f"`answer` is a mapping, which only a reward of your own can read, and not {name}")
             elif not example.answers:
-                raise UserError(f"the row needs an `answer`, to be scored by {name}")
+                raise MissingAnswer(f"the row needs an `answer`, to be scored by {name}")
             elif name == "react":
                 gold_actions(example)
             elif name == "choice" and None in self._letters(example):

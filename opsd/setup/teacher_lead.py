@@ -6,7 +6,7 @@ from statistics import fmean
 
 from opsd.config import Config
 from opsd.errors import UserError
-from opsd.evaluation import Reply
+from opsd.evaluation import Reply, scores_of
 from opsd.preprocessing import Split
 from opsd.reporting import paired_lead
 
@@ -28,6 +28,9 @@ def require_measurable_lead(config: Config, held_out: Split) -> None:
 def _obstacle_to_measuring(config: Config, held_out: Split) -> str | None:
     if not len(held_out):
         return "no rows are held out. Set data.eval or data.eval_fraction"
+    answered = held_out.entries["answered"]
+    if not answered.any():
+        return "it is a lead in accuracy, and no held-out row has an answer"
     if not config.eval.teachers:
         return "eval.teachers is false"
     if not held_out.views.choices:
@@ -37,8 +40,8 @@ def _obstacle_to_measuring(config: Config, held_out: Split) -> str | None:
             return f"{role}.url is set, and a served teacher answers no held-out questions"
         if role in held_out.views.after_sampling:
             return f"{role}.context reads the student's graded samples, so that teacher cannot answer alone"
-    if not any(held_out.teacher_roles()):
-        return f"no held-out row names its teacher in `{config.data.teacher_column}`"
+    if not any(held_out.where(answered).teacher_roles()):
+        return f"no held-out row with an answer names its teacher in `{config.data.teacher_column}`"
     return None
 
 
@@ -51,8 +54,8 @@ def require_lead(config: Config, student_replies: Sequence[Reply], teacher_repli
     required_lead = config.train.min_teacher_lead
     if required_lead is None:
         return
-    student_scores = [reply.score for reply in student_replies]
-    teacher_scores = [reply.score for reply in teacher_replies]
+    student_scores = scores_of(student_replies)
+    teacher_scores = scores_of(teacher_replies)
     lead, margin = paired_lead(teacher_scores, student_scores)
     if lead >= required_lead:
         message = f"The teacher leads by {lead * 100:.1f} points (give or take {margin * 100:.1f}), so training starts."
@@ -74,7 +77,7 @@ def require_lead(config: Config, student_replies: Sequence[Reply], teacher_repli
 
 def _advice(student_replies: Sequence[Reply], teacher_replies: Sequence[Reply], required_lead: float) -> str:
     """Name the remedy that fits these replies."""
-    if fmean(1 - reply.score for reply in student_replies) < required_lead:
+    if fmean(1 - score for score in scores_of(student_replies)) < required_lead:
         return "The student already gets nearly all of these right. Give it harder questions."
     cut_off_share = fmean(reply.at_cap and not reply.correct for reply in teacher_replies)
     if cut_off_share > 0.5:

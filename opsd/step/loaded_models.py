@@ -1,16 +1,19 @@
 """The student and its teachers, loaded and ready for a step."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
-from opsd.distributed import Engine
+from opsd.config import Config
+from opsd.distributed import Engine, World
+from opsd.evaluation import DivergenceMeter, DriftMeter
 from opsd.models import Backbone, Family
 from opsd.objectives import Fusion, Student
 from opsd.plugins import STUDENT
+from opsd.preprocessing import Retained
 from opsd.rollout import RolloutEngine, Vocabulary
 from opsd.teacher import EMA, ServedTeacher, Teacher
 
@@ -51,6 +54,30 @@ class Models:
     def release_images(self) -> None:
         for backbone in self.backbones:
             backbone.release_images()
+
+    def divergence_meter(self, roles: Collection[str], config: Config, world: World) -> DivergenceMeter:
+        """Return what measures `eval/divergence` from the teachers of these roles."""
+        student = self.student.network
+        return DivergenceMeter(
+            student=student,
+            family=student.family.with_template_kwargs(config.eval.chat_template_kwargs),
+            teachers={role: teacher for role, teacher in self.all_teachers.items() if role in roles},
+            width=self.width,
+            settings=config.loss,
+            token_budget=config.train.token_budget,
+            world=world,
+        )
+
+    def drift_meter(self, retained: Retained, config: Config, world: World) -> DriftMeter:
+        return DriftMeter(
+            student=self.student.network,
+            initial=self.teachers[retained.initial.role],
+            pretrained=retained.initial,
+            example_at=retained.prompts.at_sharpest,
+            count=len(retained.prompts),
+            config=config,
+            world=world,
+        )
 
     @contextmanager
     def student_at_own_pace(self, engine: Engine, gathered: bool) -> Iterator[None]:

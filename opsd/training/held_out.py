@@ -1,50 +1,73 @@
 """An evaluation during training: its metrics, and each question's verdict."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
-from opsd.distributed import Engine, explain_memory
-from opsd.evaluation import Evaluator, Reply, sample_metrics, verdict_of
+from opsd.distributed import explain_memory
+from opsd.evaluation import (
+    DriftMeter,
+    Evaluator,
+    Reply,
+    reply_metrics,
+    student_metrics,
+    teacher_metrics,
+    verdict_of,
+)
 from opsd.preprocessing import Split
 from opsd.reporting import Record
 from opsd.rollout import RolloutEngine
-from opsd.step import Models
+from opsd.step import Pipeline
 
 
 @dataclass(frozen=True)
 class HeldOutResult:
-    metrics: dict[str, float]
-    verdicts: list[Record]  # of the student's replies to all questions
-    teacher_replies: Sequence[Reply]  # empty if no teacher was measured
-    paired_student_replies: Sequence[Reply]  # to the questions of `teacher_replies`, in their order
+    metrics: dict[str, float] = field(default_factory=dict)
+    verdicts: Sequence[Record] = ()  # of the student's replies to all questions
+    teacher_replies: Sequence[Reply] = ()  # empty if no teacher was measured
+    paired_student_replies: Sequence[Reply] = ()  # to the questions of `teacher_replies`, in their order
 
 
-def evaluate_held_out(
-    evaluator: Evaluator, split: Split, models: Models, engine: Engine, with_teachers: bool
-) -> HeldOutResult:
+def evaluate_held_out(pipeline: Pipeline, with_teachers: bool) -> HeldOutResult:
     """Score the student on the held-out questions, and with `with_teachers` each question's teacher too."""
-    config = evaluator.config
+    config = pipeline.config
+    models = pipeline.models
+    split = pipeline.data.held_out
+    if not len(split):
+        return HeldOutResult()
+    evaluator = Evaluator(pipeline.grader, config, pipeline.world)
     samples = config.eval.samples if config.eval_rollout.temperature else 0
     teacher_replies: dict[int, Reply] = {}
     with explain_memory("eval", config):
-        with models.student_at_own_pace(engine, gathered=config.eval.gather_weights):
-            replies = evaluator.replies(models.rollout_engine, "student", split.at_sharpest, len(split), samples)
+        with models.student_at_own_pace(pipeline.engine, gathered=config.eval.gather_weights):
+            # A context changes only a teacher's view, and may take long over its images.
+            example_at = split.without_row_contexts().at_sharpest
+            replies = evaluator.replies(models.rollout_engine, "student", example_at, len(split), samples)
+        if roles := pipeline.data.scoring_teachers:
+            with models.student_at_own_pace(pipeline.engine, gathered=False):
+                meter = models.divergence_meter(roles, config, pipeline.world)
+                replies = meter.with_divergences(replies, split.at_sharpest)
         if with_teachers and config.eval.teachers:
-            teacher_replies = _ask_teachers(evaluator, split, models.teacher_engines)
-    metrics = _by_source(replies, split.names, _student_metrics)
-    if teacher_replies:
-        metrics |= _by_source(list(teacher_replies.values()), split.names, _teacher_metrics)
+            teacher_replies = _ask_teachers(evaluator, split, models.teacher_engines, replies)
+    several_sources = len(split.names) > 1
+    metrics = reply_metrics(replies, student_metrics, several_sources)
+    metrics |= reply_metrics(list(teacher_replies.values()), teacher_metrics, several_sources)
     return HeldOutResult(
         metrics=metrics,
-        verdicts=[verdict_of(reply, len(split.names) > 1) for reply in replies],
+        verdicts=[verdict_of(reply, several_sources) for reply in replies],
         teacher_replies=list(teacher_replies.values()),
         paired_student_replies=[replies[index] for index in teacher_replies],
     )
 
 
-def _ask_teachers(evaluator: Evaluator, split: Split, teacher_engines: Mapping[str, RolloutEngine]) -> dict[int, Reply]:
-    """Map each question's index to its teacher's reply.
+def measure_drift(meter: DriftMeter, pipeline: Pipeline) -> dict[str, float]:
+    with explain_memory("eval", pipeline.config), pipeline.models.student_at_own_pace(pipeline.engine, gathered=False):
+        return meter.metrics()
+
+
+def _ask_teachers(
+    evaluator: Evaluator, split: Split, teacher_engines: Mapping[str, RolloutEngine], student_replies: Sequence[Reply]
+) -> dict[int, Reply]:
+    """Map the index of each question that has an answer to its teacher's reply.
 
     A served teacher is left out, as is one whose context waits for the student's samples.
     """
@@ -53,26 +76,8 @@ def _ask_teachers(evaluator: Evaluator, split: Split, teacher_engines: Mapping[s
     if not engines:
         return {}
     with evaluator.world.sync_errors():
-        roles = split.teacher_roles()
+        own_teachers = split.teacher_roles()
+    roles = [None if reply.score is None else role for role, reply in zip(own_teachers, student_replies, strict=True)]
     answered = [index for index, role in enumerate(roles) if role in engines]
     replies = evaluator.teachers_replies(engines, "teacher", split.at_sharpest, roles)
     return dict(zip(answered, replies, strict=True))
-
-
-def _student_metrics(replies: Sequence[Reply]) -> dict[str, float]:
-    return {"accuracy": fmean(reply.score for reply in replies), **sample_metrics(replies)}
-
-
-def _teacher_metrics(replies: Sequence[Reply]) -> dict[str, float]:
-    return {"teacher_accuracy": fmean(reply.score for reply in replies)}
-
-
-def _by_source(
-    replies: Sequence[Reply], sources: Sequence[str], measure: Callable[[Sequence[Reply]], Mapping[str, float]]
-) -> dict[str, float]:
-    """Measure all held-out examples together, and each source alone if there are several."""
-    metrics = {f"eval/{name}": value for name, value in measure(replies).items()}
-    for source in sources if len(sources) > 1 else ():
-        if source_replies := [reply for reply in replies if reply.source == source]:
-            metrics |= {f"source/{source}/eval/{name}": value for name, value in measure(source_replies).items()}
-    return metrics

@@ -8,7 +8,6 @@ from typing import Any
 from opsd.checkpoints import RunIdentity
 from opsd.distributed import explain_memory
 from opsd.errors import SharedError, UserError
-from opsd.evaluation import Evaluator
 from opsd.identity import write_identity
 from opsd.plugins import Event
 from opsd.reporting import (
@@ -26,7 +25,7 @@ from opsd.signals import Stopped
 from opsd.step import StepOutput, train_step
 from opsd.training.callbacks import Callbacks
 from opsd.training.final_model import write_final_model
-from opsd.training.held_out import evaluate_held_out
+from opsd.training.held_out import evaluate_held_out, measure_drift
 from opsd.training.optimizer_snapshot import OptimizerSnapshot
 
 log = logging.getLogger(__name__)
@@ -48,6 +47,8 @@ class Trainer:
         self._step = start.step  # the last one that is complete
         self._snapshot = OptimizerSnapshot(pipeline.engine, pipeline.method.terms, self._config)
         self._evaluations = {line["step"]: line for line in start.history if is_evaluation(line)}
+        retained = pipeline.data.retained
+        self._drift = retained and pipeline.models.drift_meter(retained, self._config, self._world)
         self._should_stop = False  # whether a callback has asked for the run to end
         self._callbacks = Callbacks((), ())
         self._world.run_on_main(lambda: rewind_folder(self._config, start))
@@ -101,7 +102,8 @@ class Trainer:
         if step and settings.save_every and (last or _is_due(step, settings.save_every)):
             self._save()
         self._world.stop_if_asked()
-        if self._pipeline.data.held_out and (step == 0 or last or _is_due(step, settings.eval_every)):
+        has_measures = self._pipeline.data.held_out or self._drift
+        if has_measures and (step == 0 or last or _is_due(step, settings.eval_every)):
             if step not in self._evaluations:
                 self._evaluate()
             keeps_best = step and settings.save_every and settings.keep_best
@@ -161,14 +163,11 @@ class Trainer:
             self._notify("on_step_end", metrics=output.metrics, rollouts=rollouts, explanation=explanation)
 
     def _evaluate(self) -> None:
-        """Score the student on the held-out questions. The teachers are scored once, at step 0."""
+        """Score the student on the held-out questions, and measure its drift. The teachers answer once, at step 0."""
         start = time.perf_counter()
-        pipeline = self._pipeline
-        evaluator = Evaluator(pipeline.grader, self._config, self._world)
-        result = evaluate_held_out(
-            evaluator, pipeline.data.held_out, pipeline.models, pipeline.engine, with_teachers=self._step == 0
-        )
-        metrics = result.metrics | {"time/eval": time.perf_counter() - start}
+        result = evaluate_held_out(self._pipeline, with_teachers=self._step == 0)
+        drift = measure_drift(self._drift, self._pipeline) if self._drift else {}
+        metrics = result.metrics | drift | {"time/eval": time.perf_counter() - start}
         self._evaluations[self._step] = {"step": self._step, **metrics}
         self._notify("on_evaluate", metrics=metrics, verdicts=result.verdicts)
         if self._step == 0:

@@ -15,6 +15,7 @@ from opsd.rewards.code.pairs import Pair, read_call_tests, read_stdin_tests
 from opsd.rewards.code.scripts import read_script
 from opsd.rewards.code.suites import Judge, Suite
 from opsd.rewards.code.syntax import compiles, parse, with_plain_line_ends
+from opsd.rewards.missing_answer import MissingAnswer
 
 # What LiveCodeBench, SDPO and Prime Intellect call each kind of test.
 _KINDS = {
@@ -62,7 +63,7 @@ def read_tests(fields: Mapping[str, Any]) -> Suite:
     for column in ("reward_model", "ground_truth"):
         if column in row:
             return _read_column(row, column, suites.VERL)
-    raise UserError("the row needs `tests`, or those of a public set such as `input_output`, to be scored by code")
+    raise MissingAnswer("the row needs `tests`, or those of a public set such as `input_output`, to be scored by code")
 
 
 def _read_column(row: Mapping[str, Any], column: str, judge: Judge) -> Suite:

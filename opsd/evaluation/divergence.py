@@ -1,0 +1,146 @@
+"""Measures how far the student is from a teacher over given replies, on the packed path and a block at a time."""
+
+import logging
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from opsd.batching import pack
+from opsd.config import LossSettings
+from opsd.distributed import World
+from opsd.errors import UserError, blame
+from opsd.evaluation.accuracy import EVALUATED_AT_ONCE, Reply
+from opsd.models import Backbone, Family, encode_views, needs_whole_prompt
+from opsd.objectives import likeliest_ids, token_divergences
+from opsd.teacher import ServedTeacher, Teacher, TeacherInput
+from opsd.types import Completion, Example, Prompt
+
+log = logging.getLogger(__name__)
+
+
+class _Pair(NamedTuple):
+    """One reply behind both models' prompts."""
+
+    number: int  # of its example
+    student: Prompt
+    teacher: Prompt
+    ids: Completion
+
+    @property
+    def tokens(self) -> int:
+        return max(len(self.student), len(self.teacher)) + len(self.ids)
+
+
+@dataclass(frozen=True)
+class DivergenceMeter:
+    """Every rank must make the same calls. Between them, each makes its passes at its own pace."""
+
+    student: Backbone
+    family: Family  # that writes the student's prompts
+    teachers: Mapping[str, Teacher | ServedTeacher]  # by role
+    width: int  # of the narrowest head
+    settings: LossSettings  # which define the divergence
+    token_budget: int  # of one pass
+    world: World
+
+    def with_divergences(self, replies: Sequence[Reply], example_at: Callable[[int], Example]) -> list[Reply]:
+        """Return the student's replies to the examples, each with its divergence if its teacher could read it."""
+        means = self.measure(example_at, [reply.ids for reply in replies])
+        if not means and all(reply.score is None for reply in replies):
+            raise UserError("No teacher could score any held-out reply, and no row has an answer.")
+        return [replace(reply, divergence=means.get(number)) for number, reply in enumerate(replies)]
+
+    @torch.no_grad()
+    def measure(self, example_at: Callable[[int], Example], replies: Sequence[Completion]) -> dict[int, float]:
+        """Map each example's number to the mean divergence from its own teacher over its reply. All ranks get all.
+
+        An example whose teacher is not among `teachers` is left out.
+        """
+        share = self.world.shard(range(len(replies)))
+        means: dict[int, float] = {}
+        unreadable = []
+        with self.world.sampling():
+            for start in range(0, len(share), EVALUATED_AT_ONCE):
+                examples = {number: example_at(number) for number in share[start : start + EVALUATED_AT_ONCE]}
+                for role, teacher in self.teachers.items():
+                    numbers = [number for number, example in examples.items() if example.teacher_role == role]
+                    pairs = {
+                        number: self._pair(teacher, number, examples[number], replies[number]) for number in numbers
+                    }
+                    unreadable += [examples[number].origin for number, pair in pairs.items() if pair is None]
+                    for batch in _within_budget(list(filter(None, pairs.values())), self.token_budget):
+                        means |= self._measure_batch(teacher, batch)
+                    if isinstance(teacher, Teacher):
+                        teacher.backbone.release_images()
+                self.student.release_images()
+        _warn_of_unreadable([origin for origins in self.world.all_gather_dp(unreadable) for origin in origins])
+        return self.world.merge_dp(means)
+
+    def _pair(self, teacher: Teacher | ServedTeacher, number: int, example: Example, ids: Completion) -> _Pair | None:
+        """Encode both prompts, or return None if the teacher's server could not read them."""
+        is_served = isinstance(teacher, ServedTeacher)
+        family = teacher.family if isinstance(teacher, ServedTeacher) else teacher.backbone.family
+        if is_served and needs_whole_prompt(family, example.teacher):
+            return None
+        with blame(example.origin):
+            prompts = encode_views([(self.family, example.student), (family, example.teacher)])
+        student_prompt, teacher_prompt = (replace(prompt, origin=example.origin) for prompt in prompts)
+        if isinstance(teacher, ServedTeacher) and len(teacher_prompt) + len(ids) > teacher.context_length:
+            return None
+        return _Pair(number, student_prompt, teacher_prompt, ids)
+
+    def _measure_batch(self, teacher: Teacher | ServedTeacher, batch: Sequence[_Pair]) -> dict[int, float]:
+        lengths = [len(pair.ids) for pair in batch]
+        head = self.student.head
+        hidden = self.student(packed=pack([(pair.student, [pair.ids]) for pair in batch]))
+        inputs = [TeacherInput(pair.teacher, [pair.ids]) for pair in batch]
+        if isinstance(teacher, ServedTeacher):
+            scores = teacher.score(self._with_student_top_k(inputs, hidden, lengths))
+            values = token_divergences(hidden, head, scores, self.width, self.settings)
+        else:
+            # Held-out images would push those of training out of the teacher's prefix cache.
+            teacher_hidden = replace(teacher, prefixes=None).score(inputs)
+            values = token_divergences(hidden, head, (teacher_hidden, teacher.head), self.width, self.settings)
+
+        means = {}
+        for pair, reply_values in zip(batch, values.split(lengths), strict=True):
+            means[pair.number] = reply_values.mean().item()
+            if not math.isfinite(means[pair.number]):
+                raise UserError(
+                    f"{pair.student.origin}: the models' divergence on this prompt is not finite. Check their weights, "
+                    "or lower train.learning_rate and start again in another output_dir."
+                )
+        return means
+
+    def _with_student_top_k(self, inputs: list[TeacherInput], hidden: Tensor, lengths: list[int]) -> list[TeacherInput]:
+        """Tell a served teacher which ids to score, if the divergence is over the student's likeliest."""
+        settings = self.settings
+        if not settings.top_k or settings.top_k_by != "student":
+            return inputs
+        top_ids = likeliest_ids(hidden, self.student.head, settings.top_k, self.width, settings.chunk_size)
+        named = zip(inputs, top_ids.split(lengths), strict=True)
+        return [replace(teacher_input, student_top_k=[ids]) for teacher_input, ids in named]
+
+
+def _within_budget(pairs: Sequence[_Pair], budget: int) -> Iterator[list[_Pair]]:
+    """Cut the pairs into batches of neighbours, which often share an image. One that is over the budget is alone."""
+    batch: list[_Pair] = []
+    for pair in pairs:
+        if batch and sum(member.tokens for member in batch) + pair.tokens > budget:
+            yield batch
+            batch = []
+        batch.append(pair)
+    if batch:
+        yield batch
+
+
+def _warn_of_unreadable(origins: Sequence[str]) -> None:
+    if origins:
+        log.warning(
+            f"The divergence leaves out {len(origins)} held-out example(s), first {origins[0]}. Their teacher's server "
+            "cannot take their media, or their replies are past its --max-model-len."
+        )
