@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from opsd.api import TrainResult, train
+    from opsd.api import EvalResult, TrainResult, evaluate, train
     from opsd.config import Config
     from opsd.errors import UserError
     from opsd.plugins import (
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Callback",
     "Config",
+    "EvalResult",
     "Event",
     "Objective",
     "Row",
@@ -35,10 +36,18 @@ __all__ = [
     "TokenWeights",
     "TrainResult",
     "UserError",
+    "evaluate",
     "train",
 ]
 
-_HOMES = {"train": "api", "TrainResult": "api", "Config": "config", "UserError": "errors"}
+_HOMES = {
+    "train": "api",
+    "TrainResult": "api",
+    "evaluate": "api",
+    "EvalResult": "api",
+    "Config": "config",
+    "UserError": "errors",
+}
 
 
 def __getattr__(name: str) -> Any:

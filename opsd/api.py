@@ -1,4 +1,4 @@
-"""Training from Python."""
+"""Training and evaluating from Python."""
 
 import gc
 import os
@@ -20,6 +20,14 @@ class TrainResult:
     """The trained model, as a Hugging Face folder."""
     metrics: list[dict[str, Any]] = field(repr=False)
     """The lines of metrics.jsonl, those of earlier jobs included."""
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    metrics: dict[str, float]
+    """Under the names that training logs, such as `eval/accuracy`, `eval/divergence` and `eval/drift`."""
+    predictions: Path | None
+    """The file of the model's held-out replies. With `eval.retain` alone there is none."""
 
 
 def train(config: str | os.PathLike[str] | Mapping[str, Any] | Config, **overrides: Any) -> TrainResult:
@@ -49,3 +57,29 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | Config, **overrid
     except Stopped as stop:
         raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal) from None
     return TrainResult(folder, folder / "final", [dict(line) for line in metrics])
+
+
+def evaluate(
+    config: str | os.PathLike[str] | Mapping[str, Any] | Config,
+    model: str | os.PathLike[str] | None = None,
+    **overrides: Any,
+) -> EvalResult:
+    """Does what `opsd eval` does: scores a model on the held-out rows, and measures its drift on `eval.retain`.
+
+    `model` is anything that `student.model` takes, such as a run folder, and by default that setting. A `self` teacher
+    and the drift's initial student remain `student.model`. All else is as in `train`.
+    """
+    settings = override_config(config, overrides)
+
+    # Heavy imports wait until the settings are known to be valid.
+    from opsd.commands.evaluate import score_model
+    from opsd.distributed import borrowed_world
+    from opsd.reporting import restoring_messages
+
+    if has_launcher(os.environ):
+        stop_with_launcher()
+    with borrowed_world() as world, restoring_messages(), ExitStack() as cleanup:
+        cleanup.callback(gc.collect)  # modules' hooks form cycles, which would hold on to the models' memory
+        cleanup.callback(world.shards.close)
+        metrics, predictions = score_model(settings, None if model is None else os.fspath(model), world)
+    return EvalResult(metrics, predictions)

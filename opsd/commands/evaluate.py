@@ -1,102 +1,115 @@
-"""`opsd eval`: scores a model, an adapter or a training checkpoint on the held-out rows."""
+"""`opsd eval`: scores anything that holds a model on the held-out rows, and measures its drift."""
 
 import logging
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from transformers import GenerationConfig
 
 from opsd.atomic_io import writing_to
-from opsd.checkpoints import is_checkpoint, list_checkpoints, load_trained, read_manifest
-from opsd.commands.eval_setup import eval_setup
-from opsd.config import Config
-from opsd.errors import UserError, as_user_error
-from opsd.evaluation import Reply, pass_at, sample_metrics, write_predictions
-from opsd.identity import base_of_adapter, require_same_base
-from opsd.models import PretrainedModel, is_adapter
-from opsd.preprocessing import Split
+from opsd.checkpoints import list_checkpoints
+from opsd.commands.eval_setup import EvalSetup, eval_setup, with_one_objective
+from opsd.config import Config, TeacherSettings
+from opsd.distributed import World, join_world, leave_world
+from opsd.errors import UserError
+from opsd.evaluation import Reply, pass_at, reply_metrics, sample_metrics, scores_of, student_metrics, write_predictions
+from opsd.plugins import TEACHER, role_of
+from opsd.preprocessing import Split, initial_student_role
 from opsd.reporting import PREDICTIONS_FILE, describe_accuracy
 from opsd.resuming import stored_entries
-from opsd.setup import inference_engine, load_for_inference, student_dtype
+from opsd.scores import DIVERGENCE, DRIFT
+from opsd.step import Models
 
 log = logging.getLogger(__name__)
 
-Finish = Callable[[Any, PretrainedModel], Any]  # puts what was trained into the loaded base model
-
 
 def evaluate(config: Config, checkpoint: str | None) -> None:
+    score_model(config, checkpoint, join_world())
+    leave_world()
+
+
+def score_model(config: Config, model: str | None, world: World) -> tuple[dict[str, float], Path | None]:
+    """Score `model`, or else `student.model`. Return the metrics, and the file of any held-out replies."""
+    _require_work(config)
+    initial_role = initial_student_role(config) if config.eval.retain else None
+    scored = _with_scored_model(config, model, initial_role)
+    if not config.data.eval_fraction:  # a share of data.train must be chosen among the rows that training would accept
+        scored = with_one_objective(scored, "sft")
+    with eval_setup(scored, world, loads_all_teachers=False, initial_role=initial_role) as setup:
+        split = setup.split
+        name = setup.student.source
+        world.run_on_main(lambda: _check_rows_are_unseen(Path(name).expanduser(), split, config))
+        models = setup.load_models()
+        metrics: dict[str, float] = {}
+        path = None
+        if len(split):
+            log.info(f"Scoring {name} on {len(split)} examples, on {world.size} rank(s).")
+            replies = _answer(setup, models)
+            several_sources = len(split.names) > 1
+            metrics |= reply_metrics(replies, student_metrics, several_sources)
+            path = Path(config.output_dir, PREDICTIONS_FILE)
+            with world.sync_errors(), writing_to(path.parent):
+                if world.is_main:
+                    write_predictions(path, replies, name, several_sources, config)
+            _report_accuracy(replies, split.names, config.eval.samples)
+            _report_metric(metrics, DIVERGENCE, "Divergence from the teacher")
+            log.info(f"The replies are in {path}")
+        if setup.data.retained:
+            metrics |= models.drift_meter(setup.data.retained, setup.config, world).metrics()
+            _report_metric(metrics, DRIFT, f"Drift from {config.student.model}")
+    return metrics, path
+
+
+def _require_work(config: Config) -> None:
+    if not (config.data.eval or config.data.eval_fraction or config.eval.retain):
+        raise UserError(
+            "There are no held-out rows. Set data.eval or data.eval_fraction, or eval.retain for the drift."
+        )
     if config.eval.samples and not config.eval_rollout.temperature:
         raise UserError(
             "eval.samples needs an eval.temperature or a rollout.temperature above 0, or all samples would be the same."
         )
-    name = _choose(checkpoint or config.student.model)
-    base, revision, finish = _base_of(name)
-    place = {"model": base, "revision": revision or (config.student.revision if base == config.student.model else None)}
-    config = config.model_copy(update={"student": config.student.model_copy(update=place)})
-    if config.data.eval:  # a share of data.train must be chosen among the rows that training would accept
-        config = config.with_objective("sft")
-    with eval_setup(config, loads_teachers=False) as setup:
-        world, split = setup.world, setup.split
-        world.run_on_main(lambda: _check_rows_are_unseen(Path(name).expanduser(), split, config))
-        with world.sync_errors():
-            model = load_for_inference(setup.student, student_dtype(config, world.device), world.device)
-            if world.is_main:
-                _require_its_base(Path(name).expanduser(), setup.student, model)
-            finish(model, setup.student)
-        log.info(f"Scoring {name} on {len(split)} examples, on {world.size} rank(s).")
-        rollout_engine = inference_engine(model, setup.student, setup.config)
-        replies = setup.evaluator.replies(rollout_engine, "student", split.at_sharpest, len(split), config.eval.samples)
-        path = Path(config.output_dir, PREDICTIONS_FILE)
-        with world.sync_errors(), writing_to(path.parent):
-            if world.is_main:
-                write_predictions(path, replies, name, len(split.names) > 1, config)
-        _report(replies, split.names, config.eval.samples)
-        log.info(f"The replies are in {path}")
 
 
-def _choose(name: str) -> str:
-    """A run's folder stands for its final model, or else for its newest checkpoint."""
-    folder = Path(name).expanduser()
-    if (folder / "final").is_dir():
-        return str(folder / "final")
-    saved = list_checkpoints(folder / "checkpoints")
-    return str(saved[max(saved)]) if saved else name
+def _with_scored_model(config: Config, model: str | None, initial_role: str | None) -> Config:
+    """Make `model` the student. A `self` teacher stays `student.model`, and a `live` or `ema` one becomes `model`."""
+    student = config.student
+    is_other_model = model is not None and model != student.model
+
+    def fixed(teacher: TeacherSettings) -> TeacherSettings:
+        if teacher.update_rate:
+            return teacher.model_copy(update={"model": "self", "ema_rate": None, "update_every": 1})
+        if teacher.model != "self" or not is_other_model:
+            return teacher
+        initial = {
+            "model": student.model,
+            "revision": teacher.revision or teacher.processor.get("revision") or student.revision,
+            "processor": student.processor | teacher.processor,
+            "chat_template_kwargs": student.chat_template_kwargs | teacher.chat_template_kwargs,
+            "quantization": teacher.quantization or student.quantization,
+        }
+        return teacher.model_copy(update=initial)
+
+    named_roles = [*map(role_of, config.teachers), *filter(None, [initial_role])]
+    changes = {
+        "teacher": fixed(config.all_teachers[TEACHER]),
+        "teachers": {role.removeprefix(role_of("")): fixed(config.all_teachers[role]) for role in named_roles},
+        "student": student.model_copy(update={"model": model, "revision": None}) if is_other_model else student,
+    }
+    return config.model_copy(update=changes)
 
 
-def _base_of(name: str) -> tuple[str, str | None, Finish]:
-    """Its name, its revision, and what makes it the model that `name` holds."""
-    folder = Path(name).expanduser()
-    if is_checkpoint(folder):
-        manifest = read_manifest(folder)
-        finish = partial(load_trained, folder=folder, manifest=manifest)
-        return manifest.run.base_model, manifest.run.base_revision, finish
-    if is_adapter(folder):
-        from peft import PeftConfig, PeftModel  # slow to import
-
-        def adapt(model: Any, _: PretrainedModel) -> Any:
-            with as_user_error(f"Cannot load the adapter {folder}"):
-                if (folder / "generation_config.json").is_file():  # it lists the ids at which the run's samples ended
-                    model.generation_config = GenerationConfig.from_pretrained(folder)
-                return PeftModel.from_pretrained(model, folder, torch_device="cpu", autocast_adapter_dtype=False)
-
-        with as_user_error(f"Cannot read {folder / 'adapter_config.json'}", OSError, ValueError, KeyError, TypeError):
-            settings = PeftConfig.from_pretrained(folder)
-            return settings.base_model_name_or_path, settings.revision, adapt
-    return name, None, lambda model, _: model
-
-
-def _require_its_base(folder: Path, base: PretrainedModel, model: Any) -> None:
-    """Refuse a checkpoint or an adapter whose base, loaded as `model`, has changed since it was trained."""
-    recorded: dict[str, str] = {}
-    if is_checkpoint(folder):
-        recorded = read_manifest(folder).run.fingerprints
-    elif is_adapter(folder):
-        recorded = base_of_adapter(folder)
-    if recorded:
-        require_same_base(recorded, folder, base, model)
+def _answer(setup: EvalSetup, models: Models) -> list[Reply]:
+    """Return the student's graded replies, with their divergences if a teacher is there to score them."""
+    split = setup.split
+    example_at = split.without_row_contexts().at_sharpest
+    replies = setup.evaluator.replies(
+        models.rollout_engine, "student", example_at, len(split), setup.config.eval.samples
+    )
+    if not setup.data.scoring_teachers:
+        return replies
+    meter = models.divergence_meter(setup.data.scoring_teachers, setup.config, setup.world)
+    return meter.with_divergences(replies, split.at_sharpest)
 
 
 def _check_rows_are_unseen(folder: Path, held_out: Split, config: Config) -> None:
@@ -124,13 +137,25 @@ def _check_rows_are_unseen(folder: Path, held_out: Split, config: Config) -> Non
     )
 
 
-def _report(replies: Sequence[Reply], sources: Sequence[str], samples: int) -> None:
-    log.info(f"Accuracy, with its 95% interval: {describe_accuracy([reply.score for reply in replies])}")
+def _report_accuracy(replies: Sequence[Reply], sources: Sequence[str], samples: int) -> None:
+    graded = [reply for reply in replies if reply.score is not None]
+    if not graded:
+        return
+    log.info(f"Accuracy, with its 95% interval: {describe_accuracy(scores_of(graded))}")
     for source in sources if len(sources) > 1 else ():
-        if own := [reply for reply in replies if reply.source == source]:
-            sampled = "".join(f", {name} {value:.1%}" for name, value in sample_metrics(own).items())
-            log.info(f"  {source}: {describe_accuracy([reply.score for reply in own])}{sampled}")
+        if of_source := [reply for reply in graded if reply.source == source]:
+            sampled = "".join(f", {name} {value:.1%}" for name, value in sample_metrics(of_source).items())
+            log.info(f"  {source}: {describe_accuracy(scores_of(of_source))}{sampled}")
     if samples:
-        log.info(f"mean@{samples}: {sample_metrics(replies)[f'mean@{samples}']:.1%}")
+        log.info(f"mean@{samples}: {sample_metrics(graded)[f'mean@{samples}']:.1%}")
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))} - {0}):
-        log.info(f"pass@{k}: {pass_at(k, [reply.samples_correct for reply in replies]):.1%}")
+        log.info(f"pass@{k}: {pass_at(k, [reply.samples_correct for reply in graded]):.1%}")
+
+
+def _report_metric(metrics: Mapping[str, float], metric: str, title: str) -> None:
+    """Print a mean over tokens, if it was measured, and below it that of each source."""
+    if metric in metrics:
+        log.info(f"{title}: {metrics[metric]:.4g}")
+    for name, value in metrics.items():
+        if name.endswith(f"/{metric}"):
+            log.info(f"  {name.removeprefix('source/').removesuffix(f'/{metric}')}: {value:.4g}")

@@ -4,7 +4,7 @@ import io
 import json
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean
 
@@ -13,19 +13,18 @@ from PIL import Image
 
 from opsd.atomic_io import replace_text, writing_to
 from opsd.batching import pack
-from opsd.commands.eval_setup import EvalSetup, eval_setup
+from opsd.commands.eval_setup import EvalSetup, eval_setup, up_to_limit, with_one_objective
+from opsd.commands.probe_divergences import describe_divergence, divergence_verdict, mean_and_margin, measure_controls
 from opsd.commands.probe_verdict import lead_at_cap, shows_answer, verdict
 from opsd.config import Config
 from opsd.data import load_image, load_video
-from opsd.distributed import WeightStore
+from opsd.distributed import join_world, leave_world
 from opsd.errors import UserError, blame
-from opsd.evaluation import Reply, Side, write_predictions
+from opsd.evaluation import Reply, Side, scores_of, write_predictions
 from opsd.models import encode_views
 from opsd.objectives import divergences
-from opsd.plugins import STUDENT
 from opsd.reporting import describe_accuracy
 from opsd.rollout import sample_seed
-from opsd.setup import load_models, place_teachers
 from opsd.step import Models
 from opsd.teacher import TeacherInput
 from opsd.types import Example, ImageSource
@@ -47,48 +46,97 @@ def probe(config: Config) -> None:
     for role in (role for role, settings in config.all_teachers.items() if settings.url):
         raise UserError(f"opsd probe needs the teacher's own weights. Add --{role}.url null.")
     config = _as_plain_distillation(config)
-    with eval_setup(config, loads_teachers=True) as setup:
-        config = setup.config
-        world = setup.world
+    with eval_setup(config, join_world(), loads_all_teachers=True) as setup:
+        held_out = setup.data.held_out
+        answered = held_out.entries["answered"]
+        if answered.any() and not answered.all():
+            log.info("The probe takes only the examples that have answers, since they tell more.")
+            setup = replace(setup, split=up_to_limit(held_out.where(answered)))
         for role in setup.split.views.after_sampling:
             raise UserError(
                 f"{role}.context reads the student's graded samples, so its teacher cannot be probed alone."
             )
         if None in setup.split.teacher_roles():
             raise UserError(f"opsd probe needs each row's teacher, and some have no `{config.data.teacher_column}`.")
-        stores = {STUDENT: WeightStore(world.device), **place_teachers(config, setup.teachers, world)}
-        with world.sync_errors():
-            models = load_models(config, setup.student, setup.teachers, stores)
-        replies = _replies(setup, models)
-        _report(setup, replies, *_starting_kl(setup, models, config))
+        models = setup.load_models()
+        kl = _starting_kl(setup, models, setup.config)
+        _report(setup, _by_accuracy(setup, models) if answered.any() else _by_divergence(setup, models, max(kl)), *kl)
+    leave_world()
 
 
-def _report(setup: EvalSetup, replies: Mapping[str, Sequence[Reply]], forward: float, reverse: float) -> None:
-    split, world, folder = setup.split, setup.world, Path(setup.evaluator.config.output_dir)
-    scores = {key: [reply.score for reply in own] for key, own in replies.items()}
-    at_cap = {key: [reply.at_cap for reply in own] for key, own in replies.items()}
+@dataclass(frozen=True)
+class _Findings:
+    replies: Mapping[str, Sequence[Reply]]  # by the keys of `_ROWS`, as are the `cells`
+    heading: str
+    cells: Mapping[str, str]
+    figures: Mapping[str, float | None]  # for probe.json
+    verdict: str
+
+
+def _by_accuracy(setup: EvalSetup, models: Models) -> _Findings:
+    split = setup.split
+    replies = _replies(setup, models)
+    scores = {key: scores_of(of_row) for key, of_row in replies.items()}
+    at_cap = {key: [reply.at_cap for reply in of_row] for key, of_row in replies.items()}
     answer_shown = [shows_answer(split[index]) for index in range(len(split))]
-    words = verdict(scores, at_cap, answer_shown)
+    figures = {key: fmean(of_row) for key, of_row in scores.items()}
+    figures |= {"lead_at_cap": lead_at_cap(scores, at_cap), "answer_shown": fmean(answer_shown)}
+    cells = {key: describe_accuracy(of_row) for key, of_row in scores.items()}
+    return _Findings(replies, "Accuracy (95% interval)", cells, figures, verdict(scores, at_cap, answer_shown))
+
+
+def _by_divergence(setup: EvalSetup, models: Models, starting_kl: float) -> _Findings:
+    """Score the student's replies under each row of the table. The teacher's own replies are for the user to read."""
+    split = setup.split
+    evaluator = setup.evaluator
+    log.info("Scoring: student")
+    student_replies = evaluator.replies(models.rollout_engine, "student", split.at_sharpest, len(split))
+    meter = models.divergence_meter(setup.teachers, setup.config, setup.world)
+    student_replies = meter.with_divergences(student_replies, split.at_sharpest)
+    log.info("Scoring: teacher")
+    roles = split.teacher_roles()
+    teacher_replies = evaluator.teachers_replies(models.teacher_engines, "teacher", split.at_sharpest, roles)
+    controls = measure_controls(setup, models, student_replies, _blanked)
+    figures: dict[str, float | None] = {}
+    for key, sums in controls.items():
+        figures[f"divergence/{key}"], figures[f"divergence_margin/{key}"] = mean_and_margin(sums)
+    return _Findings(
+        replies={"student": student_replies, "teacher": teacher_replies},
+        heading="Divergence from the student",
+        cells={"student": ""} | {key: describe_divergence(sums) for key, sums in controls.items()},
+        figures=figures,
+        verdict=divergence_verdict(controls, starting_kl),
+    )
+
+
+def _report(setup: EvalSetup, findings: _Findings, forward: float, reverse: float) -> None:
+    split = setup.split
+    folder = Path(setup.config.output_dir)
+    at_cap = {key: fmean(reply.at_cap for reply in replies) for key, replies in findings.replies.items()}
     log.info(f"The replies go to {folder / _REPLIES}")
-    log.info(f"\n{f'On {len(split)} examples':<34}{'Accuracy (95% interval)':<28}At the cap")
+    log.info(f"\n{f'On {len(split)} examples':<34}{findings.heading:<32}At the cap")
     for key, title in _ROWS.items():
-        cells = f"{describe_accuracy(scores[key]):<28}{fmean(at_cap[key]):.0%}" if key in scores else "does not apply"
-        log.info(f"{title:<34}{cells}")
+        cap_cell = f"{at_cap[key]:.0%}" if key in at_cap else ""
+        log.info(f"{title:<34}{findings.cells.get(key, 'does not apply'):<32}{cap_cell}".rstrip())
     log.info(f"{'Starting KL, in nats a token':<34}forward {forward:.4f}, reverse {reverse:.4f}")
-    log.info(f"\nVerdict: {words}")
-    result = {key: fmean(own) for key, own in scores.items()}
-    result |= {f"at_cap/{key}": fmean(own) for key, own in at_cap.items()}
-    result |= {"lead_at_cap": lead_at_cap(scores, at_cap), "answer_shown": fmean(answer_shown)}
-    result |= {"kl/forward": forward, "kl/reverse": reverse, "examples": len(split)}
-    with world.sync_errors(), writing_to(folder):
-        if world.is_main:
+    log.info(f"\nVerdict: {findings.verdict}")
+    result = {
+        **findings.figures,
+        **{f"at_cap/{key}": share for key, share in at_cap.items()},
+        "kl/forward": forward,
+        "kl/reverse": reverse,
+        "examples": len(split),
+        "verdict": findings.verdict,
+    }
+    with setup.world.sync_errors(), writing_to(folder):
+        if setup.world.is_main:
             (folder / _REPLIES).mkdir(exist_ok=True)
             for key in _ROWS:
                 path = folder / _REPLIES / f"{key}.jsonl"
                 path.unlink(missing_ok=True)  # an earlier probe's, which may have had other rows
-                if key in replies:
-                    write_predictions(path, replies[key], key, len(split.names) > 1, setup.evaluator.config)
-            replace_text(folder / "probe.json", json.dumps(result | {"verdict": words}))
+                if key in findings.replies:
+                    write_predictions(path, findings.replies[key], key, len(split.names) > 1, setup.config)
+            replace_text(folder / "probe.json", json.dumps(result))
 
 
 def _as_plain_distillation(config: Config) -> Config:
@@ -99,8 +147,9 @@ def _as_plain_distillation(config: Config) -> Config:
     unshuffled = {"shuffle_privilege": False}
     teacher = config.teacher.model_copy(update=unshuffled)
     teachers = {name: each.model_copy(update=unshuffled) for name, each in config.teachers.items()}
-    scope = config.eval.model_copy(update={"limit": config.eval.limit or 256, "teachers": True})
-    return config.with_objective("distil").model_copy(
+    changes = {"limit": config.eval.limit or 256, "teachers": True, "divergence": "auto", "retain": (), "samples": 0}
+    scope = config.eval.model_copy(update=changes)
+    return with_one_objective(config, "distil").model_copy(
         update={"data": data, "teacher": teacher, "teachers": teachers, "eval": scope}
     )
 

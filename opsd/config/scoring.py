@@ -11,7 +11,7 @@ from opsd.scores import ACCURACY, DIVERGENCE, DRIFT
 
 _GRADING = ("extract", "format", "click_scale", "bbox_scale", "column")
 _PROMPTING = ("instruction", "prompt_template", "video_fps", "max_frames", "overlong")
-_OF_THE_LOSS = ("beta", "temperature", "clip", "top_k", "top_k_by", "top_k_tail", "sampled_token")
+DIVERGENCE_SETTINGS = ("beta", "temperature", "clip", "top_k", "top_k_by", "top_k_tail", "sampled_token")  # of `loss`
 _OF_A_TEACHER = (
     *("model", "revision", "quantization", "ema_rate", "update_every", "chat_template_kwargs", "processor"),
     *("prompt_template", "crop", "bbox_scale", "context", "resolution", "shuffle_privilege"),
@@ -61,7 +61,7 @@ def _of_accuracy(config: Config) -> dict[str, Any]:
 
 
 def _of_divergence(config: Config) -> dict[str, Any]:
-    settings = {f"loss.{name}": getattr(config.loss, name) for name in _OF_THE_LOSS}
+    settings = {f"loss.{name}": getattr(config.loss, name) for name in DIVERGENCE_SETTINGS}
     settings["data.teacher_column"] = config.data.teacher_column
     choices = map(role_of, config.teachers) if config.data.teacher_column else ()
     for role in (TEACHER, *choices):

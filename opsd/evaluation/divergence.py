@@ -67,9 +67,10 @@ class DivergenceMeter:
             for start in range(0, len(share), EVALUATED_AT_ONCE):
                 examples = {number: example_at(number) for number in share[start : start + EVALUATED_AT_ONCE]}
                 for role, teacher in self.teachers.items():
-                    numbers = [number for number, example in examples.items() if example.teacher_role == role]
                     pairs = {
-                        number: self._pair(teacher, number, examples[number], replies[number]) for number in numbers
+                        number: self._pair(teacher, number, example, replies[number])
+                        for number, example in examples.items()
+                        if example.teacher_role == role
                     }
                     unreadable += [examples[number].origin for number, pair in pairs.items() if pair is None]
                     for batch in _within_budget(list(filter(None, pairs.values())), self.token_budget):

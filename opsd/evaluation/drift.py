@@ -79,8 +79,7 @@ class DriftMeter:
                     with blame(example.origin):
                         prompts.append(encode(backbone.family, example.student))
                 groups = engine.sample(prompts, [[0]] * len(prompts), settings)
-                anchors += [
-                    _Anchor(example.source, reply.ids) for example, (reply,) in zip(examples, groups, strict=True)
-                ]
+                for example, (reply,) in zip(examples, groups, strict=True):
+                    anchors.append(_Anchor(example.source, reply.ids))
                 backbone.release_images()
         return [anchor for ranks_share in self.world.all_gather_dp(anchors) for anchor in ranks_share]

@@ -100,9 +100,8 @@ def check_dataset(
         _require_telling_divergence(scoring_teachers, found, found_in_eval, validator)
     if len(held_out):
         unread_in_eval = found.unread if config.data.eval_fraction else found_in_eval.unread
-        announce_measures(
-            held_out, scoring_teachers, [key for key in unread if key in unread_in_eval.keys() - for_teacher]
-        )
+        possible_answers = [key for key in unread if key in unread_in_eval and key not in for_teacher]
+        announce_measures(held_out, scoring_teachers, possible_answers)
     warn_of_repeats(train, train_keys, held_out, held_out_keys, list_all=list_bad_rows)
     shown, privileged = found.shown | found_in_eval.shown, found.privileged | found_in_eval.privileged
     teacher_is_student = len(train) > 0 and _teacher_is_student(found, validator)

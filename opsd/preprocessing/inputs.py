@@ -7,7 +7,7 @@ from pathlib import Path
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import UserError
-from opsd.holders import open_student, open_teacher
+from opsd.holders import open_student, open_teacher, ready_to_train
 from opsd.method import Method, load_method
 from opsd.models import Family, PretrainedModel
 from opsd.plugins import STUDENT
@@ -23,9 +23,7 @@ from opsd.types import Example
 @dataclass(frozen=True)
 class Inputs:
     student: PretrainedModel
-    teachers: dict[
-        str, PretrainedModel
-    ]  # by role, those that read any row, and the initial student under `eval.retain`
+    teachers: dict[str, PretrainedModel]  # by role: those that read any row, and the drift's initial student
     method: Method
     grader: Grader
     data: Dataset
@@ -56,6 +54,8 @@ def open_inputs(
     retained_sources = open_retained_sources(config, world)
     with world.sync_errors():
         student = open_student(config)
+        if training_ranks:
+            student = ready_to_train(student, config.student)
         method = load_method(config, student, train or held_out, world.device)
         grader = Grader(config)
     views = held_out_views(method, held_out, grader, config, world)
