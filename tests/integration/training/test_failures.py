@@ -52,9 +52,10 @@ def test_a_wrong_setting_on_two_ranks(tmp_path, base, settings, phrase):
     train(tmp_path, base | settings, 2).refused(phrase)
 
 
-def test_held_out_rows_need_answers(tmp_path, base):
+def test_held_out_rows_need_answers_where_no_divergence_is_measured(tmp_path, base):
     held_out = write_rows(tmp_path / "held.jsonl", [{"prompt": "A?", "answer": 0}, {"prompt": "B?"}])
-    train(tmp_path, base | {"data.eval": held_out}).refused("held.jsonl, line 2", "needs an `answer`")
+    settings = base | {"data.eval": held_out, "eval.divergence": False}
+    train(tmp_path, settings).refused("held.jsonl, line 2", "needs an `answer`")
 
 
 def test_different_tokenizers(tmp_path, base):

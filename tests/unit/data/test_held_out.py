@@ -22,3 +22,9 @@ def test_an_image_with_most_of_the_rows_stays_in_training():
     assert all(choose_held_out(np.ones(20, bool), links, 0.05, seed).sum() == 3 for seed in range(9))
     with pytest.raises(UserError, match="cannot be held out"):
         choose_held_out(np.ones(17, bool), links[:17], 0.5, 0)
+
+
+def test_examples_without_answers_are_held_out_where_none_has_one():
+    links = np.array([[n, n] for n in range(20)])
+    chosen = choose_held_out(np.zeros(20, bool), links, 0.25, 0)
+    assert chosen.sum() == 5 and np.array_equal(chosen, choose_held_out(np.ones(20, bool), links, 0.25, 0))
