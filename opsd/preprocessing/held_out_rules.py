@@ -132,5 +132,12 @@ def announce_measures(held_out: Split, scoring_teachers: Collection[str], unread
         message += f" If the answers are in {columns}, name that column in data.columns, as {{answer: COLUMN}}."
     expects_answers = answered.any() or "answer_match" in config.data.model_dump(exclude_defaults=True)
     log.log(logging.WARNING if unread or expects_answers else logging.INFO, message)
-    if config.eval.samples and not answered.any():
+    if answered.any():
+        return
+    if config.eval.samples:
         log.warning("eval.samples is not used: without answers, samples cannot be graded.")
+    for role in sorted(role for role in scoring_teachers if config.all_teachers[role].update_rate):
+        log.warning(
+            f"{role} follows the student, so the divergence also falls where the teacher unlearns its privilege. Read "
+            "the replies in verdicts/ before you trust the best checkpoint."
+        )

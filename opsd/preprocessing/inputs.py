@@ -32,6 +32,11 @@ class Inputs:
     def sides(self) -> tuple[PretrainedModel, ...]:
         return self.student, *self.teachers.values()
 
+    @property
+    def evaluation_only(self) -> set[str]:
+        """The roles of the teachers that no step reads, and which therefore must not change what is trained."""
+        return self.teachers.keys() - self.method.views.teachers.keys()
+
 
 def open_inputs(
     config: Config,

@@ -25,7 +25,7 @@ class Models:
     vocabulary: Vocabulary
     exported: Any  # the transformers or PEFT model over the student's weights
     fingerprints: dict[str, str]  # of the models' initial weights, by setting
-    width: int  # of the narrowest head
+    width: int  # of the narrowest head that a step reads
     teachers: dict[str, Teacher]  # by role, the local ones that something reads
     served: Mapping[str, ServedTeacher]
     teacher_engines: dict[str, RolloutEngine]
@@ -58,11 +58,13 @@ class Models:
     def divergence_meter(self, roles: Collection[str], config: Config, world: World) -> DivergenceMeter:
         """Return what measures `eval/divergence` from the teachers of these roles."""
         student = self.student.network
+        widths = [len(teacher.head.weight) for role, teacher in self.teachers.items() if role in roles]
+        widths += [teacher.width for role, teacher in self.served.items() if role in roles]
         return DivergenceMeter(
             student=student,
             family=student.family.with_template_kwargs(config.eval.chat_template_kwargs),
             teachers={role: teacher for role, teacher in self.all_teachers.items() if role in roles},
-            width=self.width,
+            width=min([self.width, *widths]),
             settings=config.loss,
             token_budget=config.train.token_budget,
             world=world,

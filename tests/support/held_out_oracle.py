@@ -1,4 +1,4 @@
-"""The held-out divergence and the drift from their definitions: float64, one prompt at a time, in plain transformers."""
+"""The held-out divergence and the drift from their definitions: float64, one prompt at a time, plain transformers."""
 
 from pathlib import Path
 

@@ -10,6 +10,7 @@ from opsd.config import RolloutSettings
 from opsd.vllm import Server
 from opsd.vllm.nccl import nccl_version
 from opsd.vllm.server_info import served_nccl_version
+from tests.support.checks.commands.eval_command import command
 from tests.support.checks.training.vllm_runs import (
     GREEDY_STEPS,
     SAMPLED_TOKEN,
@@ -25,7 +26,9 @@ from tests.support.checks.training.vllm_runs import (
     train_natively,
     train_with_local_teacher,
 )
-from tests.support.files import write_rows_for
+from tests.support.checks.training.without_answers import without_answers
+from tests.support.files import write_rows, write_rows_for
+from tests.support.held_out_oracle import naive_divergence
 from tests.support.interruptions import train_until
 from tests.support.ranks import train
 from tests.support.runs import assert_close
@@ -130,3 +133,17 @@ def test_a_run_with_a_served_teacher_resumes_with_a_sharded_one(tmp_path, teachi
     train_until(2, tmp_path, settings, 2)
     resumed = train(tmp_path, settings | {"teacher.url": None, "teacher.placement": "sharded"}, 2).succeeded()
     assert_close(resumed, train(tmp_path / "whole", settings).succeeded())
+
+
+@pytest.mark.parametrize("whose", ["student", "teacher"])
+def test_a_served_teacher_gives_the_held_out_divergence_of_the_rows_that_it_can_read(tmp_path, teaching, whose):
+    prompts = without_answers(teaching["data.train"])
+    too_long = write_rows(tmp_path / "long.jsonl", [{"prompt": "x" * 600, "answer": "x"}])
+    loss = {"top_k": 8, "top_k_by": whose}
+    settings = teaching | {"data.eval": [prompts, too_long], "eval.max_new_tokens": 4, "loss": loss, "train.steps": 1}
+    result = train(tmp_path, settings, ranks=2).succeeded()
+    expected = naive_divergence(teaching["student.model"], teaching["teacher.model"], prompts, 4, **loss)
+    assert result.evaluations[0]["eval/divergence"] == pytest.approx(expected, rel=1e-3)
+    assert "The divergence leaves out 1 held-out example(s), first" in result.output
+    output = command("eval", tmp_path, settings).succeeded().output
+    assert f"from the teacher: {result.evaluations[0]['eval/divergence']:.4g}\n" in output

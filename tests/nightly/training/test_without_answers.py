@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.support import checkpoints
 from tests.support.adapters import write_adapter, write_merged
 from tests.support.checks.commands.eval_command import command
 from tests.support.checks.training.without_answers import (
@@ -14,6 +15,7 @@ from tests.support.checks.training.without_answers import (
 from tests.support.files import read_rows, write_rows
 from tests.support.held_out_oracle import naive_divergence, token_divergences
 from tests.support.ranks import train
+from tests.support.runs import final_weights
 
 
 @pytest.fixture
@@ -92,3 +94,16 @@ def test_a_share_of_prompts_is_held_out_and_patience_follows_its_divergence(tmp_
     held_out = write_rows(tmp_path / "held.jsonl", [rows[number] for number in ids])
     expected = naive_divergence(settings["student.model"], settings["teacher.model"], held_out, 4)
     assert len(ids) == 3 and result.evaluations[0]["eval/divergence"] == pytest.approx(expected, rel=2e-4)
+
+
+def test_a_teacher_that_is_loaded_for_evaluation_alone_changes_no_sample_and_no_weight(tmp_path):
+    """It has a narrower head than the student, and ends replies at other ids."""
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": f"Tell me of {n}."} for n in range(3)])
+    teacher = checkpoints.text_model(tmp_path / "teacher", seed=1, stop_ids=checkpoints.MANY_STOP_IDS, vocab_size=264)
+    settings = {"student.model": checkpoints.text_model(tmp_path / "student"), "teacher.model": teacher}
+    settings |= {"data.train": rows, "loss.routing": "grpo", "reward.functions": "tests.support.rewards:lucky"}
+    settings |= {"rollout.samples_per_prompt": 4, "rollout.max_new_tokens": 8, "train.steps": 2}
+    alone = train(tmp_path / "alone", settings).succeeded()
+    measured = train(tmp_path / "measured", settings | {"data.eval": rows}).succeeded()
+    assert measured.evaluations[0]["eval/divergence"] > 0 and measured.steps[0]["grad_norm"] > 0
+    assert measured.rollouts == alone.rollouts and final_weights(measured.folder) == final_weights(alone.folder)
