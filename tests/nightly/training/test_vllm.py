@@ -10,10 +10,8 @@ from opsd.config import RolloutSettings
 from opsd.vllm import Server
 from opsd.vllm.nccl import nccl_version
 from opsd.vllm.server_info import served_nccl_version
-from tests.support.checks.commands.eval_command import command
-
-
 from tests.support.adapters import write_adapter
+from tests.support.checks.commands.eval_command import command
 from tests.support.checks.training.vllm_runs import (
     GREEDY_STEPS,
     SAMPLED_TOKEN,
