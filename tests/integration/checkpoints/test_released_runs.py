@@ -37,6 +37,14 @@ def as_released(stored):
     draw_as_released()
 
 
+def without_divergences(verdicts_by_file):
+    """Those versions did not measure them."""
+    return {
+        file: [{key: line[key] for key in line.keys() - {"divergence", "tokens"}} for line in lines]
+        for file, lines in verdicts_by_file.items()
+    }
+
+
 def tokens(path):
     (example,) = json.loads(path.read_text())["examples"]
     return [token for completion in example["completions"] for token in completion["tokens"]]
@@ -59,7 +67,7 @@ def test_so_are_all_metrics_samples_and_token_details_with_an_ema_and_every_obje
     assert "Resuming after step 2" in result.succeeded().output
     assert result.rollouts == read_rows(unbroken / "rollouts.jsonl")
     for found, expected in zip(*(read_rows(each / "metrics.jsonl") for each in (result.folder, unbroken)), strict=True):
-        assert found.keys() == expected.keys()
+        assert {name for name in found if not name.endswith("eval/divergence")} == expected.keys()
         steady = [name for name in expected if not name.startswith(("time/", "memory/", "micro_batches"))]
         assert [found[name] for name in steady] == pytest.approx([expected[n] for n in steady], rel=1e-4, abs=1e-6)
 
@@ -106,7 +114,7 @@ def test_a_run_of_0_2_0_resumes_as_its_unbroken_run_did(stored):
     assert "has changed" not in result.output
     unbroken = stored / "finished"
     assert result.rollouts == read_rows(unbroken / "rollouts.jsonl")
-    assert verdicts(result.folder) == verdicts(unbroken)
+    assert without_divergences(verdicts(result.folder)) == verdicts(unbroken)
     steps = [line for line in read_rows(unbroken / "metrics.jsonl") if "loss" in line]
     for name in ("loss", "custom/steps"):
         assert [step[name] for step in result.steps] == pytest.approx([step[name] for step in steps], rel=1e-4)
