@@ -107,3 +107,10 @@ def test_a_teacher_that_is_loaded_for_evaluation_alone_changes_no_sample_and_no_
     measured = train(tmp_path / "measured", settings | {"data.eval": rows}).succeeded()
     assert measured.evaluations[0]["eval/divergence"] > 0 and measured.steps[0]["grad_norm"] > 0
     assert measured.rollouts == alone.rollouts and final_weights(measured.folder) == final_weights(alone.folder)
+
+
+def test_a_fork_that_gains_retained_prompts_drifts_from_the_initial_student_and_not_from_its_parent(tmp_path, settings):
+    parent = train(tmp_path / "parent", settings | {"eval.retain": None, "train.steps": 1}).succeeded()
+    changes = {"train.fork_from": str(parent.folder), "train.learning_rate": 0.01, "train.zero_stage": 3}
+    fork = train(tmp_path / "fork", settings | changes, ranks=2).succeeded()
+    assert_measured_naively(fork.evaluations[-1], naive_metrics(settings, fork.folder / "final"))
