@@ -277,7 +277,7 @@ def _parser() -> argparse.ArgumentParser:
     report = add(
         "report",
         "write a run's curves and samples as one HTML page",
-        "Write a page that needs no account and no network: curves, accuracy, warnings, settings, and "
+        "Write a page that needs no account and no network: curves, scores, warnings, settings, and "
         "samples with each token's divergence. The job may still be running. Several runs' curves are overlaid.",
     )
     report.add_argument("runs", type=Path, nargs="+", metavar="RUN_DIR", help="a run's output_dir")
@@ -285,10 +285,10 @@ def _parser() -> argparse.ArgumentParser:
 
     compare = add(
         "compare",
-        "set runs side by side: settings, accuracy and paired differences",
-        "Print a table of the settings that differ, held-out accuracy, the paired difference from the first run, "
-        "tokens and time. Runs that differ only in seed are pooled. Also writes a page with overlaid curves and "
-        "the questions whose verdict changed.",
+        "set runs side by side: settings, scores, drift and paired differences",
+        "Print a table of the settings that differ, held-out accuracy and divergence, the paired differences from the "
+        "first run, drift, tokens and time. Runs that differ only in seed are pooled. Also writes a page with overlaid "
+        "curves, each run's gain against its drift, and the replies that changed most.",
     )
     compare.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="an output_dir, or a predictions.jsonl")
     compare.add_argument("--step", type=int, metavar="N", help="of the evaluation; default: each run's last")

@@ -9,14 +9,21 @@ from typing import Any
 
 from opsd.config import Config
 from opsd.distributed import World, explain_lost_rank, join_world, leave_world, reconcile
-from opsd.reporting import print_outcome, read_metrics, restoring_messages, set_up_messages, with_sweep_folder
+from opsd.reporting import (
+    print_outcome,
+    read_fork_origin,
+    read_metrics,
+    require_tensorboard,
+    restoring_messages,
+    set_up_messages,
+    with_sweep_folder,
+)
 from opsd.resuming import (
     check_fork_folders,
     claim_output_dir,
     find_resume_point,
     is_finished,
     is_new_fork,
-    read_origin,
     require_same_inputs,
     stage_fork,
 )
@@ -38,6 +45,7 @@ def run(config: Config, world: World, cleanup: ExitStack) -> Path:
     config = with_sweep_folder(config)
     config, launcher_options = reconcile(config, os.environ)
     with explain_lost_rank(world.rank, config):
+        world.run_on_main(lambda: require_tensorboard(config))
         world.run_on_main(lambda: check_fork_folders(config))
         with claim_output_dir(config, world) as undo_start_up:
             _run_in_folder(config, world, launcher_options, cleanup, undo_start_up)
@@ -49,7 +57,7 @@ def _run_in_folder(
 ) -> None:
     folder = Path(config.output_dir)
     starts_fork = world.run_on_main(lambda: is_new_fork(config))
-    origin = world.run_on_main(lambda: read_origin(folder))
+    origin = world.run_on_main(lambda: read_fork_origin(folder))
     if origin and not starts_fork:
         log.info(f"The run in {folder} is a fork of {origin.run}, after step {origin.step}.")
     if world.run_on_main(lambda: is_finished(config)):

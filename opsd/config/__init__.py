@@ -10,6 +10,6 @@ from opsd.config.methods import LONGEST_PAUSE, RewardCase, RewardSettings, Rollo
 from opsd.config.models import LoraSettings, Quantization, StudentSettings, TeacherSettings
 from opsd.config.routes import BY_ADVANTAGE, DIVERGENCE, OBJECTIVES, ON_DEMONSTRATION, OUTCOMES, Routing
 from opsd.config.schema import Config
-from opsd.config.scoring import DIVERGENCE_SETTINGS, scoring_settings
+from opsd.config.scoring import DIVERGENCE_SETTINGS, recorded_settings, scoring_settings
 from opsd.config.secrets import hide_secrets, hide_url_credentials, without_credentials
 from opsd.config.training import DEFAULT_STEPS, EXCLUSIVE_PAIRS, LoggingSettings, TrainSettings

@@ -33,6 +33,16 @@ def scoring_settings(config: Config, metrics: Collection[str] = (ACCURACY,)) -> 
     return hide_secrets(without_credentials(settings))
 
 
+def recorded_settings(config: Config, metrics: Collection[str]) -> dict[str, Any]:
+    """Return the settings behind each of `metrics`, by which results of different runs are told to be comparable."""
+    settings: dict[str, Any] = {}
+    for metric in metrics:
+        settings |= scoring_settings(config, (metric,))
+    if DIVERGENCE in metrics and config.teacher.model == "self":
+        settings |= hide_secrets({"student.model": config.student.model})
+    return settings
+
+
 def _of_replies(config: Config) -> dict[str, Any]:
     stated = config.resolved()
     template_keywords = stated["student"]["chat_template_kwargs"] | stated["eval"]["chat_template_kwargs"]

@@ -9,7 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from opsd.atomic_io import replace_text
-from opsd.config import Config, scoring_settings
+from opsd.config import Config, recorded_settings
 from opsd.evaluation.accuracy import Reply
 from opsd.evaluation.metrics import student_metrics
 
@@ -24,7 +24,7 @@ def write_predictions(path: Path, replies: Sequence[Reply], model: str, several_
         log.info(f"The earlier replies are now in {path.rename(path.with_stem(f'{path.stem}-{last + 1}'))}")
     if (folder := Path(model).expanduser()).exists():
         model = str(folder.absolute())
-    origin = {"model": model, "scoring": scoring_settings(config, student_metrics(replies))}
+    origin = {"model": model, "scoring": recorded_settings(config, student_metrics(replies))}
     lines = (json.dumps(verdict_of(reply, several_sources) | origin) for reply in replies)
     replace_text(path, "".join(f"{line}\n" for line in lines))
 

@@ -4,6 +4,7 @@ from opsd.reporting.comparison.pools import pools_of
 from opsd.reporting.comparison.results import read_result
 from opsd.reporting.comparison.table import table_of
 from opsd.reporting.console import restoring_messages, set_up_messages
+from opsd.reporting.fork_origin import ForkOrigin, read_fork_origin, write_fork_origin
 from opsd.reporting.intervals import TokenSum, describe_accuracy, paired_lead, paired_token_lead
 from opsd.reporting.loggers import flush_records, print_outcome, rollout_records, start_loggers
 from opsd.reporting.page.comparison import COMPARISON_FILE, write_comparison

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from opsd.atomic_io import replace_text
 from opsd.errors import UserError
 
 FORK_FILE = "fork.json"
@@ -26,3 +27,8 @@ def read_fork_origin(run_folder: Path) -> ForkOrigin | None:
         return ForkOrigin(Path(record["run"]), Path(record["checkpoint"]), int(record["step"]))
     except (OSError, ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. It should have the `run`, `checkpoint` and `step` of the fork.") from None
+
+
+def write_fork_origin(run_folder: Path, origin: ForkOrigin) -> None:
+    record = {"run": str(origin.run), "checkpoint": str(origin.checkpoint), "step": origin.step}
+    replace_text(run_folder / FORK_FILE, json.dumps(record, indent=2) + "\n")

@@ -3,7 +3,7 @@
 from opsd.resuming.finished import require_same_inputs
 from opsd.resuming.folder_claim import CHARTS_FOLDER, claim_output_dir
 from opsd.resuming.fork_checks import with_place_in_data
-from opsd.resuming.fork_origin import check_fork_folders, is_new_fork, read_origin
+from opsd.resuming.fork_origin import check_fork_folders, is_new_fork
 from opsd.resuming.fork_start import begin_fork, stage_fork
 from opsd.resuming.input_checks import JobInputs, with_pinned_revisions
 from opsd.resuming.lost_rows import ROWS_FILE, rows_file, stored_entries

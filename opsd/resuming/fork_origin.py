@@ -1,34 +1,22 @@
-"""Where a fork comes from: the folder that `train.fork_from` names, and the fork's record of it in fork.json."""
+"""Where a fork comes from: the folder that `train.fork_from` names, and whether it goes with `output_dir`."""
 
 from dataclasses import dataclass
 from pathlib import Path
 
-from pydantic import BaseModel
-
-from opsd.atomic_io import replace_text
 from opsd.checkpoints import RunIdentity, is_checkpoint, list_checkpoints
 from opsd.config import Config
 from opsd.errors import UserError, as_user_error
 from opsd.identity import read_identity
-from opsd.reporting import METRICS_FILE, read_metrics
+from opsd.reporting import METRICS_FILE, ForkOrigin, read_fork_origin, read_metrics
 
-_ORIGIN_FILE = "fork.json"
 _WEIGHTS_ALONE = "To start at step 0 from its weights alone, give it as student.model."
-
-
-class Origin(BaseModel, frozen=True):
-    """The content of fork.json. Its paths are absolute."""
-
-    run: Path
-    checkpoint: Path
-    step: int
 
 
 @dataclass(frozen=True)
 class Parent:
     """What a fork needs of its parent beside the checkpoint, until it has started."""
 
-    origin: Origin
+    origin: ForkOrigin
     scored_under: RunIdentity  # the inputs of the job that measured the parent's held-out scores
 
 
@@ -52,20 +40,8 @@ class ForkSource:
         path = path.resolve()
         return cls(path, path if is_checkpoint(path) else None)  # a checkpoint outside a run is all that is left of it
 
-    def is_source_of(self, origin: Origin) -> bool:
+    def is_source_of(self, origin: ForkOrigin) -> bool:
         return self.checkpoint == origin.checkpoint if self.checkpoint else self.run == origin.run
-
-
-def read_origin(run_folder: Path) -> Origin | None:
-    path = run_folder / _ORIGIN_FILE
-    if not path.exists():
-        return None
-    with as_user_error(f"Cannot read {path}", OSError, ValueError):
-        return Origin.model_validate_json(path.read_bytes())
-
-
-def write_origin(run_folder: Path, origin: Origin) -> None:
-    replace_text(run_folder / _ORIGIN_FILE, origin.model_dump_json(indent=2) + "\n")
 
 
 def is_new_fork(config: Config) -> bool:
@@ -81,7 +57,7 @@ def check_fork_folders(config: Config) -> None:
     folder = Path(config.output_dir)
     name = config.train.fork_from
     with as_user_error(f"output_dir {folder} cannot be read", OSError):
-        origin = read_origin(folder)
+        origin = read_fork_origin(folder)
         has_weights = _has_weights(folder)
     if name is None:
         if origin and not has_weights:
@@ -115,7 +91,7 @@ def _has_weights(run_folder: Path) -> bool:
     return (run_folder / "final").exists() or bool(list_checkpoints(run_folder / "checkpoints"))
 
 
-def _require_same_origin(config: Config, source: ForkSource, origin: Origin | None) -> None:
+def _require_same_origin(config: Config, source: ForkSource, origin: ForkOrigin | None) -> None:
     folder = Path(config.output_dir)
     if origin is None:
         raise UserError(

@@ -26,10 +26,19 @@ from opsd.config import Config, build_config
 from opsd.distributed import World
 from opsd.errors import UserError, as_user_error
 from opsd.identity import read_identity
-from opsd.reporting import METRICS_FILE, ROLLOUTS_FILE, VERDICTS_FOLDER, read_metrics, rewind_verdicts
+from opsd.reporting import (
+    METRICS_FILE,
+    ROLLOUTS_FILE,
+    VERDICTS_FOLDER,
+    ForkOrigin,
+    read_fork_origin,
+    read_metrics,
+    rewind_verdicts,
+    write_fork_origin,
+)
 from opsd.resuming.folder_claim import STAGING_FOLDER
 from opsd.resuming.fork_checks import refuse_fork_settings
-from opsd.resuming.fork_origin import ForkSource, Origin, Parent, read_origin, write_origin
+from opsd.resuming.fork_origin import ForkSource, Parent
 from opsd.resuming.resume_point import ResumePoint, new_wandb_id, refuse_others_files
 from opsd.scores import is_evaluation
 
@@ -48,7 +57,7 @@ def stage_fork(config: Config, world: World) -> ResumePoint:
     history = world.run_on_main(lambda: [line for line in read_metrics(source.run) if line["step"] <= manifest.step])
     world.run_on_main(lambda: _copy_logs(source.run, staging))
     scored_under = world.run_on_main(lambda: read_identity(source.run)) or manifest.run
-    origin = Origin(run=source.run, checkpoint=checkpoint, step=manifest.step)
+    origin = ForkOrigin(run=source.run, checkpoint=checkpoint, step=manifest.step)
     return ResumePoint(
         wandb_id=world.run_on_main(lambda: new_wandb_id(taken=manifest.run.wandb_id)),
         history=history,
@@ -68,7 +77,7 @@ def begin_fork(start: ResumePoint, identity: RunIdentity, files: Mapping[str, by
     folder = Path(config.output_dir)
     staging = folder / STAGING_FOLDER
     with writing_to(folder):
-        write_origin(folder, start.parent.origin)
+        write_fork_origin(folder, start.parent.origin)
         if not any(map(is_evaluation, start.history)):
             rewind_verdicts(staging, -1)
         (staging / ROLLOUTS_FILE).replace(folder / ROLLOUTS_FILE)
@@ -89,7 +98,7 @@ def _source_of(config: Config) -> ForkSource:
     assert config.train.fork_from
     folder = Path(config.output_dir)
     source = ForkSource.named(config.train.fork_from)
-    origin = read_origin(folder)
+    origin = read_fork_origin(folder)
     if origin is None:
         refuse_others_files(folder)
         for name in _LOG_FOLDERS:

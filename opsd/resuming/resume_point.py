@@ -22,6 +22,7 @@ from opsd.reporting import (
     METRICS_FILE,
     ROLLOUTS_FILE,
     Record,
+    read_fork_origin,
     read_metrics,
     rewind_records,
     rewind_samples,
@@ -29,7 +30,7 @@ from opsd.reporting import (
 )
 from opsd.resuming.earlier_scores import set_scores_aside
 from opsd.resuming.folder_claim import STAGING_FOLDER
-from opsd.resuming.fork_origin import Parent, read_origin
+from opsd.resuming.fork_origin import Parent
 from opsd.resuming.run_settings import (
     FREE_SETTINGS,
     LENGTH_SETTINGS,
@@ -115,7 +116,7 @@ def find_resume_point(config: Config, world: World) -> ResumePoint:
         earlier = build_config(manifest.run.settings, {})
         refuse_changes(_changes_that_forbid_resuming(earlier, config), config, way_out(earlier, config, manifest.step))
         kept = [line for line in history if line["step"] <= manifest.step]
-        origin = world.run_on_main(lambda: read_origin(folder))
+        origin = world.run_on_main(lambda: read_fork_origin(folder))
         return ResumePoint(
             wandb_id=manifest.run.wandb_id,
             history=kept,

@@ -1,6 +1,7 @@
 """Loads a student and its teachers, sharing what they have in common."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import MappingProxyType
 from typing import Any
@@ -43,11 +44,13 @@ def load_models(
     sequence_group: SequenceGroup = ALONE,
     saved: Collection[str] = (),
     trains: bool = True,
+    evaluation_only: Collection[str] = (),
 ) -> Models:
     """Load the student and its teachers, and build their backbones and rollout engines.
 
     `stores` has the student's and each local teacher's. `saved` names the files of the checkpoint to resume from.
-    A command that only measures the models sets `trains` to false.
+    A command that only measures the models sets `trains` to false. The teachers of `evaluation_only` decide neither
+    where samples end nor the loss's width.
     """
     local = {role: teacher for role, teacher in teachers.items() if role not in served}
     for side in (student, *local.values()):
@@ -75,10 +78,12 @@ def load_models(
     scorers, emas = loader.build(learner, towers, sequence_group)
     _speed_up(learner.network, [teacher.backbone for teacher in scorers.values()], config)
     remote = [(teachers[role], teachers[role].skeleton(model.dtype)) for role in served]
-    vocabulary = Vocabulary.of((student, model), *loader.loaded, *remote)
-    heads = [learner.network.head, *(teacher.head for teacher in scorers.values())]
+    sides = [(student, model), *loader.loaded, *remote]
+    stop_ids = Vocabulary.of(*(side for side in sides if side[0].role not in evaluation_only)).stop_ids
+    vocabulary = replace(Vocabulary.of(*sides), stop_ids=stop_ids)
+    heads = [learner.network.head, *(teacher.head for role, teacher in scorers.items() if role not in evaluation_only)]
     widths = [student.head_width, *(len(head.weight) for head in heads)]
-    widths += [teacher.width for teacher in served.values()]
+    widths += [teacher.width for role, teacher in served.items() if role not in evaluation_only]
     engine_for = partial(build_rollout_engine, vocabulary=vocabulary, config=config)
     return Models(
         student=learner,

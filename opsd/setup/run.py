@@ -102,7 +102,16 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
     stores[STUDENT] = student_store(config.train, world, launcher_options, student_dtype(config, world.device))
     with explain_memory("load", config), world.sync_errors():
         saved = start.manifest.files if start.manifest else ()
-        models = load_models(config, student, inputs.teachers, stores, served, world.sequence_group, saved)
+        models = load_models(
+            config,
+            student,
+            inputs.teachers,
+            stores,
+            served,
+            world.sequence_group,
+            saved,
+            evaluation_only=inputs.evaluation_only,
+        )
     job.add_model_files()
     job.parts += [sampled_weights_part(setting, fingerprint) for setting, fingerprint in models.fingerprints.items()]
     refuse_changed_inputs(job, start, config, world)

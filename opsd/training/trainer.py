@@ -102,8 +102,10 @@ class Trainer:
         if step and settings.save_every and (last or _is_due(step, settings.save_every)):
             self._save()
         self._world.stop_if_asked()
+        # A fork that has no scores of its parent needs one of its own start, to compare the later ones with.
+        first = step == 0 or (step == self._run.start.fork_step and not self._evaluations)
         has_measures = self._pipeline.data.held_out or self._drift
-        if has_measures and (step == 0 or last or _is_due(step, settings.eval_every)):
+        if has_measures and (first or last or _is_due(step, settings.eval_every)):
             if step not in self._evaluations:
                 self._evaluate()
             keeps_best = step and settings.save_every and settings.keep_best
@@ -114,9 +116,10 @@ class Trainer:
         settings = self._config.train
         scores = self._scores
         best = scores.best_step(scores.by_step) or 0
+        counted_from = max(best, self._run.start.patience_from)
         if self._should_stop:
             log.info(f"Stopping early: a callback has asked for that at step {self._step}.")
-        elif settings.patience and sum(step > best for step in scores.by_step) >= settings.patience:
+        elif settings.patience and sum(step > counted_from for step in scores.by_step) >= settings.patience:
             log.info(f"Stopping early: {settings.patience} evaluation(s) have not beaten that of step {best}.")
         else:
             return False
@@ -139,7 +142,7 @@ class Trainer:
             verdicts = stored_verdicts(self._folder, self._step) if self._config.callbacks else ()
             evaluation = self._event(metrics=metrics, verdicts=verdicts)
         saved = self._event(checkpoint=start.checkpoint)
-        return bool(start.checkpoint) and self._callbacks.restore(saved, evaluation, start.finished_at is not None)
+        return bool(start.checkpoint) and self._callbacks.restore(saved, evaluation, start.is_asked_to_go_on)
 
     def _end(self, finished: bool) -> None:
         try:

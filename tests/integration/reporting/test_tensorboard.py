@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing import event_accumulator, plugin_event_accumulator
 
+import opsd
 from opsd.errors import UserError
 from opsd.reporting import require_tensorboard
 from opsd.reporting.tensorboard_events import EventFile
@@ -55,8 +56,9 @@ def test_a_running_tensorboard_forgets_the_steps_that_are_taken_again(tmp_path):
     assert users_file.read_bytes() == b"A callback wrote this."
 
 
-def test_it_is_needed_only_by_a_run_that_asks_for_it(monkeypatch):
+def test_a_run_that_asks_for_it_where_it_is_missing_is_refused_before_it_makes_a_folder(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
     require_tensorboard(make_config())
     with pytest.raises(UserError, match="pip install tensorboard"):
-        require_tensorboard(make_config({"logging.tensorboard": True}))
+        opsd.train(make_config({"logging.tensorboard": True, "output_dir": str(tmp_path / "run")}))
+    assert not (tmp_path / "run").exists()

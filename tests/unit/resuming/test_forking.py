@@ -9,8 +9,8 @@ from opsd.checkpoints import read_manifest
 from opsd.config import build_config
 from opsd.distributed.world import single_process_world
 from opsd.errors import UserError
+from opsd.reporting import ForkOrigin, write_fork_origin
 from opsd.resuming import check_fork_folders, claim_output_dir, fork_start, stage_fork
-from opsd.resuming.fork_origin import Origin, write_origin
 from opsd.resuming.run_settings import way_out
 from tests.support.files import FIXTURES
 from tests.support.parts import make_config
@@ -76,7 +76,7 @@ def test_bad_input_is_named_and_changes_no_folder(tmp_path, changes, cause):
 def test_each_name_of_a_checkpoint_gives_one_origin(tmp_path, name):
     (tmp_path / "latest").symlink_to(STEP_2)
     start = stage({"train.fork_from": name, "student.dtype": "float32"})
-    assert start.parent.origin == Origin(run=tmp_path / "parent", checkpoint=tmp_path / STEP_2, step=2)
+    assert start.parent.origin == ForkOrigin(run=tmp_path / "parent", checkpoint=tmp_path / STEP_2, step=2)
     assert max(line["step"] for line in start.history) == 2
 
 
@@ -118,7 +118,9 @@ def test_each_moving_teacher_gets_the_weights_that_the_parent_kept_for_it():
 
 
 def test_a_fork_goes_on_only_from_its_own_parent(tmp_path):
-    write_origin(tmp_path / "finished", Origin(run=tmp_path / "gone", checkpoint=tmp_path / "gone/step", step=2))
+    write_fork_origin(
+        tmp_path / "finished", ForkOrigin(run=tmp_path / "gone", checkpoint=tmp_path / "gone/step", step=2)
+    )
     for name in ("gone", None):
         check_fork_folders(make_config({"output_dir": "finished", "train.fork_from": name}))
     with pytest.raises(UserError, match=r"a fork of .*gone/step, and not of parent"):
