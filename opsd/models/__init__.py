@@ -23,6 +23,7 @@ from opsd.models.layers.head import ALIGNMENT, Head
 from opsd.models.layers.quantized_linear import quantized_layers
 from opsd.models.loading.pretrained import PretrainedModel, is_adapter
 from opsd.models.loading.quantizing import check_quantization, is_quantized, quantize_skeleton, rounding_reader
+from opsd.models.loading.trained_format import read_trained_format, with_quantization, write_trained_format
 from opsd.models.loading.weight_files import open_lazily, weight_paths
 from opsd.models.loading.weights import frozen_copy, load_into, weights_fingerprint
 from opsd.models.streaming import stream, streamed_units, weights_of

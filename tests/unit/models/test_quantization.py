@@ -273,6 +273,14 @@ def test_an_adapter_keeps_the_format_that_it_was_trained_over_and_shares_that_ba
     assert held_bytes(*student_layers, *teacher_layers) == held_bytes(*student_layers)
 
 
+def test_a_merged_model_is_not_rounded_back_to_its_base(text, tmp_path, caplog):
+    settings = {"student.model": text} | QLORA
+    write_model(make_models(text, settings).exported, open_student(make_config(settings)), tmp_path / "merged", True)
+    assert not quantized_layers(loaded(str(tmp_path / "merged"), "nf4")[0])
+    assert "quantizing them again would undo it" in caplog.text
+    assert quantized_layers(loaded(str(tmp_path / "merged"), "int8")[0])
+
+
 def test_nothing_is_merged_into_weights_that_were_saved_quantized(text, tmp_path):
     saved = saved_by_bitsandbytes(text, tmp_path / "saved", "nf4")
     settings = {"student.model": saved} | LORA

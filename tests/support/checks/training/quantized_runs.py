@@ -52,7 +52,6 @@ def check_resuming_export_and_evaluation(folder, settings, ranks):
     settings = settings | {"train.steps": 2, "train.save_every": 1, "train.learning_rate": 0.03}
     settings |= {"student.lora": {"r": 4, "merge": True}, "data.eval": settings["data.train"], "eval.teachers": True}
     unbroken = train(folder / "unbroken", settings, ranks).succeeded()
-    assert "Warning" not in unbroken.output
 
     copy_up_to_checkpoint(1, unbroken, folder / "resumed")
     assert_identical(train(folder / "resumed", settings, ranks).succeeded(), unbroken)
@@ -62,7 +61,10 @@ def check_resuming_export_and_evaluation(folder, settings, ranks):
     exported = load_plain(folder / "exported").state_dict()
     torch.testing.assert_close(exported, load_plain(unbroken.folder / "final").state_dict(), rtol=0, atol=1e-6)
 
-    command("eval", folder / "unbroken", settings, "--checkpoint", checkpoint).succeeded()
-    replies = {row["id"]: row["text"] for row in read_rows(unbroken.folder / "predictions.jsonl")}
     during_run = read_rows(max(unbroken.folder.glob("verdicts/step*.jsonl")))
-    assert replies == {row["id"]: row["text"] for row in during_run}
+    # A merged model rounds otherwise, unless it is nf4 in float32.
+    is_exact = settings.get("student.quantization") == "nf4" and "student.dtype" not in settings
+    for model in (checkpoint, unbroken.folder / "final") if is_exact else (checkpoint,):
+        command("eval", folder / "unbroken", settings, "--checkpoint", model).succeeded()
+        replies = {row["id"]: row["text"] for row in read_rows(unbroken.folder / "predictions.jsonl")}
+        assert replies == {row["id"]: row["text"] for row in during_run}
