@@ -42,7 +42,7 @@ class QuantizedLayer(nn.Module):
         return outputs if self.bias is None else outputs + self.bias
 
 
-class _QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[override]
+class _QuantizedLinear(QuantizedLayer, nn.Linear):  # type: ignore[misc, override]
     pass
 
 

@@ -1,4 +1,4 @@
-"""The format of the base that a model was trained over. Its folder records that, and it decides how it is held later."""
+"""Records the format of the base that a model was trained over, which decides how the model is held later."""
 
 import json
 import logging

@@ -7,6 +7,7 @@ import torch
 
 from opsd.batching import pack
 from tests.support import architectures, peaks
+from tests.support.checks.commands.export_command import export
 from tests.support.checks.commands.plan_command import FIXED, planned, wide_settings
 from tests.support.checks.models.quantized_models import LORA, QLORA, check_student
 from tests.support.checks.training.quantized_runs import (
@@ -19,7 +20,7 @@ from tests.support.families import BUILDERS
 from tests.support.files import write_rows, write_rows_for
 from tests.support.parts import make_groups, make_models
 from tests.support.quantized import dequantized, held_bytes, needs_bitsandbytes, saved_by_bitsandbytes
-from tests.support.ranks import run_ranks, write_config
+from tests.support.ranks import run_ranks, train, write_config
 
 pytestmark = needs_bitsandbytes
 
@@ -100,6 +101,22 @@ def test_bfloat16_with_an_ema_teacher_resumes_on_two_ranks(text_task, tmp_path, 
 def test_a_saved_student_resumes_and_exports(text_task, tmp_path):
     saved = saved_by_bitsandbytes(text_task["student.model"], tmp_path / "saved", "int8")
     check_resuming_export_and_evaluation(tmp_path, text_task | {"student.model": saved}, ranks=1)
+
+
+def test_a_qlora_run_goes_on_as_the_model_that_it_trained(text_task, tmp_path):
+    """Its checkpoint, its adapter and its merged weights are one teacher to a student that is that adapter."""
+    settings = text_task | QLORA | {"train.learning_rate": 0.03, "train.save_every": 1}
+    first = train(tmp_path / "first", settings).succeeded().folder
+    export(tmp_path, first, tmp_path / "merged", "--merge-lora").succeeded()
+    teachers = {"checkpoint": first / "checkpoints/step-000001", "adapter": first, "merged": tmp_path / "merged"}
+    rows = write_rows(tmp_path / "rows.jsonl", [{"prompt": "What?"}])
+    losses = {}
+    for name, teacher in (teachers | {"base": text_task["student.model"]}).items():
+        sides = {"student.model": str(first), "teacher.model": str(teacher)}
+        sides |= {"data.train": rows, "train.prompts_per_step": 1, "teacher.offload": name == "checkpoint"}
+        losses[name] = train(tmp_path / f"taught by {name}", text_task | sides).succeeded().steps[0]["loss"]
+    assert losses.pop("base") > 1e-3
+    assert losses == pytest.approx(dict.fromkeys(teachers, 0), abs=1e-6)
 
 
 def test_the_plan_suggests_nothing_that_quantized_weights_rule_out(tmp_path):

@@ -80,14 +80,7 @@ def assert_decoding_matches_float64(checkpoint, rows, settings, monkeypatch, dev
     models, weights, oracle = models_and_oracle(checkpoint, settings, device)
     backbone = models.student.network
     before = {name: weight.clone() for name, weight in weights.items()}
-    steps = []
-    step = ModelRunner.step
-
-    def noted_step(*arguments):
-        steps.append(step(*arguments).clone())
-        return steps[-1]
-
-    monkeypatch.setattr(ModelRunner, "step", noted_step)
+    steps = noted_decoding_steps(monkeypatch)
     prompt = make_groups(models, rows)[0].student
     rollout = RolloutSettings(samples_per_prompt=2, min_new_tokens=6, max_new_tokens=6)
     (completions,) = sampled_ids(models.rollout_engine, [prompt], [[0, 1]], rollout)
@@ -104,6 +97,19 @@ def assert_decoding_matches_float64(checkpoint, rows, settings, monkeypatch, dev
     assert decoding.is_compiled == (backbone.compiler is not None)
     assert not (backbone.compiler and backbone.compiler.has_failed)
     return models
+
+
+def noted_decoding_steps(monkeypatch):
+    """Return a list that gains the hidden states of each step of the native engine."""
+    steps = []
+    step = ModelRunner.step
+
+    def noted_step(*arguments):
+        steps.append(step(*arguments).clone())
+        return steps[-1]
+
+    monkeypatch.setattr(ModelRunner, "step", noted_step)
+    return steps
 
 
 def _assert_close(found, expected, dtype):

@@ -10,7 +10,7 @@ from opsd.checkpoints import write_model
 from opsd.config.methods import RolloutSettings
 from opsd.holders import open_student
 from opsd.models import quantized_layers
-from opsd.rollout.native.runner import ModelRunner
+from tests.support.checks.models.halves import noted_decoding_steps
 from tests.support.files import read_rows
 from tests.support.gradients import assert_gradients_match, relative_errors
 from tests.support.oracle import completion_logits, load_plain, row_inputs
@@ -63,7 +63,7 @@ def check_student(folder, checkpoint, reference, rows, settings, monkeypatch, de
     else:
         assert relative_errors(gradients, exact)[0] < 2 * tolerance
 
-    steps = _noted_decoding_steps(monkeypatch)
+    steps = noted_decoding_steps(monkeypatch)
     rollout = RolloutSettings(min_new_tokens=4, max_new_tokens=4)
     ((completion,),) = sampled_ids(models.rollout_engine, [group.student], [[0]], rollout)
     if backbone.capabilities.packs_samples:
@@ -71,16 +71,3 @@ def check_student(folder, checkpoint, reference, rows, settings, monkeypatch, de
         assert models.rollout_engine.runner.decoding.step(keeps_addresses=False), "the lean step failed its trial"
         assert not (backbone.compiler and backbone.compiler.has_failed)
     return models
-
-
-def _noted_decoding_steps(monkeypatch):
-    """Return a list that gains the hidden states of each step of the native engine."""
-    steps = []
-    step = ModelRunner.step
-
-    def noted_step(*arguments):
-        steps.append(step(*arguments).clone())
-        return steps[-1]
-
-    monkeypatch.setattr(ModelRunner, "step", noted_step)
-    return steps
