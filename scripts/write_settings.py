@@ -54,8 +54,8 @@ def _rows(section: type[Section], prefix: str, skipped: set[str]) -> Iterator[st
         if name in skipped:
             continue
         yield f"| `{prefix}{name}` | {_default(field)} | {meanings[name]} |\n"
-        # data.eval has data.train's keys, and a named teacher those of `teacher`.
-        if (inner := section_in(field.annotation)) and inner not in listed and name != "teachers":
+        # data.eval and eval.retain have data.train's keys, and a named teacher those of `teacher`.
+        if (inner := section_in(field.annotation)) and inner not in listed and name not in ("teachers", "retain"):
             listed.add(inner)
             yield from _rows(inner, f"{prefix}{name}.{'NAME.' * (get_origin(field.annotation) is dict)}", skipped=set())
 

@@ -7,10 +7,10 @@ from opsd.checkpoints.manifest import (
     Damaged,
     Manifest,
     RunIdentity,
+    is_checkpoint,
     latest_checkpoint,
     list_checkpoints,
     read_manifest,
     verify_files,
 )
-from opsd.checkpoints.trained import is_checkpoint, load_trained, open_trained
 from opsd.checkpoints.weight_files import published_layers

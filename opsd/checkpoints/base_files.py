@@ -16,9 +16,7 @@ from transformers import AutoConfig, GenerationConfig
 from opsd.checkpoints.json_files import edited_json, read_json
 from opsd.checkpoints.processor_files import name_video_processor, patch_processor
 from opsd.errors import UserError, first_line
-from opsd.models import PretrainedModel, is_adapter
-from opsd.models.loading.hub import ADAPTER_CONFIG
-from opsd.models.loading.location import Location
+from opsd.models import ADAPTER_CONFIG, Location, PretrainedModel, is_adapter
 
 _CONFIG, _GENERATION = "config.json", "generation_config.json"
 _PROCESSOR_FILES = (

@@ -16,7 +16,7 @@ from opsd.checkpoints.lora import save_adapter
 from opsd.checkpoints.stop_ids import trained_eos_ids, write_eos_ids
 from opsd.checkpoints.weight_files import Whole, write_weights
 from opsd.errors import UserError, as_user_error
-from opsd.models import PretrainedModel, is_adapter
+from opsd.models import PretrainedModel, is_adapter, write_trained_format
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,7 @@ def write_model(
                     "`opsd export --base-model` writes a folder for both."
                 )
         write_eos_ids(plain, trained_eos_ids(plain, base, stop_ids), partial)
+        write_trained_format(base, partial)
         if card:
             (partial / "README.md").write_text(card(is_adapter(partial)), encoding="utf-8")
         for path in partial.rglob("*"):

@@ -71,6 +71,11 @@ def folder_name(step: int) -> str:
     return f"step-{step:06d}"
 
 
+def is_checkpoint(folder: Path) -> bool:
+    """Return whether a folder is a checkpoint, even a damaged one."""
+    return (folder / MANIFEST).exists() or (folder / "zero").is_dir()
+
+
 def list_checkpoints(root: Path) -> dict[int, Path]:
     """By step, oldest first."""
     named = ((re.fullmatch(r"step-([0-9]+)", folder.name), folder) for folder in root.glob("step-*"))

@@ -51,8 +51,8 @@ def _open_as_trained(config: Config, trained: Config | None) -> PretrainedModel:
     student = _over_trained(config.student, trained.student) if trained else config.student
     train = config.train.model_copy(update={"backbone": "plain"})
     pretrained = open_student(config.model_copy(update={"student": student, "train": train}))
-    if not pretrained.holders:  # its adapter has been merged, and quantizing again would round much of that away
-        return replace(pretrained, quantization=config.student.quantization)
+    if student.quantization is None and "quantization" in student.model_fields_set:  # not even as it was trained
+        return replace(pretrained, quantization=None)
     return pretrained
 
 
@@ -62,7 +62,6 @@ def _over_trained(given: StudentSettings, trained: StudentSettings) -> StudentSe
     inherited = {
         "processor": processor | given.processor,
         "chat_template_kwargs": trained.chat_template_kwargs | given.chat_template_kwargs,
-        "quantization": given.quantization if "quantization" in given.model_fields_set else trained.quantization,
     }
     return given.model_copy(update=inherited)
 

@@ -1,21 +1,17 @@
-"""`opsd export`: a training checkpoint, laid over its base model, as a Hugging Face folder and on the hub."""
+"""`opsd export`: a checkpoint, an adapter or a run's final/, as a Hugging Face folder and on the hub."""
 
 import logging
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from opsd.checkpoints import (
-    is_checkpoint,
-    list_checkpoints,
-    open_trained,
-    read_manifest,
-    write_model,
-)
-from opsd.config import build_config
+from opsd.checkpoints import is_checkpoint, list_checkpoints, read_manifest, write_model
 from opsd.errors import UserError
-from opsd.identity import adapter_files, require_same_base
-from opsd.models import PretrainedModel, open_lazily
+from opsd.holders import MissingBase, open_model
+from opsd.identity import adapter_files, read_identity, recorded_digests, require_recorded_bases
+from opsd.models import PretrainedModel, Reader, is_adapter, open_lazily, rounding_reader
+from opsd.plugins import STUDENT
 from opsd.reporting import read_metrics, set_up_messages
 from opsd.scores import HeldOutScores
 from opsd.sharing import HubRepository, ModelCard
@@ -32,7 +28,7 @@ def export(
     push_to_hub: str | None = None,
     public: bool = False,
 ) -> None:
-    """Write a checkpoint to `destination` with its model card, and upload that to the repository `push_to_hub`."""
+    """Write the model of `source` to `destination` with its model card, and upload that to the repository `push_to_hub`."""
     set_up_messages(is_main=True)
     if public and push_to_hub is None:
         raise UserError("--public has no effect without --push-to-hub.")
@@ -40,31 +36,61 @@ def export(
     destination = destination.absolute()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"{destination} exists. Name a new folder.")
-    manifest = read_manifest(folder)
-    config = build_config(manifest.run.settings, {})
-    if merge_lora and not config.student.lora:
-        raise UserError(f"--merge-lora: {folder} was trained without LoRA, so there is nothing to merge.")
     repository = None if push_to_hub is None else HubRepository.checked(push_to_hub, public)
+    trained = _open(folder, base_model)
+    if merge_lora and not (trained.adapter or is_adapter(folder)):
+        raise UserError(f"--merge-lora: {folder} holds no adapter, so there is nothing to merge.")
+    if repository and trained.adapter and not trained.overlays and not merge_lora:
+        _require_base_on_hub(trained)
+    require_recorded_bases(trained)
 
-    name, revision = (base_model, None) if base_model else (manifest.run.base_model, manifest.run.base_revision)
-    try:
-        base = PretrainedModel.open("student", name, config.student.processor, revision)
-    except UserError as error:
-        raise UserError(f"{error}. If the model has moved, give its place with --base-model.") from None
-    if repository and config.student.lora and not merge_lora:
-        _require_base_on_hub(base)
-    model, read_base = open_lazily(base, getattr(torch, manifest.run.dtype))
-    require_same_base(manifest.run.fingerprints, folder, base, model, read_base)
-    exported, read = open_trained(model, read_base, base, folder, manifest)
-
+    card = _card_of(folder, trained, repository)
+    dtype = getattr(torch, card.identity.dtype) if card else trained.family.config.dtype or torch.float32
+    model, read = _open_weights(trained, dtype)
     if repository:
         repository.create()  # after the checks, so that a mistake leaves no empty repository
-    card = ModelCard(manifest.run, base, manifest.step, _run_folder_of(folder), repository.name if repository else None)
-    base_files = adapter_files(manifest.run.fingerprints)
-    write_model(exported, base, destination, merge_lora, read, manifest.run.stop_ids, base_files, card.text)
-    log.info(f"Step {manifest.step} is in {destination}")
+    base_files = adapter_files(recorded_digests(trained.holders[-1].folder)) if trained.holders else {}
+    write_model(model, trained, destination, merge_lora, read, (), base_files, card.text if card else None)
+    what = f"step {card.step}" if card else "the model"
+    log.info(f"{what.capitalize()} is in {destination}")
     if repository:
-        repository.upload(destination, f"Upload step {manifest.step} with opsd")
+        repository.upload(destination, f"Upload {what} with opsd")
+
+
+def _open(folder: Path, base_model: str | None) -> PretrainedModel:
+    try:
+        trained = open_model(STUDENT, str(folder), {}, moved_base=base_model)
+    except MissingBase as error:
+        raise UserError(f"{error}. If the model has moved, give its place with --base-model.") from None
+    if base_model and not trained.holders:
+        raise UserError(f"--base-model has no effect: {folder} is a whole model.")
+    return trained
+
+
+def _open_weights(trained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
+    """Return the transformers or PEFT model to write, and what reads its weights one at a time."""
+    model, read = open_lazily(trained, dtype)
+    read_base = rounding_reader(model, trained, read)
+    if trained.adapter is None:
+        return model, read_base
+    base_weights = set(model.parameters())
+    adapted = trained.adapter.attach(model, trained.family)
+    return adapted, lambda weight: read_base(weight) if weight in base_weights else weight.detach()
+
+
+def _card_of(folder: Path, trained: PretrainedModel, repository: HubRepository | None) -> ModelCard | None:
+    """Describe a run's checkpoint or final/. Of any other model, opsd knows too little."""
+    name = repository.name if repository else None
+    parent = folder.resolve().parent
+    if is_checkpoint(folder):
+        manifest = read_manifest(folder)
+        run_folder = parent.parent if parent.name == "checkpoints" else None
+        return ModelCard(manifest.run, trained, manifest.step, run_folder, name)
+    identity = read_identity(parent) if folder.resolve().name == "final" else None
+    if identity is None:
+        return None
+    last_step = max((line["step"] for line in read_metrics(parent)), default=0)
+    return ModelCard(identity, trained, last_step, parent, name)
 
 
 def _require_base_on_hub(base: PretrainedModel) -> None:
@@ -76,19 +102,13 @@ def _require_base_on_hub(base: PretrainedModel) -> None:
         )
 
 
-def _run_folder_of(checkpoint: Path) -> Path | None:
-    parent = checkpoint.resolve().parent
-    return parent.parent if parent.name == "checkpoints" else None
-
-
 def _choose(source: Path, best: bool) -> Path:
-    if is_checkpoint(source):
-        if best:
-            raise UserError(f"--best chooses among a run's checkpoints, and {source} is one checkpoint.")
-        return source
+    """Return the checkpoint that a run folder stands for, or its final/ if it has none. Any other source stays."""
     saved = list_checkpoints(source / "checkpoints")
     if not saved:
-        raise UserError(f"{source} is neither a checkpoint nor a run folder that holds one.")
+        if best:
+            raise UserError(f"--best chooses among a run's checkpoints, and {source} holds none.")
+        return source / "final" if (source / "final").is_dir() else source
     if not best:
         return saved[max(saved)]
     scores = HeldOutScores.of(read_metrics(source))

@@ -169,7 +169,7 @@ def _other_trainers_keys(first: str, words: Sequence[str]) -> list[str]:
 
 def _holds_text(key: str, text: str) -> bool:
     """Text is taken as typed: YAML would read the template `Hint: {{ hint }}` as a mapping, and `007` as 7."""
-    if key in ("data.train", "data.eval"):
+    if key in ("data.train", "data.eval", "eval.retain"):
         return text != "null" and not text.startswith(("[", "{"))
     field = FIELDS.get(generic_key(key))
     return text != "null" and field is not None and field.annotation in (str, Name | None, Pattern | None)

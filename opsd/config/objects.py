@@ -16,8 +16,8 @@ _PLUGINS = re.compile(
     r"loss\.(routing|token_weights|objectives)\b|teachers?\.(.*\.)?context\b|callbacks\b|reward\.(functions|cases)\b"
     r"|data\.answer_match\b"
 )
-_DATASETS = re.compile(r"data\.(train|eval)\b")
-_ROW_LISTS = re.compile(r"data\.(train|eval)(\.path)?")
+_DATASETS = re.compile(r"(?:data|eval)\.(train|eval|retain)\b")
+_ROW_LISTS = re.compile(r"(?:data|eval)\.(train|eval|retain)(\.path)?")
 _PLAIN = (str, bytes, int, float, type(None))
 
 

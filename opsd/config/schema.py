@@ -15,7 +15,7 @@ from opsd.config.objects import with_names
 from opsd.config.routes import ON_DEMONSTRATION, Routing
 from opsd.config.secrets import hide_url_credentials
 from opsd.config.training import DEFAULT_STEPS, EvalSettings, LoggingSettings, TrainSettings
-from opsd.plugins import REFERENCE, STUDENT, TEACHER, role_of
+from opsd.plugins import INITIAL_STUDENT, REFERENCE, STUDENT, TEACHER, role_of
 
 _REFERENCE = TeacherSettings.model_validate({"context": "student"})
 
@@ -141,9 +141,9 @@ class Config(Section):
 
     @property
     def all_teachers(self) -> dict[str, TeacherSettings]:
-        """By role. `teachers.reference` is the initial student, unless the settings describe it."""
+        """By role. `teachers.reference` is the initial student, unless the settings describe it, and so is a spare."""
         teachers = {TEACHER: self.teacher} | {role_of(name): each for name, each in self.teachers.items()}
-        return teachers | {REFERENCE: teachers.get(REFERENCE, _REFERENCE)}
+        return teachers | {role: teachers.get(role, _REFERENCE) for role in (REFERENCE, INITIAL_STUDENT)}
 
     @property
     def eval_rollout(self) -> RolloutSettings:

@@ -76,6 +76,10 @@ class Parked(WeightStore):
     def part(self, weight: Tensor) -> Tensor:
         return self._values.get(weight, weight).detach()
 
+    def share(self, weight: Tensor, original: Tensor) -> None:
+        if original in self:
+            self._values[weight] = self._values[original]
+
 
 class Partitioned(WeightStore):
     """ZeRO-3's partitions: each rank has an equal stretch of each weight. Only `whole` and `assembled` communicate."""

@@ -1,7 +1,8 @@
 """Follows a name from holder to base, down to a whole model, and opens the model that they make together."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,16 @@ from opsd.checkpoints import is_checkpoint, list_checkpoints
 from opsd.errors import UserError, as_user_error
 from opsd.holders.peft_adapters import PeftAdapter
 from opsd.holders.training_checkpoints import TrainingCheckpoint
-from opsd.models import PretrainedModel
-from opsd.models.loading.location import Location, locate
-from opsd.models.loading.pretrained import HUB_SETTINGS
+from opsd.models import HUB_SETTINGS, Holder, Location, PretrainedModel, locate
 
 log = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _RUN_FILES = (".lock", "config.yaml", "metrics.jsonl", "checkpoints")
+
+
+class MissingBase(UserError):
+    """The model that an adapter or a checkpoint was trained over cannot be found."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,8 @@ def open_model(
     for holder in lineage.holders:
         with as_user_error(f"{role}.model: cannot load {holder.location.name}", UserError):
             pretrained = holder.laid_over(pretrained)
+        # An adapter has learnt to fit the rounded weights that it was trained over.
+        pretrained = replace(pretrained, quantization=holder.quantization or pretrained.quantization)
     return replace(pretrained, holders=lineage.holders)
 
 
@@ -53,9 +58,8 @@ def trace_lineage(
 ) -> Lineage:
     """Find the whole model under `name`, and the holders between the two. `revision` is of the first on the hub."""
     holders: list[PeftAdapter | TrainingCheckpoint] = []
-    failure = f"{role}.model: cannot load {name}"
     while True:
-        with as_user_error(failure):
+        with _explaining_failure(role, name, holders):
             location = locate(role, newest_model_in(name), revision, processor_settings)
             holder = _open_holder(location)
             if holder in holders:
@@ -68,7 +72,6 @@ def trace_lineage(
             name = moved_base
             revision = None
         holders.insert(0, holder)
-        failure = f"{role}.model: {location.name} was trained over {name}, which cannot be loaded"
 
 
 def newest_model_in(name: str) -> str:
@@ -85,6 +88,20 @@ def newest_model_in(name: str) -> str:
     if any((folder / file).exists() for file in _RUN_FILES):
         raise UserError("that run has no weights yet: it has neither a checkpoint nor a final/")
     return name
+
+
+@contextmanager
+def _explaining_failure(role: str, name: str, holders: Sequence[Holder]) -> Iterator[None]:
+    """Say which model could not be loaded, and which of the `holders` so far named it."""
+    if not holders:
+        with as_user_error(f"{role}.model: cannot load {name}"):
+            yield
+        return
+    try:
+        with as_user_error(f"{role}.model: {holders[0].location.name} was trained over {name}, which cannot be loaded"):
+            yield
+    except UserError as error:
+        raise MissingBase(error) from None
 
 
 def _open_holder(location: Location) -> PeftAdapter | TrainingCheckpoint | None:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from opsd.config import Config, StudentSettings, TeacherSettings
 from opsd.errors import UserError
 from opsd.holders.lineage import open_model
-from opsd.models import PretrainedModel, by_settings, end_of_turn_ids
+from opsd.models import PretrainedModel, by_settings, check_quantization, end_of_turn_ids, with_quantization
 from opsd.plugins import STUDENT
 
 log = logging.getLogger(__name__)
@@ -16,8 +16,9 @@ def open_student(config: Config) -> PretrainedModel:
     """Open `student.model`, without its weights."""
     settings = config.student
     student = open_model(STUDENT, settings.model, settings.processor, settings.revision, settings.chat_template_kwargs)
-    student = replace(student, quantization=settings.quantization)
+    student = with_quantization(student, settings.quantization)
     student.check_weight_format()
+    check_quantization(student, config)
     student.check_template_kwargs(config.eval.chat_template_kwargs, "eval.chat_template_kwargs")
     return by_settings(student, config.train)
 
@@ -28,11 +29,12 @@ def open_teacher(role: str, student: PretrainedModel, config: Config) -> Pretrai
     if settings.model == "self" or settings.update_rate:
         settings = _over_students(settings, student, config.student)
     teacher = open_model(role, settings.model, settings.processor, settings.revision, settings.chat_template_kwargs)
-    teacher = replace(teacher, quantization=settings.quantization)
+    teacher = with_quantization(teacher, settings.quantization)
     if (teacher.source, teacher.source_revision) == (student.source, student.source_revision):
         teacher = replace(teacher, overlays=student.overlays, adapter=student.adapter)  # so that they share memory
     if not settings.url:  # a server reads the weights itself, in any format that it knows
         teacher.check_weight_format()
+        check_quantization(teacher, config)
     _check_same_tokenizer(student, teacher)
     return by_settings(teacher, config.train)
 

@@ -13,16 +13,21 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from opsd.config import LoraSettings
+from opsd.config import LoraSettings, Quantization
 from opsd.errors import UserError, as_user_error
 from opsd.file_digests import digest_bytes
-from opsd.models import Family, PretrainedModel
-from opsd.models.adapters import lora_layers, merging_reader
-from opsd.models.expert_lora import simplify_expert_adapters
-from opsd.models.loading.hub import ADAPTER_CONFIG
-from opsd.models.loading.location import Location
-from opsd.models.loading.overlays import Reader
-from opsd.models.trainable import lora_targets
+from opsd.models import (
+    ADAPTER_CONFIG,
+    Family,
+    Location,
+    PretrainedModel,
+    Reader,
+    lora_layers,
+    lora_targets,
+    merging_reader,
+    read_trained_format,
+    simplify_expert_adapters,
+)
 
 BASE_FILE = "opsd_base.json"  # the digests of the base that opsd trained an adapter over
 
@@ -38,6 +43,7 @@ class PeftAdapter:
     weights: Path = field(compare=False)
     settings: Mapping[str, Any] = field(compare=False)  # its adapter_config.json
     stop_ids: tuple[int, ...] = field(compare=False)
+    quantization: Quantization | None = field(compare=False)  # of the base that opsd trained it over
 
     @classmethod
     def open(cls, location: Location) -> Self:
@@ -51,7 +57,7 @@ class PeftAdapter:
         location.file(BASE_FILE)
         eos_ids = _read_json(location.file("generation_config.json")).get("eos_token_id")
         stop_ids = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
-        return cls(location, weights, settings, tuple(stop_ids))
+        return cls(location, weights, settings, tuple(stop_ids), read_trained_format(location))
 
     @property
     def folder(self) -> Path:

@@ -7,8 +7,7 @@ import torch
 from opsd.config import LoraSettings, StudentSettings
 from opsd.errors import UserError
 from opsd.holders.peft_adapters import OtherAdapter
-from opsd.models import PretrainedModel
-from opsd.models.trainable import freeze_parts, lora_targets
+from opsd.models import PretrainedModel, check_nothing_is_merged, freeze_parts, is_quantized, lora_targets
 
 log = logging.getLogger(__name__)
 
@@ -31,6 +30,10 @@ def ready_to_train(student: PretrainedModel, settings: StudentSettings) -> Pretr
     """Return the student as a run will train it, and say what that means. Refuse an adapter that cannot go on."""
     source = student.source
     ready = with_trained_adapter(student, settings)
+    check_nothing_is_merged(ready)
+    if is_quantized(ready) and not (ready.adapter or settings.lora):
+        cause = f"student.quantization is {ready.quantization}" if settings.quantization else f"{source} is quantized"
+        raise UserError(f"{cause}, and quantized weights cannot train. Set student.lora to train an adapter over them.")
     if ready.adapter:
         in_tower, elsewhere = _layers_to_adapt(ready, settings)
         if not ready.adapter.layers & (in_tower | elsewhere):

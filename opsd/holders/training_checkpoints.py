@@ -11,15 +11,21 @@ import torch
 from torch import Tensor
 
 from opsd.checkpoints import Manifest, read_manifest, verify_files
-from opsd.config import Config, LoraSettings, build_config
+from opsd.config import Config, LoraSettings, Quantization, build_config
 from opsd.distributed import universal
 from opsd.errors import UserError
 from opsd.holders.students import with_trained_adapter
-from opsd.models import Family, PretrainedModel, add_lora
-from opsd.models.adapters import lora_layers, merging_reader
-from opsd.models.loading.location import Location
-from opsd.models.loading.overlays import Lora, Reader
-from opsd.models.trainable import lora_targets
+from opsd.models import (
+    Family,
+    Location,
+    Lora,
+    PretrainedModel,
+    Reader,
+    add_lora,
+    lora_layers,
+    lora_targets,
+    merging_reader,
+)
 from opsd.objectives import checkpoint_names
 
 
@@ -49,6 +55,10 @@ class TrainingCheckpoint:
     @property
     def stop_ids(self) -> tuple[int, ...]:
         return self.manifest.run.stop_ids
+
+    @property
+    def quantization(self) -> Quantization | None:
+        return self.config.student.quantization
 
     @cached_property
     def config(self) -> Config:

@@ -1,13 +1,11 @@
 """Ties a checkpoint or an adapter to the weights that it was trained over."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from opsd.checkpoints import is_checkpoint, read_manifest
 from opsd.errors import UserError, as_user_error
@@ -15,8 +13,7 @@ from opsd.holders import BASE_FILE
 from opsd.identity.models import model_parts, sampled_weights_part
 from opsd.identity.parts import Kind, changed_parts
 from opsd.identity.record import read_identity
-from opsd.models import PretrainedModel, weights_fingerprint
-from opsd.models.loading.weight_files import open_base_lazily
+from opsd.models import PretrainedModel, open_base_lazily, weights_fingerprint
 from opsd.plugins import STUDENT
 
 _BASE_KEYS = ("student.model", "student.model weights")
@@ -28,8 +25,10 @@ def adapter_files(fingerprints: Mapping[str, str]) -> dict[str, str]:
     return {BASE_FILE: json.dumps(base, indent=2)}
 
 
-def base_of_adapter(folder: Path) -> dict[str, str]:
-    """Return the digests of an adapter's base. They are empty for an adapter that opsd knows nothing about."""
+def recorded_digests(folder: Path) -> dict[str, str]:
+    """Return what a checkpoint or an adapter knows of its base. That is nothing for an adapter of another trainer."""
+    if is_checkpoint(folder):
+        return read_manifest(folder).run.fingerprints
     path = folder / BASE_FILE
     if path.exists():
         with as_user_error(f"Cannot read {path}", OSError, ValueError, TypeError):
@@ -42,8 +41,7 @@ def base_of_adapter(folder: Path) -> dict[str, str]:
 def require_recorded_bases(model: PretrainedModel) -> None:
     """Refuse a model if any of its holders was trained over other weights than those that now lie under it."""
     for depth, holder in enumerate(model.holders):
-        folder = holder.folder
-        recorded = read_manifest(folder).run.fingerprints if is_checkpoint(folder) else base_of_adapter(folder)
+        recorded = recorded_digests(holder.folder)
         if not recorded:
             continue
         base = replace(model, role=STUDENT, holders=model.holders[:depth])
@@ -54,16 +52,3 @@ def require_recorded_bases(model: PretrainedModel) -> None:
         if any(part.kind is Kind.WEIGHTS for part in changed_parts(recorded, parts)):
             problem = f"{base.source} has other weights than the run of {holder.location.name} began with"
             raise UserError(f"{model.role}.model: {problem}.")
-
-
-def require_same_base(
-    recorded: Mapping[str, str],
-    trained: Path,
-    base: PretrainedModel,
-    model: Any,
-    read: Callable[[Tensor], Tensor] = Tensor.detach,
-) -> None:
-    """Refuse `base`, which is loaded as `model`, unless the checkpoint or adapter `trained` began with its weights."""
-    parts = [*model_parts(base), sampled_weights_part("student.model", weights_fingerprint(model, read))]
-    if any(part.kind is Kind.WEIGHTS for part in changed_parts(recorded, parts)):
-        raise UserError(f"{base.name} has other weights than the run of {trained} began with.")

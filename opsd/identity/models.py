@@ -8,8 +8,7 @@ from pathlib import Path
 
 from opsd.file_digests import FileDigests, digest_bytes
 from opsd.identity.parts import Kind, Part
-from opsd.models import PretrainedModel, weight_paths
-from opsd.models.loading.overlays import Holder
+from opsd.models import Holder, PretrainedModel, weight_paths
 from opsd.plugins import STUDENT
 
 _SETTINGS_FILES = (

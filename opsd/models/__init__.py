@@ -1,5 +1,6 @@
 """Pretrained models: opening them, encoding their prompts, and running them on the packed or the plain path."""
 
+from opsd.models.adapters import adapt_student, attach_frozen, freeze_student, lora_layers, merging_reader
 from opsd.models.backbones.base import Backbone
 from opsd.models.backbones.frozen_tower import FrozenTower, FrozenTowers
 from opsd.models.backbones.packed import PackedBackbone
@@ -12,6 +13,7 @@ from opsd.models.chat.replies import read_replies
 from opsd.models.chat.targets import demonstration_ids, end_of_turn_ids, omits_thought
 from opsd.models.chat.template import TRIAL_VIEW
 from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
+from opsd.models.expert_lora import simplify_expert_adapters
 from opsd.models.families.base import Capabilities, Family
 from opsd.models.halves.decoding import DecodingStep
 from opsd.models.halves.sampling import LeanDecoding, merged_bytes
@@ -21,10 +23,19 @@ from opsd.models.layers.compiling import Compiler, vary_rows
 from opsd.models.layers.cpu_matmul import times_transposed, times_transposed_into
 from opsd.models.layers.head import ALIGNMENT, Head
 from opsd.models.layers.quantized_linear import quantized_layers
-from opsd.models.loading.pretrained import PretrainedModel, is_adapter
-from opsd.models.loading.quantizing import check_quantization, is_quantized, quantize_skeleton, rounding_reader
+from opsd.models.loading.hub import ADAPTER_CONFIG
+from opsd.models.loading.location import Location, is_adapter, locate
+from opsd.models.loading.overlays import Holder, Lora, Reader
+from opsd.models.loading.pretrained import HUB_SETTINGS, PretrainedModel
+from opsd.models.loading.quantizing import (
+    check_nothing_is_merged,
+    check_quantization,
+    is_quantized,
+    quantize_skeleton,
+    rounding_reader,
+)
 from opsd.models.loading.trained_format import read_trained_format, with_quantization, write_trained_format
-from opsd.models.loading.weight_files import open_lazily, weight_paths
+from opsd.models.loading.weight_files import open_base_lazily, open_lazily, weight_paths
 from opsd.models.loading.weights import frozen_copy, load_into, weights_fingerprint
 from opsd.models.streaming import stream, streamed_units, weights_of
-from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts
+from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts, lora_targets

@@ -112,7 +112,7 @@ def _fill_the_device(choice: _Choice, budgets: Sequence[int], chunks: Sequence[i
 def _make_room_to_sample(choice: _Choice, caches: Sequence[int], config: Config, is_quantized: bool) -> None:
     """Merge the weights if the cache can spare their room, and hold the cache's room against a larger budget."""
     if MERGING in choice.values and config.rollout.engine == "native" and not is_quantized:
-        share = _CACHE_LEFT_BY_MERGED_LORA if config.student.lora else _CACHE_LEFT
+        share = _CACHE_LEFT_BY_MERGED_LORA if workload.student.has_adapter else _CACHE_LEFT
         choice.take({MERGING: True, CACHE: _up_to(caches, share * choice.largest(CACHE, caches))[-1]})
     # All that fits would leave nothing for a larger budget's prefill. The cache gets back what that does not take.
     choice.take({CACHE: _up_to(caches, _CACHE_LEFT * choice.largest(CACHE, caches))[-1]})

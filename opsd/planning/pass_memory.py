@@ -141,6 +141,15 @@ class Passes:
         cost = model.cost().of(prompts / self._slices, tokens / self._slices)
         return max(cost.peak, model.tower.working)
 
+    def comparison(self, model: Profile, prompts: int, length: int) -> float:
+        """Return the peak of a model's pass over greedy replies to so many prompts of this length, in an evaluation."""
+        reply = self._config.eval_rollout.max_new_tokens
+        at_once = 1.0
+        if model.family.capabilities.packs_samples:
+            at_once = max(1, min(prompts, self._config.train.token_budget / (length + reply)))
+        cost = model.cost().of(at_once * length / len(model.prompt) / self._slices, at_once * reply / self._slices)
+        return max(cost.peak, model.tower.working)
+
     def loss(self, teachers: Collection[Profile]) -> float:
         """Return the loss's peak, with the gradients of the hidden states and of the head."""
         student = self._student

@@ -59,14 +59,15 @@ class Rank:
         yield "teacher", added(held, summed, {"activations": passes.reused_prefill, "teachers": scoring})
 
         # Each teacher's last hidden states, and the copy that the loss reads.
-        token_bytes = sum(2 * teacher.hidden * teacher.itemsize for teacher in self._local.values())
+        read = [teacher for role, teacher in self._local.items() if role in self._workload.step_teachers]
+        token_bytes = sum(2 * teacher.hidden * teacher.itemsize for teacher in read)
         hidden = passes.fullest.completion_tokens * token_bytes
         passing = added(held, {"weights": self._kept_gathered(), "teachers": hidden})
-        loss = {"activations": passes.training.kept, "loss": passes.loss(self._local.values())}
+        loss = {"activations": passes.training.kept, "loss": passes.loss(read)}
         yield "loss", added(passing, summed, loss)
         yield "backward", added(passing, largest(self._backward()))
         yield "optimizer", added(held, {"gradients": state.summed + state.in_update})
-        if self._workload.held_out_rows:
+        if self._workload.held_out_rows or self._workload.retained_rows:
             yield "eval", added(held, self._evaluation())
 
     def useful_cache(self) -> int:
@@ -78,6 +79,8 @@ class Rank:
             rollouts.append(self._held_out_rollout(None))
         if self._evaluates_teachers:
             rollouts += [self._held_out_rollout(role) for role in self._local]
+        if self._workload.initial_student:
+            rollouts.append(self._retained_rollout(self._workload.initial_student))
         return max((useful_cache(*rollout) for rollout in rollouts), default=0)
 
     def work_elsewhere(self) -> Counter[torch.device]:
@@ -126,6 +129,11 @@ class Rank:
             return _Rollout(self._local[role], settings, prompts, teacher_length)
         return _Rollout(self._student, settings, prompts, student_length)
 
+    def _retained_rollout(self, role: str) -> _Rollout:
+        prompts = min(EVALUATED_AT_ONCE, self._passes.share(self._workload.retained_rows))
+        settings = self._config.eval_rollout.model_copy(update={"samples_per_prompt": 1})
+        return _Rollout(self._local[role], settings, prompts, self._workload.retained_prompt)
+
     def _sampling(self) -> Parts:
         passes = self._passes
         if self._config.rollout.engine == "vllm":  # the student only checks the server's samples
@@ -151,11 +159,30 @@ class Rank:
 
     def _evaluation(self) -> Parts:
         """The models answer one after the other."""
-        weights = added(self._gathered(self._config.eval.gather_weights), self._merged(in_rollout=True))
-        moments: list[Parts] = [added(weights, self._evaluating(None))]
+        workload = self._workload
+        moments: list[Parts] = []
+        if workload.held_out_rows:
+            weights = added(self._gathered(self._config.eval.gather_weights), self._merged(in_rollout=True))
+            moments.append(added(weights, self._evaluating(None)))
+        for role in workload.scoring_teachers:
+            moments.append(self._comparing(role, self._held_out_rollout(None).prompts, workload.held_out_prompts))
+        if role_of_initial := workload.initial_student:
+            rollout = self._retained_rollout(role_of_initial)
+            moments.append(self._comparing(role_of_initial, rollout.prompts, (rollout.length, rollout.length)))
+            if role_of_initial in self._beside:
+                moments.append(added(self._passes.decoding(*rollout), {"teachers": self._fetched(role_of_initial)}))
         if self._evaluates_teachers:
             moments += [self._evaluating(role) for role in self._beside]
         return largest(moments)
+
+    def _comparing(self, role: str, prompts: int, lengths: tuple[int, int]) -> Parts:
+        """Return the peak of the student's and then a teacher's pass over the same replies. `lengths` are prompts'."""
+        student_length, teacher_length = lengths
+        moments: list[Parts] = [{"activations": self._passes.comparison(self._student, prompts, student_length)}]
+        if role in self._beside:
+            scoring = self._passes.comparison(self._local[role], prompts, teacher_length)
+            moments.append({"teachers": scoring + self._fetched(role)})
+        return added(self._gathered(at_once=False), largest(moments))
 
     def _evaluating(self, role: str | None) -> Parts:
         rollout = self._held_out_rollout(role)

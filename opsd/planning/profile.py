@@ -15,10 +15,11 @@ from opsd.errors import as_user_error
 from opsd.models import (
     FrozenTower,
     PretrainedModel,
-    add_lora,
+    adapt_student,
+    attach_frozen,
     build_backbone,
     enable_activation_checkpointing,
-    freeze_parts,
+    freeze_student,
     is_quantized,
     merged_bytes,
     quantize_skeleton,
@@ -92,6 +93,8 @@ class Profile:
         self._large, in_tower = weights_of(units), set() if self._tower is None else set(self._tower.parameters())
         self.trained = self._count(each for each in model.parameters() if each.requires_grad)
         self.frozen = self._count(each for each in model.parameters() if not (each.requires_grad or each in in_tower))
+        self.frozen_adapter = self._count(weight for weight in _adapter_weights(model) if not weight.requires_grad)
+        self.has_adapter = bool(_adapter_weights(model))
         self.frozen_tower = self._count(in_tower).total  # which no engine partitions
         self.largest_unit = max((self._count(each).total for each in units.values()), default=0)
         self.largest_weight = max(self._elements(weight) for weight in model.parameters())
@@ -209,16 +212,16 @@ class Profile:
         model = self._pretrained.skeleton(self._dtype).to(META)
         quantize_skeleton(model, self._pretrained)
         if self._trains is None:
-            return model.requires_grad_(False)
-        with self._tracing(), Trace():
-            targets = freeze_parts(model, self.family, self._trains)
-        if self._trains.lora:
             with torch.device(META):
-                add_lora(model, targets, self._trains.lora)
-            # PEFT gives adapters their layer's type everywhere but on the meta device.
-            for weight in model.parameters():
-                if weight.requires_grad:
-                    weight.data = weight.data.to(self._dtype)
+                attach_frozen(model, self._pretrained)
+        else:
+            with self._tracing(), Trace():
+                targets = freeze_student(model, self._pretrained, self._trains)
+            with torch.device(META):
+                adapt_student(model, self._pretrained, targets, self._trains)
+        # PEFT gives adapters their layer's type everywhere but on the meta device.
+        for weight in _adapter_weights(model):
+            weight.data = weight.data.to(self._dtype)
         return model
 
     def _count(self, weights: Iterable[Tensor]) -> WeightCounts:
@@ -230,6 +233,10 @@ class Profile:
 
     def _tracing(self) -> AbstractContextManager[None]:
         return as_user_error(f"{self._pretrained.role}.model: cannot work out its memory without its weights")
+
+
+def _adapter_weights(model: Any) -> list[Tensor]:
+    return [weight for name, weight in model.named_parameters() if ".lora_" in name]
 
 
 def _text_prompt(tokens: int) -> Prompt:

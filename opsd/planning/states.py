@@ -82,24 +82,37 @@ def teacher_weights(
 ) -> Counter[torch.device | str]:
     """One rank's, by device. `own` is its student's."""
     held: Counter[torch.device | str] = Counter()
+    loaded_bases = set()
     for role in {(workload.identities[role], place): role for role, place in places.items()}.values():
-        for device, size in _of_teacher(workload, config, role, places[role], own, ranks):
+        base = workload.bases[role], places[role]
+        follows_another = base in loaded_bases and role not in workload.copies
+        loaded_bases.add(base)
+        for device, size in _of_teacher(workload, config, role, places[role], own, ranks, follows_another):
             held[HOST if device.type != own.type else device] += int(size)
     return held
 
 
 def _of_teacher(
-    workload: Workload, config: Config, role: str, place: Placement, own: torch.device, ranks: int
+    workload: Workload,
+    config: Config,
+    role: str,
+    place: Placement,
+    own: torch.device,
+    ranks: int,
+    follows_another: bool,
 ) -> Iterator[tuple[torch.device, float]]:
+    """Yield a teacher's bytes by device. With `follows_another`, an earlier teacher in its place holds its base."""
     teacher, rate = workload.teachers[role], config.all_teachers[role].update_rate
     size, is_beside = teacher.itemsize, role in workload.copies and place.device == own
     # A copy has its own weights where the student trains them, or has partitioned them in another way.
-    shares_other = is_beside and config.train.zero_stage < 3
+    shares_other = follows_another or (is_beside and config.train.zero_stage < 3)
     shares_large = shares_other or (is_beside and place.is_sharded and not place.homes)
     averaged = size + FLOAT * bool(rate and rate < 1 and size < FLOAT)
     large = averaged * teacher.trained.large + size * teacher.frozen.large * (not shares_large)
     other = averaged * teacher.trained.other + size * teacher.frozen.other * (not shares_other)
-    yield place.device, other + size * teacher.frozen_tower * (role not in workload.copies)
+    adapter = size * teacher.frozen_adapter.total * shares_large  # which is never shared
+    tower = size * teacher.frozen_tower * (role not in workload.copies and not follows_another)
+    yield place.device, other + adapter + tower
     for home in place.homes or [place.device]:
         yield home, large / max(1, len(place.homes)) / (ranks if place.is_sharded else 1)
     if place.device != own:

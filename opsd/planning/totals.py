@@ -33,9 +33,8 @@ def step_flops(workload: Workload, config: Config) -> dict[str, float]:
 
     student_length = workload.lengths.mean_student
     teacher_length = workload.lengths.mean_teacher
-    teachers = sum(
-        of_group(model, teacher_length) + of_tower(model, teacher_length) for model in workload.teachers.values()
-    )
+    step_teachers = [workload.teachers[role] for role in workload.step_teachers]
+    teachers = sum(of_group(model, teacher_length) + of_tower(model, teacher_length) for model in step_teachers)
     flops = {
         "sampling": of_group(student, student_length) + of_tower(student, student_length),
         "teachers": train.ppo_epochs * teachers,

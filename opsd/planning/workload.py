@@ -1,6 +1,6 @@
 """What a plan knows of a run's models and rows. No setting that it may suggest changing alters any of this."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Self
 
@@ -49,14 +49,22 @@ class Lengths:
 class Workload:
     student: Profile
     teachers: Mapping[str, Profile]  # by role
-    copies: frozenset[str]  # the teachers that start as a copy of the student, and share what does not train
+    copies: frozenset[
+        str
+    ]  # the teachers that start as a copy of the student or its base, and share what does not train
     identities: Mapping[str, object]  # equal for teachers that have one copy of their weights, if placed alike
+    bases: Mapping[str, object]  # the same, apart from their adapters
     lengths: Lengths
     completion_tokens: int  # the most that one prompt's samples have together
     group_tokens: int  # the same, with the row's own reply where that is trained on
     rows: int
     held_out_rows: int
     held_out_prompts: tuple[int, int]  # the student's longest, and the teachers'
+    scoring_teachers: Collection[str]  # those from which the held-out divergence is measured
+    step_teachers: Collection[str]  # those that a step may read. The others serve evaluations alone.
+    retained_rows: int  # of `eval.retain`
+    retained_prompt: int  # the longest
+    initial_student: str | None  # the role of the teacher that answers those
     teacher_is_student: bool
     trains: bool  # or only answers the held-out rows
 
@@ -64,37 +72,50 @@ class Workload:
     def of(cls, inputs: Inputs, config: Config, dtype: torch.dtype, trains: bool = True) -> Self:
         train = inputs.data.train
         held_out = inputs.data.held_out
+        retained = inputs.data.retained
+        splits = [split for split in (train, held_out, retained and retained.prompts) if split]
 
         def profile(role: str, side: PretrainedModel, side_dtype: torch.dtype, is_copy: bool) -> Profile:
-            example = train.longest_for(role) or held_out.longest_for(role)
-            assert example, "a teacher that reads no row is not opened"
+            # The initial student of `eval.retain` is shown what the student is.
+            examples = ((split.longest_for(reader), reader) for reader in (role, STUDENT) for split in splits)
+            example, reader = next((example, reader) for example, reader in examples if example)
             with blame(example.origin):
-                prompt = encode(side.family, example.views[role])
+                prompt = encode(side.family, example.views[reader])
             return Profile(side, side_dtype, prompt, config.rollout.max_new_tokens, config.student if is_copy else None)
 
+        student = profile(STUDENT, inputs.student, dtype, True)
         teachers: dict[str, Profile] = {}
+        bases: dict[str, object] = {}
         copies: set[str] = set()
         identities: dict[str, object] = {}
         for role, side in inputs.teachers.items():
             settings = config.all_teachers[role]
             side_dtype = teacher_dtype(role, settings, dtype)
-            if side.same_weights(inputs.student) and side_dtype == dtype:
+            is_student = side.same_weights(inputs.student) and side_dtype == dtype
+            bases[role] = side.base_identity, side_dtype
+            if is_student or (student.has_adapter and bases[role] == (inputs.student.base_identity, dtype)):
                 copies.add(role)
-            teachers[role] = profile(role, side, side_dtype, role in copies)
+            teachers[role] = profile(role, side, side_dtype, is_student)
             identities[role] = weights_identity(side, settings, side_dtype)
         completion_tokens = config.rollout.samples_per_prompt * config.rollout.max_new_tokens
         group_tokens = completion_tokens + _DEMONSTRATION_TOKENS * inputs.method.needs_demonstrations
         return cls(
-            student=profile(STUDENT, inputs.student, dtype, True),
+            student=student,
             teachers=teachers,
             copies=frozenset(copies),
             identities=identities,
-            lengths=Lengths.of(train if len(train) else held_out, completion_tokens, group_tokens),
+            bases=bases,
+            lengths=Lengths.of(splits[0], completion_tokens, group_tokens),
             completion_tokens=completion_tokens,
             group_tokens=group_tokens,
             rows=len(train),
             held_out_rows=len(held_out),
             held_out_prompts=(_longest(held_out, "student_length"), _longest(held_out, "teacher_length")),
+            scoring_teachers=inputs.data.scoring_teachers,
+            step_teachers=[role for role in teachers if role not in inputs.evaluation_only],
+            retained_rows=len(retained.prompts) if retained else 0,
+            retained_prompt=_longest(retained.prompts, "student_length") if retained else 0,
+            initial_student=retained.initial.role if retained else None,
             teacher_is_student=inputs.data.teacher_is_student,
             trains=trains,
         )

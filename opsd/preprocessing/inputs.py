@@ -59,7 +59,7 @@ def open_inputs(
     retained_sources = open_retained_sources(config, world)
     with world.sync_errors():
         student = open_student(config)
-        if training_ranks:
+        if trains:
             student = ready_to_train(student, config.student)
         method = load_method(config, student, train or held_out, world.device)
         grader = Grader(config)

@@ -17,16 +17,18 @@ from opsd.models import (
     FrozenTowers,
     PackedBackbone,
     PretrainedModel,
+    adapt_student,
     announce_paths,
+    attach_frozen,
     build_backbone,
     by_trial,
     enable_activation_checkpointing,
+    freeze_student,
     load_into,
     stream,
     streamed_units,
     weights_of,
 )
-from opsd.models.adapters import adapt_student, attach_frozen, freeze_student
 from opsd.objectives import Student
 from opsd.plugins import STUDENT
 from opsd.rollout import RolloutEngine, Vocabulary, build_rollout_engine

@@ -15,6 +15,7 @@ from opsd.models import (
     Head,
     HostCache,
     PretrainedModel,
+    attach_frozen,
     build_backbone,
     by_trial,
     frozen_copy,
@@ -22,7 +23,6 @@ from opsd.models import (
     stream,
     streamed_units,
 )
-from opsd.models.adapters import attach_frozen
 from opsd.objectives import Student
 from opsd.teacher import EMA, Teacher, teacher_dtype, weights_identity
 

@@ -32,7 +32,7 @@ def connect_teachers(
     with world.sync_errors():
         for role, teacher in teachers.items():
             if (settings := config.all_teachers[role]).url:
-                servers = servers_for(settings, teacher.name, world.dp_rank, role)
+                servers = servers_for(settings, teacher.source, world.dp_rank, role)
                 served[role] = connect(servers, teacher, width, config.loss)
     return served
 

@@ -1,6 +1,5 @@
 """Writes the README.md of a trained model: what it was made from, how it scored, and how to load it."""
 
-import json
 import logging
 import re
 from dataclasses import dataclass
@@ -14,14 +13,12 @@ from opsd.config import Config, TeacherSettings, build_config
 from opsd.errors import UserError, as_plain_text, as_user_error
 from opsd.models import PretrainedModel
 from opsd.plugins import TEACHER, role_of
-from opsd.reporting import read_metrics
+from opsd.reporting import read_fork_origin, read_metrics
 from opsd.scores import ACCURACY, DIVERGENCE, DRIFT, is_evaluation
 from opsd.sharing.public_settings import public_name, public_settings
 from opsd.sharing.snippet import loading_snippet
 
 log = logging.getLogger(__name__)
-
-_FORK_FILE = "fork.json"
 
 # Each metric's format, and what it measures.
 _SCORES = {
@@ -98,13 +95,11 @@ class ModelCard:
         facts = [f"Base model: {_code(public_name(base.name))}, {place}"]
         if self.identity.base_model != base.name:
             facts.append(f"Started from: {_code(public_name(self.identity.base_model))}")
-        if config.student.quantization:
-            facts.append(f"Trained with the base's weights quantized to {config.student.quantization}")
+        if base.quantization:
+            facts.append(f"Trained with the base's weights quantized to {base.quantization}")
         facts += self._teachers(config)
-        if self.run_folder and (self.run_folder / _FORK_FILE).exists():
-            fork = json.loads((self.run_folder / _FORK_FILE).read_bytes())
-            source = public_name(fork["run"] or fork["checkpoint"])
-            facts.append(f"Forked from: {_code(source)}, at step {fork['step']}")
+        if self.run_folder and (fork := read_fork_origin(self.run_folder)):
+            facts.append(f"Forked from: {_code(public_name(str(fork.run)))}, at step {fork.step}")
         return facts
 
     def _teachers(self, config: Config) -> list[str]:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _MODEL_FILE = re.compile(
     r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|(adapter_|generation_|processor_|preprocessor_|video_preprocessor_|tokenizer_)?config\.json"
-    r"|(opsd_base|tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json"
+    r"|(opsd_base|opsd_quantization|tokenizer|special_tokens_map|added_tokens|vocab|tekken)\.json"
     r"|chat_template\.(json|jinja)|merges\.txt|tokenizer\.model"
 )
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, with a token that may write."

@@ -28,7 +28,7 @@ def teacher_dtype(role: str, settings: TeacherSettings, students: torch.dtype) -
 
 def weights_identity(teacher: PretrainedModel, settings: TeacherSettings, dtype: torch.dtype) -> Hashable:
     """Teachers for which it is equal have one copy of their weights, if they are placed alike."""
-    return teacher.name, teacher.revision, teacher.quantization, dtype, settings.update_rate, settings.update_every
+    return teacher.base_identity, teacher.adapter, dtype, settings.update_rate, settings.update_every
 
 
 def place_each(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import transformers as hf
 
-from opsd.models.loading.pretrained import PretrainedModel
+from opsd.holders import open_model
 from tests.support.checkpoints import SPECIAL_TOKENS, byte_tokenizer
 
 TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
@@ -23,4 +23,4 @@ def family_with(template, folder, **template_kwargs):
     tokenizer = byte_tokenizer(special_tokens, chat_template=template, bos_token="<|endoftext|>")
     tokenizer.save_pretrained(folder)
     hf.LlamaConfig(vocab_size=len(tokenizer), max_position_embeddings=100_000).save_pretrained(folder)
-    return PretrainedModel.open("student", str(folder), {}, template_kwargs=template_kwargs).family
+    return open_model("student", str(folder), {}, template_kwargs=template_kwargs).family

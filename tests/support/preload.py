@@ -36,7 +36,7 @@ MODULES = (
     "transformers.models.siglip.modeling_siglip",
 )
 # A GPU host need not have these.
-OPTIONAL_MODULES = ("av", "wandb")
+OPTIONAL_MODULES = ("av", "bitsandbytes", "wandb")
 
 
 def _load_libraries():

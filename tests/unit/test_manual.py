@@ -31,7 +31,7 @@ def test_the_settings_page_is_what_the_classes_give():
     assert page == write_settings.reference(), "run python -m scripts.write_settings"
     assert write_settings.SWITCHING.read_text() == write_settings.switching(), "run python -m scripts.write_settings"
     listed = set(re.findall(r"^\| `([\w.]+)`", page, re.MULTILINE))
-    assert listed == {key for key in FIELDS if "." in key and not key.startswith("data.eval.")} | {
+    assert listed == {key for key in FIELDS if "." in key and not key.startswith(("data.eval.", "eval.retain."))} | {
         "output_dir",
         "seed",
         "teachers",

@@ -24,8 +24,7 @@ from opsd.models.families import check_architecture, family_of
 from opsd.models.families.base import Family
 from opsd.models.layers.cpu_matmul import speed_up_linear_layers
 from opsd.models.loading.kernel_choice import check_fetches_no_kernel, drop_kernel_requests, pin_kernels
-from opsd.models.loading.location import Location, locate
-from opsd.models.loading.location import is_adapter as is_adapter
+from opsd.models.loading.location import Location
 from opsd.models.loading.overlays import Holder, Lora, Overlay
 from opsd.models.loading.quantized import check_can_dequantize, check_scales_were_applied, request_dequantizing
 from opsd.types import ImageSlot, Message, View
@@ -57,20 +56,6 @@ class PretrainedModel:
     overlays: tuple[Overlay, ...] = ()  # those of their weights that `open_lazily` merges into the model's
     adapter: Lora | None = None  # those that stay apart, over all others
     processor_location: Location | None = None  # an adapter whose processor files replace the model's
-
-    @classmethod
-    def open(
-        cls,
-        role: str,
-        name: str,
-        processor_settings: Mapping[str, Any],
-        revision: str | None = None,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> "PretrainedModel":
-        """Open a whole model by its name."""
-        with as_user_error(f"{role}.model: cannot load {name}"):
-            location = locate(role, name, revision or processor_settings.get("revision"), processor_settings)
-        return cls.at(role, location, processor_settings, template_kwargs)
 
     @classmethod
     def at(

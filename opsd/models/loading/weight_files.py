@@ -16,9 +16,10 @@ from transformers.utils.loading_report import LoadStateDictInfo
 
 from opsd.distributed import placeholder
 from opsd.errors import UserError, as_user_error
+from opsd.models.loading.bitsandbytes_files import with_ordinary_layers
 from opsd.models.loading.overlays import Reader
 from opsd.models.loading.pretrained import PretrainedModel
-from opsd.models.loading.quantized import quantization_of
+from opsd.models.loading.quantized import bitsandbytes_format, quantization_of
 
 _CPU = torch.device("cpu")
 
@@ -51,6 +52,10 @@ def open_base_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[A
     with pretrained.loading():
         files = weight_paths(pretrained)
         has_adapter = find_adapter_config_file(pretrained.name, **pretrained.hub_arguments) is not None
+    if bitsandbytes_format(pretrained.family.config):
+        loaded = pretrained.load_model(dtype, _CPU)
+        with pretrained.loading():
+            return with_ordinary_layers(loaded, dtype)
     if has_adapter or quantization_of(pretrained.family.config) or not files[0].endswith(".safetensors"):
         return pretrained.load_model(dtype, _CPU), Tensor.detach
     with pretrained.loading():

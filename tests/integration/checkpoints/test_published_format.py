@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from opsd.checkpoints.hugging_face import write_model
-from opsd.models.loading.pretrained import PretrainedModel
+from opsd.holders import open_model
 from opsd.types import VideoShape
 from tests.support import checkpoints
 from tests.support.checks.checkpoints.written_models import assert_reads_as, assert_same_logits, changed_files, load
@@ -76,7 +76,7 @@ def test_whole_weights_merged_ones_and_adapters_in_both_versions(tmp_path, older
 )
 def test_qwen3_vl_is_written_with_its_bound_on_pixels(tmp_path, published, warnings, settings, bounds_videos):
     write_model(*load(published("Qwen3-VL-4B-Instruct"), settings), tmp_path / "out", merge_lora=False)
-    family = PretrainedModel.open("student", str(tmp_path / "out"), {}).family
+    family = open_model("student", str(tmp_path / "out"), {}).family
     assert family.image_lengths([(1024, 1024)], {}) == [256] and not warnings
     assert (family.video_length(VideoShape(8, 1024, 1024, 2.0)) < 256) == bounds_videos
 

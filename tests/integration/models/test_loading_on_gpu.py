@@ -5,7 +5,8 @@ import torch
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
 from opsd.distributed import Parked, WeightStore
-from opsd.models import PretrainedModel, by_trial, load_into, stream, streamed_units
+from opsd.holders import open_model
+from opsd.models import by_trial, load_into, stream, streamed_units
 from opsd.models.layers import delta_rule as delta_rules
 from tests.support import checkpoints, quantized
 from tests.support.families import BUILDERS, UNLIKE_LLAVA
@@ -31,7 +32,7 @@ def fetches_no_kernel(monkeypatch):
 @torch.no_grad()
 def test_logits_are_the_oracles_and_bfloat16_passes_its_trial(tmp_path, device, name, streamed):
     folder = BUILDERS[name][0](tmp_path)
-    pretrained = PretrainedModel.open("student", folder, {})
+    pretrained = open_model("student", folder, {})
     store = Parked(device, [CPU]) if streamed else WeightStore(device)
     model, _ = load_into(store, pretrained, torch.float32)
     with stream(streamed_units(pretrained.family, model), store):
@@ -45,7 +46,7 @@ def test_logits_are_the_oracles_and_bfloat16_passes_its_trial(tmp_path, device, 
 @pytest.mark.parametrize("build", [quantized.fp8, quantized.mxfp4])
 def test_a_quantized_checkpoint_is_dequantized_and_gets_gradients(tmp_path, device, build):
     folder, values = build(tmp_path)
-    model = PretrainedModel.open("student", folder, {}).load_model(torch.bfloat16, device)
+    model = open_model("student", folder, {}).load_model(torch.bfloat16, device)
     quantized.assert_dequantized(model, values)
     model(IDS.to(device), labels=IDS.to(device)).loss.backward()
     assert all(model.get_parameter(name).grad.any() for name in values)
@@ -53,7 +54,7 @@ def test_a_quantized_checkpoint_is_dequantized_and_gets_gradients(tmp_path, devi
 
 def test_experts_round_alike_with_and_without_gradient(tmp_path, device):
     folder = checkpoints.text_model(tmp_path, model_type="qwen3_moe")
-    model = PretrainedModel.open("student", folder, {}).load_model(torch.bfloat16, device)
+    model = open_model("student", folder, {}).load_model(torch.bfloat16, device)
     mixture = model.model.layers[0].mlp
     states = torch.randn(1, 3, model.config.hidden_size).to(device, torch.bfloat16)
     with torch.no_grad():

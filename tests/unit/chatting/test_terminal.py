@@ -8,7 +8,8 @@ import torch
 
 from opsd.chatting import Conversation, Decoder, converse, print_reply
 from opsd.errors import UserError
-from opsd.models import PretrainedModel, encode
+from opsd.holders import open_model
+from opsd.models import encode
 from opsd.types import FinishReason, Message, Trajectory, View
 from tests.support import checkpoints
 from tests.support.files import write_picture
@@ -43,7 +44,7 @@ class Script:
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):
     folder = checkpoints.text_model(tmp_path_factory.mktemp("text"), max_position_embeddings=100)
-    return PretrainedModel.open("student", folder, {}).on_plain_path("a test")
+    return open_model("student", folder, {}).on_plain_path("a test")
 
 
 @pytest.fixture
@@ -98,7 +99,7 @@ def test_a_full_context_cuts_the_reply_off_and_refuses_the_next_question(talk, p
 
 
 def test_an_image_goes_with_the_next_question_and_stays_in_the_history(tmp_path, talk, student):
-    family = PretrainedModel.open("student", student, {}).family
+    family = open_model("student", student, {}).family
     write_picture(tmp_path / "my chart.png", 60, 40)
     script, _ = talk(family, f"One?\n/image '{tmp_path}/my chart.png'\nTwo?\nThree?\n/clear\nFour?\n", *"1234")
     assert [len(prompt.images) for prompt in script.prompts] == [0, 1, 1, 0]

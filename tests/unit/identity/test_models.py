@@ -3,13 +3,13 @@ from pathlib import Path
 
 from safetensors.torch import load_file, save_file
 
+from opsd.holders import open_model
 from opsd.identity import changed_parts, model_parts
-from opsd.models import PretrainedModel
 from tests.support.files import copy_checkpoint, edited_weights, key_ending
 
 
 def parts_of(folder):
-    return model_parts(PretrainedModel.open("student", str(folder), {}))
+    return model_parts(open_model("student", str(folder), {}))
 
 
 def changes(original, folder):

@@ -10,11 +10,11 @@ from transformers import GraniteForCausalLM
 from opsd.batching.packing import pack
 from opsd.config.methods import RolloutSettings
 from opsd.errors import UserError
+from opsd.holders import open_model
 from opsd.models.backbones.packed import PackedBackbone
 from opsd.models.backbones.plain import PlainBackbone
 from opsd.models.families.qwen3_5 import Hybrid
 from opsd.models.families.qwen3_vl import Qwen3VL
-from opsd.models.loading.pretrained import PretrainedModel
 from tests.support import architectures, checkpoints
 from tests.support.families import BUILDERS, assert_greedy_samples_follow_lone_forwards
 from tests.support.files import read_rows, write_rows_for
@@ -52,7 +52,7 @@ def assert_gives_its_own_logits(checkpoint, models, rows):
     ],
 )
 def test_what_a_short_trial_could_miss_is_known_from_the_config(tmp_path, build, reason):
-    assert reason in PretrainedModel.open("student", build(tmp_path), {}).family.why_plain
+    assert reason in open_model("student", build(tmp_path), {}).family.why_plain
 
 
 @pytest.mark.parametrize(

@@ -7,9 +7,9 @@ from functools import cache
 import pytest
 
 from opsd.data.chats.normal_form import parse_reply
+from opsd.holders import open_model
 from opsd.models import demonstration_ids, read_replies, render
 from opsd.models.encoding import encode, prompt_length
-from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import Call, Example, ImageSlot, ImageSource, Message, View
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_json, write_picture
@@ -28,7 +28,7 @@ CALL = Message("assistant", ("",), calls=(Call("get_tide", "{}"),))
 
 @pytest.fixture(scope="module")
 def family_of(published):
-    return cache(lambda name: PretrainedModel.open("student", published(name), {}).family)
+    return cache(lambda name: open_model("student", published(name), {}).family)
 
 
 def target_ids(family, reply, view=QUESTION):
@@ -67,7 +67,7 @@ def test_control_tokens_in_a_users_text_stay_text(family_of, tmp_path, name):
 
 
 def test_and_so_they_do_in_smolvlm(smol, tmp_path):
-    assert_control_tokens_stay_text(PretrainedModel.open("student", smol, {}).family, tmp_path)
+    assert_control_tokens_stay_text(open_model("student", smol, {}).family, tmp_path)
 
 
 def test_such_text_has_the_ids_of_its_letters(family_of):
@@ -91,7 +91,7 @@ def test_an_sft_target_is_the_answer_and_the_end_of_its_turn(family_of, student,
 
 @pytest.mark.parametrize("answer", ["d", "e"])
 def test_and_so_it_is_under_any_template_that_invites_a_reply_otherwise(student, answer):
-    assert target(PretrainedModel.open("student", student, {}).family, answer) == f"{answer}<|im_end|>"
+    assert target(open_model("student", student, {}).family, answer) == f"{answer}<|im_end|>"
 
 
 @pytest.mark.parametrize("answer", ["d", "<think>x</think>d", "<think>\nx\n</think>\n\nd", "x</think>d"])
@@ -131,7 +131,7 @@ def test_a_reply_begins_with_what_the_prompt_has_said_of_it(family_of):
 
 def test_a_tag_that_is_a_special_token_shows_in_a_reply(tmp_path):
     tokenizer = checkpoints.byte_tokenizer([*checkpoints.SPECIAL_TOKENS, "<answer>", "</answer>"])
-    family = PretrainedModel.open("student", checkpoints.llava_onevision(tmp_path, tokenizer=tokenizer), {}).family
+    family = open_model("student", checkpoints.llava_onevision(tmp_path, tokenizer=tokenizer), {}).family
     ids = [tuple(tokenizer.encode("<answer>4</answer><|im_end|>"))]
     assert read_replies(family, QUESTION, encode(family, QUESTION), trajectories_of(ids)).texts == [
         "<answer>4</answer>"
@@ -176,7 +176,7 @@ def test_a_teacher_may_have_more_tokens_at_the_end(tmp_path):
 
 
 def test_only_a_part_of_a_huge_text_is_tokenized(student, tmp_path, monkeypatch):
-    family, read = PretrainedModel.open("student", copy_checkpoint(student, tmp_path / "own"), {}).family, []
+    family, read = open_model("student", copy_checkpoint(student, tmp_path / "own"), {}).family, []
     tokenize = family.tokenizer.encode
     monkeypatch.setattr(
         family.tokenizer, "encode", lambda text, **options: read.append(len(text)) or tokenize(text, **options)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from opsd.config.models import StudentSettings
-from opsd.models.loading.pretrained import PretrainedModel
+from opsd.holders import open_model
 from opsd.models.trainable import freeze_parts
 from tests.support import checkpoints
 from tests.support.checks.models.expert_adapters import assert_experts_are_adapted_as_peft_does_it
@@ -25,7 +25,7 @@ def test_experts_are_adapted_as_peft_does_it_and_export_either_way(tmp_path, mix
     ids=["all", "attention", "one projection", "a run of 0.1.0"],
 )
 def test_which_experts_weights_are_adapted(tmp_path, named, saved, experts):
-    base = PretrainedModel.open("student", checkpoints.text_model(tmp_path, model_type="qwen3_moe"), {})
+    base = open_model("student", checkpoints.text_model(tmp_path, model_type="qwen3_moe"), {})
     settings = StudentSettings(model="unused", lora={"target_modules": named})
     targets = freeze_parts(base.load_model(torch.float32, CPU), base.family, settings, saved)
     assert targets and {name.rpartition(".")[2] for name in targets if "experts" in name} == experts

@@ -10,8 +10,8 @@ from PIL import Image
 
 from opsd.data.video import Clip
 from opsd.errors import UserError
+from opsd.holders import open_model
 from opsd.models.encoding import encode_media
-from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import ImageSlot, Message, VideoSlot, View
 from tests.support import checkpoints
 from tests.support.checks.models.family_cases import on_families
@@ -69,14 +69,14 @@ def test_smolvlms_tiles_are_predicted_for_any_longest_edge(smol, edge):
 
 
 def test_a_smaller_budget_keeps_the_aspect_ratio_and_uses_most_of_the_budget(tmp_path):
-    opened = PretrainedModel.open("student", checkpoints.qwen_vl(tmp_path), {"max_pixels": 10**6}).family
+    opened = open_model("student", checkpoints.qwen_vl(tmp_path), {"max_pixels": 10**6}).family
     messages, picture = [Message("user", (ImageSlot(), "?"))], Image.new("RGB", (840, 420))
     (image,) = encode_media(opened, View(messages, (), image_budget=205), [picture]).images
     assert image.grid == (1, 20, 40)
 
 
 def test_qwen_counts_a_videos_time_by_its_sampled_rate(tmp_path):
-    opened = PretrainedModel.open("student", checkpoints.qwen_vl(tmp_path, architecture="Qwen2_5_VL"), {}).family
+    opened = open_model("student", checkpoints.qwen_vl(tmp_path, architecture="Qwen2_5_VL"), {}).family
     clip = Clip([Image.new("RGB", (14, 14))] * 6, fps=2)
     for fps, step in ((2, 4), (0.5, 16)):
         prompt = encode_media(opened, View((Message("user", (VideoSlot(), "?")),), ()), [], [replace(clip, fps=fps)])
@@ -85,4 +85,4 @@ def test_qwen_counts_a_videos_time_by_its_sampled_rate(tmp_path):
 
 def test_a_setting_that_internvls_processor_would_ignore(tmp_path):
     with pytest.raises(UserError, match=r"crop_to_patches has no effect on this model\. Use max_patches"):
-        PretrainedModel.open("student", checkpoints.internvl(tmp_path), {"crop_to_patches": False})
+        open_model("student", checkpoints.internvl(tmp_path), {"crop_to_patches": False})

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from opsd.errors import UserError
-from opsd.models import PretrainedModel
+from opsd.holders import open_model
 from tests.support import checkpoints
 from tests.support.hub_reads import serving_as_hub
 from tests.support.parts import CPU
@@ -55,13 +55,13 @@ def hub(tmp_path, monkeypatch):
 def test_a_refusal_names_its_cause(hub, status, headers, words):
     hub.answer = status, headers
     with pytest.raises(UserError, match=f"^teacher.model: cannot load someone/model: .*{words}"):
-        PretrainedModel.open("teacher", "someone/model", {}, "v9")
+        open_model("teacher", "someone/model", {}, "v9")
 
 
 def test_a_cached_model_serves_behind_a_gate_and_the_run_says_so(hub, tmp_path, caplog):
     checkpoints.text_model(tmp_path / "models--someone--model/snapshots" / COMMIT)
     hub.answer = 403, {"X-Error-Code": "GatedRepo"}
     with caplog.at_level("INFO", "opsd"):
-        model = PretrainedModel.open("student", "someone/model", {}, COMMIT).load_model(torch.float32, CPU)
+        model = open_model("student", "someone/model", {}, COMMIT).load_model(torch.float32, CPU)
     assert model.config.model_type == "llama"
     assert f"at commit {COMMIT} in the cache. The model is gated" in caplog.text

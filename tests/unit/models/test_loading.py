@@ -16,7 +16,8 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from opsd.checkpoints import write_model
 from opsd.distributed import Parked
 from opsd.errors import UserError
-from opsd.models import PretrainedModel, enable_activation_checkpointing, load_into, stream, streamed_units
+from opsd.holders import open_model
+from opsd.models import enable_activation_checkpointing, load_into, stream, streamed_units
 from opsd.models.loading.kernel_choice import TYPES_THAT_FETCH_KERNELS
 from tests.support import checkpoints, quantized
 from tests.support.files import edited_json
@@ -31,7 +32,7 @@ WAYS = {
 
 
 def opened(folder):
-    return PretrainedModel.open("student", folder, {})
+    return open_model("student", folder, {})
 
 
 @pytest.fixture

@@ -5,8 +5,8 @@ import torch
 
 from opsd.batching.packing import pack
 from opsd.errors import UserError
+from opsd.holders import open_model
 from opsd.models.encoding import encode
-from opsd.models.loading.pretrained import PretrainedModel
 from tests.support import checkpoints
 from tests.support.checks.models.prompt_lengths import assert_ids_lengths_and_features_agree, blank_view
 from tests.support.files import copy_checkpoint, edited_weights, key_ending
@@ -23,7 +23,7 @@ def test_smolvlm_counts_agree_on_odd_sizes(tmp_path, smol):
 
 
 def test_the_real_token_geometry(tmp_path):
-    family = PretrainedModel.open("student", checkpoints.llava_onevision(tmp_path, tile=384, patch=14), {}).family
+    family = open_model("student", checkpoints.llava_onevision(tmp_path, tile=384, patch=14), {}).family
     (image,) = encode(family, blank_view(tmp_path, [(557, 800)])).images
     assert (len(image.tiles), image.tokens) == (7, 729 + 54 * (77 + 1))
 
@@ -42,9 +42,9 @@ def test_the_real_token_geometry(tmp_path):
 )
 def test_a_llava_processor_that_disagrees_with_its_model_is_mended(tmp_path, student, caplog, settings):
     view = blank_view(tmp_path, [(150, 200)])
-    expected = encode(PretrainedModel.open("student", student, {}).family, view)
+    expected = encode(open_model("student", student, {}).family, view)
     assert not caplog.messages
-    mended = encode(PretrainedModel.open("student", student, settings).family, view)
+    mended = encode(open_model("student", student, settings).family, view)
     assert torch.equal(mended.ids, expected.ids) and mended.images[0].digest == expected.images[0].digest
     assert len(caplog.messages) == 1 and f"processor has {next(iter(settings))} = " in caplog.text
 
@@ -52,13 +52,13 @@ def test_a_llava_processor_that_disagrees_with_its_model_is_mended(tmp_path, stu
 @pytest.mark.parametrize("settings", [{"image_seq_len": 9}, {"max_image_size": {"longest_edge": 16}}])
 def test_a_smolvlm_processor_is_mended_too(tmp_path, smol, caplog, settings):
     view = blank_view(tmp_path, [(50, 70)])
-    expected, mended = (encode(PretrainedModel.open("student", smol, each).family, view) for each in ({}, settings))
+    expected, mended = (encode(open_model("student", smol, each).family, view) for each in ({}, settings))
     assert torch.equal(mended.ids, expected.ids) and len(caplog.messages) == 1
 
 
 def test_a_misspelt_processor_setting(smol):
     with pytest.raises(UserError, match=r"student\.processor\.do_image_split\. Did you mean do_image_splitting\?"):
-        PretrainedModel.open("student", smol, {"do_image_split": False})
+        open_model("student", smol, {"do_image_split": False})
 
 
 @pytest.mark.parametrize("damage", ["missing", "reshaped", "cut off"])
@@ -73,13 +73,13 @@ def test_damaged_weights_are_fatal(tmp_path, teacher, damage):
         file.write_bytes(file.read_bytes()[:-100])
     cause = "" if damage == "cut off" else r".*lm_head\.weight"
     with pytest.raises(UserError, match=rf"teacher\.model: cannot load .*broken{cause}"):
-        PretrainedModel.open("teacher", broken, {}).load_model(torch.float32, torch.device("cpu"))
+        open_model("teacher", broken, {}).load_model(torch.float32, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("settings", [{"image_mean": "x"}, {"size": {"height": 3, "width": 3}}])
 def test_a_processor_setting_of_the_wrong_form_shows_before_training(smol, settings):
     with pytest.raises(UserError, match=r"teacher\.processor is .* on a trial image"):
-        PretrainedModel.open("teacher", smol, settings)
+        open_model("teacher", smol, settings)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_a_processor_setting_of_the_wrong_form_shows_before_training(smol, setti
 def test_other_damaged_files(tmp_path, student, name, content):
     Path(copy_checkpoint(student, tmp_path / "broken"), name).write_text(content)
     with pytest.raises(UserError, match=r"student\.model: cannot load .*broken"):
-        PretrainedModel.open("student", str(tmp_path / "broken"), {})
+        open_model("student", str(tmp_path / "broken"), {})
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_other_damaged_files(tmp_path, student, name, content):
 def test_architectures_that_cannot_be_trained(tmp_path, model_type, cause):
     (tmp_path / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
     with pytest.raises(UserError, match=cause):
-        PretrainedModel.open("student", str(tmp_path), {})
+        open_model("student", str(tmp_path), {})
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 2}])

@@ -9,7 +9,8 @@ from safetensors.torch import load_file
 from opsd.checkpoints import weight_files, write_model
 from opsd.distributed import Parked
 from opsd.errors import UserError
-from opsd.models import PretrainedModel, load_into
+from opsd.holders import open_model
+from opsd.models import load_into
 from tests.support import checkpoints
 from tests.support.checks.models.weights_one_at_a_time import (
     assert_family_loads_and_saves_as_in_transformers,
@@ -64,12 +65,12 @@ def test_broken_files_are_refused(tmp_path, teacher, fault):
         file = tmp_path / "broken/model.safetensors"
         file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(UserError, match="teacher.model: cannot load" + ".*down_proj" * (fault != "cut off")):
-        load_into(Parked(CPU, [CPU]), PretrainedModel.open("teacher", folder, {}), torch.float32)
+        load_into(Parked(CPU, [CPU]), open_model("teacher", folder, {}), torch.float32)
 
 
 def test_a_large_model_is_written_as_several_files(tmp_path, teacher, monkeypatch):
     monkeypatch.setattr(weight_files, "_FILE_BYTES", 150_000)
-    base = PretrainedModel.open("student", teacher, {})
+    base = open_model("student", teacher, {})
     write_model(base.load_model(torch.float32, CPU), base, tmp_path / "out", merge_lora=False)
     index = json.loads((tmp_path / "out/model.safetensors.index.json").read_text())
     assert len(set(index["weight_map"].values())) > 2

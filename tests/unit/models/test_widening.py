@@ -7,7 +7,8 @@ import torch
 
 from opsd.batching import pack
 from opsd.distributed import Parked, WeightStore
-from opsd.models import PretrainedModel, by_trial, load_into, stream, streamed_units
+from opsd.holders import open_model
+from opsd.models import by_trial, load_into, stream, streamed_units
 from opsd.models.backbones import selection as paths
 from opsd.models.backbones.transformers_forward import TransformersForward
 from opsd.models.backbones.widening import in_float32
@@ -24,7 +25,7 @@ def pack_one_position_late(entries):
 
 
 def test_a_position_that_is_off_by_one_is_caught_in_bfloat16(tmp_path, monkeypatch):
-    pretrained = PretrainedModel.open("student", checkpoints.text_model(tmp_path, initializer_range=0.08), {})
+    pretrained = open_model("student", checkpoints.text_model(tmp_path, initializer_range=0.08), {})
     model = pretrained.load_model(torch.bfloat16, CPU)
     assert not by_trial(pretrained, model).family.why_plain
     monkeypatch.setattr(paths, "pack", pack_one_position_late)
@@ -37,7 +38,7 @@ def test_a_position_that_is_off_by_one_is_caught_in_bfloat16(tmp_path, monkeypat
 @pytest.mark.parametrize("store", [WeightStore(CPU), Parked(CPU, [CPU])], ids=["whole", "streamed"])
 @torch.no_grad()
 def test_widening_gives_float32_logits_a_layer_at_a_time_and_leaves_no_trace(tmp_path, build, store):
-    pretrained = PretrainedModel.open("student", build(tmp_path), {})
+    pretrained = open_model("student", build(tmp_path), {})
     family = pretrained.family
     prompt = trial_prompt(family.on_plain_path("a test"))
     expected = TransformersForward(pretrained.load_model(torch.bfloat16, CPU).float()).logits(prompt, (5, 6, 7))

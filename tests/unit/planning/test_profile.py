@@ -5,7 +5,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from opsd.batching import pack
-from opsd.models import PretrainedModel
+from opsd.holders import open_model
 from opsd.models.encoding import trial_prompt
 from opsd.models.layers import cpu_matmul
 from opsd.planning.profile import Profile
@@ -33,7 +33,7 @@ def test_remembered_shapes_change_no_figure(tmp_path, monkeypatch):
 
 def test_flops_are_those_that_torch_counts(student, monkeypatch):
     monkeypatch.setattr(cpu_matmul, "_onednn_is_faster", lambda: False)
-    pretrained = PretrainedModel.open("student", student, {})
+    pretrained = open_model("student", student, {})
     prompt = trial_prompt(pretrained.family)
     profile, backbone = Profile(pretrained, torch.float32, prompt, 400, None), make_models(student).student.network
     with FlopCounterMode(display=False) as counter, torch.no_grad():

@@ -5,7 +5,7 @@ import yaml
 from huggingface_hub import ModelCard as HubCard
 
 from opsd.checkpoints import RunIdentity
-from opsd.models import PretrainedModel
+from opsd.holders import open_model
 from opsd.sharing import ModelCard
 from tests.support import checkpoints
 from tests.support.cards import code_blocks
@@ -15,7 +15,7 @@ from tests.support.parts import make_config
 
 @pytest.fixture(scope="module")
 def pretrained(tmp_path_factory):
-    return PretrainedModel.open("student", checkpoints.text_model(tmp_path_factory.mktemp("base")), {})
+    return open_model("student", checkpoints.text_model(tmp_path_factory.mktemp("base")), {})
 
 
 def card_of(pretrained, folder, settings=None, roles=("teacher",), step=20):

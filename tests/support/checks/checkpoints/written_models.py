@@ -5,14 +5,14 @@ from pathlib import Path
 import torch
 
 from opsd.config.models import LoraSettings
-from opsd.models.loading.pretrained import PretrainedModel
+from opsd.holders import open_model
 from opsd.models.trainable import add_lora, lora_targets
 from tests.support.parts import CPU
 
 
 def load(name, settings=None, lora=None, dtype=torch.float32):
     """Return a model and its base. `settings` go to the processor, and `lora` adds adapters with random weights."""
-    base = PretrainedModel.open("student", str(name), settings or {})
+    base = open_model("student", str(name), settings or {})
     model = base.load_model(dtype, CPU)
     if lora:
         lora_settings = LoraSettings(r=2, **lora)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from opsd.models import PretrainedModel
+from opsd.holders import open_model
 from tests.support import checkpoints
 from tests.support.files import copy_checkpoint, edited_json, write_rows
 from tests.support.published import ASSEMBLED, without_weights
@@ -79,6 +79,6 @@ def check_the_suggested_change_fits_and_is_needed(plan_of, settings, memory):
 
 
 def check_the_published_number_of_weights(folder, name):
-    model = PretrainedModel.open("student", without_weights(name, folder), {}).skeleton(torch.bfloat16)
+    model = open_model("student", without_weights(name, folder), {}).skeleton(torch.bfloat16)
     weights = sum(weight.numel() for weight in model.parameters())
     assert round(weights / 1e9, 1) == ASSEMBLED[name]["billions"]

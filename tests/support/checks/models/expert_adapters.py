@@ -7,7 +7,7 @@ from peft import PeftModel
 
 from opsd.batching.packing import pack
 from opsd.checkpoints.hugging_face import write_model
-from opsd.models.loading.pretrained import PretrainedModel
+from opsd.holders import open_model
 from tests.support import architectures, checkpoints
 from tests.support.files import write_rows_for
 from tests.support.gradients import assert_gradients_match
@@ -37,7 +37,7 @@ def assert_experts_are_adapted_as_peft_does_it(mixture, folder):
     logits = backbone(packed=pack([(prompt, [COMPLETION])])) @ backbone.head.weight.T
     logits.sin().sum().backward()
 
-    base = PretrainedModel.open("student", checkpoint, {})
+    base = open_model("student", checkpoint, {})
     inputs = {"input_ids": prompt.ids[None]}
     write_model(models.exported, base, folder / "merged", merge_lora=True)
     merged_logits = completion_logits(load_plain(folder / "merged"), inputs, COMPLETION)

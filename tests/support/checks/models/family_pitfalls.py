@@ -9,7 +9,7 @@ from opsd.batching.plan import balance
 from opsd.checkpoints.hugging_face import write_model
 from opsd.config.methods import RolloutSettings
 from opsd.errors import UserError
-from opsd.models.loading.pretrained import PretrainedModel
+from opsd.holders import open_model
 from tests.support.checkpoints import EOS
 from tests.support.files import (
     copy_checkpoint,
@@ -175,7 +175,7 @@ def assert_the_head_survives_when_the_tying_flags_disagree(family, folder, separ
             weights[name] = head
 
     models = make_models(start)
-    write_model(models.exported, PretrainedModel.open("student", start, {}), folder / "final", merge_lora=False)
+    write_model(models.exported, open_model("student", start, {}), folder / "final", merge_lora=False)
     final = load_plain(folder / "final", torch.float32)
     assert torch.equal(models.student.head.weight, head)
     assert torch.equal(final.lm_head.weight, head)

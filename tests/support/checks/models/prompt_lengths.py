@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 
 from opsd.data.video import Clip
+from opsd.holders import open_model
 from opsd.models.encoding import encode, encode_media, image_lengths, prompt_length
-from opsd.models.loading.pretrained import PretrainedModel
 from opsd.types import ImageSlot, ImageSource, Message, VideoShape, VideoSlot, View
 from tests.support.oracle import chat_inputs
 from tests.support.parts import make_models
@@ -25,7 +25,7 @@ def blank_view(folder, sizes):
 
 def assert_lengths_are_predicted_and_budgets_kept(family):
     rng = random.Random(0)
-    opened = PretrainedModel.open("student", family.student, {}).family
+    opened = open_model("student", family.student, {}).family
     reduced = 0
     for _ in range(40):
         sizes = [(rng.randint(9, 260), rng.randint(9, 260)) for _ in range(rng.choice([0, 1, 1, 2]))]
@@ -48,7 +48,7 @@ def assert_lengths_are_predicted_and_budgets_kept(family):
 
 def assert_smolvlms_tiles_are_predicted(checkpoint, longest_edge):
     rng = random.Random(longest_edge)
-    opened = PretrainedModel.open("student", checkpoint, {"size": {"longest_edge": longest_edge}}).family
+    opened = open_model("student", checkpoint, {"size": {"longest_edge": longest_edge}}).family
     view = View((Message("user", (ImageSlot(), "Why?")),), ())
     random_sizes = [(rng.randint(9, 260), rng.randint(9, 260)) for _ in range(40)]
     for size in [(56, 80), (80, 56), *random_sizes]:

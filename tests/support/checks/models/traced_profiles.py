@@ -5,7 +5,7 @@ import torch
 
 from opsd.batching import pack
 from opsd.config import StudentSettings
-from opsd.models import PretrainedModel
+from opsd.holders import open_model
 from opsd.models.backbones.plain import PlainBackbone
 from opsd.models.encoding import trial_prompt
 from opsd.planning import tracing
@@ -23,7 +23,7 @@ def assert_weights_and_activations_are_the_real_models(name, folder, settings):
     dtype = getattr(torch, settings.get("dtype", "float32"))
     build, _ = BUILDERS[name]
     checkpoint = build(folder)
-    pretrained = PretrainedModel.open("student", checkpoint, {})
+    pretrained = open_model("student", checkpoint, {})
     prompt = trial_prompt(pretrained.family)
     profile = Profile(pretrained, dtype, prompt, 300, StudentSettings(model=checkpoint, **settings))
     models = make_models(checkpoint, {f"student.{key}": value for key, value in settings.items()})
@@ -42,7 +42,7 @@ def assert_weights_and_activations_are_the_real_models(name, folder, settings):
 def assert_remembered_shapes_change_no_figure(name, folder, monkeypatch):
     build, _ = BUILDERS[name]
     checkpoint = build(folder)
-    pretrained = PretrainedModel.open("student", checkpoint, {})
+    pretrained = open_model("student", checkpoint, {})
 
     def cost():
         trains = StudentSettings(model=checkpoint, **ALL_WEIGHTS)

@@ -5,13 +5,14 @@ from safetensors.torch import load_file
 
 from opsd.checkpoints import write_model
 from opsd.distributed import Parked
-from opsd.models import PretrainedModel, load_into, weights_fingerprint
+from opsd.holders import open_model
+from opsd.models import load_into, weights_fingerprint
 from tests.support.families import BUILDERS
 from tests.support.parts import CPU
 
 
 def assert_loads_as_transformers_does(checkpoint, dtype=torch.float32):
-    pretrained = PretrainedModel.open("teacher", checkpoint, {})
+    pretrained = open_model("teacher", checkpoint, {})
     expected = pretrained.load_model(dtype, CPU)
     store = Parked(CPU, [CPU])
     model, fingerprint = load_into(store, pretrained, dtype)
@@ -29,7 +30,7 @@ def assert_family_loads_and_saves_as_in_transformers(name, folder):
     checkpoint = build(folder / "model")
     assert_loads_as_transformers_does(checkpoint, torch.bfloat16)
 
-    base = PretrainedModel.open("student", checkpoint, {})
+    base = open_model("student", checkpoint, {})
     model = base.load_model(torch.float32, CPU)
     write_model(model, base, folder / "found", merge_lora=False)
     published = base.family.published_weights(model.state_dict())
