@@ -247,9 +247,11 @@ def _parser() -> argparse.ArgumentParser:
         "Write a checkpoint as a folder that plain transformers loads, with a model card, and upload it if asked. "
         "It needs no GPU and no launcher.",
     )
-    export.add_argument("source", type=Path, help="a checkpoint's folder, or a run's folder for its newest checkpoint")
+    export.add_argument(
+        "source", type=Path, help="a checkpoint, an adapter, a final/, or a run for its newest checkpoint"
+    )
     export.add_argument("destination", type=Path, help="a folder that does not exist yet")
-    export.add_argument("--best", action="store_true", help="take the run's checkpoint of best held-out accuracy")
+    export.add_argument("--best", action="store_true", help="take the run's checkpoint of best held-out score")
     export.add_argument("--merge-lora", action="store_true", help="write whole weights in place of an adapter")
     export.add_argument("--base-model", metavar="MODEL", help="where student.model is now, if it has moved")
     export.add_argument("--push-to-hub", metavar="REPO", help="also upload the folder, as NAME or OWNER/NAME")

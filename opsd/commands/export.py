@@ -28,7 +28,7 @@ def export(
     push_to_hub: str | None = None,
     public: bool = False,
 ) -> None:
-    """Write the model of `source` to `destination` with its model card, and upload that to the repository `push_to_hub`."""
+    """Write the model of `source` to `destination` with its card, and upload that to the repository `push_to_hub`."""
     set_up_messages(is_main=True)
     if public and push_to_hub is None:
         raise UserError("--public has no effect without --push-to-hub.")

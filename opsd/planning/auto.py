@@ -9,6 +9,7 @@ from opsd.config import Config
 from opsd.planning.cluster import Cluster
 from opsd.planning.memory import Plan, estimate
 from opsd.planning.phases import Rank
+from opsd.planning.profile import Profile
 from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, LEANEST, MERGING, changed, open_settings
 from opsd.planning.sizes import best_budget, best_chunk, good_budget
 from opsd.planning.workload import Workload
@@ -43,7 +44,7 @@ def settle_auto(workload: Workload, config: Config, cluster: Cluster) -> tuple[C
     caches = _multiples(_CACHE_STEP, rank.useful_cache())
 
     _fill_the_device(choice, _up_to(budgets, good_budget(workload, config, cluster)), chunks)
-    _make_room_to_sample(choice, caches, config, workload.student.is_quantized)
+    _make_room_to_sample(choice, caches, config, workload.student)
     # Both give less with each doubling, so neither may take all the room before the other has had some.
     for share in (1 / 4, 1 / 2, 1):
         choice.take_largest(CHUNK, _up_to(chunks, share * chunks[-1]))
@@ -109,10 +110,10 @@ def _fill_the_device(choice: _Choice, budgets: Sequence[int], chunks: Sequence[i
         choice.take_largest(BUDGET, budgets)
 
 
-def _make_room_to_sample(choice: _Choice, caches: Sequence[int], config: Config, is_quantized: bool) -> None:
+def _make_room_to_sample(choice: _Choice, caches: Sequence[int], config: Config, student: Profile) -> None:
     """Merge the weights if the cache can spare their room, and hold the cache's room against a larger budget."""
-    if MERGING in choice.values and config.rollout.engine == "native" and not is_quantized:
-        share = _CACHE_LEFT_BY_MERGED_LORA if workload.student.has_adapter else _CACHE_LEFT
+    if MERGING in choice.values and config.rollout.engine == "native" and not student.is_quantized:
+        share = _CACHE_LEFT_BY_MERGED_LORA if student.has_adapter else _CACHE_LEFT
         choice.take({MERGING: True, CACHE: _up_to(caches, share * choice.largest(CACHE, caches))[-1]})
     # All that fits would leave nothing for a larger budget's prefill. The cache gets back what that does not take.
     choice.take({CACHE: _up_to(caches, _CACHE_LEFT * choice.largest(CACHE, caches))[-1]})

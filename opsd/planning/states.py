@@ -101,7 +101,7 @@ def _of_teacher(
     ranks: int,
     follows_another: bool,
 ) -> Iterator[tuple[torch.device, float]]:
-    """Yield a teacher's bytes by device. With `follows_another`, an earlier teacher in its place holds its base."""
+    """Yield a teacher's bytes by device. With `follows_another`, an earlier one in its place holds its base."""
     teacher, rate = workload.teachers[role], config.all_teachers[role].update_rate
     size, is_beside = teacher.itemsize, role in workload.copies and place.device == own
     # A copy has its own weights where the student trains them, or has partitioned them in another way.

@@ -49,9 +49,7 @@ class Lengths:
 class Workload:
     student: Profile
     teachers: Mapping[str, Profile]  # by role
-    copies: frozenset[
-        str
-    ]  # the teachers that start as a copy of the student or its base, and share what does not train
+    copies: frozenset[str]  # the teachers that begin as the student or its base, and share what does not train
     identities: Mapping[str, object]  # equal for teachers that have one copy of their weights, if placed alike
     bases: Mapping[str, object]  # the same, apart from their adapters
     lengths: Lengths

@@ -2,7 +2,7 @@
 
 from opsd.setup.auto_settings import settled_for_evaluation
 from opsd.setup.callbacks import callback_state, load_callbacks
-from opsd.setup.model_loading import inference_engine, load_for_inference, load_models, student_dtype
+from opsd.setup.model_loading import load_for_inference, load_models, student_dtype
 from opsd.setup.run import Run, build_run
 from opsd.setup.teacher_lead import require_lead
 from opsd.setup.teacher_placement import connect_teachers, place_teachers

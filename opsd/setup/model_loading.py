@@ -31,7 +31,7 @@ from opsd.models import (
 )
 from opsd.objectives import Student
 from opsd.plugins import STUDENT
-from opsd.rollout import RolloutEngine, Vocabulary, build_rollout_engine
+from opsd.rollout import Vocabulary, build_rollout_engine
 from opsd.setup.teacher_loading import Loaded, TeacherLoader
 from opsd.step import Models
 from opsd.teacher import ServedTeacher
@@ -81,11 +81,11 @@ def load_models(
     _speed_up(learner.network, [teacher.backbone for teacher in scorers.values()], config)
     remote = [(teachers[role], teachers[role].skeleton(model.dtype)) for role in served]
     sides = [(student, model), *loader.loaded, *remote]
-    stop_ids = Vocabulary.of(*(side for side in sides if side[0].role not in evaluation_only)).stop_ids
-    vocabulary = replace(Vocabulary.of(*sides), stop_ids=stop_ids)
-    heads = [learner.network.head, *(teacher.head for role, teacher in scorers.items() if role not in evaluation_only)]
-    widths = [student.head_width, *(len(head.weight) for head in heads)]
-    widths += [teacher.width for role, teacher in served.items() if role not in evaluation_only]
+    sides_of_steps = [(side, loaded) for side, loaded in sides if side.role not in evaluation_only]
+    vocabulary = replace(Vocabulary.of(*sides), stop_ids=Vocabulary.of(*sides_of_steps).stop_ids)
+    widths = {role: len(teacher.head.weight) for role, teacher in scorers.items()}
+    widths |= {role: teacher.width for role, teacher in served.items()}
+    widths[STUDENT] = min(student.head_width, len(learner.network.head.weight))
     engine_for = partial(build_rollout_engine, vocabulary=vocabulary, config=config)
     return Models(
         student=learner,
@@ -93,7 +93,7 @@ def load_models(
         vocabulary=vocabulary,
         exported=exported,
         fingerprints={"student.model": fingerprint} | loader.fingerprints,
-        width=min(widths),
+        width=min(width for role, width in widths.items() if role not in evaluation_only),
         teachers=scorers,
         served=served,
         teacher_engines={role: engine_for(teacher.backbone, teacher.head) for role, teacher in scorers.items()},
@@ -108,15 +108,6 @@ def load_for_inference(pretrained: PretrainedModel, dtype: torch.dtype, device: 
     require_recorded_bases(pretrained)
     model, _ = load_into(WeightStore(device), pretrained, dtype)
     return attach_frozen(model, pretrained)
-
-
-def inference_engine(model: Any, pretrained: PretrainedModel, config: Config) -> RolloutEngine:
-    """Build a rollout engine for a model that is only evaluated."""
-    pretrained = by_trial(pretrained, model.requires_grad_(False))
-    announce_paths([pretrained], config.train)
-    backbone = build_backbone(pretrained.family, model, FrozenTowers(model, pretrained, config).student)
-    _speed_up(backbone, [], config)
-    return build_rollout_engine(backbone, backbone.head, Vocabulary.of((pretrained, model)), config)
 
 
 def _speed_up(student: Backbone, teachers: Sequence[Backbone], config: Config) -> None:

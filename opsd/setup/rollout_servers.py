@@ -19,14 +19,17 @@ def find_servers(config: Config, world: World) -> list[Server]:
         log.warning("rollout.url and rollout.importance_cap are not used, since rollout.engine is native.")
     if not is_used:
         return []
-    student = config.student
     with world.sync_errors():
-        # A server starts from the whole model, and is sent the weights with any adapter or checkpoint merged in.
-        lineage = trace_lineage(STUDENT, student.model, student.revision, student.processor)
-        servers = servers_for(config.rollout, lineage.base.name, world.dp_rank)
+        servers = servers_for(config.rollout, served_model(config), world.dp_rank)
         at_once(Server.require_model, servers)
     world.run_on_main(partial(at_once, partial(_prepare, settings=config.rollout), servers))
     return servers
+
+
+def served_model(config: Config) -> str:
+    """Name the whole model that a server starts from. It is later sent the weights with any adapter merged in."""
+    student = config.student
+    return trace_lineage(STUDENT, student.model, student.revision, student.processor).base.name
 
 
 def _prepare(server: Server, settings: RolloutSettings) -> None:

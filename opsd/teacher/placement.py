@@ -1,6 +1,6 @@
 """Chooses each teacher's dtype, and its devices for each rank, as a pure function of the node's topology."""
 
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -26,7 +26,7 @@ def teacher_dtype(role: str, settings: TeacherSettings, students: torch.dtype) -
     return dtype
 
 
-def weights_identity(teacher: PretrainedModel, settings: TeacherSettings, dtype: torch.dtype) -> Hashable:
+def weights_identity(teacher: PretrainedModel, settings: TeacherSettings, dtype: torch.dtype) -> tuple[object, ...]:
     """Teachers for which it is equal have one copy of their weights, if they are placed alike."""
     return teacher.base_identity, teacher.adapter, dtype, settings.update_rate, settings.update_every
 

@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 
 from opsd.config import RolloutSettings, build_config
+from opsd.distributed import WeightStore
 from opsd.holders import open_student
 from opsd.models import encode
-from opsd.rollout import RolloutEngine, VllmEngine, Vocabulary
-from opsd.setup.model_loading import inference_engine
+from opsd.plugins import STUDENT
+from opsd.rollout import RolloutEngine, VllmEngine
+from opsd.setup import load_models
 from opsd.vllm import Server
 from scripts.benchmarks.measuring import DEVICE, now
 from scripts.benchmarks.trainers import open_pipeline
@@ -51,10 +53,9 @@ def _native_rate(workload: Workload, folder: Path, rows: str) -> float:
 def _served_rate(workload: Workload, rows: str, url: str) -> float:
     config = build_config({}, workload.settings(Path("unused"), rows))
     student = open_student(config)
-    model = student.load_model(getattr(torch, workload.dtype), torch.device("cpu"))
+    models = load_models(config, student, {}, {STUDENT: WeightStore(torch.device("cpu"))}, trains=False)
     server = Server(url, workload.student, config.rollout)
-    local_engine = inference_engine(model, student, config)
-    engine = VllmEngine([server], local_engine, Vocabulary.of((student, model)), student.head_width)
+    engine = VllmEngine([server], models.rollout_engine, models.vocabulary, student.head_width)
     engine.version = "initial"
     server.begin_version(engine.version)
     return _tokens_a_second(engine, config.rollout, workload, rows)

@@ -97,12 +97,12 @@ class FrozenTowers:
         if follows_student and self._trains:  # its outputs last for one step
             return self._following.setdefault(model, FrozenTower(module, 0))
         for settings, tower in self._shared:
-            if settings == _settings(pretrained) and same_weights(tower.module, module):
+            if settings == _settings(module, pretrained) and same_weights(tower.module, module):
                 return tower
         tower = FrozenTower(
             module, self._config.train.vision_cache_mb * 2**20, _folder(module, pretrained, self._config)
         )
-        self._shared.append((_settings(pretrained), tower))
+        self._shared.append((_settings(module, pretrained), tower))
         return tower
 
 
@@ -110,7 +110,7 @@ def _folder(tower: nn.Module, pretrained: PretrainedModel, config: Config) -> Pa
     if not config.train.vision_cache_dir:
         return None
     weight = next(tower.parameters())
-    identity = _tower_digest(tower), _settings(pretrained), weight.dtype, weight.device.type
+    identity = _tower_digest(tower), _settings(tower, pretrained), weight.dtype, weight.device.type
     name = hashlib.sha256(json.dumps(identity, sort_keys=True, default=str).encode()).hexdigest()[:32]
     return Path(config.train.vision_cache_dir).expanduser() / name
 
@@ -128,9 +128,12 @@ def _packed_tower(model: Any, pretrained: PretrainedModel) -> nn.Module | None:
     return pretrained.family.parts(model).tower if pretrained.family.capabilities.runs_parts else None
 
 
-def _settings(pretrained: PretrainedModel) -> dict[str, Any]:
+def _settings(tower: nn.Module, pretrained: PretrainedModel) -> dict[str, Any]:
+    """Return all that decides a tower's outputs, apart from its weights."""
     assert isinstance(pretrained.family, PackedFamily)
-    return pretrained.family.tower_settings
+    settings = pretrained.family.tower_settings
+    scales = [module.scaling["default"] for module in tower.modules() if hasattr(module, "lora_A")]
+    return settings | {"adapter_scales": scales} if scales else settings
 
 
 def _sealed(entry: bytes, image: EncodedImage) -> bytes:

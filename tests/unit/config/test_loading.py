@@ -25,6 +25,7 @@ def test_defaults(load):
         "revision": None,
         "chat_template_kwargs": {},
         "dtype": "auto",
+        "quantization": None,
         "freeze": ["vision_tower"],
         "lora": None,
         "processor": {},

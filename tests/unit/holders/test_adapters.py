@@ -1,19 +1,23 @@
 """PEFT adapters as students and teachers, against PEFT's own forward."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig
 from transformers import AutoTokenizer
 
+from opsd.commands.export import export
 from opsd.distributed import Parked, WeightStore
 from opsd.errors import UserError
 from opsd.holders import open_model, open_student, open_teacher, ready_to_train
+from opsd.reporting import restoring_messages
 from opsd.setup import load_for_inference, load_models
 from tests.support import checkpoints
 from tests.support.adapters import load_adapted, write_adapter
 from tests.support.files import edited_json
+from tests.support.oracle import load_plain
 from tests.support.parts import CPU, make_config
 
 IDS = torch.tensor([[5, 60, 7, 80, 9]])
@@ -220,3 +224,21 @@ def test_a_run_without_weights_says_so(tmp_path):
     (tmp_path / "checkpoints/step-000001.partial").mkdir(parents=True)
     with pytest.raises(UserError, match="that run has no weights yet"):
         open_model("student", str(tmp_path), {})
+
+
+def test_a_quantized_student_trains_an_adapter_or_is_refused(whole, adapter):
+    pytest.importorskip("bitsandbytes")
+    with pytest.raises(UserError, match=r"student\.quantization is nf4.*Set student\.lora"):
+        load_run({"student.model": whole, "student.quantization": "nf4"})
+    exported = load_run({"student.model": adapter, "student.quantization": "nf4"}).exported
+    trained = [name for name, weight in exported.named_parameters() if weight.requires_grad]
+    assert len(trained) == 12 and all("lora_" in name for name in trained)
+
+
+@pytest.mark.parametrize("kind", ["plain", "DoRA", "a trained head"])
+def test_another_trainers_adapter_exports_as_whole_weights(tmp_path, whole, kind):
+    folder = write_adapter(whole, tmp_path / "adapter", KINDS[kind][0]())
+    with restoring_messages():
+        export(Path(folder), tmp_path / "merged", best=False, merge_lora=True, base_model=None)
+    found = load_plain(tmp_path / "merged", torch.float32)(IDS).logits
+    torch.testing.assert_close(found, load_adapted(whole, folder)(IDS).logits, rtol=1e-4, atol=1e-4)

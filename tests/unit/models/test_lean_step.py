@@ -6,18 +6,21 @@ import pytest
 import torch
 from peft import IA3Config, LoraConfig, get_peft_model
 
+from opsd.distributed import WeightStore
+from opsd.holders import open_student
 from opsd.models import LeanDecoding, merged_bytes
 from opsd.models.halves import operations
 from opsd.models.layers import cpu_matmul
 from opsd.models.layers.delta_net import empty_state
-from opsd.setup import inference_engine
+from opsd.setup import load_models
 from tests.support import checkpoints
 from tests.support.checks.models.decoding_checks import sample, with_runner
 from tests.support.checks.models.halves import LORA, SOME_LORA, assert_decoding_matches_float64, models_and_oracle
 from tests.support.compiling import count_compilations
 from tests.support.files import write_rows_for
 from tests.support.graphs import Tape, counting_runner
-from tests.support.parts import CPU, make_config, make_groups, make_models, open_sides
+from tests.support.oracle import load_plain
+from tests.support.parts import CPU, make_config, make_groups, make_models
 
 MERGED = {"rollout.merge_weights": True}
 IN_PLACE = {"rollout.merge_weights": False}
@@ -133,10 +136,9 @@ def test_only_plain_lora_is_read_out_of_its_modules(tmp_path, monkeypatch, adapt
     monkeypatch.setattr("opsd.models.backbones.packed.tried_halves", lambda *_: "halves")
     checkpoint = checkpoints.text_model(tmp_path, model_type="qwen2")
     config = make_config({"student.model": checkpoint, "train.compile": True})
-    student, _ = open_sides(config)
-    model = student.load_model(torch.float32, CPU)
-    get_peft_model(model, adapter)
-    engine = inference_engine(model, student, config)
+    # transformers itself applies an adapter that lies beside whole weights.
+    get_peft_model(load_plain(checkpoint, torch.float32), adapter).save_pretrained(checkpoint)
+    engine = load_models(config, open_student(config), {}, {"student": WeightStore(CPU)}, trains=False).rollout_engine
     with engine.runner.caches(pages=1, rows=1):
         assert (engine.runner._decode != engine.backbone.stock_step) == is_read
     assert (engine.backbone.halves is not None) == is_read

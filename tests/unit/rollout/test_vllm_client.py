@@ -269,6 +269,7 @@ def connect(monkeypatch, tmp_path):
     monkeypatch.setattr("opsd.step.weight_sync.plain_model", lambda model: model)
     monkeypatch.setattr("opsd.step.weight_sync.published_layers", lambda *_: [{"a": torch.ones(1)}])
     monkeypatch.setattr("opsd.step.weight_sync.write_model", lambda *_, **__: None)
+    monkeypatch.setattr("opsd.setup.rollout_servers.served_model", lambda config: config.student.model)
     world = SimpleNamespace(
         dp_rank=0,
         device=torch.device("cuda"),
