@@ -248,7 +248,7 @@ def _parser() -> argparse.ArgumentParser:
         "It needs no GPU and no launcher.",
     )
     export.add_argument(
-        "source", type=Path, help="a checkpoint, an adapter, a final/, or a run for its newest checkpoint"
+        "source", type=Path, help="a checkpoint, an adapter, or a run for its newest checkpoint"
     )
     export.add_argument("destination", type=Path, help="a folder that does not exist yet")
     export.add_argument("--best", action="store_true", help="take the run's checkpoint of best held-out score")

@@ -52,7 +52,8 @@ class RolloutSettings(Section):
     recorded, sampling goes on without, after a warning."""
     merge_weights: FlagOrAuto = "auto"
     """Samples from a copy of the student's layers, in which projections are joined and LoRA is merged. That is faster,
-    and takes memory. [`auto`](planning.md#auto) does so on a CPU, and on a GPU where there is room."""
+    and takes memory. [`auto`](planning.md#auto) does so on a CPU, and on a GPU where there is room. Quantized layers
+    are never copied."""
     engine: Literal["native", "vllm"] = "native"
     """`vllm` takes the training samples from [vLLM servers](vllm.md). The settings below are for that."""
     url: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()

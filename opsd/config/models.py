@@ -41,7 +41,8 @@ class LoraSettings(Section):
 
 class StudentSettings(Section):
     model: Name
-    """A Hugging Face name or folder, of any [causal or image-text-to-text model](models.md)."""
+    """A Hugging Face name or folder, of any [causal or image-text-to-text model](models.md). It may also be
+    [an adapter, a run folder or a checkpoint](adapters.md)."""
     revision: Name | None = None
     """The [branch, tag or commit](models.md#revisions) on the hub. `null` is the main branch."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})
@@ -53,14 +54,15 @@ class StudentSettings(Section):
     freeze: tuple[Part, ...] = ("vision_tower",)
     """Any of `vision_tower` and `projector`. LLaVA's newline embedding counts as projector."""
     lora: LoraSettings | None = None
-    """`null` trains all that is not frozen. `{}` turns LoRA on with its defaults."""
+    """`null` trains all that is not frozen, or the adapter that `model` [is](adapters.md#a-student-that-is-an-adapter).
+    `{}` turns LoRA on with its defaults."""
     processor: dict[str, Any] = Field(default={})
     """Passed to `AutoProcessor.from_pretrained`."""
 
 
 class TeacherSettings(Section):
     model: Name = "self"
-    """`self`, `live`, `ema`, or a name or folder. See [teachers](methods.md#teachers)."""
+    """`self`, `live`, `ema`, or anything that `student.model` takes. See [teachers](methods.md#teachers)."""
     revision: Name | None = None
     """As the student's. For `self`, `null` is the student's commit."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})

@@ -87,12 +87,13 @@ Training:
   - {ours: train.patience, ms-swift: early_stop_interval}
   - {ours: train.rank_timeout, both: ddp_timeout, verl: ~.nccl_timeout}
   - {ours: output_dir, both: output_dir, verl: trainer.default_local_dir}
-  - {ours: logging.wandb, both: report_to, verl: trainer.logger, note: "Any other logger is a callback."}
+  - {ours: logging.wandb, both: report_to, verl: trainer.logger, note: "`logging.tensorboard` writes event files. Any other logger is a callback."}
   - {ours: logging.project, verl: trainer.project_name}
   - {ours: logging.run_name, TRL: run_name, verl: trainer.experiment_name}
   - {ours: logging.rollouts_every, both: log_completions, verl: trainer.rollout_data_dir}
 Not needed:
-  - {both: resume_from_checkpoint, verl: trainer.resume_mode trainer.resume_from_path, note: "The same command resumes the run in `output_dir`."}
+  - {both: resume_from_checkpoint, verl: trainer.resume_mode trainer.resume_from_path, note: "The same command resumes the run in `output_dir`. `train.fork_from` goes on from a checkpoint in a new one."}
+  - {both: push_to_hub, note: "`opsd export --push-to-hub` uploads a run's model."}
   - {both: logging_steps, note: "Every step is logged."}
   - {verl: ~.model.use_remove_padding ~.actor.use_dynamic_bsz, ms-swift: packing padding_free, note: "Sequences are always packed."}
   - {TRL: attn_implementation, ms-swift: attn_impl, note: "The attention kernel is chosen for the device."}
@@ -112,4 +113,3 @@ Missing:
   - {verl: algorithm.filter_groups.enable, ms-swift: dynamic_sample, note: "A group without an advantage is not sampled again."}
   - {ms-swift: reward_model, verl: reward.reward_model.enable, note: "No reward model is loaded. A reward function can call one."}
   - {TRL: trust_remote_code, verl: ~.model.trust_remote_code, note: "A model must be one that transformers has."}
-  - {both: push_to_hub, note: "Upload `final/` yourself."}

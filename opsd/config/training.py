@@ -143,8 +143,9 @@ class TrainSettings(Section):
     patience: PositiveCount | None = None
     """Ends the run after this many evaluations without a new best."""
     fork_from: Name | None = None
-    """A checkpoint, or a run folder for its last one. A new `output_dir` goes on from its step, with its optimizer and
-    its place in the data, under this run's settings."""
+    """A checkpoint, or a run folder for its last one. A new `output_dir`
+    [goes on from its step](scale.md#changing-course), with its optimizer and its place in the data, under this
+    run's settings."""
     allow_changed_inputs: bool = False
     """Resumes a run although its rows, its media, its models' config or processor files, or its settings of
     evaluation [have changed](scale.md#inputs-that-have-changed)."""

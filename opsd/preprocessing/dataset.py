@@ -90,7 +90,8 @@ def check_dataset(
         train, held_out = train.where(~chosen), train.where(chosen)
         held_out_keys = train_keys[chosen]
         train_keys = train_keys[~chosen]
-        log.info(f"Holding out {len(held_out)} of {len(chosen)} examples, none with an image that is trained on.")
+        of_images = ", none with an image that is trained on" if held_out.entries["media"].any() else ""
+        log.info(f"Holding out {len(held_out)} of {len(chosen)} examples{of_images}.")
         require_examples(train, "data.train")
         if held_out.entries["answered"].all() and not train.entries["answered"].all():
             log.info("Only examples that have answers are held out.")

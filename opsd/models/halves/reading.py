@@ -42,7 +42,7 @@ def has_plain_mlp(module: Any) -> bool:
 
 
 def is_readable(decoder: Any) -> bool:
-    """Return whether any adapters in a decoder's layers are plain LoRA. `opsd eval` also takes others, such as DoRA.
+    """Return whether any adapters in a decoder's layers are plain LoRA. One beside whole weights can be any kind.
 
     A trial cannot tell, since such an adapter may change a layer by less than bfloat16's tolerance.
     """

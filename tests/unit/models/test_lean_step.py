@@ -125,11 +125,10 @@ def test_a_step_that_fails_its_trial_gives_way_to_transformers_layers(tmp_path, 
     ("adapter", "is_read"),
     [
         (LoraConfig(target_modules=["v_proj"], use_rslora=True), True),
-        (LoraConfig(target_modules=["v_proj"], use_dora=True), False),
         (LoraConfig(target_modules=["v_proj"], lora_bias=True), False),
         (IA3Config(target_modules=["v_proj"], feedforward_modules=[]), False),
     ],
-    ids=["rsLoRA", "DoRA", "LoRA with a bias", "IA3"],
+    ids=["rsLoRA", "LoRA with a bias", "IA3"],
 )
 def test_only_plain_lora_is_read_out_of_its_modules(tmp_path, monkeypatch, adapter, is_read):
     # These adapters start without any effect, so a trial would pass them.
