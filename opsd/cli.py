@@ -247,9 +247,7 @@ def _parser() -> argparse.ArgumentParser:
         "Write a checkpoint as a folder that plain transformers loads, with a model card, and upload it if asked. "
         "It needs no GPU and no launcher.",
     )
-    export.add_argument(
-        "source", type=Path, help="a checkpoint, an adapter, or a run for its newest checkpoint"
-    )
+    export.add_argument("source", type=Path, help="a checkpoint, an adapter, or a run for its newest checkpoint")
     export.add_argument("destination", type=Path, help="a folder that does not exist yet")
     export.add_argument("--best", action="store_true", help="take the run's checkpoint of best held-out score")
     export.add_argument("--merge-lora", action="store_true", help="write whole weights in place of an adapter")

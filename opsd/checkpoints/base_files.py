@@ -52,7 +52,7 @@ def use_base_files(base: PretrainedModel, model: Any, folder: Path) -> None:
 
 def _stage(base: PretrainedModel, staged: Path) -> None:
     """Copy the base's configs, and the processor files that training read. Those may be an adapter's."""
-    _copy(_folder_of(Location(base.name, base.hub_arguments), _CONFIG), staged)
+    _copy(_folder_of(base.location, _CONFIG), staged)
     if base.processor_location:
         for path in _files_in(staged, _PROCESSOR_FILES):
             path.unlink()

@@ -1,7 +1,7 @@
 """Follows a name from holder to base, down to a whole model, and opens the model that they make together."""
 
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -36,12 +36,14 @@ def open_model(
     revision: str | None = None,
     template_kwargs: Mapping[str, Any] | None = None,
     moved_base: str | None = None,
+    known: Collection[Location] = (),
 ) -> PretrainedModel:
-    """Open anything that holds a model, without its weights. `moved_base` stands for the base that `name` records."""
+    """Open anything that holds a model, without its weights.
+
+    `moved_base` stands for the base that `name` records. The hub is not asked again for a commit that is `known`.
+    """
     revision = revision or processor_settings.get("revision")
-    lineage = trace_lineage(role, name, revision, processor_settings, moved_base)
-    if revision and not any(link.revision for link in (lineage.base, *(item.location for item in lineage.holders))):
-        log.warning(f"{role}.revision is not used: {name} is a folder.")
+    lineage = trace_lineage(role, name, revision, processor_settings, moved_base, known)
     processor_location, trained_settings = _trained_processor(lineage)
     settings = trained_settings | dict(processor_settings)
     pretrained = PretrainedModel.at(role, lineage.base, settings, template_kwargs, processor_location)
@@ -50,17 +52,26 @@ def open_model(
             pretrained = holder.laid_over(pretrained)
         # An adapter has learnt to fit the rounded weights that it was trained over.
         pretrained = replace(pretrained, quantization=holder.quantization or pretrained.quantization)
-    return replace(pretrained, holders=lineage.holders)
+    pretrained = replace(pretrained, holders=lineage.holders)
+    if revision and not pretrained.source_revision:
+        log.warning(f"{role}.revision is not used: {name} is a folder.")
+    return pretrained
 
 
 def trace_lineage(
-    role: str, name: str, revision: str | None, processor_settings: Mapping[str, Any], moved_base: str | None = None
+    role: str,
+    name: str,
+    revision: str | None,
+    processor_settings: Mapping[str, Any],
+    moved_base: str | None = None,
+    known: Collection[Location] = (),
 ) -> Lineage:
     """Find the whole model under `name`, and the holders between the two. `revision` is of the first on the hub."""
     holders: list[PeftAdapter | TrainingCheckpoint] = []
+    on_hub = {(location.name, location.revision): location for location in known if location.revision}
     while True:
         with _explaining_failure(role, name, holders):
-            location = locate(role, newest_model_in(name), revision, processor_settings)
+            location = on_hub.get((name, revision)) or locate(role, newest_model_in(name), revision, processor_settings)
             holder = _open_holder(location)
             if holder in holders:
                 raise UserError("it is its own base")
@@ -87,7 +98,7 @@ def newest_model_in(name: str) -> str:
         return str(checkpoints[max(checkpoints)])
     if any((folder / file).exists() for file in _RUN_FILES):
         raise UserError("that run has no weights yet: it has neither a checkpoint nor a final/")
-    return name
+    raise UserError("the folder holds no model, adapter, checkpoint or run, and has no config.json")
 
 
 @contextmanager

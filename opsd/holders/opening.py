@@ -28,7 +28,10 @@ def open_teacher(role: str, student: PretrainedModel, config: Config) -> Pretrai
     settings = config.all_teachers[role]
     if settings.model == "self" or settings.update_rate:
         settings = _over_students(settings, student, config.student)
-    teacher = open_model(role, settings.model, settings.processor, settings.revision, settings.chat_template_kwargs)
+    known = [student.location, *(holder.location for holder in student.holders)]
+    teacher = open_model(
+        role, settings.model, settings.processor, settings.revision, settings.chat_template_kwargs, known=known
+    )
     teacher = with_quantization(teacher, settings.quantization)
     if (teacher.source, teacher.source_revision) == (student.source, student.source_revision):
         teacher = replace(teacher, overlays=student.overlays, adapter=student.adapter)  # so that they share memory

@@ -32,7 +32,7 @@ def describe_evaluation(step: int, metrics: Mapping[str, float], verdicts: Seque
 
 def describe_outcome(history: Sequence[Record]) -> Iterator[str]:
     """Yield a line for each held-out metric that the run has, with its value before training and its last one."""
-    for metric, title, style in ((ACCURACY, "Held-out accuracy", ".1%"), (DIVERGENCE, "Held-out divergence", ".4g")):
+    for metric, title, style in ((DIVERGENCE, "Held-out divergence", ".4g"), (ACCURACY, "Held-out accuracy", ".1%")):
         evaluations = [line for line in history if metric in line]
         if not evaluations:
             continue

@@ -1,13 +1,14 @@
 """Where a model's files are: in a folder, or at one commit on the hub."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from transformers.utils import cached_file
 
-from opsd.errors import UserError
+from opsd.errors import UserError, blame
 from opsd.models.loading.hub import ADAPTER_CONFIG, pin
 
 _WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -53,7 +54,10 @@ def locate(role: str, name: str, revision: str | None, processor_settings: Mappi
         raise UserError("no such folder")
     cache_dir = processor_settings.get("cache_dir")
     local_files_only = processor_settings.get("local_files_only", False)
-    return Location(name, pin(role, name, revision, cache_dir, local_files_only))
+    # A slip in a path such as runs/first leaves what could also be a name on the hub.
+    is_likely_a_path = "/" in name and folder.parent.is_dir()
+    with blame("no such folder. As a name on the hub", ",") if is_likely_a_path else nullcontext():
+        return Location(name, pin(role, name, revision, cache_dir, local_files_only))
 
 
 def is_adapter(folder: Path) -> bool:

@@ -103,6 +103,11 @@ class PretrainedModel:
         return self.hub_arguments.get("revision")
 
     @property
+    def location(self) -> Location:
+        """Where the whole model is."""
+        return Location(self.name, self.hub_arguments)
+
+    @property
     def source(self) -> str:
         """The folder or hub name that holds the model as it was asked for."""
         return self.holders[-1].location.name if self.holders else self.name

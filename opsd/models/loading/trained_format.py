@@ -42,7 +42,7 @@ def with_quantization(pretrained: PretrainedModel, setting: Quantization | None)
     if quantization == bitsandbytes_format(pretrained.family.config):
         return replace(pretrained, quantization=None)  # so that it is one model with the setting and without
     # Such weights lie close to the format's levels, and rounding would take them back to the base's.
-    if quantization and quantization == read_trained_format(Location(pretrained.name, pretrained.hub_arguments)):
+    if quantization and quantization == read_trained_format(pretrained.location):
         log.warning(
             f"{pretrained.role}.model is not quantized: {pretrained.name} has an adapter merged into {quantization} "
             "weights, and quantizing them again would undo it. To save the memory, name that run's checkpoint."

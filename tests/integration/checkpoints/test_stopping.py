@@ -3,13 +3,11 @@
 import torch
 from transformers import GenerationConfig
 
-from opsd.commands import evaluate
 from opsd.commands.export import export
 from opsd.holders import open_model
 from tests.support import checkpoints
 from tests.support.checkpoints import EOS, PAD
 from tests.support.files import write_rows
-from tests.support.parts import CPU
 from tests.support.ranks import train
 
 
@@ -30,8 +28,5 @@ def test_final_an_export_and_an_evaluation_stop_at_the_teachers_eos(tmp_path):
     for folder in (run / "final", tmp_path / "merged"):
         assert GenerationConfig.from_pretrained(folder).eos_token_id == [PAD, 7, EOS]
     for folder in (run / "final", run / "checkpoints/step-000001"):
-        *_, finish = evaluate._base_of(str(folder))
-        base = open_model("student", student, {})
-        model = base.load_model(torch.float32, CPU)
-        finish(model, base)
-        assert model.generation_config.eos_token_id == [PAD, 7, EOS]
+        trained = open_model("student", str(folder), {})
+        assert trained.eos_ids(trained.skeleton(torch.float32)) == {PAD, 7, EOS}

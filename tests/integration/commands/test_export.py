@@ -52,11 +52,18 @@ def test_a_base_model_that_has_moved(tmp_path, base, student, teacher):
     assert final_weights(tmp_path / "out") == final_weights(run)
 
 
+def test_a_run_without_checkpoints_exports_its_final_model(tmp_path, unbroken):
+    run = shutil.copytree(unbroken.folder, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
+    assert "Step 6 is in" in export(tmp_path, run, tmp_path / "out/final").succeeded().output
+    assert final_weights(tmp_path / "out") == final_weights(run)
+
+
 def test_mistakes(tmp_path, unbroken):
     run, out = shutil.copytree(unbroken.folder, tmp_path / "run"), tmp_path / "out"
     export(tmp_path, run, run / "final").refused("exists")
-    export(tmp_path, run / "final", out).refused("neither a checkpoint nor a run folder")
-    export(tmp_path, run, out, "--merge-lora").refused("without LoRA")
+    export(tmp_path, run / "samples", out).refused("holds no model, adapter, checkpoint or run")
+    export(tmp_path, run / "final", out, "--best").refused("holds none")
+    export(tmp_path, run, out, "--merge-lora").refused("holds no adapter")
     export(tmp_path, run, out, "--merge").refused("does not take --merge")
     export(tmp_path, run, "/dev/null/out").refused("Cannot write the model")
     (run / "checkpoints/step-000006/zero/network.decoder.norm.weight/fp32.pt").write_bytes(b"x")

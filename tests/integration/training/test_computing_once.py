@@ -2,6 +2,7 @@
 
 import json
 import threading
+import traceback
 from functools import partial
 
 import pytest
@@ -34,11 +35,12 @@ def test_a_teacher_that_changes_keeps_no_prefix_and_says_so(tmp_path, resumable)
 
 
 def let_the_teacher_work_ahead(folder):
-    """As on a device of its own. Each of its passes notes its thread."""
+    """As on a device of its own. Each of its passes in a step notes its thread."""
 
     def hidden(teacher, groups, read=Teacher._hidden):
-        with (folder / "threads.jsonl").open("a") as file:
-            print(json.dumps(threading.current_thread() is threading.main_thread()), file=file)
+        if not any(frame.name == "with_divergences" for frame in traceback.extract_stack()):
+            with (folder / "threads.jsonl").open("a") as file:
+                print(json.dumps(threading.current_thread() is threading.main_thread()), file=file)
         return read(teacher, groups)
 
     Teacher.works_ahead, Teacher._hidden = True, hidden

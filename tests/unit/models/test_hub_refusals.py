@@ -58,6 +58,14 @@ def test_a_refusal_names_its_cause(hub, status, headers, words):
         open_model("teacher", "someone/model", {}, "v9")
 
 
+def test_a_slip_in_a_relative_path_is_named_as_one(hub, tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    monkeypatch.chdir(tmp_path)
+    hub.answer = 403, {}
+    with pytest.raises(UserError, match=r"cannot load runs/frist: no such folder\. As a name on the hub, .*forbids"):
+        open_model("student", "runs/frist", {})
+
+
 def test_a_cached_model_serves_behind_a_gate_and_the_run_says_so(hub, tmp_path, caplog):
     checkpoints.text_model(tmp_path / "models--someone--model/snapshots" / COMMIT)
     hub.answer = 403, {"X-Error-Code": "GatedRepo"}

@@ -24,14 +24,15 @@ def load(name, settings=None, lora=None, dtype=torch.float32):
 
 
 def changed_files(folder, base):
-    """Name the files that differ, or that one of the two folders lacks. Weights do not count."""
+    """Name the files that differ, or that one of the two folders lacks. Weights and the model card do not count."""
     written = _files_without_weights(folder)
     original = _files_without_weights(base)
     return {name for name in written.keys() | original.keys() if written.get(name) != original.get(name)}
 
 
 def _files_without_weights(folder):
-    return {path.name: path.read_bytes() for path in Path(folder).iterdir() if "safetensors" not in path.name}
+    paths = [path for path in Path(folder).iterdir() if "safetensors" not in path.name and path.name != "README.md"]
+    return {path.name: path.read_bytes() for path in paths}
 
 
 def assert_reads_as(found, expected):
