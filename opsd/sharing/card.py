@@ -27,6 +27,10 @@ _SCORES = {
     DIVERGENCE: (".4g", "The divergence from the teacher on held-out prompts"),
     DRIFT: (".4g", "The KL from the initial student on prompts from outside the task"),
 }
+_UNQUANTIZED_BASE = (
+    "That code loads the base unquantized, so its replies can differ from those of the model that was trained. "
+    "`opsd chat` quantizes the base as training did."
+)
 _TEACHERS_FROM_THE_STUDENT = {
     "self": "the student's initial weights",
     "live": "the student's current weights",
@@ -81,6 +85,7 @@ class ModelCard:
             self._scores(),
             "## Loading",
             _fenced(snippet, "python"),
+            *([_UNQUANTIZED_BASE] if is_adapter and self.base.quantization else []),
             "## Settings",
             "Settings that are not listed had their defaults. Local paths are shortened, and addresses, credentials "
             "and the texts that plug-ins were given are hidden.",
