@@ -57,8 +57,9 @@ def _open_as_trained(config: Config, trained: Config | None) -> PretrainedModel:
 
 
 def _over_trained(given: StudentSettings, trained: StudentSettings) -> StudentSettings:
-    # The model records the commit of its base, while the run's revision may be a branch that has moved since.
-    processor = {key: value for key, value in trained.processor.items() if key != "revision"}
+    # The model records the commit of its base, while the run's revision may be a branch that has moved since. And a
+    # run may be someone else's, whose trust in a processor's code is not the user's.
+    processor = {key: value for key, value in trained.processor.items() if key not in ("revision", "trust_remote_code")}
     inherited = {
         "processor": processor | given.processor,
         "chat_template_kwargs": trained.chat_template_kwargs | given.chat_template_kwargs,

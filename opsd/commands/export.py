@@ -1,14 +1,17 @@
 """`opsd export`: a checkpoint, an adapter or a run's final/, as a Hugging Face folder and on the hub."""
 
 import logging
+import shutil
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from opsd.atomic_io import flush, partial_path, publish
 from opsd.checkpoints import is_checkpoint, list_checkpoints, read_manifest, write_model
-from opsd.errors import UserError
-from opsd.holders import MissingBase, open_model
+from opsd.errors import UserError, as_user_error
+from opsd.holders import MissingBase, open_model, trained_settings
 from opsd.identity import adapter_files, read_identity, recorded_digests, require_recorded_bases
 from opsd.models import PretrainedModel, Reader, is_adapter, open_lazily, rounding_reader
 from opsd.plugins import STUDENT
@@ -44,13 +47,16 @@ def export(
         _require_base_on_hub(trained)
     require_recorded_bases(trained)
 
-    card = _card_of(folder, trained, repository)
-    dtype = getattr(torch, card.identity.dtype) if card else trained.family.config.dtype or torch.float32
-    model, read = _open_weights(trained, dtype)
+    card = _card_of(folder, trained, repository) if trained.holders else None
     if repository:
         repository.create()  # after the checks, so that a mistake leaves no empty repository
-    base_files = adapter_files(recorded_digests(trained.holders[-1].folder)) if trained.holders else {}
-    write_model(model, trained, destination, merge_lora, read, (), base_files, card.text if card else None)
+    if trained.holders:
+        dtype = getattr(torch, card.identity.dtype) if card else trained.family.config.dtype or torch.float32
+        model, read = _open_weights(trained, dtype)
+        base_files = adapter_files(recorded_digests(trained.holders[-1].folder))
+        write_model(model, trained, destination, merge_lora, read, (), base_files, card.text if card else None)
+    else:
+        _copy_whole_model(folder, destination)
     what = f"step {card.step}" if card else "the model"
     log.info(f"{what.capitalize()} is in {destination}")
     if repository:
@@ -58,13 +64,28 @@ def export(
 
 
 def _open(folder: Path, base_model: str | None) -> PretrainedModel:
+    """Open the source with the processor's settings of its run, which may say where the base's files are cached."""
+    run = trained_settings(str(folder))
+    processor = {key: value for key, value in run.student.processor.items() if key != "revision"} if run else {}
     try:
-        trained = open_model(STUDENT, str(folder), {}, moved_base=base_model)
+        trained = open_model(STUDENT, str(folder), processor, moved_base=base_model)
     except MissingBase as error:
         raise UserError(f"{error}. If the model has moved, give its place with --base-model.") from None
-    if base_model and not trained.holders:
-        raise UserError(f"--base-model has no effect: {folder} is a whole model.")
+    if not trained.holders and (run is None or base_model):
+        raise UserError(f"{folder} is a whole model already, and needs no {'--base-model' if run else 'export'}.")
     return trained
+
+
+def _copy_whole_model(final: Path, destination: Path) -> None:
+    """Copy a run's final/, which appears at `destination` only once it is complete."""
+    partial = partial_path(destination)
+    with as_user_error(f"Cannot write the model to {destination}"), ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, partial, ignore_errors=True)  # finds nothing, unless the copying fails
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(final, partial)
+        for path in partial.rglob("*"):
+            flush(path)
+        publish(destination)
 
 
 def _open_weights(trained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:

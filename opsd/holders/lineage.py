@@ -11,11 +11,14 @@ from opsd.checkpoints import is_checkpoint, list_checkpoints
 from opsd.errors import UserError, as_user_error
 from opsd.holders.peft_adapters import PeftAdapter
 from opsd.holders.training_checkpoints import TrainingCheckpoint
-from opsd.models import HUB_SETTINGS, Holder, Location, PretrainedModel, locate
+from opsd.models import Holder, Location, PretrainedModel, locate
 
 log = logging.getLogger(__name__)
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+# Of a processor's settings, these say where a job found its files and whether it trusted them.
+_SETTINGS_OF_ONE_JOB = ("cache_dir", "local_files_only", "revision", "trust_remote_code")
 _RUN_FILES = (".lock", "config.yaml", "metrics.jsonl", "checkpoints")
 
 
@@ -133,7 +136,7 @@ def _trained_processor(lineage: Lineage) -> tuple[Location | None, dict[str, Any
     for holder in lineage.holders:
         if isinstance(holder, TrainingCheckpoint):
             given = holder.config.student.processor
-            settings |= {key: value for key, value in given.items() if key not in HUB_SETTINGS}
+            settings |= {key: value for key, value in given.items() if key not in _SETTINGS_OF_ONE_JOB}
         elif _has_whole_processor(holder.location, lineage.base):
             location = holder.location
             settings = {}
@@ -141,6 +144,6 @@ def _trained_processor(lineage: Lineage) -> tuple[Location | None, dict[str, Any
 
 
 def _has_whole_processor(adapter: Location, base: Location) -> bool:
-    if not adapter.file("tokenizer_config.json"):
+    if not (adapter.file("tokenizer_config.json") and any(map(adapter.file, _VOCABULARY_FILES))):
         return False
     return any(map(adapter.file, _PROCESSOR_FILES)) or not any(map(base.file, _PROCESSOR_FILES))

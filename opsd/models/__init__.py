@@ -26,7 +26,7 @@ from opsd.models.layers.quantized_linear import quantized_layers
 from opsd.models.loading.hub import ADAPTER_CONFIG
 from opsd.models.loading.location import Location, is_adapter, locate
 from opsd.models.loading.overlays import Holder, Lora, Reader
-from opsd.models.loading.pretrained import HUB_SETTINGS, PretrainedModel
+from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.loading.quantizing import (
     check_nothing_is_merged,
     check_quantization,

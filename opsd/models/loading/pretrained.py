@@ -31,8 +31,7 @@ from opsd.types import ImageSlot, Message, View
 
 log = logging.getLogger(__name__)
 
-# Among a processor's settings, these say where and by which code its files are read.
-HUB_SETTINGS = (
+_HUB_ARGUMENTS = (
     "backend",
     "cache_dir",
     "local_files_only",
@@ -238,7 +237,7 @@ class PretrainedModel:
     def _check_processor_keys(self, settings: Mapping[str, Any]) -> None:
         """transformers ignores a keyword that no part of the processor takes."""
         taken = (key for part in self._media_processors() for key in part.valid_kwargs.__annotations__)
-        known = {*vars(self.family.processor), *taken, *HUB_SETTINGS}
+        known = {*vars(self.family.processor), *taken, *_HUB_ARGUMENTS}
         for key in settings:
             if instead := self.family.fixed_processor_settings.get(key):
                 raise UserError(f"{self.role}.processor.{key} has no effect on this model. Use {instead}.")

@@ -54,8 +54,10 @@ def test_a_base_model_that_has_moved(tmp_path, base, student, teacher):
 
 def test_a_run_without_checkpoints_exports_its_final_model(tmp_path, unbroken):
     run = shutil.copytree(unbroken.folder, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints"))
-    assert "Step 6 is in" in export(tmp_path, run, tmp_path / "out/final").succeeded().output
+    export(tmp_path, run, tmp_path / "out/final").succeeded()
     assert final_weights(tmp_path / "out") == final_weights(run)
+    assert (tmp_path / "out/final/README.md").read_text() == (run / "final/README.md").read_text()
+    export(tmp_path, tmp_path / "out/final", tmp_path / "again").refused("whole model already")
 
 
 def test_mistakes(tmp_path, unbroken):

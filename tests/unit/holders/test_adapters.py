@@ -158,6 +158,8 @@ def test_an_adapter_brings_its_own_template_and_stop_ids(tmp_path, whole, adapte
     pretrained = open_model("student", str(folder), {})
     assert pretrained.name == whole and pretrained.tokenizer.chat_template.startswith("Hello.")
     assert 33 in pretrained.eos_ids(pretrained.skeleton(torch.float32))
+    (folder / "tokenizer.json").unlink()  # what is left is no tokenizer, so the base's serves
+    assert open_model("student", str(folder), {}).tokenizer.get_vocab() == tokenizer.get_vocab()
 
 
 @pytest.mark.parametrize(
