@@ -71,7 +71,9 @@ def trace_lineage(
 ) -> Lineage:
     """Find the whole model under `name`, and the holders between the two. `revision` is of the first on the hub."""
     holders: list[PeftAdapter | TrainingCheckpoint] = []
-    on_hub = {(location.name, location.revision): location for location in known if location.revision}
+    on_hub: dict[tuple[str, str | None], Location] = {
+        (location.name, location.revision): location for location in known if location.revision
+    }
     while True:
         with _explaining_failure(role, name, holders):
             location = on_hub.get((name, revision)) or locate(role, newest_model_in(name), revision, processor_settings)

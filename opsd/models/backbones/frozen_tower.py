@@ -128,7 +128,7 @@ def _packed_tower(model: Any, pretrained: PretrainedModel) -> nn.Module | None:
     return pretrained.family.parts(model).tower if pretrained.family.capabilities.runs_parts else None
 
 
-def _settings(tower: nn.Module, pretrained: PretrainedModel) -> dict[str, Any]:
+def _settings(tower: Any, pretrained: PretrainedModel) -> dict[str, Any]:
     """Return all that decides a tower's outputs, apart from its weights."""
     assert isinstance(pretrained.family, PackedFamily)
     settings = pretrained.family.tower_settings
