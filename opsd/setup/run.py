@@ -157,6 +157,7 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
         weight_sync=WeightSync(servers, models, student, config, world) if servers else None,
     )
     if start.parent:  # last of all, since it changes the run folder
+        world.barrier()  # a slower rank may still be reading the staged checkpoint, which is about to move
         start = world.run_on_main(lambda: begin_fork(start, identity(), checkpoints.files, config))
     return Run(pipeline, stated, order, student, start, identity, checkpoints, callbacks)
 

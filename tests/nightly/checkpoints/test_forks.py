@@ -16,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from opsd.checkpoints import list_checkpoints
+from opsd.teacher import ema as ema_module
 from tests.support.checks.checkpoints.forks import (
     EMA,
     assert_an_unchanged_fork_is_the_unbroken_run,
@@ -64,6 +65,20 @@ def test_an_unchanged_fork_ends_in_the_weights_of_the_unbroken_run(tmp_path, set
 @pytest.mark.parametrize(("ranks", "stage"), [(1, 0), (2, 1), (2, 3)])
 def test_the_new_settings_apply(tmp_path, parent, settings, ranks, stage):
     assert_the_new_settings_apply(tmp_path, parent, settings, ranks, stage)
+
+
+def restore_late_on_the_second_rank():
+    def restore(ema, checkpoint, restore=ema_module.EMA.restore):
+        time.sleep(3 * int(os.environ["RANK"]))
+        restore(ema, checkpoint)
+
+    ema_module.EMA.restore = restore
+
+
+def test_a_fork_waits_for_a_rank_that_is_slow_to_restore(tmp_path, settings):
+    parent = train(tmp_path / "parent", settings | EMA).succeeded()
+    fork = train(tmp_path, settings | EMA | from_step(2, parent), 2, prepare=restore_late_on_the_second_rank)
+    assert_ends_close(fork.succeeded(), parent)
 
 
 def test_a_fork_of_a_fork_on_another_layout(tmp_path, parent, settings):
