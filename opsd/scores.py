@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 ACCURACY = "eval/accuracy"
+TEACHER_ACCURACY = "eval/teacher_accuracy"
 DIVERGENCE = "eval/divergence"
 DRIFT = "eval/drift"
 

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import TypeVar
 
 from opsd.evaluation.accuracy import Reply, sample_metrics, scores_of
-from opsd.scores import ACCURACY, DIVERGENCE
+from opsd.scores import ACCURACY, DIVERGENCE, TEACHER_ACCURACY
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def student_metrics(replies: Sequence[Reply]) -> dict[str, float]:
 
 def teacher_metrics(replies: Sequence[Reply]) -> dict[str, float]:
     scores = scores_of(replies)
-    return {"eval/teacher_accuracy": fmean(scores)} if scores else {}
+    return {TEACHER_ACCURACY: fmean(scores)} if scores else {}
 
 
 def divergences_of(replies: Sequence[Reply]) -> list[Measured]:

@@ -54,7 +54,7 @@ class PeftAdapter:
         weights = next(filter(None, map(location.file, _WEIGHT_FILES)), None)
         if weights is None:
             raise UserError(f"it has an {ADAPTER_CONFIG}, but no {_WEIGHT_FILES[0]}")
-        location.file(BASE_FILE)
+        location.file(BASE_FILE)  # so that it lies in `folder` when the base is checked
         eos_ids = _read_json(location.file("generation_config.json")).get("eos_token_id")
         stop_ids = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
         return cls(location, weights, settings, tuple(stop_ids), read_trained_format(location))

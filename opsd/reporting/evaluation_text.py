@@ -4,9 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from opsd.reporting.intervals import describe_share
 from opsd.reporting.records import Record
-from opsd.scores import ACCURACY, DIVERGENCE, DRIFT
-
-TEACHER_ACCURACY = "eval/teacher_accuracy"
+from opsd.scores import ACCURACY, DIVERGENCE, DRIFT, TEACHER_ACCURACY
 
 
 def describe_evaluation(step: int, metrics: Mapping[str, float], verdicts: Sequence[Record]) -> str:

@@ -23,7 +23,7 @@ from opsd.resuming.run_settings import (
     changed_weight_settings,
     way_out,
 )
-from opsd.scores import DIVERGENCE, HeldOutScores, is_evaluation
+from opsd.scores import DIVERGENCE, TEACHER_ACCURACY, HeldOutScores, is_evaluation
 from opsd.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,6 @@ log = logging.getLogger(__name__)
 _READING_SETTINGS = ("student.processor", "data.media_markers")
 _TEACHER_SETTINGS = ("teacher.", "teachers", "data.teacher_column")
 _DIVERGENCE_SETTINGS = ("loss.beta", "loss.temperature", "loss.clip", "loss.top_k", "loss.sampled_token")
-_TEACHER_ACCURACY = "eval/teacher_accuracy"
 
 
 def refuse_fork_settings(manifest: Manifest, config: Config) -> None:
@@ -135,7 +134,7 @@ def _comparable_history(job: JobInputs, start: ResumePoint, config: Config) -> S
         if key.startswith(_TEACHER_SETTINGS) and key not in known_by_content:
             teacher_causes.append(change)
     loss_causes = [change for key, change in settings.items() if key.startswith(_DIVERGENCE_SETTINGS)]
-    history = _without_metric(start.history, _TEACHER_ACCURACY, teacher_causes)
+    history = _without_metric(start.history, TEACHER_ACCURACY, teacher_causes)
     return _without_metric(history, DIVERGENCE, teacher_causes + loss_causes)
 
 

@@ -14,7 +14,7 @@ from opsd.errors import UserError, as_plain_text, as_user_error
 from opsd.models import PretrainedModel
 from opsd.plugins import TEACHER, role_of
 from opsd.reporting import read_fork_origin, read_metrics
-from opsd.scores import ACCURACY, DIVERGENCE, DRIFT, is_evaluation
+from opsd.scores import ACCURACY, DIVERGENCE, DRIFT, TEACHER_ACCURACY, is_evaluation
 from opsd.sharing.public_settings import public_name, public_settings
 from opsd.sharing.snippet import loading_snippet
 
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 # Each metric's format, and what it measures.
 _SCORES = {
     ACCURACY: (".1%", "Right answers on held-out prompts"),
-    "eval/teacher_accuracy": (".1%", "The teacher's right answers on them"),
+    TEACHER_ACCURACY: (".1%", "The teacher's right answers on them"),
     DIVERGENCE: (".4g", "The divergence from the teacher on held-out prompts"),
     DRIFT: (".4g", "The KL from the initial student on prompts from outside the task"),
 }

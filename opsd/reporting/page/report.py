@@ -16,7 +16,7 @@ from opsd.reporting.page import curves
 from opsd.reporting.page.render import write_page
 from opsd.reporting.run_record import RunRecord
 from opsd.reporting.score_notes import lack_of_gain, mixed_ranking, scoring_notes
-from opsd.scores import ACCURACY, DIVERGENCE, DRIFT, HeldOutScores
+from opsd.scores import ACCURACY, DIVERGENCE, DRIFT, TEACHER_ACCURACY, HeldOutScores
 
 REPORT_FILE = "report.html"
 
@@ -49,7 +49,7 @@ def _names(folders: Sequence[Path]) -> list[str]:
 
 
 def _summary(run: RunRecord) -> dict[str, Any]:
-    accuracies, teacher, kl = (run.series(name) for name in (ACCURACY, "eval/teacher_accuracy", "kl/forward"))
+    accuracies, teacher, kl = (run.series(name) for name in (ACCURACY, TEACHER_ACCURACY, "kl/forward"))
     seconds = sum(value for name in ("time/step", "time/eval") for _, value in run.series(name))
     ends = max(1, len(kl) // 10)  # single steps are noisy
     by_step = dict(accuracies)
