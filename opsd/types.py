@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from functools import cached_property
-from itertools import accumulate, compress, pairwise
+from itertools import accumulate, chain, compress, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol, TypeVar
 
 from opsd.plugins import STUDENT, TEACHER, Sample
 
@@ -25,6 +26,9 @@ if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
 Size = tuple[int, int]  # height, width
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 Completion = tuple[int, ...]  # the ids that follow a prompt, with the EOS if one was sampled
+Rows = TypeVar("Rows", "Tensor", "TopK")  # a row for each id
+
+FOR_EACH_TOKEN = re.compile("(cross_)?attention_mask|.*token_type_ids")  # of a processor's outputs
 
 
 class VideoShape(NamedTuple):
@@ -56,6 +60,8 @@ class Call:
     name: str
     arguments: str  # a JSON object, as text so that a message can be hashed
     id: str = ""
+    # Why a sampled call cannot be read. It is no part of the repr, by which rows are told apart.
+    problem: str = field(default="", repr=False)
 
     @property
     def function(self) -> dict[str, Any]:
@@ -208,6 +214,7 @@ class Prompt:
     inputs: Mapping[str, Tensor] = field(default_factory=dict)  # the processor's other outputs, on the plain path
     origin: str = "a prompt"  # its row, for error messages
     view: View | None = None  # what it was made from, for a server that runs the processor itself
+    text: str = ""  # as the chat template wrote it, with one marker for each image
 
     def __post_init__(self) -> None:
         features = sum(image.tokens for image in self.images)
@@ -217,14 +224,23 @@ class Prompt:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def followed_by(self, tokens: Sequence[int]) -> Prompt:
-        """With the start of a completion, for the packed path."""
+    def followed_by(self, completion: Sequence[int] | Transcript) -> Prompt:
+        """Return a longer prompt, which goes on with a completion or the start of one."""
         import torch
 
+        transcript = Transcript.of(completion)
+        pieces = [piece for _, piece in transcript.illustrated]
+        images = chain(self.images, *(piece.images for piece in pieces))
         grid = self.grid_positions
         if grid is not None:
-            grid = torch.cat([grid, (self.next_position + torch.arange(len(tokens))).expand(len(grid), -1)], dim=1)
-        return replace(self, ids=torch.cat([self.ids, self.ids.new_tensor(tokens)]), grid_positions=grid)
+            grid = torch.cat([grid, transcript.positions_after(self)], dim=1)
+        return replace(
+            self,
+            ids=torch.cat([self.ids, self.ids.new_tensor(transcript.ids)]),
+            images=tuple(sorted(images, key=lambda image: image.is_video)),
+            grid_positions=grid,
+            inputs=joined_inputs(self, transcript),
+        )
 
     @cached_property
     def id_array(self) -> ndarray:
@@ -248,6 +264,94 @@ class Prompt:
         return ImagePrefix(length, hashlib.sha256(repr((numbered, shown)).encode()).digest())
 
 
+@dataclass(frozen=True, eq=False)
+class Transcript:
+    """All that one model reads after its prompt: the sampled ids, and any observations as that model encodes them."""
+
+    ids: Completion
+    loss_mask: tuple[bool, ...]
+    # The observations that hold images, each with the index of its first id. Others need no more than their ids.
+    illustrated: tuple[tuple[int, Prompt], ...] = ()
+
+    @classmethod
+    def of(cls, completion: Sequence[int] | Transcript) -> Transcript:
+        """Take bare ids for a transcript in which all were sampled."""
+        if isinstance(completion, Transcript):
+            return completion
+        return cls(tuple(completion), (True,) * len(completion))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def with_turn(self, ids: Completion) -> Transcript:
+        return Transcript(self.ids + ids, self.loss_mask + (True,) * len(ids), self.illustrated)
+
+    def with_observation(self, observation: Prompt) -> Transcript:
+        illustrated = self.illustrated
+        if observation.images:
+            illustrated += ((len(self.ids), observation),)
+        ids = self.ids + tuple(observation.ids.tolist())
+        return Transcript(ids, self.loss_mask + (False,) * len(observation), illustrated)
+
+    @property
+    def loss_positions(self) -> list[int]:
+        """The index in `ids` of each id that was sampled."""
+        return list(compress(range(len(self.ids)), self.loss_mask))
+
+    def at_loss_ids(self, rows: Rows) -> Rows:
+        """Pick the sampled ids' rows. Sending their positions makes the host wait, so only a mask that cuts does."""
+        return rows if all(self.loss_mask) else rows[self.loss_positions]
+
+    def positions_after(self, prompt: Prompt) -> Tensor:
+        """Number the ids behind a prompt, as [ids], or as [axes, ids] if its positions have several axes."""
+        import torch
+
+        positions = prompt.next_position + torch.arange(len(self.ids))
+        if prompt.grid_positions is None:
+            return positions
+        positions = positions.repeat(len(prompt.grid_positions), 1)
+        for start, observation in self.illustrated:
+            assert observation.grid_positions is not None
+            end = start + len(observation)
+            positions[:, start:end] = positions[0, start] + observation.grid_positions
+            # An image takes fewer positions than it has tokens.
+            positions[:, end:] -= len(observation) - observation.next_position
+        return positions
+
+
+def joined_inputs(prompt: Prompt, transcript: Transcript) -> dict[str, Tensor]:
+    """Join the processor's outputs for a prompt and for the observations that follow it, for the plain path.
+
+    Media are stacked and padded with zeros, as a processor does for a batch. A model takes them in that order.
+    """
+    import torch
+
+    pieces = [(0, prompt), *((len(prompt) + start, piece) for start, piece in transcript.illustrated)]
+    joined = {}
+    for name in dict.fromkeys(name for _, piece in pieces for name in piece.inputs):
+        given = [(start, piece.inputs[name]) for start, piece in pieces if name in piece.inputs]
+        tensors = [tensor for _, tensor in given]
+        if FOR_EACH_TOKEN.fullmatch(name):
+            # Prompts and observations end in text, so all other text is marked as the last token is.
+            marks = tensors[0][:, [-1] * (len(prompt) + len(transcript))]
+            for start, tensor in given:
+                marks[:, start : start + tensor.shape[1]] = tensor
+            joined[name] = marks
+        elif len(tensors) == 1:
+            joined[name] = tensors[0]
+        else:
+            joined[name] = torch.cat([_padded_like(tensor, tensors) for tensor in tensors])
+    return joined
+
+
+def _padded_like(tensor: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """Pad all axes but the first to the largest size that any of the others has."""
+    sizes = [max(other.shape[axis] for other in others) for axis in range(1, tensor.ndim)]
+    padded = tensor.new_zeros(len(tensor), *sizes)
+    padded[tuple(map(slice, tensor.shape))] = tensor
+    return padded
+
+
 @dataclass(frozen=True)
 class EncodedExample:
     """An example, and the prompt that each model reads for it."""
@@ -269,6 +373,8 @@ class FinishReason(StrEnum):
     STOP_ID = auto()
     STOP_STRING = auto()
     LENGTH = auto()
+    TURNS = auto()  # an episode has had `rollout.max_turns`
+    ENVIRONMENT = auto()  # its `step` has ended the episode
 
     @classmethod
     def of(cls, ids: Completion, stop_ids: Collection[int], max_new_tokens: int) -> FinishReason:
@@ -281,8 +387,41 @@ class FinishReason(StrEnum):
 
 
 @dataclass(frozen=True)
+class Observation:
+    """What tools or an environment give a model to read. The messages hold one slot for each image."""
+
+    messages: tuple[Message, ...]  # the results of a turn's calls, in their order, or one turn of the user
+    images: tuple[ImageSource, ...] = ()
+
+    @property
+    def text(self) -> str:
+        return "\n".join(message.text for message in self.messages)
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """One turn of an episode, and what answered it."""
+
+    ids: Completion  # as they were sampled
+    finish_reason: FinishReason  # of the turn
+    text: str  # as graders and `step` read it
+    reply: Message  # the same, parsed into its thought, words and calls
+    results: tuple[bool, ...] = ()  # whether each call succeeded. It is empty if they were not run.
+    observation: Observation | None = None  # None if the model did not go on to read one
+
+
+@dataclass(frozen=True)
+class EpisodeRecord:
+    """An episode in a form that belongs to no model, so that each can write the observations in its own way."""
+
+    opening: Observation | None  # what `reset` added to the prompt
+    exchanges: tuple[Exchange, ...]
+    reward: float | None = None  # from `get_reward`
+
+
+@dataclass(frozen=True)
 class Trajectory:
-    """One completion as an engine returns it.
+    """One completion as an engine returns it, or a whole episode.
 
     Models read all of `ids`. Graders, plug-ins, the loss and the metrics are given only `loss_ids`, so none of them can
     count a token that the mask leaves out.
@@ -293,6 +432,7 @@ class Trajectory:
     finish_reason: FinishReason
     # Of each of `loss_ids`, at a temperature of 1. None where the sampler ran on the student's own weights.
     sampler_logprobs: tuple[float, ...] | None = None
+    episode: EpisodeRecord | None = None
 
     def __post_init__(self) -> None:
         if len(self.loss_mask) != len(self.ids):
@@ -308,6 +448,10 @@ class Trajectory:
     ) -> Trajectory:
         """Make a trajectory in which every id carries loss."""
         return cls(ids, (True,) * len(ids), finish_reason, sampler_logprobs)
+
+    @property
+    def opening(self) -> Observation | None:
+        return self.episode.opening if self.episode else None
 
     @property
     def loss_ids(self) -> Completion:
@@ -326,6 +470,8 @@ class Replies:
     texts: Sequence[str]  # as the model's users would read them
     ids: Sequence[Completion]
     image_size: Size | None = None  # of the first image, as it was resized for the model
+    episodes: Sequence[EpisodeRecord] = ()  # for each reply, whose text is then that of its last turn
+    environments: Sequence[Any] = ()  # the instance that each episode was played in
 
 
 @dataclass(frozen=True)
@@ -406,13 +552,17 @@ class TopK:
 
 @dataclass(frozen=True)
 class Group:
-    """An example's completions that are trained, and the prompt that each model reads before them."""
+    """An example's completions that are trained, and the prompt that each model reads before them.
+
+    Episodes that an environment opened differently have different prompts, and so lie in different groups.
+    """
 
     example: Example
     # By role, and then by `Sample.index`, since a context can give each sample a prompt of its own, or none.
     prompts: Mapping[str, Mapping[int, Prompt]]
     targets: tuple[Target, ...]
     prompt_tokens: int  # what the prompt costs of the token budget
+    transcripts: Mapping[str, Mapping[int, Transcript]] = field(default_factory=dict)  # of episodes, like `prompts`
 
     @property
     def student(self) -> Prompt:
@@ -420,16 +570,30 @@ class Group:
         return next(iter(self.prompts[STUDENT].values()))
 
     @property
-    def completions(self) -> tuple[Completion, ...]:
-        return tuple(target.trajectory.ids for target in self.targets)
+    def completions(self) -> tuple[Transcript, ...]:
+        """What the student reads after its prompt, for each target."""
+        return tuple(self.transcript(STUDENT, target) for target in self.targets)
 
     @property
     def completion_tokens(self) -> int:
-        return sum(len(target.trajectory.ids) for target in self.targets)
+        return sum(map(self.tokens_of, self.targets))
 
     @property
     def tokens(self) -> int:
         return self.prompt_tokens + self.completion_tokens
+
+    def transcript(self, role: str, target: Target) -> Transcript:
+        """Return what a model reads of a target."""
+        trajectory = target.trajectory
+        if trajectory.episode:
+            return self.transcripts[role][target.sample.index]
+        return Transcript(trajectory.ids, trajectory.loss_mask)
+
+    def tokens_of(self, target: Target) -> int:
+        """Count what a target costs of the token budget. A teacher may make more tokens of an observation."""
+        index = target.sample.index
+        lengths = [len(by_index[index]) for by_index in self.transcripts.values() if index in by_index]
+        return max([len(target.trajectory.ids), *lengths])
 
     def teachers_of(self, target: Target) -> tuple[str, ...]:
         """List the roles of the teachers that have a prompt for this completion."""
@@ -488,7 +652,7 @@ class PackedSequence:
     images: tuple[EncodedImage, ...]
     image_positions: Tensor  # where the images' features go, in order
     logits_indices: Tensor  # the positions whose hidden states are wanted
-    samples: tuple[tuple[Prompt, Completion], ...]  # the same work, unpacked, in the order of `logits_indices`
+    samples: tuple[tuple[Prompt, Transcript], ...]  # the same work, unpacked, in the order of `logits_indices`
     prefix_cache: PrefixCache | None = None
 
 

@@ -111,4 +111,4 @@ def _split_to_count(groups: Sequence[Group], count: int) -> list[Group]:
 
 
 def _lengths(group: Group) -> Callable[[int], int]:
-    return lambda index: len(group.targets[index].trajectory.ids)
+    return lambda index: group.tokens_of(group.targets[index])

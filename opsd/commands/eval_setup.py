@@ -60,7 +60,7 @@ def eval_setup(
             inputs = replace(inputs, teachers={role: side for role, side in inputs.teachers.items() if role in needed})
         split = up_to_limit(data.held_out)
         config = settled_for_evaluation(config, inputs, world)
-        evaluator = Evaluator(inputs.grader, config, world)
+        evaluator = Evaluator(inputs.grader, config, world, inputs.environments)
         with explain_memory("sample", config):  # so that the message has the planner's values
             yield EvalSetup(config, world, inputs.student, inputs.teachers, data, split, evaluator)
 

@@ -16,18 +16,19 @@ from opsd.batching import pack
 from opsd.commands.eval_setup import EvalSetup, eval_setup, up_to_limit, with_one_objective
 from opsd.commands.probe_divergences import describe_divergence, divergence_verdict, mean_and_margin, measure_controls
 from opsd.commands.probe_verdict import lead_at_cap, shows_answer, verdict
-from opsd.config import Config
+from opsd.config import Config, RolloutSettings
 from opsd.data import load_image, load_video
 from opsd.distributed import join_world, leave_world
+from opsd.episodes import begin_episodes, finish_episodes, transcript_of, with_opening
 from opsd.errors import UserError, blame
 from opsd.evaluation import Reply, Side, scores_of, write_predictions
-from opsd.models import encode_views
+from opsd.models import encode, encode_views
 from opsd.objectives import divergences
 from opsd.reporting import describe_accuracy
 from opsd.rollout import sample_seed
 from opsd.step import Models
 from opsd.teacher import TeacherInput
-from opsd.types import Example, ImageSource
+from opsd.types import Example, ImageSource, Observation, Prompt, Trajectory
 
 log = logging.getLogger(__name__)
 
@@ -210,17 +211,35 @@ def _starting_kl(setup: EvalSetup, models: Models, config: Config) -> tuple[floa
         for number in world.shard(range(count)):
             example = setup.split.at_sharpest(number * len(setup.split) // count)
             teacher = models.teachers[str(example.teacher_role)]
+            trajectory = _one_sample(setup, models, example, rollout)
+            example = with_opening(example, trajectory.opening)
+            views = [(student.family, example.student), (teacher.backbone.family, example.teacher)]
             with blame(example.origin):
-                views = [(student.family, example.student), (teacher.backbone.family, example.teacher)]
                 student_prompt, teacher_prompt = encode_views(views)
-            seed = sample_seed(config.seed, 1, example.id, 0, 0)
-            ((trajectory,),) = models.rollout_engine.sample([student_prompt], [[seed]], rollout)
-            positions = trajectory.loss_positions
-            student_hidden = student(packed=pack([(student_prompt, [trajectory.ids])]))[positions]
-            teacher_hidden = teacher.score([TeacherInput(teacher_prompt, [trajectory.ids])])[positions]
+                student_reads, teacher_reads = (transcript_of(family, view, trajectory) for family, view in views)
+            student_hidden = student_reads.at_loss_ids(student(packed=pack([(student_prompt, [student_reads])])))
+            teacher_hidden = teacher_reads.at_loss_ids(teacher.score([TeacherInput(teacher_prompt, [teacher_reads])]))
             measured += divergences(
                 (student_hidden, student.head), (teacher_hidden, teacher.head), models.width, config.loss
             )
             models.release_images()
     forward, reverse = zip(*(token for shard in world.all_gather(measured) for token in shard), strict=True)
     return fmean(forward), fmean(reverse)
+
+
+def _one_sample(setup: EvalSetup, models: Models, example: Example, rollout: RolloutSettings) -> Trajectory:
+    """Sample the student's first completion or episode of an example, as step 1 would."""
+    engine = models.rollout_engine
+    family = engine.backbone.family
+    seeds = [[sample_seed(setup.config.seed, 1, example.id, 0, 0)]]
+
+    def prompt_for(_: int, opening: Observation | None) -> Prompt:
+        with blame(example.origin):
+            return replace(encode(family, with_opening(example, opening).student), origin=example.origin)
+
+    environments = setup.evaluator.environments
+    if environments is None:
+        return engine.sample([prompt_for(0, None)], seeds, rollout)[0][0]
+    groups = begin_episodes(environments, family, [example], seeds, prompt_for, rollout)
+    engine.play(groups[0], rollout)
+    return finish_episodes(groups)[0][0]

@@ -2,7 +2,7 @@
 
 from opsd.config.data import DataSettings, SourceSettings
 from opsd.config.differences import differing_settings
-from opsd.config.fields import BUILTIN_REWARDS, PluginSettings, is_import_path
+from opsd.config.fields import BUILTIN_REWARDS, ENVIRONMENT_REWARD, PluginSettings, is_import_path
 from opsd.config.keys import flatten, generic_key, with_value
 from opsd.config.loading import build_config, load_config, override_config
 from opsd.config.loss import DEFAULT_CHUNK_TOKENS, LossSettings, ObjectiveSettings, Reduction

@@ -17,7 +17,11 @@ from pydantic import (
     model_validator,
 )
 
-BUILTIN_REWARDS = ("exact", "relaxed", "math", "chartqa", "anls", "vqa", "choice", "click", "code", "react", "format")
+ENVIRONMENT_REWARD = "environment"  # what an environment's `get_reward` returns
+BUILTIN_REWARDS = (
+    *("exact", "relaxed", "math", "chartqa", "anls", "vqa", "choice", "click", "code", "react", "format"),
+    ENVIRONMENT_REWARD,
+)
 
 
 def _refuse_bool(value: Any) -> Any:

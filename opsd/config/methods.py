@@ -11,6 +11,7 @@ from opsd.config.fields import (
     Count,
     CountOrAuto,
     FlagOrAuto,
+    ImportPath,
     Name,
     NamedSection,
     Pattern,
@@ -32,9 +33,9 @@ class RolloutSettings(Section):
     samples_per_prompt: PositiveCount = 1
     """Completions for each prompt."""
     max_new_tokens: PositiveCount = 256
-    """The longest completion."""
+    """The longest completion. That of an [episode](episodes.md) has all of its turns and observations."""
     min_new_tokens: Count = 0
-    """No EOS is sampled before this many tokens. Evaluation ignores it."""
+    """No EOS is sampled before this many tokens of a turn. Evaluation ignores it."""
     temperature: Amount = 1.0
     """`0` is greedy."""
     top_p: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0
@@ -42,7 +43,24 @@ class RolloutSettings(Section):
     top_k: PositiveCount | None = None
     """Samples among the likeliest k ids only."""
     stop: tuple[Name, ...] = ()
-    """Strings that end a completion, in evaluation too. The token that completes one is kept and trained."""
+    """Strings that end a turn, in evaluation too. The token that completes one is kept and trained."""
+    tools: Annotated[tuple[ImportPath, ...], BeforeValidator(as_list)] = ()
+    """Functions with type hints and docstrings, which the student can [call](episodes.md#tools)."""
+    environment: ImportPath | dict[Name, ImportPath] | None = None
+    """A class, or any factory without arguments, that makes an [environment](episodes.md#environments). If it maps
+    names to factories, a row's `environment` column chooses."""
+    max_turns: PositiveCount | None = None
+    """The most turns that the student takes in an episode. `null` leaves that to `max_new_tokens`."""
+    max_turn_tokens: PositiveCount | None = None
+    """The longest turn of an episode. One that is cut there is answered like any other."""
+    tool_timeout: Timeout | None = 60
+    """Seconds for one call of a tool, after which the model reads an error. `null` is no limit."""
+    environment_timeout: Timeout | None = 300
+    """Seconds for an environment's factory, `reset`, `step` or `get_reward`, after which the run stops. Keep it below
+    `train.rank_timeout`. `null` is no limit."""
+    max_concurrent_calls: PositiveCount | None = None
+    """How many calls of tools and environments a rank runs at once. `null` is one for each episode, and `1` suits code
+    that is not thread-safe."""
     max_cache_tokens: CountOrAuto | None = None
     """The KV cache's size on a rank. A prompt takes its length once, and each sample its length so far; both take more
     in [Qwen3.5](models.md#qwen35) and on the plain path. Samples that do not fit wait for others to end.
@@ -80,12 +98,35 @@ class RolloutSettings(Section):
         return self
 
     @model_validator(mode="after")
+    def _episodes_can_be_played(self) -> Self:
+        for key in ("max_turns", "max_turn_tokens"):
+            if getattr(self, key) and not self.has_episodes:
+                raise ValueError(f"rollout.{key} needs rollout.tools or rollout.environment")
+        if self.environment == {}:
+            raise ValueError("rollout.environment names no environment")
+        if self.max_turn_tokens and self.min_new_tokens > self.max_turn_tokens:
+            raise ValueError(
+                f"rollout.min_new_tokens ({self.min_new_tokens}) is above "
+                f"rollout.max_turn_tokens ({self.max_turn_tokens})"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _servers_are_named(self) -> Self:
         if self.engine == "vllm" and not self.url:
             raise ValueError("rollout.engine vllm needs rollout.url, such as http://127.0.0.1:8000")
         if twice := [url for url in self.url if self.url.count(url) > 1]:
             raise ValueError(f"rollout.url names {twice[0]} twice")
         return self
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.tools or self.environment)
+
+    def for_turn(self, most_tokens: int) -> Self:
+        """Return the settings under which one turn of an episode is sampled like a completion."""
+        lengths = {"max_new_tokens": most_tokens, "min_new_tokens": min(self.min_new_tokens, most_tokens)}
+        return self.model_copy(update=lengths)
 
     @property
     def cache_tokens(self) -> int:

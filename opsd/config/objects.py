@@ -14,7 +14,7 @@ from opsd.plugins import name_of
 
 _PLUGINS = re.compile(
     r"loss\.(routing|token_weights|objectives)\b|teachers?\.(.*\.)?context\b|callbacks\b|reward\.(functions|cases)\b"
-    r"|data\.answer_match\b"
+    r"|data\.answer_match\b|rollout\.(tools|environment)\b"
 )
 _DATASETS = re.compile(r"(?:data|eval)\.(train|eval|retain)\b")
 _ROW_LISTS = re.compile(r"(?:data|eval)\.(train|eval|retain)(\.path)?")

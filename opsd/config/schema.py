@@ -174,6 +174,9 @@ class Config(Section):
         # ZeRO-3 frees the weights that the prefill's backward pass needs, and a first update changes them.
         if self.train.zero_stage == 3 or self.train.updates_per_step > 1:
             return False
+        # One rank of a sequence group plays its episodes, and its prefill is not divided as training's passes are.
+        if self.rollout.has_episodes and self.train.sequence_parallel_size > 1:
+            return False
         # A teacher that is the student must give a loss of exactly zero, or Adam magnifies the rounding into real
         # steps. Reading the prompts in a pass of their own would round otherwise than the teacher's single pass.
         return not teacher_is_student

@@ -14,7 +14,7 @@ from opsd.data.chats.thoughts import (
 )
 from opsd.data.columns import describe_unread, unread_columns
 from opsd.data.held_out import choose_held_out
-from opsd.data.images import load_image, scaled_size
+from opsd.data.images import as_png, load_image, scaled_size
 from opsd.data.messages import (
     past_exchanges,
     with_extra_image,

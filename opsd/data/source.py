@@ -34,13 +34,16 @@ class Source:
         settings: DataSettings,
         fetch: Callable[[str], str] | None = None,
         dataset: Any = None,
+        offer_tools: Callable[[Example], Example] | None = None,
     ) -> None:
         """`setting` is the key that named the source. `fetch` takes the place of what the settings do with a URL.
 
-        `dataset` is the object that the source's path stands for, if `opsd.train` was given one.
+        `dataset` is the object that the source's path stands for, if `opsd.train` was given one. `offer_tools` adds
+        the tools that an example's episodes can call.
         """
         self.name, self.weight, self.own_template = source.label, source.weight, source.prompt_template
         self.path = source.path
+        self._offer_tools = offer_tools
         self.columns = settings.columns | source.columns
         self._settings, self._defaults = settings, source.defaults
         root = source.media_root or settings.media_root
@@ -76,14 +79,15 @@ class Source:
             for row in rows:
                 if file.has_semicolons and row.answer and not row.options:
                     refuse_decimal_comma(row.answer.value, row.answer.column)
-        examples = []
+        examples: list[Example] = []
         for number, row in enumerate(rows, start=1):
             identifier = row.fields.get("id", index + 1)
             identifier = f"{identifier}/{number}" if elements else identifier
             origin = f"{place} (id {identifier!s:.100})"
             with blame(origin):
                 fields = row.fields | {"id": identifier} | self._answer(row, file) | self._media(row, file)
-                examples += parse_row(replace(row, fields=fields), origin, self.name, self._settings, self._template)
+                parsed = parse_row(replace(row, fields=fields), origin, self.name, self._settings, self._template)
+                examples += map(self._offer_tools, parsed) if self._offer_tools else parsed
         return examples
 
     def _native(self, written: Mapping[str, Any], file: File) -> NativeRow:

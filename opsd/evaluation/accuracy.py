@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
 from opsd.config import Config, RolloutSettings
 from opsd.data import Question, question_in
 from opsd.distributed import World
+from opsd.episodes import Environments, begin_episodes, finish_episodes, replies_of, view_with_opening
 from opsd.errors import blame
 from opsd.models import Family, encode, read_replies
 from opsd.rewards import Grader
 from opsd.rollout import RolloutEngine, sample_seed
-from opsd.types import Completion, Example, Prompt, Trajectory
+from opsd.types import Completion, Example, FinishReason, Observation, Prompt, Replies, Trajectory
 
 EVALUATED_AT_ONCE = 32  # bounds the pixels held at once
 
@@ -31,8 +32,9 @@ class Reply:
     samples_scores: list[float]
     question: Question
     at_cap: bool  # whether the greedy reply took all the tokens that it may
-    ids: Completion = ()  # of the greedy reply
+    ids: Completion = ()  # that were sampled for the greedy reply
     divergence: float | None = None  # from its teacher, as a mean over `ids`, if that was measured
+    episode: Trajectory | None = None  # the greedy one, in a run with episodes
 
 
 @dataclass(frozen=True)
@@ -40,12 +42,15 @@ class Evaluator:
     grader: Grader
     config: Config
     world: World
+    environments: Environments | None = None
 
     def replies(
         self, engine: RolloutEngine, side: Side, example_at: Callable[[int], Example], count: int, samples: int = 0
     ) -> list[Reply]:
         """Each side is shown its own view. Every rank gets all replies, in the examples' order."""
         share, own = self.world.shard(range(count)), []
+        if self.environments and self.world.sequence_group.rank > 0:
+            share = []  # tools act on the world, so an episode is played only once
         with self.world.sampling():
             for start in range(0, len(share), EVALUATED_AT_ONCE):
                 own += self._answer(
@@ -73,40 +78,70 @@ class Evaluator:
         family = engine.backbone.family
         if side == "student":
             family = family.with_template_kwargs(self.config.eval.chat_template_kwargs)
-        prompts = []
-        answered = []  # the indices of the examples that can be graded
-        for index, example in enumerate(batch):
+        has_answers = []
+        seeds = []  # of each example's greedy reply, and then of its samples if it can be graded
+        for example in batch:
             with blame(example.origin):
-                prompts.append(encode(family, getattr(example, side)))
-                if not self.grader.missing_answer(example):
-                    answered.append(index)
-        drawn = engine.sample(prompts, [[0]] * len(batch), greedy(self.config.eval_rollout))
-        if samples:
-            seed = self.config.seed
-            seeds = [[sample_seed(seed, 0, batch[index].id, 0, n) for n in range(samples)] for index in answered]
-            rollout = self.config.eval_rollout.model_copy(update={"samples_per_prompt": samples})
-            sampled = engine.sample([prompts[index] for index in answered], seeds, rollout)
-            for index, trajectories in zip(answered, sampled, strict=True):
-                drawn[index] += trajectories
+                has_answers.append(not self.grader.missing_answer(example))
+            count = samples if has_answers[-1] else 0
+            seeds.append([0, *(sample_seed(self.config.seed, 0, example.id, 0, index) for index in range(count))])
+        if self.environments:
+            drawn = self._play(engine, self.environments, family, side, batch, seeds)
+        else:
+            drawn = self._complete(engine, family, side, batch, seeds)
         return [
-            self._reply(family, side, example, prompts[index], drawn[index], has_answer=index in answered)
-            for index, example in enumerate(batch)
+            self._reply(example, first, replies, has_answer)
+            for example, (first, replies), has_answer in zip(batch, drawn, has_answers, strict=True)
         ]
 
-    def _reply(
+    def _complete(
+        self, engine: RolloutEngine, family: Family, side: Side, batch: list[Example], seeds: list[list[int]]
+    ) -> list[tuple[Trajectory, Replies]]:
+        """Return each example's greedy completion, and all of its replies."""
+        rollout = self.config.eval_rollout
+        prompts = [_prompt(family, side, example) for example in batch]
+        groups = engine.sample(prompts, [group_seeds[:1] for group_seeds in seeds], greedy(rollout))
+        if indices := [index for index, group_seeds in enumerate(seeds) if len(group_seeds) > 1]:
+            sampled = engine.sample(
+                [prompts[index] for index in indices], [seeds[index][1:] for index in indices], rollout
+            )
+            for index, trajectories in zip(indices, sampled, strict=True):
+                groups[index] += trajectories
+        return [
+            (group[0], read_replies(family, getattr(example, side), prompt, group))
+            for example, prompt, group in zip(batch, prompts, groups, strict=True)
+        ]
+
+    def _play(
         self,
+        engine: RolloutEngine,
+        environments: Environments,
         family: Family,
         side: Side,
-        example: Example,
-        prompt: Prompt,
-        trajectories: Sequence[Trajectory],
-        has_answer: bool,
-    ) -> Reply:
-        """Read and grade one example's trajectories, of which the first is the greedy one."""
+        batch: list[Example],
+        seeds: list[list[int]],
+    ) -> list[tuple[Trajectory, Replies]]:
+        """Return each example's greedy episode, and all of its episodes as replies."""
+
+        def prompt_for(index: int, opening: Observation | None) -> Prompt:
+            return _prompt(family, side, batch[index], opening)
+
+        rollout = self.config.eval_rollout
+        groups = begin_episodes(environments, family, batch, seeds, prompt_for, rollout)
+        with engine.backbone.undivided():
+            engine.play([group[0] for group in groups], greedy(rollout))
+            engine.play([episode for group in groups for episode in group[1:]], rollout)
+        return [
+            (trajectories[0], replies_of(episodes, trajectories))
+            for episodes, trajectories in zip(groups, finish_episodes(groups), strict=True)
+        ]
+
+    def _reply(self, example: Example, greedy_reply: Trajectory, replies: Replies, has_answer: bool) -> Reply:
+        """Grade one example's replies, of which the first is the greedy one."""
         with blame(example.origin):
             question = question_in(example)
-        replies = read_replies(family, getattr(example, side), prompt, trajectories)
         grades = self.grader.grade(example, replies, 0, check=has_answer, rewards=False)
+        fills_cap = len(greedy_reply.ids) >= self.config.eval_rollout.max_new_tokens
         return Reply(
             id=example.id,
             source=example.source,
@@ -116,9 +151,16 @@ class Evaluator:
             score=grades.scores[0] if has_answer else None,
             samples_scores=grades.scores[1:],
             question=question,
-            at_cap=len(trajectories[0].ids) >= self.config.eval_rollout.max_new_tokens,
-            ids=trajectories[0].ids,
+            at_cap=fills_cap or greedy_reply.finish_reason is FinishReason.LENGTH,
+            ids=greedy_reply.loss_ids,
+            episode=greedy_reply if greedy_reply.episode else None,
         )
+
+
+def _prompt(family: Family, side: Side, example: Example, opening: Observation | None = None) -> Prompt:
+    with blame(example.origin):
+        prompt = encode(family, view_with_opening(getattr(example, side), example, opening))
+    return replace(prompt, origin=example.origin)
 
 
 def greedy(rollout: RolloutSettings) -> RolloutSettings:

@@ -12,12 +12,13 @@ from torch import Tensor
 from opsd.batching import pack
 from opsd.config import LossSettings
 from opsd.distributed import World
+from opsd.episodes import transcript_of, with_opening
 from opsd.errors import UserError, blame
 from opsd.evaluation.accuracy import EVALUATED_AT_ONCE, Reply
 from opsd.models import Backbone, Family, encode_views, needs_whole_prompt
 from opsd.objectives import likeliest_ids, token_divergences
-from opsd.teacher import ServedTeacher, Teacher, TeacherInput
-from opsd.types import Completion, Example, Prompt
+from opsd.teacher import ServedTeacher, Teacher, TeacherInput, at_teachers_ids
+from opsd.types import Completion, Example, FinishReason, Prompt, Trajectory, Transcript
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,12 @@ class _Pair(NamedTuple):
     number: int  # of its example
     student: Prompt
     teacher: Prompt
-    ids: Completion
+    student_reads: Transcript
+    teacher_reads: Transcript
 
     @property
     def tokens(self) -> int:
-        return max(len(self.student), len(self.teacher)) + len(self.ids)
+        return max(len(self.student) + len(self.student_reads), len(self.teacher) + len(self.teacher_reads))
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,15 @@ class DivergenceMeter:
 
     def with_divergences(self, replies: Sequence[Reply], example_at: Callable[[int], Example]) -> list[Reply]:
         """Return the student's replies to the examples, each with its divergence if its teacher could read it."""
-        means = self.measure(example_at, [reply.ids for reply in replies])
+        means = self.measure(example_at, [reply.episode or reply.ids for reply in replies])
         if not means and all(reply.score is None for reply in replies):
             raise UserError("No teacher could score any held-out reply, and no row has an answer.")
         return [replace(reply, divergence=means.get(number)) for number, reply in enumerate(replies)]
 
     @torch.no_grad()
-    def measure(self, example_at: Callable[[int], Example], replies: Sequence[Completion]) -> dict[int, float]:
+    def measure(
+        self, example_at: Callable[[int], Example], replies: Sequence[Completion | Trajectory]
+    ) -> dict[int, float]:
         """Map each example's number to the mean divergence from its own teacher over its reply. All ranks get all.
 
         An example whose teacher is not among `teachers` is left out.
@@ -81,32 +85,43 @@ class DivergenceMeter:
         _warn_of_unreadable([origin for origins in self.world.all_gather_dp(unreadable) for origin in origins])
         return self.world.merge_dp(means)
 
-    def _pair(self, teacher: Teacher | ServedTeacher, number: int, example: Example, ids: Completion) -> _Pair | None:
-        """Encode both prompts, or return None if the teacher's server could not read them."""
+    def _pair(
+        self, teacher: Teacher | ServedTeacher, number: int, example: Example, reply: Completion | Trajectory
+    ) -> _Pair | None:
+        """Encode a reply for both models, or return None if the teacher could not read it."""
+        if not isinstance(reply, Trajectory):
+            reply = Trajectory.unmasked(reply, FinishReason.STOP_ID)
+        example = with_opening(example, reply.opening)
         is_served = isinstance(teacher, ServedTeacher)
         family = teacher.family if isinstance(teacher, ServedTeacher) else teacher.backbone.family
         if is_served and needs_whole_prompt(family, example.teacher):
             return None
         with blame(example.origin):
             prompts = encode_views([(self.family, example.student), (family, example.teacher)])
+            student_reads = transcript_of(self.family, example.student, reply)
+            teacher_reads = transcript_of(family, example.teacher, reply)
         student_prompt, teacher_prompt = (replace(prompt, origin=example.origin) for prompt in prompts)
-        if isinstance(teacher, ServedTeacher) and len(teacher_prompt) + len(ids) > teacher.context_length:
+        context_length = (teacher if isinstance(teacher, ServedTeacher) else family).context_length
+        if len(teacher_prompt) + len(teacher_reads) > context_length:
             return None
-        return _Pair(number, student_prompt, teacher_prompt, ids)
+        return _Pair(number, student_prompt, teacher_prompt, student_reads, teacher_reads)
 
     def _measure_batch(self, teacher: Teacher | ServedTeacher, batch: Sequence[_Pair]) -> dict[int, float]:
-        lengths = [len(pair.ids) for pair in batch]
         head = self.student.head
-        hidden = self.student(packed=pack([(pair.student, [pair.ids]) for pair in batch]))
-        inputs = [TeacherInput(pair.teacher, [pair.ids]) for pair in batch]
+        student_reads = _end_to_end([pair.student_reads for pair in batch])
+        teacher_reads = _end_to_end([pair.teacher_reads for pair in batch])
+        all_hidden = self.student(packed=pack([(pair.student, [pair.student_reads]) for pair in batch]))
+        hidden = student_reads.at_loss_ids(all_hidden)
+        inputs = [TeacherInput(pair.teacher, [pair.teacher_reads]) for pair in batch]
         if isinstance(teacher, ServedTeacher):
-            scores = teacher.score(self._with_student_top_k(inputs, hidden, lengths))
+            scores = teacher_reads.at_loss_ids(teacher.score(self._with_student_top_k(inputs, all_hidden, batch)))
             values = token_divergences(hidden, head, scores, self.width, self.settings)
         else:
             # Held-out images would push those of training out of the teacher's prefix cache.
-            teacher_hidden = replace(teacher, prefixes=None).score(inputs)
+            teacher_hidden = teacher_reads.at_loss_ids(replace(teacher, prefixes=None).score(inputs))
             values = token_divergences(hidden, head, (teacher_hidden, teacher.head), self.width, self.settings)
 
+        lengths = [sum(pair.student_reads.loss_mask) for pair in batch]
         means = {}
         for pair, reply_values in zip(batch, values.split(lengths), strict=True):
             means[pair.number] = reply_values.mean().item()
@@ -117,14 +132,25 @@ class DivergenceMeter:
                 )
         return means
 
-    def _with_student_top_k(self, inputs: list[TeacherInput], hidden: Tensor, lengths: list[int]) -> list[TeacherInput]:
+    def _with_student_top_k(
+        self, inputs: list[TeacherInput], hidden: Tensor, batch: Sequence[_Pair]
+    ) -> list[TeacherInput]:
         """Tell a served teacher which ids to score, if the divergence is over the student's likeliest."""
         settings = self.settings
         if not settings.top_k or settings.top_k_by != "student":
             return inputs
         top_ids = likeliest_ids(hidden, self.student.head, settings.top_k, self.width, settings.chunk_size)
-        named = zip(inputs, top_ids.split(lengths), strict=True)
-        return [replace(teacher_input, student_top_k=[ids]) for teacher_input, ids in named]
+        parts = top_ids.split([len(pair.student_reads) for pair in batch])
+        return [
+            replace(teacher_input, student_top_k=[at_teachers_ids(ids, pair.student_reads, pair.teacher_reads)])
+            for teacher_input, pair, ids in zip(inputs, batch, parts, strict=True)
+        ]
+
+
+def _end_to_end(transcripts: Sequence[Transcript]) -> Transcript:
+    """Join the ids and masks of a batch, to pick its sampled ids' rows at once."""
+    ids = tuple(token for transcript in transcripts for token in transcript.ids)
+    return Transcript(ids, tuple(is_sampled for transcript in transcripts for is_sampled in transcript.loss_mask))
 
 
 def _within_budget(pairs: Sequence[_Pair], budget: int) -> Iterator[list[_Pair]]:
@@ -143,5 +169,5 @@ def _warn_of_unreadable(origins: Sequence[str]) -> None:
     if origins:
         log.warning(
             f"The divergence leaves out {len(origins)} held-out example(s), first {origins[0]}. Their teacher's server "
-            "cannot take their media, or their replies are past its --max-model-len."
+            "cannot take their media, or their replies are past its context length or its --max-model-len."
         )

@@ -11,7 +11,7 @@ def plugin_parts(kind: str, name: str, file_fingerprint: str, config: Config) ->
     """Describe a loaded plug-in: a file and the user's files that it imports, or an object as it is at this moment."""
     label = f"{kind} {name}"
     answer_checks = {config.data.answer_match, *(case.answer_match for case in config.reward.cases.values())}
-    decides_scores = kind == "reward" and name in answer_checks
+    decides_scores = kind in ("tool", "environment") or (kind == "reward" and name in answer_checks)
 
     def part(key: str, digest: str, change: str) -> Part:
         return Part(key, digest, Kind.CODE, f"the {label} {change}", decides_scores)

@@ -10,6 +10,7 @@ from opsd.models.backbones.transformers_forward import TransformersCache
 from opsd.models.chat.fitting import takes_tools
 from opsd.models.chat.prompts import render
 from opsd.models.chat.replies import read_replies
+from opsd.models.chat.sampled_turns import read_turn
 from opsd.models.chat.targets import demonstration_ids, end_of_turn_ids, omits_thought
 from opsd.models.chat.template import TRIAL_VIEW
 from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
@@ -37,5 +38,6 @@ from opsd.models.loading.quantizing import (
 from opsd.models.loading.trained_format import read_trained_format, with_quantization, write_trained_format
 from opsd.models.loading.weight_files import open_base_lazily, open_lazily, weight_paths
 from opsd.models.loading.weights import frozen_copy, load_into, weights_fingerprint
+from opsd.models.observations import encode_observation
 from opsd.models.streaming import stream, streamed_units, weights_of
 from opsd.models.trainable import add_lora, enable_activation_checkpointing, freeze_parts, lora_targets

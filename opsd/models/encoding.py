@@ -42,8 +42,16 @@ def encode_views(views: Sequence[tuple[Family, View]]) -> list[Prompt]:
 
 def encode_media(family: Family, view: View, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()) -> Prompt:
     with _processing():
+        return encode_text(family, view, render(family, view), pictures, clips)
+
+
+def encode_text(
+    family: Family, view: View, text: str, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()
+) -> Prompt:
+    """Encode what the chat template has written of a view, with that view's media."""
+    with _processing():
         detail, _ = _detail_for(family, tuple(picture.size[::-1] for picture in pictures), view.image_budget)
-        return _encode(family, view, pictures, clips, detail)
+        return _encode(family, view, text, pictures, clips, detail)
 
 
 def needs_whole_prompt(family: Family, view: View) -> bool:
@@ -69,20 +77,21 @@ def trial_prompt(family: Family) -> Prompt:
     pictures = [Image.radial_gradient("L").resize(_TRIAL_SIZE).convert("RGB")] if family.takes else []
     view = View((Message("user", (*(ImageSlot() for _ in pictures), "How many?")),), ())
     with _processing():
-        return _encode(family, view, pictures, (), Detail(options=family.details([_TRIAL_SIZE])[-1].options))
+        detail = Detail(options=family.details([_TRIAL_SIZE])[-1].options)
+        return _encode(family, view, render(family, view), pictures, (), detail)
 
 
 def _encode(
-    family: Family, view: View, pictures: Sequence[Image.Image], clips: Sequence[Clip], detail: Detail
+    family: Family, view: View, text: str, pictures: Sequence[Image.Image], clips: Sequence[Clip], detail: Detail
 ) -> Prompt:
     scaled = _scaled(pictures, detail)
     sizes = [(picture.height, picture.width) for picture in scaled]
-    encoded = family.process(render(family, view), media_arguments(scaled, detail.options, clips))
+    encoded = family.process(text, media_arguments(scaled, detail.options, clips))
     images = family.split_images(encoded, sizes, detail.options) if pictures else []
     videos = family.split_videos(encoded) if clips else []
     inputs = {} if family.capabilities.runs_parts else family.model_inputs(encoded)
     ids, positions = encoded["input_ids"][0], family.grid_positions(encoded)
-    return Prompt(ids, (*images, *videos), family.feature_ids, positions, inputs, view=view)
+    return Prompt(ids, (*images, *videos), family.feature_ids, positions, inputs, view=view, text=text)
 
 
 def _scaled(pictures: Sequence[Image.Image], detail: Detail) -> list[Image.Image]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from opsd.config import Config
 from opsd.distributed import World
+from opsd.episodes import Environments
 from opsd.errors import UserError
 from opsd.holders import open_student, open_teacher, ready_to_train
 from opsd.method import Method, load_method
@@ -27,6 +28,7 @@ class Inputs:
     method: Method
     grader: Grader
     data: Dataset
+    environments: Environments | None  # in a run with episodes
 
     @property
     def sides(self) -> tuple[PretrainedModel, ...]:
@@ -54,15 +56,17 @@ def open_inputs(
     `charts` is where the built-in task is drawn. `list_bad_rows` prints them all, and refuses none. A command that only
     evaluates sets `trains` to false, and may name the teacher that is the initial student in `initial_role`.
     """
-    train = open_sources("train", config, charts, world) if trains or config.data.eval_fraction else []
-    held_out = open_sources("eval", config, charts, world)
+    with world.sync_errors():
+        environments = Environments(config) if config.rollout.has_episodes else None
+    train = open_sources("train", config, charts, world, environments) if trains or config.data.eval_fraction else []
+    held_out = open_sources("eval", config, charts, world, environments)
     retained_sources = open_retained_sources(config, world)
     with world.sync_errors():
         student = open_student(config)
         if trains:
             student = ready_to_train(student, config.student)
         method = load_method(config, student, train or held_out, world.device)
-        grader = Grader(config)
+        grader = Grader(config, has_environment_reward=environments.has_reward if environments else None)
     views = held_out_views(method, held_out, grader, config, world)
     with world.sync_errors():
         initial_roles = [initial_role or initial_student_role(config)] if retained_sources else []
@@ -78,7 +82,7 @@ def open_inputs(
     for role in initial_roles:
         data = with_retained(data, retained_sources, role, validator, list_bad_rows)
     used = {role: teacher for role, teacher in teachers.items() if role in (*data.shown, *initial_roles)}
-    return Inputs(student, used, method, grader, data)
+    return Inputs(student, used, method, grader, data, environments)
 
 
 def _check_sequence_size(size: int, ranks: int, sides: Sequence[PretrainedModel]) -> None:

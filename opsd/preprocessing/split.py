@@ -14,6 +14,7 @@ from opsd.atomic_io import writing_to
 from opsd.config import Config, SourceSettings
 from opsd.data import BUILTIN_CHARTS, Source, SplitName, write_chart_task
 from opsd.distributed import World
+from opsd.episodes import Environments
 from opsd.errors import UserError
 from opsd.plugins import STUDENT
 from opsd.preprocessing.truncation import Truncation, at_resolution, truncated
@@ -139,7 +140,9 @@ def open_retained_sources(config: Config, world: World) -> list[Source]:
         ]
 
 
-def open_sources(split: SplitName, config: Config, charts: Path, world: World) -> list[Source]:
+def open_sources(
+    split: SplitName, config: Config, charts: Path, world: World, environments: Environments | None = None
+) -> list[Source]:
     """`charts` is the folder in which the built-in task is drawn, if it is used."""
     sources: list[SourceSettings] = list(getattr(config.data, split))
     for index, source in enumerate(sources):
@@ -150,5 +153,9 @@ def open_sources(split: SplitName, config: Config, charts: Path, world: World) -
                     write_chart_task(path, split, config.seed)
             place = {"path": str(path), "name": source.name or "charts", "media_root": str(charts)}
             sources[index] = source.model_copy(update=place)
+    offer = environments.offer if environments else None
     with world.sync_errors():
-        return [Source(each, f"data.{split}", config.data, dataset=config.objects.get(each.path)) for each in sources]
+        return [
+            Source(source, f"data.{split}", config.data, dataset=config.objects.get(source.path), offer_tools=offer)
+            for source in sources
+        ]

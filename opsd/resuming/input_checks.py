@@ -119,7 +119,8 @@ class JobInputs:
 
     def _code_parts(self) -> list[Part]:
         parts = []
-        for plugin in (*self._inputs.method.plugins, *self._callbacks):
+        environments = self._inputs.environments
+        for plugin in (*self._inputs.method.plugins, *self._callbacks, *(environments.plugins if environments else ())):
             if is_import_path(plugin.name):
                 parts += plugin_parts(plugin.kind, plugin.name, plugin.fingerprint, self._config)
         for name, fingerprint in self._inputs.grader.fingerprints.items():

@@ -12,7 +12,7 @@ from opsd.errors import UserError
 from opsd.plugins import FAILURES, fingerprint, import_plugin, what_happened, with_variables
 from opsd.rewards.event_loop import run_coroutine
 from opsd.rewards.time_limit import TimeLimit
-from opsd.types import Example, Replies
+from opsd.types import EpisodeRecord, Example, Replies
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +71,9 @@ class CustomReward:
             "completion_ids": [list(each) for each in replies.ids],
             "trainer_state": SimpleNamespace(global_step=max(0, step - 1)),
         }
+        if replies.episodes:
+            arguments["completions"] = list(map(_turns_of, replies.episodes))
+            arguments["environments"] = list(replies.environments)
         columns = {"answer": answer, "solution": answer, "ground_truth": answer} | dict(example.fields)
         columns.pop("prompt", None)
         for column, value in columns.items():
@@ -82,6 +85,21 @@ class CustomReward:
                 log.warning(f"The reward {self._name} gets the column `{column}` as `{key}`, since its name is taken.")
             arguments[key] = [value] * count
         return arguments
+
+
+def _turns_of(episode: EpisodeRecord) -> list[dict[str, Any]]:
+    """List an episode's turns and observations as TRL does. A turn that calls has its calls apart from its words."""
+    turns: list[dict[str, Any]] = []
+    for exchange in episode.exchanges:
+        turn: dict[str, Any] = {"role": "assistant", "content": exchange.text}
+        if calls := [call for call in exchange.reply.calls if not call.problem]:
+            turn["content"] = exchange.reply.text
+            turn["tool_calls"] = [{"type": "function", "function": call.function} for call in calls]
+        turns.append(turn)
+        for message in exchange.observation.messages if exchange.observation else ():
+            named = {"name": message.tool_name} if message.role == "tool" else {}
+            turns.append({"role": message.role, **named, "content": message.text})
+    return turns
 
 
 def _made(found: Any, arguments: Mapping[str, Any] | None, setting: str, name: str) -> Callable[..., Any]:

@@ -1,11 +1,11 @@
 """Whether replies are right, and what reward they earn."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from opsd.config import BUILTIN_REWARDS, Config, RewardCase
+from opsd.config import BUILTIN_REWARDS, ENVIRONMENT_REWARD, Config, DataSettings, RewardCase
 from opsd.errors import UserError, blame, nearest_hint
 from opsd.rewards.actions import gold_actions, makes_gold_calls
 from opsd.rewards.answers import extract, final_answer, gold_answer_in, without_unit
@@ -31,6 +31,7 @@ class _Case:
     check: str
     weights: dict[str, float]
     custom: dict[str, CustomReward]
+    lists_functions: bool  # if not, its one reward is the answer check
 
     @classmethod
     def load(cls, case: RewardCase, section: str | None, limit: TimeLimit, config: Config) -> Self:
@@ -45,7 +46,13 @@ class _Case:
             if name not in BUILTIN_REWARDS
         }
         weights = {function.name: function.weight for function in case.functions}
-        return cls(case.answer_match, weights or {case.answer_match: 1.0}, custom)
+        return cls(case.answer_match, weights or {case.answer_match: 1.0}, custom, bool(weights))
+
+    def with_environment(self, decides_what_is_right: bool) -> Self:
+        """Return the case of a row whose environment has a reward. As in TRL, that adds to the listed functions."""
+        listed = self.weights if self.lists_functions else {}
+        check = ENVIRONMENT_REWARD if decides_what_is_right else self.check
+        return replace(self, check=check, weights={ENVIRONMENT_REWARD: 1.0} | listed)
 
     def names(self, check: bool, rewards: bool) -> list[str]:
         """Return the functions that must run to give the answer check, the rewards, or both."""
@@ -56,8 +63,16 @@ class _Case:
 
 
 class Grader:
-    def __init__(self, config: Config, *, needs_images: bool = True) -> None:
+    def __init__(
+        self,
+        config: Config,
+        *,
+        needs_images: bool = True,
+        has_environment_reward: Callable[[Example], bool] | None = None,
+    ) -> None:
         """Without `needs_images`, a `bbox` that has no image and no scale of its own is on the replies' scale."""
+        self._has_environment_reward = has_environment_reward or (lambda _: False)
+        self._has_own_check = config.data.answer_match != DataSettings.model_fields["answer_match"].default
         self._settings = config.reward
         self._needs_images = needs_images
         limit = TimeLimit(config.reward.timeout)
@@ -88,7 +103,10 @@ class Grader:
         """Raise if the row lacks what the answer check or the rewards need."""
         case = self._case_of(example) if check or rewards else self._default
         for name in case.names(check, rewards):
-            if name == "code":
+            if name == ENVIRONMENT_REWARD:
+                if not self._has_environment_reward(example):
+                    raise UserError(f"the reward `{name}` needs a rollout.environment that has a get_reward method")
+            elif name == "code":
                 read_tests(example.fields)
             elif name == "click":
                 any_size = (1, 1) if example.student.images or not self._needs_images else None
@@ -121,6 +139,12 @@ class Grader:
         return Grades(correct, earned, totals, scores, feedback if any(feedback) else [])
 
     def _case_of(self, example: Example) -> _Case:
+        case = self._stated_case(example)
+        if not self._has_environment_reward(example):
+            return case
+        return case.with_environment(decides_what_is_right=case is self._default and not self._has_own_check)
+
+    def _stated_case(self, example: Example) -> _Case:
         column = self._settings.column
         if not column:
             return self._default
@@ -134,6 +158,8 @@ class Grader:
     def _score(self, name: str, case: _Case, example: Example, replies: Replies, step: int) -> list[Score]:
         if name in case.custom:
             return case.custom[name](example, replies, step)
+        if name == ENVIRONMENT_REWARD:
+            return [Score(episode.reward) for episode in replies.episodes]
         if name == "code":
             assert self._code
             texts = [extract(text, self._settings.extract) or "" for text in replies.texts]

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from opsd.config import Config, RolloutSettings
 from opsd.models import Backbone, Head, PackedBackbone, PlainBackbone
+from opsd.rollout.episode import Episode
 from opsd.rollout.native.engine import NativeEngine
 from opsd.rollout.plain_engine import PlainEngine
 from opsd.rollout.sampler import Sampler
@@ -27,6 +28,9 @@ class RolloutEngine(Protocol):
 
         Prompts in `prefill` are not read again.
         """
+
+    def play(self, episodes: Sequence[Episode], settings: RolloutSettings, prefill: Prefill | None = None) -> None:
+        """Sample each episode's turns until it ends. While one waits for its tools, the others go on."""
 
 
 def build_rollout_engine(backbone: Backbone, head: Head, vocabulary: Vocabulary, config: Config) -> RolloutEngine:

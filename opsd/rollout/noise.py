@@ -24,6 +24,11 @@ def sample_seed(seed: int, step: int, example_id: str | int, repeat: int, sample
     return int.from_bytes(hashlib.sha256(repr((seed, step, example_id, repeat, sample)).encode()).digest()[:16])
 
 
+def turn_seed(seed: int, turn: int) -> int:
+    """Derive the seed of an episode's turn, counted from 0. The first has the sample's own."""
+    return seed if turn == 0 else int.from_bytes(hashlib.sha256(repr((seed, turn)).encode()).digest()[:16])
+
+
 def philox_keys(seeds: Sequence[int]) -> np.ndarray:
     """Fold each seed's 128 bits into the 64 of a key. The keys are signed, since torch computes with no others."""
     return np.array([(seed ^ (seed >> 64)) % 2**64 for seed in map(int, seeds)], dtype=np.uint64).view(np.int64)

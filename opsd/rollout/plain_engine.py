@@ -7,6 +7,7 @@ import torch
 
 from opsd.config import RolloutSettings
 from opsd.models import PlainBackbone, TransformersCache
+from opsd.rollout.episode import Episode
 from opsd.rollout.requests import SampleState
 from opsd.rollout.sampler import Sampler
 from opsd.types import Prefill, Prompt, Trajectory
@@ -33,6 +34,15 @@ class PlainEngine:
                 group += self._sample_batch(prompt, group_seeds[start : start + batch_size], settings)
             groups.append(tuple(group))
         return groups
+
+    def play(self, episodes: Sequence[Episode], settings: RolloutSettings, prefill: Prefill | None = None) -> None:
+        for episode in episodes:
+            while True:
+                history = episode.prompt.followed_by(episode.transcript)
+                ((turn,),) = self.sample([history], [[episode.turn_seed]], settings.for_turn(episode.turn_cap))
+                episode.end_turn(turn).result()
+                if episode.observe() is None:
+                    break
 
     def _batch_size(self, prompt: Prompt, settings: RolloutSettings) -> int:
         """Count the samples that fit the cache at once. Each has its own copy of the prompt there."""

@@ -9,6 +9,7 @@ from opsd.config import RolloutSettings
 from opsd.errors import blame
 from opsd.models import Backbone
 from opsd.rollout.engine import RolloutEngine
+from opsd.rollout.episode import Episode
 from opsd.rollout.vocabulary import Vocabulary
 from opsd.types import FinishReason, Prefill, Prompt, Trajectory
 from opsd.vllm import GENERATE, Server, TryAgain, at_once, request_inputs, require_same_ids
@@ -69,6 +70,15 @@ class VllmEngine:
         for (number, _), trajectories in zip(requests, at_once(ask, requests), strict=True):
             groups[number] = (*groups.get(number, ()), *trajectories)
         return [groups.get(number, ()) for number in range(len(prompts))]
+
+    def play(self, episodes: Sequence[Episode], settings: RolloutSettings, prefill: Prefill | None = None) -> None:
+        for episode in episodes:
+            while True:
+                history = episode.prompt.followed_by(episode.transcript)
+                ((turn,),) = self.sample([history], [[episode.turn_seed]], settings.for_turn(episode.turn_cap))
+                episode.end_turn(turn).result()
+                if episode.observe() is None:
+                    break
 
     def _inputs(self, prompt: Prompt) -> dict[str, Any] | None:
         if (inputs := request_inputs(self.backbone.family, prompt)) is None and not self._has_warned:

@@ -154,6 +154,7 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
         engine=engine,
         method=inputs.method,
         grader=inputs.grader,
+        environments=inputs.environments,
         weight_sync=WeightSync(servers, models, student, config, world) if servers else None,
     )
     if start.parent:  # last of all, since it changes the run folder

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.method import Method
-from opsd.models import Family, demonstration_ids, read_replies
+from opsd.models import Family, demonstration_ids
 from opsd.objectives import route
 from opsd.plugins import STUDENT
 from opsd.rewards import Grader
 from opsd.step.prompt_loader import PromptBatch
 from opsd.step.rollout_metrics import cites_hint
-from opsd.step.sampling import Trajectories
-from opsd.types import FinishReason, Grades, Rollout, Routed, Trajectory
+from opsd.step.sampling import Sampled
+from opsd.types import FinishReason, Grades, Replies, Rollout, Routed, Trajectory
 
 
 @dataclass(frozen=True)
@@ -23,20 +23,22 @@ class Grading:
     config: Config
     world: World
 
-    def grade(self, batch: PromptBatch, trajectories: Trajectories) -> list[Rollout]:
+    def grade(self, batch: PromptBatch, sampled: Sampled) -> list[Rollout]:
         """Grade and route this rank's samples, and return those of all ranks in the batch's order."""
         # The ranks of a sequence group must train on the same tokens, so only the first of them grades.
-        slots = list(trajectories) if self.world.sequence_group.rank == 0 else []
+        slots = list(batch.encoded) if self.world.sequence_group.rank == 0 else []
         with self.world.interruptible():
-            local_rollouts = {slot: self._rollout(batch, slot, trajectories[slot]) for slot in slots}
+            local_rollouts = {slot: self._rollout(batch, slot, sampled) for slot in slots}
         rollouts = self.world.merge_dp(local_rollouts)
         return [rollouts[slot] for slot in range(len(batch.examples))]
 
-    def _rollout(self, batch: PromptBatch, slot: int, trajectories: tuple[Trajectory, ...]) -> Rollout:
-        encoded = batch.encoded[slot]
-        example = encoded.example
+    def _rollout(self, batch: PromptBatch, slot: int, sampled: Sampled) -> Rollout:
+        example = batch.encoded[slot].example
+        trajectories = sampled.trajectories.get(slot, ())
+        first_opening = trajectories[0].opening if trajectories else None
+        encoded = sampled.opened.get((slot, first_opening), batch.encoded[slot])
         method = self.method
-        replies = read_replies(self.family, example.student, encoded.student, trajectories)
+        replies = sampled.replies.get(slot, Replies([], []))
         grades = Grades([], {}, [])
         if trajectories:
             grades = self.grader.grade(example, replies, batch.step, method.needs_correct, method.needs_rewards)
@@ -50,7 +52,7 @@ class Grading:
         if routed.demonstration:
             demonstration = Trajectory.unmasked(demonstration_ids(self.family, example), FinishReason.STOP_ID)
 
-        prompt_text = "\n".join(message.text for message in example.student.messages)
+        prompt_text = "\n".join(message.text for message in encoded.example.student.messages)
         return Rollout(
             id=example.id,
             source=example.source,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from opsd.config import Config
 from opsd.distributed import Engine, World
+from opsd.episodes import Environments
 from opsd.method import Method
 from opsd.preprocessing import Dataset
 from opsd.reporting import TokenDetails
@@ -38,6 +39,7 @@ class Pipeline:
     engine: Engine  # DDP or ZeRO
     method: Method
     grader: Grader
+    environments: Environments | None  # in a run with episodes
     weight_sync: WeightSync | None  # with vLLM
 
 
@@ -66,12 +68,14 @@ def train_step(pipeline: Pipeline, step: int) -> StepOutput:
     with meter.phase("data"), world.interruptible():
         batch = pipeline.loader.load(step)
     with meter.phase("sample"):
-        trajectories = Sampling(models, engine, pipeline.weight_sync, config, world).sample(batch, reuse)
+        sampling = Sampling(models, engine, pipeline.weight_sync, pipeline.environments, config, world)
+        sampled = sampling.sample(batch, reuse)
     with meter.phase("reward"):
-        rollouts = Grading(pipeline.grader, student.family, method, config, world).grade(batch, trajectories)
+        rollouts = Grading(pipeline.grader, student.family, method, config, world).grade(batch, sampled)
     samples = StepSamples.of(batch.examples, rollouts, student.family.tokenizer, tuple(config.teachers))
     with meter.phase("data"):
-        prompted = TeacherPrompting(models, method, config.logging, world).make_groups(batch, rollouts, samples)
+        prompting = TeacherPrompting(models, method, config, world)
+        prompted = prompting.make_groups(batch, sampled.opened, rollouts, samples)
 
     terms = samples.routed_terms(method.terms)
     passes = ForwardPasses(models, engine, config, world, meter)

@@ -79,7 +79,7 @@ class PromptLoader:
         if self._pool:
             results = {slot: self._pool.submit(self._encode_in_worker, examples[slot]).result for slot in local_slots}
         else:
-            results = {slot: partial(_encode, self._families, examples[slot]) for slot in local_slots}
+            results = {slot: partial(encode_example, self._families, examples[slot]) for slot in local_slots}
 
         def finish() -> PromptBatch:
             encoded = {slot: result() for slot, result in results.items()}
@@ -109,10 +109,10 @@ class PromptLoader:
     def _encode_in_worker(self, example: Example) -> EncodedExample:
         if not hasattr(self._thread, "families"):  # a tokenizer changes its own settings as it is called
             self._thread.families = copy.deepcopy(self._families)
-        return _encode(self._thread.families, example)
+        return encode_example(self._thread.families, example)
 
 
-def _encode(families: Mapping[str, Family], example: Example) -> EncodedExample:
+def encode_example(families: Mapping[str, Family], example: Example) -> EncodedExample:
     views = example.views
     with blame(example.origin):
         prompts = encode_views([(families[role], view) for role, view in views.items()])

@@ -5,16 +5,19 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from opsd.config import LoggingSettings
+from opsd.config import Config
 from opsd.data import with_slots
 from opsd.distributed import World
+from opsd.episodes import transcript_of, view_with_opening, with_opening
 from opsd.errors import blame
 from opsd.method import Method
 from opsd.models import Family, encode_views, prompt_length
+from opsd.plugins import STUDENT
 from opsd.step.loaded_models import Models
-from opsd.step.prompt_loader import PromptBatch
+from opsd.step.prompt_loader import PromptBatch, encode_example
 from opsd.step.samples import StepSamples
-from opsd.types import Example, Group, Prompt, Rollout, Target, View
+from opsd.step.sampling import Opened
+from opsd.types import EncodedExample, Example, Group, Observation, Prompt, Rollout, Target, Transcript, View
 
 log = logging.getLogger(__name__)
 
@@ -29,11 +32,12 @@ class Prompted:
 
 @dataclass
 class _Tally:
-    """What contexts did on one rank."""
+    """What became of one rank's samples."""
 
     asked: Counter[str] = field(default_factory=Counter)  # samples, by role
     given: Counter[str] = field(default_factory=Counter)  # those that got a prompt
     too_long: Counter[str] = field(default_factory=Counter)  # those whose prompt did not fit its teacher
+    overlong_episodes: Counter[str] = field(default_factory=Counter)  # those that are past their teacher's context
     shown: dict[int, tuple[View, int]] = field(default_factory=dict)  # by slot, its teacher's first prompt and length
 
 
@@ -41,27 +45,67 @@ class _Tally:
 class TeacherPrompting:
     models: Models
     method: Method
-    logging_settings: LoggingSettings
+    config: Config
     world: World
 
-    def make_groups(self, batch: PromptBatch, rollouts: Sequence[Rollout], samples: StepSamples) -> Prompted:
+    def make_groups(
+        self, batch: PromptBatch, opened: Opened, rollouts: Sequence[Rollout], samples: StepSamples
+    ) -> Prompted:
         """Make this rank's groups. A prompt that depends on its row alone was already encoded by the loader."""
-        waiting = self.method.views.after_sampling
         targets_by_slot = samples.targets_by_slot()
         tally = _Tally()
-        groups = []
+        groups: list[Group] = []
         with self.world.interruptible():
-            for slot, encoded in batch.encoded.items():
-                targets = targets_by_slot[slot]
-                prompts = {}
-                for role, prompt in encoded.prompts.items():
-                    if role in waiting:
-                        prompts[role] = self._prompts_from_context(batch, slot, role, targets, tally)
-                    else:
-                        prompts[role] = {target.sample.index: prompt for target in targets}
-                groups.append(Group(encoded.example, prompts, tuple(targets), encoded.prompt_tokens))
-        tallies = self.world.all_gather_dp(tally) if waiting else []
+            for slot in batch.encoded:
+                groups += self._groups_of(batch, slot, opened, targets_by_slot[slot], tally)
+        has_tallies = self.method.views.after_sampling or self.config.rollout.has_episodes
+        tallies = self.world.all_gather_dp(tally) if has_tallies else []
         return _with_summary(groups, batch, rollouts, tallies)
+
+    def _groups_of(
+        self, batch: PromptBatch, slot: int, opened: Opened, targets: Sequence[Target], tally: _Tally
+    ) -> Iterator[Group]:
+        """Yield an example's group, or one for each opening if its environment gave several."""
+        unopened = batch.encoded[slot]
+        waiting = [role for role in unopened.prompts if role in self.method.views.after_sampling]
+        from_contexts = {role: self._prompts_from_context(batch, slot, role, targets, tally) for role in waiting}
+        targets_by_opening: dict[Observation | None, list[Target]] = {}
+        for target in targets:
+            targets_by_opening.setdefault(target.trajectory.opening, []).append(target)
+
+        for opening, members in targets_by_opening.items():
+            encoded = opened.get((slot, opening)) or self._with_opening(unopened, opening)
+            indices = [target.sample.index for target in members]
+            prompts = {role: dict.fromkeys(indices, prompt) for role, prompt in encoded.prompts.items()}
+            for role, given in from_contexts.items():
+                prompts[role] = {index: given[index] for index in indices if index in given}
+            group = Group(encoded.example, prompts, tuple(members), encoded.prompt_tokens)
+            yield self._with_transcripts(group, tally) if self.config.rollout.has_episodes else group
+
+    def _with_opening(self, encoded: EncodedExample, opening: Observation | None) -> EncodedExample:
+        """Encode the prompts of episodes that another rank of the sequence group has played."""
+        return encode_example(self.models.families, with_opening(encoded.example, opening)) if opening else encoded
+
+    def _with_transcripts(self, group: Group, tally: _Tally) -> Group:
+        """Write a group's episodes for each model. A teacher does not score one that is past its context."""
+        prompts = {role: dict(by_index) for role, by_index in group.prompts.items()}
+        transcripts: dict[str, dict[int, Transcript]] = {role: {} for role in prompts}
+        for target in group.targets:
+            index = target.sample.index
+            for role in (STUDENT, *group.teachers_of(target)):
+                prompt = prompts[role][index]
+                assert prompt.view is not None
+                with blame(f"{prompt.origin}: an observation, as the {role} reads it"):
+                    transcript = transcript_of(self.models.families[role], prompt.view, target.trajectory)
+                if role != STUDENT and len(prompt) + len(transcript) > self._context_length(role):
+                    del prompts[role][index]
+                    tally.overlong_episodes[role] += 1
+                else:
+                    transcripts[role][index] = transcript
+        return replace(group, prompts=prompts, transcripts=transcripts)
+
+    def _context_length(self, role: str) -> int:
+        return (self.models.served.get(role) or self.models.families[role]).context_length
 
     def _prompts_from_context(
         self, batch: PromptBatch, slot: int, role: str, targets: Sequence[Target], tally: _Tally
@@ -81,7 +125,7 @@ class TeacherPrompting:
                 continue
             prompts[target.sample.index] = prompt
             tally.given[role] += 1
-            if role == example.teacher_role and slot < self.logging_settings.explained_prompts:
+            if role == example.teacher_role and slot < self.config.logging.explained_prompts:
                 tally.shown.setdefault(slot, (view, len(prompt)))
         return prompts
 
@@ -95,8 +139,12 @@ class TeacherPrompting:
         """
         context = self.method.views.contexts[role]
         family = self.models.families[role]
-        context_length = (self.models.served.get(role) or family).context_length
-        views = context.of_samples(example, example.views[role], tuple(target.sample for target in targets))
+        context_length = self._context_length(role)
+        given = context.of_samples(example, example.views[role], tuple(target.sample for target in targets))
+        views = [
+            view and view_with_opening(view, example, target.trajectory.opening)
+            for target, view in zip(targets, given, strict=True)
+        ]
         with blame(f"{example.origin}: the prompt of the context {context.plugin.name}"):
             prompts = _encode_distinct(family, filter(None, views), example.origin)
         for target, view in zip(targets, views, strict=True):
@@ -134,6 +182,7 @@ def _with_summary(
         total.asked += tally.asked
         total.given += tally.given
         total.too_long += tally.too_long
+        total.overlong_episodes += tally.overlong_episodes
         for slot, (view, length) in tally.shown.items():
             shown_examples[slot] = replace(shown_examples[slot], teacher=view)
             shown_rollouts[slot] = replace(shown_rollouts[slot], teacher_tokens=length)
@@ -146,4 +195,10 @@ def _with_summary(
                 f"In step {batch.step}, {role} scores no sample: every prompt of {role}.context is past its context "
                 "length, or its server's --max-model-len."
             )
+    for role, count in sorted(total.overlong_episodes.items()):
+        metrics[f"episode/too_long/{role}"] = count
+        log.warning(
+            f"In step {batch.step}, {role} does not score {count} episode(s). As it reads their openings and "
+            "observations, they are past its context length, or its server's --max-model-len."
+        )
     return Prompted(groups, shown_examples, shown_rollouts, metrics)

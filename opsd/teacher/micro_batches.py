@@ -3,14 +3,15 @@
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
 from opsd.models import Head
-from opsd.plugins import TEACHER, Reading, not_prepared
-from opsd.teacher.scoring import Teacher, TeacherInput
+from opsd.plugins import STUDENT, TEACHER, Reading, not_prepared
+from opsd.teacher.scoring import Teacher, TeacherInput, at_teachers_ids
 from opsd.teacher.served import ServedTeacher
-from opsd.types import Group, MicroBatch, Prompt, Target, TopK
+from opsd.types import Group, MicroBatch, Prompt, Target, TopK, Transcript
 
 Teachers = Mapping[str, Teacher | ServedTeacher]
 WantedRoles = Callable[[Group, Target], Collection[str]]  # that score a completion. TEACHER stands for its row's own.
@@ -23,6 +24,7 @@ class _Work:
 
     inputs: list[TeacherInput]
     targets: list[Target]  # in the order of the inputs' completions
+    transcripts: list[Transcript]  # those completions
 
 
 class TeacherStates:
@@ -37,13 +39,11 @@ class TeacherStates:
         self._timer = timer
         self._states: dict[tuple[str, Target], Tensor | TopK] = {}
 
-    def add(self, role: str, targets: Sequence[Target], states: Tensor | TopK) -> None:
-        """Keep a teacher's output, which has the targets' tokens end to end."""
-        lengths = [len(target.trajectory.ids) for target in targets]
-        for target, target_states in zip(targets, states.split(lengths), strict=True):
-            if not all(target.trajectory.loss_mask):
-                target_states = target_states[target.trajectory.loss_positions]
-            self._states[role, target] = target_states
+    def add(self, role: str, work: _Work, states: Tensor | TopK) -> None:
+        """Keep a teacher's output, which has the work's tokens end to end."""
+        parts: Sequence[Any] = states.split([len(transcript) for transcript in work.transcripts])
+        for target, transcript, part in zip(work.targets, work.transcripts, parts, strict=True):
+            self._states[role, target] = transcript.at_loss_ids(part)
 
     def has(self, role: str, target: Target) -> bool:
         return (role, target) in self._states
@@ -60,7 +60,7 @@ class TeacherStates:
             if len(work.targets) < len(missing):
                 raise not_prepared(Reading("logits", role))
             with self._timer():
-                self.add(role, work.targets, self._teachers[role].score(work.inputs))
+                self.add(role, work, self._teachers[role].score(work.inputs))
         return self._teachers[role].joined([self._states[role, target] for target in targets])
 
 
@@ -82,13 +82,13 @@ def score_each(
         with timer():
             for role in teachers:
                 if (output := next(passes[role])) is not None:
-                    states.add(role, works[role][number].targets, output)
+                    states.add(role, works[role][number], output)
         yield states
 
 
 def _work_of(batch: MicroBatch, role: str, is_wanted: Callable[[Group, Target], bool]) -> _Work:
     """Collect the wanted completions that this teacher has a prompt for. Those of one prompt share an input."""
-    work = _Work([], [])
+    work = _Work([], [], [])
     for group in batch:
         prompts = group.prompts.get(role, {})
         targets_by_prompt: dict[Prompt, list[Target]] = {}
@@ -96,8 +96,13 @@ def _work_of(batch: MicroBatch, role: str, is_wanted: Callable[[Group, Target], 
             if target.sample.index in prompts and is_wanted(group, target):
                 targets_by_prompt.setdefault(prompts[target.sample.index], []).append(target)
         for prompt, targets in targets_by_prompt.items():
-            completions = [target.trajectory.ids for target in targets]
-            student_top_k = [target.student_top_k for target in targets if target.student_top_k is not None]
-            work.inputs.append(TeacherInput(prompt, completions, student_top_k or None))
+            transcripts = [group.transcript(role, target) for target in targets]
+            student_top_k = [
+                at_teachers_ids(target.student_top_k, group.transcript(STUDENT, target), transcript)
+                for target, transcript in zip(targets, transcripts, strict=True)
+                if target.student_top_k is not None
+            ]
+            work.inputs.append(TeacherInput(prompt, transcripts, student_top_k or None))
             work.targets.extend(targets)
+            work.transcripts.extend(transcripts)
     return work

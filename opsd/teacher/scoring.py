@@ -12,7 +12,7 @@ from torch import Tensor
 from opsd.batching import pack
 from opsd.models import Backbone, Head, HostCache, PackedBackbone
 from opsd.teacher.prefix_cache import cached_prefixes
-from opsd.types import Completion, Prompt
+from opsd.types import Completion, Prompt, Transcript
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,24 @@ class TeacherInput:
     """Completions for a teacher to score, and the prompt that it reads before them."""
 
     prompt: Prompt
-    completions: Sequence[Completion]
+    completions: Sequence[Completion | Transcript]
     student_top_k: Sequence[Tensor] | None = None  # for each completion, [tokens, k] ids for a served teacher to score
 
     @property
     def tokens(self) -> int:
         return len(self.prompt) + sum(map(len, self.completions))
+
+
+def at_teachers_ids(top_ids: Tensor, student: Transcript, teacher: Transcript) -> Tensor:
+    """Move a row for each id of the student's transcript to the teacher's, whose observations may have other lengths.
+
+    Only the sampled ids' rows are ever read, so the others are copies.
+    """
+    if student.loss_mask == teacher.loss_mask:
+        return top_ids
+    moved = top_ids[:1].repeat(len(teacher), 1)
+    moved[teacher.loss_positions] = student.at_loss_ids(top_ids)
+    return moved
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from opsd.config import LossSettings
 from opsd.errors import UserError, blame
 from opsd.models import Family
 from opsd.teacher.scoring import TeacherInput
-from opsd.types import LIKELIEST, Completion, Prompt, TopK
+from opsd.types import LIKELIEST, Completion, Prompt, TopK, Transcript
 from opsd.vllm import GENERATE, Server, TryAgain, request_inputs, require_same_ids
 
 _AT_ONCE = 64  # requests of one rank
@@ -119,7 +119,7 @@ class ServedTeacher:
             prompt = teacher_input.prompt
             for index, completion in enumerate(teacher_input.completions):
                 named_ids = teacher_input.student_top_k[index] if teacher_input.student_top_k else None
-                yield server, Query(prompt, request_inputs_of(prompt), completion, named_ids)
+                yield server, Query(prompt, request_inputs_of(prompt), Transcript.of(completion).ids, named_ids)
 
     def _request(
         self, server: Server, query: Query, count: int, named: Tensor | None = None

@@ -34,7 +34,7 @@ def evaluate_held_out(pipeline: Pipeline, with_teachers: bool) -> HeldOutResult:
     split = pipeline.data.held_out
     if not len(split):
         return HeldOutResult()
-    evaluator = Evaluator(pipeline.grader, config, pipeline.world)
+    evaluator = Evaluator(pipeline.grader, config, pipeline.world, pipeline.environments)
     samples = config.eval.samples if config.eval_rollout.temperature else 0
     teacher_replies: dict[int, Reply] = {}
     with explain_memory("eval", config):

@@ -1,11 +1,13 @@
 """What a step asks of the student and the teacher alike: the last hidden states for a packed sequence."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from opsd.distributed import SequenceGroup
+from opsd.distributed import ALONE, SequenceGroup
 from opsd.models.backbones.frozen_tower import FrozenTower
 from opsd.models.families.base import Capabilities, Family
 from opsd.models.layers.head import Head
@@ -33,6 +35,16 @@ class Backbone(nn.Module, ABC):
     @abstractmethod
     def forward(self, *, packed: PackedSequence) -> Tensor:
         """Return the hidden states at `packed.logits_indices`."""
+
+    @contextmanager
+    def undivided(self) -> Iterator[None]:
+        """Let this rank read whole sequences by itself, while the others of its sequence group do nothing."""
+        group = self.sequence_group
+        self.sequence_group = ALONE
+        try:
+            yield
+        finally:
+            self.sequence_group = group
 
     def release_images(self) -> None:
         if self.frozen_tower is not None:

@@ -1,7 +1,6 @@
 """Runs a transformers model's own code on one prompt, and takes the hidden states that reach its head."""
 
 import copy
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -14,9 +13,7 @@ from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREF
 
 from opsd.errors import UserError, as_user_error
 from opsd.models.layers.head import Head
-from opsd.types import Completion, Prompt
-
-_FOR_EACH_TOKEN = re.compile("(cross_)?attention_mask|.*token_type_ids")
+from opsd.types import Completion, Prompt, Transcript
 
 
 class TransformersForward:
@@ -35,11 +32,16 @@ class TransformersForward:
         output = self.model(**self.inputs(prompt, completion[:-1]), use_cache=False, logits_to_keep=len(completion))
         return output.logits[0, -len(completion) :]
 
-    def hidden(self, prompt: Prompt, completion: Completion) -> Tensor:
+    def hidden(self, prompt: Prompt, completion: Completion | Transcript) -> Tensor:
         """The states that predict `completion`; without one, the prompt's last."""
+        whole = Transcript.of(completion)
+        fed = replace(whole, ids=whole.ids[:-1], loss_mask=whole.loss_mask[:-1])
+        if whole.illustrated:  # an observation that fills the cap ends the transcript, and its marks go to its last id
+            fed = whole
         with _reading(prompt):
-            states, _ = self.call(**self.inputs(prompt, completion[:-1]), use_cache=False)
-        return states[0, -max(1, len(completion)) :]
+            states, _ = self.call(**self.inputs(prompt, fed), use_cache=False)
+        # Counted from the end, since some models put tokens of their own before the prompt.
+        return states[0, -len(fed) - 1 :][: max(1, len(whole))]
 
     def call(self, **inputs: Any) -> tuple[Tensor, Any]:
         """[sequences, tokens, hidden], and the model's output. No logits are computed."""
@@ -53,16 +55,13 @@ class TransformersForward:
             output = self.model(**inputs, return_dict=True)
         return seen[0], output
 
-    def inputs(self, prompt: Prompt, fed: Sequence[int] = ()) -> dict[str, Tensor]:
-        """A prompt ends in text, so the tokens that follow are marked as its last one is."""
+    def inputs(self, prompt: Prompt, fed: Sequence[int] | Transcript = ()) -> dict[str, Tensor]:
+        """Return the forward's arguments for a prompt and the tokens that follow it."""
         for module in self._keep_offsets:
             module.rope_deltas = None  # those of the prompt before, by which a prompt without images would be numbered
-        ids = torch.cat([prompt.ids, prompt.ids.new_tensor(fed)])[None]
-        marked = torch.arange(ids.shape[1]).clamp(max=len(prompt) - 1)
-        inputs = {
-            name: each[:, marked] if _FOR_EACH_TOKEN.fullmatch(name) else each for name, each in prompt.inputs.items()
-        }
-        inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        whole = prompt.followed_by(fed)
+        ids = whole.ids[None]
+        inputs = {**whole.inputs, "input_ids": ids, "attention_mask": torch.ones_like(ids)}
         return {
             name: each.to(self._device, self._dtype if each.is_floating_point() else None)
             for name, each in inputs.items()

@@ -11,6 +11,7 @@ import torch
 from opsd.batching import prefill_batches
 from opsd.config import RolloutSettings
 from opsd.models import PackedBackbone
+from opsd.rollout.episode import Episode
 from opsd.rollout.native.backends import build_runner
 from opsd.rollout.native.kv_cache import KVCache
 from opsd.rollout.native.runner import MOST_ROWS, ModelRunner
@@ -62,6 +63,18 @@ class NativeEngine:
                     self._decode(scheduler, settings)
                     scheduler.retire_ended()
         return [tuple(self.sampler.trajectory(sample, settings) for sample in group) for group in groups]
+
+    def play(self, episodes: Sequence[Episode], settings: RolloutSettings, prefill: Prefill | None = None) -> None:
+        while episodes:
+            for cap in {episode.turn_cap for episode in episodes}:
+                alike = [episode for episode in episodes if episode.turn_cap == cap]
+                prompts = [e.prompt.followed_by(e.transcript) if e.transcript else e.prompt for e in alike]
+                seeds = [[episode.turn_seed] for episode in alike]
+                turns = self.sample(prompts, seeds, settings.for_turn(cap), prefill)
+                for episode, (turn,) in zip(alike, turns, strict=True):
+                    episode.end_turn(turn).result()
+                episodes = [e for e in episodes if e not in alike or e.observe() is not None]
+                break
 
     def _room(self, prompts: Sequence[Prompt], samples: int, settings: RolloutSettings) -> tuple[int, int]:
         """Count pages and rows: no more than the budget or the work, and enough for any prompt with one sample."""
