@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         TeacherPrompt,
         TokenBatch,
         TokenWeights,
+        Turn,
     )
 
 __all__ = [
@@ -35,6 +36,7 @@ __all__ = [
     "TokenBatch",
     "TokenWeights",
     "TrainResult",
+    "Turn",
     "UserError",
     "evaluate",
     "train",

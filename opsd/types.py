@@ -154,6 +154,7 @@ class Example:
     roles: Mapping[str, ColumnRole] = field(default_factory=dict, compare=False)  # by column
     teacher_role: str | None = TEACHER  # which teacher is the row's own
     others: Mapping[str, View] = field(default_factory=dict)  # of further teachers, by role
+    scenario: str = ""  # what tells an environment's rows apart beside their prompts, which may all be the same
 
     @property
     def views(self) -> dict[str, View]:

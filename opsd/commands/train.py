@@ -70,6 +70,8 @@ def _run_in_folder(
     start = stage_fork(config, world) if starts_fork else find_resume_point(config, world)
     ready = build_run(config, world, launcher_options, start)
     cleanup.callback(ready.pipeline.engine.close)
+    if ready.pipeline.environments:
+        cleanup.callback(ready.pipeline.environments.close)
     undo_start_up.pop_all()
     trainer = Trainer(ready)
     with world.stop.listening():

@@ -40,6 +40,9 @@ Sampling:
   - {ours: rollout.top_p, both: top_p, verl: ~.rollout.top_p}
   - {ours: rollout.top_k, both: top_k, verl: ~.rollout.top_k, note: "No limit is `null`."}
   - {ours: rollout.stop, ms-swift: stop_words}
+  - {ours: rollout.tools, TRL: tools, verl: ~.rollout.multi_turn.enable ~.rollout.multi_turn.tool_config_path, note: "Import paths, or the functions themselves in `opsd.train`."}
+  - {ours: rollout.environment, TRL: environment_factory, ms-swift: multi_turn_scheduler, note: "A method named `step` is no tool here: it answers a turn."}
+  - {ours: rollout.max_turns, TRL: max_tool_calling_iterations, verl: ~.rollout.multi_turn.max_assistant_turns, ms-swift: max_turns, note: "TRL counts rounds of calls, so add one."}
   - {ours: rollout.engine, both: use_vllm vllm_mode, verl: ~.rollout.name, note: "`vllm` needs servers. In place of a colocated vLLM, use `native`."}
   - {ours: rollout.url, both: vllm_server_base_url}
   - {ours: rollout.max_cache_tokens, both: vllm_gpu_memory_utilization, verl: ~.rollout.gpu_memory_utilization, note: "Tokens, or `auto`, for the native engine."}
@@ -107,7 +110,6 @@ Missing:
   - {TRL: fp16, note: "Training is in bfloat16 or float32."}
   - {TRL: use_uld_loss teacher_tokenizer_name_or_path, note: "A teacher must have the student's tokenizer."}
   - {TRL: seq_kd, note: "A teacher writes no training samples. Put its replies in the data, and set `loss.off_policy_share`."}
-  - {TRL: max_tool_calling_iterations, verl: ~.rollout.multi_turn.enable, ms-swift: multi_turn_scheduler max_turns, note: "A sample is one turn. No tool or environment is run during it."}
   - {both: min_p repetition_penalty, note: "Sampling has a temperature, top-p and top-k only."}
   - {both: scale_rewards importance_sampling_level, verl: algorithm.norm_adv_by_std_in_grpo ~.actor.entropy_coeff, note: "`grpo` has no variants. Write one as an objective of your own."}
   - {verl: algorithm.filter_groups.enable, ms-swift: dynamic_sample, note: "A group without an advantage is not sampled again."}

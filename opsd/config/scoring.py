@@ -11,6 +11,7 @@ from opsd.scores import ACCURACY, DIVERGENCE, DRIFT
 
 _GRADING = ("extract", "format", "click_scale", "bbox_scale", "column")
 _PROMPTING = ("instruction", "prompt_template", "video_fps", "max_frames", "overlong")
+_EPISODES = ("tools", "environment", "max_turns", "max_turn_tokens")
 DIVERGENCE_SETTINGS = ("beta", "temperature", "clip", "top_k", "top_k_by", "top_k_tail", "sampled_token")  # of `loss`
 _OF_A_TEACHER = (
     *("model", "revision", "quantization", "ema_rate", "update_every", "chat_template_kwargs", "processor"),
@@ -52,6 +53,8 @@ def _of_replies(config: Config) -> dict[str, Any]:
         "data.image_token_budgets": max(config.data.image_token_budgets, default=None),
         "data.eval.prompt_template": sorted({source.prompt_template or "" for source in config.data.eval} - {""}),
     }
+    if config.rollout.has_episodes:
+        settings |= {f"rollout.{name}": stated["rollout"][name] for name in _EPISODES}
     return settings | {f"data.{name}": stated["data"][name] for name in _PROMPTING}
 
 

@@ -30,6 +30,7 @@ class Layout:
     template_variables: Collection[str] | None  # of `data.prompt_template`, if there is one
     is_table: bool = False
     is_columnar: bool = False
+    has_environment: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class NativeRow:
     prefill: str
     teacher_prefill: str
     tools: list[Any]
+    may_be_empty: bool = False  # its prompt, since an environment adds to it
 
 
 def to_native(written: Mapping[str, Any], layout: Layout) -> NativeRow:
@@ -92,7 +94,17 @@ def to_native(written: Mapping[str, Any], layout: Layout) -> NativeRow:
     native |= media or take_implied_media(row)
     row.take_for_template(layout.template_variables or ())
     fields = {name: value for name, value in row.fields.items() if name not in _NATIVE_FIELDS}
-    return NativeRow(fields | native, row.roles, options, ending.answer, ending.reply, prefill, teacher_prefill, tools)
+    return NativeRow(
+        fields=fields | native,
+        roles=row.roles,
+        options=options,
+        answer=ending.answer,
+        reply=ending.reply,
+        prefill=prefill,
+        teacher_prefill=teacher_prefill,
+        tools=tools,
+        may_be_empty=layout.has_environment,
+    )
 
 
 def _drop_padding(row: Columns, is_columnar: bool) -> None:
@@ -112,7 +124,7 @@ def _was_columnar(value: Any) -> bool:
 
 
 def _prompt_key(row: Columns, layout: Layout) -> str | None:
-    """The column that holds the prompt. None if a template builds the prompt without one."""
+    """The column that holds the prompt. None if a template or an environment writes the prompt without one."""
     given = next(filter(None, ([key for key in tier if key in row] for tier in _PROMPT_TIERS)), [])
     given = given or [key for key in CHAT_ONLY_KEYS if is_chat(parsed_chat(row.left.get(key)))]
     if given and all(_turns_of(row, key) == _turns_of(row, given[0]) for key in given[1:]):
@@ -131,6 +143,8 @@ def _prompt_key(row: Columns, layout: Layout) -> str | None:
     for key in ("annotation", "file_name"):  # InternVL's and LLaMA-Factory's lists of data sets
         if any(isinstance(value, dict) and key in value for value in row.left.values()):
             raise UserError(f"this lists other files, under `{key}`; give those to data.train, as a list")
+    if layout.has_environment:
+        return None
     raise UserError(
         f"the row has no `prompt` (its fields: {', '.join(row.left) or 'none'}); name the right one in data.columns, "
         "or build it with data.prompt_template"

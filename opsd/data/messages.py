@@ -18,11 +18,13 @@ _CARRIERS: dict[str, Slot] = {"\ufdd1": ImageSlot(), "\ufdd2": VideoSlot()}
 _CARRIER = re.compile("([\ufdd1\ufdd2])")
 
 
-def checked_prompt(messages: Sequence[Message], field: str, images: int, videos: int) -> tuple[Message, ...]:
+def checked_prompt(
+    messages: Sequence[Message], field: str, images: int, videos: int, may_be_empty: bool = False
+) -> tuple[Message, ...]:
     """`field` names the messages in errors."""
     if messages[-1].role not in ("user", "tool") or all(message.role != "user" for message in messages):
         raise UserError(f"`{field}` should end with a user turn, or with one reply to it")
-    if not images and not videos and not messages[last_question(messages)].text.strip():
+    if not (images or videos or may_be_empty or messages[last_question(messages)].text.strip()):
         raise UserError(f"`{field}` is empty")
     for slot, count in ((ImageSlot(), images), (VideoSlot(), videos)):
         if (marked := count_slots(messages, slot)) not in (0, count):

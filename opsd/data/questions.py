@@ -27,12 +27,25 @@ def question_in(example: Example) -> Question:
     view = example.student
     parts = (part for text in _own_words(example) for part in split_at_markers(text) if isinstance(part, str))
     digest = hashlib.sha256(json.dumps([" ".join(parts).split(), example.options, example.answers]).encode())
+    digest.update(example.scenario.encode())
     with as_user_error("its media cannot be read", OSError):
         for medium in view.media:
             for content in _contents(medium.path if isinstance(medium, ImageSource) else medium.content):
                 digest.update(content)
     images = tuple(str(image.path.absolute()) for image in view.images if isinstance(image.path, Path))
     return Question(digest.hexdigest()[:16], question_of(view.messages).text, example.answers, images)
+
+
+def scenario_of(example: Example) -> str:
+    """Return a digest of the columns that only an environment reads.
+
+    A row that has neither those nor an answer only stands for an episode that the environment makes up, so its id
+    tells it apart.
+    """
+    columns = {name: example.fields.get(name) for name, role in example.roles.items() if role == ColumnRole.UNREAD}
+    if not columns and not example.answers:
+        columns = {"id": example.id}
+    return hashlib.sha256(json.dumps(columns, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def repeat_keys(example: Example, media_keys: Sequence[int]) -> tuple[int, int]:
@@ -49,8 +62,8 @@ def repeat_keys(example: Example, media_keys: Sequence[int]) -> tuple[int, int]:
     written = sorted({_plain_text([text]) for text in (*_own_words(example), *templated)})
     answers = sorted(_plain_text([answer]) for answer in example.answers)
     return (
-        _short_digest(_plain_text([*shown, view.tools, view.prefill]), media_keys),
-        _short_digest(written, example.options, answers, media_keys),
+        _short_digest(_plain_text([*shown, view.tools, view.prefill]), media_keys, example.scenario),
+        _short_digest(written, example.options, answers, media_keys, example.scenario),
     )
 
 

@@ -66,7 +66,7 @@ def _student_view(row: NativeRow, options: Sequence[str], settings: DataSettings
         columns = [key for key, role in row.roles.items() if role == ColumnRole.OPTIONS]
         if any(map(template.reads, ["options", *columns])):
             options = ()  # it lists them in its own way
-    view = _view(_with_options(messages, options), "prompt", images or (), videos or (), settings)
+    view = _view(_with_options(messages, options), "prompt", images or (), videos or (), settings, row.may_be_empty)
     return replace(view, prefill=row.prefill, tools=json.dumps(row.tools, default=str) if row.tools else "")
 
 
@@ -89,11 +89,12 @@ def _view(
     images: tuple[ImageSource, ...],
     videos: tuple[VideoSource, ...],
     settings: DataSettings,
+    may_be_empty: bool = False,
 ) -> View:
     if settings.media_markers and images:
         messages, order = with_numbered_images(messages, len(images))
         images = tuple(images[number] for number in order)
-    return View(checked_prompt(messages, field, len(images), len(videos)), images, videos)
+    return View(checked_prompt(messages, field, len(images), len(videos), may_be_empty), images, videos)
 
 
 def _with_options(messages: Sequence[Message], options: Sequence[str]) -> Sequence[Message]:

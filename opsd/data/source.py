@@ -17,6 +17,7 @@ from opsd.data.locating import MediaLocator
 from opsd.data.messages import MARKERS_ADVICE
 from opsd.data.names import MEDIA_KEYS, ROW_KEYS, plain_name
 from opsd.data.placements import MediaFolders
+from opsd.data.questions import scenario_of
 from opsd.data.readers import File, open_rows
 from opsd.data.readers.delimited import refuse_decimal_comma
 from opsd.data.relocation import MediaName
@@ -35,15 +36,17 @@ class Source:
         fetch: Callable[[str], str] | None = None,
         dataset: Any = None,
         offer_tools: Callable[[Example], Example] | None = None,
+        has_environment: bool = False,
     ) -> None:
         """`setting` is the key that named the source. `fetch` takes the place of what the settings do with a URL.
 
         `dataset` is the object that the source's path stands for, if `opsd.train` was given one. `offer_tools` adds
-        the tools that an example's episodes can call.
+        the tools that an example's episodes can call. An environment reads all columns, and may write the whole prompt.
         """
         self.name, self.weight, self.own_template = source.label, source.weight, source.prompt_template
         self.path = source.path
         self._offer_tools = offer_tools
+        self._has_environment = has_environment
         self.columns = settings.columns | source.columns
         self._settings, self._defaults = settings, source.defaults
         root = source.media_root or settings.media_root
@@ -53,7 +56,7 @@ class Source:
         template = source.prompt_template or settings.prompt_template
         self._template = compile_template(template, "data.prompt_template") if template else None
         variables = self._template.variables if self._template else None
-        self._layout = Layout(self.columns, settings.media_markers, variables)
+        self._layout = Layout(self.columns, settings.media_markers, variables, has_environment=has_environment)
         keys = [column] if (column := self.columns.get("prompt")) else ROW_KEYS
         self.rows = open_rows(source, setting, {*map(plain_name, (*keys, *(variables or ())))}, dataset)
         get = fetch or (download if settings.allow_urls else refuse_url)
@@ -87,6 +90,8 @@ class Source:
             with blame(origin):
                 fields = row.fields | {"id": identifier} | self._answer(row, file) | self._media(row, file)
                 parsed = parse_row(replace(row, fields=fields), origin, self.name, self._settings, self._template)
+                if self._has_environment:
+                    parsed = [replace(example, scenario=scenario_of(example)) for example in parsed]
                 examples += map(self._offer_tools, parsed) if self._offer_tools else parsed
         return examples
 

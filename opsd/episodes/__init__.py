@@ -3,4 +3,4 @@
 from opsd.episodes.environments import Environments
 from opsd.episodes.openings import view_with_opening, with_opening
 from opsd.episodes.playing import PlayedEpisode, begin_episodes, finish_episodes, replies_of
-from opsd.episodes.transcripts import transcript_of
+from opsd.episodes.transcripts import transcript_of, turns_of

@@ -160,7 +160,7 @@ def begin_episodes(
         opening = reset.result()
         if (index, opening) not in prompts:
             prompts[index, opening] = prompt_for(index, opening)
-            _require_room(prompts[index, opening], family, settings)
+            _check_prompt(prompts[index, opening], examples[index], opening, family, settings)
         groups[index].append(PlayedEpisode(host, family, prompts[index, opening], opening, seed, settings))
     return groups
 
@@ -184,8 +184,15 @@ def replies_of(episodes: Sequence[PlayedEpisode], trajectories: Sequence[Traject
     )
 
 
-def _require_room(prompt: Prompt, family: Family, settings: RolloutSettings) -> None:
+def _check_prompt(
+    prompt: Prompt, example: Example, opening: Observation | None, family: Family, settings: RolloutSettings
+) -> None:
     """Check a prompt again, since the rows were checked before `reset` had added to it."""
+    if not (opening or example.student.media or any(message.text.strip() for message in example.student.messages)):
+        raise UserError(
+            f"{example.origin}: the row has no prompt, and the environment's reset returned none. Name the prompt's "
+            "column in data.columns, or build it with data.prompt_template."
+        )
     if len(prompt) + settings.max_new_tokens > family.context_length:
         raise UserError(
             f"{prompt.origin}: with what the environment's reset returned, the prompt has {len(prompt)} tokens. With "

@@ -1,7 +1,15 @@
-"""Writes a finished episode for any model that is to read it."""
+"""Writes a finished episode for its readers: any model, and the user's plug-ins."""
 
+from collections.abc import Sequence
+from functools import partial
+from itertools import zip_longest
+
+from PIL.Image import Image
+
+from opsd.data import load_image
 from opsd.models import Family, encode_observation
-from opsd.types import Trajectory, Transcript, View
+from opsd.plugins import Turn
+from opsd.types import ImageSource, Trajectory, Transcript, View
 
 
 def transcript_of(family: Family, view: View, trajectory: Trajectory) -> Transcript:
@@ -17,3 +25,27 @@ def transcript_of(family: Family, view: View, trajectory: Trajectory) -> Transcr
         if exchange.observation:
             transcript = transcript.with_observation(encode_observation(family, view, exchange))
     return transcript
+
+
+def turns_of(trajectory: Trajectory) -> tuple[Turn, ...]:
+    """Return an episode's turns as plug-ins see them, and none for another trajectory."""
+    turns = []
+    start = 0
+    for exchange in trajectory.episode.exchanges if trajectory.episode else ():
+        observation = exchange.observation
+        end = start + len(exchange.ids)
+        failures = [not has_succeeded for has_succeeded in exchange.results]
+        turn = Turn(
+            text=exchange.text,
+            tokens=slice(start, end),
+            calls=[call.function | {"failed": failed} for call, failed in zip_longest(exchange.reply.calls, failures)],
+            observation=observation.text if observation else None,
+            _images=partial(_load_images, observation.images if observation else ()),
+        )
+        turns.append(turn)
+        start = end
+    return tuple(turns)
+
+
+def _load_images(sources: Sequence[ImageSource]) -> list[Image]:
+    return [load_image(source) for source in sources]

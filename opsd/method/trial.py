@@ -12,7 +12,7 @@ from opsd.data import Source, as_row, load_image
 from opsd.errors import UserError
 from opsd.models import PretrainedModel
 from opsd.objectives import Term, TokenStats, call_token_weights
-from opsd.plugins import STUDENT, Plugin, Reading, Sample, TokenBatch
+from opsd.plugins import STUDENT, Plugin, Reading, Sample, TokenBatch, Turn
 from opsd.teacher import Context
 from opsd.types import Example
 
@@ -39,21 +39,25 @@ class Trial:
         row = as_row(example, example.student)
         tokenizer = student.tokenizer
         routed = dict.fromkeys(objectives, 1.0)
-        self._samples = [
-            Sample(
+        self._samples = []
+        for index, text in enumerate(_TEXTS * 2):
+            ids = (*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id or 0)
+            # Most have two turns in a run with episodes, since a plug-in may read something for later turns only.
+            has_turns = config.rollout.has_episodes and text != _TEXTS[-1]
+            sample = Sample(
                 row=row,
                 index=index,
                 group=index // len(_TEXTS),
-                ids=(*tokenizer.encode(text, add_special_tokens=False), tokenizer.eos_token_id or 0),
+                ids=ids * 2 if has_turns else ids,
                 text=text,
                 is_reference=False,
                 objectives=routed,
                 tokenizer=tokenizer,
                 _teachers=tuple(config.teachers),
                 _read=self._read,
+                _turns=_two_turns(text, len(ids)) if has_turns else (),
             )
-            for index, text in enumerate(_TEXTS * 2)
-        ]
+            self._samples.append(sample)
 
     def of_objective(self, term: Term) -> frozenset[Reading]:
         samples = [sample for sample in self._samples for _ in sample.ids]
@@ -103,6 +107,10 @@ class Trial:
             "feedback": "" if reward >= 1 else "That is wrong.",
         }
         return values[reading.what]
+
+
+def _two_turns(text: str, length: int) -> tuple[Turn, Turn]:
+    return Turn(text, slice(0, length), observation="Try again."), Turn(text, slice(length, 2 * length))
 
 
 def first_good_example(

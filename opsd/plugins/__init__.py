@@ -16,6 +16,7 @@ from opsd.plugins.samples import (
     TeacherContext,
     TeacherPrompt,
     TokenWeights,
+    Turn,
     not_prepared,
     role_of,
 )

@@ -86,8 +86,27 @@ class Row(Mapping[str, Any]):
 
 
 @dataclass(frozen=True, eq=False)
+class Turn:
+    """One of the student's turns, and what answered it."""
+
+    text: str
+    tokens: slice
+    """Its place in `Sample.ids`, and in every other value that a sample has for each token."""
+    calls: Sequence[Mapping[str, Any]] = ()
+    """Each has a `name`, its `arguments`, and whether it `failed`. That is None if the call was not run."""
+    observation: str | None = None
+    """The text of the tools' results, or of the environment's answer. None if the student read none."""
+    _images: Callable[[], list[Image]] = field(default=list, repr=False)
+
+    @cached_property
+    def images(self) -> list[Image]:
+        """The observation's images, in RGB."""
+        return self._images()
+
+
+@dataclass(frozen=True, eq=False)
 class Sample:
-    """One completion of a step. Log-probabilities are at `rollout.temperature`, and those of a demonstration at 1."""
+    """One completion or episode. Log-probabilities are at `rollout.temperature`, and those of a demonstration at 1."""
 
     row: Row = field(repr=False)
     index: int
@@ -97,6 +116,7 @@ class Sample:
     ids: tuple[int, ...]
     """The tokens that carry loss. Every other value for each token has an entry for each of these."""
     text: str
+    """Of an episode, its last turn."""
     is_reference: bool
     """Whether it is a demonstration: the row's own reply, which was not sampled."""
     objectives: Mapping[str, float]
@@ -104,6 +124,14 @@ class Sample:
     tokenizer: Any = field(repr=False)
     _teachers: Sequence[str] = field(repr=False)
     _read: Callable[[Sample, Reading], Any] = field(repr=False)
+    opening: str = ""
+    """The text that an environment's `reset` added to the prompt."""
+    _turns: Sequence[Turn] = field(default=(), repr=False)
+
+    @property
+    def turns(self) -> Sequence[Turn]:
+        """The turns of an episode. Any other sample has one."""
+        return self._turns or (Turn(self.text, slice(0, len(self.ids))),)
 
     @property
     def reward(self) -> float:

@@ -153,9 +153,15 @@ def open_sources(
                     write_chart_task(path, split, config.seed)
             place = {"path": str(path), "name": source.name or "charts", "media_root": str(charts)}
             sources[index] = source.model_copy(update=place)
-    offer = environments.offer if environments else None
     with world.sync_errors():
         return [
-            Source(source, f"data.{split}", config.data, dataset=config.objects.get(source.path), offer_tools=offer)
+            Source(
+                source,
+                f"data.{split}",
+                config.data,
+                dataset=config.objects.get(source.path),
+                offer_tools=environments.offer if environments else None,
+                has_environment=config.rollout.environment is not None,
+            )
             for source in sources
         ]

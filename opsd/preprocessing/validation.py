@@ -219,7 +219,7 @@ class _Measurer(ThreadPoolExecutor):
             yield digest
             yield from (self._measured(medium)[1] for medium in view.media)
             if not view.media:
-                yield short_hash(repr(view.messages).encode())
+                yield short_hash(repr(view.messages).encode(), example.scenario.encode())
 
     def questions_of(self, example: Example) -> Iterator[tuple[int, int]]:
         """Yield the example's `repeat_keys`, in a run that holds out rows."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from opsd.data import as_plain_message, as_row
+from opsd.episodes import turns_of
 from opsd.objectives import Term
 from opsd.plugins import Reading, Sample, not_prepared
 from opsd.types import Example, Rollout, Target, Trajectory
@@ -52,6 +53,8 @@ class StepSamples:
                     tokenizer=tokenizer,
                     _teachers=teacher_names,
                     _read=partial(_read, member.readings),
+                    opening=member.trajectory.opening.text if member.trajectory.opening else "",
+                    _turns=turns_of(member.trajectory),
                 )
                 samples.append(sample)
                 trajectories.append(member.trajectory)

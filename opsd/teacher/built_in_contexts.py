@@ -27,13 +27,25 @@ def sibling(
 
     def prompt(sample: Sample) -> str | None:
         # Never the sample itself, which its teacher would only copy.
-        if other := next((candidate for candidate in right if candidate is not sample), None):
-            return with_sibling.format(question=row.question, sibling=_THOUGHT.sub("", other.text).strip())
+        # An episode with another opening solved another problem.
+        others = (other for other in right if other is not sample and other.opening == sample.opening)
+        if other := next(others, None):
+            return with_sibling.format(question=row.question, sibling=_solution(other))
         if with_feedback and sample.feedback:
             return with_feedback.format(question=row.question, feedback=sample.feedback)
         return None
 
     return [prompt(sample) for sample in samples]
+
+
+def _solution(sample: Sample) -> str:
+    """Write a sample without its thoughts. An episode's observations stand between its turns."""
+    lines = []
+    for turn in sample.turns:
+        lines.append(_THOUGHT.sub("", turn.text).strip())
+        if turn.observation is not None:
+            lines.append(f"Observation: {turn.observation}")
+    return "\n".join(lines)
 
 
 BUILT_IN_CONTEXTS = {"sibling": sibling, "student": student}

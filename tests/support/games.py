@@ -1,8 +1,10 @@
 """Deterministic environments that a random model can play, and the rows that they need."""
 
+import itertools
 import zlib
 
 from PIL import Image
+from transformers import AutoProcessor
 
 from tests.support.files import write_rows
 
@@ -38,6 +40,31 @@ class Gallery(Echo):
         return [{"type": "image", "image": picture(checksum)}, text]
 
 
+class Shuffled(Echo):
+    """Opens every episode of a process differently."""
+
+    openings = itertools.count()
+
+    def reset(self, turns, **row):
+        super().reset(turns)
+        return f" Deal {next(self.openings) ** 3}."
+
+
+class Fragile(Echo):
+    """Breaks in an instance's second episode."""
+
+    episodes = 0
+
+    def reset(self, **row):
+        self.episodes += 1
+        return super().reset(**row)
+
+    def step(self, reply):
+        if self.episodes > 1:
+            raise RuntimeError("worn out")
+        return super().step(reply)
+
+
 def picture(checksum):
     size = (30 + checksum % 61, 30 + checksum % 47)
     ramp = Image.linear_gradient("L")
@@ -58,3 +85,10 @@ def write_game_rows(folder, turns=(4, 1, 3, 1), with_images=False):
             row["images"] = [f"{number}.png"]
         rows.append(row)
     return write_rows(folder / "games.jsonl", rows)
+
+
+def sharpen(checkpoint):
+    """Make a Qwen-VL checkpoint's processor scale small images up, so that it makes more tokens of each."""
+    processor = AutoProcessor.from_pretrained(checkpoint)
+    processor.image_processor.size = {"shortest_edge": 80 * 80, "longest_edge": 100 * 100}
+    processor.save_pretrained(checkpoint)
