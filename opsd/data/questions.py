@@ -37,15 +37,14 @@ def question_in(example: Example) -> Question:
 
 
 def scenario_of(example: Example) -> str:
-    """Return a digest of the columns that only an environment reads.
+    """Return a digest of the columns that no prompt shows, which an environment may read.
 
-    A row that has neither those nor an answer only stands for an episode that the environment makes up, so its id
-    tells it apart.
+    A row that has none only stands for an episode that the environment makes up, so its id tells it apart.
     """
     columns = {name: example.fields.get(name) for name, role in example.roles.items() if role == ColumnRole.UNREAD}
-    if not columns and not example.answers:
-        columns = {"id": example.id}
-    return hashlib.sha256(json.dumps(columns, sort_keys=True, default=str).encode()).hexdigest()
+    if example.answers:
+        columns["answer"] = example.answers
+    return hashlib.sha256(json.dumps(columns or example.id, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def repeat_keys(example: Example, media_keys: Sequence[int]) -> tuple[int, int]:
