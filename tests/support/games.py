@@ -87,8 +87,8 @@ def write_game_rows(folder, turns=(4, 1, 3, 1), with_images=False):
     return write_rows(folder / "games.jsonl", rows)
 
 
-def sharpen(checkpoint):
+def sharpen(checkpoint, side=80):
     """Make a Qwen-VL checkpoint's processor scale small images up, so that it makes more tokens of each."""
     processor = AutoProcessor.from_pretrained(checkpoint)
-    processor.image_processor.size = {"shortest_edge": 80 * 80, "longest_edge": 100 * 100}
+    processor.image_processor.size = {"shortest_edge": side**2, "longest_edge": 2 * side**2}
     processor.save_pretrained(checkpoint)

@@ -1,6 +1,5 @@
 """Episodes train as the float64 oracle does, resume exactly, and compose with the rest of a run."""
 
-import json
 from functools import partial
 
 import pytest
@@ -9,10 +8,10 @@ import opsd
 from tests.support import checkpoints, games
 from tests.support.checks.training.episodes import check_episodes, write_game
 from tests.support.checks.training.runs import TRAINED_TOWER, layout
-from tests.support.episode_oracle import sampled_turns
-from tests.support.files import write_rows
-from tests.support.interruptions import arm
-from tests.support.ranks import train, write_config
+from tests.support.episode_oracle import oracle_episodes, sampled_turns
+from tests.support.files import read_rows, write_rows
+from tests.support.interruptions import arm, event_counts
+from tests.support.ranks import run_ranks, train, write_config
 from tests.support.runs import assert_identical, checkpoint_names
 
 
@@ -45,13 +44,14 @@ def test_episodes_with_images_are_the_oracle_where_one_rank_sees_none(tmp_path, 
 def test_a_killed_run_resumes_exactly(tmp_path, text_game):
     settings = text_game | {"train.steps": 3, "train.save_every": 1, "train.learning_rate": 1e-2}
     settings |= {"student.dtype": "bfloat16", "data.eval": text_game["data.train"], "train.zero_stage": 2}
-    unbroken = train(tmp_path / "unbroken", settings, 2).succeeded()
+    unbroken = train(tmp_path / "unbroken", settings, 2, prepare=partial(arm, tmp_path / "unbroken")).succeeded()
 
     folder = tmp_path / "killed"
-    killed = train(folder, settings, 2, prepare=partial(arm, folder, (1, "optimizer", 2)))
+    last_update = event_counts(tmp_path / "unbroken", rank=1)["optimizer"]
+    killed = train(folder, settings, 2, prepare=partial(arm, folder, (1, "optimizer", last_update)))
     assert killed.status != 0 and checkpoint_names(killed)
     resumed = train(folder, settings, 2).succeeded()
-    assert "Resuming after step 1" in resumed.output
+    assert "Resuming after step 2" in resumed.output
     assert_identical(resumed, unbroken)
 
 
@@ -82,7 +82,7 @@ def test_rewards_contexts_and_weights_see_the_turns_and_the_environments(tmp_pat
     config = write_config(tmp_path, text_game)
     result = opsd.train(config, loss=loss, reward={"functions": [heard]}, teacher={"context": count_turns})
 
-    rollouts = [json.loads(line) for line in (result.output_dir / "rollouts.jsonl").read_text().splitlines()]
+    rollouts = read_rows(result.output_dir / "rollouts.jsonl")
     for sample, rollout in zip(seen["samples"], rollouts, strict=True):
         assert [list(sample.ids[turn.tokens]) for turn in sample.turns] == sampled_turns(rollout)
         game = games.Echo()
@@ -97,3 +97,38 @@ def test_episodes_that_open_differently_each_train_behind_their_own_prompt(tmp_p
     settings = text_game | {"rollout.environment": "tests.support.games:Shuffled", "rollout.samples_per_prompt": 3}
     result = check_episodes(tmp_path, settings, ranks=1)
     assert len({rollout["opening"] for rollout in result.rollouts}) == 6
+
+
+def test_held_out_episodes_get_the_oracles_divergence_and_their_environments_verdict(tmp_path, picture_game):
+    settings = picture_game | {"rollout.temperature": 0, "rollout.samples_per_prompt": 1}
+    rows = settings["data.train"]
+    result = train(tmp_path, settings | {"data.eval": rows}).succeeded()
+
+    # The first step's greedy episodes are those of the evaluation before it.
+    metrics, _ = oracle_episodes(
+        settings["student.model"], settings["teacher.model"], rows, result.rollouts, games.Gallery
+    )
+    before = result.evaluations[0]
+    assert before["eval/divergence"] == pytest.approx(metrics["loss"], rel=2e-4)
+    verdicts = read_rows(min(result.folder.glob("verdicts/*.jsonl")))
+    rewards = {rollout["id"]: rollout["environment_reward"] for rollout in result.rollouts}
+    assert {verdict["id"]: verdict["correct"] for verdict in verdicts} == {
+        row: reward == 1 for row, reward in rewards.items()
+    }
+
+
+def test_the_probe_plays_episodes(tmp_path, text_game):
+    config = write_config(tmp_path, text_game | {"data.eval": text_game["data.train"]})
+    result = run_ranks(tmp_path, ["probe", "--config", config]).succeeded()
+    assert "Teacher" in result.output and "KL" in result.output
+
+
+def test_a_teacher_does_not_score_an_episode_that_its_own_images_take_past_its_context(tmp_path):
+    settings = write_game(tmp_path / "game", checkpoints.qwen3_vl, turns=(2, 1, 9), context=400, most_tokens=12)
+    games.sharpen(settings["teacher.model"], side=200)
+    rows = [row | {"images": []} for row in read_rows(settings["data.train"])]
+    settings |= {"data.train": write_rows(tmp_path / "rows.jsonl", rows), "rollout.max_new_tokens": 300}
+    result = train(tmp_path, settings).succeeded()
+    (step,) = result.steps
+    assert 2 <= step["episode/too_long/teacher"] <= 4 and step["loss"] > 0
+    assert "teacher does not score" in result.output
