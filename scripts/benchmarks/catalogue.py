@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from scripts.benchmarks import decoding, growth, loss, pairs, trainers
+from scripts.benchmarks import agent, decoding, growth, loss, pairs, slow_tools, trainers
 from scripts.benchmarks.pairs import Pair
 from scripts.benchmarks.rows import write_charts, write_letters, write_questions
 from scripts.benchmarks.workloads import Job, Targets, TrlSetup, Workload
@@ -26,6 +26,17 @@ class Benchmark:
 _CHART = Workload()
 _LETTERS = Workload(rows=write_letters)
 _ONE_TILE = {"do_image_splitting": False, "size": {"longest_edge": 512}}
+_EPISODES = Workload(
+    prompts=4,
+    new_tokens=agent.EPISODE_TOKENS,
+    stops_early=True,
+    rows=agent.write_tasks,
+    tool=agent.QUICK_TOOL,
+    script=agent.script,
+    warm_up_tokens=32,
+    trl=TrlSetup(micro_batches=32, most_steps=1),
+    targets=Targets(speedup=8),
+)
 
 # TRL's micro-batches have about 10,000 tokens, which keeps an H100 busy and leaves room for their activations.
 _FULL_SIZE = Workload(
@@ -73,6 +84,17 @@ BENCHMARKS = {
         "narrow random Qwen3 models: 4 prompts, 8 samples each, of up to 1,024 tokens",
         pairs.NARROW_QWEN3,
         replace(_LETTERS, prompts=4, new_tokens=1024, stops_early=True),
+    ),
+    "episodes": Benchmark(
+        "long's models: 4 prompts of 1,000 tokens, 8 episodes each, 4 forced turns of about 64, observations of 200",
+        pairs.NARROW_QWEN3_WITH_TOOLS,
+        _EPISODES,
+    ),
+    "slow-tools": Benchmark(
+        "episodes with a tool that sleeps for a random time, beside one that returns at once",
+        pairs.NARROW_QWEN3_WITH_TOOLS,
+        replace(_EPISODES, steps=2),
+        slow_tools.compare_with_quick_tool,
     ),
     "llava-g8": Benchmark(
         "LLaVA-OneVision's token geometry on narrow random models: an 800x557 image, 8 samples of 32 tokens",
@@ -158,6 +180,6 @@ BENCHMARKS = {
     ),
 }
 
-CPU_DEFAULTS = ("long", "llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "text", "loss")
+CPU_DEFAULTS = ("long", "episodes", "llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "text", "loss")
 GPU_DEFAULTS = ("full-size", "full-short", "full-long")
 MINIATURES = ("miniature", "miniature-short", "miniature-long")

@@ -10,10 +10,12 @@ import torch
 
 from scripts.benchmarks.measuring import DEVICE
 from tests.support import checkpoints
+from tests.support.forced_turns import qwen3_tokenizer
 
 Paths = tuple[str, str]  # the student's and the teacher's
 
 _LLAVA_GEOMETRY = {"tile": 384, "patch": 14, "spread": 0.02, "context": 32768}
+_NARROW_HEAD = 2048
 _NARROW_SHAPES = {"layers": 4, "mlp": 5, "tower_hidden": 128, "tower_layers": 4}
 
 
@@ -37,7 +39,15 @@ def _published(student: str, teacher: str, _: Path) -> Paths:
 
 def _narrow_qwen3(folder: Path) -> Paths:
     """Write narrow Qwen3 models. Seven stop ids in 2,048 spread the lengths about a mean of 290."""
-    return _qwen3(folder, hidden=128, layers=4, heads=4, key_heads=2, dim=64, mlp=384, head=2048, stops=7)
+    return _qwen3(folder, hidden=128, layers=4, heads=4, key_heads=2, dim=64, mlp=384, head=_NARROW_HEAD, stops=7)
+
+
+def _narrow_qwen3_with_tools(folder: Path) -> Paths:
+    """Write the same models with Qwen3's chat template."""
+    paths = _narrow_qwen3(folder)
+    for path in paths:
+        qwen3_tokenizer(_NARROW_HEAD).save_pretrained(path)
+    return paths
 
 
 def _full_qwen3(folder: Path, layers: int = 28, shrink: int = 1) -> Paths:
@@ -131,6 +141,7 @@ _LARGER_SMOLLM = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SMOLVLM = Pair("smolvlm", partial(_published, _SMOLVLM, _SMOLVLM))
 SMOLLM = Pair("smollm", partial(_published, _SMALL_SMOLLM, _LARGER_SMOLLM))
 NARROW_QWEN3 = Pair("narrow-qwen3", _narrow_qwen3)
+NARROW_QWEN3_WITH_TOOLS = Pair("narrow-qwen3-with-tools", _narrow_qwen3_with_tools)
 NARROW_LLAVA = Pair("narrow-llava", _narrow_llava)
 NARROW_QWEN3_VL = Pair("narrow-qwen3-vl", partial(_narrow_qwen_vl, "qwen3_vl"))
 NARROW_QWEN3_5 = Pair("narrow-qwen3.5", partial(_narrow_qwen_vl, "qwen3_5"))

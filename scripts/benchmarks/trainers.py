@@ -1,9 +1,11 @@
 """A step of opsd beside one of TRL's DistillationTrainer."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
 from pathlib import Path
+from pkgutil import resolve_name
 from statistics import fmean, median
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +14,7 @@ import torch
 from scripts.benchmarks.measuring import DEVICE, FlopCount, matmul_rate, peak_gb
 from scripts.benchmarks.processes import MeasurementFailed
 from scripts.benchmarks.workloads import USERS_JSD, WARM_UP_STEPS, Job, Profiling, Workload, aim
+from tests.support.forced_turns import Played, forcing_opsd
 
 if TYPE_CHECKING:  # opsd's modules would count towards the memory of TRL's process
     from opsd.distributed import World
@@ -26,6 +29,7 @@ class Timing:
     steps: list[dict[str, float]]  # after the warm-up
     peak_gb: float
     flops: float = 0.0  # of a step, where they were counted
+    episodes: Sequence[Sequence[Played]] = ()  # of each step, where they were forced
 
     def median(self, phase: str = "step") -> float:
         return median(step[f"time/{phase}"] for step in self.steps)
@@ -79,6 +83,10 @@ def time_opsd(settings: dict[str, Any], steps: int) -> Timing:
     return take_steps(open_pipeline(settings), steps)[0]
 
 
+def measure_steps(workload: Workload, folder: Path, rows: str) -> Timing:
+    return take_forced_steps(open_pipeline(workload.settings(folder, rows)), workload)[0]
+
+
 def open_pipeline(settings: dict[str, Any], world: "World | None" = None) -> "Pipeline":
     """Set a run up as `opsd train` does. Its loop is left out, since that ends by writing the whole model."""
     from opsd.config import build_config
@@ -113,6 +121,28 @@ def take_steps(pipeline: "Pipeline", steps: int, warm_up_tokens: int | None = No
     return Timing(metrics, peak, flops.total), output
 
 
+def take_forced_steps(pipeline: "Pipeline", workload: Workload) -> tuple[Timing, "StepOutput"]:
+    """Take a workload's steps, in which the student says the turns of its script, if it has one."""
+    with forcing_opsd(workload.script) if workload.script else nullcontext([]) as episodes:
+        timing, output = take_steps(pipeline, workload.steps, workload.warm_up_tokens)
+    return replace(timing, episodes=episodes[WARM_UP_STEPS:]), output
+
+
+def require_same_episodes(first: Timing, second: Timing) -> str:
+    """Fail unless two runs played the same ids and masks in the steps that both took. Describe those episodes."""
+    steps = min(len(first.episodes), len(second.episodes))
+    if not steps or first.episodes[:steps] != second.episodes[:steps]:
+        raise MeasurementFailed("the two runs played different episodes, so their times cannot be compared")
+    episodes = [episode for step in first.episodes[:steps] for episode in step]
+    prompt = fmean(len(episode.prompt_ids) for episode in episodes)
+    sampled = fmean(episode.loss_mask.count(True) for episode in episodes)
+    observed = fmean(episode.loss_mask.count(False) for episode in episodes)
+    return (
+        f"Both played the same {len(episodes)} episodes, with a mean of {prompt:,.0f} tokens of prompt, "
+        f"{sampled:,.0f} sampled and {observed:,.0f} observed."
+    )
+
+
 def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
     from tests.support.trl_baseline import train_with_trl
 
@@ -131,6 +161,8 @@ def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
         first_step_tokens=workload.warm_up_tokens,
         dtype=getattr(torch, workload.dtype),
         processor_settings=dict(workload.processor),
+        tools=[resolve_name(workload.tool)] if workload.tool else None,
+        script=workload.script,
         max_completion_length=workload.new_tokens,
         max_steps=WARM_UP_STEPS + min(workload.steps, setup.most_steps or workload.steps),
         beta=0.5,
@@ -140,7 +172,8 @@ def time_trl(workload: Workload, folder: Path, rows: str) -> Timing:
     for step in steps[WARM_UP_STEPS:]:
         times = {name: value * setup.parts for name, value in step.items() if name.startswith("time/")}
         whole_steps.append(step | times)
-    return Timing(whole_steps, peak_gb())
+    episodes = [step["episodes"] for step in whole_steps] if workload.script else []
+    return Timing(whole_steps, peak_gb(), episodes=episodes)
 
 
 def _tune_gpu_for_trl() -> None:
@@ -156,7 +189,7 @@ def measure_opsd(workload: Workload, folder: Path, rows: str, profiling: Profili
     from scripts.benchmarks.profiling.report import profile
 
     pipeline = open_pipeline(workload.settings(folder, rows))
-    timing, output = take_steps(pipeline, workload.steps, workload.warm_up_tokens)
+    timing, output = take_forced_steps(pipeline, workload)
     yield timing
     if timing.flops:
         rate = timing.flops / timing.median()
@@ -179,7 +212,9 @@ def _beside_trl(job: Job, rows: str, opsd: Timing | None) -> Iterator[str]:
         yield f"      That is {parts} times a step of {workload.prompts // parts} prompt(s), which is what was timed."
     if opsd is None:
         return
-    if workload.stops_early:
+    if workload.script:
+        yield require_same_episodes(opsd, trl)
+    elif workload.stops_early:
         opsd_length = opsd.mean("completion/mean_length")
         trl_length = trl.mean("completions/mean_length")
         yield f"The mean lengths are {opsd_length:.0f} and {trl_length:.0f}."

@@ -1,6 +1,6 @@
 """The work that a step does, and all that a measurement of it is given."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from pathlib import Path
@@ -32,7 +32,7 @@ class TrlSetup:
 
 @dataclass(frozen=True)
 class Targets:
-    """What opsd aims for on an H100."""
+    """What opsd aims for. In the full workloads, that is on an H100."""
 
     speedup: float | None = None  # over TRL
     flops_share: float | None = None  # of the student's pass
@@ -47,6 +47,8 @@ class Workload:
     stops_early: bool = False
     dtype: str = "float32"
     rows: Callable[[Path, int], str] = write_charts
+    tool: str | None = None  # as module:function. It makes each sample an episode
+    script: Callable[[str, int], Sequence[str]] | None = None  # the turns that are forced on both trainers
     processor: Mapping[str, Any] = field(default_factory=dict)
     steps: int = 3  # that are timed
     warm_up_tokens: int | None = None  # shortens the completions of the step that is not, in both trainers
@@ -66,6 +68,8 @@ class Workload:
 
     def settings(self, folder: Path, rows: str) -> dict[str, Any]:
         """Return opsd's settings. Its defaults apply to the rest, and so to all that bounds memory."""
+        # Episodes are compared with TRL's step by step, so both take the rows in the file's order.
+        episodes = {"rollout.tools": [self.tool], "data.shuffle": False} if self.tool else {}
         return {
             "output_dir": str(folder),
             "student.model": self.student,
@@ -80,6 +84,7 @@ class Workload:
             "train.epochs": 1,
             "train.save_every": 0,
             "logging.wandb": "disabled",
+            **episodes,
             **self.overrides,
         }
 

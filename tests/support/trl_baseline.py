@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 from trl import DistillationConfig, DistillationTrainer
 
 from tests.support.files import read_rows
+from tests.support.forced_turns import force_trl
 
 
 def _now():
@@ -68,14 +69,19 @@ def train_with_trl(
     dtype=torch.float32,
     processor_settings=None,
     micro_batches=1,
+    tools=None,
+    environment_factory=None,
+    script=None,
     **arguments,
 ):
     """One pass over the rows, with the tower frozen. Returns each step's log, with its times.
 
-    TRL has no sample groups, so each row is repeated `samples` times in its batch.
+    TRL has no sample groups, so each row is repeated `samples` times in its batch. A `script` forces the turns, and
+    each log then has the step's `episodes`.
     """
     rows = [
-        {"prompt": [{"role": "user", "content": row["prompt"]}]}
+        {name: value for name, value in row.items() if name != "images"}
+        | {"prompt": [{"role": "user", "content": row["prompt"]}]}
         | ({"image": Image.open(Path(rows_path).parent / row["images"][0]).convert("RGB")} if "images" in row else {})
         for row in read_rows(rows_path)
         for _ in range(samples)
@@ -104,12 +110,22 @@ def train_with_trl(
     )
     timer = _StepTimer()
     trainer = DistillationTrainer(
-        model, teacher_model, settings, Dataset.from_list(rows), processing_class=processor, callbacks=[timer]
+        model,
+        teacher_model,
+        settings,
+        Dataset.from_list(rows),
+        processing_class=processor,
+        callbacks=[timer],
+        tools=tools,
+        environment_factory=environment_factory,
     )
     if first_step_tokens:
         trainer.add_callback(_ShortFirstStep(trainer.generation_config, first_step_tokens))
     timer.time_calls("sample", model, "generate")
     timer.time_calls("teacher", teacher_model.base_model, "forward")
+    played = force_trl(trainer, script) if script else None
     trainer.train()
     logs = [entry for entry in trainer.state.log_history if "loss" in entry]
+    if script:
+        logs = [entry | {"episodes": episodes} for entry, episodes in zip(logs, played, strict=True)]
     return [entry | times for entry, times in zip(logs, timer.steps, strict=True)]
