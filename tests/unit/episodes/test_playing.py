@@ -39,9 +39,9 @@ def model(tmp_path_factory):
 
 
 class Script:
-    """Plays one episode in which the student says these turns, as far as the episode lets it."""
+    """Plays one episode in which the student says these texts, as far as the episode lets it."""
 
-    def __init__(self, model, turns, settings, prompt="Go.", answers=(), **columns):
+    def __init__(self, model, said, settings, prompt="Go.", answers=(), **columns):
         self.config = make_config({"student.model": model, "rollout.max_new_tokens": 1000} | settings)
         self.family = open_student(self.config).family
         self.environments = Environments(self.config)
@@ -52,7 +52,7 @@ class Script:
         )
         (self.episode,) = groups[0]
         self.seeds = []
-        for text in turns:
+        for text in said:
             ids = (*self.family.tokenizer.encode(text), EOS)[: self.episode.turn_cap]
             self.seeds.append(self.episode.turn_seed)
             reason = FinishReason.of(ids, [EOS], self.episode.turn_cap)
