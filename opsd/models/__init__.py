@@ -19,11 +19,13 @@ from opsd.models.families.base import Capabilities, Family
 from opsd.models.halves.decoding import DecodingStep
 from opsd.models.halves.sampling import LeanDecoding, merged_bytes
 from opsd.models.host_cache import HostCache
-from opsd.models.layers.attention_plan import CHEAP_COPIES
+from opsd.models.layers.attention_plan import CHEAP_COPIES, plan_continuations
 from opsd.models.layers.compiling import Compiler, vary_rows
 from opsd.models.layers.cpu_matmul import times_transposed, times_transposed_into
+from opsd.models.layers.gathered_attention import GatheredAttention
 from opsd.models.layers.head import ALIGNMENT, Head
 from opsd.models.layers.quantized_linear import quantized_layers
+from opsd.models.layers.recurrence import ContinuedRecurrence
 from opsd.models.loading.hub import ADAPTER_CONFIG
 from opsd.models.loading.location import Location, is_adapter, locate
 from opsd.models.loading.overlays import Holder, Lora, Reader

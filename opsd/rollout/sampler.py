@@ -75,12 +75,12 @@ class Sampler:
                 self._record_until_the_end(sample, tokens, settings)
             else:
                 sample.ids += tokens
-                sample.has_ended = len(sample.ids) == settings.max_new_tokens
+                sample.has_ended = len(sample.ids) == _cap(sample, settings)
 
     def trajectory(self, sample: SampleState, settings: RolloutSettings) -> Trajectory:
         """Return the trajectory of a sample that has ended."""
         ids = tuple(sample.ids)
-        return Trajectory.unmasked(ids, FinishReason.of(ids, self.vocabulary.stop_ids, settings.max_new_tokens))
+        return Trajectory.unmasked(ids, FinishReason.of(ids, self.vocabulary.stop_ids, _cap(sample, settings)))
 
     def _logits(self, hidden: Tensor) -> Tensor:
         if self._logits_are_products:
@@ -120,12 +120,13 @@ class Sampler:
             if token == NOT_FINITE:
                 raise UserError("A model's logits are not finite. Check its weights, or lower train.learning_rate.")
             sample.ids.append(token)
-            if self._has_ended(sample.ids, settings):
+            if self._has_ended(sample, settings):
                 sample.has_ended = True
                 return
 
-    def _has_ended(self, completion: Sequence[int], settings: RolloutSettings) -> bool:
-        if completion[-1] in self._ending_tokens or len(completion) == settings.max_new_tokens:
+    def _has_ended(self, sample: SampleState, settings: RolloutSettings) -> bool:
+        completion = sample.ids
+        if completion[-1] in self._ending_tokens or len(completion) == _cap(sample, settings):
             return True
         may_stop = bool(settings.stop) and len(completion) >= settings.min_new_tokens
         return may_stop and self._has_just_said(completion, settings.stop)
@@ -139,3 +140,7 @@ class Sampler:
             return False
         text_before = self.tokenizer.decode(recent[:-1])
         return any(text.count(stop) > text_before.count(stop) for stop in stops)
+
+
+def _cap(sample: SampleState, settings: RolloutSettings) -> int:
+    return min(sample.cap, settings.max_new_tokens)

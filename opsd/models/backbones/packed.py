@@ -1,6 +1,7 @@
 """The packed path: one forward over many samples, which reads each prompt once. It needs a family of ours."""
 
 from collections.abc import Sequence
+from itertools import accumulate, chain
 from typing import Any
 
 import torch
@@ -22,7 +23,17 @@ from opsd.models.layers.head import Head
 from opsd.models.layers.layer_forward import adapt_layers
 from opsd.models.layers.recurrence import PackedRecurrence
 from opsd.models.streaming import is_streamed
-from opsd.types import Attention, EncodedImage, KVStates, PackedSequence, Prefill, Prompt, Recurrence, RecurrentStates
+from opsd.types import (
+    Attention,
+    EncodedImage,
+    KVStates,
+    PackedSequence,
+    Prefill,
+    Prompt,
+    Recurrence,
+    RecurrentStates,
+    Transcript,
+)
 
 
 class PackedBackbone(Backbone):
@@ -67,6 +78,33 @@ class PackedBackbone(Backbone):
     def prefill(self, prompts: Sequence[Prompt]) -> Prefill:
         packed = pack([(prompt, ()) for prompt in prompts])
         return Prefill(tuple(prompts), tuple(prompt_rows(packed.segments)), *self._read(packed, record=True))
+
+    def read_on(
+        self, pieces: Sequence[Transcript], positions: Tensor, *, attention: Attention, recurrence: Recurrence
+    ) -> Tensor:
+        """Read pieces of several sequences end to end, and return the hidden state at the end of each.
+
+        `attention` and `recurrence` know what precedes each piece.
+        """
+        bounds = list(accumulate(map(len, pieces), initial=0))
+        images: list[EncodedImage] = []
+        image_positions = []
+        for start, piece in zip(bounds, pieces, strict=False):
+            for offset, observation in piece.illustrated:
+                images += observation.images
+                image_positions.append(observation.image_positions + start + offset)
+
+        ids = torch.tensor(list(chain.from_iterable(piece.ids for piece in pieces)))
+        embeddings = self.decoder.get_input_embeddings()(ids.to(self.device))
+        arguments: dict[str, Any] = {}
+        if images:
+            places = torch.cat(image_positions).to(self.device)
+            embeddings, arguments = self.family.insert_features(embeddings, places, self._image_features(images))
+        if self.halves is not None:
+            arguments["opsd_halves"] = self.halves
+        positions = positions.to(self.device).unsqueeze(-2)
+        last_tokens = (torch.tensor(bounds[1:]) - 1).to(self.device)
+        return self._decode(embeddings[None], positions, attention, recurrence, last_tokens, **arguments)[0]
 
     @property
     def is_streamed(self) -> bool:

@@ -9,6 +9,7 @@ are left out of that, and a second call lets all of those readers attend to them
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -74,6 +75,24 @@ def plan_attention(
     queries = [stretch.tokens for stretch in stretches]
     copied_rows = [stretch.rows[stretch.shared :] for stretch in stretches]
     return AttentionPlan(KernelCall.of(queries, copied_rows), _shared_call(stretches))
+
+
+def plan_continuations(
+    fed: Sequence[int], own_keys: Sequence[int], prompts: Sequence[tuple[int, int]], is_last_layer: bool
+) -> AttentionPlan:
+    """Plan a layer's attention for completions that go on with `fed` tokens each. Nothing is copied.
+
+    The rows are each completion's `own_keys`, which end with its fed tokens, and then each prompt's. `prompts` has
+    each one's length, and how many of the completions, in their order, follow it.
+    """
+    query_lengths = [1] * len(fed) if is_last_layer else list(fed)
+    queries = np.cumsum(fed) - 1 if is_last_layer else np.arange(sum(fed))
+    causal = KernelCall(queries, np.arange(sum(own_keys)), tuple(query_lengths), tuple(own_keys))
+
+    prompt_lengths, followers = zip(*prompts, strict=True)
+    readers = tuple(sum(query_lengths[start:end]) for start, end in pairwise(accumulate(followers, initial=0)))
+    rows = sum(own_keys) + np.arange(sum(prompt_lengths))
+    return AttentionPlan(causal, KernelCall(np.arange(len(queries)), rows, readers, prompt_lengths))
 
 
 def _stretches(segment: Segment, prompt: np.ndarray, prompt_queries: int, cached_tokens: int) -> Iterator[_Stretch]:

@@ -3,7 +3,7 @@
 A stock layer would carry its state from one completion into the next, and give no error.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -66,12 +66,45 @@ class PackedRecurrence:
         """Return the plan, with its `tokens` and `places` on the device. Most models have no layer that asks for it."""
         if self._planned is None:
             cached_prompts = len(self._cache.prompts) if self._cache else 0
-            bundle_tokens = BUNDLE_TOKENS if device.type == "cpu" else GPU_BUNDLE_TOKENS
-            plan = plan_scans(self._segments, cached_prompts, self._records, bundle_tokens)
+            plan = plan_scans(self._segments, cached_prompts, self._records, _bundle_tokens(device))
             tokens = torch.from_numpy(plan.tokens).to(device, non_blocking=True)
             places = torch.from_numpy(plan.places).to(device, non_blocking=True)
             self._planned = plan, tokens, places
         return self._planned
+
+
+class ContinuedRecurrence:
+    """Scans pieces of several sequences, which lie end to end, each from a state of its own."""
+
+    def __init__(self, lengths: Sequence[int], states: Sequence[dict[int, RecurrentState]]) -> None:
+        """Each piece has its states by layer, which are replaced by those at its end."""
+        self._lengths = list(lengths)
+        self._states = states
+
+    def __call__(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
+        pieces = inputs[0].split(self._lengths)
+        outputs = {}
+        for numbers in self._batches(_bundle_tokens(inputs.device)):
+            starts = _batched([self._states[number][layer] for number in numbers])
+            output, ends = scan(torch.stack([pieces[number] for number in numbers]), starts)
+            for row, number in enumerate(numbers):
+                outputs[number] = output[row]
+                self._states[number][layer] = tuple(part[row : row + 1] for part in ends)
+        return torch.cat([outputs[number] for number in range(len(pieces))])[None]
+
+    def _batches(self, bundle_tokens: int) -> Iterator[list[int]]:
+        """Yield the numbers of pieces that are scanned together. Padding would spoil a last state, so none has any."""
+        by_length: dict[int, list[int]] = {}
+        for number, length in enumerate(self._lengths):
+            by_length.setdefault(length, []).append(number)
+        for length, numbers in by_length.items():
+            size = max(1, bundle_tokens // length)
+            for start in range(0, len(numbers), size):
+                yield numbers[start : start + size]
+
+
+def _bundle_tokens(device: torch.device) -> int:
+    return BUNDLE_TOKENS if device.type == "cpu" else GPU_BUNDLE_TOKENS
 
 
 def _batched(states: Sequence[RecurrentState]) -> RecurrentState | None:

@@ -1,21 +1,25 @@
 """Samples on the packed path, by continuous batching: a waiting sample takes the place of one that has ended."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from opsd.batching import prefill_batches
 from opsd.config import RolloutSettings
 from opsd.models import PackedBackbone
 from opsd.rollout.episode import Episode
 from opsd.rollout.native.backends import build_runner
+from opsd.rollout.native.episode_scheduler import EpisodeScheduler
 from opsd.rollout.native.kv_cache import KVCache
+from opsd.rollout.native.observations import ObservationReader, Unread
+from opsd.rollout.native.pending_calls import GRACE_SECONDS, PendingCalls
 from opsd.rollout.native.runner import MOST_ROWS, ModelRunner
-from opsd.rollout.native.scheduler import Scheduler
+from opsd.rollout.native.scheduler import MOST_STEPS_PLANNED, Scheduler
 from opsd.rollout.requests import Request, SampleState
 from opsd.rollout.sampler import Sampler
 from opsd.rollout.transfer import send
@@ -33,6 +37,7 @@ class NativeEngine:
     cuda_graphs: bool = False
     burst: int = 1  # steps between two looks at the tokens. A sample that has ended is fed until the next.
     headroom: int = 256  # see `Scheduler`
+    grace: float = GRACE_SECONDS  # see `PendingCalls`
 
     @cached_property
     def runner(self) -> ModelRunner:
@@ -49,41 +54,71 @@ class NativeEngine:
     ) -> list[tuple[Trajectory, ...]]:
         if not prompts:
             return []
-        groups = [[SampleState(seed) for seed in group_seeds] for group_seeds in seeds]
         cap = settings.max_new_tokens
+        groups = [[SampleState(seed, cap=cap) for seed in group_seeds] for group_seeds in seeds]
         # A sequence group reads prompts together, so none may be read again for what one rank has sampled.
         headroom = max(self.headroom, self.burst) if self.backbone.sequence_group.size == 1 else cap
         pages, rows = self._room(prompts, sum(map(len, groups)), settings)
         with self.runner.caches(pages, rows) as (kv_cache, recurrent):
             scheduler = Scheduler(self._requests(prompts, groups, prefill), kv_cache, recurrent, cap, headroom)
             while scheduler.has_work:
-                while requests := scheduler.next_requests():
-                    self._start(requests, scheduler, kv_cache, settings)
+                self._let_in(scheduler, kv_cache, settings)
                 if scheduler.rows:
-                    self._decode(scheduler, settings)
+                    self._decode(scheduler, settings, MOST_STEPS_PLANNED)
                     scheduler.retire_ended()
         return [tuple(self.sampler.trajectory(sample, settings) for sample in group) for group in groups]
 
+    @torch.no_grad()
     def play(self, episodes: Sequence[Episode], settings: RolloutSettings, prefill: Prefill | None = None) -> None:
-        while episodes:
-            for cap in {episode.turn_cap for episode in episodes}:
-                alike = [episode for episode in episodes if episode.turn_cap == cap]
-                prompts = [e.prompt.followed_by(e.transcript) if e.transcript else e.prompt for e in alike]
-                seeds = [[episode.turn_seed] for episode in alike]
-                turns = self.sample(prompts, seeds, settings.for_turn(cap), prefill)
-                for episode, (turn,) in zip(alike, turns, strict=True):
-                    episode.end_turn(turn).result()
-                episodes = [e for e in episodes if e not in alike or e.observe() is not None]
-                break
+        if not episodes:
+            return
+        assert self.backbone.sequence_group.size == 1, "a sequence group's ranks would have to pause alike"
+        playing = {SampleState(episode.turn_seed, cap=episode.turn_cap): episode for episode in episodes}
+        prompts = [episode.prompt for episode in episodes]
+        requests = self._requests(prompts, [[sample] for sample in playing], prefill)
+        pages, rows = self._room(list(set(prompts)), len(episodes), settings, pauses=True)
+        with self.runner.caches(pages, rows) as (kv_cache, recurrent):
+            headroom = max(self.headroom, self.burst)
+            scheduler = EpisodeScheduler(requests, kv_cache, recurrent, settings.max_new_tokens, headroom)
+            reader = ObservationReader(self.backbone, kv_cache, recurrent, self.prefill_tokens)
+            calls = PendingCalls(self.grace)
 
-    def _room(self, prompts: Sequence[Prompt], samples: int, settings: RolloutSettings) -> tuple[int, int]:
+            def end_turns(samples: Sequence[SampleState]) -> None:
+                for sample in samples:
+                    calls.add(sample, playing[sample].end_turn(self.sampler.trajectory(sample, settings)))
+
+            while scheduler.has_work or calls:
+                answered = []
+                if calls and (not calls.steps_to_join or not scheduler.rows):
+                    answered = calls.join(is_idle=not scheduler.has_work)
+                    end_turns(
+                        self._resume({sample: playing[sample] for sample in answered}, scheduler, reader, settings)
+                    )
+                self._let_in(scheduler, kv_cache, settings)
+                # Episodes whose tools are slow do not keep the others out of a small cache.
+                while scheduler.has_work and not scheduler.rows and not answered:
+                    scheduler.preempt_youngest()
+                    self._let_in(scheduler, kv_cache, settings)
+
+                end_turns(scheduler.pause_ended())  # a turn can end with the id that its prompt gives
+                if scheduler.rows:
+                    # Keys past a turn's end are overwritten later, but a recurrent state cannot be taken back.
+                    stops_at_once = bool(recurrent.tensors)
+                    calls.count(self._decode(scheduler, settings, calls.steps_to_join, stops_at_once))
+                    end_turns(scheduler.pause_ended())
+
+    def _room(
+        self, prompts: Sequence[Prompt], samples: int, settings: RolloutSettings, pauses: bool = False
+    ) -> tuple[int, int]:
         """Count pages and rows: no more than the budget or the work, and enough for any prompt with one sample."""
         size = self.runner.attention.page_size
-        state_tokens = self.backbone.family.recurrent_state_tokens
+        # An episode that pauses has a second copy of its states, and keeps its pages without a row.
+        state_tokens = self.backbone.family.recurrent_state_tokens * (2 if pauses else 1)
         rows = max(1, min(samples, MOST_ROWS, settings.cache_tokens // max(1, 2 * state_tokens)))
+        samples_with_pages = samples if pauses and not state_tokens else rows
         prompt_pages = [math.ceil(len(prompt) / size) for prompt in prompts]
         sample_pages = math.ceil(settings.max_new_tokens / size)
-        pages_for_all = sum(prompt_pages) + rows * sample_pages
+        pages_for_all = sum(prompt_pages) + samples_with_pages * sample_pages
         # A preempted sample returns as a longer prompt, which can take one more page.
         pages_for_one = max(prompt_pages) + sample_pages + 1
         pages_in_budget = (settings.cache_tokens - rows * state_tokens) // size
@@ -109,6 +144,10 @@ class NativeEngine:
             for prompt in batch:
                 yield Request(prompt, following[prompt], read)
 
+    def _let_in(self, scheduler: Scheduler, kv_cache: KVCache, settings: RolloutSettings) -> None:
+        while requests := scheduler.next_requests():
+            self._start(requests, scheduler, kv_cache, settings)
+
     def _start(
         self, requests: Sequence[Request], scheduler: Scheduler, kv_cache: KVCache, settings: RolloutSettings
     ) -> None:
@@ -124,8 +163,7 @@ class NativeEngine:
         for start in range(0, len(samples), MOST_ROWS):
             batch = slice(start, start + MOST_ROWS)
             hidden = prefill.hidden.index_select(0, send(prompt_numbers[batch], prefill.hidden.device))
-            plan = self.sampler.plan(samples[batch], 1, settings)
-            self.sampler.record(samples[batch], [self.sampler.choose(hidden, plan, 0)], settings)
+            self._draw_first_ids(samples[batch], hidden, settings)
 
         for request, number in zip(requests, numbers, strict=True):
             request.read = None  # the pass is freed with its last request
@@ -148,20 +186,56 @@ class NativeEngine:
             whole_layers = ([group.with_all_heads(part[:, index], heads) for part in layer] for layer in layers)
             kv_cache.add_prompts([request], [np.arange(len(prompt_rows))], whole_layers)
 
+    def _resume(
+        self,
+        answered: Mapping[SampleState, Episode],
+        scheduler: EpisodeScheduler,
+        reader: ObservationReader,
+        settings: RolloutSettings,
+    ) -> list[SampleState]:
+        """Read the episodes' observations, and draw each next turn's first id. Return the turns that end with it."""
+        unread = {}
+        for sample, episode in answered.items():
+            observation = episode.observe()
+            if observation is None:
+                scheduler.finish(sample)
+                continue
+            unread[sample] = Unread.after(sample, observation)
+            sample.begin_turn(observation, episode.turn_seed, episode.turn_cap)
+
+        cached = scheduler.make_room(list(unread))
+        for samples, hidden in reader.read(cached, unread):
+            self._draw_first_ids(samples, hidden, settings)
+        scheduler.resume([sample for sample in cached if not sample.has_ended])
+        return [sample for sample in cached if sample.has_ended]
+
+    def _draw_first_ids(self, samples: Sequence[SampleState], hidden: Tensor, settings: RolloutSettings) -> None:
+        """Draw an id for each sample, from its row of the hidden states that a pass gave."""
+        plan = self.sampler.plan(samples, 1, settings)
+        self.sampler.record(samples, [self.sampler.choose(hidden, plan, 0)], settings)
+
     @torch.inference_mode()  # spares each of a step's many small operations some bookkeeping
-    def _decode(self, scheduler: Scheduler, settings: RolloutSettings) -> None:
-        """Plan some steps, and take them until enough samples have ended to be worth a new plan."""
-        layout, positions = scheduler.plan(self.burst)
+    def _decode(
+        self, scheduler: Scheduler, settings: RolloutSettings, most_steps: int, stops_at_once: bool = False
+    ) -> int:
+        """Plan some steps, and take them until enough samples have ended to be worth a new plan. Return how many.
+
+        With `stops_at_once`, no sample is fed after its end.
+        """
+        burst = 1 if stops_at_once else self.burst
+        layout, positions = scheduler.plan(burst, most_steps)
         self.runner.load(layout, positions)
         samples = scheduler.rows
+        idle_rows = 0 if stops_at_once else len(samples) * _IDLE_SHARE
         steps = len(layout.slots)
         plan = self.sampler.plan(samples, steps, settings)
         ids = send([sample.ids[-1] for sample in samples], self.backbone.device)
-        for first_step in range(0, steps, self.burst):
+        for first_step in range(0, steps, burst):
             unread = []
-            for step in range(first_step, min(first_step + self.burst, steps)):
+            for step in range(first_step, min(first_step + burst, steps)):
                 unread.append(self.sampler.choose(self.runner.step(ids, step), plan, step))
                 ids = unread[-1].clamp(min=0)  # a row whose logits are broken is reported when it is read
             self.sampler.record(samples, unread, settings)
-            if sum(sample.has_ended for sample in samples) > len(samples) * _IDLE_SHARE:
-                return
+            if sum(sample.has_ended for sample in samples) > idle_rows:
+                return first_step + len(unread)
+        return steps

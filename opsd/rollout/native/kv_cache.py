@@ -101,6 +101,24 @@ class KVCache:
     def drop_sample(self, sample: SampleState) -> None:
         self._free += self._pages.pop(sample, _NO_PAGES).tolist()
 
+    def slots(self, owner: Request | SampleState, tokens: int) -> np.ndarray:
+        """Return where the first tokens of a prompt or of a sample lie, as page * page size + place."""
+        pages, places = np.divmod(np.arange(tokens), self.page_size)
+        return self._pages[owner][pages] * self.page_size + places
+
+    def clear_pages_begun_by(self, slots: np.ndarray) -> None:
+        """Zero the pages whose first slot is among these, since a slot that is masked must still be finite."""
+        pages, places = np.divmod(slots, self.page_size)
+        self.pool.index_fill_(2, send(pages[places == 0], self.pool.device), 0)
+
+    def by_slot(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Return views of a layer's keys and values, as [pages, page size, heads, dim]."""
+        key_pages, value_pages = self.pool[layer]
+        return key_pages.view(key_pages.mT.shape).permute(0, 3, 1, 2), value_pages.transpose(1, 2)
+
+    def release(self) -> None:
+        self.pool = self.pool.new_empty(0)
+
     def layout(self, rows: Sequence[tuple[SampleState, Request]], steps: int) -> Layout:
         """Lay out the next steps of the rows, whose pages must have room for them."""
         size = self.page_size

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from opsd.rollout.requests import SampleState
 from opsd.types import RecurrentState, Scan
 
 
@@ -14,6 +15,8 @@ class RecurrentCache:
     def __init__(self, rows: int) -> None:
         self.rows = rows
         self._layers: dict[int, RecurrentState] = {}
+        # The states of episodes that have no row. They cannot stay in a spare one, to which a graph's padding writes.
+        self.set_aside: dict[SampleState, dict[int, RecurrentState]] = {}
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -27,6 +30,14 @@ class RecurrentCache:
             for number, held in enumerate(self._layers[layer]):
                 parts = [sample_states[layer][number] for sample_states in states]
                 torch.cat(parts, out=held[first_row : first_row + len(states)])
+
+    def copy_of(self, row: int) -> dict[int, RecurrentState]:
+        """Return a row's states, by layer."""
+        return {layer: tuple(part[row : row + 1].clone() for part in state) for layer, state in self._layers.items()}
+
+    def release(self) -> None:
+        self._layers.clear()
+        self.set_aside.clear()
 
     def move(self, source: int, row: int) -> None:
         for held in self.tensors:

@@ -41,6 +41,9 @@ class ModelRunner:
         try:
             yield self._cache, self._recurrent
         finally:
+            # An error's traceback holds on to the caches, and a checkpoint may be saved before that is let go of.
+            self._cache.release()
+            self._recurrent.release()
             self.attention.unload()
             del self._cache, self._recurrent, self._decode
 
