@@ -11,6 +11,12 @@
 - `Sampler`, which the plain engine shares, chooses ids on the device. Its noise is computed there too, from each
   sample's seed and the token's position.
 
+An episode leaves the batch when its turn ends, and keeps its pages and its recurrent states.
+
+- `PendingCalls` says when episodes rejoin: at steps that the tokens decide, as long as their tools answer promptly.
+- `ObservationReader` reads the observations of those that rejoin in one pass, which attends to their pages.
+- `EpisodeScheduler` adds the paused episodes to a `Scheduler`. They too can be preempted.
+
 On a GPU, eight steps are queued before their ids are read back. The cache is freed after each rollout. The kernels find
 it through a table of addresses, so the graphs outlive it. They are recorded again only if what they read has moved:
 under ZeRO-3, and with recurrent layers.
