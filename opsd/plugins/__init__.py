@@ -4,7 +4,16 @@ from opsd.plugins.batch import Objective, TokenBatch, logprobs_at, sample_runs
 from opsd.plugins.callback import HOOKS, Callback, Event
 from opsd.plugins.contents import object_contents
 from opsd.plugins.environment import names_variable, with_variables
-from opsd.plugins.loading import FAILURES, Plugin, fingerprint, import_plugin, load_plugin, name_of, what_happened
+from opsd.plugins.loading import (
+    FAILURES,
+    Plugin,
+    fingerprint,
+    import_plugin,
+    load_plugin,
+    name_of,
+    place_of,
+    what_happened,
+)
 from opsd.plugins.samples import (
     INITIAL_STUDENT,
     REFERENCE,

@@ -43,7 +43,7 @@ class Plugin:
         except FAILURES as error:
             if is_out_of_memory(error):
                 raise
-            raise self.error(what_happened(error) + _place(error)) from None
+            raise self.error(what_happened(error) + place_of(error)) from None
 
     def error(self, problem: str) -> UserError:
         return UserError(f"the {self.kind} {self.name} {problem.removesuffix('.')}.")
@@ -139,7 +139,7 @@ def _content(value: Any, seen: set[int]) -> Any:
     return content
 
 
-def _place(error: BaseException) -> str:
+def place_of(error: BaseException) -> str:
     """The last line that ran in the file where the user's code began, in place of a traceback."""
     package = str(Path(__file__).parents[1])
     frames = traceback.extract_tb(error.__traceback__)
