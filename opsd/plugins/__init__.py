@@ -25,6 +25,7 @@ from opsd.plugins.samples import (
     TeacherContext,
     TeacherPrompt,
     TokenWeights,
+    Turn,
     not_prepared,
     role_of,
 )
