@@ -9,11 +9,14 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tokenizers import normalizers
+from tokenizers import normalizers, pre_tokenizers
 
 # A noncharacter, which no text holds. Put inside a special token, it keeps the tokenizer from matching that token, and
 # the normalizer deletes it afterwards. transformers' `split_special_tokens` does not reach all processors.
 _BREAK = "\ufdd0"
+# A token that is marked `normalized` is matched after that, so it needs a break that lasts until the pre-tokenizer.
+_LATE_BREAK = "\ufdd1"
+MARKUP = re.compile(r"[<\[◁]\S+[>\]▷]")  # the shape of a token that is no word and no white space
 
 
 class ControlTokens:
@@ -31,14 +34,25 @@ class ControlTokens:
         steps = [normalizers.Replace(_BREAK, ""), self._own_normalizer]
         self._backend.normalizer = normalizers.Sequence([step for step in steps if step is not None])
 
+        self.separator = _BREAK  # it keeps any added token from being matched, and gives no id
+        self._own_pre_tokenizer = self._backend.pre_tokenizer
+        if any(token.normalized and MARKUP.fullmatch(token.content) for token in added.values()):
+            self.separator = _LATE_BREAK
+            steps = [pre_tokenizers.Split(_LATE_BREAK, "removed"), self._own_pre_tokenizer]
+            self._backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
+
     @contextmanager
     def lifted(self) -> Iterator[None]:
         """Inside, the tokenizer is as it was loaded, so that it can be saved."""
-        ours, self._backend.normalizer = self._backend.normalizer, self._own_normalizer
+        normalizer = self._backend.normalizer
+        pre_tokenizer = self._backend.pre_tokenizer
+        self._backend.normalizer = self._own_normalizer
+        self._backend.pre_tokenizer = self._own_pre_tokenizer
         try:
             yield
         finally:
-            self._backend.normalizer = ours
+            self._backend.normalizer = normalizer
+            self._backend.pre_tokenizer = pre_tokenizer
 
     def occur_in(self, text: str) -> bool:
         return self._pattern.search(text) is not None

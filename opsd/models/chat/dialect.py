@@ -12,7 +12,7 @@ from typing import Any
 from opsd.data import CHANNELS, KNOWN_MARKS, THINK, ThoughtMarks
 from opsd.errors import UserError
 from opsd.models.chat.switch import without_empty_thought, without_switch
-from opsd.models.chat.template import TRIAL_VIEW, call_template
+from opsd.models.chat.template import TRIAL_VIEW, call_template, template_source
 from opsd.models.families.base import Family
 from opsd.types import Call, Message
 
@@ -48,6 +48,7 @@ class Dialect:
     writes_text_beside_calls: bool = False
     writes_thought_beside_both: bool = False  # beside text and calls
     writes_lone_results: bool = False  # those that follow no call
+    results_as_text: bool = False  # a result is given as a string, even where other turns have typed parts
     thought_key: str | None = None
     marks: ThoughtMarks = THINK
 
@@ -59,7 +60,9 @@ class Dialect:
     def turns(self, family: Family, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """Write messages with the keys that the template reads."""
         turns = family.chat(messages)
-        for turn in turns:
+        for message, turn in zip(messages, turns, strict=True):
+            if self.results_as_text and message.role == "tool":
+                turn["content"] = message.text
             if "reasoning_content" in turn and self.thought_key:
                 turn[self.thought_key] = turn.pop("reasoning_content")
             if self.arguments_as_text:
@@ -132,7 +135,7 @@ def _thought_marks(family: Family, dialect: Dialect) -> ThoughtMarks:
 
 def _known_marks(family: Family) -> ThoughtMarks:
     """Return the marks that the template's source names, or the channel that the tokenizer has a token for."""
-    source = str(family.template_kwargs.get("chat_template", family.processor.chat_template))
+    source = template_source(family)
     for marks in KNOWN_MARKS:
         first_tag = marks.opener.partition(">")[0] + ">"
         if marks.opener in source or (marks in CHANNELS and family.control_tokens.occur_in(first_tag)):

@@ -16,7 +16,10 @@ from opsd.types import Call, Message, View
 
 def write_view(family: Family, view: View, **options: Any) -> str:
     """Write a view's tools and messages with the model's template. `options` go to the template."""
-    dialect = dialect_of(family)
+    return write_in_dialect(family, dialect_of(family), view, **options)
+
+
+def write_in_dialect(family: Family, dialect: Dialect, view: View, **options: Any) -> str:
     messages = [_fitted(message, dialect) for message in view.messages]
     messages = _with_results_tied(messages, dialect)
     if not dialect.writes_lone_results:

@@ -17,6 +17,15 @@ def call_template(family: Family, turns: list[dict[str, Any]], **options: Any) -
         return family.write(turns, **{**family.template_kwargs, **options})
 
 
+def template_source(family: Family) -> str:
+    return str(family.template_kwargs.get("chat_template", family.processor.chat_template))
+
+
+def is_far_too_long(family: Family, text: str) -> bool:
+    """Return whether a text is past the model's context, and so long that it must not be tokenized in one piece."""
+    return len(text) > _PIECE and len(tokenize(family, text)) > family.context_length
+
+
 def tokenize(family: Family, text: str) -> list[int]:
     """Return a text's ids. For one that is far past the model's context, return only enough to show that it is."""
     if len(text) > _PIECE:
