@@ -13,13 +13,24 @@ Measured = tuple[float, int]  # a reply's mean over its tokens, and their count
 
 
 def student_metrics(replies: Sequence[Reply]) -> dict[str, float]:
-    """Return the accuracy of the replies that were graded, and the divergence of those that a teacher scored."""
+    """Return the replies' accuracy, divergence, turns and reward, each over the replies that have it."""
     metrics = {}
     if scores := scores_of(replies):
         metrics[ACCURACY] = fmean(scores)
     metrics |= {f"eval/{name}": value for name, value in sample_metrics(replies).items()}
     if measured := divergences_of(replies):
         metrics[DIVERGENCE] = token_mean(measured)
+    return metrics | _episode_metrics(replies)
+
+
+def _episode_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+    """Return the greedy episodes' mean number of turns, and the mean reward of those whose environment gave one."""
+    episodes = [reply.episode.episode for reply in replies if reply.episode and reply.episode.episode]
+    metrics = {}
+    if episodes:
+        metrics["eval/mean_turns"] = fmean(len(episode.exchanges) for episode in episodes)
+    if rewards := [episode.reward for episode in episodes if episode.reward is not None]:
+        metrics["eval/environment_reward"] = fmean(rewards)
     return metrics
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from opsd.atomic_io import replace_text
 from opsd.config import Config, recorded_settings
+from opsd.episode_records import episode_record
 from opsd.evaluation.accuracy import Reply
 from opsd.evaluation.metrics import student_metrics
 
@@ -38,6 +39,8 @@ def verdict_of(reply: Reply, several_sources: bool) -> dict[str, Any]:
     record |= {"source": reply.source} if several_sources else {}
     if reply.samples_correct:
         record |= {"samples_correct": reply.samples_correct, "samples_score": fmean(reply.samples_scores)}
+    if reply.episode:
+        record["episode"] = episode_record(reply.episode)
     asked = reply.question
     answers = [] if reply.score is None else [*asked.answers]
     return record | {"key": asked.key, "question": asked.text, "answers": answers, "images": [*asked.images]}

@@ -81,8 +81,11 @@ class ProgressBar:
         text = f"loss {metrics['loss']:.4f}  "
         if "kl/forward" in metrics:
             text += f"KL fwd {metrics['kl/forward']:.4f} rev {metrics['kl/reverse']:.4f}  "
-        if "reward/total" in metrics:
-            text += f"reward {metrics['reward/total']:.3f}  "
+        reward = metrics.get("reward/total", metrics.get("reward/environment"))
+        if reward is not None:
+            text += f"reward {reward:.3f}  "
+        if "episode/mean_turns" in metrics:
+            text += f"{metrics['episode/mean_turns']:.1f} turns  "
         text += f"{left} left"
         if self._bar is not None:
             self._bar.start()

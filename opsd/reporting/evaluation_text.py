@@ -23,6 +23,10 @@ def describe_evaluation(step: int, metrics: Mapping[str, float], verdicts: Seque
         parts = [f"Held-out divergence at step {step}: {metrics[DIVERGENCE]:.4g} on {len(verdicts):,} prompt(s)"]
     else:
         return f"Drift at step {step}: {metrics[DRIFT]:.4g}"
+    if "eval/environment_reward" in metrics:
+        parts.append(f"reward {metrics['eval/environment_reward']:.3f}")
+    if "eval/mean_turns" in metrics:
+        parts.append(f"{metrics['eval/mean_turns']:.1f} turns")
     if DRIFT in metrics:
         parts.append(f"drift {metrics[DRIFT]:.4g}")
     return ", ".join(parts)

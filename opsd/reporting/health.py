@@ -1,9 +1,10 @@
 """Signs that a run is going wrong, read from its step metrics. Each is said once, with what to try."""
 
+import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
-from opsd.config import OUTCOMES, Config
+from opsd.config import OUTCOMES, Config, RolloutSettings
 
 WINDOW = 5  # steps that a sign must last
 ROUTE_WINDOW = 20
@@ -37,15 +38,28 @@ def _mean(steps: Sequence[Step], name: str) -> float:
     return fmean(values) if values else float("nan")
 
 
+def _turn_length(steps: Sequence[Step]) -> float:
+    """Return the mean number of tokens in a turn. An agent that learns to need fewer turns has not shrunk."""
+    length = _mean(steps, "completion/mean_length")
+    turns = _mean(steps, "episode/mean_turns")
+    return length if math.isnan(turns) else length / turns
+
+
 def _signs(first: Sequence[Step], recent: Sequence[Step], config: Config) -> dict[str, str]:
-    last, rollout, signs = recent[-WINDOW:], config.rollout, {}
-    before, now = _mean(first, "completion/mean_length"), _mean(last, "completion/mean_length")
+    last = recent[-WINDOW:]
+    rollout = config.rollout
+    signs = _signs_of_episodes(last, rollout)
+    before = _turn_length(first)
+    now = _turn_length(last)
     if before >= 8 and now < before / 2:
         signs["shrinking"] = (
-            f"Completions have shrunk from {before:.0f} to {now:.0f} tokens. A teacher that knows the answer skips "
-            "the reasoning: try a weaker hint, loss.clip, or a lower train.learning_rate."
+            f"{'Turns' if rollout.has_episodes else 'Completions'} have shrunk from {before:.0f} to {now:.0f} tokens. "
+            "A teacher that knows the answer skips the reasoning: try a weaker hint, loss.clip, or a lower "
+            "train.learning_rate."
         )
-    if (share := _mean(last, "completion/cap_rate")) > 0.5 and rollout.min_new_tokens < rollout.max_new_tokens:
+    share = _mean(last, "completion/cap_rate")
+    # Shorter replies are no cure where it is the observations that do not fit.
+    if share > 0.5 and rollout.min_new_tokens < rollout.max_new_tokens and "dropped_observations" not in signs:
         signs["cap"] = (
             f"{share:.0%} of completions are cut off at rollout.max_new_tokens ({rollout.max_new_tokens}). "
             "Raise it, or ask for short replies with data.instruction."
@@ -77,4 +91,32 @@ def _signs(first: Sequence[Step], recent: Sequence[Step], config: Config) -> dic
                 f"The route `{outcome}` has had no tokens for {ROUTE_WINDOW} steps. Look at rollouts.jsonl, check "
                 "data.answer_match and reward.extract, or raise rollout.samples_per_prompt."
             )
+    return signs
+
+
+def _signs_of_episodes(steps: Sequence[Step], rollout: RolloutSettings) -> dict[str, str]:
+    signs = {}
+    if (share := _mean(steps, "episode/call_failure_rate")) > 0.9:
+        signs["failed_calls"] = (
+            f"{share:.0%} of the student's calls fail. The errors that it reads are in rollouts.jsonl and the report. "
+            "Check the tools, their docstrings and rollout.tool_timeout."
+        )
+    if _mean(steps, "episode/tool_use_rate") == 0:
+        signs["unused_tools"] = (
+            "Tools are offered, and the student calls none. Look in rollouts.jsonl for calls in a form that is not its "
+            "template's. If there are none, ask for calls with data.instruction, or train on demonstrations first."
+        )
+    if (share := _mean(steps, "episode/dropped_observation_rate")) > 0.5:
+        signs["dropped_observations"] = (
+            f"{share:.0%} of episodes end because an observation does not fit in rollout.max_new_tokens "
+            f"({rollout.max_new_tokens}), which counts observations too. Raise it, or return shorter texts and "
+            "smaller images."
+        )
+    turn_cap = rollout.max_turn_tokens
+    share = _mean(steps, "episode/cut_turn_rate")
+    if share > 0.5 and turn_cap and rollout.min_new_tokens < turn_cap < rollout.max_new_tokens:
+        signs["cut_turns"] = (
+            f"{share:.0%} of turns are cut off before the student ends them. Raise rollout.max_turn_tokens "
+            f"({turn_cap}), or ask for short replies with data.instruction."
+        )
     return signs

@@ -9,6 +9,7 @@ import yaml
 
 from opsd.atomic_io import flush, replace_text, writing_to
 from opsd.config import Config, hide_secrets
+from opsd.episode_records import episode_record
 from opsd.errors import UserError
 from opsd.plugins import Callback, Event
 from opsd.reporting.console import ProgressBar
@@ -140,8 +141,10 @@ def rollout_records(step: int, rollouts: Sequence[Rollout], config: Config) -> I
         source = {"source": rollout.source} if len(config.data.train) > 1 else {}
         for sample, (trajectory, text) in enumerate(zip(rollout.trajectories, rollout.texts, strict=True)):
             line: dict[str, Any] = {"step": step, "id": rollout.id, "completion_ids": trajectory.ids, "text": text}
-            if not all(trajectory.loss_mask):
+            if trajectory.episode or not all(trajectory.loss_mask):
                 line["loss_mask"] = [int(has_loss) for has_loss in trajectory.loss_mask]
+            if trajectory.episode:
+                line["episode"] = episode_record(trajectory)
             yield line | source | rollout.verdict(sample)
 
 

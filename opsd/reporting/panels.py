@@ -8,7 +8,7 @@ from opsd.config import OBJECTIVES, OUTCOMES
 PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
 POSITIONS = ("1", "2-4", "5-16", "17-64", "65-256", "257-end")  # spans of a completion's tokens
 SAMPLES_TABLE = "samples"
-_FURTHER = ("custom/", "context/", "loss/", "ratio/", "vllm/", "eval/mean@", "eval/pass@")
+_FURTHER = ("custom/", "context/", "episode/too_long/", "loss/", "ratio/", "vllm/", "eval/mean@", "eval/pass@")
 
 
 class Panel(NamedTuple):
@@ -40,6 +40,7 @@ SECTIONS: dict[str, list[Panel]] = {
         Panel("Held-out accuracy", {"eval/accuracy": "student", "eval/teacher_accuracy": "teacher"}, is_share=True),
         Panel("Held-out divergence", {"eval/divergence": "from the teacher"}),
         Panel("Drift", {"eval/drift": "from the initial student"}),
+        Panel("Held-out reward", {"eval/environment_reward": "from the environment"}),
     ],
     "Samples": [
         Panel("Completion length", _named("completion", ("mean_length", "max_length"))),
@@ -54,10 +55,36 @@ SECTIONS: dict[str, list[Panel]] = {
             is_share=True,
         ),
     ],
+    "Episodes": [
+        Panel("Turns", {"episode/mean_turns": "mean", "episode/max_turns": "most", "eval/mean_turns": "held-out mean"}),
+        Panel(
+            "How episodes end",
+            {
+                "episode/end/stop_id": "EOS",
+                "episode/end/stop_string": "stop string",
+                "episode/end/environment": "by the environment",
+                "episode/end/turns": "out of turns",
+                "episode/end/length": "out of tokens",
+            },
+            is_share=True,
+        ),
+        Panel("Calls of an episode", {"episode/calls": "all", "episode/failed_calls": "failed"}),
+        Panel(
+            "Use of tools",
+            {"episode/tool_use_rate": "episodes with a call", "episode/call_failure_rate": "calls that fail"},
+            is_share=True,
+        ),
+        Panel("Observation tokens of an episode", {"episode/observation_tokens": "mean"}),
+        Panel(
+            "Lost to a cap",
+            {"episode/cut_turn_rate": "turns cut off", "episode/dropped_observation_rate": "last observation dropped"},
+            is_share=True,
+        ),
+    ],
     "Routing and rewards": [
         Panel("Share of tokens by route", _named("route", OUTCOMES), is_share=True),
         Panel("Loss by objective", _named("loss", OBJECTIVES)),
-        Panel("Reward", {"reward/total": "mean"}),
+        Panel("Reward", {"reward/total": "mean", "reward/environment": "from the environment"}),
         Panel("Right samples", {"reward/accuracy": "share"}, is_share=True),
     ],
     "Speed and memory": [

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -12,15 +12,18 @@ from tokenizers.decoders import DecodeStream
 
 from opsd.data import as_plain_message, load_image, load_video
 from opsd.errors import blame
+from opsd.reporting.episode_excerpts import Excerpt, excerpt_of
 from opsd.reporting.sample_files import SampleRecord
+from opsd.reporting.shortening import shortened
 from opsd.reporting.token_details import TokenDetail, TokenDetails
-from opsd.types import Completion, Example, ImageSource, Rollout, VideoSource, View
+from opsd.types import Completion, Example, ImageSource, Rollout, Trajectory, VideoSource, View
 
 MOST_COMPLETIONS = 2  # of a prompt's samples
 MOST_TOKENS = 512  # of a completion
-MOST_CHARACTERS = 4000  # of a prompt or an answer
 MOST_PICTURES = 4  # of a side
 PICTURE_SIDE = 448
+MOST_OBSERVED_PICTURES = 8  # of an episode
+OBSERVED_PICTURE_SIDE = 320
 HEAVIEST = 100  # ids
 
 
@@ -32,7 +35,11 @@ def describe_step(
     tokenizer: Any,
 ) -> SampleRecord:
     describer = _Describer(details, tokenizer)
-    described = [describer.example(example, rollout) for example, rollout in zip(examples, rollouts, strict=False)]
+    described = []
+    first_index = 0  # a step numbers each example's samples in turn, followed by its demonstration
+    for example, rollout in zip(examples, rollouts, strict=False):
+        described.append(describer.example(example, rollout, first_index))
+        first_index += len(rollout.trajectories) + bool(rollout.demonstration)
     return {
         "step": step,
         "examples": described,
@@ -50,18 +57,22 @@ class _Describer:
     details: TokenDetails
     tokenizer: Any
     pictures: list[str] = field(default_factory=list)  # JPEG files in base 64. Both sides often see the same.
-    _numbers: dict[ImageSource | VideoSource, list[int]] = field(default_factory=dict)
+    _numbers: dict[tuple[ImageSource | VideoSource, int], list[int]] = field(default_factory=dict)  # by source and side
 
-    def example(self, example: Example, rollout: Rollout) -> dict[str, Any]:
-        def completion(ids: Completion, **facts: Any) -> dict[str, Any]:
-            tokens = self._tokens(ids, self.details.of_completion(example, ids, MOST_TOKENS))
-            return {"tokens": list(islice(tokens, MOST_TOKENS)), "length": len(ids), **facts}
+    def example(self, example: Example, rollout: Rollout, first_index: int) -> dict[str, Any]:
+        """Describe an example whose first sample has `first_index` among the step's."""
+        members = [*rollout.trajectories, *filter(None, [rollout.demonstration])]
+        # Equal turns after another opening or another observation have other probabilities.
+        contents = [(member.ids, member.episode) for member in members]
 
-        samples = [trajectory.loss_ids for trajectory in rollout.trajectories]
-        distinct = [samples.index(ids) for ids in dict.fromkeys(samples)]
-        completions = [completion(samples[index], **rollout.verdict(index)) for index in distinct[:MOST_COMPLETIONS]]
+        def completion(number: int) -> dict[str, Any]:
+            indices = [first_index + other for other, content in enumerate(contents) if content == contents[number]]
+            return self._completion(members[number], indices)
+
+        distinct = [contents.index(content) for content in dict.fromkeys(contents[: len(rollout.trajectories)])]
+        completions = [completion(number) | rollout.verdict(number) for number in distinct[:MOST_COMPLETIONS]]
         if rollout.demonstration:
-            completions.append(completion(rollout.demonstration.loss_ids, reference=True))
+            completions.append(completion(-1) | {"reference": True})
         with blame(example.origin):
             return {
                 "id": shortened(str(example.id)),
@@ -70,6 +81,30 @@ class _Describer:
                 "teacher": self._side(example.teacher, rollout.teacher_tokens) if example.teacher_role else None,
                 "completions": completions,
             }
+
+    def _completion(self, trajectory: Trajectory, indices: Sequence[int]) -> dict[str, Any]:
+        """Describe a trajectory that the samples at `indices` share. An episode's turns divide its tokens in order."""
+        ids = trajectory.loss_ids
+        if not trajectory.episode:
+            return {"tokens": self._tokens(ids, indices, 0, MOST_TOKENS), "length": len(ids)}
+        excerpt = excerpt_of(trajectory)
+        tokens = []
+        for turn in excerpt.turns:
+            tokens += self._tokens(turn.exchange.ids, indices, turn.start, turn.shown_tokens)
+        return {"tokens": tokens, "length": len(ids), "episode": self._illustrated(excerpt)}
+
+    def _illustrated(self, excerpt: Excerpt) -> dict[str, Any]:
+        """Return an excerpt's record with the first pictures of its opening and its observations."""
+        room = MOST_OBSERVED_PICTURES
+        galleries = []
+        for observation in (excerpt.opening, *(turn.exchange.observation for turn in excerpt.turns)):
+            images = observation.images if observation else ()
+            numbers = [self._pictures_of(source, OBSERVED_PICTURE_SIDE)[0] for source in images[:room]]
+            room -= len(numbers)
+            galleries.append({"pictures": numbers, "images": len(images)})
+        of_opening, *of_turns = galleries
+        turns = [turn.record | gallery for turn, gallery in zip(excerpt.turns, of_turns, strict=True)]
+        return excerpt.record | of_opening | {"turns": turns}
 
     def _side(self, view: View, tokens: int) -> dict[str, Any]:
         turns = [
@@ -81,26 +116,31 @@ class _Describer:
         pictures = islice((number for source in view.media for number in self._pictures_of(source)), MOST_PICTURES)
         return {"prompt": shortened(prompt), "tokens": tokens, "pictures": list(pictures), "media": len(view.media)}
 
-    def _pictures_of(self, source: ImageSource | VideoSource) -> list[int]:
-        """A video is shown by frames from its whole length."""
-        if source not in self._numbers:
+    def _pictures_of(self, source: ImageSource | VideoSource, side: int = PICTURE_SIDE) -> list[int]:
+        """Return the numbers of a source's thumbnails. A video is shown by frames from its whole length."""
+        if (source, side) not in self._numbers:
             frames = [load_image(source)] if isinstance(source, ImageSource) else load_video(source).frames
             chosen = frames[:: -(-len(frames) // MOST_PICTURES)]
-            self._numbers[source] = [len(self.pictures) + number for number in range(len(chosen))]
-            self.pictures += map(thumbnail, chosen)
-        return self._numbers[source]
+            self._numbers[source, side] = [len(self.pictures) + number for number in range(len(chosen))]
+            self.pictures += [thumbnail(frame, side) for frame in chosen]
+        return self._numbers[source, side]
 
-    def _tokens(self, ids: Completion, details: Mapping[int, TokenDetail]) -> Iterator[dict[str, Any]]:
-        for position, text in enumerate(token_texts(self.tokenizer, ids)):
-            token: dict[str, Any] = {"text": text}
-            if detail := details.get(position):
-                token["student"] = _brief(detail.student)
-                if detail.teacher is not None and detail.divergence is not None:
-                    token |= {"teacher": _brief(detail.teacher), "divergence": _brief(detail.divergence)}
-                    token["preferred"] = [
-                        [self.tokenizer.decode([each]), _brief(share)] for each, share in detail.preferred
-                    ]
-            yield token
+    def _tokens(self, ids: Completion, indices: Sequence[int], start: int, count: int) -> list[dict[str, Any]]:
+        """Describe the first `count` of `ids`, which begin at `start` among the sampled ids."""
+        details = self.details.of_samples(indices, start, count)
+        texts = token_texts(self.tokenizer, ids)[:count]
+        return [self._token(text, details.get(position)) for position, text in enumerate(texts)]
+
+    def _token(self, text: str, detail: TokenDetail | None) -> dict[str, Any]:
+        token: dict[str, Any] = {"text": text}
+        if detail:
+            token["student"] = _brief(detail.student)
+            if detail.teacher is not None and detail.divergence is not None:
+                token |= {"teacher": _brief(detail.teacher), "divergence": _brief(detail.divergence)}
+                token["preferred"] = [
+                    [self.tokenizer.decode([token_id]), _brief(share)] for token_id, share in detail.preferred
+                ]
+        return token
 
 
 def token_texts(tokenizer: Any, ids: Completion) -> list[str]:
@@ -115,14 +155,8 @@ def _brief(number: float) -> float:
     return float(f"{number:.4g}")
 
 
-def shortened(text: str) -> str:
-    """From the middle, since the question is often last."""
-    half, excess = MOST_CHARACTERS // 2, len(text) - MOST_CHARACTERS
-    return text if excess <= 0 else f"{text[:half]}\n[… {excess:,} characters …]\n{text[-half:]}"
-
-
-def thumbnail(picture: Image.Image) -> str:
+def thumbnail(picture: Image.Image, side: int = PICTURE_SIDE) -> str:
     small = picture.copy()
-    small.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
+    small.thumbnail((side, side))
     small.save(file := io.BytesIO(), "JPEG", quality=80)
     return base64.b64encode(file.getvalue()).decode()

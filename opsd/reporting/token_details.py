@@ -6,12 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from opsd.types import Completion, Example
-
 if TYPE_CHECKING:  # `opsd report` needs no torch
     from opsd.objectives import TokenOrigin, TokenStats
-
-Key = tuple[str, str | int, Completion]  # an example's source and id, and a completion of it
 
 
 class TokenDetail(NamedTuple):
@@ -43,7 +39,7 @@ class _Part(NamedTuple):
 @dataclass(eq=False)
 class TokenDetails:
     shown_groups: int  # the report shows so many of the step's first
-    parts: dict[Key, list[_Part]] = field(default_factory=dict)
+    parts: dict[int, list[_Part]] = field(default_factory=dict)  # by `Sample.index`
     # Both are by id, over all examples. A reward's sign is dropped from the loss.
     loss: np.ndarray = field(default_factory=lambda: np.zeros(0))
     count: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -58,12 +54,12 @@ class TokenDetails:
 
         columns = [values.cpu().numpy() for values in (*stats.probabilities, stats.divergence)]
         start = 0
-        for example, sample, scored, positions in origins:
+        for _, sample, scored, positions in origins:
             tokens = slice(start, start + len(positions))
             start = tokens.stop
             if sample.group < self.shown_groups:
                 part = _Part(scored, positions, *(column[tokens].copy() for column in columns))
-                self.parts.setdefault((example.source, example.id, sample.ids), []).append(part)
+                self.parts.setdefault(sample.index, []).append(part)
 
     @classmethod
     def merged(cls, shares: Sequence["TokenDetails | None"]) -> "TokenDetails | None":
@@ -72,15 +68,17 @@ class TokenDetails:
         whole = cls(shares[0].shown_groups)
         for share in filter(None, shares):
             whole._add_totals(share.loss, share.count)
-            for key, parts in share.parts.items():
-                whole.parts.setdefault(key, []).extend(parts)
+            for index, parts in share.parts.items():
+                whole.parts.setdefault(index, []).extend(parts)
         return whole
 
-    def of_completion(self, example: Example, ids: Completion, most_tokens: int) -> dict[int, TokenDetail]:
-        """Return the details of a completion's first tokens, by position."""
+    def of_samples(self, indices: Sequence[int], start: int, count: int) -> dict[int, TokenDetail]:
+        """Return the details of `count` tokens of some equal samples, by their positions counted from `start`."""
         details: dict[int, TokenDetail] = {}
-        for part in self.parts.get((example.source, example.id, ids), []):
-            for row, position in enumerate(part.positions[part.positions < most_tokens].tolist()):
+        for part in (part for index in indices for part in self.parts.get(index, [])):
+            positions = part.positions - start
+            for row in np.flatnonzero((positions >= 0) & (positions < count)).tolist():
+                position = int(positions[row])
                 # A sample can have the same ids as the demonstration. Its detail wins, since the teacher scored it.
                 if part.scored or position not in details:
                     details[position] = part.detail(row)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from opsd.atomic_io import replace_text
+from opsd.episode_records import episode_as_text
 from opsd.errors import UserError, as_user_error
 from opsd.reporting.records import Record, rewind_files
 
@@ -47,6 +48,8 @@ def read_verdicts(path: Path) -> list[Record]:
 
 def _checked(verdict: dict[str, Any]) -> Record:
     """Return the verdict with its figures as numbers. Raise if it is something else, such as a row of data."""
+    if "episode" in verdict:
+        episode_as_text(verdict["episode"])  # so that a damaged one is named by its line, and fails no page
     if "divergence" in verdict:
         verdict = verdict | {"divergence": float(verdict["divergence"]), "tokens": int(verdict["tokens"])}
     if "correct" not in verdict:

@@ -7,8 +7,11 @@ from typing import Any
 
 from PIL import Image
 
+from opsd.episode_records import episode_as_text
 from opsd.reporting.panels import SAMPLES_TABLE
 from opsd.reporting.sample_files import SampleRecord
+
+_EPISODE_COLUMNS = ("turns", "finish_reason", "environment_reward", "episode_images")
 
 
 def as_artifact(record: SampleRecord) -> dict[str, Any]:
@@ -38,6 +41,9 @@ def _table(record: SampleRecord, pictures: list[Any]) -> Any:
 
     sides = [f"{side}_{part}" for side in ("student", "teacher") for part in ("images", "prompt")]
     columns: list[str | int] = ["step", "id", *sides, "completion", "answer", "correct", "mean_divergence"]
+    has_episodes = any("episode" in completion for shown in record["examples"] for completion in shown["completions"])
+    if has_episodes:
+        columns += _EPISODE_COLUMNS
     table = wandb.Table(columns=columns, allow_mixed_types=True)
     for example in record["examples"]:
         seen: list[Any] = []
@@ -46,8 +52,18 @@ def _table(record: SampleRecord, pictures: list[Any]) -> Any:
                 [[pictures[number] for number in side["pictures"]] or None, side["prompt"]] if side else [None, None]
             )
         for completion in example["completions"]:
-            text = "".join(token["text"] for token in completion["tokens"])
+            episode = completion.get("episode")
+            text = episode_as_text(episode) if episode else "".join(token["text"] for token in completion["tokens"])
             divergences = [token["divergence"] for token in completion["tokens"] if "divergence" in token]
             judged = example["answer"], completion.get("correct"), fmean(divergences) if divergences else None
-            table.add_data(record["step"], example["id"], *seen, text, *judged)
+            played = _episode_cells(episode, pictures) if has_episodes else []
+            table.add_data(record["step"], example["id"], *seen, text, *judged, *played)
     return table
+
+
+def _episode_cells(episode: dict[str, Any] | None, pictures: list[Any]) -> list[Any]:
+    """Return a row's cells under `_EPISODE_COLUMNS`. A demonstration is no episode, and leaves them empty."""
+    if episode is None:
+        return [None] * len(_EPISODE_COLUMNS)
+    images = [pictures[number] for part in (episode, *episode["turns"]) for number in part["pictures"]]
+    return [episode["turns"][-1]["number"], episode["finish_reason"], episode["reward"], images or None]

@@ -7,7 +7,7 @@ from typing import Any
 
 from opsd.config import OUTCOMES, Config
 from opsd.data import image_budget_at
-from opsd.types import Completion, FinishReason, Rollout
+from opsd.types import Completion, EpisodeRecord, FinishReason, Replies, Rollout, Trajectory, View
 
 _HINT = re.compile(r"\b(hint|(?:reference|provided|given) (?:answer|solution|table)|ground truth)", re.IGNORECASE)
 
@@ -15,6 +15,25 @@ _HINT = re.compile(r"\b(hint|(?:reference|provided|given) (?:answer|solution|tab
 def cites_hint(text: str, prompt: str) -> bool:
     """Return whether a reply speaks of a hint or a given answer that its own prompt does not mention."""
     return any(phrase.casefold() not in prompt.casefold() for phrase in _HINT.findall(text))
+
+
+def hint_citations(view: View, replies: Replies) -> list[bool]:
+    """Return whether each reply to a view cites a hint. The view is the row's, without any episode's opening."""
+    prompt = "\n".join([view.tools, *(message.text for message in view.messages)])
+    if replies.episodes:
+        return [_episode_cites_hint(episode, prompt) for episode in replies.episodes]
+    return [cites_hint(text, prompt) for text in replies.texts]
+
+
+def _episode_cites_hint(episode: EpisodeRecord, prompt: str) -> bool:
+    """Return whether any turn speaks of a hint that nothing the student had read by then mentions."""
+    read = [prompt, episode.opening.text] if episode.opening else [prompt]
+    for exchange in episode.exchanges:
+        if cites_hint(exchange.text, "\n".join(read)):
+            return True
+        if exchange.observation:
+            read.append(exchange.observation.text)
+    return False
 
 
 def rollout_metrics(rollouts: Sequence[Rollout], sources: Sequence[str], config: Config, step: int) -> dict[str, float]:
@@ -30,22 +49,40 @@ def rollout_metrics(rollouts: Sequence[Rollout], sources: Sequence[str], config:
 
 
 def _completion_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
-    groups = [[trajectory.loss_ids for trajectory in rollout.trajectories] for rollout in rollouts]
-    completions = [completion for group in groups for completion in group]
-    lengths = [len(completion) for completion in completions]
-    reasons = [trajectory.finish_reason for rollout in rollouts for trajectory in rollout.trajectories]
+    groups = [rollout.trajectories for rollout in rollouts]
+    trajectories = [trajectory for group in groups for trajectory in group]
+    lengths = [sum(trajectory.loss_mask) for trajectory in trajectories]
     metrics = {
         "completion/mean_length": fmean(lengths),
         "completion/max_length": max(lengths),
         "completion/tokens": sum(lengths),
-        "completion/eos_rate": fmean(reason == FinishReason.STOP_ID for reason in reasons),
-        "completion/cap_rate": fmean(reason == FinishReason.LENGTH for reason in reasons),
-        "completion/repetition_rate": fmean(map(_is_repetitive, completions)),
+        "completion/eos_rate": fmean(map(_ends_with_eos, trajectories)),
+        "completion/cap_rate": fmean(trajectory.finish_reason == FinishReason.LENGTH for trajectory in trajectories),
+        "completion/repetition_rate": fmean(map(_repeats_itself, trajectories)),
         "completion/hint_rate": fmean(cites for rollout in rollouts for cites in rollout.cites_hint),
     }
     if larger_groups := [group for group in groups if len(group) > 1]:
-        metrics["completion/identical_rate"] = fmean(len(set(group)) == 1 for group in larger_groups)
+        metrics["completion/identical_rate"] = fmean(map(_are_identical, larger_groups))
     return metrics
+
+
+def _ends_with_eos(trajectory: Trajectory) -> bool:
+    """Return whether the student stopped with an EOS. For an episode that was not cut off, its last turn tells."""
+    if trajectory.episode and trajectory.finish_reason != FinishReason.LENGTH:
+        return trajectory.episode.exchanges[-1].finish_reason == FinishReason.STOP_ID
+    return trajectory.finish_reason == FinishReason.STOP_ID
+
+
+def _repeats_itself(trajectory: Trajectory) -> bool:
+    """Return whether a sample is repetitive. Each turn is judged alone, since moves and calls look alike."""
+    if trajectory.episode:
+        return any(_is_repetitive(exchange.ids) for exchange in trajectory.episode.exchanges)
+    return _is_repetitive(trajectory.loss_ids)
+
+
+def _are_identical(group: Sequence[Trajectory]) -> bool:
+    """Return whether all samples are the same. Equal moves after other observations still teach something new."""
+    return len({(trajectory.ids, trajectory.episode) for trajectory in group}) == 1
 
 
 def _reward_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:

@@ -6,9 +6,10 @@ from typing import Any
 import jinja2
 
 from opsd.atomic_io import replace_text
+from opsd.episode_records import episode_as_text
 from opsd.errors import UserError
 from opsd.reporting.page import curves, gain_and_drift
-from opsd.reporting.samples import shortened
+from opsd.reporting.shortening import shortened
 
 _FOLDER = Path(__file__).parent
 
@@ -20,6 +21,7 @@ def write_page(output: Path, page: str, **values: Any) -> None:
     )
     environment.filters |= {"share": "{:.1%}".format, "visible": _visible, "shortened": shortened, "verdict": _verdict}
     environment.filters["nats"] = "{:.3g}".format
+    environment.filters["episode_as_text"] = episode_as_text
     environment.globals |= {"frame": curves, "gain_frame": gain_and_drift}
     environment.globals["style"] = (_FOLDER / "report.css").read_text(encoding="utf-8")
     try:

@@ -47,18 +47,83 @@ function tokenView(token, darkest) {
   return view;
 }
 
-function completionView(completion, darkest) {
-  const facts = element("div", "muted", completion.reference ? "Reference" : "Sample");
+function pictureViews(numbers, pictures, description) {
+  return numbers.map(number => {
+    const image = element("img", "");
+    image.src = `data:image/jpeg;base64,${pictures[number]}`;
+    image.alt = description;
+    image.onclick = () => image.classList.toggle("large");
+    return image;
+  });
+}
+
+// What the student read and did not write: an opening or an observation. `part` has its pictures.
+function observationView(title, texts, part, pictures) {
+  const unshown = part.images - part.pictures.length;
+  const heading = element("div", "muted", title, unshown ? ` · ${unshown} image(s) not shown` : "");
+  const words = element("div", "", heading, ...texts.map(text => element("div", "prompt", text)));
+  return element("div", "observation side", ...pictureViews(part.pictures, pictures, "What the student observed"), words);
+}
+
+function callView(call) {
+  const outcome = call.failed === null ? "not run" : call.failed ? "failed" : "succeeded";
+  const view = element("div", call.failed ? "call failed" : "call", element("b", "", `Call ${outcome}`), " ");
+  view.append(element("code", "", `${call.name} ${call.arguments}`));
+  if (call.problem) view.append(` · ${call.problem}`);
+  return view;
+}
+
+function turnView(turn, tokens, pictures) {
+  const heading = element("div", "muted", element("b", "", `Turn ${turn.number}`));
+  if (turn.finish_reason === "length") heading.append(" · cut off");
+  if (turn.tokens > tokens.length) heading.append(` · the first ${tokens.length} of ${turn.tokens} tokens`);
+  if (turn.all_calls > turn.calls.length) heading.append(` · the first ${turn.calls.length} of ${turn.all_calls} calls`);
+  const view = element("div", "turn", heading, element("div", "completion", ...tokens), ...turn.calls.map(callView));
+  if (turn.observation.length) {
+    view.append(observationView(`Observation · ${turn.observation_tokens} tokens`, turn.observation, turn, pictures));
+  }
+  return view;
+}
+
+const ENDINGS = {
+  stop_id: "The student ended the episode",
+  stop_string: "The student ended the episode with a stop string",
+  environment: "The environment ended the episode",
+  turns: "The episode reached rollout.max_turns",
+  length: "The episode had no room to go on within rollout.max_new_tokens",
+};
+
+// `tokens` are those of all turns that are shown, in order.
+function episodeView(episode, tokens, pictures) {
+  const view = element("div", "episode");
+  if (episode.opening) view.append(observationView("Opening, added to the prompt", [episode.opening], episode, pictures));
+  let start = 0;
+  let previous = 0;
+  for (const turn of episode.turns) {
+    const skipped = turn.number - previous - 1;
+    if (skipped) view.append(element("div", "muted skipped", `${skipped} turn(s) not shown`));
+    view.append(turnView(turn, tokens.slice(start, start + turn.shown_tokens), pictures));
+    start += turn.shown_tokens;
+    previous = turn.number;
+  }
+  const reward = episode.reward === null ? "" : ` · the environment's reward is ${+episode.reward.toPrecision(3)}`;
+  view.append(element("div", "ending", ENDINGS[episode.finish_reason], reward));
+  return view;
+}
+
+function completionView(completion, pictures, darkest) {
+  const facts = element("div", "muted", completion.reference ? "Reference" : completion.episode ? "Episode" : "Sample");
   if ("correct" in completion) {
     const verdict = completion.correct ? "right" : "wrong";
     facts.append(" · ", element("span", verdict, verdict));
   }
   if ("reward" in completion) facts.append(` · reward ${+completion.reward.toPrecision(3)}`);
   if (completion.route) facts.append(` · route ${completion.route}`);
+  const tokens = completion.tokens.map(token => tokenView(token, darkest));
+  if (completion.episode) return element("div", "reply", facts, episodeView(completion.episode, tokens, pictures));
   if (completion.length > completion.tokens.length) {
     facts.append(` · the first ${completion.tokens.length} of ${completion.length} tokens`);
   }
-  const tokens = completion.tokens.map(token => tokenView(token, darkest));
   return element("div", "reply", facts, element("div", "completion", ...tokens));
 }
 
@@ -74,13 +139,7 @@ function promptView(text, other) {
 }
 
 function sideView(name, side, student, pictures) {
-  const images = side.pictures.map(number => {
-    const image = element("img", "");
-    image.src = `data:image/jpeg;base64,${pictures[number]}`;
-    image.alt = `What the ${name.toLowerCase()} was shown`;
-    image.onclick = () => image.classList.toggle("large");
-    return image;
-  });
+  const images = pictureViews(side.pictures, pictures, `What the ${name.toLowerCase()} was shown`);
   const more = side.media > images.length ? `, ${side.media} images and videos` : "";
   const heading = element("div", "", element("b", "", name), element("span", "muted", ` · ${side.tokens} tokens${more}`));
   return element("div", "side", ...images, element("div", "", heading, promptView(side.prompt, student.prompt)));
@@ -90,7 +149,7 @@ function exampleView(example, pictures, darkest) {
   const sides = element("div", "sides", sideView("Student", example.student, example.student, pictures));
   if (example.teacher) sides.append(sideView("Teacher", example.teacher, example.student, pictures));
   const answer = element("span", "muted", example.answer ? ` · answer: ${example.answer}` : "");
-  const completions = example.completions.map(completion => completionView(completion, darkest));
+  const completions = example.completions.map(completion => completionView(completion, pictures, darkest));
   return element("article", "card example", element("b", "", example.id), answer, sides, ...completions);
 }
 

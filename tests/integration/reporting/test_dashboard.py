@@ -21,9 +21,9 @@ def run(base, rows, tmp_path_factory):
     return train(folder, base | settings | {"logging.wandb": "offline"}).succeeded()
 
 
-def test_an_offline_run_has_every_metric_that_the_dashboard_plots(run):
-    (file,) = run.folder.glob("wandb/offline-run-*/*.wandb")
-    logged = {name for row in history(file) for name in row}
+def test_an_offline_run_has_every_metric_that_the_dashboard_plots(run, played):
+    files = [file for result in (run, played) for file in result.folder.glob("wandb/offline-run-*/*.wandb")]
+    logged = {name for file in files for row in history(file) for name in row}
     # As it would be sent to the server.
     view = build_workspace("someone", "project", "view")._to_model().spec.model_dump(by_alias=True)
     panels = [panel for section in view["section"]["panelBankConfig"]["sections"] for panel in section["panels"]]
@@ -35,7 +35,7 @@ def test_an_offline_run_has_every_metric_that_the_dashboard_plots(run):
         "route/wrong",
         "time/teacher",
     } < plotted
-    assert plotted - logged == set()
+    assert plotted - logged == {"episode/call_failure_rate", "episode/tool_use_rate"}  # a game has no tools
     (table,) = [panel for panel in panels if panel["viewType"] == "Weave"]
     assert '"samples"' in json.dumps(table) and "samples.path" in logged
 
@@ -54,7 +54,7 @@ def test_the_table_has_both_sides_images_and_prompts(run):
 def test_a_dry_run_prints_the_sections(tmp_path):
     output = run_ranks(tmp_path, ["dashboard", "--dry-run", "--project", "mine"]).succeeded().output
     sections = ["Teacher and student", "Evaluation", "Samples", "Sample table"]
-    sections += ["Routing and rewards", "Speed and memory"]
+    sections += ["Episodes", "Routing and rewards", "Speed and memory"]
     assert [line for line in output.splitlines() if line and not line.startswith(" ")][1:] == sections
     assert "/mine" in output and "KL divergence: kl/forward, kl/reverse" in output
 
