@@ -58,10 +58,13 @@ def _signs(first: Sequence[Step], recent: Sequence[Step], config: Config) -> dic
             "train.learning_rate."
         )
     share = _mean(last, "completion/cap_rate")
-    # Shorter replies are no cure where it is the observations that do not fit.
-    if share > 0.5 and rollout.min_new_tokens < rollout.max_new_tokens and "dropped_observations" not in signs:
+    has_known_cause = "dropped_observations" in signs or "cut_turns" in signs
+    if share > 0.5 and rollout.min_new_tokens < rollout.max_new_tokens and not has_known_cause:
+        cap = f"rollout.max_new_tokens ({rollout.max_new_tokens})"
+        if rollout.max_turn_tokens:
+            cap += f" or rollout.max_turn_tokens ({rollout.max_turn_tokens})"
         signs["cap"] = (
-            f"{share:.0%} of completions are cut off at rollout.max_new_tokens ({rollout.max_new_tokens}). "
+            f"{share:.0%} of completions are cut off at {cap}. "
             "Raise it, or ask for short replies with data.instruction."
         )
     if (share := _mean(last, "completion/repetition_rate")) > 0.25:

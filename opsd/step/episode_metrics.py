@@ -3,13 +3,10 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from opsd.config import RolloutSettings
 from opsd.types import EpisodeRecord, Example, FinishReason, Rollout, Trajectory
 
 
-def episode_metrics(
-    examples: Sequence[Example], rollouts: Sequence[Rollout], settings: RolloutSettings
-) -> dict[str, float]:
+def episode_metrics(examples: Sequence[Example], rollouts: Sequence[Rollout]) -> dict[str, float]:
     """Measure the episodes of all examples. A step that played none has no such metrics."""
     trajectories = [trajectory for rollout in rollouts for trajectory in rollout.trajectories]
     episodes = _episodes_of(trajectories)
@@ -21,9 +18,7 @@ def episode_metrics(
         "episode/max_turns": max(len(episode.exchanges) for episode in episodes),
         "episode/cut_turn_rate": fmean(turn.finish_reason == FinishReason.LENGTH for turn in turns),
         "episode/observation_tokens": fmean(trajectory.loss_mask.count(False) for trajectory in trajectories),
-        "episode/dropped_observation_rate": fmean(
-            _lost_an_observation(trajectory, settings.max_new_tokens) for trajectory in trajectories
-        ),
+        "episode/dropped_observation_rate": fmean(episode.dropped_observation for episode in episodes),
     }
     for reason in FinishReason:
         metrics[f"episode/end/{reason}"] = fmean(trajectory.finish_reason == reason for trajectory in trajectories)
@@ -40,11 +35,6 @@ def episode_metrics(
 
 def _episodes_of(trajectories: Sequence[Trajectory]) -> list[EpisodeRecord]:
     return [trajectory.episode for trajectory in trajectories if trajectory.episode]
-
-
-def _lost_an_observation(trajectory: Trajectory, max_new_tokens: int) -> bool:
-    """Return whether an observation was dropped at the cap. Nothing else ends an episode by length with room left."""
-    return trajectory.finish_reason == FinishReason.LENGTH and len(trajectory.ids) < max_new_tokens
 
 
 def _call_metrics(episodes: Sequence[EpisodeRecord], episodes_with_tools: Sequence[EpisodeRecord]) -> dict[str, float]:

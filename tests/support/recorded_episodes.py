@@ -36,14 +36,14 @@ def turn(text, observation=None, calls=(), results=(), finish_reason=FinishReaso
     return Exchange(ids_of(text), finish_reason, text, reply, tuple(results), observation)
 
 
-def episode(*turns, finish_reason=FinishReason.ENVIRONMENT, opening=None, reward=None):
+def episode(*turns, finish_reason=FinishReason.ENVIRONMENT, opening=None, **outcome):
     ids = ()
     loss_mask = ()
     for exchange in turns:
         read = ids_of(exchange.observation.text) if exchange.observation else ()
         ids += exchange.ids + read
         loss_mask += (True,) * len(exchange.ids) + (False,) * len(read)
-    return Trajectory(ids, loss_mask, finish_reason, episode=EpisodeRecord(opening, turns, reward))
+    return Trajectory(ids, loss_mask, finish_reason, episode=EpisodeRecord(opening, turns, **outcome))
 
 
 def rollout_of(*trajectories, demonstration=None):

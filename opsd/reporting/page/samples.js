@@ -90,7 +90,7 @@ const ENDINGS = {
   stop_string: "The student ended the episode with a stop string",
   environment: "The environment ended the episode",
   turns: "The episode reached rollout.max_turns",
-  length: "The episode had no room to go on within rollout.max_new_tokens",
+  length: "The episode ran out of tokens",
 };
 
 // `tokens` are those of all turns that are shown, in order.

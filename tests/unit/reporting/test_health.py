@@ -46,7 +46,8 @@ HEALTHY_EPISODES = HEALTHY | {
         ({"episode/call_failure_rate": 1}, "100% of the student's calls fail"),
         ({"episode/tool_use_rate": 0}, "calls none"),
         ({"episode/dropped_observation_rate": 0.9, "completion/cap_rate": 0.9}, "an observation does not fit"),
-        ({"episode/cut_turn_rate": 0.9}, "rollout.max_turn_tokens (32)"),
+        ({"episode/cut_turn_rate": 0.9, "completion/cap_rate": 0.9}, "Raise rollout.max_turn_tokens (32)"),
+        ({"completion/cap_rate": 0.9}, "rollout.max_new_tokens (256) or rollout.max_turn_tokens (32)"),
     ],
 )
 def test_each_trouble_of_episodes_gets_one_warning_and_needing_fewer_turns_gets_none(change, words):

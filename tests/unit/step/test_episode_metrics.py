@@ -4,22 +4,20 @@ import pytest
 
 from opsd.step.episode_metrics import episode_metrics
 from opsd.types import FinishReason, View
-from tests.support.parts import make_config
 from tests.support.recorded_episodes import calculation, episode, observed, rollout_of, turn
 from tests.support.runs import undocumented
 
-SETTINGS = make_config({"rollout.max_new_tokens": 20}).rollout
 WITH_TOOLS = SimpleNamespace(student=View((), (), tools="[{}]"))
 WITHOUT_TOOLS = SimpleNamespace(student=View((), ()))
 
 
 def test_turns_calls_and_endings_are_counted():
     answered = episode(turn("4"), finish_reason=FinishReason.STOP_ID, reward=1.0)
-    dropped = episode(turn("Look."), finish_reason=FinishReason.LENGTH)
-    cut_turn = turn("b" * 15, finish_reason=FinishReason.LENGTH)
+    dropped = episode(turn("Look."), finish_reason=FinishReason.LENGTH, dropped_observation=True)
+    cut_turn = turn("b", finish_reason=FinishReason.LENGTH)
     cut = episode(turn("a", observed("More")), cut_turn, finish_reason=FinishReason.LENGTH)
     rollouts = [rollout_of(calculation(), answered), rollout_of(dropped, cut), rollout_of()]
-    metrics = episode_metrics([WITH_TOOLS, WITHOUT_TOOLS, WITH_TOOLS], rollouts, SETTINGS)
+    metrics = episode_metrics([WITH_TOOLS, WITHOUT_TOOLS, WITH_TOOLS], rollouts)
     assert metrics == pytest.approx(
         {
             "episode/mean_turns": 6 / 4,
@@ -43,7 +41,7 @@ def test_turns_calls_and_endings_are_counted():
 
 
 def test_a_game_has_no_shares_of_calls_and_a_step_of_demonstrations_has_no_metrics():
-    metrics = episode_metrics([WITHOUT_TOOLS], [rollout_of(episode(turn("e4")))], SETTINGS)
+    metrics = episode_metrics([WITHOUT_TOOLS], [rollout_of(episode(turn("e4")))])
     assert metrics["episode/calls"] == metrics["episode/failed_calls"] == 0
     assert not {"episode/call_failure_rate", "episode/tool_use_rate", "reward/environment"} & metrics.keys()
-    assert episode_metrics([WITH_TOOLS], [rollout_of()], SETTINGS) == {}
+    assert episode_metrics([WITH_TOOLS], [rollout_of()]) == {}
