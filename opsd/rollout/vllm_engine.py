@@ -10,9 +10,10 @@ from opsd.errors import blame
 from opsd.models import Backbone
 from opsd.rollout.engine import RolloutEngine
 from opsd.rollout.episode import Episode
+from opsd.rollout.served_episodes import SampleRequest, ServedPlay
 from opsd.rollout.vocabulary import Vocabulary
 from opsd.types import FinishReason, Prefill, Prompt, Trajectory
-from opsd.vllm import GENERATE, Server, TryAgain, at_once, request_inputs, require_same_ids
+from opsd.vllm import GENERATE, RequestInputs, Server, TryAgain, at_once, request_inputs, request_pool, require_same_ids
 
 log = logging.getLogger(__name__)
 
@@ -52,42 +53,58 @@ class VllmEngine:
         local_groups = self._local.sample(local_prompts, local_seeds, settings, prefill)
         groups = dict(zip(local_numbers, local_groups, strict=True))
 
-        def ask(request: tuple[int, int]) -> list[Trajectory]:
-            number, first_sample = request
-            server = self.servers[number % len(self.servers)]
-            request_seeds = seeds[number][first_sample : first_sample + _SAMPLES_A_REQUEST]
-            body = {"model": server.model_id, "return_token_ids": True, **(inputs[number] or {})}
-            body["sampling_params"] = self._parameters(request_seeds, settings)
-            with blame(prompts[number].origin):
-                trajectories = server.with_retries(partial(self._generate, server, body, prompts[number], settings))
-            return trajectories if settings.temperature else trajectories * len(request_seeds)
-
+        numbers = []  # of each request's prompt
         requests = []
-        if self.backbone.sequence_group.rank == 0:  # of a sequence group, only the first rank's samples are used
-            for number in range(len(prompts)):
-                if number not in groups:
-                    requests += [(number, first) for first in range(0, len(seeds[number]), _SAMPLES_A_REQUEST)]
-        for (number, _), trajectories in zip(requests, at_once(ask, requests), strict=True):
+        for number, prompt_inputs in enumerate(inputs):
+            # Of a sequence group, only the first rank's samples are used.
+            if prompt_inputs is None or self.backbone.sequence_group.rank > 0:
+                continue
+            server = self._server_for(number)
+            for first in range(0, len(seeds[number]), _SAMPLES_A_REQUEST):
+                request_seeds = seeds[number][first : first + _SAMPLES_A_REQUEST]
+                numbers.append(number)
+                requests.append(SampleRequest(server, prompt_inputs, request_seeds, settings, prompts[number].origin))
+        for number, trajectories in zip(numbers, at_once(self._ask, requests), strict=True):
             groups[number] = (*groups.get(number, ()), *trajectories)
         return [groups.get(number, ()) for number in range(len(prompts))]
 
     def play(self, episodes: Sequence[Episode], settings: RolloutSettings, prefill: Prefill | None = None) -> None:
-        for episode in episodes:
-            while True:
-                history = episode.prompt.followed_by(episode.transcript)
-                ((turn,),) = self.sample([history], [[episode.turn_seed]], settings.for_turn(episode.turn_cap))
-                episode.end_turn(turn).result()
-                if episode.observe() is None:
-                    break
+        """Play episodes on the servers. The local engine takes each over from where a request cannot express it."""
+        prompts = dict.fromkeys(episode.prompt for episode in episodes)
+        servers = {prompt: self._server_for(number) for number, prompt in enumerate(prompts)}
+        inputs = {prompt: self._inputs(prompt) for prompt in prompts}
+        local_episodes = []
+        with request_pool(len(episodes)) as pool:
+            served = ServedPlay(pool, self._ask, self._inputs, settings)
+            for episode in episodes:
+                if prompt_inputs := inputs[episode.prompt]:
+                    served.begin(episode, servers[episode.prompt], prompt_inputs)
+                else:
+                    local_episodes.append(episode)
+            local_episodes += served.finish()
+        if local_episodes:
+            self._local.play(local_episodes, settings, prefill)
 
-    def _inputs(self, prompt: Prompt) -> dict[str, Any] | None:
-        if (inputs := request_inputs(self.backbone.family, prompt)) is None and not self._has_warned:
+    def _server_for(self, prompt_number: int) -> Server:
+        """Choose a prompt's server. All of its samples go there, so that it is read once."""
+        return self.servers[prompt_number % len(self.servers)]
+
+    def _inputs(self, prompt: Prompt) -> RequestInputs | None:
+        """State a prompt or an observation for a request. Warn of the first that cannot be."""
+        inputs = request_inputs(self.backbone.family, prompt)
+        if inputs is None and not self._has_warned:
             self._has_warned = True
             log.warning(
                 f"{prompt.origin} is sampled by the native engine, as any like it will be: vLLM would process "
-                "its video, its several images or its image budget otherwise."
+                "the video, the several images or the image budget of its prompt or of an observation otherwise."
             )
         return inputs
+
+    def _ask(self, request: SampleRequest) -> list[Trajectory]:
+        """Return a sample for each of a request's seeds."""
+        with blame(request.origin):
+            trajectories = request.server.with_retries(partial(self._generate, request))
+        return trajectories if request.settings.temperature else trajectories * len(request.seeds)
 
     def _parameters(self, seeds: Sequence[int], settings: RolloutSettings) -> dict[str, Any]:
         """Each is stated, so that no generation config applies."""
@@ -109,15 +126,15 @@ class VllmEngine:
             "logprobs": 0,
         }
 
-    def _generate(
-        self, server: Server, body: dict[str, Any], prompt: Prompt, settings: RolloutSettings
-    ) -> list[Trajectory]:
-        answer = server.call_once(GENERATE, body)
-        require_same_ids(server, answer, prompt.ids.tolist())
+    def _generate(self, request: SampleRequest) -> list[Trajectory]:
+        server = request.server
+        parameters = self._parameters(request.seeds, request.settings)
+        answer = server.call_once(GENERATE, request.inputs.body(server, parameters))
+        require_same_ids(server, answer, request.inputs)
         choices = sorted(answer.get("choices", ()), key=lambda choice: choice["index"])
-        if len(choices) != body["sampling_params"]["n"]:
-            raise TryAgain(f"gave {len(choices)} of {body['sampling_params']['n']} samples")
-        return [self._checked(server, choice, settings) for choice in choices]
+        if len(choices) != parameters["n"]:
+            raise TryAgain(f"gave {len(choices)} of {parameters['n']} samples")
+        return [self._checked(server, choice, request.settings) for choice in choices]
 
     def _checked(self, server: Server, choice: dict[str, Any], settings: RolloutSettings) -> Trajectory:
         """Read one of a server's choices, and refuse it if the student could not have sampled it."""

@@ -18,7 +18,7 @@ from opsd.errors import UserError, blame
 from opsd.models import Family
 from opsd.teacher.scoring import TeacherInput
 from opsd.types import LIKELIEST, Completion, Prompt, TopK, Transcript
-from opsd.vllm import GENERATE, Server, TryAgain, request_inputs, require_same_ids
+from opsd.vllm import GENERATE, RequestInputs, Server, TryAgain, request_inputs, require_same_ids, transcript_inputs
 
 _AT_ONCE = 64  # requests of one rank
 _IDS_A_REQUEST = 20  # what a server allows by default
@@ -28,8 +28,8 @@ _UNTOUCHED = "default"  # vLLM's label for the weights that it started with
 @dataclass(frozen=True)
 class Query:
     prompt: Prompt
-    inputs: dict[str, Any]  # the prompt, as a request states it
-    completion: Completion
+    inputs: RequestInputs  # of the prompt and the completion
+    completion: Completion  # with any observations, as the teacher reads them
     named: Tensor | None = None  # [tokens, k]: the student's likeliest ids
 
 
@@ -103,9 +103,29 @@ class ServedTeacher:
         return total
 
     def query(self, prompt: Prompt, completion: Completion = (), named: Tensor | None = None) -> Query:
-        if (inputs := request_inputs(self.family, prompt)) is None:
+        return self._query(prompt, self._prompt_inputs(prompt), Transcript.of(completion), named)
+
+    def can_read(self, transcript: Transcript) -> bool:
+        """Return whether a request can express all of an episode's observations."""
+        return transcript_inputs(self.family, transcript) is not None
+
+    def _prompt_inputs(self, prompt: Prompt) -> RequestInputs:
+        inputs = request_inputs(self.family, prompt)
+        if inputs is None:
             raise UserError(f"{prompt.origin}: {cannot_be_served(self.servers[0].role)}")
-        return Query(prompt, inputs, completion, named)
+        return inputs
+
+    def _query(
+        self, prompt: Prompt, prompt_inputs: RequestInputs, transcript: Transcript, named: Tensor | None
+    ) -> Query:
+        inputs = transcript_inputs(self.family, transcript)
+        if inputs is None:
+            role = self.servers[0].role
+            raise UserError(
+                f"{prompt.origin}: {role}.url cannot score this episode, since vLLM would process the several images "
+                f"or the image budget of one of its observations otherwise. Set {role}.placement to sharded instead"
+            )
+        return Query(prompt, prompt_inputs + inputs, transcript.ids, named)
 
     @property
     def _own_top_k(self) -> int:
@@ -113,13 +133,13 @@ class ServedTeacher:
 
     def _queries(self, batches: Sequence[Sequence[TeacherInput]]) -> Iterator[tuple[Server, Query]]:
         """Yield a query for each completion. Those of one prompt go to one server, which then reads it once."""
-        request_inputs_of = cache(lambda prompt: self.query(prompt).inputs)
+        request_inputs_of = cache(self._prompt_inputs)
         for number, teacher_input in enumerate(chain.from_iterable(batches)):
             server = self.servers[number % len(self.servers)]
             prompt = teacher_input.prompt
             for index, completion in enumerate(teacher_input.completions):
                 named_ids = teacher_input.student_top_k[index] if teacher_input.student_top_k else None
-                yield server, Query(prompt, request_inputs_of(prompt), Transcript.of(completion).ids, named_ids)
+                yield server, self._query(prompt, request_inputs_of(prompt), Transcript.of(completion), named_ids)
 
     def _request(
         self, server: Server, query: Query, count: int, named: Tensor | None = None
@@ -134,8 +154,7 @@ class ServedTeacher:
             "prompt_logprob_token_ids": None if named is None else named.tolist(),
             "skip_reading_prefix_cache": False,
         }
-        body = {"model": server.model_id, "return_token_ids": True, "sampling_params": parameters, **query.inputs}
-        body["token_ids"] = [*query.inputs["token_ids"], *query.completion]
+        body = query.inputs.body(server, parameters)
         return server.with_retries(partial(_scores, server, body, query, named))
 
 
@@ -150,7 +169,7 @@ def _scores(
     server: Server, body: dict[str, Any], query: Query, named: Tensor | None
 ) -> tuple[list[dict[int, float]], Tensor]:
     answer, count = server.call_once(GENERATE, body), body["sampling_params"]["prompt_logprobs"]
-    require_same_ids(server, answer, [*query.prompt.ids.tolist(), *query.completion])
+    require_same_ids(server, answer, query.inputs)
     _require_initial_weights(server, answer)
     try:
         given = answer["prompt_logprobs"][len(query.prompt) :]

@@ -3,41 +3,110 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import dropwhile, takewhile
 from typing import Any
 
+from PIL import Image
+
 from opsd.errors import blame
-from opsd.models import Family, unprocessed
-from opsd.types import Prompt
+from opsd.models import TRIAL_VIEW, Family, unprocessed
+from opsd.types import ImageSlot, Message, Prompt, Transcript
 from opsd.vllm.server import Server
 
 GENERATE = "/inference/v1/generate"
 
 
-def request_inputs(family: Family, prompt: Prompt) -> dict[str, Any] | None:
-    """None if vLLM would process it otherwise.
+@dataclass(frozen=True)
+class RequestInputs:
+    """Ids and pictures for a server to read.
 
     The server expands each image's marker itself, and would do so again to ids that are expanded.
     """
-    if not (prompt.view and prompt.view.media):
-        return {"token_ids": prompt.ids.tolist()}
+
+    token_ids: tuple[int, ...]  # with one marker for each image
+    image_urls: tuple[str, ...]
+    expanded_ids: tuple[int, ...]  # what the model reads, and so what the server must make of them
+
+    @classmethod
+    def of_text(cls, ids: Sequence[int]) -> "RequestInputs":
+        return cls(tuple(ids), (), tuple(ids))
+
+    def __add__(self, later: "RequestInputs") -> "RequestInputs":
+        return RequestInputs(
+            self.token_ids + later.token_ids, self.image_urls + later.image_urls, self.expanded_ids + later.expanded_ids
+        )
+
+    def body(self, server: Server, sampling_parameters: Mapping[str, Any]) -> dict[str, Any]:
+        """Write the request for `GENERATE`."""
+        body = {
+            "model": server.model_id,
+            "token_ids": list(self.token_ids),
+            "sampling_params": sampling_parameters,
+            "return_token_ids": True,
+        }
+        if self.image_urls:
+            body["content_parts"] = [{"type": "image_url", "url": url} for url in self.image_urls]
+        return body
+
+
+def request_inputs(family: Family, prompt: Prompt) -> RequestInputs | None:
+    """State a prompt or an observation for a request, or return None if vLLM would process it otherwise."""
+    view = prompt.view
+    if not (view and view.media):
+        return RequestInputs.of_text(prompt.ids.tolist())
+    # An observation is no whole chat, so its pictures are prepared as those of a question without words.
+    question = Message("user", (ImageSlot(),) * len(view.images))
+    media = replace(TRIAL_VIEW, images=view.images, videos=view.videos, image_budget=view.image_budget)
     with blame(prompt.origin):
-        found = unprocessed(family, prompt.view)
+        found = unprocessed(family, replace(media, messages=(question,)))
     if found is None:
         return None
-    parts = []
-    for picture in found[1]:
-        picture.save(file := io.BytesIO(), "PNG", compress_level=1)
-        parts.append(
-            {"type": "image_url", "url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"}
-        )
-    return {"token_ids": found[0], "content_parts": parts}
+    return RequestInputs(_unexpanded_ids(family, prompt), tuple(map(_data_url, found[1])), tuple(prompt.ids.tolist()))
 
 
-def require_same_ids(server: Server, answer: Mapping[str, Any], ours: Sequence[int]) -> None:
-    if (theirs := answer.get("prompt_token_ids") or []) != ours:
-        differing = (at for at, pair in enumerate(zip(theirs, ours, strict=False)) if pair[0] != pair[1])
-        raise server.error(
-            f"reads this prompt as {len(theirs)} ids, and opsd as {len(ours)}; they part at id "
-            f"{next(differing, min(len(theirs), len(ours)))}. "
-            f"Give it {server.role}.processor's settings as --mm-processor-kwargs, or do without the server"
-        )
+def transcript_inputs(family: Family, transcript: Transcript) -> RequestInputs | None:
+    """State what follows a prompt, or return None if vLLM would process one of its observations otherwise."""
+    inputs = RequestInputs.of_text(())
+    for start, observation in transcript.illustrated:
+        observation_inputs = request_inputs(family, observation)
+        if observation_inputs is None:
+            return None
+        inputs += RequestInputs.of_text(transcript.ids[len(inputs.expanded_ids) : start]) + observation_inputs
+    return inputs + RequestInputs.of_text(transcript.ids[len(inputs.expanded_ids) :])
+
+
+def require_same_ids(server: Server, answer: Mapping[str, Any], inputs: RequestInputs) -> None:
+    """Refuse an answer for which the server has read other ids than the model is trained on."""
+    served_ids = tuple(answer.get("prompt_token_ids") or ())
+    expected_ids = inputs.expanded_ids
+    if served_ids == expected_ids:
+        return
+    common = min(len(served_ids), len(expected_ids))
+    first_difference = next((index for index in range(common) if served_ids[index] != expected_ids[index]), common)
+    raise server.error(
+        f"reads this prompt as {len(served_ids)} ids, and opsd as {len(expected_ids)}; they part at id "
+        f"{first_difference}. Give it {server.role}.processor's settings as --mm-processor-kwargs, or do without the "
+        "server"
+    )
+
+
+def _unexpanded_ids(family: Family, prompt: Prompt) -> tuple[int, ...]:
+    """Return a prompt's ids with one marker for each image.
+
+    An observation is tokenized as it follows a turn, so its text alone can begin with other ids. An added token, as a
+    marker is, ends that difference.
+    """
+    added_ids = family.tokenizer.added_tokens_decoder
+
+    def is_text(token: int) -> bool:
+        return token not in added_ids
+
+    ids_of_text = family.tokenizer.encode(prompt.text, add_special_tokens=False)
+    return (*takewhile(is_text, prompt.ids.tolist()), *dropwhile(is_text, ids_of_text))
+
+
+def _data_url(picture: Image.Image) -> str:
+    file = io.BytesIO()
+    picture.save(file, "PNG", compress_level=1)
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -153,8 +153,13 @@ def servers_for(
     return [Server(urls[(rank + number) % len(urls)], model, settings, role) for number in range(len(urls))]
 
 
+def request_pool(requests: int) -> ThreadPool:
+    """Start threads for that many requests. Leaving the pool, on an error or a stop, does not wait for them."""
+    return ThreadPool(max(1, min(requests, _MOST_AT_ONCE)))
+
+
 def at_once(task: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """In daemon threads, so that neither the first error nor a request to stop waits for the others."""
-    with ThreadPool(max(1, min(len(items), _MOST_AT_ONCE))) as pool:
+    """Run a task for each item at the same time. The first error is raised without waiting for the others."""
+    with request_pool(len(items)) as pool:
         results = dict(pool.imap_unordered(lambda number: (number, task(items[number])), range(len(items))))
     return [results[number] for number in range(len(items))]
