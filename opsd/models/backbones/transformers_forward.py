@@ -4,12 +4,13 @@ import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.generation.utils import MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL
+from transformers.utils import ModelOutput
 
 from opsd.errors import UserError, as_user_error
 from opsd.models.layers.head import Head
@@ -57,6 +58,7 @@ class TransformersForward:
 
     def inputs(self, prompt: Prompt, fed: Sequence[int] | Transcript = ()) -> dict[str, Tensor]:
         """Return the forward's arguments for a prompt and the tokens that follow it."""
+        _require_causal_images(prompt, Transcript.of(fed))
         for module in self._keep_offsets:
             module.rope_deltas = None  # those of the prompt before, by which a prompt without images would be numbered
         whole = prompt.followed_by(fed)
@@ -112,6 +114,30 @@ class TransformersCache:
         _, arguments = self._forward.model._expand_inputs_for_generation(len(ids), **self._arguments)
         return self._feed(self._ids, arguments, next_sequence_length=1)
 
+    def extend(self, ids: Sequence[int]) -> None:
+        """Feed several ids at once to a cache of one sequence, and leave the state after the last in `hidden`."""
+        model = self._forward.model
+        # The masks and positions already cover one more id. Some models can add only one at a time to theirs.
+        for _ in ids[1:]:
+            self._arguments = model._update_model_kwargs_for_generation(
+                ModelOutput(), self._arguments, is_encoder_decoder=False
+            )
+        self._ids = torch.cat([self._ids, self._ids.new_tensor([ids])], dim=1)
+        self.hidden = self._feed(self._ids, self._arguments, next_sequence_length=len(ids))
+
+    def copy_of(self, row: int) -> Self:
+        """Copy one of the sequences into a cache of its own, which can go on apart from the others."""
+        rows = self._ids.new_tensor([row])
+        states = copy.copy(self._arguments["cache"])
+        states.layers = []
+        for layer in self._arguments["cache"].layers:  # one at a time, so that the whole batch is never held twice
+            states.layers.append(copy.deepcopy(layer))
+            states.layers[-1].reorder_cache(rows)
+        single = copy.copy(self)
+        single._ids = self._ids[rows]
+        single._arguments = self._arguments | {"cache": states}
+        return single
+
     def _feed(self, ids: Tensor, arguments: dict[str, Any], **options: Any) -> Tensor:
         model = self._forward.model
         states, output = self._forward.call(**model.prepare_inputs_for_generation(ids, **options, **arguments))
@@ -131,6 +157,18 @@ def _prepared(
 ) -> tuple[Tensor, dict[str, Any]]:
     """Takes the place of `generate`'s loop."""
     return input_ids, arguments
+
+
+def _require_causal_images(prompt: Prompt, transcript: Transcript) -> None:
+    """Refuse images in observations for a model that reads images by cross-attention, as Mllama does.
+
+    Text before its first image attends to all images, so a later one would change the turns that were already sampled.
+    """
+    if any("cross_attention_mask" in observation.inputs for _, observation in transcript.illustrated):
+        raise UserError(
+            f"{prompt.origin}: an observation has an image, which this model cannot be trained on. Its cross-attention "
+            "would show that image to the turns before it. Answer with text, or take another model."
+        )
 
 
 def _reading(prompt: Prompt) -> AbstractContextManager[None]:
