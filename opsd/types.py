@@ -115,6 +115,9 @@ class View:
     image_budget: int | None = None  # images are scaled down until none takes more tokens
     tools: str = ""  # their schemas, as JSON
     prefill: str = ""  # the start of the reply, which the model continues
+    # These two are set only for episodes. They are no part of the repr, by which rows are told apart.
+    runs_calls: bool = field(default=False, repr=False)  # so the model must be told how to write them
+    opening_texts: tuple[str, ...] = field(default=(), repr=False)  # what `reset` added, in which no tag counts
 
     @property
     def media(self) -> tuple[ImageSource | VideoSource, ...]:
@@ -418,6 +421,7 @@ class EpisodeRecord:
     opening: Observation | None  # what `reset` added to the prompt
     exchanges: tuple[Exchange, ...]
     reward: float | None = None  # from `get_reward`
+    dropped_observation: bool = False  # whether it ended because its last turn's observation would have passed the cap
 
 
 @dataclass(frozen=True)

@@ -53,6 +53,8 @@ def score_model(config: Config, model: str | None, world: World) -> tuple[dict[s
                     write_predictions(path, replies, name, several_sources, config)
             _report_accuracy(replies, split.names, config.eval.samples)
             _report_metric(metrics, DIVERGENCE, "Divergence from the teacher")
+            _report_metric(metrics, "eval/environment_reward", "The environment's reward")
+            _report_metric(metrics, "eval/mean_turns", "Turns of an episode")
             log.info(f"The replies are in {path}")
         if setup.data.retained:
             metrics |= models.drift_meter(setup.data.retained, setup.config, world).metrics()
@@ -153,7 +155,7 @@ def _report_accuracy(replies: Sequence[Reply], sources: Sequence[str], samples: 
 
 
 def _report_metric(metrics: Mapping[str, float], metric: str, title: str) -> None:
-    """Print a mean over tokens, if it was measured, and below it that of each source."""
+    """Print a mean, if it was measured, and below it that of each source."""
     if metric in metrics:
         log.info(f"{title}: {metrics[metric]:.4g}")
     for name, value in metrics.items():

@@ -27,7 +27,8 @@ def view_with_opening(view: View, example: Example, opening: Observation | None)
 
     earlier_images = len(view.images) - sum(slot.kind == "image" for slot in Message(last.role, after).slots)
     images = (*view.images[:earlier_images], *opening.images, *view.images[earlier_images:])
-    return replace(view, messages=(*earlier, opened), images=images)
+    texts = tuple(part for part in _merged(added) if isinstance(part, str))
+    return replace(view, messages=(*earlier, opened), images=images, opening_texts=texts)
 
 
 def _cut_behind(parts: tuple[str | Slot, ...], words: str) -> tuple[tuple[str | Slot, ...], tuple[str | Slot, ...]]:

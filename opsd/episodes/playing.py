@@ -53,6 +53,7 @@ class PlayedEpisode:
         self._results: Pending[Results] | None = None
         self._user_turn: Pending[Observation | None] | None = None
         self._finish_reason: FinishReason | None = None
+        self._dropped_observation = False
 
     @property
     def turn_seed(self) -> int:
@@ -99,7 +100,8 @@ class PlayedEpisode:
         exchange = replace(exchange, observation=observation)
         with blame(f"{self.prompt.origin}: the observation after turn {len(self._exchanges)}"):
             encoded = replace(encode_observation(self._family, self._view, exchange), origin=self.prompt.origin)
-        if len(encoded) <= self._room:  # one that would pass the cap is dropped whole
+        self._dropped_observation = len(encoded) > self._room  # one that would pass the cap is dropped whole
+        if not self._dropped_observation:
             self._exchanges[-1] = exchange
             self.transcript = self.transcript.with_observation(encoded)
             self._last_read = encoded
@@ -114,7 +116,7 @@ class PlayedEpisode:
         logprobs = None
         if None not in self._sampler_logprobs:
             logprobs = tuple(logprob for of_turn in self._sampler_logprobs for logprob in of_turn or ())
-        record = EpisodeRecord(self._opening, tuple(self._exchanges), reward)
+        record = EpisodeRecord(self._opening, tuple(self._exchanges), reward, self._dropped_observation)
         return Trajectory(self.transcript.ids, self.transcript.loss_mask, self._finish_reason, logprobs, record)
 
     @property

@@ -8,6 +8,7 @@ from opsd.models.backbones.plain import PlainBackbone
 from opsd.models.backbones.selection import announce_paths, build_backbone, by_settings, by_trial
 from opsd.models.backbones.transformers_forward import TransformersCache
 from opsd.models.chat.fitting import takes_tools
+from opsd.models.chat.joins import check_joins
 from opsd.models.chat.prompts import render
 from opsd.models.chat.replies import read_replies
 from opsd.models.chat.sampled_turns import read_turn

@@ -129,7 +129,7 @@ class TeacherLoader:
         family = alike.family
         if family.capabilities.packs_samples:
             return teacher
-        return teacher.on_plain_path(family.why_plain, family.cache_branches)
+        return teacher.on_plain_path(family.why_plain, family.cache_branches, family.cache_resumes)
 
 
 def _copy(original: Loaded, store: WeightStore) -> Loaded:

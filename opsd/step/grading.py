@@ -10,7 +10,7 @@ from opsd.objectives import route
 from opsd.plugins import STUDENT
 from opsd.rewards import Grader
 from opsd.step.prompt_loader import PromptBatch
-from opsd.step.rollout_metrics import cites_hint
+from opsd.step.rollout_metrics import hint_citations
 from opsd.step.sampling import Sampled
 from opsd.types import FinishReason, Grades, Replies, Rollout, Routed, Trajectory
 
@@ -52,7 +52,6 @@ class Grading:
         if routed.demonstration:
             demonstration = Trajectory.unmasked(demonstration_ids(self.family, example), FinishReason.STOP_ID)
 
-        prompt_text = "\n".join(message.text for message in encoded.example.student.messages)
         return Rollout(
             id=example.id,
             source=example.source,
@@ -61,7 +60,7 @@ class Grading:
             trajectories=trajectories,
             demonstration=demonstration,
             texts=list(replies.texts),
-            cites_hint=[cites_hint(text, prompt_text) for text in replies.texts],
+            cites_hint=hint_citations(example.student, replies),
             grades=grades,
             routed=routed,
         )

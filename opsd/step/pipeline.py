@@ -9,6 +9,7 @@ from opsd.method import Method
 from opsd.preprocessing import Dataset
 from opsd.reporting import TokenDetails
 from opsd.rewards import Grader
+from opsd.step.episode_metrics import episode_metrics
 from opsd.step.forward_passes import ForwardPasses
 from opsd.step.grading import Grading
 from opsd.step.loaded_models import Models
@@ -98,6 +99,7 @@ def train_step(pipeline: Pipeline, step: int) -> StepOutput:
 
     metrics = loss_metrics(results, sources, method.terms, config.routing_at(step), has_served=bool(models.served))
     metrics |= pipeline.data.counts | rollout_metrics(rollouts, sources, config, step)
+    metrics |= episode_metrics(batch.examples, rollouts)
     metrics |= prompted.metrics | gap.metrics | meter.worst_rank()
     details = TokenDetails.merged([result.details for result in results])
     return StepOutput(metrics, prompted.examples, prompted.rollouts, details)

@@ -81,7 +81,9 @@ def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
         forward = TransformersForward(model)
         with _running(pretrained):
             _check_plain_path(forward, prompt, completion, expected)
-        return pretrained.on_plain_path(reason, _cache_branches(forward, prompt, completion, expected))
+        branches = _cache_branches(forward, prompt, completion, expected)
+        resumes = branches and _cache_resumes(forward, prompt, completion, expected)
+        return pretrained.on_plain_path(reason, branches, resumes)
 
 
 def announce_paths(sides: Sequence[PretrainedModel], settings: TrainSettings) -> None:
@@ -142,6 +144,27 @@ def _cache_branches(forward: TransformersForward, prompt: Prompt, completion: Co
             raise
         return False
     return _difference(forward.measure_head().logits(torch.cat(hidden)), expected) <= _FLOAT32_TOLERANCE
+
+
+def _cache_resumes(forward: TransformersForward, prompt: Prompt, completion: Completion, expected: Tensor) -> bool:
+    """Return whether a sample can leave its batch, wait while the model reads other things, and then take several ids.
+
+    An episode does that between its turns. Some recurrent layers start afresh when they are given several ids.
+    """
+    batch = TransformersCache(forward, prompt)
+    batch.advance([0, 0], [completion[-1], completion[0]])
+    try:
+        single = batch.copy_of(1)
+        batch.advance([0], [completion[-1]])
+        TransformersCache(forward, prompt.followed_by(completion[::-1]))
+        single.extend(completion[1:-2])
+        hidden = torch.cat([single.hidden, single.advance([0], completion[-2:-1])])
+    except (AttributeError, IndexError, RuntimeError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
+        return False
+    logits = forward.measure_head().logits(hidden)
+    return all(_difference(logits[row], expected[row]) <= _FLOAT32_TOLERANCE for row in (-2, -1))
 
 
 def _difference(found: Tensor, expected: Tensor) -> float:

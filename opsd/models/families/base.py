@@ -77,6 +77,7 @@ class Family(ABC):
         self.template_kwargs: Mapping[str, Any] = {}
         self.why_plain = ""  # for the user, and empty on the packed path. Code asks `capabilities`.
         self.cache_branches = True  # whether several samples can follow one prompt in the model's own cache
+        self.cache_resumes = False  # whether a sample can leave that cache with a copy, and read several ids into it
 
     @classmethod
     def serves(cls, config: Any) -> bool:
@@ -91,11 +92,12 @@ class Family(ABC):
         other.template_kwargs = {**self.template_kwargs, **kwargs}
         return other
 
-    def on_plain_path(self, reason: str, cache_branches: bool = True) -> Self:
+    def on_plain_path(self, reason: str, cache_branches: bool = True, cache_resumes: bool = False) -> Self:
         """A family whose prompts also hold what the model's own forward reads."""
         other = copy.copy(self)
         other.why_plain = reason
         other.cache_branches = cache_branches
+        other.cache_resumes = cache_resumes
         return other
 
     @property

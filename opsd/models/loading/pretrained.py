@@ -138,8 +138,8 @@ class PretrainedModel:
     def head_width(self) -> int:
         return self.family.text_config.vocab_size
 
-    def on_plain_path(self, reason: str, cache_branches: bool = True) -> "PretrainedModel":
-        return replace(self, family=self.family.on_plain_path(reason, cache_branches))
+    def on_plain_path(self, reason: str, cache_branches: bool = True, cache_resumes: bool = False) -> "PretrainedModel":
+        return replace(self, family=self.family.on_plain_path(reason, cache_branches, cache_resumes))
 
     def with_adapter_merged(self) -> "PretrainedModel":
         """Return the same model, but with its adapter merged into the weights as they are read."""

@@ -104,6 +104,7 @@ def test_at_any_cap_on_tokens_an_episode_is_a_start_of_the_uncut_one_with_no_par
         length = 3 if 3 < cap < observation_ends else cap
         assert (cut.ids, cut.loss_mask) == (whole.ids[:length], whole.loss_mask[:length])
         assert cut.finish_reason is FinishReason.LENGTH
+        assert cut.episode.dropped_observation == (length < cap)
 
 
 def test_step_is_told_a_cut_turn_and_the_last_turn(model):
