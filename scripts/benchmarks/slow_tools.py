@@ -10,6 +10,8 @@ from scripts.benchmarks.trainers import Timing, measure_steps, require_same_epis
 from scripts.benchmarks.workloads import Job
 from tests.support.forced_turns import Played, qwen3_tokenizer
 
+Sleeps = list[list[float]]  # of one step, by episode and by turn
+
 
 def compare_with_quick_tool(job: Job) -> Iterator[str]:
     """Time the same steps with a tool that returns at once, and with one that sleeps. Figures are means over steps."""
@@ -20,18 +22,18 @@ def compare_with_quick_tool(job: Job) -> Iterator[str]:
     slow = job.apart(measure_steps, replace(workload, tool=agent.SLOW_TOOL), job.folder / "slow", rows)
     yield f"With one that sleeps: {slow}"
     yield require_same_episodes(quick, slow)
-    yield from _against_the_sleeps(quick, slow)
+    yield from describe_sleeps(quick, slow, [sleeps_of(episodes) for episodes in slow.episodes])
 
 
-def sleeps_of(episodes: Sequence[Played]) -> list[list[float]]:
+def sleeps_of(episodes: Sequence[Played]) -> Sleeps:
     """Return the seconds that each call of each episode slept."""
     tokenizer = qwen3_tokenizer()
     texts = [tokenizer.decode(episode.completion_ids) for episode in episodes]
     return [[agent.sleep_for(key) for key in re.findall(r'"key": "(\w+)"', text)] for text in texts]
 
 
-def _against_the_sleeps(quick: Timing, slow: Timing) -> Iterator[str]:
-    steps = [sleeps_of(episodes) for episodes in slow.episodes]
+def describe_sleeps(quick: Timing, slow: Timing, steps: Sequence[Sleeps]) -> Iterator[str]:
+    """Set the steps' times beside their sleeps."""
     slowest_episode = fmean(max(map(sum, sleeps)) for sleeps in steps)
     slowest_of_each_turn = fmean(sum(map(max, zip(*sleeps, strict=True))) for sleeps in steps)
     all_calls = fmean(sum(map(sum, sleeps)) for sleeps in steps)

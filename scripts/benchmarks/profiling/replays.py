@@ -8,6 +8,7 @@ from typing import Any, Self
 from unittest.mock import Mock, patch
 
 from opsd.planning import changed
+from opsd.rollout.episode import Episode
 from opsd.rollout.native.engine import NativeEngine
 from opsd.step import Pipeline, StepOutput, train_step
 from opsd.step.meter import StepMeter
@@ -86,7 +87,9 @@ def train(pipeline: Pipeline, recording: Recording) -> Seconds:
     The student reads its prompts within its own pass, and not in sampling's prefill, so that the pass is whole.
     """
     loader = Mock(**{"load.return_value": recording.batch})
-    sampler = Mock(**{"sample.return_value": recording.samples})
+    sampler = Mock(backbone=pipeline.models.student.network)
+    sampler.sample.return_value = recording.samples
+    sampler.play.side_effect = lambda episodes, *_: _play_again(episodes, recording)
     replay = replace(pipeline, loader=loader, models=replace(pipeline.models, rollout_engine=sampler))
     replay = with_settings(replay, {"train.reuse_prompt_pass": False, "logging.explained_prompts": 0})
     with _marked_phases():
@@ -130,6 +133,16 @@ def sample(pipeline: Pipeline, recording: Recording) -> float:
     with pipeline.models.student_at_own_pace(pipeline.engine, gathered=True):
         pipeline.models.rollout_engine.sample(prompts, seeds, settings)
     return now() - start
+
+
+def _play_again(episodes: Sequence[Episode], recording: Recording) -> None:
+    """Give each episode its recorded turns. Its tools run again."""
+    trajectories = [trajectory for group in recording.samples for trajectory in group]
+    for episode, trajectory in zip(episodes, trajectories, strict=True):
+        assert trajectory.episode is not None
+        for exchange in trajectory.episode.exchanges:
+            episode.end_turn(Trajectory.unmasked(exchange.ids, exchange.finish_reason)).result()
+            episode.observe()
 
 
 @contextmanager

@@ -78,6 +78,8 @@ def _shares_of_peaks(pipeline: Pipeline, whole: Recording, output: StepOutput, t
         f"{peaks.source} peak of {peaks.flops / 1e9:,.0f}. Recomputation is not counted."
         + aim(targets.flops_share, "{:.0%}")
     )
+    if pipeline.environments:  # reading observations is arithmetic, which a share of the bandwidth would hide
+        return
     seconds = output.metrics["time/sample"]
     rate = decoding_bytes(shapes, whole.lengths) / seconds
     yield (
@@ -90,6 +92,8 @@ def _shares_of_peaks(pipeline: Pipeline, whole: Recording, output: StepOutput, t
 def _without_planned_cache(pipeline: Pipeline, whole: Recording, output: StepOutput) -> str:
     """Time a whole rollout in a cache of fixed size, since the cache only fills once the completions are long."""
     planned = pipeline.config.rollout.cache_tokens
+    if pipeline.environments:
+        return "is not timed for episodes."
     if planned == FIXED_CACHE_TOKENS:
         return f"does not apply, since the cache has {FIXED_CACHE_TOKENS:,} tokens anyway."
     if planned < FIXED_CACHE_TOKENS or whole.tokens <= FIXED_CACHE_TOKENS:
