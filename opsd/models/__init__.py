@@ -13,7 +13,15 @@ from opsd.models.chat.replies import read_replies
 from opsd.models.chat.sampled_turns import read_turn
 from opsd.models.chat.targets import demonstration_ids, end_of_turn_ids, omits_thought
 from opsd.models.chat.template import TRIAL_VIEW
-from opsd.models.encoding import encode, encode_views, image_lengths, needs_whole_prompt, prompt_length, unprocessed
+from opsd.models.encoding import (
+    encode,
+    encode_views,
+    image_lengths,
+    needs_whole_prompt,
+    prompt_length,
+    trial_prompt,
+    unprocessed,
+)
 from opsd.models.expert_lora import simplify_expert_adapters
 from opsd.models.families.base import Capabilities, Family
 from opsd.models.halves.decoding import DecodingStep

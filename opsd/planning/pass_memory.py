@@ -12,7 +12,7 @@ from opsd.models import ALIGNMENT, CHEAP_COPIES
 from opsd.objectives import block_tokens, piece_tokens
 from opsd.planning.breakdown import FLOAT, Parts
 from opsd.planning.profile import Cost, Profile
-from opsd.planning.workload import Workload
+from opsd.planning.workload import Workload, prompts_of_a_row
 from opsd.rollout import MOST_ROWS, PAGE_SIZE
 
 _FUSED_COPIES = 2  # of a block's logits, in the compiled divergence
@@ -58,7 +58,8 @@ class Passes:
         if count := self._config.train.gradient_accumulation_steps:
             groups_in_one = math.ceil(groups / count)
             samples_in_one = groups_in_one * math.ceil(samples / max(1, count // groups))
-            return self._of_longest_rows(groups_in_one, samples_in_one * length, has_others=count > 1)
+            prompts_in_one = min(samples_in_one, groups_in_one * self._workload.group_prompts)
+            return self._of_longest_rows(prompts_in_one, samples_in_one * length, has_others=count > 1)
         return self._within_budget()
 
     def _of_longest_rows(self, groups: int, completion_tokens: int, has_others: bool) -> Fullest:
@@ -72,15 +73,16 @@ class Passes:
         shortest = workload.lengths.shortest
         one_sample = workload.longest_prompt + self._config.rollout.max_new_tokens  # runs alone, whatever the budget
         tokens = max(one_sample, min(self._config.train.token_budget, self.update_tokens))
-        most_groups = min(groups, max(1, tokens / max(1, shortest)))
+        most_groups = min(groups * workload.group_prompts, max(1, tokens / max(1, shortest)))
         if workload.has_demonstrations:  # long ones can fill a micro-batch, and spill over into another
             return Fullest(most_groups, tokens, tokens, tokens - shortest, has_others=True)
         shortest_groups = max(1, tokens / (shortest + workload.group_tokens))
         completion_tokens = min(groups * workload.group_tokens, tokens - shortest_groups * shortest)
-        student_tokens = min(
-            workload.lengths.student_share * tokens, groups * (len(self._student.prompt) + workload.group_tokens)
-        )
-        return Fullest(most_groups, tokens, student_tokens, completion_tokens, tokens < self.update_tokens)
+        student_group = workload.group_prompts * len(self._student.prompt) + workload.group_tokens
+        student_tokens = min(workload.lengths.student_share * tokens, groups * student_group)
+        # What an environment's `reset` adds to the prompts can spill over into another micro-batch.
+        has_others = tokens < self.update_tokens or bool(self._config.rollout.environment)
+        return Fullest(most_groups, tokens, student_tokens, completion_tokens, has_others)
 
     @cached_property
     def training(self) -> Cost:
@@ -108,7 +110,8 @@ class Passes:
         # One layer at a time, attention gives each sample a copy of its prompt's keys and values, where that is cheap.
         copied_tokens = min(fullest.groups * CHEAP_COPIES, (samples - 1) * prompt_tokens)
         working = cost.working + copied_tokens * student.copied_token_bytes / self._slices
-        states = _STATE_COPIES * fullest.groups * samples * student.recurrent_state_bytes
+        most_samples = min(fullest.groups, self._update_groups) * samples
+        states = _STATE_COPIES * most_samples * student.recurrent_state_bytes
         if self._config.train.activation_checkpointing:
             return Cost(cost.kept, working + states / student.layers, cost.flops)
         return Cost(cost.kept + states, working, cost.flops)
@@ -139,7 +142,7 @@ class Passes:
             tokens = fullest.completion_tokens
             prompts = min(fullest.groups, (fullest.tokens - tokens) / len(model.prompt))
         cost = model.cost().of(prompts / self._slices, tokens / self._slices)
-        return max(cost.peak, model.tower.working)
+        return max(cost.peak, _tower_peak(model, self._config.rollout))
 
     def comparison(self, model: Profile, prompts: int, length: int) -> float:
         """Return the peak of a model's pass over greedy replies to so many prompts of this length, in an evaluation."""
@@ -148,7 +151,7 @@ class Passes:
         if model.family.capabilities.packs_samples:
             at_once = max(1, min(prompts, self._config.train.token_budget / (length + reply)))
         cost = model.cost().of(at_once * length / len(model.prompt) / self._slices, at_once * reply / self._slices)
-        return max(cost.peak, model.tower.working)
+        return max(cost.peak, _tower_peak(model, self._config.eval_rollout))
 
     def loss(self, teachers: Collection[Profile]) -> float:
         """Return the loss's peak, with the gradients of the hidden states and of the head."""
@@ -174,27 +177,49 @@ class Passes:
         itemsize = model.itemsize
         read_tokens = length
         uncopied = 0
+        slices = 1 if settings.has_episodes else self._slices  # one rank of a sequence group plays its episodes
         if model.family.capabilities.packs_samples:
             budget = self._config.train.token_budget
-            read_tokens = max(length, min(prompts * length, budget))
+            distinct_prompts = prompts * prompts_of_a_row(settings)
+            read_tokens = max(length, min(distinct_prompts * length, budget))
+            if settings.has_episodes:
+                # A pass over observations takes no more than a prefill would of all that their episodes hold.
+                played = prompts * settings.samples_per_prompt * settings.max_new_tokens
+                read_tokens = max(length + settings.max_new_tokens, min(distinct_prompts * length + played, budget))
             uncopied = read_tokens * model.cached_elements * model.itemsize  # keys and values on their way to pages
-            read_prompts = min(prompts, math.ceil(budget / self._workload.lengths.shortest_student))
+            read_prompts = min(distinct_prompts, math.ceil(budget / self._workload.lengths.shortest_student))
             uncopied += _recorded_states(model, read_prompts)
             if self._device.type != "cuda":
                 itemsize = FLOAT
         wanted = _cache_for_all(model, settings, prompts, length)
         cached = max(length + settings.max_new_tokens, min(wanted, settings.cache_tokens))
-        prefill = model.cost().of(read_tokens / len(model.prompt) / self._slices, 0).peak + uncopied
+        prefill = model.cost().of(read_tokens / len(model.prompt) / slices, 0).peak + uncopied
         logits = _SAMPLER_COPIES * FLOAT * _rows(model, settings, prompts) * model.vocabulary
-        working = max(prefill, model.tower.working, logits)
+        working = max(prefill, _tower_peak(model, settings), logits)
         return {"cache": itemsize * cached * model.cached_elements, "activations": working}
 
 
 def useful_cache(model: Profile, settings: RolloutSettings, prompts: int, length: int) -> int:
     """Return the `rollout.max_cache_tokens` at which no sample waits for room."""
     # The engine gives recurrent states half of the cache at most.
-    twice_the_states = 2 * _rows(model, settings, prompts) * model.recurrent_state_tokens
+    twice_the_states = 2 * _rows(model, settings, prompts) * _state_tokens(model, settings)
     return max(_cache_for_all(model, settings, prompts, length), twice_the_states)
+
+
+def kept_features(model: Profile, settings: RolloutSettings, prompts: int) -> float:
+    """Return the bytes of a frozen tower's outputs for so many prompts, and for what their episodes may observe."""
+    played = prompts * settings.samples_per_prompt * settings.max_new_tokens
+    return prompts * model.tower.kept + played * model.observing.kept
+
+
+def _tower_peak(model: Profile, settings: RolloutSettings) -> float:
+    """Return a frozen tower's working bytes. It reads one image at a time, and an observed one may fill an episode."""
+    return max(model.tower.working, settings.max_new_tokens * model.observing.working)
+
+
+def _state_tokens(model: Profile, settings: RolloutSettings) -> int:
+    """Return what a row's recurrent states take of the cache. A paused episode's are a second copy."""
+    return model.recurrent_state_tokens * (2 if settings.has_episodes else 1)
 
 
 def _recorded_states(model: Profile, prompts: int) -> int:
@@ -206,8 +231,11 @@ def _cache_for_all(model: Profile, settings: RolloutSettings, prompts: int, leng
     rows = _rows(model, settings, prompts)
     if not model.family.capabilities.packs_samples:  # each sample has a copy of its prompt
         return rows * (length + settings.max_new_tokens)
-    sample = _in_pages(settings.max_new_tokens) + model.recurrent_state_tokens
-    return prompts * _in_pages(length) + rows * sample
+    sample = _in_pages(settings.max_new_tokens) + _state_tokens(model, settings)
+    # A paused episode keeps its pages without a row, unless it has recurrent states.
+    pauses_freely = settings.has_episodes and not model.recurrent_state_tokens
+    samples = prompts * settings.samples_per_prompt if pauses_freely else rows
+    return prompts * prompts_of_a_row(settings) * _in_pages(length) + samples * sample
 
 
 def _rows(model: Profile, settings: RolloutSettings, prompts: int) -> int:

@@ -11,7 +11,7 @@ from opsd.distributed import uses_deepspeed
 from opsd.evaluation import EVALUATED_AT_ONCE
 from opsd.planning.breakdown import FLOAT, Parts, added, largest
 from opsd.planning.cluster import Cluster
-from opsd.planning.pass_memory import Passes, useful_cache
+from opsd.planning.pass_memory import Passes, kept_features, useful_cache
 from opsd.planning.profile import Profile
 from opsd.planning.states import HOST, student_state, teacher_weights
 from opsd.planning.workload import Workload
@@ -35,7 +35,7 @@ class Rank:
         self._local = {role: workload.teachers[role] for role in self._places}
         # The student's copies share its frozen tower.
         others = [teacher for role, teacher in self._local.items() if role not in workload.copies]
-        self._towers = [model.tower for model in (self._student, *others)]
+        self._with_towers = [self._student, *others]
         is_zero = uses_deepspeed(config.train, cluster.ranks, cluster.has_launcher_options)
         self._state = student_state(self._student, config, cluster.ranks, self.device, is_zero)
         self._passes = Passes(workload, config, cluster.ranks, self.device)
@@ -49,7 +49,7 @@ class Rank:
             return
         state = self._state
         passes = self._passes
-        features = passes.prompts * sum(tower.kept for tower in self._towers)
+        features = sum(kept_features(model, self._config.rollout, passes.prompts) for model in self._with_towers)
         engine = {"weights": state.weights, "optimizer": state.optimizer, "gradients": state.buffers}
         held = added(engine, self._merged(in_rollout=False), {"activations": features})
         yield "sample", added(held, self._sampling())
@@ -97,8 +97,9 @@ class Rank:
         config = self._config
         sides = (self._student, *self._workload.teachers.values())
         pixels = 2 * self._passes.prompts * sum(image.tiles.nbytes for side in sides for image in side.prompt.images)
+        rows = self._workload.rows
         limit = config.train.vision_cache_mb * 2**20
-        features = sum(min(limit, self._workload.rows * tower.kept) for tower in self._towers)
+        features = sum(min(limit, kept_features(model, config.rollout, rows)) for model in self._with_towers)
         prefixes = sum(config.all_teachers[role].prefix_cache_mb * 2**20 for role in self._places)
         # Loading holds a weight in two types. A save holds one's three states and a file; each rank takes another.
         loading = max(2 * model.itemsize * model.largest_weight for model in (self._student, *self._local.values()))
@@ -131,7 +132,8 @@ class Rank:
 
     def _retained_rollout(self, role: str) -> _Rollout:
         prompts = min(EVALUATED_AT_ONCE, self._passes.share(self._workload.retained_rows))
-        settings = self._config.eval_rollout.model_copy(update={"samples_per_prompt": 1})
+        one_turn = {"samples_per_prompt": 1, "tools": (), "environment": None}
+        settings = self._config.eval_rollout.model_copy(update=one_turn)
         return _Rollout(self._local[role], settings, prompts, self._workload.retained_prompt)
 
     def _sampling(self) -> Parts:
@@ -187,7 +189,7 @@ class Rank:
     def _evaluating(self, role: str | None) -> Parts:
         rollout = self._held_out_rollout(role)
         fetched = self._fetched(role) if role else 0
-        features = rollout.prompts * rollout.model.tower.kept
+        features = kept_features(rollout.model, rollout.settings, rollout.prompts)
         return added(self._passes.decoding(*rollout), {"teachers": fetched, "activations": features})
 
     def _merged(self, in_rollout: bool) -> Parts:

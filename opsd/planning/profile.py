@@ -24,6 +24,7 @@ from opsd.models import (
     merged_bytes,
     quantize_skeleton,
     streamed_units,
+    trial_prompt,
     weights_of,
 )
 from opsd.planning.tracing import META, Trace
@@ -82,8 +83,10 @@ class Profile:
         prompt: Prompt,
         tokens: int,
         trains: StudentSettings | None,
+        has_episodes: bool = False,
     ) -> None:
         """`prompt` and `tokens` are the longest prompt and completion. `trains` is for the student and its copies."""
+        self._has_episodes = has_episodes
         self._traced = _TRACED_TOKENS if pretrained.family.capabilities.packs_samples else max(3, tokens)
         self._pretrained, self.family = pretrained, pretrained.family
         self.prompt, self.itemsize = prompt, dtype.itemsize
@@ -143,11 +146,27 @@ class Profile:
     @cached_property
     def tower(self) -> Cost:
         """Of a frozen one, for the traced prompt. Its outputs are kept for a step."""
+        return self._tower_cost(self.prompt)
+
+    @cached_property
+    def observing(self) -> Cost:
+        """Of a frozen tower, for each token of an episode. Any of them may be an observed image's."""
+        if self._observation is None:
+            return Cost(0, 0, 0)
+        return self._tower_cost(self._observation).times(1 / len(self._observation.image_positions))
+
+    @cached_property
+    def _observation(self) -> Prompt | None:
+        """A small picture that stands for those of observations, if the model may be shown any."""
+        may_see_images = self._has_episodes and self.family.takes and self.family.capabilities.runs_parts
+        return trial_prompt(self.family) if may_see_images else None
+
+    def _tower_cost(self, prompt: Prompt) -> Cost:
         if self._tower is None:
             return Cost(0, 0, 0)
         with self._tracing(), Trace() as trace:
             tower = FrozenTower(self._tower, 0)
-            for image in self.prompt.images:
+            for image in prompt.images:
                 tower(image)
         return Cost(trace.live, trace.peak - trace.live, trace.flops)
 
@@ -172,11 +191,11 @@ class Profile:
         fixed = trace(_text_prompt(1), 1)
         with_prompt = trace(prompt, 2)
         with_tokens = trace(prompt, self._traced)
-        return LinearCost(
-            fixed=fixed,
-            prompt=with_prompt.above(fixed).times(len(self.prompt) / len(prompt)),
-            token=with_tokens.above(with_prompt, samples * (self._traced - 2)),
-        )
+        token = with_tokens.above(with_prompt, samples * (self._traced - 2))
+        if self._tower is None and self._observation is not None:  # a tower that trains reads observed images too
+            observed = trace(self._observation, 2).above(fixed, len(self._observation.image_positions))
+            token = Cost(max(token.kept, observed.kept), max(token.working, observed.working), token.flops)
+        return LinearCost(fixed, with_prompt.above(fixed).times(len(self.prompt) / len(prompt)), token)
 
     def _prompt_to_trace(self) -> Prompt:
         """Return the longest prompt, or a shorter text where that stands for it and the whole would be slow."""

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from opsd.config import Config
+from opsd.config import Config, RolloutSettings
 from opsd.errors import blame
 from opsd.models import PretrainedModel, encode
 from opsd.planning.profile import Profile
@@ -55,6 +55,7 @@ class Workload:
     lengths: Lengths
     completion_tokens: int  # the most that one prompt's samples have together
     group_tokens: int  # the same, with the row's own reply where that is trained on
+    group_prompts: int  # the most prompts that one row's samples follow
     rows: int
     held_out_rows: int
     held_out_prompts: tuple[int, int]  # the student's longest, and the teachers'
@@ -68,6 +69,7 @@ class Workload:
 
     @classmethod
     def of(cls, inputs: Inputs, config: Config, dtype: torch.dtype, trains: bool = True) -> Self:
+        rollout = config.rollout
         train = inputs.data.train
         held_out = inputs.data.held_out
         retained = inputs.data.retained
@@ -79,7 +81,8 @@ class Workload:
             example, reader = next((example, reader) for example, reader in examples if example)
             with blame(example.origin):
                 prompt = encode(side.family, example.views[reader])
-            return Profile(side, side_dtype, prompt, config.rollout.max_new_tokens, config.student if is_copy else None)
+            trained = config.student if is_copy else None
+            return Profile(side, side_dtype, prompt, rollout.max_new_tokens, trained, rollout.has_episodes)
 
         student = profile(STUDENT, inputs.student, dtype, True)
         teachers: dict[str, Profile] = {}
@@ -95,7 +98,7 @@ class Workload:
                 copies.add(role)
             teachers[role] = profile(role, side, side_dtype, is_student)
             identities[role] = weights_identity(side, settings, side_dtype)
-        completion_tokens = config.rollout.samples_per_prompt * config.rollout.max_new_tokens
+        completion_tokens = rollout.samples_per_prompt * rollout.max_new_tokens
         group_tokens = completion_tokens + _DEMONSTRATION_TOKENS * inputs.method.needs_demonstrations
         return cls(
             student=student,
@@ -106,6 +109,7 @@ class Workload:
             lengths=Lengths.of(splits[0], completion_tokens, group_tokens),
             completion_tokens=completion_tokens,
             group_tokens=group_tokens,
+            group_prompts=prompts_of_a_row(rollout),
             rows=len(train),
             held_out_rows=len(held_out),
             held_out_prompts=(_longest(held_out, "student_length"), _longest(held_out, "teacher_length")),
@@ -134,7 +138,12 @@ class Workload:
 
     @property
     def longest_group(self) -> int:
-        return self.longest_prompt + self.group_tokens
+        return self.group_prompts * self.longest_prompt + self.group_tokens
+
+
+def prompts_of_a_row(settings: RolloutSettings) -> int:
+    """Return the most prompts that one row's samples follow. An environment may open each episode differently."""
+    return settings.samples_per_prompt if settings.environment else 1
 
 
 def _longest(rows: Split, column: str) -> int:

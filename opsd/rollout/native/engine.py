@@ -37,7 +37,7 @@ class NativeEngine:
     cuda_graphs: bool = False
     burst: int = 1  # steps between two looks at the tokens. A sample that has ended is fed until the next.
     headroom: int = 256  # see `Scheduler`
-    grace: float = GRACE_SECONDS  # see `PendingCalls`
+    grace: float | None = GRACE_SECONDS  # see `PendingCalls`
 
     @cached_property
     def runner(self) -> ModelRunner:

@@ -23,7 +23,8 @@ _GRACE_SHARE = 0.1
 class PendingCalls:
     """The futures of a rollout's paused episodes, in the order in which their turns ended."""
 
-    def __init__(self, grace: float) -> None:
+    def __init__(self, grace: float | None) -> None:
+        """A `grace` of None waits for every call, however long it takes."""
         self._grace = grace
         self._futures: dict[SampleState, Future[Any]] = {}
         self._steps = 0  # since the last join, or since the first episode paused after it
@@ -52,7 +53,9 @@ class PendingCalls:
         futures = self._futures.values()
         if is_idle:  # this holds up nothing, so it is not counted
             wait(futures, return_when=FIRST_COMPLETED)
-        if self._is_patient:
+        if self._grace is None:
+            wait(futures)
+        elif self._is_patient:
             start = monotonic()
             seconds_left = self._grace + _GRACE_SHARE * (start - self._began) - self._waited
             self._is_patient = not wait(futures, seconds_left).not_done

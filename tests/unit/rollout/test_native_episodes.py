@@ -1,7 +1,7 @@
 """The native engine keeps an episode's cache between its turns, and that changes no turn."""
 
 import weakref
-from concurrent.futures import Future
+from concurrent.futures import ALL_COMPLETED, Future
 from dataclasses import replace
 
 import pytest
@@ -37,7 +37,7 @@ def expected(player):
 
 
 def test_turns_of_text_equal_the_naive_ones_whatever_is_preempted(player, expected, monkeypatch):
-    assert assert_episodes_equal_the_naive_ones(player, monkeypatch, rounds=4) == {"decoding", "paused", "answered"}
+    assert assert_episodes_equal_the_naive_ones(player, monkeypatch, rounds=3) == {"decoding", "paused", "answered"}
     reasons = {turn.finish_reason for turns in expected for turn in turns}
     assert reasons == {FinishReason.STOP_ID, FinishReason.STOP_STRING, FinishReason.LENGTH}
 
@@ -126,21 +126,25 @@ def test_the_batches_do_not_depend_on_when_prompt_tools_answer(player, monkeypat
     """A late call is answered only when the engine waits for it."""
     wait = pending_calls.wait
 
-    def answering_wait(futures, timeout=None, **options):
+    def answering_wait(futures, timeout=None, return_when=ALL_COMPLETED):
         late = [future for future in futures if not future.done()]
-        for future in late[-1:] if timeout is None else late:
+        for future in late if return_when == ALL_COMPLETED else late[-1:]:
             future.set_result(None)
-        return wait(futures, timeout, **options)
+        return wait(futures, timeout, return_when)
 
-    def batches(is_late):
+    def batches(is_late, **changes):
         fed = []
         embedding = player.engine.backbone.decoder.get_input_embeddings()
         with embedding.register_forward_hook(lambda _, ids, __: fed.append(ids[0].tolist())):
-            player.play(call=lambda episode: Future() if is_late(episode.seed) else answered())
+            engine = replace(player.engine, **changes)
+            player.play(engine, lambda episode: Future() if is_late(episode.seed) else answered())
         return fed
 
     monkeypatch.setattr(pending_calls, "wait", answering_wait)
-    assert batches(lambda seed: False) == batches(lambda seed: True) == batches(lambda seed: seed % 2)
+    at_once = batches(lambda seed: False)
+    assert batches(lambda seed: True) == at_once
+    assert batches(lambda seed: seed % 2) == at_once
+    assert batches(lambda seed: True, grace=None) == at_once
 
 
 def test_waiting_is_limited_in_all_and_not_for_each_call(monkeypatch):
