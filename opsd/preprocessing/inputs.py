@@ -1,16 +1,16 @@
 """The start-up that all commands with a config share: everything that is opened and checked before any weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.episodes import Environments
-from opsd.errors import UserError
+from opsd.errors import UserError, blame
 from opsd.holders import open_student, open_teacher, ready_to_train
 from opsd.method import Method, load_method
-from opsd.models import Family, PretrainedModel
+from opsd.models import Family, PretrainedModel, check_joins
 from opsd.plugins import STUDENT
 from opsd.preprocessing.dataset import Dataset, check_dataset
 from opsd.preprocessing.held_out_rules import HeldOutRules, held_out_views
@@ -79,10 +79,21 @@ def open_inputs(
     rules = HeldOutRules(sides, {*method.views.after_sampling, *views.after_sampling}, grader, config, trains)
     validator = RowValidator(sides, method, grader, config, world, views, rules.check, stop_at_bad, inspect)
     data = check_dataset(train, held_out, validator, rules, initial_roles, list_bad_rows)
+    if environments:
+        with world.sync_errors():
+            _check_joins(data, sides)
     for role in initial_roles:
         data = with_retained(data, retained_sources, role, validator, list_bad_rows)
     used = {role: teacher for role, teacher in teachers.items() if role in (*data.shown, *initial_roles)}
     return Inputs(student, used, method, grader, data, environments)
+
+
+def _check_joins(data: Dataset, sides: Mapping[str, PretrainedModel]) -> None:
+    """Refuse a chat template that cannot put an observation between two turns, before any episode needs one."""
+    for split in filter(len, (data.train, data.held_out)):
+        for role, view in split.without_row_contexts()[0].views.items():
+            with blame(f"The {role} cannot read episodes"):
+                check_joins(sides[role].family, view)
 
 
 def _check_sequence_size(size: int, ranks: int, sides: Sequence[PretrainedModel]) -> None:

@@ -9,6 +9,7 @@ from transformers import AutoProcessor
 
 from tests.support.checkpoints import EOS, PAD
 from tests.support.files import read_rows
+from tests.support.games import Shuffled
 from tests.support.oracle import dense_metrics, load_plain
 
 
@@ -78,8 +79,8 @@ def oracle_episodes(student_path, teacher_path, rows_path, rollouts, environment
         opening, answers = replay(environment(), row, turns, tokenizer)
         pictures = [Image.open(Path(rows_path).parent / name).convert("RGB") for name in row.get("images", ())]
         images = [{"type": "image", "image": picture} for picture in pictures]
-        if environment.__name__ == "Shuffled":
-            opening = rollout["opening"]
+        if environment is Shuffled:  # it cannot open the same way twice
+            opening = rollout["episode"]["opening"]
         student_question = [*images, {"type": "text", "text": row["prompt"] + opening}]
         hint = row["teacher_prompt"].removeprefix(row["prompt"])
         teacher_question = [*images, {"type": "text", "text": row["prompt"] + opening + hint}]

@@ -96,7 +96,7 @@ def test_rewards_contexts_and_weights_see_the_turns_and_the_environments(tmp_pat
 def test_episodes_that_open_differently_each_train_behind_their_own_prompt(tmp_path, text_game):
     settings = text_game | {"rollout.environment": "tests.support.games:Shuffled", "rollout.samples_per_prompt": 3}
     result = check_episodes(tmp_path, settings, ranks=1)
-    assert len({rollout["opening"] for rollout in result.rollouts}) == 6
+    assert len({rollout["episode"]["opening"] for rollout in result.rollouts}) == 6
 
 
 def test_held_out_episodes_get_the_oracles_divergence_and_their_environments_verdict(tmp_path, picture_game):
@@ -110,8 +110,9 @@ def test_held_out_episodes_get_the_oracles_divergence_and_their_environments_ver
     )
     before = result.evaluations[0]
     assert before["eval/divergence"] == pytest.approx(metrics["loss"], rel=2e-4)
+    assert before["eval/mean_turns"] == 2.5
     verdicts = read_rows(min(result.folder.glob("verdicts/*.jsonl")))
-    rewards = {rollout["id"]: rollout["environment_reward"] for rollout in result.rollouts}
+    rewards = {rollout["id"]: rollout["episode"]["reward"] for rollout in result.rollouts}
     assert {verdict["id"]: verdict["correct"] for verdict in verdicts} == {
         row: reward == 1 for row, reward in rewards.items()
     }

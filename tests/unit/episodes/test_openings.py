@@ -18,7 +18,8 @@ def view(*parts, images=()):
 
 def opened(student, teacher, *parts, images=()):
     opening = Observation((Message("user", parts),), tuple(map(ImageSource, images)))
-    return with_opening(Example(1, "a row", student, teacher, (), {}), opening)
+    example = with_opening(Example(1, "a row", student, teacher, (), {}), opening)
+    return example.with_views(lambda _, shown: View(shown.messages, shown.images))
 
 
 @pytest.mark.parametrize(
