@@ -13,6 +13,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
 
+import torch
+
 from opsd.episodes.event_loop import EventLoop
 from opsd.episodes.jobs import Job, Overdue, Worker
 from opsd.episodes.main_thread import is_on_wrong_thread
@@ -101,6 +103,7 @@ class CallPool:
     def __init__(self, most_calls: int | None) -> None:
         self.slots: AbstractContextManager[Any] = threading.Semaphore(most_calls) if most_calls else nullcontext()
         self.loop = EventLoop()
+        self.gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else -1  # torch's number for none
         self.moved_to_main_thread: set[str] = set()  # the labels of calls that have failed on another
 
 
@@ -190,7 +193,7 @@ class Caller:
         """Run a plain function in one of the pool's slots, and return how it ended."""
         if place is Place.MAIN:
             self._pending.wait_for_main_thread()  # first, or calls that cannot run yet would take all the slots
-        job = Job(request.function)
+        job = Job(partial(_on_gpu, self._pool.gpu, request.function))
         with self._pool.slots:
             self._require_open()
             self._submit(job, place, request.seconds)
@@ -229,6 +232,12 @@ class Caller:
             self._spare = Worker("opsd-tool")
         elif place is Place.MAIN:
             log.warning(f"A call of {request.label} is overdue and cannot be interrupted, so the run waits for it.")
+
+
+def _on_gpu(gpu: int, function: Callable[[], T]) -> T:
+    """Call a function with the rank's GPU as the current one. On a new thread, "cuda" would mean the node's first."""
+    torch.cuda.set_device(gpu)
+    return function()
 
 
 def is_async(function: Callable[..., Any]) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
 from functools import cache
-from queue import Empty, SimpleQueue
+from queue import Empty, LifoQueue
 from typing import Any
 
 from opsd.episodes.jobs import SECONDS_TO_UNWIND, Overdue, raise_overdue_in
@@ -86,13 +86,13 @@ class _LoopThread(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="opsd-event-loop", daemon=True)
         self.is_ending = False
+        self._has_stopped = False
         try:
             self.loop = _resting_loops(os.getpid()).get_nowait()
         except Empty:
             self.loop = asyncio.new_event_loop()
 
     def run(self) -> None:
-        self._has_stopped = False
         while not self._has_stopped:
             with suppress(Overdue, SystemExit):  # out of a task that a call has started
                 self.loop.run_forever()
@@ -112,9 +112,9 @@ class _LoopThread(threading.Thread):
 
 
 @cache
-def _resting_loops(process: int) -> SimpleQueue[asyncio.AbstractEventLoop]:
+def _resting_loops(process: int) -> LifoQueue[asyncio.AbstractEventLoop]:
     """Return the loops of the process's earlier runs.
 
     A client or a lock in a tool's module belongs to the loop that first used it, so the next run needs that loop again.
     """
-    return SimpleQueue()
+    return LifoQueue()

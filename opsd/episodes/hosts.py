@@ -43,7 +43,7 @@ class Toolbox:
 
     tools: Mapping[str, OfferedTool]  # by name
     seconds: float | None
-    reported: set[str] = field(default_factory=set)  # the tools whose first failure has been logged
+    reported: set[tuple[str, str]] = field(default_factory=set)  # the failures that were logged, by tool and kind
 
 
 class Host:
@@ -113,12 +113,13 @@ class Host:
             return _results(call, self._run(call), succeeded=True)
         except Overdue:
             seconds = f"{self._toolbox.seconds:g} s"
-            self._report(call, f"did not return within rollout.tool_timeout ({seconds})")
+            self._report(call, "overdue", f"did not return within rollout.tool_timeout ({seconds})")
             return _failure(call, f"Tool {call.name} timed out after {seconds}.")
         except SandboxError:  # the machine is at fault, so every call would fail
             raise
         except FAILURES as error:
-            self._report(call, what_happened(error) + place_of(error))
+            place = place_of(error)
+            self._report(call, type(error).__name__ + place, f"{what_happened(error):.500}{place}")
             return _failure(call, str(error) if isinstance(error, Exception) else f"Tool {what_happened(error)}")
 
     def _run(self, call: Call) -> Any:
@@ -129,15 +130,15 @@ class Host:
         function = partial(offered.function_in(self.environment), **arguments)
         return self._seat.caller.call(Request(f"the tool {call.name}", function, offered.place, self._toolbox.seconds))
 
-    def _report(self, call: Call, problem: str) -> None:
-        """Log a tool's first failure, since a tool with a bug would otherwise look like a model that errs."""
-        if call.name in self._toolbox.reported:
+    def _report(self, call: Call, kind: str, problem: str) -> None:
+        """Log a tool's first failure of each kind, since a bug would otherwise hide among the model's mistakes."""
+        if (call.name, kind) in self._toolbox.reported:
             return
-        self._toolbox.reported.add(call.name)
+        self._toolbox.reported.add((call.name, kind))
         log.warning(
             as_plain_text(
-                f"{self._row.origin}: the tool {call.name}, given {call.arguments:.200}, {problem:.500}. The model "
-                "reads that as an error. Further failures of this tool are only counted."
+                f"{self._row.origin}: the tool {call.name}, given {call.arguments:.200}, {problem}. The model "
+                "reads that as an error. Further such failures are only counted."
             )
         )
 

@@ -1,19 +1,24 @@
 """Tells which tools and environments need the main thread, on which TRL runs them all, one after the other."""
 
-import dis
+import asyncio
 import inspect
 import re
 import sqlite3
 import sys
-import sysconfig
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
-from types import CodeType, FunctionType, ModuleType
+from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
-_WRONG_THREAD = re.compile("signal only works in main thread|SQLite objects created in a thread")
+from opsd.episodes.bytecode import enclosed_by, names_in, sets_a_global
+from opsd.plugins import definition_of
+
+_WRONG_THREAD = re.compile(
+    "signal only works in main thread|SQLite objects created in a thread|There is no current event loop in thread"
+)
 _ALARMS = {"signal.SIGALRM", "signal.alarm", "signal.setitimer"}
 # These change the whole process, so two calls at once would spoil each other's results.
 _PROCESS_WIDE = {
@@ -29,6 +34,10 @@ _PROCESS_WIDE = {
     "torch.manual_seed",
 }
 _CONNECT = "sqlite3.connect"
+_MAIN_LOOP = "asyncio.get_event_loop"
+_SOUGHT = {*_ALARMS, *_PROCESS_WIDE, _CONNECT, _MAIN_LOOP}
+_SHARED_CONNECTION = "a shared SQLite connection"
+_MOST_ITEMS = 100  # of a collection that is searched. A longer one is data.
 _LIBRARY_DEPTH = 3  # how many calls deep a library's functions are read
 
 
@@ -38,7 +47,7 @@ def why_main_thread(code: Any, is_read_by_rewards: bool = False) -> str | None:
     It reads the code and runs none of it, since a call that fails halfway may hide the error, or have done harm.
     Reward functions run on the main thread, so an environment that they read must open its connections there too.
     """
-    return next(_Search(is_read_by_rewards).reasons(code, depth=0), None)
+    return next(_Search(code, is_read_by_rewards).reasons(), None)
 
 
 def is_on_wrong_thread(outcome: Future[Any]) -> bool:
@@ -55,132 +64,75 @@ def is_on_wrong_thread(outcome: Future[Any]) -> bool:
 class _Search:
     """Follows the names that code reads. Of libraries it reads plain functions alone, and only for alarms."""
 
-    def __init__(self, is_read_by_rewards: bool) -> None:
+    def __init__(self, code: Any, is_read_by_rewards: bool) -> None:
         self._is_read_by_rewards = is_read_by_rewards
-        self._visited: dict[tuple[int, int], Any] = {}  # the objects stay alive, so that no id is used twice
+        self._package = _package_of(definition_of(code))  # it counts as the user's, even if it is installed
+        self._waiting = deque([(code, 0)])  # each with the number of library calls that lead to it
 
-    def reasons(self, value: Any, depth: int) -> Iterator[str]:
-        if (id(value), depth) in self._visited or depth > _LIBRARY_DEPTH:
-            return
-        self._visited[id(value), depth] = value
-        kind = type(value)
-        if issubclass(kind, sqlite3.Connection | sqlite3.Cursor) and not depth:
-            yield "a shared SQLite connection"
-        elif kind is FunctionType:
-            yield from self._reasons_in_function(value, depth)
-        elif not depth:
-            wrapped = inspect.getattr_static(value, "__wrapped__", None)
-            if type(wrapped) is FunctionType and _CONNECT in _names_in(wrapped):  # as under `functools.cache`
-                yield "a shared SQLite connection"
-            for member in (wrapped, *_members_of(value)):
-                yield from self.reasons(member, depth)
+    def reasons(self) -> Iterator[str]:
+        visited: dict[tuple[int, int], Any] = {}  # the objects stay alive, so that no id is used twice
+        while self._waiting:
+            value, depth = self._waiting.popleft()
+            if (id(value), depth) in visited or depth > _LIBRARY_DEPTH:
+                continue
+            visited[id(value), depth] = value
+            if type(value) is FunctionType:
+                yield from self._reasons_in_function(value, depth)
+            elif not depth:
+                yield from self._reasons_in_object(value)
 
     def _reasons_in_function(self, function: FunctionType, depth: int) -> Iterator[str]:
-        names = _names_in(function)
-        is_library = _is_library(function.__code__.co_filename)
+        names = names_in(function, _SOUGHT)
+        is_users = self._is_users(function)
         yield from sorted(names.keys() & _ALARMS)
-        if not is_library:
+        if is_users:
             yield from (name.removesuffix(" =") for name in sorted(names.keys() & _PROCESS_WIDE))
-            if _CONNECT in names and (self._is_read_by_rewards or _sets_a_global(function)):
-                yield "a shared SQLite connection"
-        for value in names.values():
-            yield from self.reasons(value, depth + is_library)
+            if _MAIN_LOOP in names and not inspect.iscoroutinefunction(function):
+                yield _MAIN_LOOP
+            if _CONNECT in names and (self._is_read_by_rewards or sets_a_global(function)):
+                yield _SHARED_CONNECTION
+        self._waiting += [(value, depth if is_users else depth + 1) for value in names.values()]
         # These come from whoever made the function, so a library's decorator leads back to the user's code.
-        for value in _enclosed_by(function):
-            yield from self.reasons(value, depth)
+        self._waiting += [(value, depth) for value in enclosed_by(function)]
+
+    def _reasons_in_object(self, value: Any) -> Iterator[str]:
+        if issubclass(type(value), sqlite3.Connection | sqlite3.Cursor):
+            yield _SHARED_CONNECTION
+        if issubclass(type(value), asyncio.AbstractEventLoop):
+            yield "an event loop of its own"
+        wrapped = inspect.getattr_static(value, "__wrapped__", None)
+        if type(wrapped) is FunctionType and _CONNECT in names_in(wrapped, _SOUGHT):  # as under `functools.cache`
+            yield _SHARED_CONNECTION
+        self._waiting += [(member, 0) for member in (wrapped, *self._members_of(value))]
+
+    def _members_of(self, value: Any) -> list[Any]:
+        """List what a partial, a method, a small collection, or a class or an instance of the user's consists of."""
+        kind = type(value)
+        if issubclass(kind, partial):
+            return [value.func, *value.args, *value.keywords.values()]
+        if kind is MethodType:
+            return [value.__func__, value.__self__]
+        if kind in (staticmethod, classmethod):
+            return [value.__func__]
+        if kind is property:
+            return [value.fget]
+        if kind in (dict, list, tuple) and len(value) <= _MOST_ITEMS:
+            return list(value.values() if kind is dict else value)
+        if issubclass(kind, type):
+            return [*vars(value).values(), *value.__bases__] if self._is_users(value) else []
+        return [kind, *getattr(value, "__dict__", {}).values()] if self._is_users(kind) else []
+
+    def _is_users(self, definition: Any) -> bool:
+        package = _package_of(definition)
+        if package == "opsd" or package in sys.stdlib_module_names:
+            return False
+        file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
+        return package == self._package or {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
 
 
-def _members_of(value: Any) -> list[Any]:
-    """List what a partial, a method, a small collection, or a class or an instance of the user's consists of."""
-    kind = type(value)
-    if issubclass(kind, partial):
-        return [value.func, *value.args, *value.keywords.values()]
-    if inspect.ismethod(value):
-        return [value.__func__, value.__self__]
-    if kind in (staticmethod, classmethod):
-        return [value.__func__]
-    if kind is property:
-        return [value.fget]
-    if kind in (dict, list, tuple) and len(value) <= 100:  # a longer one is data
-        return list(value.values() if kind is dict else value)
-    if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__] if _is_users(value) else []
-    return [kind, *getattr(value, "__dict__", {}).values()] if _is_users(kind) else []
-
-
-def _is_users(kind: type) -> bool:
-    if kind.__module__ in sys.builtin_module_names:
-        return False
-    return not _is_library(getattr(sys.modules.get(kind.__module__), "__file__", None) or "")
-
-
-def _is_library(file: str) -> bool:
-    return "-packages/" in file or file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
-
-
-def _enclosed_by(function: FunctionType) -> Iterator[Any]:
-    yield from function.__defaults__ or ()
-    yield from (function.__kwdefaults__ or {}).values()
-    for cell in function.__closure__ or ():
-        with suppress(ValueError):  # the variable has no value yet
-            yield cell.cell_contents
-
-
-def _sets_a_global(function: FunctionType) -> bool:
-    return any(step.opname == "STORE_GLOBAL" for step in _steps_of(function.__code__))
-
-
-def _names_in(function: FunctionType) -> dict[str, Any]:
-    """Map the globals that a function reads, and the members of modules, to their values.
-
-    A member goes by its module's own name, however that was imported. One that is assigned to ends in " =".
-    """
-    names: dict[str, Any] = {}
-    imported: dict[str, tuple[str, Any]] = {}  # by the function itself, under their local names
-    name = ""
-    value = None
-    source = ""
-    for step in _steps_of(function.__code__):
-        if step.opname == "LOAD_GLOBAL":
-            value = function.__globals__.get(step.argval)
-            name = _public_name(value) or step.argval
-        elif step.opname == "IMPORT_NAME":
-            source = name = step.argval
-            value = sys.modules.get(name)
-        elif step.opname == "IMPORT_FROM":
-            name = f"{source}.{step.argval}"
-            value = getattr(sys.modules.get(source), "__dict__", {}).get(step.argval)
-        elif step.opname in ("STORE_FAST", "STORE_DEREF") and name:
-            imported[step.argval] = (name, value)
-            name = ""
-        elif step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.argval in imported:
-            name, value = imported[step.argval]
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and name and issubclass(type(value), ModuleType):
-            name = f"{name}.{step.argval}"
-            value = vars(value).get(step.argval)
-        elif step.opname == "STORE_ATTR" and name:
-            name = f"{name}.{step.argval} ="
-        elif step.opname != "EXTENDED_ARG":
-            name = ""
-        if name:
-            names[name] = value
-    return names
-
-
-def _public_name(value: Any) -> str | None:
-    """Name a module, or one of the functions that are looked for."""
-    if issubclass(type(value), ModuleType):
-        return vars(value).get("__name__")
-    for name in (*_ALARMS, *_PROCESS_WIDE, _CONNECT):
-        module, _, member = name.rpartition(".")
-        if value is not None and getattr(sys.modules.get(module), "__dict__", {}).get(member) is value:
-            return name
-    return None
-
-
-def _steps_of(code: CodeType) -> Iterator[dis.Instruction]:
-    """List the instructions of a function, and of the functions inside it."""
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _steps_of(constant)
+def _package_of(definition: Any) -> str:
+    """Return the top package of a class or a function. A decorator's wrapper belongs to the decorator's."""
+    module = getattr(definition, "__module__", None)
+    if type(definition) is FunctionType:
+        module = definition.__globals__.get("__name__")
+    return str(module).partition(".")[0]

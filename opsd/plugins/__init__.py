@@ -2,7 +2,7 @@
 
 from opsd.plugins.batch import Objective, TokenBatch, logprobs_at, sample_runs
 from opsd.plugins.callback import HOOKS, Callback, Event
-from opsd.plugins.contents import object_contents
+from opsd.plugins.contents import definition_of, object_contents
 from opsd.plugins.environment import names_variable, with_variables
 from opsd.plugins.loading import (
     FAILURES,

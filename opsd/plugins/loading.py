@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -140,11 +141,8 @@ def _content(value: Any, seen: set[int]) -> Any:
 
 
 def place_of(error: BaseException) -> str:
-    """The last line that ran in the file where the user's code began, in place of a traceback."""
-    package = str(Path(__file__).parents[1])
-    frames = traceback.extract_tb(error.__traceback__)
-    outside = [
-        each for each in frames if not each.filename.startswith((package + "/", contextmanager.__code__.co_filename))
-    ]
-    own = [each for each in outside if each.filename == outside[0].filename]
-    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    """Name the last line that ran in the file where the user's code began, in place of a traceback."""
+    plumbing = (f"{Path(__file__).parents[1]}/", inspect.getfile(contextmanager), inspect.getfile(Future))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(plumbing)]
+    in_first_file = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f" ({in_first_file[-1].filename}, line {in_first_file[-1].lineno})" if frames else ""

@@ -1,0 +1,1 @@
+from tests.support.hosting import open_environments  # noqa: F401
