@@ -102,7 +102,7 @@ class ServedTeacher:
             total += self._request(server, query, 0, named)[1].exp().sum(1)
         return total
 
-    def query(self, prompt: Prompt, completion: Completion = (), named: Tensor | None = None) -> Query:
+    def query(self, prompt: Prompt, completion: Completion | Transcript = (), named: Tensor | None = None) -> Query:
         return self._query(prompt, self._prompt_inputs(prompt), Transcript.of(completion), named)
 
     def can_read(self, transcript: Transcript) -> bool:

@@ -90,14 +90,15 @@ class TransformersForward:
 class TransformersCache:
     """A prompt in the model's own cache, read once for all samples that follow it."""
 
-    def __init__(self, forward: TransformersForward, prompt: Prompt) -> None:
+    def __init__(self, forward: TransformersForward, prompt: Prompt, fed: Sequence[int] | Transcript = ()) -> None:
+        """Read a prompt, and the tokens that follow it so far."""
         self._forward = forward
         # `generate` knows which cache and positions a model needs. None of the checkpoint's settings may reach it.
         model = copy.copy(forward.model)
         model.generation_config = GenerationConfig()
         with _reading(prompt):
             self._ids, self._arguments = model.generate(
-                **forward.inputs(prompt), max_new_tokens=1, custom_generate=_prepared
+                **forward.inputs(prompt, fed), max_new_tokens=1, custom_generate=_prepared
             )
             self.hidden = self._feed(self._ids, self._arguments, is_first_iteration=True)  # [1, hidden]
         for name in MULTIMODAL_INPUTS_TO_DROP_OUTSIDE_PREFILL:

@@ -17,7 +17,7 @@ from opsd.models.families.llava_onevision import LlavaOnevision
 from opsd.rollout import VllmEngine
 from opsd.step.weight_sync import WeightSync
 from opsd.vllm import Server
-from tests.support import checkpoints
+from tests.support import checkpoints, games
 from tests.support.checks.training.vllm_runs import (
     GREEDY_STEPS,
     LOGPROB_SHIFT,
@@ -27,11 +27,14 @@ from tests.support.checks.training.vllm_runs import (
     STUDENTS_TOP_K,
     TEACHERS_TOP_K,
     WEIGHTED_BY_TEACHER,
+    Thumbnails,
     assert_importance_weight,
+    assert_played_as_natively,
     assert_server_loads_final,
     assert_taught_as_locally,
     assert_trained_as_natively,
     get,
+    playing,
     post,
     restore_server,
     sampled_tokens,
@@ -129,6 +132,16 @@ def test_the_weights_that_went_through_the_disk_are_deleted(media_run):
 
 def test_the_server_loads_the_final_model(server, media_run):
     assert_server_loads_final(server.url, media_run.folder / "final", server.model)
+
+
+@pytest.mark.parametrize("environment", [games.Echo, Thumbnails], ids=["text", "images"])
+def test_greedy_episodes_are_the_native_engines(tmp_path, sampling, environment):
+    settings = sampling | playing(environment, tmp_path, turns=(4, 1, 3))
+    served_run = train(tmp_path, settings).succeeded()
+    assert "native engine" not in served_run.output
+    assert_played_as_natively(served_run, train_natively(tmp_path, settings), turns=(4, 1, 3))
+    has_pictures = any(checkpoints.IMAGE in rollout["completion_ids"] for rollout in served_run.rollouts)
+    assert has_pictures == (environment is Thumbnails)
 
 
 def lose_the_sampler_in_step_3(unreachable):
@@ -264,6 +277,13 @@ def load_only_the_student():
 def test_a_served_teacher_teaches_as_a_local_one_and_its_weights_are_never_loaded(tmp_path, teaching, loss):
     settings = teaching | ONE_STEP | loss
     served_run = train(tmp_path, settings, prepare=load_only_the_student).succeeded()
+    assert_taught_as_locally(served_run, train_with_local_teacher(tmp_path, settings), settings)
+
+
+def test_a_served_teacher_scores_episodes_with_images_as_a_local_one(tmp_path, teaching):
+    settings = teaching | STUDENTS_TOP_K | playing(Thumbnails, tmp_path, turns=(2, 4))
+    served_run = train(tmp_path, settings).succeeded()
+    assert all(checkpoints.IMAGE in rollout["completion_ids"] for rollout in served_run.rollouts)
     assert_taught_as_locally(served_run, train_with_local_teacher(tmp_path, settings), settings)
 
 

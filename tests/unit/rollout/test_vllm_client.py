@@ -3,8 +3,10 @@
 import base64
 import json
 import queue
+import signal
 import threading
-from contextlib import nullcontext
+from concurrent.futures import Future
+from contextlib import nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
@@ -21,6 +23,7 @@ from opsd.vllm import NcclSender, Server, at_once, nccl, server, uses_nccl, weig
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
 from tests.support.parts import ids_of, make_config, make_groups, make_models
+from tests.support.scripted_episodes import ScriptedEpisode, play_naively, prompt_of, turns_of
 
 
 @pytest.fixture
@@ -37,9 +40,10 @@ def scripted(monkeypatch):
                 text = self.rfile.read(int(self.headers.get("Content-Length", 0)))
                 client.calls.append(self.path)
                 status, body = answer(self.path, json.loads(text or "null"))
-                self.send_response(status)
-                self.end_headers()
-                self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
+                with suppress(ConnectionError):  # the client may have given up
+                    self.send_response(status)
+                    self.end_headers()
+                    self.wfile.write(body if isinstance(body, bytes) else json.dumps(body).encode())
 
             do_GET = do_POST
 
@@ -166,6 +170,108 @@ def test_prompts_are_shared_among_servers_and_their_samples_come_back_in_order(s
 def test_a_bad_sample_is_never_trained_on(scripted, sample_from, changes, words):
     with pytest.raises(UserError, match=words):
         sample_from(scripted(generating(**changes)))
+
+
+@pytest.fixture(scope="module")
+def llava(tmp_path_factory):
+    return make_models(checkpoints.llava_onevision(tmp_path_factory.mktemp("llava"), layers=1))
+
+
+def engine_for(models, *servers):
+    return VllmEngine(servers, models.rollout_engine, models.vocabulary, 272)
+
+
+def counting(bodies):
+    """Answers with one id that depends on the request's ids and its seed, and keeps the request in `bodies`."""
+
+    def answer(path, body):
+        bodies.append(body)
+        token = (sum(body["token_ids"]) + body["sampling_params"]["seed"]) % 250
+        return generating(token_ids=[token])(path, body)
+
+    return answer
+
+
+def test_each_episode_goes_on_by_its_ids_on_one_server_and_at_its_own_pace(scripted, llava):
+    family = llava.student.network.family
+    prompts = [prompt_of(family, "Guess."), prompt_of(family, "Go.")]
+    slow_tool = Future()
+    threads = set()
+
+    def on_turn(episode):
+        threads.add(threading.current_thread())
+        if episode is episodes[-1] and len(episode.turns) == 3:
+            slow_tool.set_result(None)
+        return slow_tool if episode is episodes[0] else None
+
+    def make(on_turn=lambda episode: None):
+        return [ScriptedEpisode(family, prompts[seed // 2], seed, [["No."], ["Yes."]], on_turn) for seed in range(4)]
+
+    episodes = make(on_turn)
+    bodies = [], []
+    engine_for(llava, *(scripted(counting(received)) for received in bodies)).play(episodes, RolloutSettings())
+    assert threads == {threading.current_thread()}
+    for prompt, received in zip(prompts, bodies, strict=True):
+        assert [body["token_ids"][: len(prompt)] for body in received] == [prompt.ids.tolist()] * 6
+        assert sorted(body["sampling_params"]["max_tokens"] for body in received) == [4, 4, 5, 5, 6, 6]
+
+    expected = make()
+    play_naively(engine_for(llava, scripted(counting([]))), expected, RolloutSettings())
+    assert [episode.turns for episode in episodes] == [episode.turns for episode in expected]
+
+
+def test_the_local_engine_takes_over_from_what_a_request_cannot_express(scripted, llava, caplog):
+    family = llava.student.network.family
+    prompts = [prompt_of(family, "Guess."), prompt_of(family, 1, 2, "Which?")]
+    script = [["No."], [3, 4, "Both."], ["Yes."]]
+    settings = RolloutSettings(max_new_tokens=500)
+    episodes = [ScriptedEpisode(family, prompt, 5, script) for prompt in prompts]
+    engine_for(llava, scripted(counting([]))).play(episodes, settings)
+    served = [[turn.sampler_logprobs is not None for turn in episode.turns] for episode in episodes]
+    assert served == [[True, True, False, False], [False] * 4]
+    assert caplog.text.count("sampled by the native engine") == 1
+
+    expected = [ScriptedEpisode(family, prompt, 5, script) for prompt in prompts]
+    for turn in episodes[0].turns[:2]:
+        expected[0].end_turn(turn)
+        expected[0].observe()
+    play_naively(llava.rollout_engine, expected, settings)
+    assert turns_of(episodes) == turns_of(expected)
+
+
+def test_a_server_that_reads_an_observations_image_as_other_ids_is_refused(scripted, llava):
+    family = llava.student.network.family
+    bodies = []  # this server expands no marker
+    episode = ScriptedEpisode(family, prompt_of(family, "Guess."), 0, [[3, "Look."]])
+    with pytest.raises(UserError, match="reads this prompt as"):
+        engine_for(llava, scripted(counting(bodies))).play([episode], RolloutSettings())
+    assert bodies[1]["token_ids"].count(checkpoints.IMAGE) == len(bodies[1]["content_parts"]) == 1
+
+
+@pytest.mark.parametrize("failure", [UserError, KeyboardInterrupt])
+def test_an_error_or_ctrl_c_waits_for_no_other_episode(scripted, llava, failure):
+    family = llava.student.network.family
+    slow_prompt = prompt_of(family, "Think for long.")
+    slow_was_asked = threading.Event()
+    released = threading.Event()
+    answered = []
+
+    def answer(path, body):
+        if body["token_ids"] == slow_prompt.ids.tolist():
+            slow_was_asked.set()
+        elif slow_was_asked.wait(30) and failure is UserError:
+            return 400, {"error": {"message": "Too long."}}
+        else:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        released.wait(30)
+        answered.append(body)
+        return 400, {}
+
+    episodes = [ScriptedEpisode(family, prompt, 0, []) for prompt in (slow_prompt, prompt_of(family, "Fail."))]
+    with pytest.raises(failure):
+        engine_for(llava, scripted(answer)).play(episodes, RolloutSettings())
+    assert not answered
+    released.set()
 
 
 class Wire:

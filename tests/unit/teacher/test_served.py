@@ -11,14 +11,17 @@ import torch
 
 from opsd.config import LossSettings, TeacherSettings
 from opsd.errors import UserError
+from opsd.holders import open_student
 from opsd.method.loading import require_servable
 from opsd.objectives import load_terms
 from opsd.objectives.divergence import divergence
 from opsd.objectives.logits import complete_distribution
 from opsd.teacher import ServedTeacher, TeacherInput
-from opsd.types import Prompt
+from opsd.types import Prompt, Transcript
 from opsd.vllm import Server, server
+from tests.support import checkpoints
 from tests.support.parts import make_config
+from tests.support.scripted_episodes import observation_after, prompt_of
 
 LOGITS = 3 * torch.randn(40, 40, generator=torch.Generator().manual_seed(0))  # by the id before
 
@@ -83,6 +86,28 @@ def test_later_batches_are_requested_before_they_are_asked_for_and_groups_take_s
     assert next(scores).ids[:, 0].tolist() == [3]
     assert all(servers[1].asked.acquire(timeout=30) for _ in range(2))
     assert next(scores) is None and next(scores).ids[:, 0].tolist() == [4, 5, 6]
+
+
+def test_observations_go_with_one_marker_for_each_picture_or_are_refused(tmp_path):
+    family = open_student(make_config({"student.model": checkpoints.llava_onevision(tmp_path)})).family
+    teacher = ServedTeacher([StandIn()], family, 40, LossSettings(sampled_token=True))
+    prompt = prompt_of(family, 1, "What?")
+    turn = (3, checkpoints.EOS)
+    observations = [observation_after(family, prompt, turn, parts) for parts in ([2, "A."], ["B."], ["C.", 3], [4, 5])]
+    transcript = Transcript.of(turn)
+    for observation in observations[:3]:
+        transcript = transcript.with_observation(observation).with_turn(turn)
+
+    inputs = teacher.query(prompt, transcript).inputs
+    text = "".join(read.text + family.tokenizer.decode(turn) for read in (prompt, *observations[:3]))
+    assert list(inputs.token_ids) == family.tokenizer.encode(text)
+    assert list(inputs.expanded_ids) == prompt.followed_by(transcript).ids.tolist()
+    assert len(set(inputs.image_urls)) == 3
+
+    with_a_pair = transcript.with_observation(observations[3])
+    assert teacher.can_read(transcript) and not teacher.can_read(with_a_pair)
+    with pytest.raises(UserError, match=r"teacher\.url cannot score this episode.*placement to sharded"):
+        teacher.score([TeacherInput(prompt, [with_a_pair])])
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 from opsd.rollout import VllmEngine
+from tests.support import games
+from tests.support.episode_oracle import sampled_turns
 from tests.support.oracle import load_plain
 from tests.support.ranks import train
 
@@ -39,6 +41,41 @@ STUDENTS_TOP_K = {"loss.top_k": 8, "loss.top_k_by": "student"}
 WEIGHTED_BY_TEACHER = {"loss.token_weights": f"{__name__}:weights_by_teacher"}
 
 LOGPROB_SHIFT = 0.1
+
+
+class Thumbnails(games.Echo):
+    """Shows a picture after each turn but the second. They are small, so that an episode fits the server's context."""
+
+    def _answer(self, checksum):
+        text = {"type": "text", "text": super()._answer(checksum)}
+        if len(self.replies) == 2:
+            return [text]
+        return [*({"type": "image", "image": thumbnail} for thumbnail in self._thumbnails(checksum)), text]
+
+    def _thumbnails(self, checksum):
+        return [games.picture(checksum).resize((20 + checksum % 20, 24))]
+
+
+class Pairs(Thumbnails):
+    """Shows two pictures at once after the third turn, which vLLM would tile otherwise than LLaVA-OneVision does."""
+
+    def _thumbnails(self, checksum):
+        return super()._thumbnails(checksum) * (2 if len(self.replies) == 3 else 1)
+
+
+def playing(environment, folder, turns):
+    """Return the settings for a step that plays a row for each number of turns."""
+    return {
+        "data.train": games.write_game_rows(folder, turns, with_images=issubclass(environment, Thumbnails)),
+        "data.media_root": None,
+        "rollout.environment": f"{environment.__module__}:{environment.__name__}",
+        "rollout.samples_per_prompt": 1,
+        "rollout.max_new_tokens": 340,
+        "rollout.max_turn_tokens": 4,
+        "train.prompts_per_step": len(turns),
+        "train.max_tokens_per_micro_batch": 600,
+        "train.steps": 1,
+    }
 
 
 def get(url, path):
@@ -90,6 +127,13 @@ def assert_trained_as_natively(served_run, native_run):
     assert by_step(served_run, "loss") == pytest.approx(by_step(native_run, "loss"), rel=1e-4)
     for step in served_run.steps:
         assert 0 < step["vllm/logprob_gap"] <= step["vllm/logprob_gap_max"] < 1e-3
+
+
+def assert_played_as_natively(served_run, native_run, turns):
+    """`turns` are those of each episode, in any order."""
+    assert_trained_as_natively(served_run, native_run)
+    assert served_run.rollouts == native_run.rollouts
+    assert sorted(len(sampled_turns(rollout)) for rollout in served_run.rollouts) == sorted(turns)
 
 
 def assert_server_loads_final(url, final_model, initial_model):
