@@ -8,6 +8,7 @@ from opsd.models.backbones.plain import PlainBackbone
 from opsd.models.backbones.selection import announce_paths, build_backbone, by_settings, by_trial
 from opsd.models.backbones.transformers_forward import TransformersCache
 from opsd.models.chat.fitting import takes_tools
+from opsd.models.chat.joins import check_joins
 from opsd.models.chat.prompts import render
 from opsd.models.chat.replies import read_replies
 from opsd.models.chat.sampled_turns import read_turn
@@ -19,11 +20,13 @@ from opsd.models.families.base import Capabilities, Family
 from opsd.models.halves.decoding import DecodingStep
 from opsd.models.halves.sampling import LeanDecoding, merged_bytes
 from opsd.models.host_cache import HostCache
-from opsd.models.layers.attention_plan import CHEAP_COPIES
+from opsd.models.layers.attention_plan import CHEAP_COPIES, plan_continuations
 from opsd.models.layers.compiling import Compiler, vary_rows
 from opsd.models.layers.cpu_matmul import times_transposed, times_transposed_into
+from opsd.models.layers.gathered_attention import GatheredAttention
 from opsd.models.layers.head import ALIGNMENT, Head
 from opsd.models.layers.quantized_linear import quantized_layers
+from opsd.models.layers.recurrence import ContinuedRecurrence
 from opsd.models.loading.hub import ADAPTER_CONFIG
 from opsd.models.loading.location import Location, is_adapter, locate
 from opsd.models.loading.overlays import Holder, Lora, Reader
