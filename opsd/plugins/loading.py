@@ -7,6 +7,7 @@ import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -43,7 +44,7 @@ class Plugin:
         except FAILURES as error:
             if is_out_of_memory(error):
                 raise
-            raise self.error(what_happened(error) + _place(error)) from None
+            raise self.error(what_happened(error) + place_of(error)) from None
 
     def error(self, problem: str) -> UserError:
         return UserError(f"the {self.kind} {self.name} {problem.removesuffix('.')}.")
@@ -139,12 +140,9 @@ def _content(value: Any, seen: set[int]) -> Any:
     return content
 
 
-def _place(error: BaseException) -> str:
-    """The last line that ran in the file where the user's code began, in place of a traceback."""
-    package = str(Path(__file__).parents[1])
-    frames = traceback.extract_tb(error.__traceback__)
-    outside = [
-        each for each in frames if not each.filename.startswith((package + "/", contextmanager.__code__.co_filename))
-    ]
-    own = [each for each in outside if each.filename == outside[0].filename]
-    return f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+def place_of(error: BaseException) -> str:
+    """Name the last line that ran in the file where the user's code began, in place of a traceback."""
+    plumbing = (f"{Path(__file__).parents[1]}/", inspect.getfile(contextmanager), inspect.getfile(Future))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(plumbing)]
+    in_first_file = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f" ({in_first_file[-1].filename}, line {in_first_file[-1].lineno})" if frames else ""
