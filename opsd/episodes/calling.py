@@ -156,12 +156,8 @@ class Caller:
         """Start no further call, and end each thread once it is idle."""
         self._is_closed = True
         self._pending.abandon()
-        self._conductor.submit(self._close_workers)
-        self._conductor.close()
-
-    def _close_workers(self) -> None:
-        self._home.close()
-        self._spare.close()
+        for worker in (self._conductor, self._home, self._spare):
+            worker.close()
 
     def _require_open(self) -> None:
         if self._is_closed:

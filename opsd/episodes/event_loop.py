@@ -3,6 +3,7 @@
 import asyncio
 import os
 import threading
+import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -52,6 +53,7 @@ class EventLoop:
             if self._thread is None or self._thread.is_ending:
                 self._thread = _LoopThread()
                 self._thread.start()
+                weakref.finalize(self, self._thread.end).atexit = False
             return self._thread
 
 

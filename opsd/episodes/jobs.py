@@ -5,6 +5,7 @@ import signal
 import sqlite3
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -12,6 +13,8 @@ from queue import SimpleQueue
 from typing import Any
 
 from opsd.plugins import FAILURES
+
+Task = Callable[[], Any]
 
 SECONDS_TO_UNWIND = 0.25  # for a call that has been interrupted, after which it counts as hanging
 _WAKE_UP = signal.SIGURG  # ignored by default, so one that arrives late does no harm
@@ -24,7 +27,7 @@ class Overdue(BaseException):
 class Job:
     """One call of a plain function."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Task) -> None:
         self.started = threading.Event()
         self.outcome: Future[Any] = Future()
         self._function = function
@@ -71,25 +74,28 @@ class Job:
 
 
 class Worker:
-    """A daemon thread that runs what it is given, in order. It starts with its first task."""
+    """A daemon thread that runs what it is given, in order. It starts with its first task.
+
+    It ends once its tasks are done and it has been closed or forgotten, as it is when a start-up fails.
+    """
 
     def __init__(self, name: str) -> None:
-        self._tasks: SimpleQueue[Callable[[], Any] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
+        self._thread = threading.Thread(target=_serve, args=(self._tasks,), name=name, daemon=True)
+        self.close = weakref.finalize(self, self._tasks.put, None)
+        self.close.atexit = False
 
-    def submit(self, task: Callable[[], Any]) -> None:
+    def submit(self, task: Task) -> None:
         self._tasks.put(task)
         if self._thread.ident is None:
             self._thread.start()
 
-    def close(self) -> None:
-        """End the thread once its tasks are done, without waiting for that."""
-        self._tasks.put(None)
 
-    def _serve(self) -> None:
-        while task := self._tasks.get():
-            with suppress(BaseException):  # a task has already passed it on to the thread that waits
-                task()
+def _serve(tasks: SimpleQueue[Task | None]) -> None:
+    while task := tasks.get():
+        with suppress(BaseException):  # a task has already passed it on to the thread that waits
+            task()
+        del task  # it refers to the worker, which could then never be forgotten
 
 
 def raise_overdue_in(thread: int) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import io
 import os
 import random
@@ -14,9 +15,11 @@ from random import seed
 
 import pytest
 
+from opsd.episodes import Environments
 from opsd.episodes.main_thread import why_main_thread
 from tests.support.games import Gallery
 from tests.support.hosting import PATIENCE, answer, begin, call, our_threads, texts
+from tests.support.parts import make_config
 
 ENDLESS_QUERY = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
 TIMED_OUT = "{'error': 'Tool work timed out after 0.3 s.'}"
@@ -267,6 +270,26 @@ def test_ctrl_c_does_not_wait_for_a_tool_and_closing_ends_the_threads(open_envir
     gate.release()
     for thread in threads:
         thread.join(PATIENCE)
+    assert not our_threads() - earlier
+
+
+def test_threads_end_when_their_environments_are_forgotten():
+    class Waking(Database):
+        async def reset(self):
+            pass
+
+    earlier = our_threads()
+    environments = Environments(make_config({"rollout.environment": Waking}))
+    begin(environments, 3)
+    threads = our_threads() - earlier
+    assert {thread.name for thread in threads} == {"opsd-episode", "opsd-environment", "opsd-event-loop"}
+    del environments
+    for _ in range(PATIENCE):  # a thread may not have let go of its last task yet
+        gc.collect()
+        for thread in threads:
+            thread.join(0.1)
+        if not our_threads() - earlier:
+            break
     assert not our_threads() - earlier
 
 
