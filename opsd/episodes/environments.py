@@ -64,12 +64,12 @@ class Environments:
         self._venues: dict[str | None, _Venue] = {}
 
         tools = [self._load_tool(path) for path in rollout.tools]
-        paths: dict[Any, str | None] = {None: None}
-        if rollout.environment:
-            paths = rollout.environment if isinstance(rollout.environment, dict) else {None: rollout.environment}
         try:
-            for name, path in paths.items():
-                self._open_venue(name, path, tools)
+            if isinstance(rollout.environment, dict):
+                for name, path in rollout.environment.items():
+                    self._open_venue(name, path, tools)
+            else:
+                self._open_venue(None, rollout.environment, tools)
         except BaseException:
             self.close()
             raise
