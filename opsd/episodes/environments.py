@@ -41,10 +41,10 @@ class _Venue:
     def with_tools(self, view: View) -> View:
         """Return the view with these tools, and after them those that its row lists under other names."""
         if not view.tools:
-            return replace(view, tools=self.schemas)
+            return replace(view, tools=self.schemas, runs_calls=True)
         listed = json.loads(view.tools)
         others = [tool for tool in listed if tool.get("function", {}).get("name") not in self.toolbox.tools]
-        return replace(view, tools=json.dumps([*json.loads(self.schemas), *others]))
+        return replace(view, tools=json.dumps([*json.loads(self.schemas), *others]), runs_calls=True)
 
     def drop_spoiled_seats(self) -> None:
         spoiled = [seat for seat in self.seats if not seat.caller.is_reusable]

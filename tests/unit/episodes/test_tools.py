@@ -50,7 +50,9 @@ class Greeter:
 
 
 def offered(environments, row=None):
-    return json.loads(environments.offer(row or example()).student.tools)
+    view = environments.offer(row or example()).student
+    assert view.runs_calls
+    return json.loads(view.tools)
 
 
 def test_partials_methods_and_callable_instances_are_tools(open_environments):
