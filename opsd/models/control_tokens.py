@@ -36,7 +36,9 @@ class ControlTokens:
 
         self.separator = _BREAK  # it keeps any added token from being matched, and gives no id
         self._own_pre_tokenizer = self._backend.pre_tokenizer
-        if any(token.normalized and MARKUP.fullmatch(token.content) for token in added.values()):
+        normalized = [token.content for token in added.values() if token.normalized]
+        self._matched_late = set(filter(MARKUP.fullmatch, normalized))
+        if self._matched_late:
             self.separator = _LATE_BREAK
             steps = [pre_tokenizers.Split(_LATE_BREAK, "removed"), self._own_pre_tokenizer]
             self._backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
@@ -57,8 +59,8 @@ class ControlTokens:
     def occur_in(self, text: str) -> bool:
         return self._pattern.search(text) is not None
 
-    def removed_from(self, text: str) -> str:
-        return self._pattern.sub("", text)
+    def removed_from(self, text: str, kept: Collection[str] = ()) -> str:
+        return self._pattern.sub(lambda found: found[0] if found[0] in kept else "", text)
 
     def as_text(self, node: Any) -> Any:
         """A string, or messages or tools, with each control token changed so that it is read as its letters."""
@@ -66,7 +68,11 @@ class ControlTokens:
             return {self.as_text(key): self.as_text(value) for key, value in node.items()}
         if isinstance(node, list):
             return list(map(self.as_text, node))
-        return self._pattern.sub(lambda found: found[0][0] + _BREAK + found[0][1:], node) if type(node) is str else node
+        return self._pattern.sub(self._broken, node) if type(node) is str else node
+
+    def _broken(self, found: re.Match[str]) -> str:
+        token = found[0]
+        return token[0] + (_LATE_BREAK if token in self._matched_late else _BREAK) + token[1:]
 
 
 def _is_tag(text: str, special: Collection[str]) -> bool:

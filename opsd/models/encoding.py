@@ -10,7 +10,7 @@ from PIL import Image
 from opsd.data import Clip, load_image, load_video, scaled_size
 from opsd.errors import UserError, as_user_error
 from opsd.models.chat.prompts import render
-from opsd.models.chat.template import tokenize
+from opsd.models.chat.template import is_far_too_long, tokenize
 from opsd.models.families.base import Detail, Family
 from opsd.models.media import media_arguments
 from opsd.types import EncodedImage, ImageSlot, Message, Prompt, Size, VideoShape, View
@@ -42,7 +42,10 @@ def encode_views(views: Sequence[tuple[Family, View]]) -> list[Prompt]:
 
 def encode_media(family: Family, view: View, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()) -> Prompt:
     with _processing():
-        return encode_text(family, view, render(family, view), pictures, clips)
+        text = render(family, view)
+    if view.opening_texts and is_far_too_long(family, text):  # the row itself was measured before the run
+        raise UserError(f"what the environment's reset returned is past the model's context of {family.context_length}")
+    return encode_text(family, view, text, pictures, clips)
 
 
 def encode_text(

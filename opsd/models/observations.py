@@ -19,17 +19,17 @@ _LONGEST_CACHED = 10_000  # characters
 _UNMERGED = "\x00"  # a letter that tokenizers merge with no other
 
 
-def encode_observation(family: Family, view: View, exchange: Exchange) -> Prompt:
+def encode_observation(family: Family, view: View, exchange: Exchange, room: int | None = None) -> Prompt:
     """Encode all from the last sampled id of a turn to the start of the next. `view` is that of the model's prompt.
 
-    Of an observation that is far past the model's context, only enough is encoded to show that it is.
+    Of an observation that is far past `room` ids, or the model's context, only enough is encoded to show that it is.
     """
     observation = exchange.observation
     assert observation is not None
     text = write_observation(family, view, exchange)
     shown = replace(view, messages=observation.messages, images=observation.images, videos=(), prefill="")
-    if is_far_too_long(family, text):
-        ids = [number for number in tokenize(family, text) if number not in family.placeholder_ids]
+    if is_far_too_long(family, text, room):
+        ids = [number for number in tokenize(family, text, room) if number not in family.placeholder_ids]
         return Prompt(torch.tensor(ids), (), family.feature_ids, view=shown)
 
     lead = _lead(family, exchange.ids[-1])
@@ -63,8 +63,6 @@ def _encode_after(family: Family, view: View, lead: str, text: str, pictures: Se
     """Encode a text as it follows `lead`, and leave out the ids of that."""
     whole = encode_text(family, view, lead + text, pictures)
     start = len(tokenize(family, lead))
-    inputs = {
-        name: value[:, start:] if FOR_EACH_TOKEN.fullmatch(name) else value for name, value in whole.inputs.items()
-    }
+    marks = {name: value[:, start:] for name, value in whole.inputs.items() if FOR_EACH_TOKEN.fullmatch(name)}
     positions = None if whole.grid_positions is None else whole.grid_positions[:, start:] - start
-    return replace(whole, ids=whole.ids[start:], grid_positions=positions, inputs=inputs, text=text)
+    return replace(whole, ids=whole.ids[start:], grid_positions=positions, inputs={**whole.inputs, **marks}, text=text)

@@ -14,10 +14,10 @@ from opsd.models.control_tokens import MARKUP
 from opsd.models.families.base import Family
 from opsd.types import Message
 
-_RESERVED = re.compile("[\ufdd0-\ufdd4]")  # the noncharacters that opsd uses as breaks and stand-ins
+# The noncharacters that opsd uses as breaks and stand-ins, and the halves of letters, which a tokenizer refuses.
+_RESERVED = re.compile(r"[\ufdd0-\ufdd4\ud800-\udfff]")
 # Other added tokens, such as Gemma's <table>, are only a short way to write common text.
 _STRUCTURAL_NAME = re.compile("[|\uff5c_]|think|tool|im(?:g|age)|video|audio", re.IGNORECASE)
-_UNFINISHED_TAG = re.compile(r"[<\[◁][^\s>\]]*\Z")
 _LONGEST_TAG = 100  # characters
 # Some processors write these while they expand an image, and then turn every one that they find into a placeholder.
 _INTERIM_PLACEHOLDERS = ("<|placeholder|>", "<placeholder>")
@@ -28,7 +28,8 @@ def as_letters(family: Family, text: str) -> str:
     separator = family.control_tokens.separator
     text = _RESERVED.sub("\ufffd", text)
     text = _tag_starts(family).sub(lambda first_letter: first_letter[0] + separator, text)
-    if _UNFINISHED_TAG.search(text[-_LONGEST_TAG:]):
+    unfinished_tags = _unfinished_tags(family)
+    if any(text[-length:] in unfinished_tags for length in range(1, _LONGEST_TAG)):  # the next part could finish it
         return text + separator
     return text
 
@@ -40,12 +41,17 @@ def message_as_letters(family: Family, message: Message) -> Message:
 
 @lru_cache(maxsize=16)
 def _tag_starts(family: Family) -> re.Pattern[str]:
-    """Compile a pattern for the first letter of each tag. It matches no more, so that overlapping tags are all found."""
+    """Compile a pattern for the first letter of each tag. It matches no more, so that overlapping tags are found."""
     endings = defaultdict(list)
     for tag in sorted(_tags(family)):
         endings[tag[0]].append(re.escape(tag[1:]))
     branches = [f"{re.escape(first)}(?={'|'.join(rests)})" for first, rests in endings.items()]
     return re.compile("|".join(branches) or "(?!)")
+
+
+@lru_cache(maxsize=16)
+def _unfinished_tags(family: Family) -> frozenset[str]:
+    return frozenset(tag[:length] for tag in _tags(family) for length in range(1, len(tag)))
 
 
 def _tags(family: Family) -> set[str]:

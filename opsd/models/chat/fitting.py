@@ -9,9 +9,14 @@ from typing import Any
 from opsd.data import with_calls_in_text, with_thought_in_text
 from opsd.errors import UserError
 from opsd.models.chat.dialect import Dialect, dialect_of
+from opsd.models.chat.escaping import as_letters
 from opsd.models.chat.template import call_template
 from opsd.models.families.base import Family
 from opsd.types import Call, Message, View
+
+_HOW_TO_CALL = (
+    'To call a tool, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call> and end your turn.'
+)
 
 
 def write_view(family: Family, view: View, **options: Any) -> str:
@@ -20,20 +25,37 @@ def write_view(family: Family, view: View, **options: Any) -> str:
 
 
 def write_in_dialect(family: Family, dialect: Dialect, view: View, **options: Any) -> str:
-    messages = [_fitted(message, dialect) for message in view.messages]
+    messages = _with_opening_as_letters(family, view)
+    messages = [_fitted(message, dialect) for message in messages]
     messages = _with_results_tied(messages, dialect)
     if not dialect.writes_lone_results:
         messages = _with_lone_results_from_user(messages)
     as_text = family.control_tokens.as_text
+    notes = []
     if view.tools and dialect.takes_tools:
         options["tools"] = as_text(_schemas(view.tools, dialect))
     elif view.tools:
-        messages = _with_tools_as_text(messages, view.tools, dialect)
+        notes.append(f"Tools:\n{json.dumps(json.loads(view.tools), ensure_ascii=False)}")
+    if view.tools and view.runs_calls and not dialect.writes_calls:
+        notes.append(_HOW_TO_CALL)
+    if notes:
+        messages = _with_note(messages, "\n".join(notes), dialect)
     return call_template(family, as_text(dialect.turns(family, messages)), **options)
 
 
 def takes_tools(family: Family) -> bool:
     return dialect_of(family).takes_tools
+
+
+def _with_opening_as_letters(family: Family, view: View) -> list[Message]:
+    """Return a view's messages, with no tag left in what an environment's `reset` added to the last question."""
+    messages = list(view.messages)
+    for text in view.opening_texts:
+        index = max(index for index, message in enumerate(messages) if message.role != "assistant")
+        letters = as_letters(family, text)
+        parts = (part.replace(text, letters) if isinstance(part, str) else part for part in messages[index].parts)
+        messages[index] = replace(messages[index], parts=tuple(parts))
+    return messages
 
 
 def _fitted(message: Message, dialect: Dialect) -> Message:
@@ -132,14 +154,13 @@ def _schemas(tools: str, dialect: Dialect) -> list[dict[str, Any]]:
     return schemas
 
 
-def _with_tools_as_text(messages: Sequence[Message], tools: str, dialect: Dialect) -> list[Message]:
-    """List the tools at the end of the system turn. Where the template has none, they open the first question."""
-    listed = f"Tools:\n{json.dumps(json.loads(tools), ensure_ascii=False)}"
+def _with_note(messages: Sequence[Message], note: str, dialect: Dialect) -> list[Message]:
+    """End the system turn with a note on the tools. Where the template has none, it opens the first question."""
     if not dialect.writes_system_turn:
         index = next(index for index, message in enumerate(messages) if message.role == "user")
-        question = replace(messages[index], parts=(f"{listed}\n", *messages[index].parts))
+        question = replace(messages[index], parts=(f"{note}\n", *messages[index].parts))
         return [*messages[:index], question, *messages[index + 1 :]]
     first, *later = messages
     if first.role == "system":
-        return [Message("system", (*first.slots, f"{first.text}\n\n{listed}".lstrip())), *later]
-    return [Message("system", (listed,)), *messages]
+        return [Message("system", (*first.slots, f"{first.text}\n\n{note}".lstrip())), *later]
+    return [Message("system", (note,)), *messages]

@@ -30,7 +30,8 @@ _TAG_OR_LETTER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|.", re.DOTALL)
 _CLOSES_CALL = re.compile("tool.?call|/", re.IGNORECASE)
 _STRICT_CALL_ID = re.compile("[a-zA-Z0-9]{9}")  # Mistral's templates take no other
 # A model ends a turn with any one of these, though its template writes a given one once the turn is in the past.
-_EQUAL_ENDS = ({"<|return|>", "<|call|>", "<|end|>"}, {"<|eot_id|>", "<|eom_id|>"})
+_LLAMA_ENDS = {"<|eot_id|>", "<|eom_id|>"}
+_EQUAL_ENDS = (_LLAMA_ENDS, {"<|return|>", "<|call|>", "<|end|>"})
 _LONGEST_OVERLAP = 32  # ids
 
 
@@ -42,7 +43,7 @@ class _Frame:
     chat: View  # the dummy chat, up to the turn that stands for the sampled one
     call_closing: str  # from the anchor to the end of the turn's last call, which the model writes itself
     before_observation: str  # from there on
-    # The tokens at the start of that which end the turn. Cohere's template writes two, and a base model's may have none.
+    # The tokens at the start of that which end the turn. Cohere's template writes two, and a bare one none.
     ends: tuple[str, ...]
 
 
@@ -69,13 +70,17 @@ def check_joins(family: Family, view: View = TRIAL_VIEW) -> None:
 
 
 def end_of_call_ids(family: Family) -> list[int]:
-    """Return the token that follows a turn's calls, if the template has a place for calls and writes one."""
+    """Return the tokens with which a model ends a turn of calls, if its template has a place for calls."""
     if not dialect_of(family).writes_calls:
         return []
     try:
-        return tokenize(family, "".join(_frame(family, TRIAL_VIEW, (_TRIAL_CALL,)).ends[-1:]))
+        ends = _frame(family, TRIAL_VIEW, (_TRIAL_CALL,)).ends[:1]
     except UserError:  # only a run with episodes needs the joins, and that one has checked them
         return []
+    if _LLAMA_ENDS.intersection(ends):
+        ends = tuple(sorted(_LLAMA_ENDS))
+    added = family.tokenizer.get_added_vocab()
+    return [added[end] for end in ends if end in added]
 
 
 def _dummy_question(family: Family, view: View) -> View:

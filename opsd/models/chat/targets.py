@@ -12,6 +12,7 @@ from opsd.data import HARMONY, split_thought, with_calls_in_text
 from opsd.errors import UserError
 from opsd.models.chat.dialect import dialect_of
 from opsd.models.chat.fitting import write_view
+from opsd.models.chat.joins import end_of_call_ids
 from opsd.models.chat.prompts import in_marks, invitation, with_reply
 from opsd.models.chat.switch import Thinking, switch_of, without_empty_thought, without_switch
 from opsd.models.chat.template import TRIAL_VIEW, tokenize
@@ -69,8 +70,9 @@ def end_of_turn(family: Family) -> str:
 
 
 def end_of_turn_ids(family: Family) -> list[int]:
-    """Return the first control token that follows a reply, if there is one."""
-    return [token for token in tokenize(family, end_of_turn(family)) if token in family.control_tokens.ids][:1]
+    """Return the first control token that follows a reply, if there is one, and any others that follow calls."""
+    after_words = [token for token in tokenize(family, end_of_turn(family)) if token in family.control_tokens.ids]
+    return list(dict.fromkeys([*after_words[:1], *end_of_call_ids(family)]))
 
 
 def _with_thought(family: Family, frame: str, reply: Message, thinking: Thinking) -> str:

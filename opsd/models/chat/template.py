@@ -21,15 +21,16 @@ def template_source(family: Family) -> str:
     return str(family.template_kwargs.get("chat_template", family.processor.chat_template))
 
 
-def is_far_too_long(family: Family, text: str) -> bool:
-    """Return whether a text is past the model's context, and so long that it must not be tokenized in one piece."""
-    return len(text) > _PIECE and len(tokenize(family, text)) > family.context_length
+def is_far_too_long(family: Family, text: str, room: int | None = None) -> bool:
+    """Return whether a text has more ids than there is room for, and must not be tokenized in one piece."""
+    room = family.context_length if room is None else room
+    return len(text) > _PIECE and len(tokenize(family, text, room)) > room
 
 
-def tokenize(family: Family, text: str) -> list[int]:
-    """Return a text's ids. For one that is far past the model's context, return only enough to show that it is."""
+def tokenize(family: Family, text: str, room: int | None = None) -> list[int]:
+    """Return a text's ids. For one that is far past `room`, or the model's context, return only enough to show that."""
     if len(text) > _PIECE:
-        most = family.context_length + 1000  # each cut between pieces can add an id or two
+        most = (family.context_length if room is None else room) + 1000  # each cut between pieces can add an id or two
         ids: list[int] = []
         for start in range(0, len(text), _PIECE):
             ids += family.tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)
