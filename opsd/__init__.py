@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from opsd.api import EvalResult, TrainResult, evaluate, train
     from opsd.config import Config
+    from opsd.confinement import run_python
     from opsd.errors import UserError
     from opsd.plugins import (
         Callback,
@@ -39,6 +40,7 @@ __all__ = [
     "Turn",
     "UserError",
     "evaluate",
+    "run_python",
     "train",
 ]
 
@@ -49,6 +51,7 @@ _HOMES = {
     "EvalResult": "api",
     "Config": "config",
     "UserError": "errors",
+    "run_python": "confinement",
 }
 
 

@@ -158,6 +158,8 @@ class Example:
     teacher_role: str | None = TEACHER  # which teacher is the row's own
     others: Mapping[str, View] = field(default_factory=dict)  # of further teachers, by role
     scenario: str = ""  # what tells an environment's rows apart beside their prompts, which may all be the same
+    # The row's columns as its file has them, for an environment's `reset`. It is empty in other runs.
+    written: Mapping[str, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @property
     def views(self) -> dict[str, View]:

@@ -92,6 +92,8 @@ class Source:
                 parsed = parse_row(replace(row, fields=fields), origin, self.name, self._settings, self._template)
                 if self._has_environment:
                     parsed = [replace(example, scenario=scenario_of(example)) for example in parsed]
+                    if len(parsed) == 1 and not elements:  # a part of a row has a prompt and an answer of its own
+                        parsed = [replace(parsed[0], written=written)]
                 examples += map(self._offer_tools, parsed) if self._offer_tools else parsed
         return examples
 

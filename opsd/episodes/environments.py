@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
@@ -64,6 +64,7 @@ class Environments:
         self._venues: dict[str | None, _Venue] = {}
 
         tools = [self._load_tool(path) for path in rollout.tools]
+        self.has_async_code = any(is_async(plugin.target) for plugin in self.plugins)
         try:
             if isinstance(rollout.environment, dict):
                 for name, path in rollout.environment.items():
@@ -89,6 +90,10 @@ class Environments:
         """Return whether the row's environment has a `get_reward`."""
         factory = self._venue_of(example).factory
         return factory is not None and factory.has_reward
+
+    def run_async(self, awaitable: Awaitable[Any]) -> Any:
+        """Await a reward function on the tools' loop. As in TRL, they may share a client, which belongs to one loop."""
+        return self._pool.loop.run(lambda: awaitable, seconds=None)
 
     def hosts(self, examples: Sequence[Example]) -> list[Host]:
         """Return a host for an episode of each example. Those of the call before are then over, and may be reused."""
@@ -151,6 +156,7 @@ class Environments:
             place = Place.MAIN if self._needs_main_thread(plugin) else Place.HOME
             venue.factory = Factory(plugin, place, rollout.environment_timeout)
             venue.factory.examine(self._pool, venue.seats)
+            self.has_async_code |= venue.factory.has_async_methods
             methods = [OfferedTool(tool, attrgetter(method), place) for method, tool in venue.factory.methods.items()]
             tools = [*tools, *methods]
             if not tools and not venue.factory.has_step:

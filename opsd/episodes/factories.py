@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from opsd.episodes.calling import Caller, CallPool, Place, Request
+from opsd.episodes.calling import Caller, CallPool, Place, Request, is_async
 from opsd.episodes.jobs import Overdue
 from opsd.episodes.tools import Tool, describe_tool, has_method, tool_methods
 from opsd.errors import UserError
@@ -34,6 +34,7 @@ class Factory:
         self.methods: dict[str, Tool] = {}  # its tools, by their attributes
         self.has_step = False
         self.has_reward = False
+        self.has_async_methods = False
         self._plugin = plugin
         self._seconds = seconds
         self._seats: weakref.WeakSet[Seat] = weakref.WeakSet()
@@ -53,6 +54,7 @@ class Factory:
         instance = seats[0].instance
         self.has_step = has_method(instance, "step")
         self.has_reward = has_method(instance, "get_reward")
+        self.has_async_methods = any(is_async(method) for _, method in inspect.getmembers(type(instance), callable))
         for method in tool_methods(instance):
             label = f"the environment {self.name} has no `step`, so its public methods are tools, but `{method}`"
             self.methods[method] = describe_tool(getattr(instance, method), label)

@@ -99,7 +99,8 @@ class PlayedEpisode:
 
         exchange = replace(exchange, observation=observation)
         with blame(f"{self.prompt.origin}: the observation after turn {len(self._exchanges)}"):
-            encoded = replace(encode_observation(self._family, self._view, exchange), origin=self.prompt.origin)
+            encoded = encode_observation(self._family, self._view, exchange, self._room)
+        encoded = replace(encoded, origin=self.prompt.origin)
         self._dropped_observation = len(encoded) > self._room  # one that would pass the cap is dropped whole
         if not self._dropped_observation:
             self._exchanges[-1] = exchange

@@ -19,7 +19,8 @@ class ResetRow:
         self.origin = example.origin
         self._roles = example.roles
         self._fields = example.fields
-        self._columns = {name: value for name, value in example.fields.items() if name not in (*withheld, "self")}
+        columns = {**example.fields, **example.written}
+        self._columns = {name: value for name, value in columns.items() if name not in (*withheld, "self")}
         self._images: dict[str, list[Image.Image]] = {}
         self._lock = threading.Lock()
 

@@ -10,7 +10,7 @@ from opsd.episodes import Environments
 from opsd.errors import UserError, blame
 from opsd.holders import open_student, open_teacher, ready_to_train
 from opsd.method import Method, load_method
-from opsd.models import Family, PretrainedModel, check_joins
+from opsd.models import Family, PretrainedModel, check_calls, check_joins
 from opsd.plugins import STUDENT
 from opsd.preprocessing.dataset import Dataset, check_dataset
 from opsd.preprocessing.held_out_rules import HeldOutRules, held_out_views
@@ -66,7 +66,11 @@ def open_inputs(
         if trains:
             student = ready_to_train(student, config.student)
         method = load_method(config, student, train or held_out, world.device)
-        grader = Grader(config, has_environment_reward=environments.has_reward if environments else None)
+        grader = Grader(
+            config,
+            has_environment_reward=environments.has_reward if environments else None,
+            run_async=environments.run_async if environments and environments.has_async_code else None,
+        )
     views = held_out_views(method, held_out, grader, config, world)
     with world.sync_errors():
         initial_roles = [initial_role or initial_student_role(config)] if retained_sources else []
@@ -89,11 +93,12 @@ def open_inputs(
 
 
 def _check_joins(data: Dataset, sides: Mapping[str, PretrainedModel]) -> None:
-    """Refuse a chat template that cannot put an observation between two turns, before any episode needs one."""
+    """Refuse a chat template that cannot join two turns, or whose calls cannot be read, before an episode meets it."""
     for split in filter(len, (data.train, data.held_out)):
         for role, view in split.without_row_contexts()[0].views.items():
             with blame(f"The {role} cannot read episodes"):
                 check_joins(sides[role].family, view)
+                check_calls(sides[role].family, view)
 
 
 def _check_sequence_size(size: int, ranks: int, sides: Sequence[PretrainedModel]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from opsd.data import as_plain_message
 from opsd.errors import UserError
 from opsd.plugins import FAILURES, fingerprint, import_plugin, what_happened, with_variables
-from opsd.rewards.event_loop import run_coroutine
+from opsd.rewards.event_loop import CoroutineRunner, run_coroutine
 from opsd.rewards.time_limit import TimeLimit
 from opsd.types import EpisodeRecord, Example, Replies
 
@@ -24,8 +24,15 @@ class Score(NamedTuple):
 
 class CustomReward:
     def __init__(
-        self, name: str, arguments: Mapping[str, Any] | None, setting: str, limit: TimeLimit, objects: Mapping[str, Any]
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None,
+        setting: str,
+        limit: TimeLimit,
+        objects: Mapping[str, Any],
+        run_async: CoroutineRunner | None = None,
     ) -> None:
+        self._run_async = run_async or run_coroutine
         found = import_plugin(name, setting, objects)
         self.fingerprint = fingerprint(found, name in objects)
         self._name, self._function, self._limit = name, _made(found, arguments, setting, name), limit
@@ -56,7 +63,7 @@ class CustomReward:
             if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
                 arguments = {key: value for key, value in arguments.items() if key in parameters}
             values = self._function(**arguments)
-            values = run_coroutine(values) if inspect.iscoroutine(values) else values
+            values = self._run_async(values) if inspect.iscoroutine(values) else values
             return list(values) if isinstance(values, Iterator) else values
         except FAILURES as error:
             raise UserError(f"the reward {self._name} {what_happened(error)}") from None

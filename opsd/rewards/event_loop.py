@@ -3,12 +3,13 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import cache
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+CoroutineRunner = Callable[[Coroutine[Any, Any, Any]], Any]
 
 _SECONDS_TO_CANCEL = 1.0
 

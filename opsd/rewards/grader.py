@@ -14,6 +14,7 @@ from opsd.rewards.choices import choice_in, lone_letter, options_named
 from opsd.rewards.clicks import is_inside, point_in, target_of
 from opsd.rewards.code import CodeChecker, read_tests
 from opsd.rewards.custom import CustomReward, Score
+from opsd.rewards.event_loop import CoroutineRunner
 from opsd.rewards.matching import is_correct
 from opsd.rewards.mathematics import MathChecker
 from opsd.rewards.missing_answer import MissingAnswer
@@ -34,14 +35,16 @@ class _Case:
     lists_functions: bool  # if not, its one reward is the answer check
 
     @classmethod
-    def load(cls, case: RewardCase, section: str | None, limit: TimeLimit, config: Config) -> Self:
+    def load(
+        cls, case: RewardCase, section: str | None, limit: TimeLimit, config: Config, run_async: CoroutineRunner | None
+    ) -> Self:
         """Load the user's functions among a case's. `section` is where the case is set, or None for the default."""
         # For each function's name: the setting that names it, and its arguments.
         named: dict[str, tuple[str, Any]] = {case.answer_match: (f"{section or 'data'}.answer_match", None)}
         for function in case.functions:
             named[function.name] = (f"{section or 'reward'}.functions", function.arguments)
         custom = {
-            name: CustomReward(name, arguments, setting, limit, config.objects)
+            name: CustomReward(name, arguments, setting, limit, config.objects, run_async)
             for name, (setting, arguments) in named.items()
             if name not in BUILTIN_REWARDS
         }
@@ -69,6 +72,7 @@ class Grader:
         *,
         needs_images: bool = True,
         has_environment_reward: Callable[[Example], bool] | None = None,
+        run_async: CoroutineRunner | None = None,
     ) -> None:
         """Without `needs_images`, a `bbox` that has no image and no scale of its own is on the replies' scale."""
         self._has_environment_reward = has_environment_reward or (lambda _: False)
@@ -76,9 +80,9 @@ class Grader:
         self._settings = config.reward
         self._needs_images = needs_images
         limit = TimeLimit(config.reward.timeout)
-        self._default = _Case.load(config.default_reward_case, None, limit, config)
+        self._default = _Case.load(config.default_reward_case, None, limit, config, run_async)
         self._cases = {
-            value.casefold(): _Case.load(case, f"reward.cases.{value}", limit, config)
+            value.casefold(): _Case.load(case, f"reward.cases.{value}", limit, config, run_async)
             for value, case in config.reward.cases.items()
         }
         self._all = [self._default, *self._cases.values()]

@@ -164,6 +164,6 @@ def test_an_example_is_short_and_uses_the_public_surface_alone(path):
     imported = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     imported += [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
-    assert [name for name in imported if name.startswith("opsd")] == ["opsd"]
+    assert {name for name in imported if name.startswith("opsd")} <= {"opsd"}
     assert {each.attr for each in attributes if ast.unparse(each.value) == "opsd"} <= {*opsd.__all__}
     assert not any(each.attr.startswith("_") for each in attributes) and len(path.read_text().splitlines()) <= 40

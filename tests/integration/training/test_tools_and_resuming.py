@@ -1,4 +1,6 @@
-"""Resuming notices a changed tool or environment, and not the state that they keep."""
+"""Tools and environments in a whole run: what it records of them, and the loop that they share with rewards."""
+
+import asyncio
 
 import pytest
 
@@ -47,3 +49,21 @@ def test_a_finished_run_is_told_from_one_of_other_tools_or_another_environment(t
     assert "scale reads factor, which has changed" in str(refusal.value)
     assert "Counted reads greeting, which has changed" in str(refusal.value)
     assert "resets" not in str(refusal.value)
+
+
+def test_an_async_reward_runs_on_the_loop_of_an_async_environment(tmp_path):
+    class Connected(games.Echo):
+        async def reset(self, **row):
+            self.loop = asyncio.get_running_loop()
+            super().reset(**row)
+
+    shares_loop = []
+
+    async def judge(environments):
+        shares_loop.extend(environment.loop is asyncio.get_running_loop() for environment in environments)
+        return [0.0] * len(environments)
+
+    settings = write_game(tmp_path, layers=1) | {"output_dir": tmp_path / "run", "logging.wandb": "disabled"}
+    settings |= {"rollout.environment": Connected, "reward.functions": [judge], "loss.routing": ["distil", "grpo"]}
+    opsd.train({}, **settings | {"train.steps": 1})
+    assert set(shares_loop) == {True}

@@ -100,4 +100,5 @@ def test_evaluation_samples_as_training_does_unless_it_is_told_otherwise():
 
 @pytest.mark.parametrize("path", sorted(REPOSITORY.glob("examples/*.yaml")), ids=lambda path: path.name)
 def test_an_examples_settings_load(path):
-    assert f"examples.{path.stem}:" in str(load_config(str(path)).loss)
+    config = load_config(str(path))
+    assert f"examples.{path.stem}:" in f"{config.loss} {config.rollout}"

@@ -7,12 +7,12 @@ from functools import partial
 import pytest
 from PIL import Image
 
-from opsd.data import unread_columns
+from opsd.data import Source, unread_columns
 from opsd.errors import UserError
 from tests.support.files import write_rows
 from tests.support.games import Echo
 from tests.support.hosting import answer, begin, example
-from tests.support.parts import read_examples
+from tests.support.parts import make_config, read_examples
 
 
 class Counter:
@@ -96,6 +96,15 @@ def test_reset_gets_a_copy_of_the_columns_that_it_names_with_images_opened(open_
 
     (host,) = open_environments(environment=Choosy).hosts([row])
     assert host.reset().result().text == "[[0]] 3"
+
+
+def test_reset_gets_a_column_as_it_was_written_though_opsd_reads_it_too(open_environments, tmp_path):
+    written = {"prompt": "Pick one.", "options": ["cat", "dog"], "answer": "dog", "hint": None}
+    data = make_config({"data.train": str(write_rows(tmp_path / "rows.jsonl", [written]))}).data
+    rows = Source(data.train[0], "data.train", data, has_environment=True).examples(0)
+    (host,) = open_environments(environment=Counter).hosts(rows)
+    host.reset().result()
+    assert host.environment.row == written | {"id": 1}
 
 
 def broken(method, behaviour):
