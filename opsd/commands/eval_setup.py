@@ -1,7 +1,7 @@
 """The start-up that `opsd eval` and `opsd probe` share: the held-out examples of training, and the models."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,8 +52,11 @@ def eval_setup(
         explain_lost_rank(world.rank, config),
         explain_memory("sample", config),
         scratch_charts(Path(config.output_dir), world) as charts,
+        ExitStack() as cleanup,
     ):
         inputs = open_inputs(config, world, charts, trains=False, initial_role=initial_role)
+        if inputs.environments:
+            cleanup.callback(inputs.environments.close)
         data = inputs.data
         if not loads_all_teachers:
             needed = {*data.scoring_teachers, initial_role}

@@ -59,8 +59,8 @@ class RolloutSettings(Section):
     """Seconds for an environment's factory, `reset`, `step` or `get_reward`, after which the run stops. Keep it below
     `train.rank_timeout`. `null` is no limit."""
     max_concurrent_calls: PositiveCount | None = None
-    """How many calls of tools and environments a rank runs at once. `null` is one for each episode, and `1` suits code
-    that is not thread-safe."""
+    """How many calls of tools and environments a rank runs at once. `null` is no limit. `1` runs them
+    [on the main thread](episodes.md#threads), for code that is not thread-safe."""
     max_cache_tokens: CountOrAuto | None = None
     """The KV cache's size on a rank. A prompt takes its length once, and each sample its length so far; both take more
     in [Qwen3.5](models.md#qwen35) and on the plain path. Samples that do not fit wait for others to end.

@@ -29,14 +29,16 @@ def user_turn(value: Any) -> Observation | None:
     return _observation("user", value)
 
 
-def reward(value: Any) -> float:
-    """Read what `get_reward` has returned."""
+def reward(value: Any) -> float | None:
+    """Read what `get_reward` has returned. As in TRL, None says that no reward applies."""
+    if value is None:
+        return None
     try:
         number = math.nan if isinstance(value, str | bytes) else float(value)
     except (TypeError, ValueError, OverflowError, RuntimeError):
         number = math.nan
     if not math.isfinite(number):
-        raise UserError("it should be a finite number.")
+        raise UserError("it should be a finite number, or None.")
     return number
 
 

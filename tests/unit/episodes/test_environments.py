@@ -122,7 +122,7 @@ def broken(method, behaviour):
         ("step", lambda: [{"type": "image", "image": "lost.png"}], "step returned .*lost.png does not exist"),
         ("step", lambda: time.sleep(30), r"step did not return within rollout.environment_timeout \(0.5 s\)"),
         ("get_reward", lambda: float("nan"), "get_reward returned nan, but it should be a finite number"),
-        ("get_reward", lambda: None, "get_reward returned None"),
+        ("get_reward", lambda: "high", "get_reward returned 'high'"),
         ("get_reward", lambda: "1", "get_reward returned '1'"),
     ],
 )

@@ -140,6 +140,12 @@ def test_an_environments_reward_adds_to_the_listed_ones_and_is_the_default_check
     assert (grades.correct, grades.totals) == ([is_correct], [total])
 
 
+def test_a_reward_of_none_does_not_apply(model):
+    unscored = type("Unscored", (Echo,), {"get_reward": lambda self: None})
+    grades = Script(model, ["42"], {"rollout.environment": unscored}, turns=1).grades()
+    assert (grades.rewards, grades.totals) == ({"environment": [None]}, [0])
+
+
 def test_the_reward_of_an_environment_that_has_none_is_refused(model):
     played = Script(model, ["42"], {"rollout.tools": [double], "data.answer_match": "environment"})
     with pytest.raises(UserError, match="get_reward"):
