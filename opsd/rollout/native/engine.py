@@ -70,6 +70,7 @@ class NativeEngine:
 
     @torch.no_grad()
     def play(self, episodes: Sequence[Episode], settings: RolloutSettings, prefill: Prefill | None = None) -> None:
+        """Sample each episode's turns until it ends. While one waits for its tools, it keeps its cache."""
         if not episodes:
             return
         assert self.backbone.sequence_group.size == 1, "a sequence group's ranks would have to pause alike"
@@ -88,12 +89,10 @@ class NativeEngine:
                     calls.add(sample, playing[sample].end_turn(self.sampler.trajectory(sample, settings)))
 
             while scheduler.has_work or calls:
-                answered = []
+                answered = {}
                 if calls and (not calls.steps_to_join or not scheduler.rows):
-                    answered = calls.join(is_idle=not scheduler.has_work)
-                    end_turns(
-                        self._resume({sample: playing[sample] for sample in answered}, scheduler, reader, settings)
-                    )
+                    answered = {sample: playing[sample] for sample in calls.join(is_idle=not scheduler.has_work)}
+                    end_turns(self._resume(answered, scheduler, reader, settings))
                 self._let_in(scheduler, kv_cache, settings)
                 # Episodes whose tools are slow do not keep the others out of a small cache.
                 while scheduler.has_work and not scheduler.rows and not answered:

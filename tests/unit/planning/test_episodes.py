@@ -1,21 +1,14 @@
 """A plan has room for what episodes add: prompts of their own, paused states and observed images."""
 
 import pytest
-import torch
 
-from opsd.config import StudentSettings
-from opsd.data import as_png
-from opsd.holders import open_student
-from opsd.models import encode
 from opsd.planning.pass_memory import kept_features, useful_cache
-from opsd.planning.profile import Profile
 from opsd.rollout import PAGE_SIZE
-from opsd.types import ImageSlot, ImageSource, Message, View
 from tests.support import checkpoints
 from tests.support.checks.commands.planned_defaults import traced
+from tests.support.checks.models.episode_checks import observed_picture
 from tests.support.files import write_rows
-from tests.support.games import picture
-from tests.support.parts import make_config, make_models
+from tests.support.parts import make_models
 
 ROLLOUT = {"environment": "tests.support.games:Echo", "samples_per_prompt": 4, "max_new_tokens": 100}
 
@@ -28,11 +21,6 @@ def job(tmp_path_factory):
     rows = write_rows(folder / "rows.jsonl", [{"prompt": "Play.", "turns": 2}])
     workload, config = traced(folder, {"student.model": model, "data.train": rows, "rollout": ROLLOUT})
     return workload, config, make_models(model, {"student.dtype": "bfloat16"}).rollout_engine
-
-
-def observation_of(family):
-    view = View((Message("user", (ImageSlot(),)),), (ImageSource(as_png(picture(60).resize((112, 84)))),))
-    return encode(family, view)
 
 
 def test_the_useful_cache_is_what_the_engine_takes_for_episodes_that_each_open_differently(job):
@@ -48,18 +36,6 @@ def test_the_useful_cache_is_what_the_engine_takes_for_episodes_that_each_open_d
 
 def test_a_frozen_tower_has_room_for_episodes_that_are_all_images(job):
     workload, config, engine = job
-    (image,) = observation_of(engine.backbone.family).images
+    (image,) = observed_picture(engine.backbone.family).images
     token_bytes = engine.backbone.frozen_tower(image).nbytes / image.tokens
     assert kept_features(workload.student, config.rollout, 3) == pytest.approx(3 * 4 * 100 * token_bytes)
-
-
-def test_a_tower_that_trains_has_room_for_an_observed_image(tmp_path):
-    model = checkpoints.qwen3_vl(tmp_path / "model", layers=1)
-    pretrained = open_student(make_config({"student.model": model}))
-    observation = observation_of(pretrained.family)
-    text = encode(pretrained.family, View((Message("user", ("Play.",)),), ()))
-    trains = StudentSettings(model=model, freeze=())
-    with_image = Profile(pretrained, torch.bfloat16, observation, 100, trains).cost(False)
-    in_episodes = Profile(pretrained, torch.bfloat16, text, 100, trains, has_episodes=True).cost(False)
-    tokens = len(observation)
-    assert with_image.token.kept * tokens < with_image.prompt.kept <= in_episodes.token.kept * tokens

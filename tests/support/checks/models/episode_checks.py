@@ -122,6 +122,12 @@ class Player:
         return episodes
 
 
+def observed_picture(family):
+    """Encode an observation that is nearly all image."""
+    image = ImageSource(as_png(picture(60).resize((112, 84))))
+    return encode(family, View((Message("user", (ImageSlot(),)),), (image,)))
+
+
 def turns_of(episodes):
     return [episode.turns for episode in episodes]
 
