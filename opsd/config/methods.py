@@ -61,6 +61,9 @@ class RolloutSettings(Section):
     max_concurrent_calls: PositiveCount | None = None
     """How many calls of tools and environments a rank runs at once. `null` is no limit. `1` runs them
     [on the main thread](episodes.md#threads), for code that is not thread-safe."""
+    wait_for_slow_tools: bool = False
+    """The native engine waits for every call, however slow. Steps take longer, and their samples
+    [repeat exactly](episodes.md#speed-and-exact-repeats) in bfloat16 too."""
     max_cache_tokens: CountOrAuto | None = None
     """The KV cache's size on a rank. A prompt takes its length once, and each sample its length so far; both take more
     in [Qwen3.5](models.md#qwen35) and on the plain path. Samples that do not fit wait for others to end.

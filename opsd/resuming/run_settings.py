@@ -27,6 +27,7 @@ FREE_SETTINGS = (
     "rollout.tool_timeout",
     "rollout.environment_timeout",
     "rollout.max_concurrent_calls",
+    "rollout.wait_for_slow_tools",
     "rollout.max_cache_tokens",
     "rollout.cuda_graphs",
     "rollout.merge_weights",

@@ -7,6 +7,7 @@ from opsd.config import Config, RolloutSettings
 from opsd.models import Backbone, Head, PackedBackbone, PlainBackbone
 from opsd.rollout.episode import Episode
 from opsd.rollout.native.engine import NativeEngine
+from opsd.rollout.native.pending_calls import GRACE_SECONDS
 from opsd.rollout.plain_engine import PlainEngine
 from opsd.rollout.sampler import Sampler
 from opsd.rollout.vocabulary import Vocabulary
@@ -39,4 +40,5 @@ def build_rollout_engine(backbone: Backbone, head: Head, vocabulary: Vocabulary,
         return PlainEngine(backbone, sampler)
     assert isinstance(backbone, PackedBackbone)
     burst = 8 if backbone.device.type == "cuda" else 1  # reading a token makes the host wait for a GPU
-    return NativeEngine(backbone, sampler, config.train.token_budget, config.rollout.cuda_graphs, burst)
+    grace = None if config.rollout.wait_for_slow_tools else GRACE_SECONDS
+    return NativeEngine(backbone, sampler, config.train.token_budget, config.rollout.cuda_graphs, burst, grace=grace)

@@ -200,3 +200,8 @@ def test_turns_under_graphs_equal_the_naive_ones_and_repeat_in_bfloat16(name, tm
 
     player = Player(name, tmp_path, {"student.dtype": "bfloat16"}, **devices)
     assert turns_of(player.play()) == turns_of(player.play())
+
+
+def test_a_run_can_choose_to_wait_for_slow_tools(player, tmp_path):
+    assert player.engine.grace == pending_calls.GRACE_SECONDS
+    assert Player("Llama", tmp_path, {"rollout.wait_for_slow_tools": True}).engine.grace is None
