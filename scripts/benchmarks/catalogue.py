@@ -34,7 +34,7 @@ _EPISODES = Workload(
     tool=agent.QUICK_TOOL,
     script=agent.script,
     warm_up_tokens=32,
-    trl=TrlSetup(micro_batches=32, most_steps=1),
+    trl=TrlSetup(micro_batches=32, most_steps=2),  # on a CPU, it is fastest with one episode at a time
     targets=Targets(speedup=8),
 )
 

@@ -84,7 +84,7 @@ class FlopCount(TorchDispatchMode):
         named = dict(zip(parameters, args, strict=False)) | (kwargs or {})
         if name in ("mm", "bmm", "_linear_pointwise", "addmm", "addmm_"):
             self.total += 2 * result.numel() * args[name.startswith("add")].shape[-1]
-        elif name == "_embedding_bag_forward_only":
+        elif name in ("embedding_bag", "_embedding_bag_forward_only"):  # the first is its name in inference mode
             self.total += 2 * args[1].numel() * args[0].shape[1]
         elif name.startswith("_scaled_dot_product"):
             products = 5 if name.endswith("backward") else 2
