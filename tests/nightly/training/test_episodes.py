@@ -45,7 +45,7 @@ METHODS = {
     "an EMA teacher": {"teacher.model": "ema", "teacher.ema_rate": 0.1, "train.zero_stage": 3},
     "LoRA": {"teacher.model": "self", "student.lora": {"r": 2}},
     "several updates": {"loss.routing": {"distil": 1, "grpo": 1}, "train.mini_batches": 2, "train.ppo_epochs": 2},
-    "a reference": {"loss.routing": {"grpo": 1, "reference_kl": 0.1}},
+    "a reference": {"loss.routing": {"grpo": 1, "kl": 0.1}},
     "a sibling": {"teacher.context": "sibling", "rollout.samples_per_prompt": 4},
     "top k": {"loss.top_k": 5},
     "a sharper teacher": {"teacher.model": "self", "data.image_token_budgets": [6], "teacher.prefix_cache_mb": 8},
