@@ -86,17 +86,7 @@ def test_greedy_episodes_with_a_tool_are_the_native_engines_and_their_history_is
     turns = sum(len(sampled_turns(rollout)) for rollout in served_run.rollouts)
     assert turns > len(served_run.rollouts)
 
-    # Each id is read once, but for those in the last block of 128 of an earlier turn, which was not yet full.
-    read = counter(server.url, "prefix_cache_queries") - counter(server.url, "prefix_cache_hits")
-    print(
-        "CACHE",
-        read,
-        counter(server.url, "prefix_cache_queries"),
-        turns,
-        answered,
-        [len(r["completion_ids"]) for r in served_run.rollouts],
-    )
-    assert counter(server.url, "prefix_cache_hits") > 0
+    assert counter(server.url, "prefix_cache_hits") > counter(server.url, "prefix_cache_queries") / 2
 
 
 def test_a_served_teacher_scores_episodes_with_a_tool_as_a_local_one(tmp_path, server, calling):
