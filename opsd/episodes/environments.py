@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
@@ -41,10 +41,10 @@ class _Venue:
     def with_tools(self, view: View) -> View:
         """Return the view with these tools, and after them those that its row lists under other names."""
         if not view.tools:
-            return replace(view, tools=self.schemas)
+            return replace(view, tools=self.schemas, runs_calls=True)
         listed = json.loads(view.tools)
         others = [tool for tool in listed if tool.get("function", {}).get("name") not in self.toolbox.tools]
-        return replace(view, tools=json.dumps([*json.loads(self.schemas), *others]))
+        return replace(view, tools=json.dumps([*json.loads(self.schemas), *others]), runs_calls=True)
 
     def drop_spoiled_seats(self) -> None:
         spoiled = [seat for seat in self.seats if not seat.caller.is_reusable]
@@ -64,12 +64,13 @@ class Environments:
         self._venues: dict[str | None, _Venue] = {}
 
         tools = [self._load_tool(path) for path in rollout.tools]
-        paths: dict[Any, str | None] = {None: None}
-        if rollout.environment:
-            paths = rollout.environment if isinstance(rollout.environment, dict) else {None: rollout.environment}
+        self.has_async_code = any(is_async(plugin.target) for plugin in self.plugins)
         try:
-            for name, path in paths.items():
-                self._open_venue(name, path, tools)
+            if isinstance(rollout.environment, dict):
+                for name, path in rollout.environment.items():
+                    self._open_venue(name, path, tools)
+            else:
+                self._open_venue(None, rollout.environment, tools)
         except BaseException:
             self.close()
             raise
@@ -89,6 +90,10 @@ class Environments:
         """Return whether the row's environment has a `get_reward`."""
         factory = self._venue_of(example).factory
         return factory is not None and factory.has_reward
+
+    def run_async(self, awaitable: Awaitable[Any]) -> Any:
+        """Await a reward function on the tools' loop. As in TRL, they may share a client, which belongs to one loop."""
+        return self._pool.loop.run(lambda: awaitable, seconds=None)
 
     def hosts(self, examples: Sequence[Example]) -> list[Host]:
         """Return a host for an episode of each example. Those of the call before are then over, and may be reused."""
@@ -151,6 +156,7 @@ class Environments:
             place = Place.MAIN if self._needs_main_thread(plugin) else Place.HOME
             venue.factory = Factory(plugin, place, rollout.environment_timeout)
             venue.factory.examine(self._pool, venue.seats)
+            self.has_async_code |= venue.factory.has_async_methods
             methods = [OfferedTool(tool, attrgetter(method), place) for method, tool in venue.factory.methods.items()]
             tools = [*tools, *methods]
             if not tools and not venue.factory.has_step:
