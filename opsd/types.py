@@ -437,7 +437,8 @@ class Trajectory:
     ids: Completion
     loss_mask: tuple[bool, ...]  # for each id
     finish_reason: FinishReason
-    # Of each of `loss_ids`, at a temperature of 1. None where the sampler ran on the student's own weights.
+    # Of each of `loss_ids`, at a temperature of 1. None where the sampler ran on the student's own weights. Where that
+    # took over an episode from a server, there are only those of the server's turns, which come first.
     sampler_logprobs: tuple[float, ...] | None = None
     episode: EpisodeRecord | None = None
 
@@ -446,7 +447,7 @@ class Trajectory:
             raise ValueError(f"the loss mask has {len(self.loss_mask)} entries for {len(self.ids)} ids")
         if not any(self.loss_mask):
             raise ValueError("the loss mask leaves out every id")
-        if self.sampler_logprobs is not None and len(self.sampler_logprobs) != sum(self.loss_mask):
+        if self.sampler_logprobs is not None and len(self.sampler_logprobs) > sum(self.loss_mask):
             raise ValueError(f"there are {len(self.sampler_logprobs)} log-probabilities for {sum(self.loss_mask)} ids")
 
     @classmethod

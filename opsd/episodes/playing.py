@@ -48,7 +48,7 @@ class PlayedEpisode:
         self._seed = seed
         self._settings = settings
         self._exchanges: list[Exchange] = []
-        self._sampler_logprobs: list[tuple[float, ...] | None] = []  # of each turn
+        self._sampler_logprobs: tuple[float, ...] = ()  # of a server's turns, which come before any that are local
         self._last_read = prompt
         self._results: Pending[Results] | None = None
         self._user_turn: Pending[Observation | None] | None = None
@@ -67,7 +67,7 @@ class PlayedEpisode:
         with blame(self.prompt.origin):
             exchange = read_turn(self._family, self._view, self._last_read, turn, is_first=not self._exchanges)
         self._exchanges.append(exchange)
-        self._sampler_logprobs.append(turn.sampler_logprobs)
+        self._sampler_logprobs += turn.sampler_logprobs or ()
         self.transcript = self.transcript.with_turn(turn.ids)
 
         self._results = None
@@ -114,9 +114,7 @@ class PlayedEpisode:
     def trajectory(self, reward: float | None) -> Trajectory:
         """Return the trajectory of an episode that has ended."""
         assert self._finish_reason is not None
-        logprobs = None
-        if None not in self._sampler_logprobs:
-            logprobs = tuple(logprob for of_turn in self._sampler_logprobs for logprob in of_turn or ())
+        logprobs = self._sampler_logprobs or None
         record = EpisodeRecord(self._opening, tuple(self._exchanges), reward, self._dropped_observation)
         return Trajectory(self.transcript.ids, self.transcript.loss_mask, self._finish_reason, logprobs, record)
 

@@ -100,6 +100,8 @@ class DivergenceMeter:
             prompts = encode_views([(self.family, example.student), (family, example.teacher)])
             student_reads = transcript_of(self.family, example.student, reply)
             teacher_reads = transcript_of(family, example.teacher, reply)
+        if isinstance(teacher, ServedTeacher) and not teacher.can_read(teacher_reads):
+            return None
         student_prompt, teacher_prompt = (replace(prompt, origin=example.origin) for prompt in prompts)
         context_length = (teacher if isinstance(teacher, ServedTeacher) else family).context_length
         if len(teacher_prompt) + len(teacher_reads) > context_length:

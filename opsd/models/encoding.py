@@ -62,17 +62,17 @@ def needs_whole_prompt(family: Family, view: View) -> bool:
     return bool(view.videos) or (len(view.images) > 1 and not family.tiles_images_singly)
 
 
-def unprocessed(family: Family, view: View) -> tuple[list[int], list[Image.Image]] | None:
-    """Ids with one marker for each image, and the images within their budget.
+def unprocessed(family: Family, view: View) -> list[Image.Image] | None:
+    """Return a view's images within their budget, for a server that runs the processor itself.
 
-    None if a processor that takes those images one by one, with no options, would make another prompt.
+    Return None if a processor that takes those images one by one, with no options, would make another prompt.
     """
     if needs_whole_prompt(family, view):
         return None
     pictures = [load_image(source) for source in view.images]
     with _processing():
         detail, _ = _detail_for(family, tuple(picture.size[::-1] for picture in pictures), view.image_budget)
-    return None if detail.options else (tokenize(family, render(family, view)), _scaled(pictures, detail))
+    return None if detail.options else _scaled(pictures, detail)
 
 
 def trial_prompt(family: Family) -> Prompt:

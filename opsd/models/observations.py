@@ -59,10 +59,18 @@ def _encode_words(family: Family, lead: str, text: str) -> Prompt:
     return _encode_after(family, TRIAL_VIEW, lead, text, [])
 
 
+@lru_cache(maxsize=4096)
+def _lead_length(family: Family, lead: str) -> int:
+    """Count the ids of `lead`, and those that the processor puts before every text, as Mllama's does a BOS."""
+    trial = lead + _UNMERGED
+    added = len(family.process(trial, {})["input_ids"][0]) - len(tokenize(family, trial))
+    return added + len(tokenize(family, lead))
+
+
 def _encode_after(family: Family, view: View, lead: str, text: str, pictures: Sequence[Image.Image]) -> Prompt:
     """Encode a text as it follows `lead`, and leave out the ids of that."""
     whole = encode_text(family, view, lead + text, pictures)
-    start = len(tokenize(family, lead))
+    start = _lead_length(family, lead)
     marks = {name: value[:, start:] for name, value in whole.inputs.items() if FOR_EACH_TOKEN.fullmatch(name)}
     positions = None if whole.grid_positions is None else whole.grid_positions[:, start:] - start
     return replace(whole, ids=whole.ids[start:], grid_positions=positions, inputs={**whole.inputs, **marks}, text=text)

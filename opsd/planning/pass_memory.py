@@ -230,6 +230,8 @@ def _recorded_states(model: Profile, prompts: int) -> int:
 def _cache_for_all(model: Profile, settings: RolloutSettings, prompts: int, length: int) -> int:
     rows = _rows(model, settings, prompts)
     if not model.family.capabilities.packs_samples:  # each sample has a copy of its prompt
+        if settings.has_episodes:  # those of other prompts keep their caches while they wait for their tools
+            rows = prompts * settings.samples_per_prompt
         return rows * (length + settings.max_new_tokens)
     sample = _in_pages(settings.max_new_tokens) + _state_tokens(model, settings)
     # A paused episode keeps its pages without a row, unless it has recurrent states.

@@ -162,8 +162,10 @@ class ForwardPasses:
             ids = loss_ids(targets)
             temperatures = torch.ones(len(ids))
             logprobs = token_logprobs(at_loss_ids(targets), head, ids, temperatures, len(head.weight), chunk_tokens)
-            sampler_logprobs = torch.cat([torch.tensor(target.trajectory.sampler_logprobs) for target in targets])
-            result.sampler_log_ratios.update(_by_sample(targets, logprobs.double() - sampler_logprobs))
+            for target, student_logprobs in zip(targets, _by_sample(targets, logprobs).values(), strict=True):
+                sampler_logprobs = torch.tensor(target.trajectory.sampler_logprobs)
+                log_ratios = student_logprobs[: len(sampler_logprobs)].double() - sampler_logprobs
+                result.sampler_log_ratios[target.sample.index] = log_ratios
         if targets := among(request.top_k):
             assert self.config.loss.top_k
             states = torch.cat([hidden[target] for target in targets])

@@ -48,6 +48,10 @@ def weigh(
 
     def weighted(group: Group, target: Target, token_shares: Mapping[str, Mapping[int, float]]) -> Target:
         sample = samples.all[target.sample.index]  # this one has its log-probabilities
+        # The turns that the student's own engine took over from a server need no correction.
+        corrections = torch.ones(len(sample.ids), dtype=torch.float64)
+        if sample.index in importance:
+            corrections[: len(importance[sample.index])] = importance[sample.index]
         weights = {}
         for name in trainable_objectives(group, target, terms):
             if name in plugin_weights:
@@ -56,7 +60,7 @@ def weigh(
                 token_weights = torch.ones(len(sample.ids), dtype=torch.float64)
             if token_weights.any():
                 scale = sample.objectives[name] * token_shares[name][sample.index]
-                weights[name] = token_weights * scale * importance.get(sample.index, 1)
+                weights[name] = token_weights * scale * corrections
         old_logprobs = measured.old_logprobs.get(sample.index)
         return Target(target.trajectory, sample, weights, old_logprobs, measured.student_top_k.get(sample.index))
 

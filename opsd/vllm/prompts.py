@@ -3,15 +3,15 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import dropwhile, takewhile
 from typing import Any
 
 from PIL import Image
 
 from opsd.errors import blame
-from opsd.models import TRIAL_VIEW, Family, unprocessed
-from opsd.types import ImageSlot, Message, Prompt, Transcript
+from opsd.models import Family, unprocessed
+from opsd.types import Prompt, Transcript
 from opsd.vllm.server import Server
 
 GENERATE = "/inference/v1/generate"
@@ -55,14 +55,11 @@ def request_inputs(family: Family, prompt: Prompt) -> RequestInputs | None:
     view = prompt.view
     if not (view and view.media):
         return RequestInputs.of_text(prompt.ids.tolist())
-    # An observation is no whole chat, so its pictures are prepared as those of a question without words.
-    question = Message("user", (ImageSlot(),) * len(view.images))
-    media = replace(TRIAL_VIEW, images=view.images, videos=view.videos, image_budget=view.image_budget)
     with blame(prompt.origin):
-        found = unprocessed(family, replace(media, messages=(question,)))
-    if found is None:
+        pictures = unprocessed(family, view)
+    if pictures is None:
         return None
-    return RequestInputs(_unexpanded_ids(family, prompt), tuple(map(_data_url, found[1])), tuple(prompt.ids.tolist()))
+    return RequestInputs(_unexpanded_ids(family, prompt), tuple(map(_data_url, pictures)), tuple(prompt.ids.tolist()))
 
 
 def transcript_inputs(family: Family, transcript: Transcript) -> RequestInputs | None:

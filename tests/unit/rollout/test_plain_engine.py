@@ -2,10 +2,13 @@
 
 from concurrent.futures import Future
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 
+from opsd.config import RolloutSettings
 from opsd.errors import UserError
+from opsd.planning.pass_memory import useful_cache
 from tests.support import architectures, checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.checks.models.plain_episodes import (
@@ -87,3 +90,10 @@ def test_a_picture_that_cross_attention_would_show_to_earlier_turns_is_refused(t
     episode = ScriptedEpisode(family, prompt_of(family, "Guess."), 0, [[3, "Look."]])
     with pytest.raises(UserError, match="an observation has an image, which this model cannot be trained on"):
         engine.play([episode], SETTINGS)
+
+
+@pytest.mark.parametrize(("environment", "samples"), [(None, 3), ("tests.support.games:Echo", 12)])
+def test_a_plan_counts_the_caches_of_all_episodes_and_otherwise_those_of_one_prompt(engine, environment, samples):
+    profile = SimpleNamespace(family=engine.backbone.family, recurrent_state_tokens=0)
+    settings = RolloutSettings(environment=environment, samples_per_prompt=3, max_new_tokens=90)
+    assert useful_cache(profile, settings, prompts=4, length=10) == samples * 100
