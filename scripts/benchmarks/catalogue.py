@@ -180,6 +180,17 @@ BENCHMARKS = {
     ),
 }
 
-CPU_DEFAULTS = ("long", "episodes", "llava-g8", "llava-g1", "qwen3-vl", "qwen3.5", "smolvlm", "one-tile", "text", "loss")
+CPU_DEFAULTS = (
+    "long",
+    "episodes",
+    "llava-g8",
+    "llava-g1",
+    "qwen3-vl",
+    "qwen3.5",
+    "smolvlm",
+    "one-tile",
+    "text",
+    "loss",
+)
 GPU_DEFAULTS = ("full-size", "full-short", "full-long")
 MINIATURES = ("miniature", "miniature-short", "miniature-long")

@@ -1,0 +1,112 @@
+"""What is trained on: each completion with its weights, behind the prompts of its models."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
+
+from opsd.plugins import STUDENT, Sample
+from opsd.types.examples import (
+    Example,
+)
+from opsd.types.prompts import (
+    Prompt,
+    Transcript,
+)
+from opsd.types.trajectories import (
+    Trajectory,
+)
+
+if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
+    from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """How one completion is trained."""
+
+    trajectory: Trajectory
+    sample: Sample  # as plug-ins see it. Its ids are the trajectory's `loss_ids`.
+    weights: Mapping[str, Tensor] = field(default_factory=dict)  # by objective: [loss ids], their shares of the loss
+    old_logprobs: Tensor | None = None  # [loss ids], only where a step has several updates
+    student_top_k: Tensor | None = None  # [all ids, k], for a served teacher to score
+
+
+LIKELIEST = 5  # of a teacher's ids for each token, which the report shows
+
+
+@dataclass(frozen=True, eq=False)
+class TopK:
+    """All that is known of a served teacher's distributions. Each tensor has a row for each token."""
+
+    ids: Tensor  # the sampled one, then its `LIKELIEST` in order, then any others. An id may recur.
+    logprobs: Tensor  # of those
+    support: Tensor  # the ids that `loss.top_k` takes; none without it
+
+    def __getitem__(self, tokens: slice | list[int]) -> TopK:
+        return TopK(self.ids[tokens], self.logprobs[tokens], self.support[tokens])
+
+    def split(self, lengths: Sequence[int]) -> list[TopK]:
+        return [self[start:end] for start, end in pairwise(accumulate(lengths, initial=0))]
+
+
+@dataclass(frozen=True)
+class Group:
+    """An example's completions that are trained, and the prompt that each model reads before them.
+
+    Episodes that an environment opened differently have different prompts, and so lie in different groups.
+    """
+
+    example: Example
+    # By role, and then by `Sample.index`, since a context can give each sample a prompt of its own, or none.
+    prompts: Mapping[str, Mapping[int, Prompt]]
+    targets: tuple[Target, ...]
+    prompt_tokens: int  # what the prompt costs of the token budget
+    transcripts: Mapping[str, Mapping[int, Transcript]] = field(default_factory=dict)  # of episodes, like `prompts`
+
+    @property
+    def student(self) -> Prompt:
+        """The student's prompt, which all completions share."""
+        return next(iter(self.prompts[STUDENT].values()))
+
+    @property
+    def completions(self) -> tuple[Transcript, ...]:
+        """What the student reads after its prompt, for each target."""
+        return tuple(self.transcript(STUDENT, target) for target in self.targets)
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(map(self.tokens_of, self.targets))
+
+    @property
+    def tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+    def transcript(self, role: str, target: Target) -> Transcript:
+        """Return what a model reads of a target."""
+        trajectory = target.trajectory
+        if trajectory.episode:
+            return self.transcripts[role][target.sample.index]
+        return Transcript(trajectory.ids, trajectory.loss_mask)
+
+    def tokens_of(self, target: Target) -> int:
+        """Count what a target costs of the token budget. A teacher may make more tokens of an observation."""
+        index = target.sample.index
+        lengths = [len(by_index[index]) for by_index in self.transcripts.values() if index in by_index]
+        return max([len(target.trajectory.ids), *lengths])
+
+    def teachers_of(self, target: Target) -> tuple[str, ...]:
+        """List the roles of the teachers that have a prompt for this completion."""
+        roles = (role for role, prompts in self.prompts.items() if target.sample.index in prompts)
+        return tuple(role for role in roles if role != STUDENT)
+
+    def with_targets(self, targets: Sequence[Target]) -> Group:
+        return replace(self, targets=tuple(targets))
+
+    def part(self, indices: Sequence[int]) -> Group:
+        return self.with_targets([self.targets[index] for index in indices])
+
+
+MicroBatch = list[Group]  # an empty one runs a dummy token
