@@ -15,19 +15,21 @@ from statistics import fmean
 from typing import Any
 
 import opsd
-from examples.feeding.rows import Message, make_sets, write_sets
+from examples.feeding.rows import Message, Row, make_sets, write_sets
 from opsd.atomic_io import replace_text
-from opsd.config import load_config
 
 RECIPE = Path(__file__).parents[1] / "examples/feeding/recipe.yaml"
+STEPS = 20
+EPISODES_PER_STEP = 8
 SEEDS = (0, 1, 2)  # the first also chooses the learning rate
-LEARNING_RATES = (2e-3, 1e-3)  # the first wins a tie
+LEARNING_RATES = (2e-3, 1e-3, 4e-3)  # the first wins a tie
 ROUTE_KINDS = ("regulars", "stranger")
 METHODS = {
     "distillation": "On-policy distillation",
     "sft_sampled": "SFT on the teacher's sampled episodes",
     "shown_nothing": "Distillation from a teacher shown nothing",
     "sft_greedy": "SFT on the teacher's greedy episodes",
+    "sft_flawless": "SFT on the sampled episodes that have no mistake",
 }
 # A run is given no held-out rows, so that it cannot look at them.
 TRAINING = {"data.eval": [], "train.save_every": 0, "logging.wandb": "disabled", "logging.explained_prompts": 0}
@@ -50,26 +52,37 @@ class Study:
     """The study's folder, and the jobs that fill it."""
 
     folder: Path
-    overrides: Mapping[str, Any]  # of the recipe, for every job
+    steps: int
+    threads: int | None
+
+    @property
+    def training_rows(self) -> list[Row]:
+        """The routes that a run passes over once."""
+        return make_sets()["train"][: self.steps * EPISODES_PER_STEP]
 
     def rows(self, name: str) -> str:
         """Return the file of a set of rows."""
         return str(self.folder / "rows" / f"{name}.jsonl")
 
     def teacher_episodes(self, method: str, seed: int) -> list[TeacherEpisode]:
-        """Return the teacher's episode on each training route, as the SFT `method` takes it under this seed."""
+        """Return the teacher's episodes on the training routes that the SFT `method` takes under this seed."""
         path = self.folder / "teacher_episodes.json"
         if not path.exists():
             replace_text(path, json.dumps(self._play_teacher()))
         sample = 0 if method == "sft_greedy" else 1 + SEEDS.index(seed)
-        return [TeacherEpisode(**group[sample]) for group in json.loads(path.read_bytes())]
+        groups = json.loads(path.read_bytes())[: len(self.training_rows)]
+        episodes = [TeacherEpisode(**group[sample]) for group in groups]
+        if method == "sft_flawless":
+            return [episode for episode in episodes if not episode.mistakes]
+        return episodes
 
     def wins(self, method: str, learning_rate: float, seed: int, split: str) -> Wins:
         """Return a model's greedy wins on the `validation` or `test` routes, after training it if need be."""
         name = f"{method}-{learning_rate}-{seed}"
-        path = self.folder / split / name / "wins.json"
+        folder = self.folder / f"steps-{self.steps}"
+        path = folder / split / name / "wins.json"
         if not path.exists():
-            model = self.folder / "runs" / name / "final"
+            model = folder / "runs" / name / "final"
             if not model.exists():
                 print(f"\n== Training {name}", flush=True)
                 self._train(method, learning_rate, seed, model.parent)
@@ -91,14 +104,16 @@ class Study:
         return self.wins(method, learning_rate, seed, "test")
 
     def _settings(self, output_dir: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
-        return {"output_dir": str(output_dir), "data.train": self.rows("train"), **self.overrides, **settings}
+        shared = {"output_dir": str(output_dir), "data.train": self.training_rows, "train.cpu_threads": self.threads}
+        return {**shared, **settings}
 
     def _train(self, method: str, learning_rate: float, seed: int, output_dir: Path) -> None:
         settings: dict[str, Any] = {**TRAINING, "seed": seed, "train.learning_rate": learning_rate}
+        settings |= {"train.steps": self.steps, "train.prompts_per_step": EPISODES_PER_STEP}
         if method == "shown_nothing":
             settings["teacher.context"] = "student"
         elif method != "distillation":
-            settings |= sft_settings(self.teacher_episodes(method, seed))
+            settings |= sft_settings(self.teacher_episodes(method, seed), self.steps)
         opsd.train(RECIPE, **self._settings(output_dir, settings))
 
     def _play_teacher(self) -> list[list[dict[str, Any]]]:
@@ -121,10 +136,8 @@ class Study:
         return [groups[row_id] for row_id in rows]
 
 
-def sft_settings(episodes: Sequence[TeacherEpisode]) -> dict[str, Any]:
-    """Return the settings that pass once over every turn of the episodes, in the recipe's number of updates."""
-    steps = load_config(str(RECIPE)).train.steps
-    assert steps is not None
+def sft_settings(episodes: Sequence[TeacherEpisode], steps: int) -> dict[str, Any]:
+    """Return the settings that pass once over every turn of the episodes, in `steps` updates."""
     turns = sum(message["role"] == "assistant" for episode in episodes for message in episode.messages)
     return {
         "data.train": [{"messages": episode.messages} for episode in episodes],
@@ -165,9 +178,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--folder", type=Path, default=Path("runs/agent_study"))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
+    parser.add_argument("--steps", type=int, choices=range(2, STEPS + 1), default=STEPS, metavar=f"2..{STEPS}")
     parser.add_argument("--threads", type=int, help="CPU threads. By default, all cores are used.")
     arguments = parser.parse_args()
-    study = Study(arguments.folder, {"train.cpu_threads": arguments.threads})
+    study = Study(arguments.folder, arguments.steps, arguments.threads)
     write_sets(study.folder / "rows")
     try:
         # Seed by seed, so that a study that is stopped early has a figure for every method.
