@@ -10,7 +10,7 @@ from PIL import Image
 from opsd.data import Clip, load_image, load_video, scaled_size
 from opsd.errors import UserError, as_user_error
 from opsd.models.chat.prompts import render
-from opsd.models.chat.template import tokenize
+from opsd.models.chat.template import is_far_too_long, tokenize
 from opsd.models.families.base import Detail, Family
 from opsd.models.media import media_arguments
 from opsd.types import EncodedImage, ImageSlot, Message, Prompt, Size, VideoShape, View
@@ -42,7 +42,10 @@ def encode_views(views: Sequence[tuple[Family, View]]) -> list[Prompt]:
 
 def encode_media(family: Family, view: View, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()) -> Prompt:
     with _processing():
-        return encode_text(family, view, render(family, view), pictures, clips)
+        text = render(family, view)
+    if view.opening_texts and is_far_too_long(family, text):  # the row itself was measured before the run
+        raise UserError(f"what the environment's reset returned is past the model's context of {family.context_length}")
+    return encode_text(family, view, text, pictures, clips)
 
 
 def encode_text(
@@ -59,17 +62,17 @@ def needs_whole_prompt(family: Family, view: View) -> bool:
     return bool(view.videos) or (len(view.images) > 1 and not family.tiles_images_singly)
 
 
-def unprocessed(family: Family, view: View) -> tuple[list[int], list[Image.Image]] | None:
-    """Ids with one marker for each image, and the images within their budget.
+def unprocessed(family: Family, view: View) -> list[Image.Image] | None:
+    """Return a view's images within their budget, for a server that runs the processor itself.
 
-    None if a processor that takes those images one by one, with no options, would make another prompt.
+    Return None if a processor that takes those images one by one, with no options, would make another prompt.
     """
     if needs_whole_prompt(family, view):
         return None
     pictures = [load_image(source) for source in view.images]
     with _processing():
         detail, _ = _detail_for(family, tuple(picture.size[::-1] for picture in pictures), view.image_budget)
-    return None if detail.options else (tokenize(family, render(family, view)), _scaled(pictures, detail))
+    return None if detail.options else _scaled(pictures, detail)
 
 
 def trial_prompt(family: Family) -> Prompt:
