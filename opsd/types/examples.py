@@ -7,12 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import StrEnum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from opsd.plugins import STUDENT, TEACHER
-
-if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
-    pass
 
 Size = tuple[int, int]  # height, width
 Box = tuple[float, float, float, float]  # left, top, right, bottom

@@ -8,16 +8,9 @@ from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 from opsd.plugins import STUDENT, Sample
-from opsd.types.examples import (
-    Example,
-)
-from opsd.types.prompts import (
-    Prompt,
-    Transcript,
-)
-from opsd.types.trajectories import (
-    Trajectory,
-)
+from opsd.types.examples import Example
+from opsd.types.prompts import Prompt, Transcript
+from opsd.types.trajectories import Trajectory
 
 if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
     from torch import Tensor

@@ -11,11 +11,7 @@ from itertools import chain, compress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from opsd.plugins import STUDENT
-from opsd.types.examples import (
-    Example,
-    Size,
-    View,
-)
+from opsd.types.examples import Example, Size, View
 
 if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
     from numpy import ndarray

@@ -5,11 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
-from opsd.types.prompts import (
-    EncodedImage,
-    Prompt,
-    Transcript,
-)
+from opsd.types.prompts import EncodedImage, Prompt, Transcript
 
 if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
     from numpy import ndarray

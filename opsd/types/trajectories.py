@@ -6,19 +6,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum, auto
 from itertools import compress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from opsd.types.examples import (
-    ImageSource,
-    Message,
-    Size,
-)
-from opsd.types.prompts import (
-    Completion,
-)
-
-if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
-    pass
+from opsd.types.examples import ImageSource, Message, Size
+from opsd.types.prompts import Completion
 
 
 class FinishReason(StrEnum):

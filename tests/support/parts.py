@@ -81,6 +81,10 @@ def make_groups(models, rows, completions=((5, 6, 7), (8,), (9, 10, 11, 12, 13))
     return groups
 
 
+def completion_ids(group):
+    return [transcript.ids for transcript in group.completions]
+
+
 def teacher_prompt_of(group):
     return group.prompts["teacher"][0]
 

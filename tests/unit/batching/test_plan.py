@@ -7,7 +7,7 @@ import torch
 from opsd.batching.plan import balance, micro_batches_needed, plan_micro_batches
 from opsd.config.training import TrainSettings
 from opsd.types import Prompt
-from tests.support.parts import make_group, teacher_prompt_of
+from tests.support.parts import completion_ids, make_group, teacher_prompt_of
 
 
 def group(name, prompt, completions, teacher=1):
@@ -25,7 +25,7 @@ def random_groups(rng):
 def samples(groups):
     counts = Counter()
     for piece in groups:
-        counts.update((piece.example, piece.student, teacher_prompt_of(piece), ids) for ids in piece.completions)
+        counts.update((piece.example, piece.student, teacher_prompt_of(piece), ids) for ids in completion_ids(piece))
     return counts
 
 

@@ -80,4 +80,4 @@ def test_trl_has_the_keys_that_the_table_gives_it():
         for each in dataclasses.fields(kind)
     }
     listed = {key for key, each in by_their_key().items() if key in each.theirs["TRL"]}
-    assert listed - known == {"reward_funcs"}  # the trainer's own argument
+    assert listed - known == {"reward_funcs", "tools", "environment_factory"}  # the trainer's own arguments

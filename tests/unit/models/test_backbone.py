@@ -10,7 +10,15 @@ from opsd.models.families.packed import PackedFamily
 from tests.support import checkpoints
 from tests.support.files import write_picture, write_rows
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
-from tests.support.parts import count_calls, make_groups, make_models, read_examples, teacher_inputs, teacher_prompt_of
+from tests.support.parts import (
+    completion_ids,
+    count_calls,
+    make_groups,
+    make_models,
+    read_examples,
+    teacher_inputs,
+    teacher_prompt_of,
+)
 
 
 def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows):
@@ -25,7 +33,7 @@ def test_a_packed_teacher_equals_lone_forwards(student, teacher, rows):
         paths = [image.path for image in view.images]
         inputs = chat_inputs(models.teachers["teacher"].backbone.family.processor, view.messages[0].text, paths)
         assert torch.equal(teacher_prompt_of(group).ids, inputs["input_ids"][0])
-        expected += [completion_logits(plain, inputs, ids)[:, :272] for ids in group.completions]
+        expected += [completion_logits(plain, inputs, ids)[:, :272] for ids in completion_ids(group)]
     found = models.teachers["teacher"].score(teacher_inputs(groups)) @ models.teachers["teacher"].head.weight.T
     torch.testing.assert_close(found.double(), torch.cat(expected), rtol=0, atol=1e-4)
 
@@ -90,7 +98,7 @@ def test_the_last_layers_mlp_runs_where_it_is_read_unless_the_layer_is_unknown(t
     inputs = chat_inputs(
         models.teachers["teacher"].backbone.family.processor, view.messages[0].text, [view.images[0].path]
     )
-    expected = torch.cat([completion_logits(plain, inputs, ids) for ids in group.completions])
+    expected = torch.cat([completion_logits(plain, inputs, ids) for ids in completion_ids(group)])
     torch.testing.assert_close(logits.double(), expected, rtol=0, atol=1e-4)
 
 

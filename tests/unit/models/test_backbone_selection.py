@@ -19,7 +19,7 @@ from tests.support import architectures, checkpoints
 from tests.support.families import BUILDERS, assert_greedy_samples_follow_lone_forwards
 from tests.support.files import read_rows, write_rows_for
 from tests.support.oracle import completion_logits, load_plain, row_inputs
-from tests.support.parts import count_calls, make_groups, make_models, teacher_inputs
+from tests.support.parts import completion_ids, count_calls, make_groups, make_models, teacher_inputs
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 100, "original_max_position_embeddings": 1024}
 LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -35,7 +35,7 @@ def assert_gives_its_own_logits(checkpoint, models, rows):
     with torch.no_grad():
         for row, group in zip(read_rows(rows)[:3], groups, strict=True):
             inputs = row_inputs(backbone.family.processor, row, Path(rows).parent)
-            expected += [completion_logits(plain, inputs, ids) for ids in group.completions]
+            expected += [completion_logits(plain, inputs, ids) for ids in completion_ids(group)]
         found = backbone.head.logits(backbone(packed=pack([(group.student, group.completions) for group in groups])))
     torch.testing.assert_close(found.double(), torch.cat(expected), rtol=0, atol=1e-4)
 

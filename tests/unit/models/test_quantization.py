@@ -21,7 +21,7 @@ from tests.support.activations import kept_activations
 from tests.support.checks.models.quantized_models import LORA, QLORA, check_student
 from tests.support.files import copy_checkpoint, write_rows_for
 from tests.support.oracle import completion_logits, load_plain
-from tests.support.parts import CPU, make_config, make_groups, make_models, open_sides
+from tests.support.parts import CPU, completion_ids, make_config, make_groups, make_models, open_sides
 from tests.support.quantized import (
     BITSANDBYTES,
     declare,
@@ -94,7 +94,7 @@ def test_int8_gives_the_logits_of_transformers_own_forward(text, text_rows, tmp_
 
     def error(model):
         inputs = {"input_ids": group.student.ids[None]}
-        expected = torch.cat([completion_logits(model, inputs, completion) for completion in group.completions])
+        expected = torch.cat([completion_logits(model, inputs, completion) for completion in completion_ids(group)])
         return (found - expected).norm() / expected.norm()
 
     assert error(load_with_bitsandbytes(text, "int8")) < 1e-4

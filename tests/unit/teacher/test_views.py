@@ -6,7 +6,7 @@ import pytest
 
 from opsd.data import load_image
 from opsd.method.loading import _teacher_views
-from opsd.plugins import TeacherPrompt
+from opsd.plugins import TeacherPrompt, Turn
 from opsd.teacher.built_in_contexts import sibling
 from opsd.types import ImageSlot
 from tests.support.files import write_picture, write_rows
@@ -73,9 +73,21 @@ def test_only_the_shuffled_teachers_borrow(examples):
 )
 def test_sdpos_context(group, told):
     samples = [
-        SimpleNamespace(reward=reward, feedback=feedback, text=f"<think>Hm.\n</think>\n\n{at}")
+        SimpleNamespace(
+            reward=reward, feedback=feedback, opening="", turns=[Turn(f"<think>Hm.\n</think>\n\n{at}", slice(1))]
+        )
         for at, (reward, feedback) in enumerate(group)
     ]
     assert (
         sibling(SimpleNamespace(question=""), samples, with_sibling="S{sibling}", with_feedback="F{feedback}") == told
     )
+
+
+def test_sdpos_context_shows_a_whole_episode_with_the_same_opening():
+    turns = [Turn("Left.", slice(1), observation="A door."), Turn("Open it.", slice(1, 2))]
+    samples = [
+        SimpleNamespace(reward=reward, feedback="", opening=opening, turns=turns)
+        for reward, opening in [(1, "A hall."), (0, "A hall."), (0, "A cave.")]
+    ]
+    told = sibling(SimpleNamespace(question=""), samples, with_sibling="{sibling}")
+    assert told == [None, "Left.\nObservation: A door.\nOpen it.", None]

@@ -23,6 +23,7 @@ from tests.support.files import (
 from tests.support.oracle import load_plain
 from tests.support.parts import (
     ShapeLog,
+    completion_ids,
     count_calls,
     make_group,
     make_groups,
@@ -116,7 +117,7 @@ def assert_the_same_model_and_prompt_give_no_loss(family):
     models = make_models(family.student, {"train.activation_checkpointing": True})
     groups = []
     for group in make_groups(models, family.rows):
-        groups.append(make_group(group.example, group.student, group.student, group.completions))
+        groups.append(make_group(group.example, group.student, group.student, completion_ids(group)))
     loss, _ = student_loss(models, groups)
     loss.backward()
     assert loss == 0

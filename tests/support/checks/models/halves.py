@@ -12,7 +12,7 @@ from opsd.types import PrefixCache
 from tests.support.files import read_rows
 from tests.support.gradients import assert_gradients_match, relative_errors
 from tests.support.oracle import completion_logits, load_plain, row_inputs
-from tests.support.parts import CPU, make_config, make_groups, make_models, sampled_ids
+from tests.support.parts import CPU, completion_ids, make_config, make_groups, make_models, sampled_ids
 
 LORA = {"student.lora": {"r": 2}}
 SOME_LORA = {"student.lora": {"r": 2, "target_modules": ["v_proj", "down_proj"]}}
@@ -47,7 +47,7 @@ def assert_compiled_passes_match_float64(checkpoint, rows, settings, device=CPU,
     expected = []
     for row, group in zip(read_rows(rows), groups, strict=False):
         inputs = row_inputs(backbone.family.processor, row, Path(rows).parent)
-        expected += [completion_logits(oracle, inputs, completion) for completion in group.completions]
+        expected += [completion_logits(oracle, inputs, completion) for completion in completion_ids(group)]
     expected = torch.cat(expected)
     direction = torch.randn(expected.shape, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
     expected.backward(direction)

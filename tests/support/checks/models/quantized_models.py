@@ -14,7 +14,7 @@ from tests.support.checks.models.halves import noted_decoding_steps
 from tests.support.files import read_rows
 from tests.support.gradients import assert_gradients_match, relative_errors
 from tests.support.oracle import completion_logits, load_plain, row_inputs
-from tests.support.parts import CPU, make_config, make_groups, make_models, sampled_ids
+from tests.support.parts import CPU, completion_ids, make_config, make_groups, make_models, sampled_ids
 
 LORA = {"student.lora": {"r": 2, "alpha": 4}}
 QLORA = LORA | {"student.quantization": "nf4"}
@@ -47,11 +47,11 @@ def check_student(folder, checkpoint, reference, rows, settings, monkeypatch, de
     def assert_close(found, expected):
         assert (found.to(expected) - expected).norm() <= tolerance * expected.norm()
 
-    expected = logits_of(oracle, group.completions)
+    expected = logits_of(oracle, completion_ids(group))
     head = backbone.head.map(torch.Tensor.double)
     found = head.logits(backbone(packed=pack([(group.student, group.completions)])).double())
     assert_close(found, expected)
-    assert_close(logits_of(load_plain(folder / "merged"), group.completions), expected)
+    assert_close(logits_of(load_plain(folder / "merged"), completion_ids(group)), expected)
 
     direction = torch.randn(expected.shape, generator=generator, dtype=torch.float64)
     expected.backward(direction)
