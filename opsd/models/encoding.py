@@ -52,6 +52,8 @@ def encode_text(
     family: Family, view: View, text: str, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()
 ) -> Prompt:
     """Encode what the chat template has written of a view, with that view's media."""
+    if pictures and "image" not in family.takes:  # rows are checked at the start, but `reset` can add an image later
+        raise UserError(f"the prompt holds an image, and a model of type {family.config.model_type} takes no images")
     with _processing():
         detail, _ = _detail_for(family, tuple(picture.size[::-1] for picture in pictures), view.image_budget)
         return _encode(family, view, text, pictures, clips, detail)

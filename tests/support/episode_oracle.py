@@ -10,7 +10,7 @@ from transformers import AutoProcessor
 from tests.support.checkpoints import EOS, PAD
 from tests.support.files import read_rows
 from tests.support.games import Shuffled
-from tests.support.oracle import dense_metrics, load_plain
+from tests.support.oracle import dense_metrics, load_plain, means_and_gradients
 
 
 def sampled_turns(rollout):
@@ -89,10 +89,4 @@ def oracle_episodes(student_path, teacher_path, rows_path, rollouts, environment
         teacher_logits, _ = read_episode(teacher, teacher_processor, teacher_question, turns, answers)
         assert ids == rollout["completion_ids"]
         samples.append(dense_metrics(student_logits, teacher_logits, beta=0.5))
-    means = {name: torch.cat([sample[name] for sample in samples]).mean() for name in samples[0]}
-    means["loss"].backward()
-    gradients = {
-        name: torch.zeros_like(weight) if weight.grad is None else weight.grad
-        for name, weight in student.named_parameters()
-    }
-    return {name: mean.item() for name, mean in means.items()}, gradients
+    return means_and_gradients(samples, student)

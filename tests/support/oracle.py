@@ -132,6 +132,11 @@ def oracle_step(student_path, teacher_path, rows_path, rollouts, beta=0.5, tempe
             student_logits = completion_logits(student, student_inputs, rollout["completion_ids"])
             teacher_logits = completion_logits(teacher, teacher_inputs, rollout["completion_ids"])
             samples.append(dense_metrics(student_logits, teacher_logits, beta, temperature))
+    return means_and_gradients(samples, student)
+
+
+def means_and_gradients(samples, student):
+    """Average the samples' `dense_metrics` over all of their tokens, and differentiate the loss."""
     means = {name: torch.cat([sample[name] for sample in samples]).mean() for name in samples[0]}
     means["loss"].backward()
     gradients = {

@@ -18,7 +18,7 @@ from opsd.rewards import Grader
 from opsd.types import Example, FinishReason, Message, Trajectory, View
 from tests.support import checkpoints
 from tests.support.checkpoints import EOS
-from tests.support.games import Echo
+from tests.support.games import Echo, picture
 from tests.support.parts import make_config
 
 CALL = '<tool_call>{"name": "double", "arguments": {"number": 21}}</tool_call>'
@@ -152,7 +152,11 @@ def test_the_reward_of_an_environment_that_has_none_is_refused(model):
         played.grades()
 
 
-@pytest.mark.parametrize(("prompt", "opening", "cause"), [("Go.", "x" * 4000, "past its"), ("", None, "no prompt")])
+@pytest.mark.parametrize(
+    ("prompt", "opening", "cause"),
+    [("Go.", "x" * 4000, "past its"), ("", None, "no prompt"), ("Go.", picture(1), "takes no images")],
+    ids=["too long", "empty", "an image"],
+)
 def test_a_prompt_is_checked_once_it_has_its_opening(model, prompt, opening, cause):
     with pytest.raises(UserError, match=cause):
         Script(model, [], {"rollout.environment": Echo}, prompt=prompt, turns=1, opening=opening)
