@@ -26,7 +26,7 @@ def measure_controls(
     """Measure the teacher and each control that applies, all over the student's `replies`, which have the teacher's."""
     split = setup.split
     meter = models.divergence_meter(setup.teachers, setup.config, setup.world)
-    ids = [reply.ids for reply in replies]
+    sampled = [reply.episode or reply.ids for reply in replies]
 
     def unprivileged(index: int) -> Example:
         example = split.at_sharpest(index)
@@ -38,16 +38,19 @@ def measure_controls(
 
     means = {"teacher": {index: reply.divergence or 0.0 for index, reply in enumerate(replies)}}
     if setup.data.privileged:
-        means["teacher_without_privilege"] = meter.measure(unprivileged, ids)
+        means["teacher_without_privilege"] = meter.measure(unprivileged, sampled)
     if setup.data.privileged and len(split) > 1:
-        means["teacher_with_shuffled_privilege"] = meter.measure(split.shuffled(setup.teachers).at_sharpest, ids)
+        means["teacher_with_shuffled_privilege"] = meter.measure(split.shuffled(setup.teachers).at_sharpest, sampled)
     if any(split[index].student.media for index in range(len(split))):
         student = meter.student
         # Both sides take the same template here, so that the picture is all that differs.
         itself = replace(meter, family=student.family, teachers={STUDENT: Teacher(student, student.head)})
-        means["student_on_blank_image"] = itself.measure(against_blank_image, ids)
+        means["student_on_blank_image"] = itself.measure(against_blank_image, sampled)
+    # The rows are compared in pairs, so an episode that any of them could not read is left out of all.
+    measured = [index for index, reply in enumerate(replies) if reply.divergence is not None]
+    lengths = {index: len(replies[index].ids) for index in measured if all(index in row for row in means.values())}
     return {
-        key: [TokenSum(by_example[index] * len(reply), len(reply)) for index, reply in enumerate(ids)]
+        key: [TokenSum(by_example[index] * length, length) for index, length in lengths.items()]
         for key, by_example in means.items()
     }
 

@@ -7,7 +7,13 @@ from opsd.types import Example, Message, Observation, Slot, View
 
 def with_opening(example: Example, opening: Observation | None) -> Example:
     """Return the example with the opening in every model's view."""
-    return example.with_views(lambda _, view: view_with_opening(view, example, opening))
+    # Not by role, since the probe gives the student a second view under its own.
+    return replace(
+        example,
+        student=view_with_opening(example.student, example, opening),
+        teacher=view_with_opening(example.teacher, example, opening),
+        others={role: view_with_opening(view, example, opening) for role, view in example.others.items()},
+    )
 
 
 def view_with_opening(view: View, example: Example, opening: Observation | None) -> View:

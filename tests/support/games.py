@@ -40,6 +40,14 @@ class Gallery(Echo):
         return [{"type": "image", "image": picture(checksum)}, text]
 
 
+class Unscored:
+    """`Echo` without its reward."""
+
+    reset = Echo.reset
+    step = Echo.step
+    _answer = Echo._answer
+
+
 class Shuffled(Echo):
     """Opens every episode of a process differently."""
 

@@ -1,5 +1,6 @@
 """Episodes train as the float64 oracle does, resume exactly, and compose with the rest of a run."""
 
+import json
 from functools import partial
 
 import pytest
@@ -118,10 +119,25 @@ def test_held_out_episodes_get_the_oracles_divergence_and_their_environments_ver
     }
 
 
-def test_the_probe_plays_episodes(tmp_path, text_game):
-    config = write_config(tmp_path, text_game | {"data.eval": text_game["data.train"]})
-    result = run_ranks(tmp_path, ["probe", "--config", config]).succeeded()
-    assert "Teacher" in result.output and "KL" in result.output
+def test_the_probe_plays_episodes_and_gives_each_side_its_wins(tmp_path, text_game):
+    settings = text_game | {"data.eval": text_game["data.train"]}
+    result = run_ranks(tmp_path, ["probe", "--config", write_config(tmp_path, settings)]).succeeded()
+    for side in ("student", "teacher"):
+        verdicts = read_rows(result.folder / f"probe/{side}.jsonl")
+        assert [len(verdict["episode"]["turns"]) for verdict in verdicts] == [4, 1]
+        assert all(verdict["correct"] == (verdict["episode"]["reward"] == 1) for verdict in verdicts)
+
+
+def test_without_rewards_the_probes_controls_read_the_observations_too(tmp_path, text_game):
+    path = text_game["data.train"]
+    rows = read_rows(path)
+    settings = text_game | {"data.eval": path, "rollout.environment": "tests.support.games:Unscored"}
+    result = run_ranks(tmp_path, ["probe", "--config", write_config(tmp_path, settings)]).succeeded()
+
+    found = json.loads((result.folder / "probe.json").read_text())
+    unhinted = write_rows(tmp_path / "unhinted.jsonl", [row | {"teacher_prompt": row["prompt"]} for row in rows])
+    scored = opsd.evaluate(write_config(tmp_path / "again", settings | {"data.eval": unhinted}))
+    assert found["divergence/teacher_without_privilege"] == pytest.approx(scored.metrics["eval/divergence"], rel=1e-4)
 
 
 def test_a_teacher_does_not_score_an_episode_that_its_own_images_take_past_its_context(tmp_path):

@@ -16,12 +16,15 @@ LENGTHS = {1: 17, 2: 17, 3: 63}
 
 
 def count_lines_in_each_step(folder):
-    from opsd.step.sampling import Sampling
+    from opsd.step.sampling import Sampled, Sampling
+    from opsd.types import Replies
 
     def sample(_, batch, reuse):
         length = LENGTHS[batch.step]
         completions = [range(100, 100 + length), range(101, 102 + length)]
-        return dict.fromkeys(batch.encoded, tuple(trajectories_of(completions)))
+        trajectories = tuple(trajectories_of(completions))
+        replies = Replies(["a", "b"], [trajectory.ids for trajectory in trajectories])
+        return Sampled(dict.fromkeys(batch.encoded, trajectories), dict.fromkeys(batch.encoded, replies))
 
     def traced(_, take, step):
         lines = Counter()
