@@ -78,10 +78,8 @@ def _signs(first: Sequence[Step], recent: Sequence[Step], config: Config) -> dic
         )
     before, now = _mean(first, "entropy/student"), _mean(last, "entropy/student")
     if now < before / 10:
-        signs["entropy"] = (
-            f"The student's entropy has collapsed from {before:.2g} to {now:.2g}. "
-            "Lower train.learning_rate, or move loss.beta towards 0."
-        )
+        remedy = "Lower train.learning_rate" + (", or move loss.beta towards 0." if config.loss.beta else ".")
+        signs["entropy"] = f"The student's entropy has collapsed from {before:.2g} to {now:.2g}. {remedy}"
     if (share := _mean(last, "completion/hint_rate")) > 0.1:
         signs["hint"] = (
             f"{share:.0%} of completions cite a hint that the student was not given. Tell the teacher not to "
