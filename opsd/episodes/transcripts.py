@@ -18,7 +18,7 @@ def transcript_of(family: Family, view: View, trajectory: Trajectory) -> Transcr
     `view` is that of the model's prompt. A completion of one turn is the same for every model.
     """
     if trajectory.episode is None:
-        return Transcript(trajectory.ids, trajectory.loss_mask)
+        return trajectory.without_images
     transcript = Transcript.of(())
     for exchange in trajectory.episode.exchanges:
         transcript = transcript.with_turn(exchange.ids)
@@ -29,9 +29,11 @@ def transcript_of(family: Family, view: View, trajectory: Trajectory) -> Transcr
 
 def turns_of(trajectory: Trajectory) -> tuple[Turn, ...]:
     """Return an episode's turns as plug-ins see them, and none for another trajectory."""
+    if trajectory.episode is None:
+        return ()
     turns = []
     start = 0
-    for exchange in trajectory.episode.exchanges if trajectory.episode else ():
+    for exchange in trajectory.episode.exchanges:
         observation = exchange.observation
         end = start + len(exchange.ids)
         failures = [not has_succeeded for has_succeeded in exchange.results]

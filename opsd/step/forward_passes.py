@@ -153,7 +153,7 @@ class ForwardPasses:
             return [target for target in hidden if target.sample.index in indices]
 
         def at_loss_ids(targets: Sequence[Target]) -> Tensor:
-            return torch.cat([_at_loss_ids(hidden[target], target) for target in targets])
+            return torch.cat([target.trajectory.without_images.at_loss_ids(hidden[target]) for target in targets])
 
         if targets := among(request.policy_logprobs):
             result.policy_logprobs.update(self._policy_logprobs(targets, at_loss_ids(targets), head))
@@ -208,13 +208,6 @@ class ForwardPasses:
 
     def _micro_batches(self, groups: Sequence[Group]) -> list[MicroBatch]:
         return plan_micro_batches(groups, self.config.train, micro_batches_needed(groups, self.config.train))
-
-
-def _at_loss_ids(hidden: Tensor, target: Target) -> Tensor:
-    """Pick the rows that carry loss. Sending their positions makes the host wait, so that is left to masked targets."""
-    if len(hidden) == len(target.sample.ids):
-        return hidden
-    return hidden[target.trajectory.loss_positions]
 
 
 def _by_sample(targets: Sequence[Target], values: Tensor) -> Logprobs:

@@ -82,7 +82,7 @@ class Group:
         trajectory = target.trajectory
         if trajectory.episode:
             return self.transcripts[role][target.sample.index]
-        return Transcript(trajectory.ids, trajectory.loss_mask)
+        return trajectory.without_images
 
     def tokens_of(self, target: Target) -> int:
         """Count what a target costs of the token budget. A teacher may make more tokens of an observation."""

@@ -9,7 +9,7 @@ from itertools import compress
 from typing import Any
 
 from opsd.types.examples import ImageSource, Message, Size
-from opsd.types.prompts import Completion
+from opsd.types.prompts import Completion, Transcript
 
 
 class FinishReason(StrEnum):
@@ -99,13 +99,18 @@ class Trajectory:
         return self.episode.opening if self.episode else None
 
     @property
+    def without_images(self) -> Transcript:
+        """The ids and the mask as a transcript. That is all that a model reads of a completion of one turn."""
+        return Transcript(self.ids, self.loss_mask)
+
+    @property
     def loss_ids(self) -> Completion:
         return tuple(compress(self.ids, self.loss_mask))
 
     @property
     def loss_positions(self) -> list[int]:
         """The index in `ids` of each of `loss_ids`."""
-        return list(compress(range(len(self.ids)), self.loss_mask))
+        return self.without_images.loss_positions
 
 
 @dataclass(frozen=True)

@@ -34,11 +34,10 @@ class TransformersForward:
         return output.logits[0, -len(completion) :]
 
     def hidden(self, prompt: Prompt, completion: Completion | Transcript) -> Tensor:
-        """The states that predict `completion`; without one, the prompt's last."""
+        """Return the states that predict `completion`, or the prompt's last state if it is empty."""
         whole = Transcript.of(completion)
-        fed = replace(whole, ids=whole.ids[:-1], loss_mask=whole.loss_mask[:-1])
-        if whole.illustrated:  # an observation that fills the cap ends the transcript, and its marks go to its last id
-            fed = whole
+        # The last id predicts nothing. It is fed only if it may end an observation, whose marks need all of its ids.
+        fed = whole if whole.illustrated else Transcript(whole.ids[:-1], whole.loss_mask[:-1])
         with _reading(prompt):
             states, _ = self.call(**self.inputs(prompt, fed), use_cache=False)
         # Counted from the end, since some models put tokens of their own before the prompt.
