@@ -7,10 +7,10 @@ import re
 
 from sphinx.application import Sphinx
 
-from opsd.version import __version__
+from opsd.version import VERSION
 
 project = "opsd"
-release = __version__
+release = VERSION
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.napoleon"]
 
 root_doc = "docs/index"
@@ -27,7 +27,7 @@ python_use_unqualified_type_names = True
 python_maximum_signature_line_length = 90
 
 html_theme = "furo"
-html_title = f"opsd {__version__}"
+html_title = f"opsd {VERSION}"
 html_static_path = ["site.css"]
 html_css_files = ["site.css"]
 html_extra_path = ["index.html"]
