@@ -1,4 +1,4 @@
-"""The README's first recipe, and its stop for a teacher that does not lead."""
+"""The first recipe for images, and its stop for a teacher that does not lead."""
 
 import json
 import re
@@ -43,10 +43,10 @@ def test_the_starters_teacher_gets_rules_and_a_hint_but_never_the_answer(tmp_pat
     assert not any("Use as few words" in prompt or "Count on." in prompt for prompt in student_prompts)
 
 
-def test_the_starter_takes_the_readmes_loss_and_a_held_out_file(tmp_path, monkeypatch, smolvlm):
+def test_the_starter_takes_the_manuals_loss_and_a_held_out_file(tmp_path, monkeypatch, smolvlm):
     monkeypatch.chdir(tmp_path)
-    readme = (REPOSITORY / "README.md").read_text()
-    (tmp_path / "my_loss.py").write_text(re.search("```python\n(.*?)```", readme, re.DOTALL)[1])
+    page = (REPOSITORY / "docs/first_run.md").read_text()
+    (tmp_path / "my_loss.py").write_text(re.search("```python\n(.*?)```", page, re.DOTALL)[1])
     write_rows(tmp_path / "rows.jsonl", [{"question": "1 + 1?", "answer": "2"}])
     write_rows(tmp_path / "held.jsonl", [{"question": "1 + 2?", "answer": "3"}])
     command = ["train", "--config=starter.yaml", "--data.eval=held.jsonl", "--loss.routing=my_loss:reverse_kl"]
