@@ -1,17 +1,13 @@
 """The commands of docs/walkthrough.md as they are written, with tiny models in place of its own."""
 
 import json
-import os
 import re
-import shlex
-import subprocess
-from functools import partial
 
 import yaml
 
 from tests.support import checkpoints
 from tests.support.files import REPOSITORY, read_rows
-from tests.support.ranks import run_ranks
+from tests.support.how_to import run_command
 
 PAGE = (REPOSITORY / "docs/walkthrough.md").read_text()
 
@@ -34,13 +30,7 @@ def test_the_walkthrough_runs_from_its_first_command_to_its_last(tmp_path):
 
     outputs = {}
     for command in "".join(blocks("bash")).replace("\\\n", " ").splitlines():
-        program, *arguments = shlex.split(command, comments=True)
-        if program == "opsd":
-            result = run_ranks(tmp_path, arguments, prepare=partial(os.chdir, tmp_path)).succeeded()
-            outputs[arguments[0]] = result.output
-        else:
-            environment = os.environ | {"OPSD": str(REPOSITORY)}
-            subprocess.run(["bash", "-c", command], cwd=tmp_path, env=environment, check=True, timeout=60)
+        outputs[command.split()[1]] = run_command(command, tmp_path)
     assert outputs.keys() >= {"probe", "train", "compare", "chat"}
 
     sft, distilled, slower = (evaluations(tmp_path / "runs" / name) for name in ("sft", "distil", "slower"))

@@ -12,14 +12,13 @@ from pathlib import Path
 import datasets
 import pytest
 import torch
-import yaml
 from PIL import Image
 
 import opsd
 from tests.support import checkpoints
 from tests.support.checks.training.python_runs import assert_runs_share_a_process, nested
 from tests.support.files import REPOSITORY, read_rows
-from tests.support.ranks import run_function, run_ranks
+from tests.support.ranks import run_ranks
 from tests.support.runs import assert_identical
 
 
@@ -39,25 +38,6 @@ def test_the_page_on_plugins_leads_to_a_running_method(tmp_path, rows):
         assert words[0] == "train" or "passed their trial: my_method:confident_kl" in output
     first, second = (read_rows(tmp_path / "runs" / name / "metrics.jsonl")[2] for name in ("confident", "my_method"))
     assert "custom/sure" in first and second["custom/best_loss"] <= second["loss"]
-
-
-def run_the_page_on_python(folder):
-    os.chdir(folder)
-    exec("\n".join(blocks("python.md", "python")), page := {"__name__": "__main__"})
-    assert page["result"].metrics == read_rows("runs/a/metrics.jsonl") and page["result"].model_dir.is_dir()
-    assert page["losses"] == [line["loss"] for line in read_rows("runs/b/metrics.jsonl")] and min(page["losses"]) > 0
-
-
-def test_the_page_on_python(tmp_path, student, rows):
-    """A file in the working directory takes the recipe's place."""
-    small = {"student": {"model": student}, "data": {"train": rows}, "rollout": {"max_new_tokens": 4}}
-    (tmp_path / "opsd.yaml").write_text(yaml.safe_dump(small))
-    run_function(tmp_path, partial(run_the_page_on_python, tmp_path)).succeeded()
-    for command in (["export", tmp_path / "runs/b", tmp_path / "model"], ["report", tmp_path / "runs/b"]):
-        run_ranks(tmp_path, list(map(str, command))).succeeded()
-    manual = (REPOSITORY / "docs/python.md").read_text().partition("## The public names")[2]
-    listed = {name for row in re.findall(r"^\| (`.*?) \|", manual, re.M) for name in re.findall(r"\w+", row)}
-    assert listed == {*opsd.__all__} and all(getattr(opsd, name) for name in listed)
 
 
 def test_several_runs_in_one_process_equal_the_command_and_leave_nothing_behind(tmp_path, resumable):

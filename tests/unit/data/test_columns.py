@@ -250,6 +250,6 @@ def test_what_has_two_readings_or_none_is_refused_with_the_way_out(read, row, me
 
 
 def test_the_manual_lists_every_name_and_public_set():
-    manual = (REPOSITORY / "docs/data.md").read_text()
+    manual = (REPOSITORY / "docs/data_formats.md").read_text()
     assert [name for names in NAMES.values() for name in names if f"`{name}`" not in manual] == []
     assert [name for name in PUBLIC_SETS if name not in manual] == []
