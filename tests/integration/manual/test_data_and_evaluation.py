@@ -119,7 +119,7 @@ def test_the_environment_of_the_page_on_episodes_plays(tmp_path, models):
 
     run_command("opsd train --config game.yaml --train.steps 1 --rollout.max_turn_tokens 4", tmp_path)
 
-    run = tmp_path / "runs/stock"
+    run = tmp_path / "runs/guessing"
     assert read_rows(run / "rollouts.jsonl")[0]["episode"]["turns"][0]["observation"] == ["Answer with a number."]
     assert steps_of(run)[0]["reward/environment"] == evaluations_of(run)[0]["eval/accuracy"] == 0
 
