@@ -20,10 +20,10 @@ from tests.support.recipe_data import PUBLISHED, models_of, write_data
 
 # By recipe: for each size of GPU in GB, the page that shows its plan.
 PAGES = {
-    "llava_ov_chartqa": {80: "scale"},
-    "qwen3_8b_self": {80: "scale"},
-    "qwen3_32b_to_8b": {80: "scale", 48: "planning"},
-    "qwen_vl_72b_to_7b": {80: "scale"},
+    "llava_ov_chartqa": {80: "planning"},
+    "qwen3_8b_self": {80: "planning"},
+    "qwen3_32b_to_8b": {48: "planning"},
+    "qwen_vl_72b_to_7b": {80: "planning"},
 }
 
 

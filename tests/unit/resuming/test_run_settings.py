@@ -6,7 +6,7 @@ from tests.support.parts import make_config
 
 def test_the_listed_settings_exist_and_the_manual_names_the_free_ones():
     assert {*FREE_SETTINGS, *SOURCE_SETTINGS, *LENGTH_SETTINGS} <= FIELDS.keys()
-    manual = (REPOSITORY / "docs/scale.md").read_text()
+    manual = (REPOSITORY / "docs/resuming.md").read_text()
     assert [key for key in FREE_SETTINGS if f"`{key}`" not in manual] == []
 
 
