@@ -40,15 +40,14 @@ def test_plugins(tmp_path, models):
 
     # The rest of the page adds a plug-in of each other kind to the same file.
     page = (REPOSITORY / "docs/plugins.md").read_text()
-    (tmp_path / "my_loss.py").write_text("\n\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    source = "\n\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    (tmp_path / "my_loss.py").write_text(source.replace("teacher_size: int = 960", "teacher_size: int = 48"))
     flags = [
         "--output_dir runs/all --train.steps 1 --data.train '{path: prompts.jsonl, defaults: {answer: heat}}'",
         "--loss.objectives.confident.name my_loss:Matching --loss.objectives.confident.arguments null",
         "--loss.token_weights my_loss:by_disagreement --teacher.context my_loss:with_answer",
         "--callbacks my_loss:BestLoss",
     ]
-    source = tmp_path / "my_loss.py"
-    source.write_text(source.read_text().replace("teacher_size: int = 960", "teacher_size: int = 48"))
     run_command(f"opsd train --config run.yaml {' '.join(flags)}", tmp_path)
 
     (step,) = steps_of(tmp_path / "runs/all")
