@@ -8,12 +8,14 @@ import sys
 import pytest
 import yaml
 
+import opsd
 from opsd.cli import _parser
 from opsd.config.keys import FIELDS, generic_key
 from opsd.config.loading import build_config, load_config
 from opsd.config.other_trainers import by_their_key
-from scripts import write_settings
+from scripts import draw_speed, write_settings
 from tests.support.files import REPOSITORY
+from tests.support.how_to import example_of
 
 PAGES = {path: path.read_text() for path in (*sorted(REPOSITORY.glob("*.md")), *sorted(REPOSITORY.glob("docs/*.md")))}
 COMMANDS = "train check plan probe eval grade convert export chat report compare dashboard".split()  # noqa: SIM905
@@ -96,3 +98,23 @@ def test_every_file_of_the_project_that_a_page_names_exists():
     paths = re.findall(r"(?<![\w/])(?:examples|opsd|scripts|tests)/[\w/.-]*\w", "\n".join(PAGES.values()))
     in_the_users_cache = {"opsd/media"}
     assert len(paths) > 20 and {path for path in paths if not (REPOSITORY / path).exists()} == in_the_users_cache
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = re.findall(r"^\.\. auto\w+:: [\w.]*\.(\w+)$", PAGES[REPOSITORY / "docs/api.md"], re.MULTILINE)
+    assert sorted(listed) == sorted(opsd.__all__) and all(getattr(opsd, name) for name in listed)
+
+
+def test_every_how_to_page_opens_with_an_example_that_has_a_test():
+    section = PAGES[REPOSITORY / "docs/index.md"].partition("## How to")[2].partition("\n## ")[0]
+    pages = re.findall(r"\]\((\w+)\.md\)", section)
+    tests = "".join(path.read_text() for path in REPOSITORY.glob("tests/*/manual/test_*.py"))
+    assert len(pages) > 10
+    for page in pages:
+        assert example_of(page).commands and f"def test_{page}(" in tests, page
+
+
+def test_the_picture_of_the_speed_has_the_tables_figures():
+    picture = draw_speed.PICTURE.read_text()
+    for timing in draw_speed.read_timings():
+        assert f">{timing.caption}<" in picture, "run python -m scripts.draw_speed"
