@@ -22,7 +22,7 @@ from tests.support.recipe_data import PUBLISHED, models_of, write_data
 PAGES = {
     "llava_ov_chartqa": {80: "planning"},
     "qwen3_8b_self": {80: "planning"},
-    "qwen3_32b_to_8b": {48: "planning"},
+    "qwen3_32b_to_8b": {80: "planning", 48: "planning"},
     "qwen_vl_72b_to_7b": {80: "planning"},
 }
 
