@@ -1,4 +1,12 @@
-"""The seams: what a user's code is given and must return, and how it is loaded and called. It imports no torch."""
+"""The plug-in interface: the types that a user's code receives, and the loading and calling of that code.
+
+Start with the public types. `batch.py` has what an objective receives, `samples.py` what token weights and teacher
+contexts receive, and `callback.py` the callbacks' hooks.
+
+`loading.py` imports a plug-in and reports its failures. It uses `environment.py` for arguments that come from
+environment variables, and `sources.py` to reload edited files. `contents.py` hashes a plug-in that was passed as a
+Python object. Nothing here imports torch.
+"""
 
 from opsd.plugins.batch import Objective, TokenBatch, logprobs_at, sample_runs
 from opsd.plugins.callback import HOOKS, Callback, Event

@@ -1,4 +1,4 @@
-"""What happens after a step, an evaluation or a save."""
+"""The base class of a user's callback, and the event that its hooks receive."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,43 +10,86 @@ HOOKS = ("on_step_end", "on_evaluate", "on_save", "on_train_end")
 
 @dataclass
 class Event:
-    """What a callback is told."""
+    """The argument of every `Callback` hook. A field that does not apply to the hook keeps its default."""
 
     step: int
-    """The last step that is complete."""
+    """The number of the last completed step, which is 0 before training."""
     steps: int
-    """The run's length."""
+    """The total number of steps in the run."""
     output_dir: Path
+    """The run folder."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """Of the step or the evaluation. Numbers that a callback adds are logged with them."""
+    """In `on_step_end` and `on_evaluate`: the metrics, by name. Numbers that a hook adds are logged with them."""
     rollouts: Sequence[Mapping[str, Any]] = ()
-    """After a step: its samples, as the lines of rollouts.jsonl."""
+    """In `on_step_end`: the step's samples, as the lines of `rollouts.jsonl`."""
     explanation: dict[str, Any] | None = None
-    """After a step that the report explains: its file in samples/."""
+    """In `on_step_end`: the content of the step's file in `samples/`, or `None` if the step has no such file."""
     verdicts: Sequence[Mapping[str, Any]] = ()
-    """After an evaluation: its questions and replies, as the lines of its file in verdicts/."""
+    """In `on_evaluate`: the held-out questions and their replies, as the lines of the file in `verdicts/`."""
     checkpoint: Path | None = None
-    """After a save: the checkpoint's folder."""
+    """In `on_save`: the folder of the new checkpoint."""
     finished: bool = False
-    """At the end: whether final/ was written. It was not if the job failed or was stopped."""
+    """In `on_train_end`: whether `final/` was written. It is false if the job failed or was stopped."""
     should_stop: bool = False
-    """Set it to end the run after this step, as if it were the last."""
+    """Set this to true to end the run after this step, as if it were the last."""
 
 
 class Callback:
-    """Override the hooks that you need. They run on the main rank, while the others wait."""
+    """The base class for code that runs between training steps.
 
-    def on_step_end(self, event: Event) -> None: ...
+    Override the hooks that you need, and name the class in the setting `callbacks`. A plain function there stands for
+    `on_step_end`. Hooks run on the main rank while the other ranks wait, and before the built-in loggers.
 
-    def on_evaluate(self, event: Event) -> None: ...
+    Example::
 
-    def on_save(self, event: Event) -> None: ...
+        class StopAtLowLoss(opsd.Callback):
+            def on_step_end(self, event: opsd.Event):
+                event.should_stop = event.metrics["loss"] < 0.01
 
-    def on_train_end(self, event: Event) -> None: ...
+        opsd.train("opsd.yaml", callbacks=[StopAtLowLoss()])
+    """
+
+    def on_step_end(self, event: Event) -> None:
+        """Handle the end of a training step.
+
+        Args:
+            event: Has the step's `metrics`, `rollouts` and `explanation`.
+        """
+
+    def on_evaluate(self, event: Event) -> None:
+        """Handle the end of an evaluation.
+
+        Args:
+            event: Has the evaluation's `metrics` and `verdicts`.
+        """
+
+    def on_save(self, event: Event) -> None:
+        """Handle a checkpoint that has just been written.
+
+        Args:
+            event: Has the folder in `checkpoint`.
+        """
+
+    def on_train_end(self, event: Event) -> None:
+        """Handle the end of the job, whether it finished, failed or was stopped.
+
+        Args:
+            event: Has `finished`, which is true if the final model was written.
+        """
 
     def state_dict(self) -> dict[str, Any]:
-        """Kept in checkpoints. It may hold numbers, text, tensors, lists and dictionaries."""
+        """Return the state that checkpoints should keep. opsd asks for it after each hook.
+
+        Returns:
+            A dictionary of numbers, strings, tensors, lists and dictionaries.
+        """
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Called before the first hook of a job that resumes."""
+        """Restore the callback's state when a run resumes, before the job's first hook.
+
+        The hooks that ran after the checkpoint was written are then repeated, from its `on_save` on.
+
+        Args:
+            state: What `state_dict` had last returned when the checkpoint was written.
+        """

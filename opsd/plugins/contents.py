@@ -1,4 +1,4 @@
-"""Digests of what a function or an object from Python consists of: its bytecode, and the values that it reads."""
+"""Digests of a plug-in that was passed as a Python object: its bytecode, and the values that it uses."""
 
 import dataclasses
 import dis
@@ -21,37 +21,47 @@ _LITERALS = (bool, int, float, complex, str, bytes, type(None), range, Enum, Pur
 
 @dataclass(frozen=True)
 class Contents:
+    """The digests by which a resumed run notices that a Python object has changed."""
+
     bytecode: str  # of the object, and of the user's functions and classes that it uses
-    values: dict[str, str]  # by name: the variables, defaults, attributes and bound arguments that these read
+    values: dict[str, str]  # of each variable, default, attribute and bound argument that this code uses, by name
 
 
-def object_contents(given: Any) -> Contents:
-    """Describe a function, a class, a partial, a bound method or an instance, as it is at this moment."""
-    walk = _Walk(given)
-    walk.visit(given, "")
+def object_contents(target: Any) -> Contents:
+    """Hash the current code and values of a function, class, partial, bound method or instance."""
+    walk = _ObjectWalker(target)
+    walk.visit(target, "")
     return Contents(_digest(walk.code), walk.values)
 
 
-def definition_of(given: Any) -> Any:
+def definition_of(target: Any) -> Any:
     """Return the function or the class behind a partial, a method or an instance."""
-    if isinstance(given, partial):
-        return definition_of(given.func)
-    return inspect.unwrap(given) if inspect.isroutine(given) or inspect.isclass(given) else type(given)
+    if isinstance(target, partial):
+        return definition_of(target.func)
+    if inspect.isroutine(target) or inspect.isclass(target):
+        return inspect.unwrap(target)
+    return type(target)
 
 
-class _Walk:
-    """Goes from an object to all that it reads. It enters the code of the object's own module and of the script."""
+class _ObjectWalker:
+    """A traversal of everything that an object uses, which collects bytecode and the digests of values.
 
-    def __init__(self, given: Any) -> None:
-        self._modules = {_module_of(given), "__main__"}
+    It enters only the user's code: that of the object's module and of the main script.
+    """
+
+    def __init__(self, target: Any) -> None:
+        self._modules = {_module_of(target), "__main__"}
         self._visited: dict[int, Any] = {}  # the objects stay alive, so that no id is used twice
         self.code: list[Any] = []
         self.values: dict[str, str] = {}
 
     def visit(self, value: Any, name: str) -> None:
-        """Add a value that the code knows as `name`."""
-        if not self._is_code(value):
-            self.values[name] = _digest([self.values.get(name), self._plain(value, frozenset())])
+        """Record a value that the user's code knows as `name`: hash it if it is data, and enter it if it is code."""
+        if not self._is_user_code(value):
+            # Several values can share a name, so each digest builds on the one before.
+            previous_digest = self.values.get(name)
+            plain_data = self._to_plain_data(value, frozenset())
+            self.values[name] = _digest([previous_digest, plain_data])
             return
         if id(value) in self._visited:
             return
@@ -59,7 +69,8 @@ class _Walk:
         for member_name, member in self._members(value):
             self.visit(member, member_name)
 
-    def _is_code(self, value: Any) -> bool:
+    def _is_user_code(self, value: Any) -> bool:
+        """Return whether `value` is a partial, a bound method, or is defined in one of the user's modules."""
         if isinstance(value, partial) or inspect.ismethod(value):
             return True
         if isinstance(value, _LITERALS):
@@ -67,7 +78,10 @@ class _Walk:
         return _module_of(value) in self._modules
 
     def _members(self, value: Any) -> Iterator[tuple[str, Any]]:
-        """List what a piece of the user's code reads, by the names that the user knows."""
+        """Yield the name and value of everything that a piece of the user's code uses.
+
+        A function's bytecode is recorded on the way. The names appear in messages about what has changed.
+        """
         if isinstance(value, partial):
             yield "its function", value.func
             yield "its arguments", value.args
@@ -93,14 +107,18 @@ class _Walk:
                 yield type(value).__name__, list(value.items() if isinstance(value, dict) else value)
             yield from ((f"self.{name}", member) for name, member in _attributes_of(value).items())
 
-    def _plain(self, value: Any, enclosing: frozenset[int]) -> Any:
-        """Turn data into nested lists of text. Of a library's object, such as a client, only the type is kept."""
+    def _to_plain_data(self, value: Any, enclosing: frozenset[int]) -> Any:
+        """Convert a value to nested lists whose `repr` is the same in every process.
+
+        Of a library's object, such as a client, only the type is kept. `enclosing` has the ids of the containers around
+        `value`, to break cycles.
+        """
         if isinstance(value, _LITERALS):
             return repr(value)
         if id(value) in enclosing:
             return "itself"
-        inner = partial(self._plain, enclosing=enclosing | {id(value)})
-        if self._is_code(value):
+        convert = partial(self._to_plain_data, enclosing=enclosing | {id(value)})
+        if self._is_user_code(value):
             self.visit(value, "")
             return getattr(definition_of(value), "__qualname__", None)
         if inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value):
@@ -108,28 +126,30 @@ class _Walk:
         if isinstance(value, Pattern):
             return [value.pattern, value.flags]
         if isinstance(value, Mapping):
-            return [[inner(key), inner(item)] for key, item in value.items()]
+            return [[convert(key), convert(item)] for key, item in value.items()]
         if isinstance(value, list | tuple):
-            return [inner(item) for item in value]
+            return [convert(item) for item in value]
         if isinstance(value, set | frozenset):
-            return sorted(repr(inner(item)) for item in value)
+            return sorted(repr(convert(item)) for item in value)
         libraries = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
         if "torch" in libraries and hasattr(value, "numpy"):
-            return inner(value.detach().cpu().double().numpy())
+            return convert(value.detach().cpu().double().numpy())
         if "numpy" in libraries and hasattr(value, "tobytes"):
-            is_numeric = not value.dtype.hasobject
-            return [value.shape, hashlib.sha256(value.tobytes()).hexdigest() if is_numeric else inner(value.tolist())]
+            if value.dtype.hasobject:
+                return [value.shape, convert(value.tolist())]
+            return [value.shape, hashlib.sha256(value.tobytes()).hexdigest()]
         if dataclasses.is_dataclass(value) or isinstance(value, Namespace | SimpleNamespace) or "pydantic" in libraries:
-            return inner(_attributes_of(value))
+            return convert(_attributes_of(value))
         return type(value).__qualname__
 
 
 def _module_of(value: Any) -> str | None:
+    """Return the name of the module that defines the function or class behind `value`."""
     return getattr(definition_of(value), "__module__", None)
 
 
 def _variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
-    """List a function's defaults, and the variables of its closure and its module that it names."""
+    """Yield the name and value of a function's defaults, its closure's variables, and the globals that it uses."""
     code = function.__code__
     positional = code.co_varnames[: code.co_argcount]
     yield from zip(reversed(positional), reversed(function.__defaults__ or ()), strict=False)
@@ -142,6 +162,7 @@ def _variables_of(function: FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes_of(instance: Any) -> dict[str, Any]:
+    """Return an instance's attributes by name, without the tensors and hooks of a torch module that trains."""
     if dataclasses.is_dataclass(instance):
         return {field.name: getattr(instance, field.name, None) for field in dataclasses.fields(instance)}
     attributes = dict(getattr(instance, "__dict__", {}))
@@ -154,26 +175,36 @@ def _attributes_of(instance: Any) -> dict[str, Any]:
 
 
 def _settings_of_layers(module: Any) -> list[str]:
-    """List what torch prints of its own layers, such as a dropout's rate. A container would print its device."""
+    """Describe the settings of each built-in torch layer in a module, such as a dropout's rate.
+
+    Containers are left out, since their description includes their device.
+    """
     layers = [layer for layer in module.modules() if type(layer).__module__.startswith("torch.nn.")]
     return [f"{type(layer).__name__} {layer.extra_repr()}" for layer in layers if not hasattr(layer, "__getitem__")]
 
 
 def _is_trainable_module(instance: Any) -> bool:
-    torch = sys.modules.get("torch")  # this folder imports none, and without it there is no module
+    """Return whether `instance` is a `torch.nn.Module` with a parameter that requires gradient."""
+    torch = sys.modules.get("torch")  # this package must not import torch, and without torch no module can exist
     if torch is None or not isinstance(instance, torch.nn.Module):
         return False
     return any(parameter.requires_grad for parameter in instance.parameters())
 
 
 def _global_names(code: CodeType) -> set[str]:
-    """Return the global variables that code reads, in its lambdas and comprehensions too."""
-    names = {step.argval for step in dis.get_instructions(code) if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")}
-    return names.union(*(_global_names(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+    """Return the names of the global variables that code loads, in its lambdas and comprehensions too."""
+    names = set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME"):
+            names.add(instruction.argval)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names |= _global_names(constant)
+    return names
 
 
 def _bytecode(code: CodeType) -> list[Any]:
-    """Return what code does, without its file and its line numbers."""
+    """Return a code object's instructions, names and constants, without its file and line numbers."""
     constants: list[Any] = []
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -186,4 +217,5 @@ def _bytecode(code: CodeType) -> list[Any]:
 
 
 def _digest(content: Any) -> str:
+    """Return the SHA-256 of a value's `repr`."""
     return hashlib.sha256(repr(content).encode(errors="backslashreplace")).hexdigest()

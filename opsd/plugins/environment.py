@@ -1,4 +1,4 @@
-"""Arguments that name an environment variable, so that a key never has to stand in the settings."""
+"""Plug-in arguments that come from environment variables, which keep API keys out of the settings."""
 
 import os
 from collections.abc import Mapping
@@ -15,29 +15,35 @@ def names_variable(value: Any) -> bool:
 
 
 def with_variables(arguments: Mapping[str, Any], setting: str, plugin: str) -> dict[str, Any]:
-    """Return a plug-in's arguments with the variable's text in place of each `{from_env: NAME}`, at any depth."""
+    """Return a plug-in's arguments with each `{from_env: NAME}`, at any depth, replaced by that variable's value.
+
+    `setting` and `plugin` name the plug-in in error messages.
+    """
     return {name: _resolve(value, f"{setting}: the argument {name} of {plugin}") for name, value in arguments.items()}
 
 
 def _resolve(value: Any, place: str) -> Any:
+    """Replace each `{from_env: NAME}` in `value` by that variable's value. `place` starts any error message."""
     if names_variable(value):
-        return _read(value[FROM_ENV], place)
-    if not _holds_variable(value):
-        return value  # not a copy, since a caller may have given an object of its own
+        return _read_variable(value[FROM_ENV], place)
+    if not _contains_variable(value):
+        return value  # not a copy, since the plug-in must receive the very object that the caller passed
     if isinstance(value, dict):
         return {name: _resolve(item, place) for name, item in value.items()}
     return [_resolve(item, place) for item in value]
 
 
-def _holds_variable(value: Any) -> bool:
+def _contains_variable(value: Any) -> bool:
+    """Return whether `value` is a `{from_env: NAME}`, or has one nested in it."""
     if isinstance(value, dict):
-        return names_variable(value) or any(map(_holds_variable, value.values()))
-    return isinstance(value, list | tuple) and any(map(_holds_variable, value))
+        return names_variable(value) or any(map(_contains_variable, value.values()))
+    return isinstance(value, list | tuple) and any(map(_contains_variable, value))
 
 
-def _read(variable: Any, place: str) -> str:
+def _read_variable(variable: Any, place: str) -> str:
+    """Return the value of an environment variable, or raise a `UserError` if it is misnamed, unset or empty."""
     if not (isinstance(variable, str) and variable.isidentifier()):
-        # It is not quoted, because a shell may have put the key itself here.
+        # The message omits the value, because a shell may have expanded it into the secret itself.
         raise UserError(f"{place} should give {FROM_ENV} the name of an environment variable, such as JUDGE_API_KEY.")
     text = os.environ.get(variable)
     if not text:

@@ -1,4 +1,4 @@
-"""Finds a user's function or class, and calls it so that whatever goes wrong has its name."""
+"""Import of a user's function or class, wrapped so that any failure becomes an error that names it."""
 
 import asyncio
 import hashlib
@@ -21,23 +21,30 @@ from opsd.plugins.sources import import_current
 
 # A user's code can raise anything. Ctrl-C and a request to stop are not its failures.
 FAILURES = (Exception, SystemExit, asyncio.CancelledError)
-_CALLS_MODULES = "torch/nn/modules/module.py"  # it lies between opsd and a module's `forward`
+_TORCH_MODULE_FILE = "torch/nn/modules/module.py"  # its frames lie between opsd's and those of a module's `forward`
 _CONSTANTS = (bool, int, float, str, type(None))
 
 
 @dataclass(frozen=True, eq=False)
 class Plugin:
+    """A user's loaded function or object. Calling it turns any failure into a `UserError` that names it."""
+
     kind: str  # such as "objective"
-    name: str
-    target: Any
-    fingerprint: str
+    name: str  # as the settings give it
+    target: Any  # the function with its arguments bound, or the instance
+    fingerprint: str  # a digest of its code
 
     def __call__(self, *arguments: Any) -> Any:
+        """Call the user's code, and raise a `UserError` that names it if it fails."""
         with self.blamed():
             return self.target(*arguments)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
+        """Turn any failure inside the block into a `UserError` that names this plug-in.
+
+        Out-of-memory errors pass through unchanged, since the run explains those itself.
+        """
         try:
             yield
         except UserError as error:
@@ -48,26 +55,41 @@ class Plugin:
             raise self.error(what_happened(error) + place_of(error)) from None
 
     def error(self, problem: str) -> UserError:
+        """Return a `UserError` that reads "the KIND NAME PROBLEM.", for a `problem` such as "has no hooks"."""
         return UserError(f"the {self.kind} {self.name} {problem.removesuffix('.')}.")
 
 
 def load_plugin(
     kind: str, name: str, arguments: Mapping[str, Any] | None, setting: str, objects: Mapping[str, Any]
 ) -> Plugin:
-    """A class is made with `arguments`, and a function gets them on every call."""
-    found = import_plugin(name, setting, objects)
+    """Import a user's function or class, and bind its arguments.
+
+    Args:
+        kind: What error messages call the plug-in, such as "objective".
+        name: Its import path, or its key in `objects`.
+        arguments: Keywords with which a class is instantiated, or which a function receives on every call.
+        setting: The setting that names the plug-in, for error messages.
+        objects: The Python objects that were passed to `opsd.train`, by name.
+    """
+    imported = import_plugin(name, setting, objects)
     if arguments is not None:
         arguments = with_variables(arguments, setting, name)
-    with Plugin(kind, name, found, "").blamed():
-        if inspect.isclass(found):
-            target = found(**arguments or {})
+    with Plugin(kind, name, imported, "").blamed():
+        if inspect.isclass(imported):
+            target = imported(**(arguments or {}))
+        elif arguments:
+            target = partial(imported, **arguments)
         else:
-            target = partial(found, **arguments) if arguments else found
-    return Plugin(kind, name, target, fingerprint(found, name in objects))
+            target = imported
+    return Plugin(kind, name, target, fingerprint(imported, is_object=name in objects))
 
 
 def import_plugin(path: str, setting: str, objects: Mapping[str, Any]) -> Any:
-    """`path` is `module:name` or `module.name`, or the name of one of the `objects` that `opsd.train` was given."""
+    """Return the object that `path` names, or raise a `UserError` about `setting`.
+
+    `path` is `module:name`, `module.name`, or a key of `objects`, the Python objects passed to `opsd.train`. Modules
+    are also looked for in the working directory.
+    """
     if path in objects:
         return objects[path]
     module, _, name = path.rpartition(":" if ":" in path else ".")
@@ -78,73 +100,105 @@ def import_plugin(path: str, setting: str, objects: Mapping[str, Any]) -> Any:
     except SystemExit as error:
         raise UserError(f"{setting}: cannot load {path}: it {what_happened(error)}") from None
     except FAILURES as error:
-        hint = _slip_in(module, name, error)
-        raise UserError(f"{setting}: cannot load {path}: {type(error).__name__}: {error}{hint and '.'}{hint}") from None
+        hint = _typo_hint(module, name, error)
+        message = f"{setting}: cannot load {path}: {type(error).__name__}: {error}"
+        if hint:
+            message += f".{hint}"
+        raise UserError(message) from None
 
 
-def _slip_in(module: str, name: str, error: BaseException) -> str:
-    """A hint where the path itself is at fault, and not the code that it names."""
+def _typo_hint(module: str, name: str, error: BaseException) -> str:
+    """Return " Did you mean …?" if an import failed because `module` or `name` is misspelt, and otherwise ""."""
     if isinstance(error, ModuleNotFoundError) and error.name == module:
-        found = nearest(module.removesuffix(".py"), (file.stem for file in Path.cwd().glob("*.py")))
-        return f" Did you mean {found}:{name}?" if found else ""
-    is_missing = isinstance(error, AttributeError) and module in sys.modules and error.name == name
-    return nearest_hint(name, dir(sys.modules[module])) if is_missing else ""
+        local_modules = (file.stem for file in Path.cwd().glob("*.py"))
+        suggestion = nearest(module.removesuffix(".py"), local_modules)
+        return f" Did you mean {suggestion}:{name}?" if suggestion else ""
+    if isinstance(error, AttributeError) and module in sys.modules and error.name == name:
+        return nearest_hint(name, dir(sys.modules[module]))
+    return ""
 
 
-def name_of(given: Any) -> str:
-    """What the settings call an object. It is its import path, if it has one."""
-    definition = definition_of(given)
-    return ":".join(re.sub(r"[^\w.]", "", each) for each in (definition.__module__ or "__main__", definition.__name__))
+def name_of(plugin_object: Any) -> str:
+    """Return the `module:name` under which the settings record a Python object.
+
+    That is its import path if it has one. Other characters than those of a path are dropped, as from `<lambda>`.
+    """
+    definition = definition_of(plugin_object)
+    module = definition.__module__ or "__main__"
+    return ":".join(re.sub(r"[^\w.]", "", part) for part in (module, definition.__name__))
 
 
 def what_happened(error: BaseException) -> str:
+    """Describe a failure of the user's code as a phrase, such as "raised KeyError: 'x'" or "called sys.exit(1)"."""
     if isinstance(error, SystemExit):
-        return f"called sys.exit({'' if error.code is None else repr(error.code)})"
+        exit_code = "" if error.code is None else repr(error.code)
+        return f"called sys.exit({exit_code})"
     return f"raised {type(error).__name__}: {error}"
 
 
-def fingerprint(found: Any, is_object: bool) -> str:
-    """Of its file. An object's file is often the script that holds the settings, so only its own code counts."""
+def fingerprint(target: Any, is_object: bool) -> str:
+    """Return a digest that changes when a plug-in's code does.
+
+    A plug-in that was named by its import path is hashed by its whole file. One that was passed as an object
+    (`is_object`) is hashed by its own code only, since its file is often the script that also has the settings.
+    """
     if not is_object:
-        with suppress(OSError, TypeError):
-            return hashlib.sha256(Path(inspect.getfile(definition_of(found))).read_bytes()).hexdigest()
-    return hashlib.sha256(repr(_content(found, set())).encode()).hexdigest()
+        with suppress(OSError, TypeError):  # it has no readable file
+            source_file = Path(inspect.getfile(definition_of(target)))
+            return hashlib.sha256(source_file.read_bytes()).hexdigest()
+    content = _code_content(target, set())
+    return hashlib.sha256(repr(content).encode()).hexdigest()
 
 
-def _content(value: Any, seen: set[int]) -> Any:
-    """Its source, the constants that it reads, and the same of the functions beside it that it calls."""
+def _code_content(value: Any, seen: set[int]) -> Any:
+    """Collect what an object's fingerprint hashes: its source and the constants that it uses, as nested lists.
+
+    Functions of the same module that it calls are included recursively. `seen` has the ids of those visited so far.
+    """
     if isinstance(value, _CONSTANTS):
         return value
     if isinstance(value, partial):
-        return [_content(each, seen) for each in (value.func, *value.args, *value.keywords.values())]
-    if not callable(value) and seen:  # data that it reads, such as a list that it fills
+        members = (value.func, *value.args, *value.keywords.values())
+        return [_code_content(member, seen) for member in members]
+    if not callable(value) and seen:  # data that the plug-in uses, such as a list that it fills
         return None
     definition = definition_of(value)
     if id(definition) in seen:
         return None
     seen.add(id(definition))
+
     content: list[Any] = []
     with suppress(OSError, TypeError):  # code that was typed at a prompt has no source
         content.append(inspect.getsource(definition))
-    if inspect.isfunction(definition):
+    if not inspect.isfunction(definition):
+        return content
+    if not content:
         code = definition.__code__
-        content = content or [
-            code.co_code,
-            code.co_names,
-            [each for each in code.co_consts if isinstance(each, _CONSTANTS)],
-        ]
-        with suppress(ValueError):  # a variable of its closure has no value yet
-            variables = inspect.getclosurevars(definition)
-            for name, each in sorted({**variables.globals, **variables.nonlocals}.items()):
-                if isinstance(each, _CONSTANTS) or getattr(each, "__module__", None) == definition.__module__:
-                    content.append((name, _content(each, seen)))
+        constants = [constant for constant in code.co_consts if isinstance(constant, _CONSTANTS)]
+        content = [code.co_code, code.co_names, constants]
+
+    with suppress(ValueError):  # a variable of its closure has no value yet
+        closure = inspect.getclosurevars(definition)
+        variables = {**closure.globals, **closure.nonlocals}
+        for name, variable in sorted(variables.items()):
+            if isinstance(variable, _CONSTANTS) or getattr(variable, "__module__", None) == definition.__module__:
+                content.append((name, _code_content(variable, seen)))
     return content
 
 
 def place_of(error: BaseException) -> str:
-    """Name the last line that ran in the file where the user's code began, in place of a traceback."""
-    plumbing = (f"{Path(__file__).parents[1]}/", inspect.getfile(contextmanager), inspect.getfile(Future))
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(plumbing)]
-    frames = [frame for frame in frames if not frame.filename.endswith(_CALLS_MODULES)]
-    in_first_file = [frame for frame in frames if frame.filename == frames[0].filename]
-    return f" ({in_first_file[-1].filename}, line {in_first_file[-1].lineno})" if frames else ""
+    """Return " (FILE, line N)" for where the user's code failed, or "" if the traceback has none of that code.
+
+    It stands in for a traceback. The line is the last one that ran in the first of the user's files to be entered.
+    """
+    internal_paths = (f"{Path(__file__).parents[1]}/", inspect.getfile(contextmanager), inspect.getfile(Future))
+    user_frames = []
+    for frame in traceback.extract_tb(error.__traceback__):
+        is_internal = frame.filename.startswith(internal_paths) or frame.filename.endswith(_TORCH_MODULE_FILE)
+        if not is_internal:
+            user_frames.append(frame)
+    if not user_frames:
+        return ""
+    first_file = user_frames[0].filename
+    line_numbers = [frame.lineno for frame in user_frames if frame.filename == first_file]
+    return f" ({first_file}, line {line_numbers[-1]})"

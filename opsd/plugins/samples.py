@@ -1,4 +1,4 @@
-"""Rows and samples as a user's code sees them, and the two seams that read whole groups."""
+"""Rows and samples as a user's code sees them, and the types of teacher contexts and token weights."""
 
 from __future__ import annotations
 
@@ -16,24 +16,31 @@ if TYPE_CHECKING:
 
 
 def role_of(name: str) -> str:
-    """A model is known by the settings that describe it: `student`, `teacher` or `teachers.NAME`."""
+    """Return the role of the teacher called `name` in the setting `teachers`.
+
+    A role identifies a model by its section of the settings: `student`, `teacher` or `teachers.NAME`.
+    """
     return f"teachers.{name}"
 
 
-MaybeNone: TypeAlias = Any  # None only under some contexts, so other users' code need not test for it
+# Marks a value that is None only under some teacher contexts, so that type checkers do not demand a test for it.
+MaybeNone: TypeAlias = Any
 
-STUDENT, TEACHER, REFERENCE = "student", "teacher", role_of("reference")
-INITIAL_STUDENT = role_of("initial_student")  # for `eval/drift`, where the reference is another model
+STUDENT = "student"
+TEACHER = "teacher"
+REFERENCE = role_of("reference")
+INITIAL_STUDENT = role_of("initial_student")  # measures `eval/drift` if `teachers.reference` is another model
 
 
 class Reading(NamedTuple):
-    """Something that takes work to know, and so is prepared only if a plug-in reads it."""
+    """A value that is costly to compute, such as a teacher's logits, and so is prepared only if a plug-in uses it."""
 
     what: Literal["logits", "hidden states", "logprobs", "entropy", "reward", "advantage", "correct", "feedback"]
-    role: str = ""  # of the model. TEACHER stands for each row's own.
+    role: str = ""  # the model that it comes from, if any. TEACHER stands for the teacher that the row chooses.
 
 
 def not_prepared(reading: Reading) -> UserError:
+    """Return the error for a plug-in that asks for a value which it did not use in its trial call at start-up."""
     what = f"the {reading.what} of `{reading.role}`" if reading.role else f"`{reading.what}`"
     return UserError(
         f"it reads {what}, which this run does not prepare, since it was not read in the trial at the start. "
@@ -42,15 +49,20 @@ def not_prepared(reading: Reading) -> UserError:
 
 
 class NamedTeachers(Mapping[str, Any]):
-    """Lists the names under `teachers`. It also has `reference`, which needs no settings."""
+    """A lazy mapping from a teacher's name to one of its values, such as its logits.
 
-    def __init__(self, names: Sequence[str], read: Callable[[str], Any]) -> None:
-        self._names, self._read = names, read
+    Iteration lists the names in the setting `teachers`. `reference` can be looked up too, since it needs no settings.
+    """
+
+    def __init__(self, names: Sequence[str], value_for_role: Callable[[str], Any]) -> None:
+        self._names = names
+        self._value_for_role = value_for_role
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
-            raise KeyError(f"`teachers` has no {name}.{nearest_hint(str(name), self._names)}")
-        return self._read(role_of(name))
+            hint = nearest_hint(str(name), self._names)
+            raise KeyError(f"`teachers` has no {name}.{hint}")
+        return self._value_for_role(role_of(name))
 
     def __contains__(self, name: object) -> bool:
         return name in self._names or role_of(str(name)) == REFERENCE
@@ -63,16 +75,20 @@ class NamedTeachers(Mapping[str, Any]):
 
 
 class Row(Mapping[str, Any]):
-    """A row of the data: a mapping of its columns, and of `id`, `answer` and the other native fields."""
+    """One record of a data file, as a read-only mapping from column names to values.
+
+    Beside the file's columns it has `id`, `answer` and opsd's other native fields, as in `row["answer"]`.
+    """
 
     def __init__(self, fields: Mapping[str, Any], question: str, images: Callable[[], list[Image]]) -> None:
-        self._fields, self._images = fields, images
+        self._fields = fields
+        self._images = images
         self.question = question
         """The text of the last user turn."""
 
     @cached_property
     def images(self) -> list[Image]:
-        """The prompt's images, in RGB."""
+        """The prompt's images, as PIL images in RGB. They are loaded on first use."""
         return self._images()
 
     def __getitem__(self, column: str) -> Any:
@@ -87,107 +103,156 @@ class Row(Mapping[str, Any]):
 
 @dataclass(frozen=True, eq=False)
 class Turn:
-    """One of the student's turns, and what answered it."""
+    """One of the student's turns in a `Sample`, with the observation that followed it."""
 
     text: str
+    """The text that the student wrote in this turn."""
     tokens: slice
-    """Its place in `Sample.ids`, and in every other value that a sample has for each token."""
+    """The turn's slice of `Sample.ids`. It also cuts `Sample.logprobs` and every other per-token value."""
     calls: Sequence[Mapping[str, Any]] = ()
-    """Each has a `name`, its `arguments`, and whether it `failed`. That is None if the call was not run."""
+    """The turn's tool calls. Each has the keys `name`, `arguments` and `failed`, which is `None` if it was not run."""
     observation: str | None = None
-    """The text of the tools' results, or of the environment's answer. None if the student read none."""
+    """The text of the tools' results or of the environment's response, or `None` if the student was shown none."""
     _images: Callable[[], list[Image]] = field(default=list, repr=False)
 
     @cached_property
     def images(self) -> list[Image]:
-        """The observation's images, in RGB."""
+        """The observation's images, as PIL images in RGB. They are loaded on first use."""
         return self._images()
 
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """One completion or episode. Log-probabilities are at `rollout.temperature`, and those of a demonstration at 1."""
+    """One completion or episode that the student drew in training.
+
+    Logprobs are taken at `rollout.temperature`, or at 1 for a demonstration (a row's own reply).
+
+    Grades, logprobs and the entropy are computed only if a plug-in uses them in its trial call at the start of the
+    run. So use them on every call, ahead of any condition. Asking for one that was not prepared raises a `UserError`.
+    """
 
     row: Row = field(repr=False)
+    """The row that the prompt came from."""
     index: int
-    """Its place among the step's samples, over all ranks."""
+    """The sample's number among all of the step's samples, over all ranks."""
     group: int
-    """Its prompt's place among the step's."""
+    """The number of its prompt in the step. The samples of one prompt form a group."""
     ids: tuple[int, ...]
-    """The tokens that carry loss. Every other value for each token has an entry for each of these."""
+    """The token ids that carry loss, without an episode's observations. Per-token values have one entry for each."""
     text: str
-    """Of an episode, its last turn."""
+    """The text that graders see. For an episode, that is the last turn."""
     is_reference: bool
-    """Whether it is a demonstration: the row's own reply, which was not sampled."""
+    """Whether this is a demonstration: the row's own reply, which was not sampled."""
     objectives: Mapping[str, float]
-    """Those that it is routed to, with their weights."""
+    """The names of the objectives that the sample is routed to, with their weights."""
     tokenizer: Any = field(repr=False)
-    _teachers: Sequence[str] = field(repr=False)
-    _read: Callable[[Sample, Reading], Any] = field(repr=False)
+    """The student's tokenizer."""
+    _teachers: Sequence[str] = field(repr=False)  # the names in the setting `teachers`
+    _read: Callable[[Sample, Reading], Any] = field(repr=False)  # looks up a prepared value
     opening: str = ""
     """The text that an environment's `reset` added to the prompt."""
     _turns: Sequence[Turn] = field(default=(), repr=False)
 
     @property
     def turns(self) -> Sequence[Turn]:
-        """The turns of an episode. Any other sample has one."""
-        return self._turns or (Turn(self.text, slice(0, len(self.ids))),)
+        """The student's turns, in order. A sample that is not an episode has exactly one."""
+        if self._turns:
+            return self._turns
+        return (Turn(self.text, slice(0, len(self.ids))),)
 
     @property
     def reward(self) -> float:
-        """The weighted sum of `reward.functions`. A demonstration has 0."""
+        """The weighted sum of the scores of `reward.functions`. It is 0 for a demonstration."""
         return self._read(self, Reading("reward"))
 
     @property
     def advantage(self) -> float:
-        """The reward less its group's mean, over the group's standard deviation."""
+        """The reward minus its group's mean, divided by the group's standard deviation."""
         return self._read(self, Reading("advantage"))
 
     @property
     def correct(self) -> bool:
-        """By `data.answer_match`. A demonstration is right."""
+        """Whether the answer check `data.answer_match` accepts the sample. A demonstration is always correct."""
         return self._read(self, Reading("correct"))
 
     @property
     def feedback(self) -> str:
-        """What the reward functions said of it. It is empty if none did."""
+        """The text that the reward functions returned about the sample, or an empty string."""
         return self._read(self, Reading("feedback"))
 
     @property
     def logprobs(self) -> Tensor:
-        """[tokens], under the student before the step's first update. On the CPU, without gradient."""
+        """The student's logprob of each of `ids` before the step's first update. Shape `[tokens]`.
+
+        The tensor is on the CPU, and has no gradient.
+        """
         return self._read(self, Reading("logprobs", STUDENT))
 
     @property
     def entropy(self) -> Tensor:
-        """[tokens], in nats, of the student's distributions from which `logprobs` are taken."""
+        """The student's entropy at each token, in nats and at the temperature of `logprobs`. Shape `[tokens]`."""
         return self._read(self, Reading("entropy", STUDENT))
 
     @property
     def teacher_logprobs(self) -> Tensor | MaybeNone:
-        """The same under the row's teacher. None if the teacher's context gave the sample no prompt."""
+        """The logprob of each of `ids` under the row's teacher, on the CPU. Shape `[tokens]`.
+
+        It is `None` if the teacher's context returned no prompt for this sample.
+        """
         return self._read(self, Reading("logprobs", TEACHER))
 
     @property
     def teachers(self) -> Mapping[str, Tensor | MaybeNone]:
-        """The same under each teacher of `teachers`, by name."""
+        """The logprobs of `ids` under each teacher in the setting `teachers`, by name.
+
+        Each has shape `[tokens]`, or is `None` if that teacher's context returned no prompt for this sample.
+        """
         return NamedTeachers(self._teachers, lambda role: self._read(self, Reading("logprobs", role)))
 
 
 @dataclass(frozen=True)
 class TeacherPrompt:
-    """What a teacher reads in place of the row's last question and images. None keeps the row's."""
+    """The question and images that a `TeacherContext` shows a teacher in place of the row's. Earlier turns stay."""
 
     text: str | None = None
+    """The text that replaces the last question. `None` keeps the row's."""
     images: Sequence[Image | str | PathLike[str]] | None = None
+    """The PIL images or paths that replace the prompt's images. `None` keeps the row's."""
 
 
-_Told: TypeAlias = str | TeacherPrompt | None
+_OptionalPrompt: TypeAlias = str | TeacherPrompt | None
 
 TeacherContext: TypeAlias = (
-    Callable[[Row], str | TeacherPrompt] | Callable[[Row, Sequence[Sample]], _Told | Sequence[_Told]]
+    Callable[[Row], str | TeacherPrompt]
+    | Callable[[Row, Sequence[Sample]], _OptionalPrompt | Sequence[_OptionalPrompt]]
 )
-"""From a row, and its graded samples if it takes a second argument, to one prompt for them all or one for each."""
+"""A function that writes a teacher's prompt. Name it in `teacher.context`.
+
+It returns the text that replaces the row's last question, or a `TeacherPrompt`. It has one of two signatures:
+
+- `context(row)` runs whenever the row is read, so its result must depend on the row alone.
+- `context(row, samples)` runs for each group, after grading. It returns one prompt for the whole group, or a list with
+  one for each sample. `None` means that this teacher does not score the sample.
+
+Example::
+
+    def with_answer(row: opsd.Row):
+        return f"The answer is {row['answer']}. {row.question}"
+
+    opsd.train("opsd.yaml", teacher={"context": with_answer})
+"""
 
 TokenWeights: TypeAlias = Callable[[Sequence[Sample]], Sequence["Tensor | Sequence[float] | float"]]
-"""From all of a step's samples to each one's weight: a number, or one for each of its tokens."""
+"""A function that decides how much each sample or token counts in the loss. Name it in `loss.token_weights`.
+
+It takes all of a step's samples from all ranks, group by group. It returns one entry for each sample: a number, or a
+sequence or tensor of shape `[tokens]`. The weights multiply the tokens' losses before `loss.reduction` is applied. It
+runs once a step, on the main rank and without gradient.
+
+Example::
+
+    def uncertain_tokens(samples: list[opsd.Sample]):
+        return [(sample.entropy > 0.5).float() for sample in samples]
+
+    opsd.train("opsd.yaml", loss={"token_weights": uncertain_tokens})
+"""

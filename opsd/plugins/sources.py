@@ -1,4 +1,4 @@
-"""Imports a plug-in's module as its files now are, though the process may hold an earlier version of it."""
+"""Import of a plug-in's module from its current files, even if the process has already imported an older version."""
 
 import ast
 import hashlib
@@ -16,12 +16,14 @@ from types import ModuleType
 
 log = logging.getLogger(__name__)
 
-_STAMP = "__opsd_sources__"  # a module's attribute, with the digests of the files that it was run from
-_CLOCK_SECONDS = 1  # by how much a process's start may be misplaced
+_STAMP = "__opsd_sources__"  # an attribute set on modules, with the digests of the files that they were run from
+_CLOCK_SECONDS = 1  # the possible error in a process's reported start time
 
 
 @dataclass(frozen=True)
 class _Source:
+    """One of the user's Python files."""
+
     path: Path
     digest: str
     imports: frozenset[str]  # the names that it may import
@@ -33,15 +35,18 @@ def module_of(import_path: str) -> str:
 
 
 def import_current(name: str) -> ModuleType:
-    """Import a module, after running again any of the user's files behind it that have been edited."""
+    """Import a module, after reloading any of the user's modules behind it whose files have been edited.
+
+    Each of those modules is stamped with its files' digests, so that the next call can tell whether it is stale.
+    """
     importlib.invalidate_caches()  # a notebook may have just written the file
-    sources = _users_sources(name)
-    stamps = {module: _digests_behind(module, sources) for module in sources}
+    sources = _find_user_sources(name)
+    stamps = {module: _transitive_digests(module, sources) for module in sources}
     for module, stamp in stamps.items():
         loaded = sys.modules.get(module)
         if loaded is not None and _is_stale(loaded, stamp, sources):
             log.info(f"{sources[module].path} is run again, since it or a file that it imports may have changed.")
-            _run_again(loaded)
+            _reload(loaded)
     imported = importlib.import_module(name)
     for module in stamps.keys() & sys.modules.keys():
         setattr(sys.modules[module], _STAMP, stamps[module])
@@ -49,12 +54,12 @@ def import_current(name: str) -> ModuleType:
 
 
 def imported_sources(import_path: str) -> dict[str, str]:
-    """Return the digest of each of the user's files behind a loaded plug-in, by module, as it was when it ran."""
+    """Return the digests of the user's files behind a loaded plug-in, by module, as they were when it was imported."""
     return getattr(sys.modules.get(module_of(import_path)), _STAMP, {})
 
 
-def _users_sources(name: str) -> dict[str, _Source]:
-    """Find a module's file, and those that it imports from the same folder, each after the ones that it imports.
+def _find_user_sources(name: str) -> dict[str, _Source]:
+    """Find a module's file, and the files that it imports from the same folder, by module and dependencies first.
 
     Installed libraries are left out. They are too many to read, and few of them can run twice in one process.
     """
@@ -63,10 +68,11 @@ def _users_sources(name: str) -> dict[str, _Source]:
     visited: set[str] = set()
 
     def visit(module: str) -> None:
+        """Add a module to `sources`, after its package and everything that it imports."""
         if not module or module in visited:
             return
         visited.add(module)
-        spec = _find(module) if _root_of(module) == root else None
+        spec = _find_spec(module) if _root_of(module) == root else None
         if spec is None:
             return
         visit(module.rpartition(".")[0])  # importing it runs its package first
@@ -83,28 +89,34 @@ def _users_sources(name: str) -> dict[str, _Source]:
 
 
 def _root_of(module: str) -> Path | None:
-    """Return the folder from which a module's top package is imported, unless it is a library, opsd or the script."""
+    """Return the folder from which a module's top-level package is imported.
+
+    Return None if it is not found, or is an installed library, the standard library, opsd or the main script.
+    """
     package = module.partition(".")[0]
-    spec = None if package in ("__main__", "opsd") else _find(package)
+    if package in ("__main__", "opsd"):
+        return None
+    spec = _find_spec(package)
     if spec is None:
         return None
-    place = next(iter(spec.submodule_search_locations or ()), spec.origin if spec.has_location else None)
-    if place is None:
+    module_file = spec.origin if spec.has_location else None
+    location = next(iter(spec.submodule_search_locations or ()), module_file)
+    if location is None:
         return None
-    root = Path(place).resolve().parent
-    is_installed = not {"site-packages", "dist-packages"}.isdisjoint(root.parts)
+    root = Path(location).resolve().parent
+    is_installed = "site-packages" in root.parts or "dist-packages" in root.parts
     is_standard = root.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
     return None if is_installed or is_standard else root
 
 
-def _find(module: str) -> ModuleSpec | None:
-    """Find a module without running it or its packages."""
+def _find_spec(module: str) -> ModuleSpec | None:
+    """Return a module's import spec, or None, without running the module or its packages."""
     package, _, name = module.rpartition(".")
     if not package:
         with suppress(ValueError):  # it was made in memory
             return importlib.util.find_spec(module)
         return None
-    parent = _find(package)
+    parent = _find_spec(package)
     if parent is None or not parent.submodule_search_locations:
         return None
     spec = PathFinder.find_spec(name, list(parent.submodule_search_locations))
@@ -114,7 +126,10 @@ def _find(module: str) -> ModuleSpec | None:
 
 
 def _imported_names(text: bytes, package: str) -> Iterator[str]:
-    """List what a file's import statements name, inside functions too. Some of the names may be no modules."""
+    """Yield the absolute names that a file's import statements mention, inside functions too.
+
+    `from a import b` yields both `a` and `a.b`, so some of the names may not be modules.
+    """
     try:
         tree = ast.parse(text)
     except SyntaxError:  # importing the file will report it
@@ -129,20 +144,20 @@ def _imported_names(text: bytes, package: str) -> Iterator[str]:
                 yield from (f"{origin}.{alias.name}" for alias in node.names)
 
 
-def _digests_behind(module: str, sources: dict[str, _Source]) -> dict[str, str]:
+def _transitive_digests(module: str, sources: dict[str, _Source]) -> dict[str, str]:
     """Return the digests of a module's file and of all the user's files that it imports, directly or not."""
     digests: dict[str, str] = {}
-    waiting = [module]
-    while waiting:
-        name = waiting.pop()
+    pending = [module]
+    while pending:
+        name = pending.pop()
         if name in sources and name not in digests:
             digests[name] = sources[name].digest
-            waiting += sorted(sources[name].imports)
+            pending += sorted(sources[name].imports)
     return digests
 
 
 def _is_stale(module: ModuleType, stamp: dict[str, str], sources: dict[str, _Source]) -> bool:
-    """Tell whether a loaded module may have been run from other files than today's."""
+    """Return whether a loaded module may have been run from other files than those whose digests are in `stamp`."""
     if _STAMP in vars(module):
         return getattr(module, _STAMP) != stamp
     import psutil  # `import opsd` loads no library
@@ -152,19 +167,19 @@ def _is_stale(module: ModuleType, stamp: dict[str, str], sources: dict[str, _Sou
     return any(sources[name].path.stat().st_ctime > started for name in stamp)
 
 
-def _run_again(module: ModuleType) -> None:
-    """Reload a module without the names that its file no longer defines. If that fails, it stays as it was."""
+def _reload(module: ModuleType) -> None:
+    """Reload a module, and drop the names that its file no longer defines. If that fails, restore the old names."""
     namespace = vars(module)
-    earlier = dict(namespace)
+    old_namespace = dict(namespace)
     # Python trusts its compiled copy after an edit that keeps the file's size and falls in the same second.
     with suppress(OSError):
         Path(importlib.util.cache_from_source(str(module.__file__))).unlink()
-    for name, value in earlier.items():
+    for name, value in old_namespace.items():
         is_submodule = sys.modules.get(f"{module.__name__}.{name}") is value
         if not name.startswith("__") and not is_submodule:
             del namespace[name]
     try:
         importlib.reload(module)
     except BaseException:
-        namespace.update(earlier)
+        namespace.update(old_namespace)
         raise
