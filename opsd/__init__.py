@@ -1,6 +1,7 @@
 """On-policy self-distillation for vision-language and text models.
 
-`__all__` is the whole public surface, which docs/python.md describes. The modules are internal.
+The names in `__all__` are the whole public interface. Start with `train` and `evaluate`. The modules are internal, and
+docs/architecture.md describes how they fit together.
 """
 
 import importlib
@@ -44,7 +45,8 @@ __all__ = [
     "train",
 ]
 
-_HOMES = {
+# The public names that are not listed here are in `opsd.plugins`.
+_MODULE_BY_NAME = {
     "train": "api",
     "TrainResult": "api",
     "evaluate": "api",
@@ -56,11 +58,14 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Imports a name when it is first used, so that `import opsd` and `opsd --help` wait for nothing."""
+    """Import a public name when it is first used, so that `import opsd` and `opsd --help` stay fast."""
     if name not in __all__:
         raise AttributeError(f"module 'opsd' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"opsd.{_HOMES.get(name, 'plugins')}"), name)
+    module_name = _MODULE_BY_NAME.get(name, "plugins")
+    module = importlib.import_module(f"opsd.{module_name}")
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:
+    """List the public names, including those that have not been imported yet."""
     return __all__

@@ -1,3 +1,5 @@
+"""The entry point of `python -m opsd`."""
+
 from opsd.cli import main
 
 main()

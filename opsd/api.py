@@ -1,4 +1,4 @@
-"""Training and evaluating from Python."""
+"""The Python functions `opsd.train` and `opsd.evaluate`, and their results."""
 
 import gc
 import os
@@ -15,31 +15,54 @@ from opsd.signals import Stopped, has_launcher, stop_with_launcher
 
 @dataclass(frozen=True)
 class TrainResult:
+    """The result of `train`. Every rank gets the same one."""
+
     output_dir: Path
+    """The run folder."""
     model_dir: Path
-    """The trained model, as a Hugging Face folder."""
+    """The trained model or adapter, as a Hugging Face folder. It is `final/` in the run folder."""
     metrics: list[dict[str, Any]] = field(repr=False)
-    """The lines of metrics.jsonl, those of earlier jobs included."""
+    """The lines of `metrics.jsonl`, including those of earlier jobs. Each has its `step`, and metrics by name."""
 
 
 @dataclass(frozen=True)
 class EvalResult:
+    """The result of `evaluate`."""
+
     metrics: dict[str, float]
-    """Under the names that training logs, such as `eval/accuracy`, `eval/divergence` and `eval/drift`."""
+    """The scores under the names that training logs, such as `eval/accuracy`, `eval/divergence` and `eval/drift`."""
     predictions: Path | None
-    """The file of the model's held-out replies. With `eval.retain` alone there is none."""
+    """The JSONL file of the model's held-out replies, or `None` if only the drift on `eval.retain` was measured."""
 
 
 def train(config: str | os.PathLike[str] | Mapping[str, Any] | Config, **overrides: Any) -> TrainResult:
-    """Does what `opsd train` does: starts a run, resumes it, or finds that it has finished.
+    """Train a student, as the command `opsd train` does.
 
-    `config` is a YAML file, a recipe's name, a mapping or a `Config`. An override is a setting, such as
-    `output_dir="runs/a"`, or some keys of a section, such as `train={"steps": 20}`. Functions, callbacks and a
-    `datasets.Dataset` may stand where their names would. Under a launcher, every rank must make the same call.
-    An objective that is given as a `torch.nn.Module` holds its trained values afterwards.
+    The call starts a run, resumes the one in `output_dir`, or finds that it has finished. Under `accelerate launch` or
+    `torchrun`, every rank must make the same call. The run changes some of torch's global settings, such as turning
+    TF32 off, and restores yours afterwards.
 
-    A mistake raises `UserError`. Ctrl-C saves the last whole step, and then raises `KeyboardInterrupt`.
-    The run computes under its own settings of torch, such as float32 without TF32. The caller's are restored after it.
+    Objectives, token weights, teacher contexts, rewards, tools, environments and callbacks may be passed as objects in
+    place of their import paths, and data as a `datasets.Dataset` or a list of dictionaries. An objective that is a
+    `torch.nn.Module` has its trained values afterwards.
+
+    Args:
+        config: A YAML file, a recipe's name, a mapping of settings, or a `Config`.
+        **overrides: Settings that replace those of `config`. Each is one setting, as in `output_dir="runs/a"`, or
+            some keys of a section, as in `train={"steps": 20}`.
+
+    Returns:
+        The run folder, the trained model's folder and the logged metrics.
+
+    Raises:
+        UserError: If a setting, a row, a model or a plug-in is at fault. The message says which.
+        KeyboardInterrupt: On Ctrl-C, once the last completed step is saved. A second Ctrl-C ends the process at once.
+        SystemExit: On SIGTERM or SIGUSR1, once the last completed step is saved.
+
+    Example::
+
+        result = opsd.train("opsd.yaml", output_dir="runs/a", train={"steps": 2})
+        print(result.metrics[-1], result.model_dir)
     """
     settings = override_config(config, overrides)
 
@@ -56,7 +79,9 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | Config, **overrid
             folder = run(settings, world, cleanup)
             metrics = world.run_on_main(lambda: read_metrics(folder))
     except Stopped as stop:
-        raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + stop.signal) from None
+        if stop.signal == signal.SIGINT:
+            raise KeyboardInterrupt from None
+        raise SystemExit(128 + stop.signal) from None
     return TrainResult(folder, folder / "final", [dict(line) for line in metrics])
 
 
@@ -65,10 +90,27 @@ def evaluate(
     model: str | os.PathLike[str] | None = None,
     **overrides: Any,
 ) -> EvalResult:
-    """Does what `opsd eval` does: scores a model on the held-out rows, and measures its drift on `eval.retain`.
+    """Score a model on the held-out rows and measure its drift on `eval.retain`, as the command `opsd eval` does.
 
-    `model` is anything that `student.model` takes, such as a run folder, and by default that setting. A `self` teacher
-    and the drift's initial student remain `student.model`. All else is as in `train`.
+    Under a launcher, every rank must make the same call. The models' memory is freed when it returns.
+
+    Args:
+        config: A YAML file, a recipe's name, a mapping of settings, or a `Config`.
+        model: The model to score, which defaults to `student.model`. It is anything that this setting accepts, such as
+            a run folder or a checkpoint. A `self` teacher, and the model from which the drift is measured, remain
+            `student.model`.
+        **overrides: Settings that replace those of `config`, as in `train`.
+
+    Returns:
+        The metrics, and the file of the model's replies.
+
+    Raises:
+        UserError: If there is nothing to evaluate on, or if a setting, a row, a model or a plug-in is at fault.
+
+    Example::
+
+        result = opsd.evaluate("opsd.yaml", "runs/a", output_dir="runs/a")
+        print(result.metrics["eval/accuracy"])
     """
     settings = override_config(config, overrides)
 
@@ -82,5 +124,6 @@ def evaluate(
     with borrowed_world() as world, restoring_messages(), ExitStack() as cleanup:
         cleanup.callback(gc.collect)  # modules' hooks form cycles, which would hold on to the models' memory
         cleanup.callback(world.shards.close)
-        metrics, predictions = score_model(settings, None if model is None else os.fspath(model), world)
+        model_name = None if model is None else os.fspath(model)
+        metrics, predictions = score_model(settings, model_name, world)
     return EvalResult(metrics, predictions)

@@ -12,11 +12,12 @@ from opsd.errors import UserError
 
 log = logging.getLogger(__name__)
 
-PARTIAL = ".partial"  # ends the name of anything that is not whole
+PARTIAL = ".partial"  # the suffix of a file or folder that is still being written or deleted
 
 
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
+    """Turn an `OSError` inside the block into a `UserError` which says that `folder` cannot be written."""
     try:
         yield
     except OSError as error:
@@ -24,11 +25,12 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def partial_path(path: Path) -> Path:
+    """Return the temporary name under which `path` is written, until `publish` renames it."""
     return path.with_name(path.name + PARTIAL)
 
 
 def flush(path: Path) -> None:
-    """Waits until a file's bytes, or a folder's names, are on the disk."""
+    """Wait until a file's bytes, or a folder's entries, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -40,25 +42,34 @@ def flush(path: Path) -> None:
 
 
 def publish(path: Path) -> None:
-    """Gives the flushed file or folder at `partial_path(path)` its real name."""
+    """Atomically rename the finished file or folder at `partial_path(path)` to `path`, and flush the rename.
+
+    The files inside a folder must have been flushed already.
+    """
     flush(partial_path(path))
     partial_path(path).rename(path)
     flush(path.parent)
 
 
 def replace_text(path: Path, text: str) -> None:
+    """Write a text file atomically, so that a reader sees either the old content or all of the new."""
     partial_path(path).write_text(text, encoding="utf-8", errors="backslashreplace")
     publish(path)
 
 
 def discard(folder: Path) -> None:
-    """Renames first, so that no half-deleted folder keeps its name."""
-    shutil.rmtree(folder.rename(partial_path(folder)))
+    """Delete a folder. It is renamed first, so that a kill cannot leave it half deleted under its real name."""
+    renamed = folder.rename(partial_path(folder))
+    shutil.rmtree(renamed)
 
 
 @contextmanager
 def exclusive_use(lock: Path) -> Iterator[None]:
-    """The kernel holds the lock, and drops it when the process ends in any way. The file itself means nothing."""
+    """Lock the file `lock` for the block, or raise a `UserError` if another job has it locked.
+
+    The kernel releases the lock however the process ends, so the file's existence means nothing. A file system that
+    cannot lock gets a warning.
+    """
     with writing_to(lock.parent):
         lock.parent.mkdir(parents=True, exist_ok=True)
         file = lock.open("a")

@@ -1,4 +1,4 @@
-"""Hashes files, and remembers each digest for as long as its file keeps its size and its time of change."""
+"""File hashing, with a cache on disk that is valid while a file keeps its size and its change time."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ _SETTLING_NANOSECONDS = 2 * 10**9
 
 
 def users_cache() -> Path:
-    """Return the folder that opsd keeps in the user's cache."""
+    """Return opsd's folder in the user's cache directory."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opsd")
 
 
@@ -26,30 +26,32 @@ def digest_bytes(path: Path) -> str:
 
 
 class FileDigests:
-    """The digests of a set of files that are hashed together at each start, such as a model's or a source's media.
+    """A cache on disk for the digests of files that are hashed at every start, such as a model's weights.
 
-    `scope` names the set. Leaving the context stores the digests that were asked for, and forgets the others.
+    Use it as a context manager. `scope` names the set of files, and each scope has one cache file. On exit, that file
+    is rewritten with only the digests that were asked for.
     """
 
     def __init__(self, scope: str, digest_file: Callable[[Path], str] = digest_bytes) -> None:
-        self._store = users_cache() / "digests" / f"{hashlib.sha256(os.fsencode(scope)).hexdigest()[:32]}.json"
+        scope_digest = hashlib.sha256(os.fsencode(scope)).hexdigest()[:32]
+        self._cache_file = users_cache() / "digests" / f"{scope_digest}.json"
         self._digest_file = digest_file
-        self._stored: dict[str, str] = {}  # by a file's stamp
-        self._asked: dict[str, str] = {}
+        self._stored: dict[str, str] = {}  # from a file's stamp (size, change time, inode, path) to its digest
+        self._requested: dict[str, str] = {}
 
     def __enter__(self) -> Self:
-        with suppress(OSError, ValueError):  # a lost or damaged store only costs time
-            self._stored = json.loads(self._store.read_bytes())
+        with suppress(OSError, ValueError):  # a lost or damaged cache only costs time
+            self._stored = json.loads(self._cache_file.read_bytes())
         return self
 
     def __exit__(self, *_: object) -> None:
-        if not self._asked or self._asked == self._stored:
+        if not self._requested or self._requested == self._stored:
             return
-        partial = self._store.with_suffix(f".{uuid4().hex}")  # other jobs may write the same store
-        with suppress(OSError):  # and so does a cache that cannot be written
-            self._store.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps(self._asked))
-            partial.rename(self._store)
+        partial = self._cache_file.with_suffix(f".{uuid4().hex}")  # other jobs may write the same store
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            self._cache_file.parent.mkdir(parents=True, exist_ok=True)
+            partial.write_text(json.dumps(self._requested))
+            partial.rename(self._cache_file)
 
     def of(self, path: Path) -> str:
         """Return a file's digest, which is computed only if the file is new or has changed."""
@@ -57,7 +59,7 @@ class FileDigests:
         # Unlike the time of modification, the time of change cannot be set back, as `cp -p` and `rsync` would.
         stamp = f"{status.st_size} {status.st_ctime_ns} {status.st_ino} {path.absolute()}"
         has_settled = time.time_ns() - status.st_ctime_ns > _SETTLING_NANOSECONDS
-        digest = self._asked.get(stamp) or self._stored.get(stamp) or self._digest_file(path)
+        digest = self._requested.get(stamp) or self._stored.get(stamp) or self._digest_file(path)
         if has_settled:
-            self._asked[stamp] = digest
+            self._requested[stamp] = digest
         return digest

@@ -1,4 +1,4 @@
-"""The held-out figure by which a run's steps are ranked: accuracy, or else the divergence from the teacher."""
+"""The held-out metric by which a run's steps are ranked: accuracy, or else the divergence from the teacher."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ DRIFT = "eval/drift"
 
 
 def is_evaluation(line: Mapping[str, Any]) -> bool:
-    """Return whether a line of metrics.jsonl is that of an evaluation."""
+    """Return whether a line of metrics.jsonl records an evaluation, and not a training step."""
     return any(metric in line for metric in (ACCURACY, DIVERGENCE, DRIFT))
 
 
@@ -25,34 +25,37 @@ class HeldOutScores:
 
     @classmethod
     def of(cls, history: Iterable[Mapping[str, Any]]) -> Self:
-        """Read the lines of metrics.jsonl. Accuracy is taken wherever a run has it."""
+        """Collect the scores from the lines of metrics.jsonl: accuracy if the run has any, and else the divergence."""
         evaluations = [line for line in history if is_evaluation(line)]
-        metric = ACCURACY if any(ACCURACY in line for line in evaluations) else DIVERGENCE
+        has_accuracy = any(ACCURACY in line for line in evaluations)
+        metric = ACCURACY if has_accuracy else DIVERGENCE
         return cls(metric, {line["step"]: line[metric] for line in evaluations if metric in line})
 
     @property
     def name(self) -> str:
-        """The metric as a sentence names it."""
+        """The metric's name for use in a message: "accuracy" or "divergence"."""
         return self.metric.removeprefix("eval/")
 
     def merit(self, step: int) -> float:
-        """Return the step's score with the sign by which more is better."""
+        """Return a step's score, negated for a divergence, so that higher is always better."""
         return self.by_step[step] if self.metric == ACCURACY else -self.by_step[step]
 
     def best_step(self, steps: Iterable[int]) -> int | None:
-        """Return the best of the steps that were evaluated. The earliest wins a tie."""
-        return max((step for step in sorted(steps) if step in self.by_step), key=self.merit, default=None)
+        """Return the one of `steps` with the best score, or None if none was evaluated. The earliest wins a tie."""
+        evaluated = [step for step in sorted(steps) if step in self.by_step]
+        return max(evaluated, key=self.merit, default=None)
 
     def beats_start(self, step: int) -> bool:
         """Return whether a step scored better than the untrained student, or that student was never scored."""
         return 0 not in self.by_step or self.merit(step) > self.merit(0)
 
     def formatted(self, step: int) -> str:
-        """Return the step's score as a sentence shows it."""
-        return f"{self.by_step[step]:.1%}" if self.metric == ACCURACY else f"{self.by_step[step]:.4g}"
+        """Format a step's score for a message: an accuracy as a percentage, and a divergence to four digits."""
+        score = self.by_step[step]
+        return f"{score:.1%}" if self.metric == ACCURACY else f"{score:.4g}"
 
     def describe_best(self, checkpoints: Mapping[int, Path]) -> str | None:
-        """Name the best checkpoint, unless it is no better than the untrained student."""
+        """Return a sentence that names the best checkpoint, or None if none beats the untrained student."""
         best = self.best_step(checkpoints)
         if best is None or not self.beats_start(best):
             return None
