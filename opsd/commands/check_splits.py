@@ -1,4 +1,4 @@
-"""The part of `opsd check` that shows how the student and a teacher with other ids split one sample."""
+"""The part of `opsd check` that shows how the student and a teacher with another tokenizer split the same text."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -22,9 +22,13 @@ _SHORTEST_REPLY = 8  # tokens
 def show_splits(
     example: Example, student: PretrainedModel, teachers: Mapping[str, PretrainedModel], config: Config
 ) -> None:
-    """Build each teacher's bridge as a run does, and show a sample's tokens on both sides of any that changes them."""
+    """Print one reply as the student's tokens and as those of each teacher that has another tokenizer.
+
+    Each teacher's `Bridge`, which relates its tokens to the student's, is built as in a run, so the same errors show
+    here.
+    """
     student_side = student, student.skeleton(torch.float32)
-    ids = _sample_ids(example, student)
+    ids = _reply_ids_to_show(example, student)
     for role, teacher in teachers.items():
         teacher_side = teacher, teacher.skeleton(torch.float32)
         bridge = build_bridge(student_side, teacher_side, config.loss.merge_stop_ids, torch.device("cpu"))
@@ -33,23 +37,26 @@ def show_splits(
             _show_split(ids, student, teacher, role, bridge)
 
 
-def _sample_ids(example: Example, student: PretrainedModel) -> Completion:
-    """Return the start of the row's own reply, or a made-up one."""
+def _reply_ids_to_show(example: Example, student: PretrainedModel) -> Completion:
+    """Return the student's ids for the start of the example's demonstration, or for a made-up reply if it is short."""
     ids = demonstration_ids(student.family, example) if example.demonstration else ()
     if len(ids) >= _SHORTEST_REPLY:
         return ids[:_SHOWN_TOKENS]
     stop_ids = end_of_turn_ids(student.family) or [student.tokenizer.eos_token_id]
     text_ids = student.tokenizer.encode(_MADE_UP_REPLY, add_special_tokens=False)
-    return (*text_ids, *(number for number in stop_ids[:1] if number is not None))
+    if stop_ids[0] is None:
+        return tuple(text_ids)
+    return (*text_ids, stop_ids[0])
 
 
 def _show_split(ids: Completion, student: PretrainedModel, teacher: PretrainedModel, role: str, bridge: Bridge) -> None:
+    """Print the student's `ids`, the teacher's tokens for the same text, and how many of their boundaries coincide."""
     assert bridge.translation
     retokenizer = bridge.translation.retokenizer
     alignment = retokenizer.align(ids)
     teacher_ids = alignment.teacher_ids.tolist()
-    student_tokens = _shown(ids, retokenizer.student.by_id, student)
-    teacher_tokens = _shown(teacher_ids, retokenizer.teacher.by_id, teacher)
+    student_tokens = _format_tokens(ids, retokenizer.student.by_id, student)
+    teacher_tokens = _format_tokens(teacher_ids, retokenizer.teacher.by_id, teacher)
     log.info(
         f"\nHow the two split a sample. {alignment.is_exact.mean():.0%} of the student's tokens begin where one of the "
         f"{role}'s does.\nThe student's {len(ids)} tokens: {student_tokens}\n"
@@ -57,13 +64,17 @@ def _show_split(ids: Completion, student: PretrainedModel, teacher: PretrainedMo
     )
 
 
-def _shown(ids: Sequence[int], spellings: Sequence[str], model: PretrainedModel) -> str:
-    """Write tokens between bars. A byte that is only part of a letter shows as its number."""
-    added = model.tokenizer.added_tokens_decoder
+def _format_tokens(ids: Sequence[int], spellings: Sequence[str], model: PretrainedModel) -> str:
+    """Format tokens between bars, as in `|In| 2024|`. A byte that is only part of a character is escaped.
+
+    `spellings` has each id's bytes, as a Latin-1 string.
+    """
+    added_tokens = model.tokenizer.added_tokens_decoder
     texts = []
-    for number in ids:
-        if number in added:
-            texts.append(added[number].content)
+    for token_id in ids:
+        if token_id in added_tokens:
+            texts.append(added_tokens[token_id].content)
         else:
-            texts.append(spellings[number].encode("latin-1").decode(errors="backslashreplace"))
+            token_bytes = spellings[token_id].encode("latin-1")
+            texts.append(token_bytes.decode(errors="backslashreplace"))
     return "".join(f"|{text}" for text in texts).replace("\n", "\\n") + "|"

@@ -9,19 +9,26 @@ from opsd.errors import UserError, as_plain_text
 
 
 def convert(settings: DataSettings) -> None:
+    """Print each example of the first `data.train` source as a line of opsd's native JSONL.
+
+    Bad rows and unused columns are reported on stderr. If any row is bad, a `UserError` is raised at the end.
+    """
     logging.basicConfig(format="warning: %(message)s")
     source = Source(settings.train[0], "opsd convert", settings, fetch=lambda url: url)
-    bad, unread = 0, dict[str, None]()
+    bad_rows = 0
+    unused_columns: dict[str, None] = {}  # an ordered set
     for index in range(len(source)):
         try:
             for example in source.examples(index):
-                unread |= unread_columns(example.roles)
-                sys.stdout.buffer.write(f"{as_native_json(example)}\n".encode(errors="backslashreplace"))
+                unused_columns |= unread_columns(example.roles)
+                line = f"{as_native_json(example)}\n"
+                sys.stdout.buffer.write(line.encode(errors="backslashreplace"))
         except UserError as error:
             print(as_plain_text(str(error)), file=sys.stderr)
-            bad += 1
+            bad_rows += 1
     sys.stdout.flush()
-    if unread:
-        print(as_plain_text(f"warning: {describe_unread(unread)}"), file=sys.stderr)
-    if bad:
-        raise UserError(f"{bad} of {len(source)} rows are bad, and were not printed.")
+
+    if unused_columns:
+        print(as_plain_text(f"warning: {describe_unread(unused_columns)}"), file=sys.stderr)
+    if bad_rows:
+        raise UserError(f"{bad_rows} of {len(source)} rows are bad, and were not printed.")

@@ -1,4 +1,4 @@
-"""The start-up that `opsd eval` and `opsd probe` share: the held-out examples of training, and the models."""
+"""The start-up that `opsd eval` and `opsd probe` share: reading the held-out examples, and loading the models."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,13 +14,15 @@ from opsd.models import PretrainedModel
 from opsd.plugins import STUDENT
 from opsd.preprocessing import Dataset, Split, open_inputs, scratch_charts
 from opsd.reporting import set_up_messages
-from opsd.setup import connect_teachers, load_models, place_teachers, settled_for_evaluation
+from opsd.setup import connect_teachers, load_models, place_teachers, resolve_auto_for_evaluation
 from opsd.step import Models
 
 
 @dataclass(frozen=True)
 class EvalSetup:
-    config: Config  # with the planner's values
+    """Everything that `opsd eval` and `opsd probe` know before the weights load."""
+
+    config: Config  # with its `auto` settings resolved by the memory planner
     world: World
     student: PretrainedModel
     teachers: Mapping[str, PretrainedModel]  # those that the command loads
@@ -29,6 +31,7 @@ class EvalSetup:
     evaluator: Evaluator
 
     def load_models(self) -> Models:
+        """Place and load the student and the teachers, for inference only. Every rank must call it."""
         config = self.config
         world = self.world
         served = connect_teachers(config, self.student, self.teachers, world)
@@ -42,9 +45,13 @@ class EvalSetup:
 def eval_setup(
     config: Config, world: World, *, loads_all_teachers: bool, initial_role: str | None = None
 ) -> Iterator[EvalSetup]:
-    """Read the held-out rows, and plan for the models that the command will load.
+    """Read the held-out rows, plan the memory for the models, and yield the `EvalSetup`. Every rank must enter it.
 
-    Without `loads_all_teachers`, the only teachers are those that the divergence and the drift need.
+    Args:
+        config: The command's settings.
+        world: The job's ranks.
+        loads_all_teachers: If false, keep only the teachers that the divergence and the drift need.
+        initial_role: The role of the teacher that is the initial student, if the drift is to be measured.
     """
     set_up_messages(world.is_main)
     set_cpu_threads(config.train.cpu_threads, world)
@@ -59,24 +66,30 @@ def eval_setup(
             cleanup.callback(inputs.environments.close)
         data = inputs.data
         if not loads_all_teachers:
-            needed = {*data.scoring_teachers, initial_role}
-            inputs = replace(inputs, teachers={role: side for role, side in inputs.teachers.items() if role in needed})
-        split = up_to_limit(data.held_out)
-        config = settled_for_evaluation(config, inputs, world)
+            needed_roles = {*data.scoring_teachers, initial_role}
+            teachers = {role: teacher for role, teacher in inputs.teachers.items() if role in needed_roles}
+            inputs = replace(inputs, teachers=teachers)
+        split = limit_examples(data.held_out)
+        config = resolve_auto_for_evaluation(config, inputs, world)
         evaluator = Evaluator(inputs.grader, config, world, inputs.environments)
         with explain_memory("sample", config):  # so that the message has the planner's values
             yield EvalSetup(config, world, inputs.student, inputs.teachers, data, split, evaluator)
 
 
-def up_to_limit(split: Split) -> Split:
-    """Return the seeded sample of `eval.limit`, in the examples' order."""
+def limit_examples(split: Split) -> Split:
+    """Return at most `eval.limit` of a split's examples, chosen at random from the seed and kept in their order."""
     config = split.config
-    chosen = np.random.default_rng(config.seed).permutation(len(split))[: config.eval.limit]
-    return split.where(np.sort(chosen))
+    shuffled_indices = np.random.default_rng(config.seed).permutation(len(split))
+    chosen_indices = shuffled_indices[: config.eval.limit]
+    return split.where(np.sort(chosen_indices))
 
 
 def with_one_objective(config: Config, name: str) -> Config:
-    """Return a config that needs the models and rows of one built-in objective only, and has the run's divergence."""
-    plain = config.with_objective(name)
-    loss = plain.loss.model_copy(update=config.loss.model_dump(include=set(DIVERGENCE_SETTINGS)))
-    return plain.model_copy(update={"loss": loss})
+    """Return the config with its loss replaced by one built-in objective, so that only that one's inputs are needed.
+
+    The settings that define the divergence are kept, so `eval/divergence` means the same as in the run.
+    """
+    simplified = config.with_objective(name)
+    divergence_settings = config.loss.model_dump(include=set(DIVERGENCE_SETTINGS))
+    loss = simplified.loss.model_copy(update=divergence_settings)
+    return simplified.model_copy(update={"loss": loss})

@@ -31,53 +31,84 @@ def export(
     push_to_hub: str | None = None,
     public: bool = False,
 ) -> None:
-    """Write the model of `source` to `destination` with its card, and upload that to the repository `push_to_hub`."""
+    """Write a trained model as a Hugging Face folder with a model card, and upload it if asked.
+
+    Args:
+        source: A checkpoint, an adapter, a run's `final/`, or a run folder for its newest checkpoint.
+        destination: The folder to write, which must be new or empty.
+        best: Whether to take the run's checkpoint with the best held-out score instead of the newest.
+        merge_lora: Whether to write whole weights in place of an adapter.
+        base_model: Where the base model is, if it has moved since training.
+        push_to_hub: The hub repository to upload to, if any.
+        public: Whether that repository is public.
+    """
     set_up_messages(is_main=True)
     if public and push_to_hub is None:
         raise UserError("--public has no effect without --push-to-hub.")
-    folder = _choose(source, best)
+    folder = _choose_model_folder(source, best)
     destination = destination.absolute()
     if destination.exists() and (not destination.is_dir() or any(destination.iterdir())):
         raise UserError(f"{destination} exists. Name a new folder.")
     repository = None if push_to_hub is None else HubRepository.checked(push_to_hub, public)
-    trained = _open(folder, base_model)
+    trained = _open_source(folder, base_model)
     if merge_lora and not (trained.adapter or is_adapter(folder)):
         raise UserError(f"--merge-lora: {folder} holds no adapter, so there is nothing to merge.")
     if repository and trained.adapter and not trained.overlays and not merge_lora:
         _require_base_on_hub(trained)
     require_recorded_bases(trained)
 
-    card = _card_of(folder, trained, repository) if trained.holders else None
+    card = _build_card(folder, trained, repository) if trained.holders else None
     if repository:
         repository.create()  # after the checks, so that a mistake leaves no empty repository
     if trained.holders:
-        dtype = getattr(torch, card.identity.dtype) if card else trained.family.config.dtype or torch.float32
-        model, read = _open_weights(trained, dtype)
-        base_files = adapter_files(recorded_digests(trained.holders[-1].folder))
-        write_model(model, trained, destination, merge_lora, read, (), base_files, card.text if card else None)
+        _write_trained_model(trained, destination, merge_lora, card)
     else:
         _copy_whole_model(folder, destination)
-    what = f"step {card.step}" if card else "the model"
-    log.info(f"{what.capitalize()} is in {destination}")
+
+    description = f"step {card.step}" if card else "the model"
+    log.info(f"{description.capitalize()} is in {destination}")
     if repository:
-        repository.upload(destination, f"Upload {what} with opsd")
+        repository.upload(destination, f"Upload {description} with opsd")
 
 
-def _open(folder: Path, base_model: str | None) -> PretrainedModel:
-    """Open the source with the processor's settings of its run, which may say where the base's files are cached."""
-    run = trained_settings(str(folder))
-    processor = {key: value for key, value in run.student.processor.items() if key != "revision"} if run else {}
+def _write_trained_model(trained: PretrainedModel, destination: Path, merge_lora: bool, card: ModelCard | None) -> None:
+    """Write a checkpoint or an adapter to `destination`, in the dtype that it was trained in if that is known."""
+    default_dtype = trained.family.config.dtype or torch.float32
+    dtype = getattr(torch, card.identity.dtype) if card else default_dtype
+    model, read_weight = _open_weights(trained, dtype)
+    base_digests = recorded_digests(trained.holders[-1].folder)
+    write_model(
+        model,
+        trained,
+        destination,
+        merge_lora,
+        whole=read_weight,
+        adapter_files=adapter_files(base_digests),
+        card=card.text if card else None,
+    )
+
+
+def _open_source(folder: Path, base_model: str | None) -> PretrainedModel:
+    """Open the model in `folder` without its weights, or raise a `UserError` if there is nothing to export.
+
+    Its run's processor settings are used, since they may say where the base model's files are cached.
+    """
+    run_config = trained_settings(str(folder))
+    processor = {}
+    if run_config:
+        processor = {key: value for key, value in run_config.student.processor.items() if key != "revision"}
     try:
         trained = open_model(STUDENT, str(folder), processor, moved_base=base_model)
     except MissingBase as error:
         raise UserError(f"{error}. If the model has moved, give its place with --base-model.") from None
-    if not trained.holders and (run is None or base_model):
-        raise UserError(f"{folder} is a whole model already, and needs no {'--base-model' if run else 'export'}.")
+    if not trained.holders and (run_config is None or base_model):
+        needless = "--base-model" if run_config else "export"
+        raise UserError(f"{folder} is a whole model already, and needs no {needless}.")
     return trained
 
 
 def _copy_whole_model(final: Path, destination: Path) -> None:
-    """Copy a run's final/, which appears at `destination` only once it is complete."""
+    """Copy a run's `final/` to `destination`, where it appears only once it is complete."""
     partial = partial_path(destination)
     with as_user_error(f"Cannot write the model to {destination}"), ExitStack() as cleanup:
         cleanup.callback(shutil.rmtree, partial, ignore_errors=True)  # finds nothing, unless the copying fails
@@ -89,18 +120,23 @@ def _copy_whole_model(final: Path, destination: Path) -> None:
 
 
 def _open_weights(trained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
-    """Return the transformers or PEFT model to write, and what reads its weights one at a time."""
+    """Return the transformers or PEFT model to write, and a function that loads one of its weights on demand."""
     model, read = open_lazily(trained, dtype)
     read_base = rounding_reader(model, trained, read)
     if trained.adapter is None:
         return model, read_base
     base_weights = set(model.parameters())
     adapted = trained.adapter.attach(model, trained.family)
-    return adapted, lambda weight: read_base(weight) if weight in base_weights else weight.detach()
+
+    def read_weight(weight: torch.Tensor) -> torch.Tensor:
+        """Load a base weight from its file. The adapter's weights are in memory already."""
+        return read_base(weight) if weight in base_weights else weight.detach()
+
+    return adapted, read_weight
 
 
-def _card_of(folder: Path, trained: PretrainedModel, repository: HubRepository | None) -> ModelCard | None:
-    """Describe a run's checkpoint or final/. Of any other model, opsd knows too little."""
+def _build_card(folder: Path, trained: PretrainedModel, repository: HubRepository | None) -> ModelCard | None:
+    """Return the model card of a run's checkpoint or `final/`, or None for a model of which opsd has no record."""
     name = repository.name if repository else None
     parent = folder.resolve().parent
     if is_checkpoint(folder):
@@ -115,7 +151,7 @@ def _card_of(folder: Path, trained: PretrainedModel, repository: HubRepository |
 
 
 def _require_base_on_hub(base: PretrainedModel) -> None:
-    """Refuse to upload an adapter that would name a folder of this machine, where nobody else could load it."""
+    """Raise a `UserError` if an adapter's base is a local folder, since nobody else could load the uploaded adapter."""
     if not base.revision:
         raise UserError(
             f"--push-to-hub: the adapter's base is the local folder {base.name}, so it would load nowhere else. Add "
@@ -123,17 +159,20 @@ def _require_base_on_hub(base: PretrainedModel) -> None:
         )
 
 
-def _choose(source: Path, best: bool) -> Path:
-    """Return the checkpoint that a run folder stands for, or its final/ if it has none. Any other source stays."""
-    saved = list_checkpoints(source / "checkpoints")
-    if not saved:
+def _choose_model_folder(source: Path, best: bool) -> Path:
+    """Return the folder to export: a run's newest checkpoint, or with `best` the one with the best held-out score.
+
+    A run without checkpoints stands for its `final/`. A `source` that is not a run folder is returned as it is.
+    """
+    checkpoints = list_checkpoints(source / "checkpoints")
+    if not checkpoints:
         if best:
             raise UserError(f"--best chooses among a run's checkpoints, and {source} holds none.")
         return source / "final" if (source / "final").is_dir() else source
     if not best:
-        return saved[max(saved)]
+        return checkpoints[max(checkpoints)]
     scores = HeldOutScores.of(read_metrics(source))
-    step = scores.best_step(saved)
+    step = scores.best_step(checkpoints)
     if step is None:
         raise UserError(f"--best: no checkpoint of {source} was evaluated. That needs data.eval.")
     if not scores.beats_start(step):
@@ -141,4 +180,4 @@ def _choose(source: Path, best: bool) -> Path:
             f"No checkpoint beat the start: {scores.name} was {scores.formatted(0)} before training, and is "
             f"{scores.formatted(step)} at step {step}."
         )
-    return saved[step]
+    return checkpoints[step]

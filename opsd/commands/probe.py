@@ -1,4 +1,9 @@
-"""`opsd probe`: will this teacher help? It measures the teacher's lead over the student, beside controls."""
+"""`opsd probe`: a measurement, before any training, of whether a teacher will help.
+
+It compares the teacher with the student, and with three controls that could explain a lead. Two of them concern the
+teacher's privilege, which is whatever its prompt has beyond the student's: one removes it, and one takes it from
+another row. The third shows the student a blank image.
+"""
 
 import io
 import json
@@ -14,7 +19,7 @@ from PIL import Image
 from opsd.alignment import NO_TOKENS
 from opsd.atomic_io import replace_text, writing_to
 from opsd.batching import pack
-from opsd.commands.eval_setup import EvalSetup, eval_setup, up_to_limit, with_one_objective
+from opsd.commands.eval_setup import EvalSetup, eval_setup, limit_examples, with_one_objective
 from opsd.commands.probe_divergences import describe_divergence, divergence_verdict, mean_and_margin, measure_controls
 from opsd.commands.probe_verdict import lead_at_cap, shows_answer, verdict
 from opsd.config import Config, RolloutSettings
@@ -34,8 +39,9 @@ from opsd.types import Example, ImageSource, Observation, Prompt, Trajectory
 log = logging.getLogger(__name__)
 
 _KL_EXAMPLES = 32
-_REPLIES = "probe"  # a folder, with a file for each row of the table
-_ROWS = {
+_REPLIES_FOLDER = "probe"  # it gets one file for each condition
+# The title of each condition that the probe measures, in the order of the printed table.
+_CONDITIONS = {
     "student": "Student",
     "teacher": "Teacher",
     "teacher_without_privilege": "Teacher without privilege",
@@ -45,212 +51,283 @@ _ROWS = {
 
 
 def probe(config: Config) -> None:
-    for role in (role for role, settings in config.all_teachers.items() if settings.url):
-        raise UserError(f"opsd probe needs the teacher's own weights. Add --{role}.url null.")
+    """Compare the teacher with the student and the controls on the held-out rows, and print a verdict.
+
+    Rows that have gold answers are compared by accuracy. If none has, the comparison is by divergence.
+    """
+    for role, settings in config.all_teachers.items():
+        if settings.url:
+            raise UserError(f"opsd probe needs the teacher's own weights. Add --{role}.url null.")
     config = _as_plain_distillation(config)
     with eval_setup(config, join_world(), loads_all_teachers=True) as setup:
         held_out = setup.data.held_out
-        answered = held_out.entries["answered"]
-        if answered.any() and not answered.all():
+        has_answer = held_out.entries["answered"]  # [examples]
+        if has_answer.any() and not has_answer.all():
             log.info("The probe takes only the examples that have answers, since they tell more.")
-            setup = replace(setup, split=up_to_limit(held_out.where(answered)))
+            setup = replace(setup, split=limit_examples(held_out.where(has_answer)))
         for role in setup.split.views.after_sampling:
             raise UserError(
                 f"{role}.context reads the student's graded samples, so its teacher cannot be probed alone."
             )
         if None in setup.split.teacher_roles():
             raise UserError(f"opsd probe needs each row's teacher, and some have no `{config.data.teacher_column}`.")
+
         models = setup.load_models()
-        kl = _starting_kl(setup, models, setup.config)
-        _report(setup, _by_accuracy(setup, models) if answered.any() else _by_divergence(setup, models, max(kl)), *kl)
+        forward_kl, reverse_kl = _starting_kl(setup, models, setup.config)
+        if has_answer.any():
+            findings = _compare_by_accuracy(setup, models)
+        else:
+            findings = _compare_by_divergence(setup, models, max(forward_kl, reverse_kl))
+        _report(setup, findings, forward_kl, reverse_kl)
     leave_world()
 
 
 @dataclass(frozen=True)
 class _Findings:
-    replies: Mapping[str, Sequence[Reply]]  # by the keys of `_ROWS`, as are the `cells`
-    heading: str
-    cells: Mapping[str, str]
+    """The probe's results, ready to be printed and saved."""
+
+    replies: Mapping[str, Sequence[Reply]]  # by condition, for those under which replies were generated
+    heading: str  # of the table's column of results
+    cells: Mapping[str, str]  # that column's text, by condition
     figures: Mapping[str, float | None]  # for probe.json
     verdict: str
 
 
-def _by_accuracy(setup: EvalSetup, models: Models) -> _Findings:
+def _compare_by_accuracy(setup: EvalSetup, models: Models) -> _Findings:
+    """Generate and grade replies under each condition that applies, and judge the teacher by their accuracies."""
     split = setup.split
-    replies = _replies(setup, models)
-    scores = {key: scores_of(of_row) for key, of_row in replies.items()}
-    at_cap = {key: [reply.at_cap for reply in of_row] for key, of_row in replies.items()}
+    replies = _replies_by_condition(setup, models)
+    scores = {}
+    at_cap = {}
+    for condition, condition_replies in replies.items():
+        scores[condition] = scores_of(condition_replies)
+        at_cap[condition] = [reply.at_cap for reply in condition_replies]
     answer_shown = [shows_answer(split[index]) for index in range(len(split))]
-    figures = {key: fmean(of_row) for key, of_row in scores.items()}
-    figures |= {"lead_at_cap": lead_at_cap(scores, at_cap), "answer_shown": fmean(answer_shown)}
-    cells = {key: describe_accuracy(of_row) for key, of_row in scores.items()}
+
+    figures = {condition: fmean(values) for condition, values in scores.items()}
+    figures["lead_at_cap"] = lead_at_cap(scores, at_cap)
+    figures["answer_shown"] = fmean(answer_shown)
+    cells = {condition: describe_accuracy(values) for condition, values in scores.items()}
     return _Findings(replies, "Accuracy (95% interval)", cells, figures, verdict(scores, at_cap, answer_shown))
 
 
-def _by_divergence(setup: EvalSetup, models: Models, starting_kl: float) -> _Findings:
-    """Score the student's replies under each row of the table. The teacher's own replies are for the user to read."""
+def _compare_by_divergence(setup: EvalSetup, models: Models, starting_kl: float) -> _Findings:
+    """Judge the teacher without gold answers, by each condition's divergence from the student on its replies.
+
+    The teacher also generates replies, only so that the user can read them.
+    """
     split = setup.split
     evaluator = setup.evaluator
     log.info("Scoring: student")
     student_replies = evaluator.replies(models.rollout_engine, "student", split.at_sharpest, len(split))
     meter = models.divergence_meter(setup.teachers, setup.config, setup.world)
     student_replies = meter.with_divergences(student_replies, split.at_sharpest)
+
     log.info("Scoring: teacher")
     roles = split.teacher_roles()
     teacher_replies = evaluator.teachers_replies(models.teacher_engines, "teacher", split.at_sharpest, roles)
-    controls = measure_controls(setup, models, student_replies, _blanked)
+
+    controls = measure_controls(setup, models, student_replies, _with_blank_media)
     figures: dict[str, float | None] = {}
-    for key, sums in controls.items():
-        figures[f"divergence/{key}"], figures[f"divergence_margin/{key}"] = mean_and_margin(sums)
+    for condition, sums in controls.items():
+        mean, margin = mean_and_margin(sums)
+        figures[f"divergence/{condition}"] = mean
+        figures[f"divergence_margin/{condition}"] = margin
     return _Findings(
         replies={"student": student_replies, "teacher": teacher_replies},
         heading="Divergence from the student",
-        cells={"student": ""} | {key: describe_divergence(sums) for key, sums in controls.items()},
+        cells={"student": ""} | {condition: describe_divergence(sums) for condition, sums in controls.items()},
         figures=figures,
         verdict=divergence_verdict(controls, starting_kl),
     )
 
 
-def _report(setup: EvalSetup, findings: _Findings, forward: float, reverse: float) -> None:
+def _report(setup: EvalSetup, findings: _Findings, forward_kl: float, reverse_kl: float) -> None:
+    """Print the probe's table and verdict, and write probe.json and each condition's replies to the run folder."""
     split = setup.split
     folder = Path(setup.config.output_dir)
-    at_cap = {key: fmean(reply.at_cap for reply in replies) for key, replies in findings.replies.items()}
-    log.info(f"The replies go to {folder / _REPLIES}")
-    log.info(f"\n{f'On {len(split)} examples':<34}{findings.heading:<32}At the cap")
-    for key, title in _ROWS.items():
-        cap_cell = f"{at_cap[key]:.0%}" if key in at_cap else ""
-        log.info(f"{title:<34}{findings.cells.get(key, 'does not apply'):<32}{cap_cell}".rstrip())
-    log.info(f"{'Starting KL, in nats a token':<34}forward {forward:.4f}, reverse {reverse:.4f}")
+    at_cap = {condition: fmean(reply.at_cap for reply in replies) for condition, replies in findings.replies.items()}
+    log.info(f"The replies go to {folder / _REPLIES_FOLDER}")
+    corner = f"On {len(split)} examples"
+    log.info(f"\n{corner:<34}{findings.heading:<32}At the cap")
+    for condition, title in _CONDITIONS.items():
+        cap_cell = f"{at_cap[condition]:.0%}" if condition in at_cap else ""
+        result_cell = findings.cells.get(condition, "does not apply")
+        log.info(f"{title:<34}{result_cell:<32}{cap_cell}".rstrip())
+    log.info(f"{'Starting KL, in nats a token':<34}forward {forward_kl:.4f}, reverse {reverse_kl:.4f}")
     log.info(f"\nVerdict: {findings.verdict}")
+
     result = {
         **findings.figures,
-        **{f"at_cap/{key}": share for key, share in at_cap.items()},
-        "kl/forward": forward,
-        "kl/reverse": reverse,
+        **{f"at_cap/{condition}": share for condition, share in at_cap.items()},
+        "kl/forward": forward_kl,
+        "kl/reverse": reverse_kl,
         "examples": len(split),
         "verdict": findings.verdict,
     }
     with setup.world.sync_errors(), writing_to(folder):
         if setup.world.is_main:
-            (folder / _REPLIES).mkdir(exist_ok=True)
-            for key in _ROWS:
-                path = folder / _REPLIES / f"{key}.jsonl"
-                path.unlink(missing_ok=True)  # an earlier probe's, which may have had other rows
-                if key in findings.replies:
-                    write_predictions(path, findings.replies[key], key, len(split.names) > 1, setup.config)
+            (folder / _REPLIES_FOLDER).mkdir(exist_ok=True)
+            for condition in _CONDITIONS:
+                path = folder / _REPLIES_FOLDER / f"{condition}.jsonl"
+                path.unlink(missing_ok=True)  # an earlier probe's, which may have had other conditions
+                if condition in findings.replies:
+                    write_predictions(path, findings.replies[condition], condition, len(split.names) > 1, setup.config)
             replace_text(folder / "probe.json", json.dumps(result))
 
 
 def _as_plain_distillation(config: Config) -> Config:
-    """The probe measures any teacher as it is before step 1. Without held-out rows, the training rows serve."""
+    """Return the config that the probe runs under: plain distillation, from teachers with unshuffled privilege.
+
+    That measures any teacher as it is before step 1. If no rows are held out, the training rows are used.
+    """
     data = config.data
     if not data.eval and not data.eval_fraction:
-        data = data.model_copy(update={"eval": tuple(each.model_copy(update={"weight": None}) for each in data.train)})
+        unweighted_sources = tuple(source.model_copy(update={"weight": None}) for source in data.train)
+        data = data.model_copy(update={"eval": unweighted_sources})
     unshuffled = {"shuffle_privilege": False}
     teacher = config.teacher.model_copy(update=unshuffled)
-    teachers = {name: each.model_copy(update=unshuffled) for name, each in config.teachers.items()}
-    changes = {"limit": config.eval.limit or 256, "teachers": True, "divergence": "auto", "retain": (), "samples": 0}
-    scope = config.eval.model_copy(update=changes)
-    return with_one_objective(config, "distil").model_copy(
-        update={"data": data, "teacher": teacher, "teachers": teachers, "eval": scope}
+    teachers = {name: settings.model_copy(update=unshuffled) for name, settings in config.teachers.items()}
+    eval_settings = config.eval.model_copy(
+        update={"limit": config.eval.limit or 256, "teachers": True, "divergence": "auto", "retain": (), "samples": 0}
     )
+    distillation = with_one_objective(config, "distil")
+    changes = {"data": data, "teacher": teacher, "teachers": teachers, "eval": eval_settings}
+    return distillation.model_copy(update=changes)
 
 
-def _replies(setup: EvalSetup, models: Models) -> Mapping[str, Sequence[Reply]]:
-    split, evaluator, roles = setup.split, setup.evaluator, setup.split.teacher_roles()
-
-    def answer(key: str, side: Side, example_at: Callable[[int], Example]) -> None:
-        log.info(f"Scoring: {_ROWS[key].lower()}")
-        if key.startswith("student"):
-            replies[key] = evaluator.replies(models.rollout_engine, side, example_at, len(split))
-        else:
-            replies[key] = evaluator.teachers_replies(models.teacher_engines, side, example_at, roles)
-
+def _replies_by_condition(setup: EvalSetup, models: Models) -> Mapping[str, Sequence[Reply]]:
+    """Generate graded replies for the student, the teacher and each control that applies, by key of `_CONDITIONS`."""
+    split = setup.split
+    evaluator = setup.evaluator
+    roles = split.teacher_roles()
+    indices = range(len(split))
     replies: dict[str, list[Reply]] = {}
-    answer("student", "student", split.at_sharpest)
-    answer("teacher", "teacher", split.at_sharpest)
-    switches = evaluator.config.eval.chat_template_kwargs
-    asked = setup.student.family.with_template_kwargs(switches).template_kwargs
-    if all(
-        setup.student.same_weights(each) and asked == each.family.template_kwargs for each in setup.teachers.values()
-    ):
+
+    def generate(condition: str, side: Side, example_at: Callable[[int], Example]) -> None:
+        """Store in `replies` what the condition's model answers when it is shown the prompts of `side`."""
+        log.info(f"Scoring: {_CONDITIONS[condition].lower()}")
+        if condition.startswith("student"):
+            replies[condition] = evaluator.replies(models.rollout_engine, side, example_at, len(split))
+        else:
+            replies[condition] = evaluator.teachers_replies(models.teacher_engines, side, example_at, roles)
+
+    generate("student", "student", split.at_sharpest)
+    generate("teacher", "teacher", split.at_sharpest)
+
+    # Without its privilege, a teacher may be the same as one of the two above, whose replies are then reused.
+    eval_template_kwargs = evaluator.config.eval.chat_template_kwargs
+    student_template_kwargs = setup.student.family.with_template_kwargs(eval_template_kwargs).template_kwargs
+    teachers_are_the_student = all(
+        setup.student.same_weights(teacher) and student_template_kwargs == teacher.family.template_kwargs
+        for teacher in setup.teachers.values()
+    )
+    examples = (split.at_sharpest(index) for index in indices)
+    if teachers_are_the_student:
         replies["teacher_without_privilege"] = replies["student"]
-    elif not switches and all(each.teacher == each.student for each in map(split.at_sharpest, range(len(split)))):
+    elif not eval_template_kwargs and all(example.teacher == example.student for example in examples):
         replies["teacher_without_privilege"] = replies["teacher"]
     else:
-        answer("teacher_without_privilege", "student", split.at_sharpest)
+        generate("teacher_without_privilege", "student", split.at_sharpest)
+
     if setup.data.lendable and len(split) > 1:
-        answer("teacher_with_shuffled_privilege", "teacher", split.shuffled(setup.teachers).at_sharpest)
-    if any(split[index].student.media for index in range(len(split))):
-        answer("student_on_blank_image", "student", lambda index: _blanked(split.at_sharpest(index)))
+        generate("teacher_with_shuffled_privilege", "teacher", split.shuffled(setup.teachers).at_sharpest)
+    if any(split[index].student.media for index in indices):
+        generate("student_on_blank_image", "student", lambda index: _with_blank_media(split.at_sharpest(index)))
     return replies
 
 
-def _blanked(example: Example) -> Example:
-    """White, and of the same size."""
-
-    def white(like: Image.Image) -> bytes:
-        Image.new("1", like.size, 1).save(file := io.BytesIO(), "PNG")
-        return file.getvalue()
-
+def _with_blank_media(example: Example) -> Example:
+    """Return the example with each of the student's images and video frames replaced by a white one of its size."""
     view = example.student
     with blame(example.origin):
-        images = tuple(ImageSource(white(load_image(image))) for image in view.images)
-        videos = tuple(replace(video, content=tuple(map(white, load_video(video).frames))) for video in view.videos)
-    return replace(example, student=replace(view, images=images, videos=videos))
+        images = tuple(ImageSource(_white_png_like(load_image(image))) for image in view.images)
+        videos = []
+        for video in view.videos:
+            white_frames = tuple(_white_png_like(frame) for frame in load_video(video).frames)
+            videos.append(replace(video, content=white_frames))
+    return replace(example, student=replace(view, images=images, videos=tuple(videos)))
+
+
+def _white_png_like(image: Image.Image) -> bytes:
+    """Return a PNG file of a white image with the size of `image`."""
+    file = io.BytesIO()
+    Image.new("1", image.size, 1).save(file, "PNG")
+    return file.getvalue()
 
 
 @torch.no_grad()
 def _starting_kl(setup: EvalSetup, models: Models, config: Config) -> tuple[float, float]:
-    """Measure the forward and the reverse KL as a training step does, over one sample each of a few examples."""
-    student = models.student.network
+    """Return the mean forward and reverse KL per token between teacher and student, as step 1 would measure them.
+
+    It takes one sample each of a few evenly spaced examples. Every rank must call it, and gets the same result.
+    """
     world = setup.world
     count = min(_KL_EXAMPLES, len(setup.split))
     rollout = config.rollout.model_copy(update={"samples_per_prompt": 1})
-    spans = SpanFinder(config.all_teachers, student.family)
-    measured: list[tuple[float, float]] = []
+    spans = SpanFinder(config.all_teachers, models.student.network.family)
+    local_kls: list[tuple[float, float]] = []
     with world.sync_errors():
         for number in world.shard(range(count)):
             example = setup.split.at_sharpest(number * len(setup.split) // count)
-            role = str(example.teacher_role)
-            teacher = models.teachers[role]
             trajectory = _one_sample(setup, models, example, rollout)
-            example = with_opening(example, trajectory.opening)
-            views = [(student.family, example.student), (teacher.backbone.family, example.teacher)]
-            with blame(example.origin):
-                student_prompt, teacher_prompt = encode_views(views)
-                span = spans.find([role], student_prompt, trajectory.loss_ids).get(role)
-                if span == NO_TOKENS:
-                    continue
-                student_reads = masked_to_span(transcript_of(student.family, example.student, trajectory), span)
-                trajectory = cut_to_span(trajectory, span)
-                teacher_reads = transcript_of(teacher.backbone.family, example.teacher, trajectory, teacher.bridge)
-            if len(teacher_prompt) + len(teacher_reads) > teacher.backbone.family.context_length:
-                continue  # a step would not score it either
-            student_hidden = student_reads.at_loss_ids(student(packed=pack([(student_prompt, [student_reads])])))
-            teacher_hidden = teacher_reads.at_loss_ids(teacher.score([TeacherInput(teacher_prompt, [teacher_reads])]))
-            scores = teacher.scores_of([teacher_hidden], [teacher_reads])
-            ids = torch.tensor(trajectory.loss_ids)
-            measured += divergences(student_hidden, student.head, scores, ids, models.width, config.loss)
-            models.release_images()
-    tokens = [token for shard in world.all_gather(measured) for token in shard]
-    if not tokens:
+            local_kls += _token_kls(models, with_opening(example, trajectory.opening), trajectory, spans, config)
+
+    token_kls = [kls for rank_kls in world.all_gather(local_kls) for kls in rank_kls]
+    if not token_kls:
         if any(config.all_teachers[role].reads_spans for role in models.teachers):
             raise UserError(f"None of {count} sample(s) has its teacher's span, within that teacher's context.")
         raise UserError("Every sample is past its teacher's context, as that reads it. Lower rollout.max_new_tokens.")
-    forward, reverse = zip(*tokens, strict=True)
-    return fmean(forward), fmean(reverse)
+    forward_kls, reverse_kls = zip(*token_kls, strict=True)
+    return fmean(forward_kls), fmean(reverse_kls)
+
+
+def _token_kls(
+    models: Models, example: Example, trajectory: Trajectory, spans: SpanFinder, config: Config
+) -> list[tuple[float, float]]:
+    """Return the forward and reverse KL between the example's teacher and the student, at each sampled token.
+
+    The list is empty if a training step would not score the sample either: if it lacks the span that its teacher is
+    limited to, or does not fit that teacher's context.
+    """
+    student = models.student.network
+    role = str(example.teacher_role)
+    teacher = models.teachers[role]
+    teacher_family = teacher.backbone.family
+    views = [(student.family, example.student), (teacher_family, example.teacher)]
+    with blame(example.origin):
+        student_prompt, teacher_prompt = encode_views(views)
+        span = spans.find([role], student_prompt, trajectory.loss_ids).get(role)
+        if span == NO_TOKENS:
+            return []
+        student_transcript = masked_to_span(transcript_of(student.family, example.student, trajectory), span)
+        trajectory = cut_to_span(trajectory, span)
+        teacher_transcript = transcript_of(teacher_family, example.teacher, trajectory, teacher.bridge)
+    if len(teacher_prompt) + len(teacher_transcript) > teacher_family.context_length:
+        return []
+
+    student_hidden = student(packed=pack([(student_prompt, [student_transcript])]))
+    student_hidden = student_transcript.at_loss_ids(student_hidden)  # [tokens, hidden]
+    teacher_hidden = teacher.score([TeacherInput(teacher_prompt, [teacher_transcript])])
+    teacher_hidden = teacher_transcript.at_loss_ids(teacher_hidden)  # [tokens, teacher_hidden]
+    scores = teacher.scores_of([teacher_hidden], [teacher_transcript])
+    ids = torch.tensor(trajectory.loss_ids)  # [tokens]
+    token_kls = list(divergences(student_hidden, student.head, scores, ids, models.width, config.loss))
+    models.release_images()
+    return token_kls
 
 
 def _one_sample(setup: EvalSetup, models: Models, example: Example, rollout: RolloutSettings) -> Trajectory:
-    """Sample the student's first completion or episode of an example, as step 1 would."""
+    """Sample one completion or episode from the student, with the seed of the example's first sample in step 1."""
     engine = models.rollout_engine
     family = engine.backbone.family
     seeds = [[sample_seed(setup.config.seed, 1, example.id, 0, 0)]]
 
     def prompt_for(_: int, opening: Observation | None) -> Prompt:
+        """Encode the student's prompt, with what an environment's `reset` has added to it."""
         with blame(example.origin):
-            return replace(encode(family, with_opening(example, opening).student), origin=example.origin)
+            prompt = encode(family, with_opening(example, opening).student)
+            return replace(prompt, origin=example.origin)
 
     environments = setup.evaluator.environments
     if environments is None:

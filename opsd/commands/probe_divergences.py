@@ -1,4 +1,4 @@
-"""`opsd probe` on rows without answers: how far the teacher and the controls are from the student."""
+"""`opsd probe` on rows without gold answers: the divergence of the teacher and of each control from the student."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -11,7 +11,7 @@ from opsd.step import Models
 from opsd.teacher import Teacher
 from opsd.types import Example
 
-Divergences = Mapping[str, Sequence[TokenSum]]  # for each row of the probe's table, by example
+Divergences = Mapping[str, Sequence[TokenSum]]  # for each of the probe's conditions, one sum for each example
 
 _NEGLIGIBLE = 1e-3  # nats a token
 _CANNOT_TELL = (
@@ -23,50 +23,69 @@ _CANNOT_TELL = (
 def measure_controls(
     setup: EvalSetup, models: Models, replies: Sequence[Reply], blanked: Callable[[Example], Example]
 ) -> Divergences:
-    """Measure the teacher and each control that applies, all over the student's `replies`, which have the teacher's."""
+    """Measure the divergence from the student of the teacher and of each control that applies, on the same replies.
+
+    Args:
+        setup: The probe's examples and settings.
+        models: The loaded models.
+        replies: The student's replies, which already have their divergence from the teacher.
+        blanked: A function that replaces the media in an example's student prompt with white images.
+    """
     split = setup.split
     meter = models.divergence_meter(setup.teachers, setup.config, setup.world)
-    sampled = [reply.episode or reply.ids for reply in replies]
+    completions = [reply.episode or reply.ids for reply in replies]
 
     def unprivileged(index: int) -> Example:
+        """Return an example in which the teacher sees only the student's prompt."""
         example = split.at_sharpest(index)
         return replace(example, teacher=example.student)
 
     def against_blank_image(index: int) -> Example:
+        """Return an example whose teacher is the student itself, shown blank media."""
         example = split.at_sharpest(index)
         return replace(example, teacher=blanked(example).student, teacher_role=STUDENT)
 
     means = {"teacher": {index: reply.divergence or 0.0 for index, reply in enumerate(replies)}}
     if setup.data.privileged:
-        means["teacher_without_privilege"] = meter.measure(unprivileged, sampled)
+        means["teacher_without_privilege"] = meter.measure(unprivileged, completions)
     if setup.data.lendable and len(split) > 1:
-        means["teacher_with_shuffled_privilege"] = meter.measure(split.shuffled(setup.teachers).at_sharpest, sampled)
+        means["teacher_with_shuffled_privilege"] = meter.measure(
+            split.shuffled(setup.teachers).at_sharpest, completions
+        )
     if any(split[index].student.media for index in range(len(split))):
         student = meter.student
         # Both sides take the same template here, so that the picture is all that differs.
-        itself = replace(meter, family=student.family, teachers={STUDENT: Teacher(student, student.head)})
-        means["student_on_blank_image"] = itself.measure(against_blank_image, sampled)
-    # The rows are compared in pairs, so an episode that any of them could not read is left out of all.
-    measured = [index for index, reply in enumerate(replies) if reply.divergence is not None]
-    lengths = {index: len(replies[index].ids) for index in measured if all(index in row for row in means.values())}
-    return {
-        key: [TokenSum(by_example[index] * length, length) for index, length in lengths.items()]
-        for key, by_example in means.items()
-    }
+        self_meter = replace(meter, family=student.family, teachers={STUDENT: Teacher(student, student.head)})
+        means["student_on_blank_image"] = self_meter.measure(against_blank_image, completions)
+
+    # Conditions are compared example by example, so a reply that any of them could not score is left out of all.
+    lengths = {}
+    for index, reply in enumerate(replies):
+        if reply.divergence is not None and all(index in by_example for by_example in means.values()):
+            lengths[index] = len(reply.ids)
+    sums = {}
+    for condition, by_example in means.items():
+        sums[condition] = [TokenSum(by_example[index] * length, length) for index, length in lengths.items()]
+    return sums
 
 
 def mean_and_margin(sums: Sequence[TokenSum]) -> tuple[float, float | None]:
-    """Return the mean over all tokens, and the half-width of its 95% interval if there are replies enough for one."""
-    return paired_token_lead(sums, [TokenSum(0, reply.tokens) for reply in sums])
+    """Return the mean over all tokens, and the half-width of its 95% interval, which is None with too few replies."""
+    zeros = [TokenSum(0, reply_sum.tokens) for reply_sum in sums]
+    return paired_token_lead(sums, zeros)
 
 
 def describe_divergence(sums: Sequence[TokenSum]) -> str:
+    """Format the mean divergence per token, with its 95% margin if there is one."""
     mean, margin = mean_and_margin(sums)
     return f"{mean:.3g}" if margin is None else f"{mean:.3g} (give or take {margin:.2g})"
 
 
 def divergence_verdict(divergences: Divergences, starting_kl: float) -> str:
-    """Put the findings into words, with the conclusion first. `starting_kl` is the larger of the two directions'."""
+    """Return the probe's verdict for rows without gold answers, as a few sentences with the conclusion first.
+
+    `starting_kl` is the larger of the forward and the reverse KL between teacher and student.
+    """
     if starting_kl < _NEGLIGIBLE:
         return (
             "this teacher has next to nothing to teach, since it predicts what the student does. Their divergence is "
@@ -77,12 +96,15 @@ def divergence_verdict(divergences: Divergences, starting_kl: float) -> str:
         f"Their divergence is {describe_divergence(divergences['teacher'])}, which is what training would reduce.",
     ]
     if unprivileged := divergences.get("teacher_without_privilege"):
-        if _is_further(divergences["teacher"], unprivileged):
-            sentences.append(f"The privilege adds to it: without that, it is {mean_and_margin(unprivileged)[0]:.3g}.")
+        if _is_significantly_larger(divergences["teacher"], unprivileged):
+            unprivileged_mean, _ = mean_and_margin(unprivileged)
+            sentences.append(f"The privilege adds to it: without that, it is {unprivileged_mean:.3g}.")
         else:
             sentences.append("It is not measurably less without the privilege, so it may be the model's own.")
     if shuffled := divergences.get("teacher_with_shuffled_privilege"):
-        if _is_further(divergences["teacher"], shuffled) or _is_further(shuffled, divergences["teacher"]):
+        if _is_significantly_larger(divergences["teacher"], shuffled) or _is_significantly_larger(
+            shuffled, divergences["teacher"]
+        ):
             sentences.append("It changes with another row's privilege, so the teacher reads the content.")
         else:
             sentences.append(
@@ -95,7 +117,7 @@ def divergence_verdict(divergences: Divergences, starting_kl: float) -> str:
     return " ".join([*sentences, _CANNOT_TELL])
 
 
-def _is_further(first: Sequence[TokenSum], second: Sequence[TokenSum]) -> bool:
+def _is_significantly_larger(first: Sequence[TokenSum], second: Sequence[TokenSum]) -> bool:
     """Return whether the first divergence is above the second by more than the 95% interval."""
     lead, margin = paired_token_lead(first, second)
     return margin is not None and lead > margin

@@ -7,17 +7,23 @@ from statistics import fmean
 from opsd.reporting import paired_lead
 from opsd.types import Example, View
 
-Scores = Mapping[str, Sequence[float]]  # for each row of the probe's table, by example
-Flags = Mapping[str, Sequence[bool]]
+Scores = Mapping[str, Sequence[float]]  # for each of the probe's conditions, one score for each example
+Flags = Mapping[str, Sequence[bool]]  # laid out like `Scores`
 
+# The shares, of the lead or of the examples, at which another explanation is mentioned, and at which it decides.
 _NOTABLE_SHARE = 0.25
 _DECISIVE_SHARE = 0.5
 
 
 def verdict(scores: Scores, at_cap: Flags, answer_shown: Sequence[bool]) -> str:
-    """Put the probe's findings into words. `answer_shown` has `shows_answer` for each example.
+    """Return the probe's verdict on whether the teacher will help, as a few sentences.
 
     Many readers stop after the first sentence, so whatever overturns the plain reading of the scores comes first.
+
+    Args:
+        scores: Each example's score, by condition, such as "student" or "teacher".
+        at_cap: Whether each reply ran to the token limit, by condition.
+        answer_shown: Whether the teacher's prompt gives away each example's answer.
     """
     if _leads(scores, "teacher", "student"):
         sentences = _explain_lead(scores, at_cap, answer_shown)
@@ -30,6 +36,10 @@ def verdict(scores: Scores, at_cap: Flags, answer_shown: Sequence[bool]) -> str:
 
 
 def _explain_lead(scores: Scores, at_cap: Flags, answer_shown: Sequence[bool]) -> list[str]:
+    """Return the verdict's sentences for a teacher that leads the student.
+
+    They warn if much of the lead comes from answers in the teacher's prompt, or from student replies that were cut off.
+    """
     lead, _ = paired_lead(scores["teacher"], scores["student"])
     capped_part = lead_at_cap(scores, at_cap)
     shown_part = _lead_on(scores, answer_shown)
@@ -53,6 +63,7 @@ def _explain_lead(scores: Scores, at_cap: Flags, answer_shown: Sequence[bool]) -
 
 
 def _explain_lack_of_lead(scores: Scores, at_cap: Flags, answer_shown: Sequence[bool]) -> list[str]:
+    """Return the verdict's sentences for a teacher with no significant lead: it is cut off, worse, or no better."""
     gap = _describe_gap(scores)
     teacher_results = zip(at_cap["teacher"], scores["teacher"], strict=True)
     cut_off_share = fmean(is_cut_off and score < 1 for is_cut_off, score in teacher_results)
@@ -76,7 +87,7 @@ def _explain_lack_of_lead(scores: Scores, at_cap: Flags, answer_shown: Sequence[
 
 
 def _explain_shown_answers(scores: Scores, answer_shown: Sequence[bool]) -> str:
-    """Say whether the teacher copies the answers that it is shown, or overlooks them."""
+    """Return advice about a teacher whose prompt contains the answer, which it either copies or overlooks."""
     opening = f"The teacher's prompt holds the answer in {fmean(answer_shown):.0%} of the examples"
     scores_when_shown = [score for score, is_shown in zip(scores["teacher"], answer_shown, strict=True) if is_shown]
     if fmean(scores_when_shown) < 0.5:
@@ -86,36 +97,47 @@ def _explain_shown_answers(scores: Scores, answer_shown: Sequence[bool]) -> str:
     return f"{opening}. Copying says nothing of what the student can learn, so compare the run with SFT."
 
 
-def _leads(scores: Scores, first_row: str, second_row: str) -> bool:
-    """Return whether the first row's lead over the second is beyond its 95% interval."""
-    lead, margin = paired_lead(scores[first_row], scores[second_row])
+def _leads(scores: Scores, first: str, second: str) -> bool:
+    """Return whether the condition `first` scores above `second` by more than the 95% margin."""
+    lead, margin = paired_lead(scores[first], scores[second])
     return lead > margin
 
 
 def _describe_gap(scores: Scores) -> str:
+    """Format the size of the gap between teacher and student in percentage points, with its 95% margin."""
     lead, margin = paired_lead(scores["teacher"], scores["student"])
     return f"{abs(lead) * 100:.0f} points (give or take {margin * 100:.0f})"
 
 
 def _lead_on(scores: Scores, is_chosen: Sequence[bool]) -> float:
-    """Return the part of the teacher's lead that comes from the chosen examples."""
-    examples = zip(scores["teacher"], scores["student"], is_chosen, strict=True)
-    return fmean((teacher_score - student_score) * chosen for teacher_score, student_score, chosen in examples)
+    """Return the part of the teacher's mean lead over the student that the chosen examples contribute."""
+    contributions = []
+    for teacher_score, student_score, counts in zip(scores["teacher"], scores["student"], is_chosen, strict=True):
+        contributions.append(teacher_score - student_score if counts else 0.0)
+    return fmean(contributions)
 
 
 def lead_at_cap(scores: Scores, at_cap: Flags) -> float:
-    """Return the part of the teacher's lead that comes from examples on which only the student runs to the cap."""
+    """Return the part of the teacher's lead from examples on which only the student's reply ran to the token limit."""
     pairs = zip(at_cap["student"], at_cap["teacher"], strict=True)
     return _lead_on(scores, [student_at_cap and not teacher_at_cap for student_at_cap, teacher_at_cap in pairs])
 
 
 def shows_answer(example: Example) -> bool:
-    """Return whether the teacher's words name an answer more often than the student's, whose question may list it."""
+    """Return whether the teacher's prompt gives away a gold answer.
 
-    def count(answer: str, view: View) -> int:
-        whole = rf"(?<!\w)(?<!\d[.,]){re.escape(answer)}(?!\w|[.,]\d)"
-        # An option's letter keeps its case, or the article "a" would give the answer "A" away.
-        flags = re.IGNORECASE if len(answer) > 1 else re.NOFLAG
-        return sum(len(re.findall(whole, message.text, flags)) for message in view.messages)
+    It must mention the answer more often than the student's prompt does, since the question may list it as a choice.
+    """
+    return any(
+        _count_mentions(answer, example.teacher) > _count_mentions(answer, example.student)
+        for answer in example.answers
+        if answer
+    )
 
-    return any(count(answer, example.teacher) > count(answer, example.student) for answer in example.answers if answer)
+
+def _count_mentions(answer: str, view: View) -> int:
+    """Count the occurrences of `answer` in a prompt's messages, as a whole word or number."""
+    pattern = rf"(?<!\w)(?<!\d[.,]){re.escape(answer)}(?!\w|[.,]\d)"
+    # An option's letter keeps its case, or the article "a" would give the answer "A" away.
+    flags = re.IGNORECASE if len(answer) > 1 else re.NOFLAG
+    return sum(len(re.findall(pattern, message.text, flags)) for message in view.messages)

@@ -8,4 +8,6 @@ from opsd.reporting import write_report
 
 
 def report(runs: Sequence[Path], output: Path | None) -> None:
-    print(as_plain_text(str(write_report(runs, output))))
+    """Write the HTML report of `runs` to `output`, or into the first run's folder, and print its path."""
+    path = write_report(runs, output)
+    print(as_plain_text(str(path)))

@@ -34,12 +34,16 @@ log = logging.getLogger(__name__)
 
 
 def train(config: Config) -> None:
+    """Run `opsd train`: join the other ranks, and start, fork or resume the run in `output_dir`."""
     run(config, join_world(), ExitStack())  # the process ends, which frees everything
     leave_world()
 
 
 def run(config: Config, world: World, cleanup: ExitStack) -> Path:
-    """Train, and return the run's folder. Closing `cleanup` lets go of the models."""
+    """Lock the run folder, train to the end, and return the folder. Every rank must call it.
+
+    Whatever frees the models is added to `cleanup`, for the caller to close.
+    """
     cleanup.enter_context(restoring_messages())
     set_up_messages(world.is_main)
     config = with_sweep_folder(config)
@@ -55,6 +59,10 @@ def run(config: Config, world: World, cleanup: ExitStack) -> Path:
 def _run_in_folder(
     config: Config, world: World, launcher_options: Mapping[str, Any], cleanup: ExitStack, undo_start_up: ExitStack
 ) -> None:
+    """Build the run in the locked folder and train it. If it has already finished, only check it and print its result.
+
+    `undo_start_up` removes what start-up has added to the folder. It is cancelled once training is sure to begin.
+    """
     folder = Path(config.output_dir)
     starts_fork = world.run_on_main(lambda: is_new_fork(config))
     origin = world.run_on_main(lambda: read_fork_origin(folder))
@@ -68,11 +76,11 @@ def _run_in_folder(
 
     cleanup.callback(world.shards.close)
     start = stage_fork(config, world) if starts_fork else find_resume_point(config, world)
-    ready = build_run(config, world, launcher_options, start)
-    cleanup.callback(ready.pipeline.engine.close)
-    if ready.pipeline.environments:
-        cleanup.callback(ready.pipeline.environments.close)
+    built_run = build_run(config, world, launcher_options, start)
+    cleanup.callback(built_run.pipeline.engine.close)
+    if built_run.pipeline.environments:
+        cleanup.callback(built_run.pipeline.environments.close)
     undo_start_up.pop_all()
-    trainer = Trainer(ready)
+    trainer = Trainer(built_run)
     with world.stop.listening():
         trainer.train()
