@@ -1,4 +1,4 @@
-"""`train.min_teacher_lead`: ends a run before its first update if the teacher does not lead the student."""
+"""The check `train.min_teacher_lead`, which ends a run before step 1 unless the teacher beats the student."""
 
 import logging
 from collections.abc import Sequence
@@ -16,7 +16,10 @@ _TO_TRAIN_ANYWAY = "To train without this check, add --train.min_teacher_lead nu
 
 
 def require_measurable_lead(config: Config, held_out: Split) -> None:
-    """Refuse a run that asks for a lead which its first evaluation could not measure. This needs no weights."""
+    """Raise a `UserError` if `train.min_teacher_lead` is set but the first evaluation could not measure the lead.
+
+    This needs no weights, so it runs before the models load.
+    """
     if config.train.min_teacher_lead is None:
         return
     if obstacle := _obstacle_to_measuring(config, held_out):
@@ -26,6 +29,7 @@ def require_measurable_lead(config: Config, held_out: Split) -> None:
 
 
 def _obstacle_to_measuring(config: Config, held_out: Split) -> str | None:
+    """Return a phrase that says why the teacher's held-out accuracy cannot be measured, or None if it can."""
     if not len(held_out):
         return "no rows are held out. Set data.eval or data.eval_fraction"
     answered = held_out.entries["answered"]
@@ -46,10 +50,10 @@ def _obstacle_to_measuring(config: Config, held_out: Split) -> str | None:
 
 
 def require_lead(config: Config, student_replies: Sequence[Reply], teacher_replies: Sequence[Reply]) -> None:
-    """Raise unless the teacher leads by `train.min_teacher_lead`. Both sides' replies are to the same questions.
+    """Raise a `UserError` unless the teacher's accuracy exceeds the student's by `train.min_teacher_lead`.
 
-    The measured lead decides, and not its interval. On 20 questions the interval is about 20 points wide on each side,
-    so it would turn away most good teachers.
+    The two sequences of replies are to the same questions, in the same order. The measured lead decides, and not its
+    interval. On 20 questions the interval is about 20 points wide on each side, so it would reject most good teachers.
     """
     required_lead = config.train.min_teacher_lead
     if required_lead is None:
@@ -76,8 +80,9 @@ def require_lead(config: Config, student_replies: Sequence[Reply], teacher_repli
 
 
 def _advice(student_replies: Sequence[Reply], teacher_replies: Sequence[Reply], required_lead: float) -> str:
-    """Name the remedy that fits these replies."""
-    if fmean(1 - score for score in scores_of(student_replies)) < required_lead:
+    """Return advice for a teacher that does not lead enough, based on the likeliest cause that the replies show."""
+    student_error_rate = fmean(1 - score for score in scores_of(student_replies))
+    if student_error_rate < required_lead:
         return "The student already gets nearly all of these right. Give it harder questions."
     cut_off_share = fmean(reply.at_cap and not reply.correct for reply in teacher_replies)
     if cut_off_share > 0.5:

@@ -1,4 +1,4 @@
-"""Decides where each teacher is: on which devices, or behind which servers."""
+"""Placement of each teacher: on which devices it is loaded, or which vLLM servers run it."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -18,22 +18,36 @@ log = logging.getLogger(__name__)
 
 
 def place_teachers(config: Config, roles: Collection[str], world: World) -> dict[str, WeightStore]:
-    """For those that are not served. Teachers in the same place get one store, and may then share their weights."""
+    """Choose the devices of each local teacher, log every rank's choice, and return each teacher's weight store.
+
+    Every rank must call it. Served teachers get no store. Teachers with the same placement get the same store, and may
+    then share their weights.
+    """
     with world.sync_errors():
-        places = place_each(config, roles, world.topology, world.local_rank, world.size)
-    said = {role: f"{place.device} ({place.reason})" for role, place in places.items()}
-    teachers = ", ".join(f"{role} on {said.get(role) or ' and '.join(config.all_teachers[role].url)}" for role in roles)
-    log.info(
-        "\n".join(world.all_gather(f"Rank {world.rank}: student on {world.device}, {teachers or 'and no teacher'}."))
-    )
-    stores = {place: _store(place, world) for place in dict.fromkeys(places.values())}
-    return {role: stores[place] for role, place in places.items()}
+        placements = place_each(config, roles, world.topology, world.local_rank, world.size)
+
+    descriptions = []
+    for role in roles:
+        if role in placements:
+            location = f"{placements[role].device} ({placements[role].reason})"
+        else:
+            location = " and ".join(config.all_teachers[role].url)
+        descriptions.append(f"{role} on {location}")
+    teachers = ", ".join(descriptions) or "and no teacher"
+    rank_lines = world.all_gather(f"Rank {world.rank}: student on {world.device}, {teachers}.")
+    log.info("\n".join(rank_lines))
+
+    stores = {placement: _build_store(placement, world) for placement in dict.fromkeys(placements.values())}
+    return {role: stores[placement] for role, placement in placements.items()}
 
 
 def connect_teachers(
     config: Config, student: PretrainedModel, teachers: Mapping[str, PretrainedModel], world: World
 ) -> dict[str, ServedTeacher]:
-    """Check the servers of each teacher that has a `url`, before any weights load."""
+    """Connect to the vLLM servers of each teacher that has a `url`, and return those teachers by role.
+
+    Every rank must call it. It needs no weights, so an unsuitable server is rejected before any load.
+    """
     served_roles = [role for role in teachers if config.all_teachers[role].url]
     if not served_roles:
         return {}
@@ -41,12 +55,14 @@ def connect_teachers(
     with world.sync_errors():
         student_side = (student, student.skeleton(torch.float32))
         bridges = {}
-        width = student.head_width
+        width = student.head_width  # the number of logits that the loss covers
         for role, teacher in teachers.items():
             # A local teacher matters here only if its head may narrow the loss.
             if role in served_roles or teacher.head_width < width:
-                side = (teacher, teacher.skeleton(torch.float32))
-                bridges[role] = build_bridge(student_side, side, config.loss.merge_stop_ids, torch.device("cpu"))
+                teacher_side = (teacher, teacher.skeleton(torch.float32))
+                bridges[role] = build_bridge(
+                    student_side, teacher_side, config.loss.merge_stop_ids, torch.device("cpu")
+                )
                 width = bridges[role].width(width, teacher.head_width)
         for role in served_roles:
             require_servable_ids(config, role, bridges[role])
@@ -56,9 +72,13 @@ def connect_teachers(
 
 
 def require_servable_ids(config: Config, role: str, bridge: Bridge) -> None:
-    """Refuse `loss.top_k` if a served teacher of another vocabulary can be a row's own, to which that applies."""
-    can_be_rows_own = role == TEACHER or config.data.teacher_column
-    if config.all_teachers[role].url and bridge.translation and config.loss.top_k and can_be_rows_own:
+    """Raise a `UserError` if `loss.top_k` would apply to a served teacher that has another vocabulary.
+
+    Its server can score only the sampled text. `loss.top_k` applies to the row's teacher, which is `teacher`, or any of
+    them under `data.teacher_column`.
+    """
+    can_be_row_teacher = role == TEACHER or config.data.teacher_column
+    if config.all_teachers[role].url and bridge.translation and config.loss.top_k and can_be_row_teacher:
         raise UserError(
             f"{role}.model has another vocabulary than student.model, so {role}.url can score only the sampled text, "
             "and not the ids of loss.top_k. Replace loss.top_k with loss.sampled_token: true, or remove "
@@ -66,7 +86,10 @@ def require_servable_ids(config: Config, role: str, bridge: Bridge) -> None:
         )
 
 
-def _store(place: Placement, world: World) -> WeightStore:
-    if place.is_sharded:
-        return sharded_store(world, on_host=bool(place.homes))
-    return Parked(place.device, place.homes) if place.homes else WeightStore(place.device)
+def _build_store(placement: Placement, world: World) -> WeightStore:
+    """Build the store for a placement: sharded over the ranks, offloaded to other devices, or whole on one device."""
+    if placement.is_sharded:
+        return sharded_store(world, on_host=bool(placement.homes))
+    if placement.homes:
+        return Parked(placement.device, placement.homes)
+    return WeightStore(placement.device)
