@@ -1,4 +1,4 @@
-"""Calls a run's callbacks, the user's and then the loggers, and keeps the user's state for checkpoints."""
+"""The calling of a run's callbacks and loggers, and the callbacks' state in checkpoints."""
 
 import io
 import logging
@@ -19,63 +19,88 @@ _FILE = "callbacks.pt"
 
 
 class Callbacks:
-    """The callbacks and the loggers of a run. It exists on the main rank only."""
+    """The user's callbacks and the built-in loggers of a run. Only the main rank's instance has any."""
 
     def __init__(self, plugins: Sequence[Plugin], loggers: Sequence[Callback]) -> None:
         # A checkpoint keeps a state under its callback's name, and the number of earlier callbacks with that name.
         self._plugins: dict[str, Plugin] = {}
         for plugin in plugins:
-            namesakes = sum(earlier.name == plugin.name for earlier in self._plugins.values())
-            self._plugins[f"{plugin.name} {namesakes}"] = plugin
+            same_name_count = sum(earlier.name == plugin.name for earlier in self._plugins.values())
+            self._plugins[f"{plugin.name} {same_name_count}"] = plugin
         self._loggers = loggers
         # Taken after each hook, so that a callback which fails leaves its last good state.
         self._states = {key: callback_state(plugin) for key, plugin in self._plugins.items()}
-        self._evaluated = -1  # the step of the last evaluation that the callbacks have heard of
+        self._last_evaluated_step = -1  # of the last evaluation that the callbacks were notified of
         self._should_stop = False
 
     def notify(self, hook: str, event: Event) -> bool:
-        """Call a hook, and return whether the run should end. The loggers run even if a user's callback fails."""
+        """Call `hook` on the user's callbacks and then on the loggers, and return whether the run should end.
+
+        The loggers run even if a user's callback fails.
+        """
         try:
-            self._notify_users(hook, event)
+            self._notify_user_callbacks(hook, event)
         finally:
             for logger in self._loggers:
                 getattr(logger, hook)(event)
         return self._should_stop
 
     def files(self) -> dict[str, bytes]:
-        state = {"states": self._states, "evaluated": self._evaluated, "should_stop": self._should_stop}
+        """Return the checkpoint file that has the callbacks' state, by its name. Without callbacks there is none."""
+        state = {"states": self._states, "evaluated": self._last_evaluated_step, "should_stop": self._should_stop}
         return {_FILE: universal.serialize(state)} if self._plugins else {}
 
-    def restore(self, saved: Event, evaluation: Event | None, is_asked_to_go_on: bool) -> bool:
-        """Take the state of the checkpoint of `saved`, and repeat the hooks that ran after it was written."""
-        assert saved.checkpoint
-        if not (path := Path(saved.checkpoint, _FILE)).exists():
+    def restore(self, save_event: Event, evaluation: Event | None, is_extended_or_forked: bool) -> bool:
+        """Load the callbacks' state from a checkpoint, and repeat the hooks that ran after it was written.
+
+        Args:
+            save_event: The `on_save` event of the checkpoint.
+            evaluation: The `on_evaluate` event of the checkpoint's step, if that step was evaluated.
+            is_extended_or_forked: Whether the user has extended or forked the run, which cancels a request to stop.
+
+        Returns:
+            Whether a callback has asked for the run to end.
+        """
+        assert save_event.checkpoint
+        path = Path(save_event.checkpoint, _FILE)
+        if not path.exists():
             return False
         state = torch.load(path, weights_only=True)
-        for key, kept in state["states"].items():
-            if kept and (plugin := self._plugins.get(key)):
+        for key, serialized in state["states"].items():
+            if not serialized:
+                continue
+            if plugin := self._plugins.get(key):
                 with plugin.blamed():
-                    plugin.target.load_state_dict(torch.load(io.BytesIO(kept), weights_only=True))
-            elif kept:
-                log.warning(f"The callback {key.rpartition(' ')[0]} is gone, so later checkpoints lack its state.")
-        self._evaluated = state["evaluated"]
+                    plugin.target.load_state_dict(torch.load(io.BytesIO(serialized), weights_only=True))
+            else:
+                name = key.rpartition(" ")[0]
+                log.warning(f"The callback {name} is gone, so later checkpoints lack its state.")
+        self._last_evaluated_step = state["evaluated"]
         self._should_stop = state["should_stop"]
-        self._notify_users("on_save", saved)
-        if evaluation and self._evaluated < evaluation.step:
-            self._notify_users("on_evaluate", evaluation)
-        self._should_stop &= not is_asked_to_go_on
+
+        self._notify_user_callbacks("on_save", save_event)
+        if evaluation and self._last_evaluated_step < evaluation.step:
+            self._notify_user_callbacks("on_evaluate", evaluation)
+        if is_extended_or_forked:
+            self._should_stop = False
         return self._should_stop
 
-    def _notify_users(self, hook: str, event: Event) -> None:
+    def _notify_user_callbacks(self, hook: str, event: Event) -> None:
+        """Call `hook` on each of the user's callbacks, and note their new metrics, their state and any request to stop.
+
+        Each gets a copy of the event, so it can add metrics to `event` but cannot change the existing ones.
+        """
         for key, plugin in self._plugins.items():
-            copy = replace(event, metrics=dict(event.metrics))
+            event_copy = replace(event, metrics=dict(event.metrics))
             with plugin.blamed():
-                getattr(plugin.target, hook, lambda _: None)(copy)
-                added = {name: float(value) for name, value in copy.metrics.items() if name not in event.metrics}
-            if bad := [name for name, value in added.items() if not math.isfinite(value)]:
-                raise plugin.error(f"added the metric {bad[0]}, which is NaN or infinite")
+                call_hook = getattr(plugin.target, hook, lambda _: None)
+                call_hook(event_copy)
+                added = {name: float(value) for name, value in event_copy.metrics.items() if name not in event.metrics}
+            for name, value in added.items():
+                if not math.isfinite(value):
+                    raise plugin.error(f"added the metric {name}, which is NaN or infinite")
             event.metrics.update(added)
             self._states[key] = callback_state(plugin)
-            self._should_stop |= bool(copy.should_stop)
+            self._should_stop |= bool(event_copy.should_stop)
         if hook == "on_evaluate":
-            self._evaluated = event.step
+            self._last_evaluated_step = event.step

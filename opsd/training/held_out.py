@@ -1,4 +1,4 @@
-"""An evaluation during training: its metrics, and each question's verdict."""
+"""Evaluation during training: the held-out metrics, each question's verdict, and the drift."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from opsd.evaluation import (
     reply_metrics,
     student_metrics,
     teacher_metrics,
-    verdict_of,
+    verdict_record,
 )
 from opsd.preprocessing import Split
 from opsd.reporting import Record
@@ -21,6 +21,8 @@ from opsd.step import Pipeline
 
 @dataclass(frozen=True)
 class HeldOutResult:
+    """The outcome of one evaluation on the held-out questions."""
+
     metrics: dict[str, float] = field(default_factory=dict)
     verdicts: Sequence[Record] = ()  # of the student's replies to all questions
     teacher_replies: Sequence[Reply] = ()  # empty if no teacher was measured
@@ -28,7 +30,11 @@ class HeldOutResult:
 
 
 def evaluate_held_out(pipeline: Pipeline, with_teachers: bool) -> HeldOutResult:
-    """Score the student on the held-out questions, and with `with_teachers` each question's teacher too."""
+    """Score the student on the held-out questions, by accuracy and by its divergence from the teachers.
+
+    With `with_teachers`, and unless `eval.teachers` is off, each question's teacher answers too. Every rank must call
+    it.
+    """
     config = pipeline.config
     models = pipeline.models
     split = pipeline.data.held_out
@@ -48,18 +54,20 @@ def evaluate_held_out(pipeline: Pipeline, with_teachers: bool) -> HeldOutResult:
                 replies = meter.with_divergences(replies, split.at_sharpest)
         if with_teachers and config.eval.teachers:
             teacher_replies = _ask_teachers(evaluator, split, models.teacher_engines, replies)
+
     several_sources = len(split.names) > 1
     metrics = reply_metrics(replies, student_metrics, several_sources)
     metrics |= reply_metrics(list(teacher_replies.values()), teacher_metrics, several_sources)
     return HeldOutResult(
         metrics=metrics,
-        verdicts=[verdict_of(reply, several_sources) for reply in replies],
+        verdicts=[verdict_record(reply, several_sources) for reply in replies],
         teacher_replies=list(teacher_replies.values()),
         paired_student_replies=[replies[index] for index in teacher_replies],
     )
 
 
 def measure_drift(meter: DriftMeter, pipeline: Pipeline) -> dict[str, float]:
+    """Return `eval/drift`, the KL from the initial student to the current one. Every rank must call it."""
     with explain_memory("eval", pipeline.config), pipeline.models.student_at_own_pace(pipeline.engine, gathered=False):
         return meter.metrics()
 
@@ -67,17 +75,18 @@ def measure_drift(meter: DriftMeter, pipeline: Pipeline) -> dict[str, float]:
 def _ask_teachers(
     evaluator: Evaluator, split: Split, teacher_engines: Mapping[str, RolloutEngine], student_replies: Sequence[Reply]
 ) -> dict[int, Reply]:
-    """Map the index of each question that has an answer to its teacher's reply.
+    """Have each question that has a gold answer answered by its teacher, and return the replies by question index.
 
-    A served teacher is left out, as is one whose context waits for the student's samples.
+    A served teacher is left out, as is one whose context needs the student's samples.
     """
-    waiting = split.views.after_sampling
-    engines = {role: engine for role, engine in teacher_engines.items() if role not in waiting}
+    roles_needing_samples = split.views.after_sampling
+    engines = {role: engine for role, engine in teacher_engines.items() if role not in roles_needing_samples}
     if not engines:
         return {}
     with evaluator.world.sync_errors():
-        own_teachers = split.teacher_roles()
-    roles = [None if reply.score is None else role for role, reply in zip(own_teachers, student_replies, strict=True)]
-    answered = [index for index, role in enumerate(roles) if role in engines]
+        row_roles = split.teacher_roles()
+    # A question without a gold answer has no score, and gets no teacher.
+    roles = [None if reply.score is None else role for role, reply in zip(row_roles, student_replies, strict=True)]
+    asked_indices = [index for index, role in enumerate(roles) if role in engines]
     replies = evaluator.teachers_replies(engines, "teacher", split.at_sharpest, roles)
-    return dict(zip(answered, replies, strict=True))
+    return dict(zip(asked_indices, replies, strict=True))

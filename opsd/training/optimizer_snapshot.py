@@ -1,4 +1,4 @@
-"""Keeps the last whole step within reach of a checkpoint, while the next one makes its several updates."""
+"""A copy of the optimizer's state after a step, which can still be saved if the next step fails half way."""
 
 from collections.abc import Mapping
 
@@ -13,7 +13,8 @@ from opsd.objectives import Term
 class OptimizerSnapshot:
     """A copy of the master weights and their moments, in host memory.
 
-    A user's objective may fail after a step's first update. Nothing else can, so no other run pays for the copy.
+    Only a user's objective can fail after the first of a step's several updates. So the copy is made only in runs that
+    have both, and no other run pays for it.
     """
 
     def __init__(self, engine: Engine, terms: Mapping[str, Term], config: Config) -> None:
@@ -25,16 +26,25 @@ class OptimizerSnapshot:
 
     @torch.no_grad()
     def take(self) -> None:
-        """Note the state at the end of a step. The step that a job resumes from has its checkpoint instead."""
+        """Record the engine's update count at the end of a step, and copy the optimizer's state if this run needs that.
+
+        The step that a job resumes from needs no snapshot, since it has a checkpoint.
+        """
         self._updates = self._engine.updates
         self._copies = None
-        if self._is_needed and (state := self._engine.optimizer_state()) is not None:
+        if not self._is_needed:
+            return
+        state = self._engine.optimizer_state()
+        if state is not None:
             with explain_memory("optimizer", self._config):
                 self._copies = [tensor.to("cpu", copy=True) for tensor in state]
 
     @torch.no_grad()
     def restore(self) -> bool:
-        """Go back to the snapshot, and return whether a checkpoint would now hold it. Training cannot go on from it."""
+        """Undo the optimizer's updates since the snapshot if possible, and return whether it is in that state again.
+
+        The state is then fit to be saved in a checkpoint, but training cannot go on from it.
+        """
         if self._engine.updates != self._updates and self._copies:
             for tensor, copy in zip(self._engine.optimizer_state() or (), self._copies, strict=True):
                 tensor.copy_(copy)

@@ -32,7 +32,10 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """Takes a run from where the last job left it, to its end or to a request to stop."""
+    """The training loop, which takes a run from where its last job ended to its end, or to a request to stop.
+
+    Every rank creates one and makes the same calls. Creating it rewinds the run folder to the starting step.
+    """
 
     def __init__(self, run: Run) -> None:
         pipeline = run.pipeline
@@ -48,9 +51,10 @@ class Trainer:
         self._snapshot = OptimizerSnapshot(pipeline.engine, pipeline.method.terms, self._config)
         self._evaluations = {line["step"]: line for line in start.history if is_evaluation(line)}
         retained = pipeline.data.retained
-        self._drift = retained and pipeline.models.drift_meter(retained, self._config, self._world)
+        self._drift_meter = pipeline.models.drift_meter(retained, self._config, self._world) if retained else None
         self._should_stop = False  # whether a callback has asked for the run to end
         self._callbacks = Callbacks((), ())
+
         self._world.run_on_main(lambda: rewind_folder(self._config, start))
         with self._world.sync_errors():
             if self._world.is_main:
@@ -60,10 +64,17 @@ class Trainer:
 
     @property
     def _scores(self) -> HeldOutScores:
+        """The held-out scores of all evaluations so far, including those of earlier jobs."""
         return HeldOutScores.of(self._evaluations.values())
 
     def train(self) -> None:
-        # Not before now: at start-up, ranks wait for each other's downloads and checks.
+        """Train to the end of the run, and write the final model.
+
+        Raises:
+            Stopped: If a signal asked the job to stop. The last completed step is saved first.
+            UserError: If a step, a callback or an evaluation fails. The last completed step is saved if possible.
+        """
+        # The timeout starts only here, since at start-up the ranks wait for each other's downloads and checks.
         seconds = self._config.train.rank_timeout + self._config.longest_wait
         self._world.set_timeout(seconds, self._pipeline.engine.process_group)
         stop = None
@@ -73,54 +84,72 @@ class Trainer:
             finished = True
         except Stopped as request:
             stop = request
-            kept = f"Saved {self._save()}; the same command resumes" if self._step else "Nothing was trained yet"
-            log.info(f"Stopped by {stop.signal.name} after step {self._step}. {kept}.")
+            if self._step:
+                checkpoint = self._save()
+                outcome = f"Saved {checkpoint}; the same command resumes"
+            else:
+                outcome = "Nothing was trained yet"
+            log.info(f"Stopped by {stop.signal.name} after step {self._step}. {outcome}.")
         except SharedError as error:
-            raise UserError(f"{error}{self._save_before_failing()}") from None
+            how_to_resume = self._save_before_failing()
+            raise UserError(f"{error}{how_to_resume}") from None
         finally:
-            self._end(finished)
+            self._notify_train_end(finished)
         if stop:
             self._world.barrier()  # a launcher ends the other ranks as soon as one has left
             raise stop
 
     def _loop(self) -> None:
+        """Run the remaining steps, saving and evaluating between them, and then write the final model."""
         self._should_stop = self._world.run_on_main(self._restore_callbacks)
         self._after_step()
-        while self._step < self._steps and not self._stops_early():
+        while self._step < self._steps and not self._stop_early_if_due():
             with self._pipeline.objective_weights.whole_step():
                 output = train_step(self._pipeline, self._step + 1)
             self._step += 1
             self._snapshot.take()
-            self._record(output)
+            self._log_step(output)
             self._after_step()
         self._write_final()
 
     def _after_step(self) -> None:
-        """Save and evaluate, if either is due. A resumed job repeats this call, so it skips what is already done."""
+        """Save and evaluate if either is due, and raise `Stopped` if a signal has asked the job to stop.
+
+        A resumed job repeats this call for the step that it starts from, so whatever is already done is skipped.
+        """
         step = self._step
         settings = self._config.train
-        last = step == self._steps or self._should_stop
-        if step and settings.save_every and (last or _is_due(step, settings.save_every)):
+        is_last = step == self._steps or self._should_stop
+        may_save = step > 0 and bool(settings.save_every)
+        if may_save and (is_last or _is_due(step, settings.save_every)):
             self._save()
         self._world.stop_if_asked()
+
         # A fork that has no scores of its parent needs one of its own start, to compare the later ones with.
-        first = step == 0 or (step == self._run.start.fork_step and not self._evaluations)
-        has_measures = self._pipeline.data.held_out or self._drift
-        if has_measures and (first or last or _is_due(step, settings.eval_every)):
-            if step not in self._evaluations:
-                self._evaluate()
-            keeps_best = step and settings.save_every and settings.keep_best
-            if keeps_best and self._scores.best_step([*self._checkpoints.saved(), step]) == step:
+        is_first = step == 0 or (step == self._run.start.fork_step and not self._evaluations)
+        can_evaluate = self._pipeline.data.held_out or self._drift_meter
+        if not (can_evaluate and (is_first or is_last or _is_due(step, settings.eval_every))):
+            return
+        if step not in self._evaluations:
+            self._evaluate()
+        if may_save and settings.keep_best:
+            best_step = self._scores.best_step([*self._checkpoints.saved(), step])
+            if best_step == step:
                 self._save()
 
-    def _stops_early(self) -> bool:
+    def _stop_early_if_due(self) -> bool:
+        """Return whether the run ends early, because a callback asked for that or `train.patience` has run out.
+
+        If so, log the reason, and save the current step unless saving is turned off.
+        """
         settings = self._config.train
         scores = self._scores
         best = scores.best_step(scores.by_step) or 0
         counted_from = max(best, self._run.start.patience_from)
+        evaluations_without_gain = sum(step > counted_from for step in scores.by_step)
         if self._should_stop:
             log.info(f"Stopping early: a callback has asked for that at step {self._step}.")
-        elif settings.patience and sum(step > counted_from for step in scores.by_step) >= settings.patience:
+        elif settings.patience and evaluations_without_gain >= settings.patience:
             log.info(f"Stopping early: {settings.patience} evaluation(s) have not beaten that of step {best}.")
         else:
             return False
@@ -128,24 +157,30 @@ class Trainer:
             self._save()
         return True
 
-    def _event(self, **facts: Any) -> Event:
-        return Event(self._step, self._steps, self._folder, **facts)
+    def _event(self, **fields: Any) -> Event:
+        """Build a callback's event for the current step, with further `fields` of `Event`."""
+        return Event(self._step, self._steps, self._folder, **fields)
 
-    def _notify(self, hook: str, **facts: Any) -> None:
-        self._should_stop = self._world.run_on_main(lambda: self._callbacks.notify(hook, self._event(**facts)))
+    def _notify(self, hook: str, **fields: Any) -> None:
+        """Call `hook` on the main rank's callbacks and loggers, and let every rank know whether the run should end."""
+        self._should_stop = self._world.run_on_main(lambda: self._callbacks.notify(hook, self._event(**fields)))
 
     def _restore_callbacks(self) -> bool:
-        """Give the callbacks their saved state, and return whether one had asked for the run to end."""
+        """Restore the callbacks' state from the starting checkpoint, and return whether one wants the run to end."""
         start = self._run.start
         evaluation = None
-        for line in (line for line in start.history if line["step"] == self._step and is_evaluation(line)):
-            metrics = {name: value for name, value in line.items() if name != "step"}
-            verdicts = stored_verdicts(self._folder, self._step) if self._config.callbacks else ()
-            evaluation = self._event(metrics=metrics, verdicts=verdicts)
-        saved = self._event(checkpoint=start.checkpoint)
-        return bool(start.checkpoint) and self._callbacks.restore(saved, evaluation, start.is_asked_to_go_on)
+        for line in start.history:
+            if line["step"] == self._step and is_evaluation(line):
+                metrics = {name: value for name, value in line.items() if name != "step"}
+                verdicts = stored_verdicts(self._folder, self._step) if self._config.callbacks else ()
+                evaluation = self._event(metrics=metrics, verdicts=verdicts)
+        if not start.checkpoint:
+            return False
+        save_event = self._event(checkpoint=start.checkpoint)
+        return self._callbacks.restore(save_event, evaluation, start.is_extended_or_forked)
 
-    def _end(self, finished: bool) -> None:
+    def _notify_train_end(self, finished: bool) -> None:
+        """Call the `on_train_end` hooks. If the job is ending unfinished, a hook's failure is only a warning."""
         try:
             self._callbacks.notify("on_train_end", self._event(finished=finished))
         except UserError as error:
@@ -153,24 +188,31 @@ class Trainer:
                 raise
             log.warning(error)  # it must not hide why the job is ending
 
-    def _record(self, output: StepOutput) -> None:
+    def _log_step(self, output: StepOutput) -> None:
+        """Pass a step's metrics and samples to the `on_step_end` hooks, with per-token details if the step has them."""
         config = self._config
         explanation = None
         try:
             with self._world.sync_errors():
                 if output.details and self._world.is_main:
-                    shown = output.examples[: config.logging.explained_prompts]
+                    explained_examples = output.examples[: config.logging.explained_prompts]
                     tokenizer = self._run.base.tokenizer
-                    explanation = describe_step(self._step, shown, output.rollouts, output.details, tokenizer)
-        finally:  # if an image has gone bad since it was trained on, the step will still be saved, and needs its line
+                    explanation = describe_step(
+                        self._step, explained_examples, output.rollouts, output.details, tokenizer
+                    )
+        finally:
+            # If an image has become unreadable since the step, the step is still saved, so it must be logged too.
             rollouts = list(rollout_records(self._step, output.rollouts, config))
             self._notify("on_step_end", metrics=output.metrics, rollouts=rollouts, explanation=explanation)
 
     def _evaluate(self) -> None:
-        """Score the student on the held-out questions, and measure its drift. The teachers answer once, at step 0."""
+        """Score the student on the held-out questions, measure its drift, and pass the results to the callbacks.
+
+        At step 0 the teachers answer too, and `train.min_teacher_lead` is checked.
+        """
         start = time.perf_counter()
         result = evaluate_held_out(self._pipeline, with_teachers=self._step == 0)
-        drift = measure_drift(self._drift, self._pipeline) if self._drift else {}
+        drift = measure_drift(self._drift_meter, self._pipeline) if self._drift_meter else {}
         metrics = result.metrics | drift | {"time/eval": time.perf_counter() - start}
         self._evaluations[self._step] = {"step": self._step, **metrics}
         self._notify("on_evaluate", metrics=metrics, verdicts=result.verdicts)
@@ -180,7 +222,7 @@ class Trainer:
             )
 
     def _record_identity(self) -> RunIdentity:
-        """Write the run folder's record of this job's inputs, and return it."""
+        """Write identity.json, the record of this job's settings and inputs, and return that record on every rank."""
 
         def record() -> RunIdentity:
             identity = self._run.identity()
@@ -190,46 +232,57 @@ class Trainer:
         return self._world.run_on_main(record)
 
     def _save(self, notify: bool = True) -> Path:
-        is_new = (folder := self._checkpoints.saved().get(self._step)) is None
+        """Save a checkpoint of the current step unless one exists, delete old ones, and return its folder.
+
+        With `notify`, a new checkpoint is announced to the `on_save` hooks.
+        """
+        folder = self._checkpoints.saved().get(self._step)
+        is_new = folder is None
         if folder is None:
             self._world.run_on_main(lambda: flush_records(self._folder))
             with explain_memory("save", self._config):
-                drawn = self._run.order.drawn_by(self._step)
-                folder = self._checkpoints.save(self._step, drawn, self._record_identity(), self._main_files())
+                rows_drawn = self._run.order.drawn_by(self._step)
+                identity = self._record_identity()
+                folder = self._checkpoints.save(self._step, rows_drawn, identity, self._main_rank_files())
         self._checkpoints.prune(self._scores)
         if is_new and notify:
             self._notify("on_save", checkpoint=folder)
         return folder
 
-    def _main_files(self) -> dict[str, bytes]:
-        """Return the state that a checkpoint takes from the main rank alone: the callbacks', and the objectives'."""
-        weights = self._pipeline.objective_weights
-        has_modules = self._world.is_main and weights.modules.by_objective
-        return self._callbacks.files() | (weights.files() if has_modules else {})
+    def _main_rank_files(self) -> dict[str, bytes]:
+        """Return the checkpoint files that only the main rank has: the state of callbacks and of objective modules."""
+        files = self._callbacks.files()
+        objective_weights = self._pipeline.objective_weights
+        if self._world.is_main and objective_weights.modules.by_objective:
+            files |= objective_weights.files()
+        return files
 
     def _save_before_failing(self) -> str:
-        """Save the last whole step, and return what to add to the error.
+        """Try to save the last completed step after an error, and return text for the error on how to resume.
 
-        A step without its line in the metrics is not saved, since they would have a gap.
+        A step that has no line in metrics.jsonl is not saved, since a resumed run's metrics would have a gap.
         """
-        logged = self._world.run_on_main(lambda: any(line["step"] == self._step for line in read_metrics(self._folder)))
-        if not (self._step and logged):
+        step = self._step
+        is_logged = self._world.run_on_main(lambda: any(line["step"] == step for line in read_metrics(self._folder)))
+        if not (step and is_logged):
             return ""
-        if self._step not in self._checkpoints.saved() and not self._snapshot.restore():
+        if step not in self._checkpoints.saved() and not self._snapshot.restore():
+            last_saved_step = max(self._checkpoints.saved(), default=0)
             return (
-                f"\nStep {self._step + 1} had already changed the weights, so step {self._step} cannot be saved. Mend "
-                f"the cause, and the same command goes on after step {max(self._checkpoints.saved(), default=0)}."
+                f"\nStep {step + 1} had already changed the weights, so step {step} cannot be saved. Mend "
+                f"the cause, and the same command goes on after step {last_saved_step}."
             )
         try:
-            return (
-                f"\nStep {self._step} is saved in {self._save(notify=False)}. Mend the cause, and the same command "
-                "resumes. If a row's file is at fault, data.skip_bad_rows goes on without the row."
-            )
+            checkpoint = self._save(notify=False)
         except UserError as error:
-            return f"\nStep {self._step} could not be saved. {error}"
+            return f"\nStep {step} could not be saved. {error}"
+        return (
+            f"\nStep {step} is saved in {checkpoint}. Mend the cause, and the same command "
+            "resumes. If a row's file is at fault, data.skip_bad_rows goes on without the row."
+        )
 
     def _write_final(self) -> None:
-        """Write the trained model. That comes last of all, since final/ marks the run as finished."""
+        """Write the objectives' trained modules, and last of all `final/`, which marks the run as finished."""
         if outcome := self._scores.describe_best(self._checkpoints.saved()):
             log.info(outcome)
         identity = self._record_identity()
@@ -242,4 +295,5 @@ class Trainer:
 
 
 def _is_due(step: int, every: int) -> bool:
+    """Return whether `step` is a multiple of `every`. An interval of 0 means never."""
     return every > 0 and step % every == 0
