@@ -1,4 +1,4 @@
-"""Answers held-out examples, each on exactly one rank or sequence group."""
+"""Generation and grading of replies to held-out examples. Each example goes to exactly one rank or sequence group."""
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -16,29 +16,33 @@ from opsd.rewards import Grader
 from opsd.rollout import RolloutEngine, sample_seed
 from opsd.types import Completion, Example, FinishReason, Observation, Prompt, Replies, Trajectory
 
-EVALUATED_AT_ONCE = 32  # bounds the pixels held at once
+EVALUATED_AT_ONCE = 32  # examples in a batch, which bounds the images in memory
 
-Side = Literal["student", "teacher"]
+Side = Literal["student", "teacher"]  # which of an example's two prompts a model is shown
 
 
 @dataclass(frozen=True)
 class Reply:
+    """A model's graded greedy reply to one held-out example, with the grades of any further sampled replies."""
+
     id: str | int
-    source: str
+    source: str  # the name of the example's data source
     text: str  # of the greedy reply
     correct: bool | None  # None where the example has no answer, as is `score`
     samples_correct: list[bool]  # for each further reply, which is sampled
     score: float | None  # of the greedy reply, from 0 to 1. Accuracy is its mean.
     samples_scores: list[float]
     question: Question
-    at_cap: bool  # whether the greedy reply took all the tokens that it may
-    ids: Completion = ()  # that were sampled for the greedy reply
+    at_cap: bool  # whether the greedy reply ran to the token limit
+    ids: Completion = ()  # of the greedy reply, without an episode's observations
     divergence: float | None = None  # from its teacher, as a mean over `ids`, if that was measured
     episode: Trajectory | None = None  # the greedy one, in a run with episodes
 
 
 @dataclass(frozen=True)
 class Evaluator:
+    """A generator and grader of held-out replies, which divides the examples among the ranks."""
+
     grader: Grader
     config: Config
     world: World
@@ -47,17 +51,27 @@ class Evaluator:
     def replies(
         self, engine: RolloutEngine, side: Side, example_at: Callable[[int], Example], count: int, samples: int = 0
     ) -> list[Reply]:
-        """Each side is shown its own view. Every rank gets all replies, in the examples' order."""
-        share, own = self.world.shard(range(count)), []
+        """Generate and grade a greedy reply to each example. Every rank must call it, and gets all replies in order.
+
+        Args:
+            engine: The rollout engine of the model that answers.
+            side: Whether the model is shown the student's prompt or the teacher's.
+            example_at: A function that returns the example with a given index.
+            count: The number of examples.
+            samples: The number of further replies to sample for each example that has a gold answer.
+        """
+        indices = self.world.shard(range(count))
         if self.environments and self.world.sequence_group.rank > 0:
-            share = []  # tools act on the world, so an episode is played only once
+            indices = []  # tools have side effects, so only one rank of a sequence group plays an episode
+        local_replies = []
         with self.world.sampling():
-            for start in range(0, len(share), EVALUATED_AT_ONCE):
-                own += self._answer(
-                    engine, side, list(map(example_at, share[start : start + EVALUATED_AT_ONCE])), samples
+            for start in range(0, len(indices), EVALUATED_AT_ONCE):
+                batch_indices = indices[start : start + EVALUATED_AT_ONCE]
+                local_replies += self._answer_batch(
+                    engine, side, [example_at(index) for index in batch_indices], samples
                 )
                 engine.backbone.release_images()
-        return [reply for ranks_share in self.world.all_gather_dp(own) for reply in ranks_share]
+        return [reply for rank_replies in self.world.all_gather_dp(local_replies) for reply in rank_replies]
 
     def teachers_replies(
         self,
@@ -66,51 +80,70 @@ class Evaluator:
         example_at: Callable[[int], Example],
         roles: Sequence[str | None],
     ) -> list[Reply]:
-        """Each example is answered by the teacher that `roles` gives it, and left out if that has no engine."""
-        replies: dict[int, Reply] = {}
-        for role, engine in engines.items():
-            own = [index for index, each in enumerate(roles) if each == role]
-            found = self.replies(engine, side, lambda at, own=own: example_at(own[at]), len(own))  # type: ignore[misc]
-            replies |= zip(own, found, strict=True)
-        return [replies[index] for index in sorted(replies)]
+        """Have each example answered by its teacher, and return the graded replies in the examples' order.
 
-    def _answer(self, engine: RolloutEngine, side: Side, batch: list[Example], samples: int) -> list[Reply]:
+        `roles` has each example's teacher. An example is left out if that role is not in `engines`. Every rank must
+        call it.
+        """
+        replies_by_index: dict[int, Reply] = {}
+        for role, engine in engines.items():
+            indices = [index for index, example_role in enumerate(roles) if example_role == role]
+            replies = self.replies(engine, side, _restricted_to(indices, example_at), len(indices))
+            replies_by_index.update(zip(indices, replies, strict=True))
+        return [replies_by_index[index] for index in sorted(replies_by_index)]
+
+    def _answer_batch(self, engine: RolloutEngine, side: Side, batch: list[Example], samples: int) -> list[Reply]:
+        """Generate and grade the replies to one batch of examples, on this rank."""
         family = engine.backbone.family
         if side == "student":
             family = family.with_template_kwargs(self.config.eval.chat_template_kwargs)
+
         has_answers = []
-        seeds = []  # of each example's greedy reply, and then of its samples if it can be graded
+        seeds = []  # for each example: the greedy reply's seed, and then its samples' if it can be graded
         for example in batch:
             with blame(example.origin):
-                has_answers.append(not self.grader.missing_answer(example))
-            count = samples if has_answers[-1] else 0
-            seeds.append([0, *(sample_seed(self.config.seed, 0, example.id, 0, index) for index in range(count))])
+                has_answer = not self.grader.missing_answer(example)
+            sample_count = samples if has_answer else 0
+            sample_seeds = [sample_seed(self.config.seed, 0, example.id, 0, index) for index in range(sample_count)]
+            has_answers.append(has_answer)
+            seeds.append([0, *sample_seeds])
+
         if self.environments:
-            drawn = self._play(engine, self.environments, family, side, batch, seeds)
+            generated = self._play(engine, self.environments, family, side, batch, seeds)
         else:
-            drawn = self._complete(engine, family, side, batch, seeds)
-        return [
-            self._reply(_as_begun_by(side, example), first, replies, has_answer)
-            for example, (first, replies), has_answer in zip(batch, drawn, has_answers, strict=True)
-        ]
+            generated = self._complete(engine, family, side, batch, seeds)
+
+        graded = []
+        for example, (greedy_reply, replies), has_answer in zip(batch, generated, has_answers, strict=True):
+            graded.append(self._grade(_as_begun_by(side, example), greedy_reply, replies, has_answer))
+        return graded
 
     def _complete(
         self, engine: RolloutEngine, family: Family, side: Side, batch: list[Example], seeds: list[list[int]]
     ) -> list[tuple[Trajectory, Replies]]:
-        """Return each example's greedy completion, and all of its replies."""
+        """Generate one completion for each seed: greedily for an example's first seed, and by sampling for the rest.
+
+        Returns:
+            For each example, the greedy completion, and all completions decoded for the grader.
+        """
         rollout = self.config.eval_rollout
-        prompts = [_prompt(family, side, example) for example in batch]
-        groups = engine.sample(prompts, [group_seeds[:1] for group_seeds in seeds], greedy(rollout))
-        if indices := [index for index, group_seeds in enumerate(seeds) if len(group_seeds) > 1]:
-            sampled = engine.sample(
-                [prompts[index] for index in indices], [seeds[index][1:] for index in indices], rollout
-            )
-            for index, trajectories in zip(indices, sampled, strict=True):
+        prompts = [_encode_prompt(family, side, example) for example in batch]
+        greedy_seeds = [group_seeds[:1] for group_seeds in seeds]
+        groups = engine.sample(prompts, greedy_seeds, greedy(rollout))
+
+        sampled_indices = [index for index, group_seeds in enumerate(seeds) if len(group_seeds) > 1]
+        if sampled_indices:
+            sample_prompts = [prompts[index] for index in sampled_indices]
+            sample_seeds = [seeds[index][1:] for index in sampled_indices]
+            sampled_groups = engine.sample(sample_prompts, sample_seeds, rollout)
+            for index, trajectories in zip(sampled_indices, sampled_groups, strict=True):
                 groups[index] += trajectories
-        return [
-            (group[0], read_replies(family, getattr(example, side), prompt, group))
-            for example, prompt, group in zip(batch, prompts, groups, strict=True)
-        ]
+
+        generated = []
+        for example, prompt, group in zip(batch, prompts, groups, strict=True):
+            replies = read_replies(family, getattr(example, side), prompt, group)
+            generated.append((group[0], replies))
+        return generated
 
     def _play(
         self,
@@ -121,22 +154,28 @@ class Evaluator:
         batch: list[Example],
         seeds: list[list[int]],
     ) -> list[tuple[Trajectory, Replies]]:
-        """Return each example's greedy episode, and all of its episodes as replies."""
+        """Play one episode for each seed: greedily for an example's first seed, and by sampling for the rest.
+
+        Returns:
+            For each example, the greedy episode, and all episodes decoded for the grader.
+        """
 
         def prompt_for(index: int, opening: Observation | None) -> Prompt:
-            return _prompt(family, side, batch[index], opening)
+            return _encode_prompt(family, side, batch[index], opening)
 
         rollout = self.config.eval_rollout
         groups = begin_episodes(environments, family, batch, seeds, prompt_for, rollout)
         with engine.backbone.undivided():
-            engine.play([group[0] for group in groups], greedy(rollout))
-            engine.play([episode for group in groups for episode in group[1:]], rollout)
+            greedy_episodes = [group[0] for group in groups]
+            sampled_episodes = [episode for group in groups for episode in group[1:]]
+            engine.play(greedy_episodes, greedy(rollout))
+            engine.play(sampled_episodes, rollout)
         return [
             (trajectories[0], replies_of(episodes, trajectories))
             for episodes, trajectories in zip(groups, finish_episodes(groups), strict=True)
         ]
 
-    def _reply(self, example: Example, greedy_reply: Trajectory, replies: Replies, has_answer: bool) -> Reply:
+    def _grade(self, example: Example, greedy_reply: Trajectory, replies: Replies, has_answer: bool) -> Reply:
         """Grade one example's replies, of which the first is the greedy one."""
         with blame(example.origin):
             question = question_in(example)
@@ -157,19 +196,30 @@ class Evaluator:
         )
 
 
+def _restricted_to(indices: Sequence[int], example_at: Callable[[int], Example]) -> Callable[[int], Example]:
+    """Return a function like `example_at` over the examples at `indices` only, numbered from 0."""
+    return lambda position: example_at(indices[position])
+
+
 def _as_begun_by(side: Side, example: Example) -> Example:
-    """Give the student the start of this side's replies, which is where graders look for it."""
-    return replace(example, student=replace(example.student, prefill=getattr(example, side).prefill))
+    """Return the example with the prefill of `side` in its student view, which is where graders look for it.
+
+    A prefill is the text that a prompt has already put at the start of the reply.
+    """
+    prefill = getattr(example, side).prefill
+    return replace(example, student=replace(example.student, prefill=prefill))
 
 
-def _prompt(family: Family, side: Side, example: Example, opening: Observation | None = None) -> Prompt:
+def _encode_prompt(family: Family, side: Side, example: Example, opening: Observation | None = None) -> Prompt:
+    """Encode the example's prompt for `side`, with any `opening` that an environment's `reset` has added."""
     with blame(example.origin):
-        prompt = encode(family, view_with_opening(getattr(example, side), example, opening))
+        view = view_with_opening(getattr(example, side), example, opening)
+        prompt = encode(family, view)
     return replace(prompt, origin=example.origin)
 
 
 def greedy(rollout: RolloutSettings) -> RolloutSettings:
-    """Return the settings that take the model's own likeliest id at each step."""
+    """Return the rollout settings for greedy decoding: one sample, at temperature 0 and with no repetition penalty."""
     return rollout.model_copy(update={"samples_per_prompt": 1, "temperature": 0, "repetition_penalty": 1.0})
 
 
@@ -179,7 +229,7 @@ def scores_of(replies: Iterable[Reply]) -> list[float]:
 
 
 def sample_metrics(replies: Sequence[Reply]) -> dict[str, float]:
-    """The mean score of the k sampled replies, and the share of examples for which any of them is right."""
+    """Return mean@k and pass@k over the k sampled replies of each example, or nothing if none were sampled."""
     sampled = [reply for reply in replies if reply.samples_correct]
     if not sampled:
         return {}
@@ -189,5 +239,13 @@ def sample_metrics(replies: Sequence[Reply]) -> dict[str, float]:
 
 
 def pass_at(k: int, groups: Sequence[Sequence[bool]]) -> float:
-    """The chance that k of a group's samples hold a right one (Chen et al. 2021), averaged over the groups."""
-    return fmean(1 - math.comb(len(group) - sum(group), k) / math.comb(len(group), k) for group in groups)
+    """Return the unbiased estimate of pass@k (Chen et al. 2021), averaged over the groups.
+
+    Each group says which of one example's samples are correct. Its estimate is the chance that at least one of k
+    samples, drawn from the group without replacement, is correct.
+    """
+    chances = []
+    for group in groups:
+        wrong_count = len(group) - sum(group)
+        chances.append(1 - math.comb(wrong_count, k) / math.comb(len(group), k))
+    return fmean(chances)

@@ -1,9 +1,10 @@
-"""Measures how far the student is from a teacher over given replies, on the packed path and a block at a time."""
+"""Measurement of the divergence between the student and a teacher over given replies."""
 
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -24,35 +25,41 @@ from opsd.types import Completion, Example, FinishReason, Prompt, TopK, Trajecto
 log = logging.getLogger(__name__)
 
 
-class _Pair(NamedTuple):
-    """One reply behind both models' prompts."""
+class _EncodedReply(NamedTuple):
+    """One reply, encoded for both the student and its teacher, with each model's prompt."""
 
     number: int  # of its example
     student: Prompt
     teacher: Prompt
-    student_reads: Transcript
-    teacher_reads: Transcript
+    student_transcript: Transcript
+    teacher_transcript: Transcript
 
     @property
     def tokens(self) -> int:
-        return max(len(self.student) + len(self.student_reads), len(self.teacher) + len(self.teacher_reads))
+        """The length of prompt and reply together, for whichever model has the longer sequence."""
+        student_length = len(self.student) + len(self.student_transcript)
+        teacher_length = len(self.teacher) + len(self.teacher_transcript)
+        return max(student_length, teacher_length)
 
 
 @dataclass(frozen=True)
 class DivergenceMeter:
-    """Every rank must make the same calls. Between them, each makes its passes at its own pace."""
+    """A measurer of the student's divergence from its teachers on given replies, without gradient.
+
+    Every rank must make the same calls, but the ranks may run different numbers of forward passes within one.
+    """
 
     student: Backbone
     family: Family  # that writes the student's prompts
     teachers: Mapping[str, Teacher | ServedTeacher]  # by role
-    width: int  # of the narrowest head
+    width: int  # the number of logits compared, which is that of the narrowest LM head
     settings: LossSettings  # which define the divergence
-    token_budget: int  # of one pass
+    token_budget: int  # of one forward pass
     world: World
     teacher_settings: Mapping[str, TeacherSettings] = field(default_factory=dict)  # by role, for their spans
 
     def with_divergences(self, replies: Sequence[Reply], example_at: Callable[[int], Example]) -> list[Reply]:
-        """Return the student's replies to the examples, each with its divergence if its teacher could read it."""
+        """Return the student's replies with `divergence` filled in, for each one that its teacher can score."""
         means = self.measure(example_at, [reply.episode or reply.ids for reply in replies])
         if not means and all(reply.score is None for reply in replies):
             raise UserError("No teacher could score any held-out reply, and no row has an answer.")
@@ -62,141 +69,178 @@ class DivergenceMeter:
     def measure(
         self, example_at: Callable[[int], Example], replies: Sequence[Completion | Trajectory]
     ) -> dict[int, float]:
-        """Map each example's number to the mean divergence from its own teacher over its reply. All ranks get all.
+        """Return each reply's mean divergence per token between its example's teacher and the student, by index.
 
-        An example whose teacher is not among `teachers` is left out.
+        The ranks divide the work, and all get the whole result. A reply is left out if its teacher is not among
+        `teachers`, or, with a warning, if that teacher cannot score it.
         """
-        share = self.world.shard(range(len(replies)))
+        numbers = self.world.shard(range(len(replies)))
         means: dict[int, float] = {}
-        unreadable = []
+        unscored_origins = []
         with self.world.sampling():
-            for start in range(0, len(share), EVALUATED_AT_ONCE):
-                examples = {number: example_at(number) for number in share[start : start + EVALUATED_AT_ONCE]}
+            for start in range(0, len(numbers), EVALUATED_AT_ONCE):
+                examples = {number: example_at(number) for number in numbers[start : start + EVALUATED_AT_ONCE]}
                 for role, teacher in self.teachers.items():
-                    pairs = {
-                        number: self._pair(teacher, number, example, replies[number])
-                        for number, example in examples.items()
-                        if example.teacher_role == role
-                    }
-                    unreadable += [examples[number].origin for number, pair in pairs.items() if pair is None]
-                    for batch in _within_budget(list(filter(None, pairs.values())), self.token_budget):
+                    encoded_replies = []
+                    for number, example in examples.items():
+                        if example.teacher_role != role:
+                            continue
+                        encoded = self._encode_reply(teacher, number, example, replies[number])
+                        if encoded is None:
+                            unscored_origins.append(example.origin)
+                        else:
+                            encoded_replies.append(encoded)
+                    for batch in _split_into_batches(encoded_replies, self.token_budget):
                         means |= self._measure_batch(teacher, batch)
                     if isinstance(teacher, Teacher):
                         teacher.backbone.release_images()
                 self.student.release_images()
-        _warn_of_unreadable([origin for origins in self.world.all_gather_dp(unreadable) for origin in origins])
+        origins_by_rank = self.world.all_gather_dp(unscored_origins)
+        _warn_of_unscored([origin for origins in origins_by_rank for origin in origins])
         return self.world.merge_dp(means)
 
-    def _pair(
+    def _encode_reply(
         self, teacher: Teacher | ServedTeacher, number: int, example: Example, reply: Completion | Trajectory
-    ) -> _Pair | None:
-        """Encode a reply for both models, or return None if the teacher could not read it."""
+    ) -> _EncodedReply | None:
+        """Encode a reply and its prompts for both models, or return None if the teacher cannot score it.
+
+        That is so if the teacher's server cannot take the media, if the reply lacks the span that the teacher is
+        limited to, or if it does not fit the teacher's context.
+        """
         if not isinstance(reply, Trajectory):
             reply = Trajectory.unmasked(reply, FinishReason.STOP_ID)
         example = with_opening(example, reply.opening)
-        is_served = isinstance(teacher, ServedTeacher)
-        family = teacher.family if isinstance(teacher, ServedTeacher) else teacher.backbone.family
-        if is_served and needs_whole_prompt(family, example.teacher):
-            return None
+        if isinstance(teacher, ServedTeacher):
+            family = teacher.family
+            context_length = teacher.context_length
+            if needs_whole_prompt(family, example.teacher):
+                return None
+        else:
+            family = teacher.backbone.family
+            context_length = family.context_length
+
         with blame(example.origin):
-            prompts = encode_views([(self.family, example.student), (family, example.teacher)])
+            student_prompt, teacher_prompt = encode_views([(self.family, example.student), (family, example.teacher)])
             role = str(example.teacher_role)
-            span = SpanFinder(self.teacher_settings, self.family).find([role], prompts[0], reply.loss_ids).get(role)
+            spans = SpanFinder(self.teacher_settings, self.family).find([role], student_prompt, reply.loss_ids)
+            span = spans.get(role)
             if span == NO_TOKENS:
                 return None
-            student_reads = masked_to_span(transcript_of(self.family, example.student, reply), span)
-            teacher_reads = transcript_of(family, example.teacher, cut_to_span(reply, span), teacher.bridge)
-        if isinstance(teacher, ServedTeacher) and not teacher.can_read(teacher_reads):
+            student_transcript = masked_to_span(transcript_of(self.family, example.student, reply), span)
+            teacher_transcript = transcript_of(family, example.teacher, cut_to_span(reply, span), teacher.bridge)
+        if isinstance(teacher, ServedTeacher) and not teacher.can_read(teacher_transcript):
             return None
-        student_prompt, teacher_prompt = (replace(prompt, origin=example.origin) for prompt in prompts)
-        context_length = (teacher if isinstance(teacher, ServedTeacher) else family).context_length
-        if len(teacher_prompt) + len(teacher_reads) > context_length:
-            return None
-        return _Pair(number, student_prompt, teacher_prompt, student_reads, teacher_reads)
 
-    def _measure_batch(self, teacher: Teacher | ServedTeacher, batch: Sequence[_Pair]) -> dict[int, float]:
+        student_prompt = replace(student_prompt, origin=example.origin)
+        teacher_prompt = replace(teacher_prompt, origin=example.origin)
+        if len(teacher_prompt) + len(teacher_transcript) > context_length:
+            return None
+        return _EncodedReply(number, student_prompt, teacher_prompt, student_transcript, teacher_transcript)
+
+    def _measure_batch(self, teacher: Teacher | ServedTeacher, batch: Sequence[_EncodedReply]) -> dict[int, float]:
+        """Run both models on a batch of replies, and return each reply's mean divergence by its example's number."""
         head = self.student.head
-        student_reads = _end_to_end([pair.student_reads for pair in batch])
-        all_hidden = self.student(packed=pack([(pair.student, [pair.student_reads]) for pair in batch]))
-        hidden = student_reads.at_loss_ids(all_hidden)
-        ids = student_reads.at_loss_ids(torch.tensor(student_reads.ids))
-        inputs = [TeacherInput(pair.teacher, [pair.teacher_reads]) for pair in batch]
+        joined = _concatenate([reply.student_transcript for reply in batch])
+        # [tokens, hidden], where the tokens include an episode's observations
+        all_hidden = self.student(packed=pack([(reply.student, [reply.student_transcript]) for reply in batch]))
+        hidden = joined.at_loss_ids(all_hidden)  # [sampled tokens, hidden]
+        ids = joined.at_loss_ids(torch.tensor(joined.ids))  # [sampled tokens]
+
+        inputs = [TeacherInput(reply.teacher, [reply.teacher_transcript]) for reply in batch]
         outputs: Tensor | TopK
         if isinstance(teacher, ServedTeacher):
             outputs = teacher.score(self._with_student_top_k(inputs, all_hidden, batch))
         else:
             # Held-out images would push those of training out of the teacher's prefix cache.
             outputs = replace(teacher, prefixes=None).score(inputs)
-        transcripts = [pair.teacher_reads for pair in batch]
+        transcripts = [reply.teacher_transcript for reply in batch]
         parts: Sequence[Any] = outputs.split([len(transcript) for transcript in transcripts])
-        kept = [transcript.at_loss_ids(part) for transcript, part in zip(transcripts, parts, strict=True)]
-        if isinstance(teacher, ServedTeacher) and teacher.bridge.translation:
-            student_logprobs = self._class_logprobs(hidden, ids, teacher.bridge.stop_class)
-            values = teacher.spans_of(kept, transcripts).divergences(student_logprobs)
-        else:
-            scores = teacher.scores_of(kept, transcripts)
-            values = token_divergences(hidden, head, scores, ids, self.width, self.settings)
+        sampled_outputs = [transcript.at_loss_ids(part) for transcript, part in zip(transcripts, parts, strict=True)]
 
-        lengths = [sum(pair.student_reads.loss_mask) for pair in batch]
+        if isinstance(teacher, ServedTeacher) and teacher.bridge.translation:
+            student_logprobs = self._student_logprobs(hidden, ids, teacher.bridge.stop_class)
+            divergences = teacher.spans_of(sampled_outputs, transcripts).divergences(student_logprobs)
+        else:
+            scores = teacher.scores_of(sampled_outputs, transcripts)
+            divergences = token_divergences(hidden, head, scores, ids, self.width, self.settings)  # [sampled tokens]
+
+        lengths = [sum(reply.student_transcript.loss_mask) for reply in batch]
         means = {}
-        for pair, reply_values in zip(batch, values.split(lengths), strict=True):
-            means[pair.number] = reply_values.mean().item()
-            if not math.isfinite(means[pair.number]):
+        for reply, reply_divergences in zip(batch, divergences.split(lengths), strict=True):
+            mean = reply_divergences.mean().item()
+            if not math.isfinite(mean):
                 raise UserError(
-                    f"{pair.student.origin}: the models' divergence on this prompt is not finite. Check their weights, "
-                    "or lower train.learning_rate and start again in another output_dir."
+                    f"{reply.student.origin}: the models' divergence on this prompt is not finite. Check their "
+                    "weights, or lower train.learning_rate and start again in another output_dir."
                 )
+            means[reply.number] = mean
         return means
 
-    def _class_logprobs(self, hidden: Tensor, ids: Tensor, stop_class: Sequence[int]) -> Tensor:
-        """Return the student's log-probability of each id, and for a stop id that of its whole class."""
+    def _student_logprobs(self, hidden: Tensor, ids: Tensor, stop_class: Sequence[int]) -> Tensor:
+        """Return the student's logprob [tokens] of each of `ids` [tokens], given its `hidden` states [tokens, hidden].
 
-        def logprobs_of(states: Tensor, wanted_ids: Tensor) -> Tensor:
-            temperatures = torch.ones(len(wanted_ids))
+        The stop tokens in `stop_class` count as one token, so each of them gets the log of their summed probability.
+        """
+
+        def logprobs_of(states: Tensor, target_ids: Tensor) -> Tensor:
+            """Return the logprobs [n] of `target_ids` [n] at temperature 1, given `states` [n, hidden]."""
+            temperatures = torch.ones(len(target_ids))
             chunk_size = self.settings.chunk_size
-            return token_logprobs(states, self.student.head, wanted_ids, temperatures, self.width, chunk_size)
+            return token_logprobs(states, self.student.head, target_ids, temperatures, self.width, chunk_size)
 
         logprobs = logprobs_of(hidden, ids)
-        stop_ids = torch.tensor([number for number in stop_class if number < self.width], dtype=torch.long)
-        if stops := torch.isin(ids, stop_ids).nonzero()[:, 0].tolist():
-            states = hidden[stops].repeat_interleave(len(stop_ids), dim=0)
-            logprobs[stops] = logprobs_of(states, stop_ids.repeat(len(stops))).view(len(stops), -1).logsumexp(-1)
+        stop_ids = torch.tensor([token for token in stop_class if token < self.width], dtype=torch.long)
+        stop_positions = torch.isin(ids, stop_ids).nonzero()[:, 0].tolist()
+        if stop_positions:
+            count = len(stop_positions)
+            states = hidden[stop_positions].repeat_interleave(len(stop_ids), dim=0)  # [count * stop ids, hidden]
+            stop_logprobs = logprobs_of(states, stop_ids.repeat(count)).view(count, -1)  # [count, stop ids]
+            logprobs[stop_positions] = stop_logprobs.logsumexp(-1)
         return logprobs
 
     def _with_student_top_k(
-        self, inputs: list[TeacherInput], hidden: Tensor, batch: Sequence[_Pair]
+        self, inputs: list[TeacherInput], hidden: Tensor, batch: Sequence[_EncodedReply]
     ) -> list[TeacherInput]:
-        """Tell a served teacher which ids to score, if the divergence is over the student's likeliest."""
+        """Add the student's top-k ids to a served teacher's inputs, if the divergence is taken over those ids.
+
+        `hidden` [tokens, hidden] has the student's hidden states for all of the batch's replies, end to end.
+        """
         settings = self.settings
         if not settings.top_k or settings.top_k_by != "student":
             return inputs
         top_ids = likeliest_ids(hidden, self.student.head, settings.top_k, self.width, settings.chunk_size)
-        parts = top_ids.split([len(pair.student_reads) for pair in batch])
-        return [
-            replace(teacher_input, student_top_k=[at_teachers_ids(ids, pair.student_reads, pair.teacher_reads)])
-            for teacher_input, pair, ids in zip(inputs, batch, parts, strict=True)
-        ]
+        top_ids_by_reply = top_ids.split([len(reply.student_transcript) for reply in batch])  # each [tokens, k]
+        completed_inputs = []
+        for teacher_input, reply, ids in zip(inputs, batch, top_ids_by_reply, strict=True):
+            aligned_ids = at_teachers_ids(ids, reply.student_transcript, reply.teacher_transcript)
+            completed_inputs.append(replace(teacher_input, student_top_k=[aligned_ids]))
+        return completed_inputs
 
 
-def _end_to_end(transcripts: Sequence[Transcript]) -> Transcript:
-    """Join the ids and masks of a batch, to pick its sampled ids' rows at once."""
-    ids = tuple(token for transcript in transcripts for token in transcript.ids)
-    return Transcript(ids, tuple(is_sampled for transcript in transcripts for is_sampled in transcript.loss_mask))
+def _concatenate(transcripts: Sequence[Transcript]) -> Transcript:
+    """Join the ids and loss masks of several transcripts, so that one call can select all of their sampled tokens."""
+    ids = tuple(chain.from_iterable(transcript.ids for transcript in transcripts))
+    loss_mask = tuple(chain.from_iterable(transcript.loss_mask for transcript in transcripts))
+    return Transcript(ids, loss_mask)
 
 
-def _within_budget(pairs: Sequence[_Pair], budget: int) -> Iterator[list[_Pair]]:
-    """Cut the pairs into batches of neighbours, which often share an image. One that is over the budget is alone."""
-    batch: list[_Pair] = []
-    for pair in pairs:
-        if batch and sum(member.tokens for member in batch) + pair.tokens > budget:
+def _split_into_batches(replies: Sequence[_EncodedReply], budget: int) -> Iterator[list[_EncodedReply]]:
+    """Yield consecutive replies in batches of at most `budget` tokens. A reply that is over the budget goes alone.
+
+    The order is kept, since neighbours often share an image.
+    """
+    batch: list[_EncodedReply] = []
+    for reply in replies:
+        if batch and sum(member.tokens for member in batch) + reply.tokens > budget:
             yield batch
             batch = []
-        batch.append(pair)
+        batch.append(reply)
     if batch:
         yield batch
 
 
-def _warn_of_unreadable(origins: Sequence[str]) -> None:
+def _warn_of_unscored(origins: Sequence[str]) -> None:
+    """Warn that the divergence leaves out the examples at `origins` (file and line), if there are any."""
     if origins:
         log.warning(
             f"The divergence leaves out {len(origins)} held-out example(s), first {origins[0]}. Their teacher's server "

@@ -1,4 +1,4 @@
-"""Measures what the student has forgotten: its KL from the initial student, on prompts from outside the task."""
+"""Measurement of forgetting: the KL from the initial student to the current one, on prompts from outside the task."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from opsd.types import Completion, Example
 
 
 @dataclass(frozen=True)
-class _Anchor:
+class _InitialReply:
     """The initial student's greedy reply to one prompt."""
 
     source: str
@@ -28,9 +28,10 @@ class _Anchor:
 
 @dataclass(frozen=True)
 class DriftMeter:
-    """Nothing here depends on the run's teachers or loss, so that any two runs from one student can be compared.
+    """A measurer of `eval/drift`, over the initial student's greedy replies to the prompts of `eval.retain`.
 
-    Every rank must make the same calls.
+    Nothing here depends on the run's teachers or loss, so that any two runs from one student can be compared. Every
+    rank must make the same calls.
     """
 
     student: Backbone
@@ -43,7 +44,7 @@ class DriftMeter:
 
     def metrics(self) -> dict[str, float]:
         """Return the mean over all tokens of KL(initial student || student), for all prompts and for each source."""
-        anchors = self._anchors
+        replies = self._initial_replies
         meter = DivergenceMeter(
             student=self.student,
             family=self.student.family,
@@ -53,33 +54,38 @@ class DriftMeter:
             token_budget=self.config.train.token_budget,
             world=self.world,
         )
-        means = meter.measure(self._seen_alike, [anchor.ids for anchor in anchors])
-        measured = [(means[number], len(anchor.ids)) for number, anchor in enumerate(anchors)]
-        sources = [anchor.source for anchor in anchors]
-        return by_source(measured, sources, lambda part: {DRIFT: token_mean(part)}, len(self.config.eval.retain) > 1)
+        means = meter.measure(self._with_reference_as_teacher, [reply.ids for reply in replies])
+        means_and_lengths = [(means[number], len(reply.ids)) for number, reply in enumerate(replies)]
+        sources = [reply.source for reply in replies]
+        has_several_sources = len(self.config.eval.retain) > 1
+        return by_source(means_and_lengths, sources, lambda part: {DRIFT: token_mean(part)}, has_several_sources)
 
-    def _seen_alike(self, number: int) -> Example:
+    def _with_reference_as_teacher(self, number: int) -> Example:
+        """Return an example whose teacher is the initial student, with the same prompt as the student."""
         example = self.example_at(number)
         return replace(example, teacher=example.student, teacher_role=REFERENCE)
 
     @cached_property
-    def _anchors(self) -> list[_Anchor]:
-        """The initial student never changes, so a job asks it once."""
+    def _initial_replies(self) -> list[_InitialReply]:
+        """The initial student's greedy reply to each prompt. That model never changes, so a job generates them once."""
         backbone = self.initial.backbone
         vocabulary = Vocabulary.of(self.pretrained, self.pretrained.skeleton(backbone.dtype))
         engine = build_rollout_engine(backbone, self.initial.head, vocabulary, self.config)
-        settings = greedy(self.config.eval_rollout).model_copy(update={"stop": ()})  # those strings are the task's
-        share = self.world.shard(range(self.count))
-        anchors = []
+        # The stop strings belong to the task, and these prompts are from outside it.
+        settings = greedy(self.config.eval_rollout).model_copy(update={"stop": ()})
+
+        numbers = self.world.shard(range(self.count))
+        local_replies = []
         with self.world.sampling():
-            for start in range(0, len(share), EVALUATED_AT_ONCE):
-                examples = list(map(self.example_at, share[start : start + EVALUATED_AT_ONCE]))
+            for start in range(0, len(numbers), EVALUATED_AT_ONCE):
+                examples = [self.example_at(number) for number in numbers[start : start + EVALUATED_AT_ONCE]]
                 prompts = []
                 for example in examples:
                     with blame(example.origin):
                         prompts.append(encode(backbone.family, example.student))
-                groups = engine.sample(prompts, [[0]] * len(prompts), settings)
-                for example, (reply,) in zip(examples, groups, strict=True):
-                    anchors.append(_Anchor(example.source, reply.ids))
+                seeds = [[0]] * len(prompts)  # one reply each; greedy decoding ignores the seed
+                groups = engine.sample(prompts, seeds, settings)
+                for example, (trajectory,) in zip(examples, groups, strict=True):
+                    local_replies.append(_InitialReply(example.source, trajectory.ids))
                 backbone.release_images()
-        return [anchor for ranks_share in self.world.all_gather_dp(anchors) for anchor in ranks_share]
+        return [reply for rank_replies in self.world.all_gather_dp(local_replies) for reply in rank_replies]

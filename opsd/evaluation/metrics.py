@@ -9,17 +9,20 @@ from opsd.scores import ACCURACY, DIVERGENCE, TEACHER_ACCURACY
 
 T = TypeVar("T")
 
-Measured = tuple[float, int]  # a reply's mean over its tokens, and their count
+MeanAndLength = tuple[float, int]  # a reply's mean over its tokens, and their count
 
 
 def student_metrics(replies: Sequence[Reply]) -> dict[str, float]:
-    """Return the replies' accuracy, divergence, turns and reward, each over the replies that have it."""
+    """Return the student's `eval/` metrics: accuracy, pass@k, divergence, turns and reward.
+
+    Each is taken over the replies that have it, and is left out if none does.
+    """
     metrics = {}
     if scores := scores_of(replies):
         metrics[ACCURACY] = fmean(scores)
     metrics |= {f"eval/{name}": value for name, value in sample_metrics(replies).items()}
-    if measured := divergences_of(replies):
-        metrics[DIVERGENCE] = token_mean(measured)
+    if divergences := divergences_of(replies):
+        metrics[DIVERGENCE] = token_mean(divergences)
     return metrics | _episode_metrics(replies)
 
 
@@ -35,23 +38,27 @@ def _episode_metrics(replies: Sequence[Reply]) -> dict[str, float]:
 
 
 def teacher_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+    """Return `eval/teacher_accuracy` over a teacher's graded replies, or nothing if none is graded."""
     scores = scores_of(replies)
     return {TEACHER_ACCURACY: fmean(scores)} if scores else {}
 
 
-def divergences_of(replies: Sequence[Reply]) -> list[Measured]:
+def divergences_of(replies: Sequence[Reply]) -> list[MeanAndLength]:
+    """Return the mean divergence and the token count of each reply whose divergence was measured."""
     return [(reply.divergence, len(reply.ids)) for reply in replies if reply.divergence is not None]
 
 
-def token_mean(measured: Sequence[Measured]) -> float:
-    """Return the mean over all tokens of the replies, in which a long reply counts for more."""
-    return fmean([mean for mean, _ in measured], weights=[tokens for _, tokens in measured])
+def token_mean(replies: Sequence[MeanAndLength]) -> float:
+    """Combine the replies' means into the mean over all their tokens, in which a long reply counts for more."""
+    means = [mean for mean, _ in replies]
+    lengths = [length for _, length in replies]
+    return fmean(means, weights=lengths)
 
 
 def reply_metrics(
     replies: Sequence[Reply], measure: Callable[[Sequence[Reply]], Mapping[str, float]], several_sources: bool
 ) -> dict[str, float]:
-    """Measure all replies together, and those of each source alone if the held-out set has several."""
+    """Apply `measure` to all replies, and if `several_sources` also to each source's, as `source/NAME/METRIC`."""
     return by_source(replies, [reply.source for reply in replies], measure, several_sources)
 
 
@@ -61,9 +68,14 @@ def by_source(
     measure: Callable[[Sequence[T]], Mapping[str, float]],
     several_sources: bool,
 ) -> dict[str, float]:
-    """Measure the items together, and each source's alone if there are several. `sources` names each item's."""
+    """Apply `measure` to all items, and if `several_sources` also to each source's, as `source/NAME/METRIC`.
+
+    `sources` has the name of each item's data source.
+    """
     metrics = dict(measure(items))
-    for source in dict.fromkeys(sources) if several_sources else ():
-        of_source = [item for item, name in zip(items, sources, strict=True) if name == source]
-        metrics |= {f"source/{source}/{name}": value for name, value in measure(of_source).items()}
+    if not several_sources:
+        return metrics
+    for source in dict.fromkeys(sources):
+        source_items = [item for item, name in zip(items, sources, strict=True) if name == source]
+        metrics |= {f"source/{source}/{name}": value for name, value in measure(source_items).items()}
     return metrics
