@@ -1,6 +1,13 @@
-"""What is saved of a model: training state to resume from, and Hugging Face folders exported from it."""
+"""What is saved of a model: checkpoints to resume from, and Hugging Face folders to use.
 
-from opsd.checkpoints.copying import copy_checkpoint, publish_copy, read_shared_manifest, saved_teachers
+For checkpoints, start at `manager.py`, which writes them. `manifest.py` describes and verifies one,
+`objective_files.py` stores the objectives' modules, and `copying.py` copies a checkpoint for a fork.
+
+For Hugging Face folders, start at `hugging_face.py`. It writes the weights with `weight_files.py` or `lora.py`, the
+config and processor files with `base_files.py` and `processor_files.py`, and the EOS ids with `stop_ids.py`.
+"""
+
+from opsd.checkpoints.copying import copy_checkpoint, publish_copy, read_manifest_on_all_ranks, saved_teachers
 from opsd.checkpoints.hugging_face import plain_model, write_model
 from opsd.checkpoints.manager import CheckpointManager
 from opsd.checkpoints.manifest import (

@@ -1,7 +1,7 @@
-"""Gives a written model its base's own config, tokenizer and processor files.
+"""Replacement of a written model's config, tokenizer and processor files by those of its base model.
 
-transformers 5 saves these in a form that transformers 4 misreads in silence: the rotary base becomes 10,000. The base's
-files read alike in both, so they are kept, and only the values that training changed are patched.
+transformers 5 saves these in a form that transformers 4 silently misreads: the rotary base becomes 10,000. The base
+model's files load alike in both, so they are kept, and only the values that training changed are patched.
 """
 
 import shutil
@@ -18,23 +18,39 @@ from opsd.checkpoints.processor_files import name_video_processor, patch_process
 from opsd.errors import UserError, first_line
 from opsd.models import ADAPTER_CONFIG, Location, PretrainedModel, is_adapter
 
-_CONFIG, _GENERATION = "config.json", "generation_config.json"
+_CONFIG = "config.json"
+_GENERATION = "generation_config.json"
 _PROCESSOR_FILES = (
-    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
-    *("chat_template.json", "chat_template.jinja", "additional_chat_templates/*.jinja"),
-    *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.json"),
-    *("vocab.json", "merges.txt", "tokenizer.model", "tokenizer.model.v*", "tekken.json"),
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+    "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "tokenizer.json",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "tokenizer.model.v*",
+    "tekken.json",
 )
 _ALL_FILES = (_CONFIG, _GENERATION, *_PROCESSOR_FILES)
 _TIED = "tie_word_embeddings"
 
 
 def use_base_files(base: PretrainedModel, model: Any, folder: Path) -> None:
-    """`folder` holds the model as transformers 5 saved it. A `UserError` leaves it unchanged."""
+    """Replace the config and processor files that transformers 5 saved in `folder` by patched copies of the base's.
+
+    Raises:
+        UserError: If the base's files are gone, have changed or cannot be patched. `folder` is then unchanged.
+    """
     with TemporaryDirectory(dir=folder) as scratch:
         staged = Path(scratch, "base")
         try:
-            _stage(base, staged)
+            _stage_base_files(base, staged)
             _require_same_model(staged, base, model)
             patch_processor(staged, base.family.processor, Path(scratch))
             if is_adapter(folder):
@@ -50,16 +66,17 @@ def use_base_files(base: PretrainedModel, model: Any, folder: Path) -> None:
             path.replace(folder / path.name)
 
 
-def _stage(base: PretrainedModel, staged: Path) -> None:
-    """Copy the base's configs, and the processor files that training read. Those may be an adapter's."""
-    _copy(_folder_of(base.location, _CONFIG), staged)
+def _stage_base_files(base: PretrainedModel, staged: Path) -> None:
+    """Copy the base's configs into `staged`, with the processor files that training used, which may be an adapter's."""
+    _copy_files(_local_folder_of(base.location, _CONFIG), staged)
     if base.processor_location:
         for path in _files_in(staged, _PROCESSOR_FILES):
             path.unlink()
-        _copy(_folder_of(base.processor_location, ADAPTER_CONFIG), staged, _PROCESSOR_FILES)
+        _copy_files(_local_folder_of(base.processor_location, ADAPTER_CONFIG), staged, _PROCESSOR_FILES)
 
 
-def _folder_of(location: Location, filename: str) -> Path:
+def _local_folder_of(location: Location, filename: str) -> Path:
+    """Return the local folder, or the hub cache's snapshot, that has a model's `filename`. Nothing is fetched."""
     if Path(location.name).is_absolute():
         path = Path(location.name, filename)
     else:
@@ -72,11 +89,12 @@ def _folder_of(location: Location, filename: str) -> Path:
 
 
 def _files_in(folder: Path, patterns: Sequence[str] = _ALL_FILES) -> list[Path]:
+    """List the files in `folder` that match any of the glob `patterns`."""
     return [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
 
 
-def _copy(source: Path, target: Path, patterns: Sequence[str] = _ALL_FILES) -> None:
-    """Copies contents, since each file in the hub's cache is a link."""
+def _copy_files(source: Path, target: Path, patterns: Sequence[str] = _ALL_FILES) -> None:
+    """Copy the files that match `patterns` by their content, since each file in the hub's cache is a link."""
     for path in _files_in(source, patterns):
         copied = target / path.relative_to(source)
         copied.parent.mkdir(parents=True, exist_ok=True)
@@ -84,39 +102,54 @@ def _copy(source: Path, target: Path, patterns: Sequence[str] = _ALL_FILES) -> N
 
 
 def _require_same_model(staged: Path, base: PretrainedModel, model: Any) -> None:
-    now = AutoConfig.from_pretrained(staged, trust_remote_code=False)
-    if _public(now.to_dict()) != _public(base.family.config.to_dict()):
+    """Raise a `UserError` if the staged config or generation config is not the one that `model` was loaded with."""
+    staged_config = AutoConfig.from_pretrained(staged, trust_remote_code=False)
+    if not _have_same_settings(staged_config, base.family.config):
         raise UserError(f"its {_CONFIG} has changed since the model was loaded")
     if (staged / _GENERATION).exists():
-        same = _public(GenerationConfig.from_pretrained(staged).to_dict()) == _public(model.generation_config.to_dict())
+        is_unchanged = _have_same_settings(GenerationConfig.from_pretrained(staged), model.generation_config)
     else:
-        same = model.generation_config._from_model_config
-    if not same:
+        is_unchanged = model.generation_config._from_model_config  # it had no such file when it was loaded either
+    if not is_unchanged:
         raise UserError(f"its {_GENERATION} has changed since the model was loaded")
 
 
-def _public(settings: dict[str, Any]) -> dict[str, Any]:
-    """Drops private keys, which record where the settings were loaded from."""
-    return {
-        key: _public(value) if isinstance(value, dict) else value
-        for key, value in settings.items()
-        if not str(key).startswith("_")
-    }
+def _have_same_settings(first: Any, second: Any) -> bool:
+    """Return whether two transformers configs are equal, apart from where they were loaded from."""
+    return _without_private_keys(first.to_dict()) == _without_private_keys(second.to_dict())
+
+
+def _without_private_keys(settings: dict[str, Any]) -> dict[str, Any]:
+    """Drop, at any depth, the keys that start with an underscore. They record where a config was loaded from."""
+    public = {}
+    for key, value in settings.items():
+        if not str(key).startswith("_"):
+            public[key] = _without_private_keys(value) if isinstance(value, dict) else value
+    return public
 
 
 def _patch_config(staged: Path, saved: dict[str, Any]) -> None:
-    """`saved` is transformers 5's config of the weights that were written."""
-    tied_by_default = AutoConfig.from_pretrained(staged, trust_remote_code=False).tie_word_embeddings
-    tied = saved[_TIED]
+    """Update the staged config.json to the dtype, weight tying and quantization of the weights that were written.
+
+    `saved` is the config that transformers 5 wrote for those weights.
+    """
+    is_tied_by_default = AutoConfig.from_pretrained(staged, trust_remote_code=False).tie_word_embeddings
+    is_tied = saved[_TIED]
     with edited_json(staged / _CONFIG) as config:
-        for section in (config, config.get("text_config") or {}, config.get("vision_config") or {}):
-            section.update({key: saved["dtype"] for key in ("torch_dtype", "dtype") if section.get(key)})
+        text_config = config.get("text_config") or {}
+        vision_config = config.get("vision_config") or {}
+        for section in (config, text_config, vision_config):
+            for key in ("torch_dtype", "dtype"):
+                if section.get(key):
+                    section[key] = saved["dtype"]
+
         # transformers 5 ties if either flag says so, and transformers 4 by the text model's alone.
-        if config.get(_TIED, tied_by_default) != tied:
-            config[_TIED] = tied
-        if (text := config.get("text_config")) and text.get(_TIED, False) != tied:
-            text[_TIED] = tied
+        if config.get(_TIED, is_tied_by_default) != is_tied:
+            config[_TIED] = is_tied
+        if text_config and text_config.get(_TIED, False) != is_tied:
+            text_config[_TIED] = is_tied
+
         config.pop("transformers_weights", None)  # the name of the base's own weights file
         if "quantization_config" not in saved:  # it was dequantized on loading
             config.pop("quantization_config", None)
-            (config.get("text_config") or {}).pop("quantization_config", None)
+            text_config.pop("quantization_config", None)

@@ -1,4 +1,4 @@
-"""Writes the student as a plain Hugging Face folder."""
+"""The writing of a trained student as a plain Hugging Face folder."""
 
 import logging
 import shutil
@@ -33,42 +33,47 @@ def write_model(
 ) -> None:
     """Write a transformers or PEFT model to `folder`, which appears only once it is complete.
 
-    `stop_ids` are those that ended the run's samples. The model's own ends of a reply count without being named.
-    `adapter_files` has the text of further files, by name, that go beside an adapter.
-    `card` gives the text of README.md, when told whether the folder holds an adapter.
+    Args:
+        model: The model to write.
+        base: The pretrained model that it was loaded from, which supplies the config and processor files.
+        folder: The folder to create.
+        merge_lora: Whether to merge a PEFT model's adapter into whole weights.
+        whole: A function that returns all values of a weight, which may be sharded or still on disk.
+        stop_ids: The ids that ended the run's samples. The model's own stop tokens count without being listed.
+        adapter_files: The text of further files to write beside an adapter, by name.
+        card: A function from whether the folder has an adapter to the text of README.md.
     """
     partial = partial_path(folder)
-    plain = plain_model(model)
+    transformers_model = plain_model(model)
     with as_user_error(f"Cannot write the model to {folder}"), ExitStack() as cleanup:
         shutil.rmtree(partial, ignore_errors=True)
         cleanup.callback(shutil.rmtree, partial, ignore_errors=True)  # finds nothing, unless the writing fails
-        # A whole folder is written from memory first, so that a lost or changed base cannot cost the trained weights.
-        # An adapter is of use only where a folder holds its base, and none holds one with overlays.
-        if plain is model or merge_lora or base.overlays:
-            _save_configs(plain, partial)
-            write_weights(plain, base, whole, partial)
+
+        # A complete folder is written from memory first, so that a lost or changed base cannot lose trained weights.
+        # An adapter is useful only if its base exists as a folder, which a base with merged overlays does not.
+        if transformers_model is model or merge_lora or base.overlays:
+            _save_configs(transformers_model, partial)
+            write_weights(transformers_model, base, whole, partial)
         else:
-            adapters = {name: weight for name, weight in model.named_parameters() if ".lora_" in name}
-            # Copies, since ZeRO keeps weights as views of one buffer, which a saver takes for tied weights.
-            save_adapter(
-                model, {name: whole(each).to("cpu", copy=True) for name, each in adapters.items()}, base, partial
-            )
+            save_adapter(model, _adapter_state(model, whole), base, partial)
             for name, text in adapter_files.items():
                 (partial / name).write_text(text, encoding="utf-8")
+
         with base.family.control_tokens.lifted():
             base.family.processor.save_pretrained(partial)
             try:
-                use_base_files(base, plain, partial)
+                use_base_files(base, transformers_model, partial)
             except UserError as error:
                 log.warning(
                     f"{folder} cannot have the config and processor files of {base.name}: {error}. It has them as "
                     "transformers 5 writes them, which transformers 4 misreads. With an unchanged copy of the base, "
                     "`opsd export --base-model` writes a folder for both."
                 )
-        write_eos_ids(plain, trained_eos_ids(plain, base, stop_ids), partial)
+        write_eos_ids(transformers_model, trained_eos_ids(transformers_model, base, stop_ids), partial)
         write_trained_format(base, partial)
         if card:
             (partial / "README.md").write_text(card(is_adapter(partial)), encoding="utf-8")
+
         for path in partial.rglob("*"):
             if path.is_file():  # safetensors writes for the owner alone, but the folder was made under the umask
                 path.chmod(partial.stat().st_mode & 0o666)
@@ -77,12 +82,21 @@ def write_model(
 
 
 def plain_model(model: Any) -> Any:
-    """The transformers model, whose layers hold any adapters."""
+    """Return the transformers model inside a PEFT model, whose layers keep their adapters, or else `model` itself."""
     return model.get_base_model() if hasattr(model, "peft_config") else model
 
 
+def _adapter_state(model: Any, whole: Whole) -> dict[str, Tensor]:
+    """Return copies on the host of a PEFT model's LoRA weights, by name."""
+    lora_weights = {name: weight for name, weight in model.named_parameters() if ".lora_" in name}
+    # They must be copies: ZeRO keeps weights as views of one buffer, which a saver mistakes for tied weights.
+    return {name: whole(weight).to("cpu", copy=True) for name, weight in lora_weights.items()}
+
+
 def _save_configs(model: Any, folder: Path) -> None:
-    model.config.dtype, model.config.architectures = model.dtype, [type(model).__name__]
+    """Write a transformers model's config.json and generation_config.json."""
+    model.config.dtype = model.dtype
+    model.config.architectures = [type(model).__name__]
     model.config.save_pretrained(folder)
     # transformers loads generation settings that it then refuses to save, such as a temperature without sampling.
     model.generation_config.to_json_file(folder / "generation_config.json")

@@ -1,4 +1,4 @@
-"""Writes a run's checkpoints, and deletes those that it no longer needs."""
+"""The writing of a run's checkpoints, and the deletion of those that it no longer needs."""
 
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -21,25 +21,35 @@ _FLUSH_THREADS = 16  # a disk commits waiting flushes together, and there are fo
 
 @dataclass(frozen=True)
 class CheckpointManager:
-    """Every rank must make the same calls."""
+    """The writer of a run's checkpoints. Every rank must make the same calls, and each writes a share of the files."""
 
     root: Path
     settings: TrainSettings
     engine: Engine
     world: World
-    teachers: Mapping[str, Callable[[str], Tensor]]  # by role, what gathers a moving teacher's weight of a given name
+    teachers: Mapping[str, Callable[[str], Tensor]]  # by role, a function that gathers an EMA teacher's named weight
     files: Mapping[str, bytes]  # further files, which every checkpoint gets a copy of
 
     def saved(self) -> dict[int, Path]:
+        """Return the existing checkpoints' folders by step, oldest first, as the main rank sees them."""
         return self.world.run_on_main(lambda: list_checkpoints(self.root))
 
     def save(self, step: int, rows_drawn: int, identity: RunIdentity, files: Mapping[str, bytes]) -> Path:
-        """`files` are the main rank's, and this checkpoint's alone."""
+        """Write the checkpoint of `step`, and return its folder, which appears only once it is complete.
+
+        Args:
+            step: The last completed step.
+            rows_drawn: The number of rows that training has drawn so far, which is its place in the data.
+            identity: The record of the run's settings and inputs.
+            files: Further files for this checkpoint alone, by name. Only the main rank's are written.
+        """
         folder = self.root / folder_name(step)
         partial = partial_path(folder)
         try:
-            shares = self.world.all_gather(self._write_share(partial, files))
-            seals = {name: each for share in shares for name, each in share.items()}
+            local_seals = self._write_share(partial, files)
+            seals: dict[str, Seal] = {}
+            for rank_seals in self.world.all_gather(local_seals):
+                seals |= rank_seals
             manifest = Manifest(step=step, rows_drawn=rows_drawn, run=identity, files=seals)
             self.world.run_on_main(lambda: commit(folder, manifest))
         except UserError as error:
@@ -49,42 +59,55 @@ class CheckpointManager:
         return folder
 
     def prune(self, scores: HeldOutScores) -> None:
+        """Delete all but the newest `train.keep_checkpoints`. Under `train.keep_best`, the best one stays too."""
+
         def delete_old() -> None:
-            saved = list_checkpoints(self.root)
-            best = scores.best_step(saved) if self.settings.keep_best else None
+            checkpoints = list_checkpoints(self.root)
+            best_step = scores.best_step(checkpoints) if self.settings.keep_best else None
+            old_steps = list(checkpoints)[: -self.settings.keep_checkpoints]
             with writing_to(self.root):
-                for step in list(saved)[: -self.settings.keep_checkpoints]:
-                    if step != best:
-                        discard(saved[step])
+                for step in old_steps:
+                    if step != best_step:
+                        discard(checkpoints[step])
 
         self.world.run_on_main(delete_old)
 
     def _write_share(self, folder: Path, files: Mapping[str, bytes]) -> dict[str, Seal]:
-        """Works in rounds: the ranks gather as many weights as there are ranks, and each then writes one."""
-        names, updates = list(self.engine.weights), self.engine.updates
+        """Write and flush this rank's share of a checkpoint's files, and return the size and CRC-32 of each.
+
+        It works in rounds, to bound host memory: all ranks gather one weight for each rank, and each then writes its
+        own.
+        """
+        names = list(self.engine.weights)
+        updates = self.engine.updates
         with self.world.sync_errors(), writing_to(folder):
-            shared = {**universal.optimizer_file(updates), **self.files, **files}
-            seals = write_files(folder, shared if self.world.is_main else {})
+            main_rank_files = {**universal.optimizer_file(updates), **self.files, **files}
+            seals = write_files(folder, main_rank_files if self.world.is_main else {})
+
         for start in range(0, len(names), self.world.size):
-            own: dict[str, dict[str, Tensor]] = {}
-            for writer, name in enumerate(names[start : start + self.world.size]):
+            states_to_write: dict[
+                str, dict[str, Tensor]
+            ] = {}  # by weight, and then by optimizer state or teacher's role
+            for writer_rank, name in enumerate(names[start : start + self.world.size]):
                 for key in (*_STATES, *self.teachers):
                     state = self.engine.gathered_state(name, key) if key in _STATES else self.teachers[key](name)
-                    if writer == self.world.rank:
-                        own.setdefault(name, {})[key] = state.to("cpu", copy=True)  # a view would save its base
+                    if writer_rank == self.world.rank:
+                        # It is copied, since saving a view would save all of its base.
+                        states_to_write.setdefault(name, {})[key] = state.to("cpu", copy=True)
             with self.world.sync_errors(), writing_to(folder):
-                for name, states in own.items():
+                for name, states in states_to_write.items():
                     for role in self.teachers:
                         seals |= write_files(folder, universal.teacher_file(role, name, states.pop(role)))
                     for file in universal.weight_files(name, states, updates):
                         seals |= write_files(folder, file)
+
         with self.world.sync_errors(), writing_to(folder):
             flush_files(folder, seals)
         return seals
 
 
 def write_files(folder: Path, files: Mapping[str, bytes]) -> dict[str, Seal]:
-    """Write files into a checkpoint's folder, and return their seals."""
+    """Write files into a checkpoint's folder, and return each one's seal: its size and CRC-32."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
@@ -92,16 +115,22 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> dict[str, Seal]:
 
 
 def flush_files(folder: Path, names: Iterable[str]) -> None:
-    paths = [folder / name for name in names]
+    """Flush the named files in `folder` to disk, in parallel, along with the folders that contain them."""
+    paths = {folder / name for name in names}
+    parents = {path.parent for path in paths}
     with ThreadPoolExecutor(_FLUSH_THREADS) as pool:
-        list(pool.map(flush, {*paths, *(path.parent for path in paths)}))
+        list(pool.map(flush, paths | parents))  # consuming the results raises any error
 
 
 def commit(folder: Path, manifest: Manifest) -> None:
-    """Add the manifest to the files at `partial_path(folder)`, and give them the checkpoint's name."""
+    """Add the manifest to the files at `partial_path(folder)`, and rename that to `folder`.
+
+    Only the main rank calls it. It raises a `UserError` if it cannot see a file that another rank has written.
+    """
     partial = partial_path(folder)
-    if unseen := [name for name in manifest.files if not (partial / name).is_file()]:
-        raise UserError(f"output_dir: rank 0 cannot see {partial / unseen[0]}. All nodes must share the folder.")
+    for name in manifest.files:
+        if not (partial / name).is_file():
+            raise UserError(f"output_dir: rank 0 cannot see {partial / name}. All nodes must share the folder.")
     with writing_to(folder):
         (partial / MANIFEST).write_text(manifest.sealed().model_dump_json(), encoding="utf-8")
         flush(partial / MANIFEST)

@@ -1,4 +1,4 @@
-"""checkpoint.json: which run and step a checkpoint belongs to, and how to tell that it is whole."""
+"""A checkpoint's manifest, checkpoint.json: which run and step it belongs to, and checksums of its files."""
 
 import json
 import logging
@@ -23,7 +23,7 @@ Seal = tuple[int, int]  # a file's size and CRC-32
 
 
 class Damaged(UserError):
-    """A checkpoint that is not as it was written."""
+    """The error for a checkpoint with a missing or changed file."""
 
     def __init__(self, folder: Path, problem: str) -> None:
         super().__init__(f"The checkpoint {folder} is damaged: {problem}.")
@@ -32,7 +32,7 @@ class Damaged(UserError):
 
 
 class RunIdentity(BaseModel, frozen=True, extra="forbid"):
-    """What a job's results were made from."""
+    """The record of a job's settings and inputs, from which a later job can tell whether any has changed."""
 
     settings: dict[str, Any]
     fingerprints: dict[str, str]  # the digest of each part of the run's inputs
@@ -47,27 +47,37 @@ class RunIdentity(BaseModel, frozen=True, extra="forbid"):
 
     @property
     def base_revision(self) -> str | None:
-        """Version 0.1.0 took weights from the main branch, whatever the processor's revision."""
-        return self.revisions.get("student", None if Path(self.base_model).is_absolute() else "main")
+        """The student's revision on the hub, or None for a local folder.
+
+        Version 0.1.0 recorded none, and took weights from the main branch whatever the processor's revision.
+        """
+        default = None if Path(self.base_model).is_absolute() else "main"
+        return self.revisions.get("student", default)
 
 
 class Manifest(BaseModel, frozen=True, extra="forbid"):
+    """The content of checkpoint.json."""
+
     format: int = FORMAT
     step: int
-    rows_drawn: int
+    rows_drawn: int  # by the end of `step`, which is the run's place in the data
     run: RunIdentity
-    files: dict[str, Seal]
+    files: dict[str, Seal]  # by each file's path in the checkpoint
     checksum: int | None = None  # of the other fields. Version 0.1.0 wrote none.
 
     def sealed(self) -> "Manifest":
-        return self.model_copy(update={"checksum": _checksum(json.loads(self.model_dump_json()))})
+        """Return a copy with `checksum` filled in, ready to be written."""
+        document = json.loads(self.model_dump_json())
+        return self.model_copy(update={"checksum": _checksum(document)})
 
 
 def seal(content: bytes) -> Seal:
+    """Return the size and CRC-32 of a file's content, by which it is verified later."""
     return len(content), zlib.crc32(content)
 
 
 def folder_name(step: int) -> str:
+    """Return the name of a step's checkpoint folder, such as `step-000050`."""
     return f"step-{step:06d}"
 
 
@@ -77,14 +87,23 @@ def is_checkpoint(folder: Path) -> bool:
 
 
 def list_checkpoints(root: Path) -> dict[int, Path]:
-    """By step, oldest first."""
-    named = ((re.fullmatch(r"step-([0-9]+)", folder.name), folder) for folder in root.glob("step-*"))
-    return dict(sorted((int(match[1]), folder) for match, folder in named if match))
+    """Return the checkpoint folders in `root` by step, oldest first. Partly written ones are left out."""
+    checkpoints = []
+    for folder in root.glob("step-*"):
+        if match := re.fullmatch(r"step-([0-9]+)", folder.name):
+            checkpoints.append((int(match[1]), folder))
+    return dict(sorted(checkpoints))
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Read and validate a checkpoint's manifest.
+
+    Raises:
+        Damaged: If it is missing, invalid or does not match its checksum.
+        UserError: If it has a newer format than this version reads, or cannot be read for another reason.
+    """
     try:
-        document = json.loads(_read(folder, MANIFEST))
+        document = json.loads(_read_file(folder, MANIFEST))
         if document["format"] > FORMAT:
             raise UserError(
                 f"The checkpoint {folder} has format {document['format']}, and this version of opsd reads formats "
@@ -98,39 +117,48 @@ def read_manifest(folder: Path) -> Manifest:
 
 
 def read_verified(folder: Path, name: str, expected: Seal) -> bytes:
-    """Return the content of a checkpoint's file, if it is as it was written."""
-    content = _read(folder, name)
-    found = seal(content)
-    if found != expected:
-        problem = "has changed" if found[0] == expected[0] else f"has {found[0]} bytes, not {expected[0]}"
-        raise Damaged(folder, f"{name} {problem}")
-    return content
+    """Return the content of a checkpoint's file, or raise `Damaged` if its size or CRC-32 is not as `expected`."""
+    content = _read_file(folder, name)
+    if seal(content) == expected:
+        return content
+    expected_size, _ = expected
+    problem = "has changed" if len(content) == expected_size else f"has {len(content)} bytes, not {expected_size}"
+    raise Damaged(folder, f"{name} {problem}")
 
 
 def verify_files(folder: Path, files: Iterable[tuple[str, Seal]]) -> None:
+    """Raise `Damaged` unless each of a checkpoint's `files` has the size and CRC-32 given with its name."""
     for name, expected in files:
         read_verified(folder, name, expected)
 
 
 @contextmanager
-def shared_damage(world: World) -> Iterator[None]:
-    """Like `World.sync_errors`, but damage that any rank finds is still `Damaged` when all ranks raise it."""
-    found = None
+def sync_damage(world: World) -> Iterator[None]:
+    """Raise on every rank any error that one meets in the block, as `World.sync_errors` does.
+
+    Unlike there, `Damaged` keeps its type, so that all ranks can catch it and try another checkpoint.
+    """
+    local_damage = None
     with world.sync_errors():
         try:
             yield
         except Damaged as damage:
-            found = (damage.folder, damage.problem)
-    if first := next(filter(None, world.all_gather(found)), None):
-        raise Damaged(*first)
+            local_damage = (damage.folder, damage.problem)
+    for rank_damage in world.all_gather(local_damage):
+        if rank_damage:
+            raise Damaged(*rank_damage)
 
 
 def latest_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
-    """Damaged ones are passed over, with a warning. Each rank verifies a share of the files."""
-    saved = world.run_on_main(lambda: list_checkpoints(root))
-    for step, folder in reversed(saved.items()):
+    """Return the newest intact checkpoint in `root` with its manifest, or None if there are no checkpoints.
+
+    Damaged ones are skipped with a warning, and a `UserError` is raised if all are damaged. Every rank must call it,
+    and each verifies a share of the files.
+    """
+    checkpoints = world.run_on_main(lambda: list_checkpoints(root))
+    for step, folder in reversed(checkpoints.items()):
         try:
-            with shared_damage(world):
+            with sync_damage(world):
                 manifest = read_manifest(folder)
                 if manifest.step != step:
                     raise Damaged(folder, f"{MANIFEST} is of step {manifest.step}")
@@ -138,7 +166,7 @@ def latest_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
             return folder, manifest
         except Damaged as damage:
             log.warning(damage)
-    if saved:
+    if checkpoints:
         raise UserError(
             f"No checkpoint in {root} is whole. Restore one, or delete that folder to train from the start."
         )
@@ -146,10 +174,12 @@ def latest_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
 
 
 def _checksum(document: dict[str, Any]) -> int:
+    """Return the CRC-32 of a manifest's JSON, without its own `checksum` field."""
     return zlib.crc32(json.dumps(document | {"checksum": None}, sort_keys=True).encode())
 
 
-def _read(folder: Path, name: str) -> bytes:
+def _read_file(folder: Path, name: str) -> bytes:
+    """Return the bytes of a checkpoint's file. A missing file raises `Damaged`, and any other failure a `UserError`."""
     try:
         return (folder / name).read_bytes()
     except FileNotFoundError:

@@ -1,7 +1,7 @@
-"""objectives.pt: what the modules among a run's objectives hold.
+"""objectives.pt: the state of those objectives of a run that are torch modules.
 
-It lies apart from the student's weights, so nothing that reads a checkpoint as a model meets it. A checkpoint's has the
-optimizer's state too. The run folder's has each module's final `state_dict` alone, by the name of its objective.
+It is separate from the student's weights, so code that loads a checkpoint as a model never sees it. In a checkpoint it
+has the optimizer's state too. In the run folder it has only each module's final `state_dict`, by objective.
 """
 
 from collections.abc import Mapping
@@ -36,7 +36,10 @@ class SavedModule:
     optimizer: dict[str, dict[str, Tensor]] = field(default_factory=dict)  # by the name of each parameter that trains
 
     def difference_from(self, entry: ObjectiveModule | None) -> str:
-        """Say why a module cannot take these parameters. That is empty if it can."""
+        """Return a phrase for the first way in which a module's parameters differ from the saved ones, or "" if none.
+
+        Names and shapes are compared. `entry` is None if the objective is not a module in this run.
+        """
         if entry is None:
             return "had parameters, and is no longer a module of this run" if self.shapes else ""
         shapes = parameter_shapes(entry.module) if entry.saves_parameters or self.shapes else {}
@@ -50,13 +53,14 @@ class SavedModule:
         return ""
 
     def load_into(self, entry: ObjectiveModule) -> None:
+        """Load the saved state into an objective's module. If it has parameters, later checkpoints keep them too."""
         with entry.plugin.blamed():
             load_module_state(entry.module, self.state)
         entry.saves_parameters |= bool(self.shapes)
 
 
 def objective_files(modules: ObjectiveModules, optimizer: ReplicatedOptimizer) -> dict[str, bytes]:
-    """Return the file for a checkpoint, by its name."""
+    """Serialize the objectives' modules and their optimizer state, as `{file name: content}` for a checkpoint."""
     trained = set(optimizer.parameters)
     saved = {}
     for objective, entry in modules.by_objective.items():
@@ -66,26 +70,31 @@ def objective_files(modules: ObjectiveModules, optimizer: ReplicatedOptimizer) -
             shapes=parameter_shapes(entry.module) if entry.saves_parameters else {},
             optimizer={name: optimizer.state_of(weight) for name, weight in parameters.items() if weight in trained},
         )
-    return {OBJECTIVES_FILE: universal.serialize({objective: vars(module) for objective, module in saved.items()})}
+    as_dictionaries = {objective: vars(module) for objective, module in saved.items()}
+    return {OBJECTIVES_FILE: universal.serialize(as_dictionaries)}
 
 
 def read_saved_modules(checkpoint: Path) -> dict[str, SavedModule]:
+    """Read the objectives' modules from a checkpoint, by objective. A checkpoint without the file has none."""
     path = checkpoint / OBJECTIVES_FILE
-    return {objective: SavedModule(**saved) for objective, saved in _read(path).items()} if path.exists() else {}
+    if not path.exists():
+        return {}
+    return {objective: SavedModule(**fields) for objective, fields in _load(path).items()}
 
 
 def changed_modules(saved: Mapping[str, SavedModule], modules: ObjectiveModules) -> dict[str, str]:
     """Return a sentence about each objective whose module does not fit the saved one, by its name."""
     changes = {}
     for objective in dict.fromkeys([*saved, *modules.by_objective]):
-        difference = saved.get(objective, SavedModule()).difference_from(modules.by_objective.get(objective))
+        saved_module = saved.get(objective, SavedModule())
+        difference = saved_module.difference_from(modules.by_objective.get(objective))
         if difference:
             changes[objective] = f"the objective {objective} {difference}"
     return changes
 
 
 def write_final_modules(modules: ObjectiveModules, run_folder: Path) -> None:
-    """Write the modules' values at the end of a run, which need not have a checkpoint."""
+    """Write each objective module's final `state_dict` into the run folder, since a run need not have a checkpoint."""
     states = {}
     for objective, entry in modules.by_objective.items():
         if state := module_state(entry.module, entry.saves_parameters):
@@ -97,21 +106,24 @@ def write_final_modules(modules: ObjectiveModules, run_folder: Path) -> None:
 
 
 def read_final_modules(run_folder: Path, entries: Mapping[str, ObjectiveModule]) -> dict[str, SavedModule]:
-    """Return what a finished run has left for each of these objectives, which may be nothing."""
+    """Read the final state that a finished run has left for each of `entries`. It is empty where there is none."""
     path = run_folder / OBJECTIVES_FILE
-    states = _read(path) if path.exists() else {}
+    states = _load(path) if path.exists() else {}
     final = {}
     for objective, entry in entries.items():
         state = states.get(objective, {})
-        names = state.keys() & parameter_shapes(entry.module).keys()
-        final[objective] = SavedModule(state, {name: list(state[name].shape) for name in names})
+        parameter_names = state.keys() & parameter_shapes(entry.module).keys()
+        shapes = {name: list(state[name].shape) for name in parameter_names}
+        final[objective] = SavedModule(state, shapes)
     return final
 
 
 def _on_host(value: Any) -> Any:
+    """Return a copy of a tensor on the CPU, or any other value as it is."""
     return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _load(path: Path) -> dict[str, Any]:
+    """Load an objectives.pt onto the CPU, or raise a `UserError`."""
     with as_user_error(f"Cannot read {path}"):
         return torch.load(path, map_location="cpu", weights_only=True)

@@ -1,4 +1,4 @@
-"""Makes a trained model stop where its run's sampling did."""
+"""The EOS ids of a written model, which make it stop at the same tokens as its run's sampling did."""
 
 import logging
 from collections.abc import Collection
@@ -17,15 +17,15 @@ def trained_eos_ids(model: Any, base: PretrainedModel, stop_ids: Collection[int]
     A base model learns to end a reply with its template's end of turn, or with its teacher's EOS, which is among the
     run's `stop_ids`. Its own ids stay first, since transformers pads with the first.
     """
-    listed = _listed_ids(model)
+    configured_ids = _configured_eos_ids(model)
     width = min(len(base.tokenizer), base.head_width)
-    others = {*base.eos_ids(model), *end_of_turn_ids(base.family), *stop_ids} - set(listed)
-    return listed + sorted(token for token in others if token < width)
+    extra_ids = {*base.eos_ids(model), *end_of_turn_ids(base.family), *stop_ids} - set(configured_ids)
+    return configured_ids + sorted(token for token in extra_ids if token < width)
 
 
 def write_eos_ids(model: Any, eos_ids: list[int], folder: Path) -> None:
     """Put `eos_ids` into the folder's generation config, where transformers and vLLM look for them."""
-    if eos_ids == _listed_ids(model):
+    if eos_ids == _configured_eos_ids(model):
         return
     if is_adapter(folder):
         log.warning(
@@ -40,8 +40,9 @@ def write_eos_ids(model: Any, eos_ids: list[int], folder: Path) -> None:
         settings["eos_token_id"] = eos_ids
 
 
-def _listed_ids(model: Any) -> list[int]:
-    listed = model.generation_config.eos_token_id
-    if listed is None:
+def _configured_eos_ids(model: Any) -> list[int]:
+    """Return the EOS ids in a model's generation config, as a list."""
+    configured_ids = model.generation_config.eos_token_id
+    if configured_ids is None:
         return []
-    return [listed] if isinstance(listed, int) else list(listed)
+    return [configured_ids] if isinstance(configured_ids, int) else list(configured_ids)

@@ -1,4 +1,4 @@
-"""Writes a model's weights in the layout of its makers' files, a layer at a time."""
+"""The writing of a model's weights as safetensors, a layer at a time and in the layout of its published files."""
 
 import json
 import re
@@ -20,11 +20,15 @@ _FILE_BYTES = 50 * 10**9  # as in transformers
 
 
 def published_layers(model: Any, base: PretrainedModel, whole: Whole = Tensor.detach) -> Iterator[dict[str, Tensor]]:
-    """Each layer's weights as a merged folder names and shapes them, on the devices where they are."""
-    for layer in _layers(model):
+    """Yield each layer's weights with any LoRA merged in, under the names and shapes of the model's published files.
+
+    `whole` returns all values of a weight that may be sharded or on disk. The tensors stay on their devices.
+    """
+    for layer in _weights_by_layer(model):
         with torch.no_grad():
             values = {
-                name: whole(each) if isinstance(each, torch.nn.Parameter) else each for name, each in layer.items()
+                name: whole(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor
+                for name, tensor in layer.items()
             }
             published = _as_published(merged_state(model, values), model, base)
         del values
@@ -32,78 +36,119 @@ def published_layers(model: Any, base: PretrainedModel, whole: Whole = Tensor.de
 
 
 def write_weights(model: Any, base: PretrainedModel, whole: Whole, folder: Path) -> None:
-    """safetensors' own writer needs all of a file's tensors at once. This lays the files out, and then fills them."""
-    blanks: dict[str, Tensor] = {}
-    for layer in _layers(model):
-        own = {name: _blank(each) for name, each in without_adapters(layer).items()}
-        blanks |= _as_published(own, model, base)
-    places: dict[str, tuple[Path, int]] = {}
-    for path, names in _files(blanks, folder).items():
-        places |= {name: (path, at) for name, at in _write_header(path, {name: blanks[name] for name in names}).items()}
+    """Write a model's merged weights to safetensors files in `folder`, with only one layer in memory at a time.
+
+    safetensors' own writer needs all of a file's tensors at once. So this writes the headers first, from the shapes
+    alone, and then fills in each tensor at its offset.
+    """
+    meta_weights: dict[str, Tensor] = {}
+    for layer in _weights_by_layer(model):
+        meta_layer = {name: _meta_like(tensor) for name, tensor in without_adapters(layer).items()}
+        meta_weights |= _as_published(meta_layer, model, base)
+
+    positions: dict[str, tuple[Path, int]] = {}  # each weight's file, and its offset there
+    for path, names in _assign_to_files(meta_weights, folder).items():
+        offsets = _write_header(path, {name: meta_weights[name] for name in names})
+        for name, offset in offsets.items():
+            positions[name] = (path, offset)
+
     for layer in published_layers(model, base, whole):
         while layer:
-            name, weight = layer.popitem()
-            with places[name][0].open("r+b") as file:
-                file.seek(places[name][1])
+            name, weight = layer.popitem()  # popped, so that each is freed once it is written
+            path, offset = positions[name]
+            with path.open("r+b") as file:
+                file.seek(offset)
                 file.write(weight.contiguous().cpu().reshape(-1).view(torch.uint8).numpy().data)
 
 
-def _layers(model: Any) -> Iterator[dict[str, Tensor]]:
-    """Yield each layer's weights by name, with those that are quantized as the values that they stand for.
+def _weights_by_layer(model: Any) -> Iterator[dict[str, Tensor]]:
+    """Yield the weights to save of each layer by name, with quantized ones dequantized.
 
-    What lies in no layer counts as one more. A tied weight is stored once, under the name of its source.
+    The weights outside the numbered layers count as one more layer. A tied weight appears once, under the name of its
+    source.
     """
-    tied, state = model.all_tied_weights_keys, model.state_dict(keep_vars=True)
-    once = {state[name]: name for name in sorted(state, key=lambda name: name not in tied)}
+    tied_names = model.all_tied_weights_keys
+    state = model.state_dict(keep_vars=True)
+    # Tied names come first, so that the name of their source overwrites them.
+    names_with_tied_first = sorted(state, key=lambda name: name not in tied_names)
+    saved_name = {state[name]: name for name in names_with_tied_first}
+    ignored_names = model._keys_to_ignore_on_save or ()
+
     layers: dict[str, dict[str, Tensor]] = {}
     for name, tensor in state.items():
-        if once[tensor] == name and name not in (model._keys_to_ignore_on_save or ()):
-            layers.setdefault(found[0] if (found := re.match(r".*?\.\d+\.", name)) else "", {})[name] = tensor
-    owners: dict[Tensor, Any] = {module.packed: module for module in quantized_layers(model)}
+        if saved_name[tensor] == name and name not in ignored_names:
+            match = re.match(r".*?\.\d+\.", name)  # such as `model.layers.3.`
+            prefix = match[0] if match else ""
+            layers.setdefault(prefix, {})[name] = tensor
+
+    quantized_modules: dict[Tensor, Any] = {module.packed: module for module in quantized_layers(model)}
     for layer in layers.values():
-        ordinary = {}
+        dequantized = {}
         for name, tensor in layer.items():
-            if tensor in owners:
-                ordinary[name.removesuffix("packed") + "weight"] = owners[tensor].weight
+            if tensor in quantized_modules:
+                dequantized[name.removesuffix("packed") + "weight"] = quantized_modules[tensor].weight
             else:
-                ordinary[name] = tensor
-        yield ordinary
+                dequantized[name] = tensor
+        yield dequantized
 
 
 def _as_published(state: dict[str, Tensor], model: Any, base: PretrainedModel) -> dict[str, Tensor]:
+    """Convert weights from their names and shapes in transformers' modules to those of the model's published files."""
     return base.family.published_weights(state) or revert_weight_conversion(model, state)
 
 
-def _blank(weight: Tensor) -> Tensor:
-    return torch.empty(getattr(weight, "ds_shape", weight.shape), dtype=weight.dtype, device="meta")
+def _meta_like(weight: Tensor) -> Tensor:
+    """Return a tensor on the meta device with a weight's dtype and full shape, even if ZeRO-3 has sharded it."""
+    shape = getattr(weight, "ds_shape", weight.shape)
+    return torch.empty(shape, dtype=weight.dtype, device="meta")
 
 
-def _files(blanks: Mapping[str, Tensor], folder: Path) -> dict[Path, list[str]]:
-    """Several get an index."""
-    shares, size = [list[str]()], 0
-    for name, blank in blanks.items():
-        if (size := size + blank.nbytes) > _FILE_BYTES and shares[-1]:
-            shares.append([])
-            size = blank.nbytes
-        shares[-1].append(name)
-    if len(shares) == 1:
-        return {folder / "model.safetensors": shares[0]}
-    files = {f"model-{number:05d}-of-{len(shares):05d}.safetensors": each for number, each in enumerate(shares, 1)}
+def _assign_to_files(meta_weights: Mapping[str, Tensor], folder: Path) -> dict[Path, list[str]]:
+    """Divide the weights among safetensors files of bounded size, and return the names that go into each file.
+
+    If there are several files, their index is written to `folder`.
+    """
+    shards: list[list[str]] = [[]]
+    shard_bytes = 0
+    for name, weight in meta_weights.items():
+        if shards[-1] and shard_bytes + weight.nbytes > _FILE_BYTES:
+            shards.append([])
+            shard_bytes = 0
+        shards[-1].append(name)
+        shard_bytes += weight.nbytes
+    if len(shards) == 1:
+        return {folder / "model.safetensors": shards[0]}
+
+    files = {f"model-{number:05d}-of-{len(shards):05d}.safetensors": names for number, names in enumerate(shards, 1)}
     index = {
-        "metadata": {"total_size": sum(blank.nbytes for blank in blanks.values())},
+        "metadata": {"total_size": sum(weight.nbytes for weight in meta_weights.values())},
         "weight_map": {name: file for file, names in files.items() for name in names},
     }
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
     return {folder / file: names for file, names in files.items()}
 
 
-def _write_header(path: Path, blanks: Mapping[str, Tensor]) -> dict[str, int]:
-    """Returns where each tensor starts. The widest types come first, which keeps every one aligned."""
-    entries, end = dict[str, Any](), 0
-    for name, blank in sorted(blanks.items(), key=lambda item: (-item[1].itemsize, item[0])):
-        dtype = json.loads(save({"": torch.empty(0, dtype=blank.dtype)})[8:])[""]["dtype"]  # the format's name for it
-        entries[name] = {"dtype": dtype, "shape": blank.shape, "data_offsets": [end, end := end + blank.nbytes]}
+def _write_header(path: Path, meta_weights: Mapping[str, Tensor]) -> dict[str, int]:
+    """Write the header of a safetensors file, and return the offset in the file at which each tensor's data belongs."""
+    # The widest dtypes come first, which keeps every tensor aligned.
+    names = sorted(meta_weights, key=lambda name: (-meta_weights[name].itemsize, name))
+    entries: dict[str, Any] = {}
+    start = 0
+    for name in names:
+        weight = meta_weights[name]
+        end = start + weight.nbytes
+        entries[name] = {"dtype": _safetensors_dtype(weight.dtype), "shape": weight.shape, "data_offsets": [start, end]}
+        start = end
+
     header = json.dumps({"__metadata__": {"format": "pt"}, **entries}, separators=(",", ":")).encode()
-    header += b" " * (-len(header) % 8)
+    header += b" " * (-len(header) % 8)  # pad to a multiple of 8 bytes
     path.write_bytes(len(header).to_bytes(8, "little") + header)
-    return {name: 8 + len(header) + entry["data_offsets"][0] for name, entry in entries.items()}
+    data_start = 8 + len(header)
+    return {name: data_start + entry["data_offsets"][0] for name, entry in entries.items()}
+
+
+def _safetensors_dtype(dtype: torch.dtype) -> str:
+    """Return the safetensors name of a dtype, such as "BF16", by serializing an empty tensor and reading its header."""
+    serialized = save({"": torch.empty(0, dtype=dtype)})
+    header = json.loads(serialized[8:])  # the first 8 bytes are the header's length
+    return header[""]["dtype"]
