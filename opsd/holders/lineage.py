@@ -1,4 +1,4 @@
-"""Follows a name from holder to base, down to a whole model, and opens the model that they make together."""
+"""Resolution of a model's name through any adapters and checkpoints ("holders"), down to a whole base model."""
 
 import logging
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -28,8 +28,10 @@ class MissingBase(UserError):
 
 @dataclass(frozen=True)
 class Lineage:
+    """A whole model, and the adapters and checkpoints that apply on top of it."""
+
     base: Location  # of the whole model
-    holders: tuple[PeftAdapter | TrainingCheckpoint, ...] = ()  # in the order in which they lie over it
+    holders: tuple[PeftAdapter | TrainingCheckpoint, ...] = ()  # in the order in which they apply
 
 
 def open_model(
@@ -41,9 +43,16 @@ def open_model(
     moved_base: str | None = None,
     known: Collection[Location] = (),
 ) -> PretrainedModel:
-    """Open anything that holds a model, without its weights.
+    """Open a whole model, an adapter, a checkpoint or a run folder, without loading its weights.
 
-    `moved_base` stands for the base that `name` records. The hub is not asked again for a commit that is `known`.
+    Args:
+        role: The model's section of the settings, such as `student`.
+        name: A path, or a name on the hub.
+        processor_settings: Keywords for the processor, which override those that the model was trained with.
+        revision: The revision on the hub.
+        template_kwargs: Keywords for the chat template.
+        moved_base: A model to use in place of the base that `name` has recorded.
+        known: Locations that have been resolved already, so that the hub is not asked for them again.
     """
     revision = revision or processor_settings.get("revision")
     lineage = trace_lineage(role, name, revision, processor_settings, moved_base, known)
@@ -52,7 +61,7 @@ def open_model(
     pretrained = PretrainedModel.at(role, lineage.base, settings, template_kwargs, processor_location)
     for holder in lineage.holders:
         with as_user_error(f"{role}.model: cannot load {holder.location.name}", UserError):
-            pretrained = holder.laid_over(pretrained)
+            pretrained = holder.applied_to(pretrained)
         # An adapter has learnt to fit the rounded weights that it was trained over.
         pretrained = replace(pretrained, quantization=holder.quantization or pretrained.quantization)
     pretrained = replace(pretrained, holders=lineage.holders)
@@ -69,21 +78,28 @@ def trace_lineage(
     moved_base: str | None = None,
     known: Collection[Location] = (),
 ) -> Lineage:
-    """Find the whole model under `name`, and the holders between the two. `revision` is of the first on the hub."""
+    """Follow `name` through adapters and checkpoints to the whole model under them.
+
+    `revision` applies to the first model of that chain that is on the hub. The arguments are those of `open_model`.
+    """
     holders: list[PeftAdapter | TrainingCheckpoint] = []
-    on_hub: dict[tuple[str, str | None], Location] = {
+    known_on_hub: dict[tuple[str, str | None], Location] = {
         (location.name, location.revision): location for location in known if location.revision
     }
     while True:
         with _explaining_failure(role, name, holders):
-            location = on_hub.get((name, revision)) or locate(role, newest_model_in(name), revision, processor_settings)
+            location = known_on_hub.get((name, revision))
+            if location is None:
+                location = locate(role, newest_model_in(name), revision, processor_settings)
             holder = _open_holder(location)
             if holder in holders:
                 raise UserError("it is its own base")
         if holder is None:
             return Lineage(location, tuple(holders))
         name = holder.base
-        revision = (None if location.revision else revision) or holder.base_revision
+        is_revision_used_up = bool(location.revision)  # this holder is on the hub, so `revision` was its own
+        if is_revision_used_up or not revision:
+            revision = holder.base_revision
         if moved_base and not holders:
             name = moved_base
             revision = None
@@ -91,7 +107,10 @@ def trace_lineage(
 
 
 def newest_model_in(name: str) -> str:
-    """Return a run folder's final model, or else its newest checkpoint. Any other name stays as it is."""
+    """Return a run folder's `final/`, or else its newest checkpoint. A model's folder or hub name is returned as it is.
+
+    A folder that has none of these raises a `UserError`.
+    """
     folder = Path(name).expanduser()
     holds_model = any((folder / file).is_file() for file in ("config.json", "adapter_config.json"))
     if holds_model or not folder.is_dir() or is_checkpoint(folder):
@@ -108,7 +127,7 @@ def newest_model_in(name: str) -> str:
 
 @contextmanager
 def _explaining_failure(role: str, name: str, holders: Sequence[Holder]) -> Iterator[None]:
-    """Say which model could not be loaded, and which of the `holders` so far named it."""
+    """Reword a failure to open `name`. If it is the base of one of `holders`, name that and raise `MissingBase`."""
     if not holders:
         with as_user_error(f"{role}.model: cannot load {name}"):
             yield
@@ -121,6 +140,7 @@ def _explaining_failure(role: str, name: str, holders: Sequence[Holder]) -> Iter
 
 
 def _open_holder(location: Location) -> PeftAdapter | TrainingCheckpoint | None:
+    """Open the checkpoint or the adapter at `location`, or return None if it is a whole model."""
     if not location.revision and is_checkpoint(Path(location.name)):
         return TrainingCheckpoint.open(location)
     if location.holds_adapter():
@@ -129,16 +149,18 @@ def _open_holder(location: Location) -> PeftAdapter | TrainingCheckpoint | None:
 
 
 def _trained_processor(lineage: Lineage) -> tuple[Location | None, dict[str, Any]]:
-    """Return the adapter whose processor files replace the base's, and the settings that later runs laid over them.
+    """Return the processor that the model was last trained with, as a location of files and settings on top of them.
 
-    Training may have brought a chat template or an image size, without which the weights would answer otherwise.
+    The location is that of the last adapter with a complete processor, or None for the base model's. The settings are
+    those of the checkpoints above it. Training may have used another chat template or image size, without which the
+    weights would answer differently.
     """
     location = None
     settings: dict[str, Any] = {}
     for holder in lineage.holders:
         if isinstance(holder, TrainingCheckpoint):
-            given = holder.config.student.processor
-            settings |= {key: value for key, value in given.items() if key not in _SETTINGS_OF_ONE_JOB}
+            run_settings = holder.config.student.processor
+            settings |= {key: value for key, value in run_settings.items() if key not in _SETTINGS_OF_ONE_JOB}
         elif _has_whole_processor(holder.location, lineage.base):
             location = holder.location
             settings = {}
@@ -146,6 +168,13 @@ def _trained_processor(lineage: Lineage) -> tuple[Location | None, dict[str, Any
 
 
 def _has_whole_processor(adapter: Location, base: Location) -> bool:
-    if not (adapter.file("tokenizer_config.json") and any(map(adapter.file, _VOCABULARY_FILES))):
+    """Return whether an adapter comes with a tokenizer, and with a media processor too if its base has one."""
+    has_tokenizer = adapter.file("tokenizer_config.json") and _has_any_file(adapter, _VOCABULARY_FILES)
+    if not has_tokenizer:
         return False
-    return any(map(adapter.file, _PROCESSOR_FILES)) or not any(map(base.file, _PROCESSOR_FILES))
+    return _has_any_file(adapter, _PROCESSOR_FILES) or not _has_any_file(base, _PROCESSOR_FILES)
+
+
+def _has_any_file(location: Location, names: Sequence[str]) -> bool:
+    """Return whether the folder or hub repository at `location` has any of the named files."""
+    return any(location.file(name) for name in names)

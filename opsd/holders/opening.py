@@ -1,4 +1,4 @@
-"""Opens the student and its teachers, and checks that each teacher can read the student's samples."""
+"""Opening of a run's student and teachers, with the checks that need no weights."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from opsd.plugins import STUDENT
 
 
 def open_student(config: Config) -> PretrainedModel:
-    """Open `student.model`, without its weights."""
+    """Open `student.model` without loading its weights, and validate its format, quantization and template options."""
     settings = config.student
     student = open_model(STUDENT, settings.model, settings.processor, settings.revision, settings.chat_template_kwargs)
     student = with_quantization(student, settings.quantization)
@@ -21,13 +21,21 @@ def open_student(config: Config) -> PretrainedModel:
 
 
 def open_teacher(role: str, student: PretrainedModel, config: Config) -> PretrainedModel:
-    """Open a teacher, without its weights. One that is the student has the student's settings under its own."""
+    """Open the teacher with `role` without loading its weights, and check that it can score the student's samples.
+
+    A `self`, `live` or `ema` teacher inherits the student's settings wherever it has none of its own.
+    """
     settings = config.all_teachers[role]
     if settings.model == "self" or settings.update_rate:
-        settings = _over_students(settings, student, config.student)
-    known = [student.location, *(holder.location for holder in student.holders)]
+        settings = _inherit_student_settings(settings, student, config.student)
+    student_locations = [student.location, *(holder.location for holder in student.holders)]
     teacher = open_model(
-        role, settings.model, settings.processor, settings.revision, settings.chat_template_kwargs, known=known
+        role,
+        settings.model,
+        settings.processor,
+        settings.revision,
+        settings.chat_template_kwargs,
+        known=student_locations,
     )
     teacher = with_quantization(teacher, settings.quantization)
     if (teacher.source, teacher.source_revision) == (student.source, student.source_revision):
@@ -39,14 +47,16 @@ def open_teacher(role: str, student: PretrainedModel, config: Config) -> Pretrai
     return by_settings(teacher, config.train)
 
 
-def _over_students(settings: TeacherSettings, student: PretrainedModel, students: StudentSettings) -> TeacherSettings:
+def _inherit_student_settings(
+    settings: TeacherSettings, student: PretrainedModel, student_settings: StudentSettings
+) -> TeacherSettings:
     """Return the settings of a `self`, `live` or `ema` teacher, with the student's filled in where it has none."""
-    processors_revision = None if settings.update_rate else settings.processor.get("revision")
+    processor_revision = None if settings.update_rate else settings.processor.get("revision")
     filled_in = {
         "model": student.source,
-        "revision": settings.revision or processors_revision or student.source_revision,
-        "processor": students.processor | settings.processor,
-        "chat_template_kwargs": students.chat_template_kwargs | settings.chat_template_kwargs,
-        "quantization": settings.quantization or students.quantization,
+        "revision": settings.revision or processor_revision or student.source_revision,
+        "processor": student_settings.processor | settings.processor,
+        "chat_template_kwargs": student_settings.chat_template_kwargs | settings.chat_template_kwargs,
+        "quantization": settings.quantization or student_settings.quantization,
     }
     return settings.model_copy(update=filled_in)

@@ -1,4 +1,4 @@
-"""A PEFT adapter as a model. Plain LoRA can stay apart from its base, and any other kind is merged into it."""
+"""PEFT adapters as models. Plain LoRA can stay separate from its base model, and any other kind is merged into it."""
 
 import hashlib
 import json
@@ -37,10 +37,10 @@ _LORA_FACTOR = re.compile(r".*\.lora_[AB]\.weight")
 
 @dataclass(frozen=True)
 class PeftAdapter:
-    """An adapter's files, in a folder or on the hub."""
+    """A PEFT adapter's files, in a local folder or on the hub."""
 
     location: Location
-    weights: Path = field(compare=False)
+    weights: Path = field(compare=False)  # the local file
     settings: Mapping[str, Any] = field(compare=False)  # its adapter_config.json
     stop_ids: tuple[int, ...] = field(compare=False)
     quantization: Quantization | None = field(compare=False)  # of the base that opsd trained it over
@@ -51,39 +51,52 @@ class PeftAdapter:
         settings = _read_json(location.file(ADAPTER_CONFIG))
         if not settings.get("base_model_name_or_path"):
             raise UserError(f"its {ADAPTER_CONFIG} names no base. Put the base there, as base_model_name_or_path")
-        weights = next(filter(None, map(location.file, _WEIGHT_FILES)), None)
-        if weights is None:
+        for name in _WEIGHT_FILES:
+            weights = location.file(name)
+            if weights:
+                break
+        else:
             raise UserError(f"it has an {ADAPTER_CONFIG}, but no {_WEIGHT_FILES[0]}")
-        location.file(BASE_FILE)  # so that it lies in `folder` when the base is checked
+        location.file(BASE_FILE)  # fetch it, so that it is in `folder` when the base is checked
+
         eos_ids = _read_json(location.file("generation_config.json")).get("eos_token_id")
-        stop_ids = [eos_ids] if isinstance(eos_ids, int) else eos_ids or []
-        return cls(location, weights, settings, tuple(stop_ids), read_trained_format(location))
+        if isinstance(eos_ids, int):
+            eos_ids = [eos_ids]
+        return cls(location, weights, settings, tuple(eos_ids or ()), read_trained_format(location))
 
     @property
     def folder(self) -> Path:
+        """The local folder of the adapter's files, which is in the hub's cache for an adapter from the hub."""
         return self.weights.parent
 
     @property
     def base(self) -> str:
+        """The name or path of the model that the adapter was trained on."""
         return self.settings["base_model_name_or_path"]
 
     @property
     def base_revision(self) -> str | None:
+        """The base model's revision on the hub, if the adapter has recorded one."""
         return self.settings.get("revision")
 
     @cached_property
     def digest(self) -> str:
+        """A digest of the adapter's weights, and of the settings that scale them."""
         scales = {key: self.settings.get(key) for key in ("lora_alpha", "alpha_pattern", "use_rslora")}
-        return hashlib.sha256(json.dumps([digest_bytes(self.weights), scales]).encode()).hexdigest()
+        content = json.dumps([digest_bytes(self.weights), scales])
+        return hashlib.sha256(content.encode()).hexdigest()
 
-    def laid_over(self, base: PretrainedModel) -> PretrainedModel:
-        """Return `base` with this adapter. It is tried on a skeleton, so a misfit shows before any weights load."""
+    def applied_to(self, base: PretrainedModel) -> PretrainedModel:
+        """Return `base` with this adapter applied: kept separate if it is plain LoRA, and otherwise to be merged.
+
+        It is first tried on a copy of the model on the meta device, so a mismatch shows before any weights load.
+        """
         skeleton = base.skeleton(torch.float32)
-        adaptable = set(lora_targets(skeleton, base.family, LoraSettings()))
+        adaptable_layers = set(lora_targets(skeleton, base.family, LoraSettings()))
         adapted = self.load(skeleton, base.name)
         base = base.with_adapter_merged()
         layers = lora_layers(skeleton)
-        if not self._is_plain_lora(layers) or not layers.keys() <= adaptable:
+        if not self._is_plain_lora(layers) or not layers.keys() <= adaptable_layers:
             return replace(base, overlays=(*base.overlays, OtherAdapter(self, base.name)))
         config = adapted.active_peft_config
         is_uniform = not (config.use_rslora or config.rank_pattern or config.alpha_pattern)
@@ -91,7 +104,10 @@ class PeftAdapter:
         return replace(base, adapter=PeftLora(self, base.name, frozenset(layers), rank_and_alpha))
 
     def load(self, model: Any, base_name: str) -> Any:
-        """Put the adapter into `model`, and return the PEFT model. Refuse one that does not fit weight for weight."""
+        """Load the adapter into the transformers `model`, and return the PEFT model.
+
+        Raise a `UserError` if it adds tokens or layers, or if any of its weights is missing, extra or of another shape.
+        """
         from peft import PeftConfig, PeftModel  # slow to import
 
         with as_user_error(f"Cannot read {self.folder / ADAPTER_CONFIG}"):
@@ -103,8 +119,8 @@ class PeftAdapter:
         config.lora_dropout = 0.0
         if model.device.type == "meta" or not self._changes_its_base:
             config.init_lora_weights = True  # the cheapest, since the files replace the values
-        misfit = f"the adapter does not fit its base, {base_name}"
-        with as_user_error(misfit):
+        mismatch = f"the adapter does not fit its base, {base_name}"
+        with as_user_error(mismatch):
             adapted = PeftModel(model, config, autocast_adapter_dtype=False)
         with as_user_error(f"Cannot read {self.weights}"), warnings.catch_warnings():
             # A skeleton takes no values, and weights of another shape are refused below.
@@ -121,24 +137,26 @@ class PeftAdapter:
         if report.missing_keys:
             count = len(report.missing_keys)
             example = _short_name(report.missing_keys[0])
-            raise UserError(f"{misfit}: {count} of its weights are missing or of another shape, such as {example}")
+            raise UserError(f"{mismatch}: {count} of its weights are missing or of another shape, such as {example}")
         if report.unexpected_keys:
             count = len(report.unexpected_keys)
             example = _short_name(report.unexpected_keys[0])
-            raise UserError(f"{misfit}: {count} of its weights have no place there, such as {example}")
+            raise UserError(f"{mismatch}: {count} of its weights have no place there, such as {example}")
         return adapted.eval()
 
     @property
     def _changes_its_base(self) -> bool:
-        """Whether it started by taking a part out of the base's weights, as PiSSA does. PEFT then does that again."""
+        """Whether its initialization modifies the base weights, as PiSSA's does. PEFT repeats that on loading."""
         return self.settings.get("init_lora_weights", True) not in (True, False, "gaussian", "orthogonal", "eva")
 
     def _is_plain_lora(self, layers: Mapping[str, Any]) -> bool:
+        """Return whether the adapter is only LoRA's A and B matrices on `layers`, with no variant such as DoRA."""
         from peft import load_peft_weights  # slow to import
 
         if self.settings["peft_type"] != "LORA" or self._changes_its_base:
             return False
-        has_only_factors = all(map(_LORA_FACTOR.fullmatch, load_peft_weights(str(self.folder), "cpu")))
+        weight_names = list(load_peft_weights(str(self.folder), "cpu"))
+        has_only_factors = all(_LORA_FACTOR.fullmatch(name) for name in weight_names)
         return has_only_factors and not any(layer.lora_variant for layer in layers.values())
 
 
@@ -149,9 +167,10 @@ class PeftLora:
     holder: PeftAdapter
     base_name: str
     layers: frozenset[str]
-    rank_and_alpha: tuple[int, float] | None
+    rank_and_alpha: tuple[int, float] | None  # None if they vary by layer, or under rsLoRA
 
     def attach(self, model: Any, family: Family) -> Any:
+        """Add the adapter's layers and weights to the transformers `model`, and return the PEFT model."""
         adapted = self.holder.load(model, self.base_name)
         simplify_expert_adapters(model)
         # Whole names, in place of a pattern, are what `save_adapter` can write for both versions of transformers.
@@ -160,6 +179,7 @@ class PeftLora:
         return adapted
 
     def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+        """Wrap `read`, which loads one of `model`'s weights, to return that weight with the adapter merged in."""
         return merging_reader(self.attach(model, family), read)
 
 
@@ -171,6 +191,10 @@ class OtherAdapter:
     base_name: str
 
     def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+        """Load all of `model`'s weights with `read`, and have PEFT merge the adapter into them in place.
+
+        The returned function, which stands in for `read`, then only has to return each weight.
+        """
         for weight in model.parameters():
             weight.data = read(weight)
         head = model.get_output_embeddings()
@@ -188,6 +212,7 @@ class OtherAdapter:
 
 
 def _tie_if_equal(model: Any) -> None:
+    """Tie the LM head to the input embeddings if they are equal, and record in the config whether they are tied."""
     head = model.get_output_embeddings()
     embeddings = model.get_input_embeddings()
     is_tied = torch.equal(head.weight, embeddings.weight)
@@ -198,6 +223,7 @@ def _tie_if_equal(model: Any) -> None:
 
 
 def _read_json(path: Path | None) -> dict[str, Any]:
+    """Return a JSON file's object, or an empty dictionary if `path` is None. A bad file raises a `UserError`."""
     if path is None:
         return {}
     with as_user_error(f"its {path.name} is not valid", OSError, ValueError, TypeError):
@@ -205,4 +231,5 @@ def _read_json(path: Path | None) -> dict[str, Any]:
 
 
 def _short_name(key: str) -> str:
+    """Return a weight's name without the parts that PEFT adds, for use in a message."""
     return key.removeprefix("base_model.model.").replace(".default", "")

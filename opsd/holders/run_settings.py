@@ -1,4 +1,4 @@
-"""Finds the settings of the run that a model came from."""
+"""Lookup of the settings of the run that trained a model."""
 
 from pathlib import Path
 
@@ -9,12 +9,14 @@ from opsd.holders.lineage import newest_model_in
 
 
 def trained_settings(name: str) -> Config | None:
-    """Return the settings behind a run folder, its final/ or one of its checkpoints. Other models have none."""
+    """Return the settings of the run behind a run folder, its `final/` or a checkpoint, or None for any other model."""
     with as_user_error(f"Cannot load {name}"):
         folder = Path(newest_model_in(name)).expanduser().resolve()
     if is_checkpoint(folder):
         return build_config(read_manifest(folder).run.settings, {})
-    stored = folder.parent / "config.yaml"
-    if folder.is_dir() and folder.name.startswith("final") and (folder.parent / "metrics.jsonl").is_file():
-        return load_config(str(stored)) if stored.is_file() else None
+    run_folder = folder.parent
+    is_final_model = folder.is_dir() and folder.name.startswith("final") and (run_folder / "metrics.jsonl").is_file()
+    config_file = run_folder / "config.yaml"
+    if is_final_model and config_file.is_file():
+        return load_config(str(config_file))
     return None

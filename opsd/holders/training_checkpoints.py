@@ -1,4 +1,4 @@
-"""A training checkpoint as a model: the weights that it trained, over those that its run began with."""
+"""Training checkpoints as models: the weights that a run trained, applied to those that it began with."""
 
 import hashlib
 import json
@@ -31,33 +31,39 @@ from opsd.objectives import checkpoint_names
 
 @dataclass(frozen=True)
 class TrainingCheckpoint:
-    """A checkpoint's folder."""
+    """A checkpoint of opsd that is used as a model. It has only the weights that its run trained."""
 
     location: Location
     manifest: Manifest = field(compare=False)
 
     @classmethod
     def open(cls, location: Location) -> Self:
+        """Read the manifest of the checkpoint at `location`."""
         return cls(location, read_manifest(Path(location.name)))
 
     @property
     def folder(self) -> Path:
+        """The checkpoint's folder."""
         return Path(self.location.name)
 
     @property
     def base(self) -> str:
+        """The name or path of the model that the run started from."""
         return self.manifest.run.base_model
 
     @property
     def base_revision(self) -> str | None:
+        """The revision on the hub of the model that the run started from, or None for a local folder."""
         return self.manifest.run.base_revision
 
     @property
     def stop_ids(self) -> tuple[int, ...]:
+        """The ids that ended the run's samples."""
         return self.manifest.run.stop_ids
 
     @property
     def quantization(self) -> Quantization | None:
+        """The run's `student.quantization`."""
         return self.config.student.quantization
 
     @cached_property
@@ -67,33 +73,40 @@ class TrainingCheckpoint:
 
     @property
     def digest(self) -> str:
+        """A digest of the trained weights, made from the sizes and checksums in the manifest."""
         seals = {name: self.manifest.files[file] for name, file in self._weight_files.items()}
         return hashlib.sha256(json.dumps(seals, sort_keys=True).encode()).hexdigest()
 
-    def laid_over(self, base: PretrainedModel) -> PretrainedModel:
-        """Return the student that the run began with, `base`, as it was at this checkpoint."""
+    def applied_to(self, base: PretrainedModel) -> PretrainedModel:
+        """Return the student as it was at this checkpoint, given the model `base` that the run began with."""
         settings = self.config.student
         base = with_trained_adapter(base, settings)
         if base.adapter:
             return replace(base, adapter=ContinuedLora(self, base.adapter))
         if settings.lora:
-            return replace(base, adapter=NewLora(self, self._adapted_layers(base, settings.lora), settings.lora))
+            targets = self._adapted_layers(base, settings.lora)
+            return replace(base, adapter=NewLora(self, targets, settings.lora))
         return replace(base, overlays=(*base.overlays, TrainedWeights(self)))
 
     def stored_names(self, model: Any, family: Family) -> dict[Tensor, str]:
-        """Map each weight of `model` that the checkpoint holds to its name there, after checking the files."""
-        verify_files(self.folder, [(file, self.manifest.files[file]) for file in self._weight_files.values()])
+        """Map each weight of `model` that the checkpoint has to its name there.
+
+        Raise a `UserError` if a weight's file is damaged, or if the checkpoint has a weight that `model` lacks.
+        """
+        seals = [(file, self.manifest.files[file]) for file in self._weight_files.values()]
+        verify_files(self.folder, seals)
         names = checkpoint_names(family, model)
-        if foreign := self._weight_files.keys() - set(names.values()):
-            raise UserError(f"The checkpoint {self.folder} does not fit its base, which has no weight {min(foreign)}.")
+        unknown = self._weight_files.keys() - set(names.values())
+        if unknown:
+            raise UserError(f"The checkpoint {self.folder} does not fit its base, which has no weight {min(unknown)}.")
         return {weight: name for weight, name in names.items() if name in self._weight_files}
 
     def read(self, name: str, weight: Tensor) -> Tensor:
-        """Return the trained values of `weight`."""
+        """Read the trained weight called `name` from the checkpoint, in the dtype and shape of `weight`."""
         return universal.read_state(self.folder, name, universal.MASTER).to(weight.dtype).view(weight.shape)
 
     def fill_adapters(self, model: Any, family: Family) -> None:
-        """Give the adapters in `model` their trained values. A skeleton takes none."""
+        """Copy the trained values into the LoRA weights of `model`, unless it is on the meta device."""
         if model.device.type == "meta":
             return
         for weight, name in self.stored_names(model, family).items():
@@ -110,6 +123,7 @@ class TrainingCheckpoint:
 
     @cached_property
     def _weight_files(self) -> dict[str, str]:
+        """The path in the checkpoint of each trained weight's master copy, by the weight's name."""
         suffix = f"/{universal.MASTER}.pt"
         files = [file for file in self.manifest.files if file.endswith(suffix)]
         return {file.removeprefix("zero/").removesuffix(suffix): file for file in files}
@@ -122,6 +136,7 @@ class TrainedWeights:
     holder: TrainingCheckpoint
 
     def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+        """Wrap `read`, which loads one of `model`'s base weights, so that trained ones come from the checkpoint."""
         names = self.holder.stored_names(model, family)
 
         def read_trained(weight: Tensor) -> Tensor:
@@ -140,18 +155,22 @@ class NewLora:
 
     @property
     def layers(self) -> frozenset[str]:
+        """The names of the layers that have an adapter."""
         return frozenset(self.targets)
 
     @property
     def rank_and_alpha(self) -> tuple[int, float]:
+        """The adapter's LoRA rank and alpha."""
         return self.settings.r, self.settings.alpha
 
     def attach(self, model: Any, family: Family) -> Any:
+        """Add LoRA layers to the transformers `model`, fill them from the checkpoint, and return the PEFT model."""
         adapted = add_lora(model, list(self.targets), self.settings)
         self.holder.fill_adapters(model, family)
         return adapted
 
     def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+        """Wrap `read`, which loads one of `model`'s weights, to return that weight with the adapter merged in."""
         return merging_reader(self.attach(model, family), read)
 
 
@@ -164,16 +183,20 @@ class ContinuedLora:
 
     @property
     def layers(self) -> frozenset[str]:
+        """The names of the layers that have an adapter."""
         return self.start.layers
 
     @property
     def rank_and_alpha(self) -> tuple[int, float] | None:
+        """The adapter's LoRA rank and alpha, or None if one pair does not describe it."""
         return self.start.rank_and_alpha
 
     def attach(self, model: Any, family: Family) -> Any:
+        """Attach the starting adapter to `model`, overwrite its trained weights, and return the PEFT model."""
         adapted = self.start.attach(model, family)
         self.holder.fill_adapters(model, family)
         return adapted
 
     def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+        """Wrap `read`, which loads one of `model`'s weights, to return that weight with the adapter merged in."""
         return merging_reader(self.attach(model, family), read)
