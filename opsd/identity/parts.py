@@ -1,11 +1,11 @@
-"""The parts that an identity consists of, and the one comparison that every caller makes."""
+"""The parts that a run's identity consists of, and their comparison with a record."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
 
-class Kind(Enum):
+class InputKind(Enum):
     """What a change to a part means for a run that resumes."""
 
     WEIGHTS = auto()  # the run cannot go on, since what it has trained belongs to these
@@ -15,20 +15,26 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True)
-class Part:
-    """One input of a run, such as the training rows or a teacher's weights."""
+class InputPart:
+    """One input of a run, such as the training rows or a teacher's weights, with its digest."""
 
     key: str  # its name in a checkpoint's `fingerprints`
     digest: str
-    kind: Kind
+    kind: InputKind
     change: str  # the sentence that tells the user that it has changed
     decides_scores: bool = False  # whether held-out scores from before and after a change measure different things
     unrecorded: str | None = None  # the digest that it had in every run which did not record it, if that is known
 
 
-def changed_parts(recorded: Mapping[str, str], parts: Iterable[Part]) -> list[Part]:
-    """Return the parts that differ from the `recorded` digests.
+def changed_parts(recorded: Mapping[str, str], parts: Iterable[InputPart]) -> list[InputPart]:
+    """Return the parts whose digests differ from those `recorded` under their keys.
 
-    Earlier versions recorded fewer parts, so one without a record counts as unchanged unless its digest then is known.
+    Earlier versions recorded fewer parts. One without a record counts as unchanged, unless its `unrecorded` says what
+    its digest was in those versions.
     """
-    return [part for part in parts if recorded.get(part.key, part.unrecorded or part.digest) != part.digest]
+    changed = []
+    for part in parts:
+        assumed_digest = part.unrecorded or part.digest
+        if recorded.get(part.key, assumed_digest) != part.digest:
+            changed.append(part)
+    return changed

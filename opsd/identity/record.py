@@ -11,14 +11,20 @@ IDENTITY_FILE = "identity.json"
 
 
 def write_identity(run_folder: Path, identity: RunIdentity) -> None:
-    """Record the inputs of the job that is running. Only checkpoints and config.yaml need its credentials."""
+    """Write the running job's identity to identity.json, without the credentials in its settings.
+
+    Only checkpoints and config.yaml need those.
+    """
     identity = identity.model_copy(update={"settings": without_credentials(identity.settings)})
     with writing_to(run_folder):
         replace_text(run_folder / IDENTITY_FILE, identity.model_dump_json(indent=2))
 
 
 def read_identity(run_folder: Path) -> RunIdentity | None:
-    """Return the inputs of a run's last job. Without the file, as before 0.3.0, its newest checkpoint has them."""
+    """Return the identity of a run's last job, or None if the folder has no record of it.
+
+    Without identity.json, as before version 0.3.0, it comes from the newest checkpoint with an intact manifest.
+    """
     path = run_folder / IDENTITY_FILE
     if path.exists():
         with as_user_error(f"Cannot read {path}", OSError, ValueError):
