@@ -1,4 +1,4 @@
-"""Makes sure that a finished run's result is the one that today's inputs would give."""
+"""The check that a finished run's result is the one that the current inputs would give."""
 
 import logging
 from pathlib import Path
@@ -7,21 +7,22 @@ from opsd.checkpoints import OBJECTIVES_FILE, list_checkpoints
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import UserError
-from opsd.identity import Kind, read_identity
+from opsd.identity import InputKind, read_identity
 from opsd.preprocessing import Inputs, open_inputs, scratch_charts
 from opsd.reporting import read_metrics
 from opsd.resuming.earlier_scores import changed_scoring_settings
-from opsd.resuming.fork_checks import inputs_way_out
+from opsd.resuming.fork_checks import fork_advice_for_inputs
 from opsd.resuming.input_checks import JobInputs, with_pinned_revisions
-from opsd.resuming.objective_modules import give_final_values
+from opsd.resuming.objective_modules import load_final_values
 
 log = logging.getLogger(__name__)
 
 
 def require_same_inputs(config: Config, world: World) -> None:
-    """Refuse a finished run whose rows, media, models, code or settings of evaluation have changed.
+    """Raise a `UserError` if a finished run's rows, media, models, code or evaluation settings have changed since.
 
-    No model's weights load. A module that was given as an object gets the values that the run has trained.
+    Every rank must call it, and no model's weights load. An objective module that was passed as an object receives the
+    values that the run has trained.
     """
     folder = Path(config.output_dir)
     recorded = world.run_on_main(lambda: read_identity(folder))
@@ -29,8 +30,9 @@ def require_same_inputs(config: Config, world: World) -> None:
         log.warning(f"{folder} has no record of its inputs, so they may have changed since it finished.")
         if (folder / OBJECTIVES_FILE).exists():
             with scratch_charts(folder, world) as charts:
-                _load_objects(open_inputs(config, world, charts), config, world)
+                _load_objective_modules(open_inputs(config, world, charts), config, world)
         return
+
     checkpoints = world.run_on_main(lambda: list_checkpoints(folder / "checkpoints"))
     last_checkpoint = checkpoints[max(checkpoints)] if checkpoints else None
     with scratch_charts(folder, world) as charts:
@@ -38,18 +40,21 @@ def require_same_inputs(config: Config, world: World) -> None:
         job = JobInputs(inputs, [], config, world, recorded, last_checkpoint)
         job.add_model_files()
 
-    changes = job.changes(Kind.WEIGHTS, Kind.CONTENT, Kind.CODE)
-    changes += changed_scoring_settings(recorded, config, world.run_on_main(lambda: read_metrics(folder)))
+    changes = job.changes(InputKind.WEIGHTS, InputKind.CONTENT, InputKind.CODE)
+    history = world.run_on_main(lambda: read_metrics(folder))
+    changes += changed_scoring_settings(recorded, config, history)
     if changes:
         lines = "".join(f"\n  {change}" for change in changes)
+        advice = fork_advice_for_inputs(job, recorded, config, max(checkpoints, default=None))
         raise UserError(
             f"output_dir {folder} holds a finished run of other inputs:{lines}\n"
             "Choose another --output_dir to train on these. `opsd eval --checkpoint` scores the finished model anew."
-            f"{inputs_way_out(job, recorded, config, max(checkpoints, default=None))}"
+            f"{advice}"
         )
-    _load_objects(inputs, config, world)
+    _load_objective_modules(inputs, config, world)
 
 
-def _load_objects(inputs: Inputs, config: Config, world: World) -> None:
+def _load_objective_modules(inputs: Inputs, config: Config, world: World) -> None:
+    """Load a finished run's final values into the objective modules that were passed as objects, on every rank."""
     with world.sync_errors():
-        give_final_values(inputs.method.modules, config)
+        load_final_values(inputs.method.modules, config)

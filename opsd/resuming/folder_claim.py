@@ -1,4 +1,4 @@
-"""Takes the run folder for one job, and leaves it as it was if that job never starts."""
+"""Locking of the run folder for one job, and removal of what start-up added if that job never starts."""
 
 import shutil
 from collections.abc import Iterator
@@ -17,27 +17,29 @@ _LOCK_FILE = ".lock"
 
 @contextmanager
 def claim_output_dir(config: Config, world: World) -> Iterator[ExitStack]:
-    """Lock the run folder, which is made if need be.
+    """Lock the run folder for the block, creating it if need be. Every rank must enter it.
 
-    The stack that this yields removes all that start-up has added. A job that starts calls its `pop_all`.
+    It yields a stack that, on exit, removes all that start-up has added to the folder. A job that is sure to start
+    cancels that with `pop_all`.
     """
     folder = Path(config.output_dir)
-    with ExitStack() as held, ExitStack() as undo:
-        world.run_on_main(lambda: _claim(folder, held, undo))
+    with ExitStack() as locks, ExitStack() as undo:
+        world.run_on_main(lambda: _claim(folder, locks, undo))
         with world.sync_errors():
             if not (folder / _LOCK_FILE).exists():
                 raise UserError(f"output_dir: rank {world.rank} cannot see {folder}. All nodes must share it.")
         yield undo
 
 
-def _claim(folder: Path, held: ExitStack, undo: ExitStack) -> None:
+def _claim(folder: Path, locks: ExitStack, undo: ExitStack) -> None:
+    """Lock `folder` until `locks` is closed, and add to `undo` the removal of whatever start-up may create there."""
     lock = folder / _LOCK_FILE
     with writing_to(folder):
         for new_folder in [*reversed(folder.parents), folder]:
             if not new_folder.exists():
                 undo.callback(_remove_if_empty, new_folder)
         had_lock = lock.exists()
-    held.enter_context(exclusive_use(lock))
+    locks.enter_context(exclusive_use(lock))
     if not had_lock:
         undo.callback(lock.unlink, missing_ok=True)
     if not (folder / CHARTS_FOLDER).exists():
@@ -46,5 +48,6 @@ def _claim(folder: Path, held: ExitStack, undo: ExitStack) -> None:
 
 
 def _remove_if_empty(folder: Path) -> None:
+    """Delete a folder if it is empty, and otherwise leave it."""
     with suppress(OSError):  # another job may have put its own folder there since
         folder.rmdir()

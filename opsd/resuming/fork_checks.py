@@ -1,4 +1,4 @@
-"""Decides what a fork may change, and what each change means for the place in the data and the scores so far."""
+"""What a fork may change of its parent run, and what that means for its place in the data and its earlier scores."""
 
 import logging
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import numpy as np
 from opsd.checkpoints import Manifest, RunIdentity
 from opsd.config import DEFAULT_STEPS, DIVERGENCE_SETTINGS, Config, build_config
 from opsd.errors import UserError
-from opsd.identity import Kind, Part, changed_parts
+from opsd.identity import InputKind, InputPart, changed_parts
 from opsd.plugins import STUDENT
 from opsd.reporting import Record
 from opsd.resuming.earlier_scores import changed_scoring_settings, without_scores
@@ -21,7 +21,7 @@ from opsd.resuming.run_settings import (
     SOURCE_SETTINGS,
     changed_settings,
     changed_weight_settings,
-    way_out,
+    fork_advice,
 )
 from opsd.scores import DIVERGENCE, TEACHER_ACCURACY, HeldOutScores, is_evaluation
 from opsd.version import VERSION
@@ -34,13 +34,16 @@ _TEACHER_SETTINGS = ("teacher.", "teachers", "data.teacher_column")
 _DIVERGENCE_SETTINGS = tuple(f"loss.{name}" for name in DIVERGENCE_SETTINGS)
 
 
-def refuse_fork_settings(manifest: Manifest, config: Config) -> None:
-    """Refuse the settings under which a fork cannot go on from this checkpoint. This needs no rows and no model."""
-    earlier = build_config(manifest.run.settings, {})
-    changes = changed_weight_settings(earlier, config)
+def validate_fork_settings(manifest: Manifest, config: Config) -> None:
+    """Raise a `UserError` if a fork's settings train other weights than its parent's, or leave it no steps to make.
+
+    `manifest` is that of the parent's checkpoint. This needs no rows and no model.
+    """
+    parent_config = build_config(manifest.run.settings, {})
+    changes = changed_weight_settings(parent_config, config)
     if config.student.dtype == manifest.run.dtype:  # which `auto` stood for
         changes.pop("student.dtype", None)
-    _refuse_other_student(list(changes.values()), config)
+    _reject_other_student(list(changes.values()), config)
     steps = config.train.steps or DEFAULT_STEPS
     if config.train.epochs is None and steps <= manifest.step:
         raise UserError(
@@ -49,75 +52,97 @@ def refuse_fork_settings(manifest: Manifest, config: Config) -> None:
         )
 
 
-def refuse_fork_inputs(job: JobInputs, start: ResumePoint, config: Config) -> None:
-    """Refuse another student, and held-out rows that the parent may have trained on."""
-    students = [part for part in _changed_parts(job, start) if part.key.startswith(f"{STUDENT}.")]
-    _refuse_other_student(_sentences([part for part in students if part.kind is Kind.WEIGHTS]), config)
-    files = _sentences([part for part in students if part.kind is Kind.CONTENT])
-    if files and not config.train.allow_changed_inputs:
+def validate_fork_inputs(job: JobInputs, start: ResumePoint, config: Config) -> None:
+    """Raise a `UserError` if a fork has another student than its parent, or may hold out rows that were trained on.
+
+    `train.allow_changed_inputs` permits changes to the student's config and processor files, but not to its weights.
+    """
+    student_parts = [part for part in _changed_parts(job, start) if part.key.startswith(f"{STUDENT}.")]
+    weight_changes = _describe_changes([part for part in student_parts if part.kind is InputKind.WEIGHTS])
+    _reject_other_student(weight_changes, config)
+    file_changes = _describe_changes([part for part in student_parts if part.kind is InputKind.CONTENT])
+    if file_changes and not config.train.allow_changed_inputs:
+        lines = _as_indented_lines(file_changes)
         raise UserError(
-            f"train.fork_from {config.train.fork_from} was trained with other files of the student:{_listed(files)}\n"
+            f"train.fork_from {config.train.fork_from} was trained with other files of the student:{lines}\n"
             "Put them back, or set --train.allow_changed_inputs true to fork with these regardless."
         )
     if config.data.eval_fraction:
-        _refuse_trained_rows(job, start, config)
+        _reject_trained_rows(job, start, config)
 
 
-def inputs_way_out(job: JobInputs, recorded: RunIdentity, config: Config, step: int | None) -> str:
-    """Return the line that offers a fork to a job whose inputs have changed, unless a fork would be refused too."""
-    keys = [part.key for part in changed_parts(recorded.fingerprints, job.parts)]
-    if any(key.startswith(f"{STUDENT}.") for key in keys) or (config.data.eval_fraction and "data.eval" in keys):
+def fork_advice_for_inputs(job: JobInputs, recorded: RunIdentity, config: Config, step: int | None) -> str:
+    """Return a line for an error about changed inputs that suggests a fork, or "" if a fork would be rejected too.
+
+    `step` is that of the run's last checkpoint, or None if it has none.
+    """
+    changed_keys = [part.key for part in changed_parts(recorded.fingerprints, job.parts)]
+    has_other_student = any(key.startswith(f"{STUDENT}.") for key in changed_keys)
+    has_other_held_out_share = config.data.eval_fraction and "data.eval" in changed_keys
+    if has_other_student or has_other_held_out_share:
         return ""
-    return way_out(build_config(recorded.settings, {}), config, step)
+    return fork_advice(build_config(recorded.settings, {}), config, step)
 
 
 def with_place_in_data(job: JobInputs, start: ResumePoint) -> ResumePoint:
-    """Return the start of a fork, which takes its training rows from their beginning if they are not the parent's."""
+    """Return a fork's `start`, with its place in the data reset to the first row if its rows are not the parent's."""
     assert start.manifest
     if not _has_changed("data.train", job, start):
         return start
-    trained = stored_entries(start.checkpoint).get("data.train")
-    if trained is not None and np.array_equal(trained["digest"], job.splits["data.train"].entries["digest"]):
-        return start  # only their weights have changed, or how they are read
+    parent_entries = stored_entries(start.checkpoint).get("data.train")
+    fork_entries = job.splits["data.train"].entries
+    if parent_entries is not None and np.array_equal(parent_entries["digest"], fork_entries["digest"]):
+        return start  # the rows are the same: only their weights have changed, or how they are read
     log.warning("The training rows are not the parent's, so the fork starts at their beginning.")
     return replace(start, manifest=start.manifest.model_copy(update={"rows_drawn": 0}))
 
 
 def accept_fork(job: JobInputs, start: ResumePoint, config: Config) -> ResumePoint:
-    """Tell the user what the fork changes, and keep only the scores that can be compared with its own."""
+    """Log what a fork changes, and return its `start` with only those of the parent's scores that stay comparable.
+
+    The result also has the step from which `train.patience` counts.
+    """
     assert start.manifest and start.parent
     recorded = start.manifest.run
-    earlier = build_config(recorded.settings, {})
-    settings = changed_settings(earlier, config)
-    parts = [part for part in _changed_parts(job, start) if part.kind is not Kind.DERIVED]
-    changes = [*settings.values(), *_sentences(parts)]
-    what_changes = f"It changes this:{_listed(changes)}" if changes else "It changes nothing that decides the weights."
-    log.info(f"Forking after step {start.step}, from {start.parent.origin.checkpoint}. {what_changes}")
+    parent_config = build_config(recorded.settings, {})
+    setting_changes = changed_settings(parent_config, config)
+    parts = [part for part in _changed_parts(job, start) if part.kind is not InputKind.DERIVED]
+    changes = [*setting_changes.values(), *_describe_changes(parts)]
+    summary = "It changes nothing that decides the weights."
+    if changes:
+        summary = f"It changes this:{_as_indented_lines(changes)}"
+    log.info(f"Forking after step {start.step}, from {start.parent.origin.checkpoint}. {summary}")
+
     if recorded.version != VERSION:
-        log.warning(f"{start.other_version} CHANGELOG.md says where its results differ.")
-    if start.manifest.rows_drawn and settings.keys() & {"seed", "data.shuffle"}:
+        log.warning(f"{start.version_notice} CHANGELOG.md says where its results differ.")
+    if start.manifest.rows_drawn and setting_changes.keys() & {"seed", "data.shuffle"}:
         log.warning("The rows are now in another order, so this epoch may repeat some of them and miss others.")
     _warn_of_trained_rows(job, start)
-
     history = _comparable_history(job, start, config)
-    # A fork that changes nothing ends where its parent would have, unless that is at once.
-    is_same_course = not parts and not changed_settings(earlier, config, [*FREE_SETTINGS, *SOURCE_SETTINGS])
+
+    # A fork that changes nothing keeps its parent's count of patience, unless that would end it at once.
+    is_unchanged = not parts and not changed_settings(parent_config, config, [*FREE_SETTINGS, *SOURCE_SETTINGS])
     scores = HeldOutScores.of(history)
-    counted_from = max(scores.best_step(scores.by_step) or 0, recorded.patience_from)
-    waited = sum(step > counted_from for step in scores.by_step)
-    has_patience_left = config.train.patience is None or waited < config.train.patience
-    patience_from = recorded.patience_from if is_same_course and has_patience_left else start.step
+    best_step = scores.best_step(scores.by_step) or 0
+    counted_from = max(best_step, recorded.patience_from)
+    evaluations_without_gain = sum(step > counted_from for step in scores.by_step)
+    has_patience_left = config.train.patience is None or evaluations_without_gain < config.train.patience
+    patience_from = recorded.patience_from if is_unchanged and has_patience_left else start.step
     return replace(start, history=history, patience_from=patience_from)
 
 
 def _comparable_history(job: JobInputs, start: ResumePoint, config: Config) -> Sequence[Record]:
-    """Return the parent's lines of metrics.jsonl, without the scores that the fork measures in another way."""
+    """Return the parent's lines of metrics.jsonl, without the scores that the fork measures in another way.
+
+    A change to the student's evaluation drops all scores. Another teacher drops the teacher's accuracy and the
+    divergence, and another definition of the divergence drops only that.
+    """
     assert start.manifest and start.parent
-    if not any(map(is_evaluation, start.history)):
+    if not any(is_evaluation(line) for line in start.history):
         return start.history
     scored_under = start.parent.scored_under
-    earlier = build_config(start.manifest.run.settings, {})
-    settings = changed_settings(earlier, config)
+    parent_config = build_config(start.manifest.run.settings, {})
+    settings = changed_settings(parent_config, config)
     parts = changed_parts(scored_under.fingerprints, job.parts)
 
     causes = [part.change for part in parts if part.decides_scores]
@@ -139,35 +164,43 @@ def _comparable_history(job: JobInputs, start: ResumePoint, config: Config) -> S
 
 
 def _without_metric(history: Sequence[Record], metric: str, causes: Sequence[str]) -> Sequence[Record]:
-    """Take a metric out of the evaluations, that of each source too, if there is any cause."""
+    """Remove `metric` and its per-source values from `history` with a warning, unless `causes` is empty.
+
+    `causes` are sentences on why the metric is no longer comparable. An evaluation with no score left is dropped.
+    """
     if not causes or not any(metric in line for line in history):
         return history
     log.warning(f"The fork leaves out its parent's {metric}, which it measures otherwise: {causes[0]}.")
-    kept = []
+    new_history = []
     for line in history:
-        rest = {name: value for name, value in line.items() if not name.endswith(metric)}
-        if is_evaluation(rest) == is_evaluation(line):
-            kept.append(rest)
-    return kept
+        new_line = {name: value for name, value in line.items() if not name.endswith(metric)}
+        has_lost_all_scores = is_evaluation(line) and not is_evaluation(new_line)
+        if not has_lost_all_scores:
+            new_history.append(new_line)
+    return new_history
 
 
-def _refuse_trained_rows(job: JobInputs, start: ResumePoint, config: Config) -> None:
-    """Refuse a share under `data.eval_fraction` with any row that the parent did not hold out."""
+def _reject_trained_rows(job: JobInputs, start: ResumePoint, config: Config) -> None:
+    """Raise a `UserError` if a fork's `data.eval_fraction` would hold out rows that its parent did not.
+
+    Rows that the parent trained on are always rejected. Rows unknown to it pass under `train.allow_changed_inputs`.
+    """
     assert start.manifest
-    earlier = build_config(start.manifest.run.settings, {})
-    if earlier.data.eval_fraction and not _has_changed("data.eval", job, start):
+    parent_config = build_config(start.manifest.run.settings, {})
+    if parent_config.data.eval_fraction and not _has_changed("data.eval", job, start):
         return
     advice = "Keep the parent's seed, data.train and data.eval_fraction, or give held-out rows in data.eval."
     stored = stored_entries(start.checkpoint)
     if stored:
         held_out = job.splits["data.eval"]
-        trained = np.flatnonzero(np.isin(held_out.entries["digest"], stored["data.train"]["digest"]))
-        if len(trained):
+        digests = held_out.entries["digest"]  # [held-out examples]
+        trained_indices = np.flatnonzero(np.isin(digests, stored["data.train"]["digest"]))
+        if len(trained_indices):
             raise UserError(
-                f"data.eval_fraction would hold out {len(trained)} of the training examples of "
-                f"{config.train.fork_from}, such as {held_out.origin(int(trained[0]))}. {advice}"
+                f"data.eval_fraction would hold out {len(trained_indices)} of the training examples of "
+                f"{config.train.fork_from}, such as {held_out.origin(int(trained_indices[0]))}. {advice}"
             )
-        if np.isin(held_out.entries["digest"], stored["data.eval"]["digest"]).all():
+        if np.isin(digests, stored["data.eval"]["digest"]).all():
             return
     # A row that was edited looks new, and so does one that only the parent's own parent had.
     if not config.train.allow_changed_inputs:
@@ -178,42 +211,48 @@ def _refuse_trained_rows(job: JobInputs, start: ResumePoint, config: Config) -> 
 
 
 def _warn_of_trained_rows(job: JobInputs, start: ResumePoint) -> None:
-    """Warn of rows in `data.eval` that only the parent trained on. Those that the fork trains on are named already."""
-    trained = stored_entries(start.checkpoint).get("data.train")
-    if trained is None:
+    """Warn of held-out rows that the parent trained on. Those that the fork trains on too get another warning."""
+    parent_entries = stored_entries(start.checkpoint).get("data.train")
+    if parent_entries is None:
         return
-    former_rows = np.setdiff1d(trained["digest"], job.splits["data.train"].entries["digest"])
+    parent_only_digests = np.setdiff1d(parent_entries["digest"], job.splits["data.train"].entries["digest"])
     held_out = job.splits["data.eval"]
-    repeats = np.flatnonzero(np.isin(held_out.entries["digest"], former_rows))
-    if len(repeats):
+    trained_indices = np.flatnonzero(np.isin(held_out.entries["digest"], parent_only_digests))
+    if len(trained_indices):
         log.warning(
-            f"{len(repeats)} held-out example(s) were training examples of the parent, such as "
-            f"{held_out.origin(int(repeats[0]))}. Their scores will be too good."
+            f"{len(trained_indices)} held-out example(s) were training examples of the parent, such as "
+            f"{held_out.origin(int(trained_indices[0]))}. Their scores will be too good."
         )
 
 
-def _refuse_other_student(changes: Sequence[str], config: Config) -> None:
+def _reject_other_student(changes: Sequence[str], config: Config) -> None:
+    """Raise a `UserError` if there are any `changes`, which say how a fork's student differs from its parent's."""
     if changes:
         parent = config.train.fork_from
+        lines = _as_indented_lines(changes)
         raise UserError(
-            f"train.fork_from {parent} has weights and an optimizer that belong to another student:{_listed(changes)}\n"
+            f"train.fork_from {parent} has weights and an optimizer that belong to another student:{lines}\n"
             f"Put that back to fork it. To start at step 0 from its weights alone, give {parent} as student.model, "
             "in place of train.fork_from."
         )
 
 
-def _changed_parts(job: JobInputs, start: ResumePoint) -> list[Part]:
+def _changed_parts(job: JobInputs, start: ResumePoint) -> list[InputPart]:
+    """Return the job's inputs whose digests differ from those in the checkpoint that it starts from."""
     assert start.manifest
     return changed_parts(start.manifest.run.fingerprints, job.parts)
 
 
 def _has_changed(key: str, job: JobInputs, start: ResumePoint) -> bool:
+    """Return whether the input with `key`, such as `data.train`, differs from that of the starting checkpoint."""
     return any(part.key == key for part in _changed_parts(job, start))
 
 
-def _sentences(parts: Sequence[Part]) -> list[str]:
+def _describe_changes(parts: Sequence[InputPart]) -> list[str]:
+    """Return the sentences that tell the user of these changed inputs, without repeats."""
     return list(dict.fromkeys(part.change for part in parts))
 
 
-def _listed(changes: Sequence[str]) -> str:
+def _as_indented_lines(changes: Sequence[str]) -> str:
+    """Format sentences for the end of a message, each on a new, indented line."""
     return "".join(f"\n  {change}" for change in changes)

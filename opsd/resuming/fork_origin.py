@@ -14,7 +14,7 @@ _WEIGHTS_ALONE = "To start at step 0 from its weights alone, give it as student.
 
 @dataclass(frozen=True)
 class Parent:
-    """What a fork needs of its parent beside the checkpoint, until it has started."""
+    """What a fork needs to know of its parent run beside the checkpoint, until the fork has started."""
 
     origin: ForkOrigin
     scored_under: RunIdentity  # the inputs of the job that measured the parent's held-out scores
@@ -22,13 +22,14 @@ class Parent:
 
 @dataclass(frozen=True)
 class ForkSource:
-    """What `train.fork_from` names, whether or not it exists."""
+    """The run, and perhaps the checkpoint, that `train.fork_from` names. They need not exist."""
 
     run: Path
-    checkpoint: Path | None  # None stands for the run's last whole one
+    checkpoint: Path | None  # None stands for the run's newest intact one
 
     @classmethod
     def named(cls, name: str) -> "ForkSource":
+        """Interpret a path as a run folder, its `checkpoints/` folder, or one checkpoint in or outside a run."""
         path = Path(name).expanduser().absolute()
         if "checkpoints" not in (path.name, path.parent.name):  # that folder may be a link to another disk
             path = path.resolve()
@@ -38,10 +39,15 @@ class ForkSource:
             run = path.parent.parent.resolve()
             return cls(run, run / "checkpoints" / path.name)
         path = path.resolve()
-        return cls(path, path if is_checkpoint(path) else None)  # a checkpoint outside a run is all that is left of it
+        if is_checkpoint(path):
+            return cls(path, path)  # a checkpoint outside its run stands for the run too
+        return cls(path, None)
 
     def is_source_of(self, origin: ForkOrigin) -> bool:
-        return self.checkpoint == origin.checkpoint if self.checkpoint else self.run == origin.run
+        """Return whether this names the checkpoint, or else the run, that an existing fork has recorded as `origin`."""
+        if self.checkpoint:
+            return self.checkpoint == origin.checkpoint
+        return self.run == origin.run
 
 
 def is_new_fork(config: Config) -> bool:
@@ -50,9 +56,11 @@ def is_new_fork(config: Config) -> bool:
 
 
 def check_fork_folders(config: Config) -> None:
-    """Refuse a `train.fork_from` and an `output_dir` that do not go together.
+    """Raise a `UserError` if `train.fork_from` and `output_dir` do not go together.
 
-    This only reads, and comes before the lock, which must not land in the parent.
+    A new fork needs a parent with a checkpoint, and a folder outside that parent. A folder that already has a run must
+    be a fork of the same parent. This only reads, and runs before the folder is locked, so that no lock file lands in
+    the parent.
     """
     folder = Path(config.output_dir)
     name = config.train.fork_from
@@ -75,7 +83,8 @@ def check_fork_folders(config: Config) -> None:
                 "choose another --output_dir."
             )
         last_inherited_step = origin.step if origin else 0
-        if has_weights or any(line["step"] > last_inherited_step for line in read_metrics(folder)):
+        has_trained = has_weights or any(line["step"] > last_inherited_step for line in read_metrics(folder))
+        if has_trained:
             _require_same_origin(config, source, origin)
         if has_weights:
             return
@@ -88,10 +97,12 @@ def check_fork_folders(config: Config) -> None:
 
 
 def _has_weights(run_folder: Path) -> bool:
+    """Return whether a run folder has a final model or any checkpoint."""
     return (run_folder / "final").exists() or bool(list_checkpoints(run_folder / "checkpoints"))
 
 
 def _require_same_origin(config: Config, source: ForkSource, origin: ForkOrigin | None) -> None:
+    """Raise a `UserError` unless the run in `output_dir`, which has recorded `origin`, is a fork of `source`."""
     folder = Path(config.output_dir)
     if origin is None:
         raise UserError(
@@ -111,14 +122,15 @@ def _require_same_origin(config: Config, source: ForkSource, origin: ForkOrigin 
 
 
 def _require_checkpoint(name: str, source: ForkSource) -> None:
-    """Say what the folder is instead, unless it is a checkpoint or a run that has one."""
+    """Raise a `UserError` unless `source` is a checkpoint or a run that has one. The message says what it is."""
     path = source.checkpoint or source.run
-    saved = list_checkpoints(source.run / "checkpoints")
+    checkpoints = list_checkpoints(source.run / "checkpoints")
     if not path.is_dir():
         problem = "is a file, and no checkpoint or run folder" if path.exists() else "does not exist"
-        others = f" That run has {', '.join(folder.name for folder in saved.values())}." if saved else ""
-        raise UserError(f"train.fork_from: {name} {problem}.{others}")
-    if source.checkpoint or saved:
+        names = ", ".join(folder.name for folder in checkpoints.values())
+        alternatives = f" That run has {names}." if checkpoints else ""
+        raise UserError(f"train.fork_from: {name} {problem}.{alternatives}")
+    if source.checkpoint or checkpoints:
         return
     if (path / "config.json").exists() or (path / "adapter_config.json").exists():
         has_run = bool(list_checkpoints(path.parent / "checkpoints"))

@@ -1,7 +1,7 @@
-"""Starts a fork: copies what it needs of its parent, and makes that the beginning of its own folder.
+"""The start of a fork: copying what it needs of its parent run, and making that the beginning of its own folder.
 
 The copy comes first, since a parent that is still running may delete the checkpoint while the fork loads its models.
-It waits in a staging folder until all inputs are checked. From then on the fork needs its parent no more.
+It stays in a staging folder until all inputs are checked. From then on the fork does not need its parent.
 """
 
 import json
@@ -19,7 +19,7 @@ from opsd.checkpoints import (
     copy_checkpoint,
     list_checkpoints,
     publish_copy,
-    read_shared_manifest,
+    read_manifest_on_all_ranks,
     saved_teachers,
 )
 from opsd.config import Config, build_config
@@ -37,23 +37,26 @@ from opsd.reporting import (
     write_fork_origin,
 )
 from opsd.resuming.folder_claim import STAGING_FOLDER
-from opsd.resuming.fork_checks import refuse_fork_settings
+from opsd.resuming.fork_checks import validate_fork_settings
 from opsd.resuming.fork_origin import ForkSource, Parent
-from opsd.resuming.resume_point import ResumePoint, new_wandb_id, refuse_others_files
+from opsd.resuming.resume_point import ResumePoint, new_wandb_id, reject_foreign_files
 from opsd.scores import is_evaluation
 
 log = logging.getLogger(__name__)
 
-_COPY = "checkpoint"
+_STAGED_CHECKPOINT = "checkpoint"
 _LOG_FOLDERS = (VERDICTS_FOLDER, "samples")
 
 
 def stage_fork(config: Config, world: World) -> ResumePoint:
-    """Copy the parent's checkpoint and logs into the staging folder, and return the point to start from."""
+    """Copy the parent's checkpoint and logs into the fork's staging folder, and return the point to start from.
+
+    Every rank must call it.
+    """
     folder = Path(config.output_dir)
     staging = folder / STAGING_FOLDER
-    source = world.run_on_main(lambda: _source_of(config))
-    checkpoint, manifest = _copy_last_whole(source, staging, config, world)
+    source = world.run_on_main(lambda: _choose_source(config))
+    checkpoint, manifest = _copy_newest_intact(source, staging, config, world)
     history = world.run_on_main(lambda: [line for line in read_metrics(source.run) if line["step"] <= manifest.step])
     world.run_on_main(lambda: _copy_logs(source.run, staging))
     scored_under = world.run_on_main(lambda: read_identity(source.run)) or manifest.run
@@ -61,7 +64,7 @@ def stage_fork(config: Config, world: World) -> ResumePoint:
     return ResumePoint(
         wandb_id=world.run_on_main(lambda: new_wandb_id(taken=manifest.run.wandb_id)),
         history=history,
-        checkpoint=staging / _COPY,
+        checkpoint=staging / _STAGED_CHECKPOINT,
         manifest=manifest,
         fork_step=manifest.step,
         parent=Parent(origin, scored_under),
@@ -69,17 +72,18 @@ def stage_fork(config: Config, world: World) -> ResumePoint:
 
 
 def begin_fork(start: ResumePoint, identity: RunIdentity, files: Mapping[str, bytes], config: Config) -> ResumePoint:
-    """Move what is staged into the run folder, and return the point to start from there. Only the main rank calls it.
+    """Move a fork's staged checkpoint and logs into its run folder, and return `start` with the checkpoint's new place.
 
-    The checkpoint comes last. After a kill before it, the next job stages the fork again.
+    The checkpoint gets the fork's `identity`, and `files` in place of the parent's. It moves last, so after a kill
+    before that, the next job stages the fork again. Only the main rank calls it.
     """
     assert start.parent and start.manifest
     folder = Path(config.output_dir)
     staging = folder / STAGING_FOLDER
     with writing_to(folder):
         write_fork_origin(folder, start.parent.origin)
-        if not any(map(is_evaluation, start.history)):
-            rewind_verdicts(staging, -1)
+        if not any(is_evaluation(line) for line in start.history):
+            rewind_verdicts(staging, -1)  # the fork keeps none of its parent's scores, so it keeps no verdicts
         (staging / ROLLOUTS_FILE).replace(folder / ROLLOUTS_FILE)
         for name in _LOG_FOLDERS:
             shutil.rmtree(folder / name, ignore_errors=True)
@@ -89,18 +93,21 @@ def begin_fork(start: ResumePoint, identity: RunIdentity, files: Mapping[str, by
         for leftover in (folder / "checkpoints").glob(f"step-*{PARTIAL}"):
             shutil.rmtree(leftover)
     manifest = start.manifest.model_copy(update={"run": identity})
-    checkpoint, manifest = publish_copy(staging / _COPY, manifest, files, folder / "checkpoints")
+    checkpoint, manifest = publish_copy(staging / _STAGED_CHECKPOINT, manifest, files, folder / "checkpoints")
     return replace(start, checkpoint=checkpoint, manifest=manifest, parent=None)
 
 
-def _source_of(config: Config) -> ForkSource:
-    """Return what to copy. A fork that was killed as it began takes the same checkpoint again, if it can."""
+def _choose_source(config: Config) -> ForkSource:
+    """Return the run or checkpoint to fork from, after checking that the fork would overwrite none of the user's files.
+
+    A fork that was killed as it began takes the same checkpoint again, if that still exists.
+    """
     assert config.train.fork_from
     folder = Path(config.output_dir)
     source = ForkSource.named(config.train.fork_from)
     origin = read_fork_origin(folder)
     if origin is None:
-        refuse_others_files(folder)
+        reject_foreign_files(folder)
         for name in _LOG_FOLDERS:
             if (folder / name).exists() and not (folder / METRICS_FILE).exists():
                 raise UserError(
@@ -112,52 +119,69 @@ def _source_of(config: Config) -> ForkSource:
     return source
 
 
-def _copy_last_whole(source: ForkSource, staging: Path, config: Config, world: World) -> tuple[Path, Manifest]:
-    """Copy the source's checkpoint. Of a run's, one that is damaged or was pruned meanwhile gives way to another."""
+def _copy_newest_intact(source: ForkSource, staging: Path, config: Config, world: World) -> tuple[Path, Manifest]:
+    """Copy the checkpoint to fork from into `staging`, and return its original folder and the copy's manifest.
+
+    If `source` is a whole run, its checkpoints are tried newest first, since one may be damaged or be deleted during
+    the copy. Every rank must call it.
+    """
     failed: list[Path] = []
-    while checkpoint := source.checkpoint or world.run_on_main(lambda: _last_checkpoint(source.run, but=failed)):
+    while True:
+        checkpoint = source.checkpoint or world.run_on_main(lambda: _last_checkpoint(source.run, excluding=failed))
+        if checkpoint is None:
+            raise UserError(f"train.fork_from: each checkpoint in {source.run} is damaged.")
         world.run_on_main(lambda: shutil.rmtree(staging, ignore_errors=True))
         try:
-            manifest = read_shared_manifest(checkpoint, world)
-            refuse_fork_settings(manifest, config)
-            teachers = _teachers_sources(manifest, config)
-            return checkpoint, copy_checkpoint(checkpoint, manifest, staging / _COPY, teachers, world)
+            manifest = read_manifest_on_all_ranks(checkpoint, world)
+            validate_fork_settings(manifest, config)
+            teachers = _teacher_weight_sources(manifest, config)
+            return checkpoint, copy_checkpoint(checkpoint, manifest, staging / _STAGED_CHECKPOINT, teachers, world)
         except Damaged as damage:
-            is_there = world.run_on_main(checkpoint.exists)
+            still_exists = world.run_on_main(checkpoint.exists)
             if source.checkpoint:
-                problem = str(damage) if is_there else f"{checkpoint} was deleted while it was being copied."
+                problem = str(damage) if still_exists else f"{checkpoint} was deleted while it was being copied."
                 raise UserError(f"train.fork_from: {problem}") from None
-            if is_there:
+            if still_exists:
                 log.warning(damage)
             failed.append(checkpoint)
-    raise UserError(f"train.fork_from: each checkpoint in {source.run} is damaged.")
 
 
-def _last_checkpoint(run: Path, but: Collection[Path]) -> Path | None:
-    saved = list_checkpoints(run / "checkpoints").values()
-    return next((checkpoint for checkpoint in reversed(saved) if checkpoint not in but), None)
+def _last_checkpoint(run: Path, excluding: Collection[Path]) -> Path | None:
+    """Return a run's newest checkpoint that is not in `excluding`, or None."""
+    for checkpoint in reversed(list_checkpoints(run / "checkpoints").values()):
+        if checkpoint not in excluding:
+            return checkpoint
+    return None
 
 
-def _teachers_sources(manifest: Manifest, config: Config) -> dict[str, str | None]:
-    """Map each of the fork's teachers that checkpoints keep to the role under which the parent kept its weights.
+def _teacher_weight_sources(manifest: Manifest, config: Config) -> dict[str, str | None]:
+    """Map each of the fork's teachers that checkpoints keep to the role under which the parent saved its weights.
 
-    None stands for a teacher that begins as the student, since it is new or was of another kind.
+    Checkpoints keep EMA teachers, and live ones that lag behind the student. None stands for a teacher that starts as
+    a copy of the student, since it is new or was of another kind.
     """
-    earlier = build_config(manifest.run.settings, {}).all_teachers
-    # Teachers that move alike are kept once, under the role of the first.
-    saved_as = {(earlier[role].update_rate, earlier[role].update_every): role for role in saved_teachers(manifest)}
+    parent_teachers = build_config(manifest.run.settings, {}).all_teachers
+    # Teachers with the same update rule are saved once, under the role of the first.
+    role_by_rule = {}
+    for role in saved_teachers(manifest):
+        saved_teacher = parent_teachers[role]
+        role_by_rule[saved_teacher.update_rate, saved_teacher.update_every] = role
+
     sources: dict[str, str | None] = {}
     for role, teacher in config.all_teachers.items():
         if teacher.model == "ema" or teacher.update_every > 1:
-            before = earlier.get(role)
+            parent_teacher = parent_teachers.get(role)
             sources[role] = None
-            if before is not None and before.model == teacher.model:
-                sources[role] = saved_as.get((before.update_rate, before.update_every))
+            if parent_teacher is not None and parent_teacher.model == teacher.model:
+                sources[role] = role_by_rule.get((parent_teacher.update_rate, parent_teacher.update_every))
     return sources
 
 
 def _copy_logs(run: Path, staging: Path) -> None:
-    """Copy the parent's samples and verdicts. `rewind_folder` cuts off those that follow the fork's step."""
+    """Copy a parent run's rollouts, samples and verdicts into `staging`.
+
+    All steps are copied. `rewind_folder` later removes those after the fork's step.
+    """
     with as_user_error(f"train.fork_from: cannot copy the logs of {run}", OSError):
         (staging / ROLLOUTS_FILE).touch()
         paths = [run / ROLLOUTS_FILE]
@@ -166,6 +190,7 @@ def _copy_logs(run: Path, staging: Path) -> None:
             paths += [path for path in (run / name).glob("step-*") if not path.name.endswith(PARTIAL)]
         for path in paths:
             try:
-                flush(shutil.copyfile(path, staging / path.relative_to(run)))
+                copy = shutil.copyfile(path, staging / path.relative_to(run))
+                flush(copy)
             except FileNotFoundError:  # the parent logs no samples, or has just thinned them out
                 continue

@@ -1,4 +1,4 @@
-"""Compares a job's inputs with those that its run has recorded, and collects the identity that it will record."""
+"""The digests of a job's inputs, to compare with those that its run has recorded and to record in turn."""
 
 import logging
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from opsd.checkpoints import RunIdentity
 from opsd.config import Config, StudentSettings, TeacherSettings, build_config, is_import_path
 from opsd.distributed import World
 from opsd.identity import (
-    Kind,
-    Part,
+    InputKind,
+    InputPart,
     changed_parts,
     data_parts,
     model_parts,
@@ -23,7 +23,7 @@ from opsd.identity import (
 )
 from opsd.plugins import STUDENT, TEACHER, Plugin, role_of
 from opsd.preprocessing import Dataset, Inputs, Split
-from opsd.resuming.lost_rows import rows_at_the_start, splits_of, stored_entries, without_lost_rows
+from opsd.resuming.lost_rows import restore_original_splits, splits_of, stored_entries, without_lost_rows
 
 log = logging.getLogger(__name__)
 
@@ -31,17 +31,21 @@ S = TypeVar("S", StudentSettings, TeacherSettings)
 
 
 def with_pinned_revisions(config: Config, recorded: RunIdentity | None) -> Config:
-    """Keep each hub model at the run's commit, though its branch may have moved on."""
+    """Return the config with each hub model pinned to the commit that the run `recorded`, since a branch can move.
+
+    A model whose name or revision the user has changed is left as it is.
+    """
     if recorded is None:
         return config
     earlier = build_config(recorded.settings, {})
     revisions = recorded.revisions
 
-    def pinned(role: str, now: S, then: S | None) -> S:
-        is_same = then is not None and (now.model, now.revision) == (then.model, then.revision)
-        if is_same and role in revisions:
-            return now.model_copy(update={"revision": revisions[role]})
-        return now
+    def pinned(role: str, settings: S, earlier_settings: S | None) -> S:
+        if earlier_settings is None or role not in revisions:
+            return settings
+        if (settings.model, settings.revision) != (earlier_settings.model, earlier_settings.revision):
+            return settings
+        return settings.model_copy(update={"revision": revisions[role]})
 
     student = pinned(STUDENT, config.student, earlier.student)
     teacher = pinned(TEACHER, config.teacher, earlier.teacher)
@@ -52,7 +56,13 @@ def with_pinned_revisions(config: Config, recorded: RunIdentity | None) -> Confi
 
 
 class JobInputs:
-    """The parts of a job's identity, beside what its run has `recorded` at `checkpoint`. Every rank has the same."""
+    """The digests of a job's inputs, beside those that its run has `recorded`. Every rank builds the same one.
+
+    Attributes:
+        data: The rows that the job trains and evaluates on.
+        splits: The rows that the run began with, by setting. They also have any that have become unreadable since.
+        parts: The digest of each input. The models' files are added later, by `add_model_files`.
+    """
 
     def __init__(
         self,
@@ -69,15 +79,18 @@ class JobInputs:
         self._world = world
         self._recorded = recorded
         self._stored_entries = stored_entries(checkpoint)
-        self._state: set[str] = set()  # the keys of values that the user's objects have changed by themselves
+        self._plugin_state_keys: set[str] = (
+            set()
+        )  # the keys of values that the user's objects have changed by themselves
 
-        self.data: Dataset = inputs.data  # what the job goes on with
-        self.splits = splits_of(inputs.data)  # what the run began with
-        if began := self._splits_before_rows_went_bad():
-            self.data = without_lost_rows(inputs.data, began, config)
-            self.splits = began
+        self.data: Dataset = inputs.data
+        self.splits = splits_of(inputs.data)
+        original_splits = self._splits_before_rows_went_bad()
+        if original_splits:
+            self.data = without_lost_rows(inputs.data, original_splits, config)
+            self.splits = original_splits
 
-        self.parts = [self._marked(template_part(model), model.role) for model in inputs.sides]
+        self.parts = [self._mark_if_scoring(template_part(model), model.role) for model in inputs.sides]
         for setting, split in self.splits.items():
             self.parts += data_parts(setting, split, self._first_row_with_other_media(setting, split))
         if self.data.retained:
@@ -86,41 +99,56 @@ class JobInputs:
         self.parts += world.run_on_main(self._code_parts)
 
     def add_model_files(self) -> None:
-        """Add the files of the student and of each frozen, local teacher. The first time, that reads all of them."""
-        teachers = self._config.all_teachers
+        """Add to `parts` the digests of the files of the student and of each frozen, local teacher.
+
+        Every rank must call it. The main rank reads all of the weights, unless their digests are cached.
+        """
         models = [self._inputs.student]
         for role, teacher in self._inputs.teachers.items():
-            if not teachers[role].url and not teachers[role].update_rate:
+            settings = self._config.all_teachers[role]
+            if not settings.url and not settings.update_rate:
                 models.append(teacher)
-        self.parts += self._world.run_on_main(
-            lambda: [self._marked(part, model.role) for model in models for part in model_parts(model)]
-        )
 
-    def changes(self, *kinds: Kind) -> list[str]:
-        """Return a sentence about each part of these kinds that differs from the run's record."""
+        def hash_models() -> list[InputPart]:
+            parts = []
+            for model in models:
+                parts += [self._mark_if_scoring(part, model.role) for part in model_parts(model)]
+            return parts
+
+        self.parts += self._world.run_on_main(hash_models)
+
+    def changes(self, *kinds: InputKind) -> list[str]:
+        """Return a sentence about each input of these `kinds` that differs from the run's record."""
         recorded = self._recorded.fingerprints if self._recorded else {}
         sentences = [part.change for part in changed_parts(recorded, self.parts) if part.kind in kinds]
         return list(dict.fromkeys(sentences))
 
     def fingerprints(self) -> dict[str, str]:
-        """Return the digests to record, on the main rank.
+        """Return the digests to record for this job, by key. Only the main rank calls it.
 
-        A value that has changed while the job ran, such as a counter, is a plug-in's state and no input.
+        A plug-in's value that has changed while the job ran, such as a counter, is state and not an input, so it is
+        left out.
         """
         digests = {part.key: part.digest for part in self.parts}
-        self._state |= {part.key for part in changed_parts(digests, self._code_parts())}
-        return {key: digest for key, digest in digests.items() if key not in self._state}
+        self._plugin_state_keys |= {part.key for part in changed_parts(digests, self._code_parts())}
+        return {key: digest for key, digest in digests.items() if key not in self._plugin_state_keys}
 
-    def _marked(self, part: Part, role: str) -> Part:
-        """Mark a teacher's part as one that decides the scores, if the divergence from it ranks the run."""
+    def _mark_if_scoring(self, part: InputPart, role: str) -> InputPart:
+        """Return a model's `part`, marked as deciding the scores if the divergence from that model ranks the run.
+
+        That is so if `role` is a teacher that scores the held-out replies, and no held-out row has a gold answer.
+        """
         data = self._inputs.data
         ranks_the_run = role in data.scoring_teachers and not data.held_out.entries["answered"].any()
         return replace(part, decides_scores=True) if ranks_the_run else part
 
-    def _code_parts(self) -> list[Part]:
+    def _code_parts(self) -> list[InputPart]:
+        """Return the current digests of all the user's code: method plug-ins, callbacks, environments and rewards."""
         parts = []
-        environments = self._inputs.environments
-        for plugin in (*self._inputs.method.plugins, *self._callbacks, *(environments.plugins if environments else ())):
+        plugins = [*self._inputs.method.plugins, *self._callbacks]
+        if self._inputs.environments:
+            plugins += self._inputs.environments.plugins
+        for plugin in plugins:
             if is_import_path(plugin.name):
                 parts += plugin_parts(plugin.kind, plugin.name, plugin.fingerprint, self._config)
         for name, fingerprint in self._inputs.grader.fingerprints.items():
@@ -128,6 +156,10 @@ class JobInputs:
         return parts
 
     def _splits_before_rows_went_bad(self) -> dict[str, Split] | None:
+        """Return the splits that the run began with if the current ones only lack rows that have become unreadable.
+
+        Return None if nothing has changed, or if anything else has.
+        """
         recorded = self._recorded
         if recorded is None or not self._stored_entries or not self.data.skipped:
             return None
@@ -135,11 +167,15 @@ class JobInputs:
             return None
         if recorded.settings["data"]["max_prompt_tokens"] != self._config.data.max_prompt_tokens:
             return None
-        return rows_at_the_start(self.data, self._stored_entries, self._config)
+        return restore_original_splits(self.data, self._stored_entries, self._config)
 
     def _first_row_with_other_media(self, setting: str, split: Split) -> str | None:
+        """Return the file and line of the first row whose images or videos differ from the checkpoint's record.
+
+        Return None if there is none, or if the rows themselves have changed.
+        """
         stored = self._stored_entries.get(setting)
         if stored is None or not np.array_equal(stored["digest"], split.entries["digest"]):
             return None
-        differing = np.flatnonzero(stored["media"] != split.entries["media"])
-        return split.origin(int(differing[0])) if len(differing) else None
+        changed_indices = np.flatnonzero(stored["media"] != split.entries["media"])
+        return split.origin(int(changed_indices[0])) if len(changed_indices) else None

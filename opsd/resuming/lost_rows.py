@@ -1,4 +1,7 @@
-"""Lets a resumed run go on without the rows that have gone bad since it began, under `data.skip_bad_rows`."""
+"""Resuming without the rows that have become unreadable since the run began, under `data.skip_bad_rows`.
+
+Each checkpoint stores its run's entries: one small numpy record for each example, with its place and its digests.
+"""
 
 import io
 import logging
@@ -26,76 +29,104 @@ def splits_of(data: Dataset) -> dict[str, Split]:
 
 
 def rows_file(splits: Mapping[str, Split]) -> bytes:
-    """Return the content of a checkpoint's `ROWS_FILE`."""
+    """Serialize the entries of each split as an .npz file, which every checkpoint keeps as `ROWS_FILE`."""
     file = io.BytesIO()
     np.savez(file, allow_pickle=False, **{setting: split.entries for setting, split in splits.items()})
     return file.getvalue()
 
 
 def stored_entries(checkpoint: Path | None) -> dict[str, np.ndarray]:
-    """Read a checkpoint's examples, by setting. The file is optional, and so is the field `media`."""
+    """Read the entries of the examples that a checkpoint's run began with, by setting (`data.train`, `data.eval`).
+
+    The result is empty without a checkpoint, or if it lacks the file. A field that an older file lacks, such as
+    `media`, is filled with zeros.
+    """
     if checkpoint is None or not (checkpoint / ROWS_FILE).exists():
         return {}
     with as_user_error(f"Cannot read {checkpoint / ROWS_FILE}"), np.load(checkpoint / ROWS_FILE) as file:
         return {setting: require_fields(entries, ENTRY) for setting, entries in file.items()}
 
 
-def rows_at_the_start(data: Dataset, stored: Mapping[str, np.ndarray], config: Config) -> dict[str, Split] | None:
-    """Return the splits that the run began with, if today's differ only by rows that have gone bad.
+def restore_original_splits(data: Dataset, stored: Mapping[str, np.ndarray], config: Config) -> dict[str, Split] | None:
+    """Rebuild the splits that the run began with from their `stored` entries, by setting.
 
-    The rows that are still good have the digests of today's media, so that a replaced image is not overlooked.
+    Return None unless the current `data` differs from them only by unedited rows that have become unreadable. The rows
+    that are still good get the digests of their current media, so that a replaced image is still noticed.
     """
-    began = {}
+    original_splits = {}
     for setting, split in splits_of(data).items():
         entries = stored[setting].copy()
-        good = _good_entries(data, setting, config)
-        is_good = _among(entries, good)
-        lost = entries[~is_good]
-        if not all(split.is_as_written(entry) for entry in lost) or _among(lost, good, ["source", "row"]).any():
-            return None
-        media = dict(zip(_keys(good), good["media"], strict=True))
-        entries["media"][is_good] = [media[key] for key in _keys(entries[is_good])]
-        began[setting] = replace(split, entries=entries)
-    everything = np.concatenate(list(stored.values()))
-    has_no_new_rows = all(_among(split.entries, everything).all() for split in splits_of(data).values())
-    return began if has_no_new_rows else None
+        good_entries = _good_entries(data, setting, config)
+        is_good = _is_among(entries, good_entries)  # [examples]
+        lost_entries = entries[~is_good]
+        if not all(split.is_as_written(entry) for entry in lost_entries):
+            return None  # a row was edited or removed
+        if _is_among(lost_entries, good_entries, ["source", "row"]).any():
+            return None  # a row is still good, but gives other examples
+        media_by_key = dict(zip(_entry_keys(good_entries), good_entries["media"], strict=True))
+        entries["media"][is_good] = [media_by_key[key] for key in _entry_keys(entries[is_good])]
+        original_splits[setting] = replace(split, entries=entries)
+
+    all_stored = np.concatenate(list(stored.values()))
+    has_new_rows = not all(_is_among(split.entries, all_stored).all() for split in splits_of(data).values())
+    return None if has_new_rows else original_splits
 
 
-def without_lost_rows(data: Dataset, began: Mapping[str, Split], config: Config) -> Dataset:
-    """Give each lost row's turn to the next good row of its source, so that no other row moves or is held out."""
-    train = began["data.train"]
-    good = np.flatnonzero(_among(train.entries, _good_entries(data, "data.train", config)))
-    stand_ins = np.arange(len(train))
-    sources = train.entries["source"]
-    for lost in np.setdiff1d(stand_ins, good):
-        of_its_source = good[sources[good] == sources[lost]]  # a blend's order depends on each source's size
-        choices = of_its_source if len(of_its_source) else good
-        stand_ins[lost] = choices[np.searchsorted(choices, lost) % len(choices)]
-    train = replace(train, entries=train.entries[stand_ins], donors=None)
-    held_out = began["data.eval"]
-    held_out = held_out.where(_among(held_out.entries, _good_entries(data, "data.eval", config)))
+def without_lost_rows(data: Dataset, original_splits: Mapping[str, Split], config: Config) -> Dataset:
+    """Return the dataset that the run began with, without the rows that have become unreadable.
+
+    Each lost training example is replaced by the next good one of its source, so that no other example changes its
+    place in the order or is held out. Lost held-out examples are dropped.
+    """
+    train = original_splits["data.train"]
+    is_good = _is_among(train.entries, _good_entries(data, "data.train", config))  # [examples]
+    good_indices = np.flatnonzero(is_good)
+    sources = train.entries["source"]  # [examples]
+    replacements = np.arange(len(train))  # for each example, the index of the one that is used in its place
+    for lost_index in np.flatnonzero(~is_good):
+        # It should be of the same source, since the order of a blend depends on each source's size.
+        candidates = good_indices[sources[good_indices] == sources[lost_index]]
+        if not len(candidates):
+            candidates = good_indices
+        next_position = np.searchsorted(candidates, lost_index) % len(candidates)
+        replacements[lost_index] = candidates[next_position]
+    train = replace(train, entries=train.entries[replacements], donors=None)
+
+    original_held_out = original_splits["data.eval"]
+    held_out = original_held_out.where(_is_among(original_held_out.entries, _good_entries(data, "data.eval", config)))
+    lost_train_count = len(train) - len(good_indices)
+    lost_held_out_count = len(original_held_out) - len(held_out)
     log.warning(
-        f"{len(train) - len(good)} training and {len(began['data.eval']) - len(held_out)} held-out example(s) have "
+        f"{lost_train_count} training and {lost_held_out_count} held-out example(s) have "
         "gone bad since the run began. Other rows take the turns of the first, and the second are not scored."
     )
-    if data.train.donors is not None:
+
+    if data.train.donors is not None:  # the run shuffles privilege among its rows, which must be done anew
         train = train.shuffled(data.train.borrowers)
         held_out = held_out.shuffled(data.train.borrowers)
     return replace(data, train=train, held_out=held_out)
 
 
 def _good_entries(data: Dataset, setting: str, config: Config) -> np.ndarray:
-    """Return a split's good examples. Under `data.eval_fraction` they were split anew, so both splits count."""
+    """Return the entries of the currently readable examples that may belong to the split of `setting`.
+
+    Under `data.eval_fraction` this job has divided the rows anew, so those of both splits are returned.
+    """
     splits = splits_of(data)
-    chosen = splits.values() if config.data.eval_fraction else [splits[setting]]
-    return np.concatenate([split.entries for split in chosen])
+    candidate_splits = splits.values() if config.data.eval_fraction else [splits[setting]]
+    return np.concatenate([split.entries for split in candidate_splits])
 
 
-def _among(entries: np.ndarray, others: np.ndarray, fields: Sequence[str] = _EXAMPLE_FIELDS) -> np.ndarray:
-    known = set(_keys(others, fields))
-    return np.array([key in known for key in _keys(entries, fields)], bool)
+def _is_among(entries: np.ndarray, others: np.ndarray, fields: Sequence[str] = _EXAMPLE_FIELDS) -> np.ndarray:
+    """Return a boolean mask [entries] of the entries that equal one of `others` in all of `fields`."""
+    other_keys = set(_entry_keys(others, fields))
+    return np.array([key in other_keys for key in _entry_keys(entries, fields)], bool)
 
 
-def _keys(entries: np.ndarray, fields: Sequence[str] = _EXAMPLE_FIELDS) -> list[bytes]:
+def _entry_keys(entries: np.ndarray, fields: Sequence[str] = _EXAMPLE_FIELDS) -> list[bytes]:
+    """Return a hashable key for each record of a structured array: the bytes of its `fields`, joined."""
     columns = [entries[name] for name in fields]
-    return [b"".join(value.tobytes() for value in values) for values in zip(*columns, strict=True)]
+    keys = []
+    for values in zip(*columns, strict=True):
+        keys.append(b"".join(value.tobytes() for value in values))
+    return keys

@@ -74,51 +74,65 @@ WEIGHT_SETTINGS = ("student.lora", "student.freeze", "student.quantization", "st
 
 
 def changed_settings(earlier: Config, config: Config, ignored: Collection[str] = FREE_SETTINGS) -> dict[str, str]:
-    """A sentence about each setting that differs, by its key."""
-    changes = differing_settings([earlier, config], ignored).items()
-    return {key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, (old, new) in changes}
+    """Return a sentence such as "seed was 0 and is now 1" for each setting that differs, by its key.
+
+    The keys in `ignored` are skipped. By default they are those that do not affect what a run learns.
+    """
+    differences = differing_settings([earlier, config], ignored)
+    return {key: f"{key} was {json.dumps(old)} and is now {json.dumps(new)}" for key, (old, new) in differences.items()}
 
 
 def changed_weight_settings(earlier: Config, config: Config) -> dict[str, str]:
-    """Return a sentence about each of `WEIGHT_SETTINGS` that differs, by its key."""
+    """Return a sentence about each changed setting that decides which weights train, such as `student.lora`, by key."""
     changes = changed_settings(earlier, config)
     return {key: change for key, change in changes.items() if key.startswith(WEIGHT_SETTINGS)}
 
 
 def changes_held_out_share(earlier: Config, config: Config) -> bool:
-    """Return whether `data.eval_fraction` now chooses other rows, even among the same."""
+    """Return whether `data.eval_fraction` would hold out other rows of the same data, since it or the seed changed."""
     is_same_choice = (earlier.seed, earlier.data.eval_fraction) == (config.seed, config.data.eval_fraction)
     return bool(earlier.data.eval_fraction or config.data.eval_fraction) and not is_same_choice
 
 
-def way_out(earlier: Config, config: Config, step: int | None) -> str:
-    """Return a line with the flags that take the run's training into a new folder, under the changed settings.
+def fork_advice(earlier: Config, config: Config, step: int | None) -> str:
+    """Return a line for an error message that tells how to go on from a run in a new folder, under changed settings.
 
-    `step` is that of the run's last checkpoint, if it has one.
+    It suggests a fork, or starting from the run's weights if other weights are to train. It is empty if neither would
+    work. `step` is that of the run's last checkpoint, or None if it has none.
     """
     if step is None:
         return ""
     folder = Path(config.output_dir)
     if folder.name in ("", ".."):
         folder = folder.resolve()
-    new_folder = folder.with_name(f"{folder.name}-fork")
-    number = 1
-    while new_folder.exists():
-        number += 1
-        new_folder = folder.with_name(f"{folder.name}-fork{number}")
+    new_folder = _unused_fork_folder(folder)
     run = shlex.quote(str(folder))
     if changed_weight_settings(earlier, config):
         return f"\nTo start at step 0 from its weights alone, give {run} as student.model, with another --output_dir."
     if config.data.eval_fraction and changes_held_out_share(earlier, config):
         return ""  # a fork would hold out rows that were trained on
+
     advice = f"To go on after its step {step} with these, in a new folder,"
-    if config.train.epochs is None and (config.train.steps or DEFAULT_STEPS) <= step:
+    steps = config.train.steps or DEFAULT_STEPS
+    if config.train.epochs is None and steps <= step:
         advice += f" raise train.steps above {step} and"
     return f"\n{advice} add: --train.fork_from {run} --output_dir {shlex.quote(str(new_folder))}"
 
 
-def refuse_changes(changes: Iterable[str], config: Config, advice: str = "") -> None:
-    if lines := "".join(f"\n  {change}" for change in changes):
+def _unused_fork_folder(folder: Path) -> Path:
+    """Return the first of `FOLDER-fork`, `FOLDER-fork2` and so on that does not exist."""
+    new_folder = folder.with_name(f"{folder.name}-fork")
+    number = 1
+    while new_folder.exists():
+        number += 1
+        new_folder = folder.with_name(f"{folder.name}-fork{number}")
+    return new_folder
+
+
+def reject_changed_settings(changes: Iterable[str], config: Config, advice: str = "") -> None:
+    """Raise a `UserError` that lists `changes`, the sentences about changed settings, if there are any."""
+    lines = "".join(f"\n  {change}" for change in changes)
+    if lines:
         raise UserError(
             f"output_dir {config.output_dir} holds a run with other settings:{lines}\n"
             f"Put them back to go on with that run, or choose another --output_dir.{advice}"

@@ -11,7 +11,7 @@ from opsd.distributed.world import single_process_world
 from opsd.errors import UserError
 from opsd.reporting import ForkOrigin, write_fork_origin
 from opsd.resuming import check_fork_folders, claim_output_dir, fork_start, stage_fork
-from opsd.resuming.run_settings import way_out
+from opsd.resuming.run_settings import fork_advice
 from tests.support.files import FIXTURES
 from tests.support.parts import make_config
 from tests.support.runs import snapshot
@@ -108,7 +108,7 @@ def test_each_moving_teacher_gets_the_weights_that_the_parent_kept_for_it():
     manifest = read_manifest(Path(STEP_2))  # it has the weights of `teacher`, which stand for all that move alike
     manifest = manifest.model_copy(update={"run": manifest.run.model_copy(update={"settings": earlier.resolved()})})
     teachers = {"twin": ema | {"ema_rate": 0.5}, "renewed": {"model": "live", "update_every": 2}, "frozen": ema}
-    sources = fork_start._teachers_sources(manifest, make_config({"teachers": teachers | {"new": ema}}))
+    sources = fork_start._teacher_weight_sources(manifest, make_config({"teachers": teachers | {"new": ema}}))
     assert sources == {
         "teachers.twin": "teacher",
         "teachers.renewed": None,
@@ -130,7 +130,7 @@ def test_a_fork_goes_on_only_from_its_own_parent(tmp_path):
 def test_a_fork_is_offered_only_where_it_would_be_allowed():
     def offer(changes, step=50):
         earlier = {"output_dir": "my run", "data.eval_fraction": 0.1}
-        return way_out(make_config(earlier), make_config(earlier | changes), step)
+        return fork_advice(make_config(earlier), make_config(earlier | changes), step)
 
     assert offer({"loss.beta": 1}).endswith("add: --train.fork_from 'my run' --output_dir 'my run-fork'")
     assert "raise train.steps above 100" in offer({"loss.beta": 1}, step=100)
