@@ -1,4 +1,4 @@
-"""Decodes one reply a token at a time, through the model's own forward and cache. No generation config applies."""
+"""Token-by-token generation of one reply, with the model's own forward and KV cache. No generation config applies."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,10 +13,13 @@ from opsd.types import Completion, FinishReason, Prompt, Trajectory
 
 
 class Decoder:
-    """The rollout engines return a batch once it has ended. This gives each id as soon as it is chosen."""
+    """A generator of one reply that yields after every token, whereas the rollout engines return whole batches."""
 
     def __init__(self, pretrained: PretrainedModel, model: Any, temperature: float, stop: Sequence[str]) -> None:
-        """`pretrained` is on the plain path. `stop` has the strings that end a reply, as `rollout.stop` does."""
+        """Wrap a loaded `model`, whose `pretrained` must be on the plain path.
+
+        A `temperature` of 0 is greedy. `stop` has the strings that end a reply, as `rollout.stop` does.
+        """
         self._backbone = PlainBackbone(pretrained.family, model)
         self._vocabulary = Vocabulary.of(pretrained, model)
         self._tokenizer = pretrained.tokenizer
@@ -25,32 +28,39 @@ class Decoder:
 
     @torch.no_grad()
     def decode(self, prompt: Prompt, max_new_tokens: int) -> Iterator[Trajectory]:
-        """Yield the reply after each token. One that has not ended by itself has the finish reason LENGTH."""
+        """Yield the whole reply so far after each token. Its finish reason is LENGTH until it ends by itself."""
         cache = TransformersCache(self._backbone.stock, prompt)
-        hidden = cache.hidden
+        hidden = cache.hidden  # [1, hidden], at the prompt's last token
         ids: Completion = ()
         while True:
-            ids += (self._choose(hidden),)
+            ids += (self._next_token(hidden),)
             reason = self._finish_reason(ids)
             yield Trajectory.unmasked(ids, reason)
             if reason is not FinishReason.LENGTH or len(ids) == max_new_tokens:
                 return
             hidden = cache.advance([0], ids[-1:])
 
-    def _choose(self, hidden: Tensor) -> int:
+    def _next_token(self, hidden: Tensor) -> int:
+        """Choose the next token from the last `hidden` state [1, hidden]. Media placeholders are never chosen."""
         width = self._vocabulary.width
-        (logits,) = self._backbone.head.logits(hidden, width)
-        logits[[token for token in self._vocabulary.placeholder_ids if token < width]] = -torch.inf
+        (logits,) = self._backbone.head.logits(hidden, width)  # [vocab]
+        placeholder_ids = [token for token in self._vocabulary.placeholder_ids if token < width]
+        logits[placeholder_ids] = -torch.inf
         highest = logits.max()
         if not highest.isfinite():
             raise UserError("The model's logits are not finite. Check its weights.")
         if not self._temperature:
             return int(logits.argmax())
-        probabilities = ((logits - highest).double() / self._temperature).softmax(-1)
+        scaled_logits = (logits - highest).double() / self._temperature
+        probabilities = scaled_logits.softmax(-1)
         return int(torch.multinomial(probabilities, 1))
 
     def _finish_reason(self, ids: Completion) -> FinishReason:
+        """Return whether the reply `ids` has ended on a stop token or a stop string, or LENGTH if it has not ended."""
         if ids[-1] in self._vocabulary.stop_ids:
             return FinishReason.STOP_ID
-        text = self._tokenizer.decode(ids) if self._stop else ""
-        return FinishReason.STOP_STRING if any(stop in text for stop in self._stop) else FinishReason.LENGTH
+        if self._stop:
+            text = self._tokenizer.decode(ids)
+            if any(stop in text for stop in self._stop):
+                return FinishReason.STOP_STRING
+        return FinishReason.LENGTH
