@@ -31,7 +31,10 @@ _PATH_IN_TEXT = re.compile(r"(?<![\w<>)}\]./])(~|/[\w.@+-]+)(/[\w.@+-]+)+")
 
 
 def public_settings(config: Config) -> dict[str, Any]:
-    """Return the main settings and all that differ from their defaults, nested as in a config file."""
+    """Return the settings for a model card: the main ones and all that are not at their defaults, nested as in a file.
+
+    Credentials, addresses, local folders and the strings in plug-ins' arguments are hidden.
+    """
     settings = config.model_dump(mode="json", exclude_defaults=True, exclude=_PRIVATE_SECTIONS)
     resolved = config.resolved()
     for key in _MAIN_SETTINGS:
@@ -41,40 +44,51 @@ def public_settings(config: Config) -> dict[str, Any]:
             settings = with_value(settings, key.split("."), value)
     settings = with_value(settings, ("loss", "routing"), config.loss.routing.as_text)
     in_order = {section: settings[section] for section in resolved if section in settings}
-    return _public(hide_secrets(in_order), key="", is_argument=False)
+    return _redact(hide_secrets(in_order), key="", is_argument=False)
 
 
 def public_name(name: str) -> str:
-    """Return the name of a model or a file without the folders that lead to it. A relative path stays whole."""
+    """Shorten a local path to its last parts, such as `.../my-run/final`, so that it can be published.
+
+    A URL is hidden altogether. A hub name, or a relative path without `..`, stays as it is.
+    """
     if "://" in name:
         return _HIDDEN
     path = PurePosixPath(name)
     if not name.startswith(("/", "~")) and ".." not in path.parts:
         return name
     # `final` and `step-000200` would say nothing without their run's name.
-    kept = 1
+    parts_to_keep = 1
     if re.fullmatch(r"final(\.step-\d+)?", path.name):
-        kept = 2
+        parts_to_keep = 2
     elif path.parent.name == "checkpoints":
-        kept = 3
-    return "/".join(["...", *path.parts[1:][-kept:]])
+        parts_to_keep = 3
+    parts_below_root = path.parts[1:]
+    return "/".join(["...", *parts_below_root[-parts_to_keep:]])
 
 
-def _public(value: Any, key: str, is_argument: bool) -> Any:
+def _redact(value: Any, key: str, is_argument: bool) -> Any:
+    """Return a setting's value with addresses hidden and paths shortened, at any depth.
+
+    `key` is the setting's name, which says whether a string is a path. `is_argument` is true inside a plug-in's
+    `arguments`, where all strings are hidden.
+    """
     if isinstance(value, list):
-        return [_public(item, key, is_argument) for item in value]
+        return [_redact(item, key, is_argument) for item in value]
     if isinstance(value, dict):
-        return {
-            _public_text(name): _public(item, name, is_argument or name == "arguments") for name, item in value.items()
-        }
+        redacted = {}
+        for name, item in value.items():
+            redacted[_redact_text(name)] = _redact(item, name, is_argument or name == "arguments")
+        return redacted
     if not isinstance(value, str):
         return value
     # Only a plug-in knows which of its texts is a key or a host, so just its numbers and flags are shown.
     if is_argument:
         return _HIDDEN
-    return public_name(value) if key in _PATH_KEYS else _public_text(value)
+    return public_name(value) if key in _PATH_KEYS else _redact_text(value)
 
 
-def _public_text(text: str) -> str:
+def _redact_text(text: str) -> str:
+    """Hide the URLs and host addresses in free text, and shorten the local paths in it."""
     without_addresses = _ADDRESS.sub(_HIDDEN, text)
-    return _PATH_IN_TEXT.sub(lambda path: public_name(path[0]), without_addresses)
+    return _PATH_IN_TEXT.sub(lambda match: public_name(match[0]), without_addresses)

@@ -17,15 +17,19 @@ def loading_snippet(
     template_kwargs: Mapping[str, Any],
     run: RunIdentity,
 ) -> str:
-    """Write code that runs as it stands: anywhere for a model in a `repository`, and otherwise in its folder."""
+    """Return the Python code with which a model card loads its model and prints one greedy reply.
+
+    The code runs as it stands: anywhere if the model is in a hub `repository`, and otherwise in the model's folder.
+    """
     model_class = family.model_class.__name__
-    processor_class = "AutoProcessor" if family.takes else "AutoTokenizer"
-    processor = "processor" if family.takes else "tokenizer"
-    content = [{"type": "text", "text": _QUESTION}] if family.takes else _QUESTION
+    is_multimodal = bool(family.takes)
+    processor_class = "AutoProcessor" if is_multimodal else "AutoTokenizer"
+    processor = "processor" if is_multimodal else "tokenizer"
+    content = [{"type": "text", "text": _QUESTION}] if is_multimodal else _QUESTION
     messages = [{"role": "user", "content": content}]
     template_options = f"    **{dict(template_kwargs)!r},\n" if template_kwargs else ""
-    # transformers takes an adapter's ends of a reply from its base, which may not list them all.
-    ends = f", eos_token_id={sorted(run.stop_ids)}" if is_adapter and run.stop_ids else ""
+    # transformers takes an adapter's stop tokens from its base, which may not list them all.
+    eos_option = f", eos_token_id={sorted(run.stop_ids)}" if is_adapter and run.stop_ids else ""
 
     lines = ["from peft import PeftConfig, PeftModel"] if is_adapter else []
     lines += [f"from transformers import {model_class}, {processor_class}", ""]
@@ -50,7 +54,7 @@ def loading_snippet(
         "    return_dict=True,",
         '    return_tensors="pt",',
         f"{template_options})",
-        f"output = model.generate(**inputs, max_new_tokens=64, do_sample=False{ends})",
+        f"output = model.generate(**inputs, max_new_tokens=64, do_sample=False{eos_option})",
         f'print({processor}.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))',
     ]
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Uploads a written model to the Hugging Face hub, into a private repository unless the user asks for a public one."""
+"""Upload of a written model to the Hugging Face hub. The repository is private unless the user asks otherwise."""
 
 import logging
 import re
@@ -37,48 +37,58 @@ class HubRepository:
 
     @classmethod
     def checked(cls, name: str, public: bool) -> Self:
-        """Refuse a bad name, a missing login, and a repository that cannot take the model. Nothing is created."""
+        """Return the repository `name`, with the user as its owner if it names none. Nothing is created.
+
+        Raise a `UserError` if the name is invalid, if the user is not logged in, or if the repository exists and is not
+        writable or not of the requested visibility.
+        """
         with blame(f"--push-to-hub {name}"):
             with as_user_error("that is no name for a repository", ValueError):
                 validate_repo_id(name)
             if get_token() is None:
                 raise UserError(f"you are not logged in to the hub. {_LOG_IN}")
-            with _asking_the_hub():
+            with _explaining_hub_errors():
                 user = HfApi().whoami()["name"]
             repository = cls(name if "/" in name else f"{user}/{name}", public)
-            if repository._existing():
-                with _asking_the_hub():
+            if repository._fetch_info():
+                with _explaining_hub_errors():
                     HfApi().auth_check(repository.name, write=True)
         return repository
 
     def create(self) -> None:
-        """Create the repository if it is new. Only this shows whether the user may."""
-        with blame(f"--push-to-hub {self.name}"), _asking_the_hub():
+        """Create the repository unless it exists. Only this call shows whether the user is allowed to create it."""
+        with blame(f"--push-to-hub {self.name}"), _explaining_hub_errors():
             HfApi().create_repo(self.name, private=not self.public, exist_ok=True)
 
     def upload(self, folder: Path, message: str) -> None:
-        """Upload the folder, in place of any model that the repository holds."""
+        """Upload `folder` with the commit `message`, and delete whatever files of an earlier model would remain."""
         with blame(f"The model is in {folder}, but was not uploaded"):
-            existing = self._existing()  # again, since writing a large model takes long
-        held = [file.rfilename for file in existing.siblings or ()] if existing else []
-        stale = [name for name in held if _MODEL_FILE.fullmatch(name) and not (folder / name).exists()]
+            existing = self._fetch_info()  # again, since writing a large model takes long
+        remote_files = []
+        if existing and existing.siblings:
+            remote_files = [file.rfilename for file in existing.siblings]
+        stale_files = [name for name in remote_files if _MODEL_FILE.fullmatch(name) and not (folder / name).exists()]
         try:
-            with _asking_the_hub():
+            with _explaining_hub_errors():
                 HfApi().upload_folder(
-                    repo_id=self.name, folder_path=folder, commit_message=message, delete_patterns=stale or None
+                    repo_id=self.name, folder_path=folder, commit_message=message, delete_patterns=stale_files or None
                 )
         except UserError as error:
             raise UserError(
                 f"The upload to {self.name} failed: {error}\n"
-                f"The model is whole in {folder}. To try again, run: {self._upload_command(folder, stale)}"
+                f"The model is whole in {folder}. To try again, run: {self._upload_command(folder, stale_files)}"
             ) from None
-        if stale:
-            log.info(f"The earlier model's {', '.join(stale)} are now only in the repository's history.")
-        log.info(f"Uploaded to {HfApi().endpoint}/{self.name}, which is {'public' if self.public else 'private'}.")
+        if stale_files:
+            log.info(f"The earlier model's {', '.join(stale_files)} are now only in the repository's history.")
+        visibility = "public" if self.public else "private"
+        log.info(f"Uploaded to {HfApi().endpoint}/{self.name}, which is {visibility}.")
 
-    def _existing(self) -> ModelInfo | None:
-        """Return what the hub knows of the repository. Refuse one that is not as public as the user asked."""
-        with _asking_the_hub():
+    def _fetch_info(self) -> ModelInfo | None:
+        """Return the hub's record of the repository, or None if it does not exist.
+
+        Raise a `UserError` if it is public and the user asked for a private one, or the reverse.
+        """
+        with _explaining_hub_errors():
             try:
                 existing = HfApi().model_info(self.name)
             except RepositoryNotFoundError:
@@ -92,18 +102,19 @@ class HubRepository:
             )
         return existing
 
-    def _upload_command(self, folder: Path, stale: list[str]) -> str:
+    def _upload_command(self, folder: Path, stale_files: list[str]) -> str:
+        """Return the shell command with which the user can repeat a failed upload."""
         words = ["hf", "upload", self.name, str(folder), "."]
         if not self.public:
             words.append("--private")
-        for name in stale:
+        for name in stale_files:
             words += ["--delete", name]
         return shlex.join(words)
 
 
 @contextmanager
-def _asking_the_hub() -> Iterator[None]:
-    """Put a failed request into words."""
+def _explaining_hub_errors() -> Iterator[None]:
+    """Turn a failed request to the hub inside the block into a `UserError` that says what to do."""
     try:
         yield
     except HfHubHTTPError as error:
