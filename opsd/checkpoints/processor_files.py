@@ -38,8 +38,8 @@ def patch_processor(folder: Path, processor: Any, scratch: Path) -> None:
     Raises:
         UserError: If a setting still differs afterwards.
     """
-    trained_settings = _settings_by_part(processor, scratch)
-    changes = _differing_settings(folder, trained_settings, scratch)
+    expected_settings = _settings_by_part(processor, scratch)
+    changes = _differing_settings(folder, expected_settings, scratch)
     if not any(changes.values()):
         return
 
@@ -53,7 +53,7 @@ def patch_processor(folder: Path, processor: Any, scratch: Path) -> None:
     if any(changes.get(part) for part in _MEDIA):
         _patch_media(folder, processor, changes)
 
-    for part, remaining in _differing_settings(folder, trained_settings, scratch).items():
+    for part, remaining in _differing_settings(folder, expected_settings, scratch).items():
         if remaining:
             part_name = part.replace("_", " ")
             raise UserError(f"they do not give the {min(remaining)} that the {part_name} had in training")
@@ -73,7 +73,7 @@ def name_video_processor(folder: Path, processor: Any) -> None:
         _create_video_processor_file(folder, processor)
 
 
-def _differing_settings(folder: Path, trained_settings: dict[str, Settings], scratch: Path) -> dict[str, Settings]:
+def _differing_settings(folder: Path, expected_settings: dict[str, Settings], scratch: Path) -> dict[str, Settings]:
     """Load the processor in `folder`, and return for each part the trained settings that it does not have.
 
     A setting that only the folder's processor has is returned as None.
@@ -81,7 +81,7 @@ def _differing_settings(folder: Path, trained_settings: dict[str, Settings], scr
     processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
     loaded_settings = _settings_by_part(processor, scratch)
     differences = {}
-    for part, trained in trained_settings.items():
+    for part, trained in expected_settings.items():
         loaded = loaded_settings.get(part, {})
         keys = sorted(trained.keys() | loaded.keys())
         differences[part] = {key: trained.get(key) for key in keys if trained.get(key) != loaded.get(key)}

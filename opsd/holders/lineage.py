@@ -56,8 +56,8 @@ def open_model(
     """
     revision = revision or processor_settings.get("revision")
     lineage = trace_lineage(role, name, revision, processor_settings, moved_base, known)
-    processor_location, trained_settings = _trained_processor(lineage)
-    settings = trained_settings | dict(processor_settings)
+    processor_location, trained_processor_settings = _trained_processor(lineage)
+    settings = trained_processor_settings | dict(processor_settings)
     pretrained = PretrainedModel.at(role, lineage.base, settings, template_kwargs, processor_location)
     for holder in lineage.holders:
         with as_user_error(f"{role}.model: cannot load {holder.location.name}", UserError):

@@ -66,7 +66,7 @@ def load_models(
     for pretrained in (student, *local_teachers.values()):
         require_recorded_bases(pretrained)
 
-    # Load the student, and find out which path it can take.
+    # Load the student, and try whether the packed path gives its own logits. If not, it takes the plain forward.
     store = stores[STUDENT]
     model, fingerprint = load_into(store, student, student_dtype(config, store.device))
     units = streamed_units(student.family, model)
