@@ -22,7 +22,7 @@ myst_heading_anchors = 4
 default_role = "code"  # Docstrings put code in single backticks, as Markdown does.
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
-autodoc_class_signature = "mixed"
+add_module_names = False  # A name is public as `opsd.NAME`, whichever module defines it.
 python_use_unqualified_type_names = True
 python_maximum_signature_line_length = 90
 

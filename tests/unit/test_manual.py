@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 import opsd
-from opsd.cli import _parser
+from opsd.commands.parser import build_parser
 from opsd.config.keys import FIELDS, generic_key
 from opsd.config.loading import build_config, load_config
 from opsd.config.other_trainers import by_their_key
@@ -57,7 +57,7 @@ def test_every_example_command_parses_and_its_settings_load():
     commands = [shlex.split(each[1] or f"train {each[2]}", comments=True) for each in found if each]
     assert {words[0] for words in commands} == set(COMMANDS)
     for words in commands:
-        options, overrides = _parser().parse_known_args(
+        options, overrides = build_parser().parse_known_args(
             words[: min(map(words.index, {">", "|"} & {*words}), default=None)]
         )
         overrides = overrides[1:] if words[0] in ("grade", "chat") else overrides  # the file or model comes first
@@ -101,7 +101,7 @@ def test_every_file_of_the_project_that_a_page_names_exists():
 
 
 def test_the_api_reference_has_every_public_name():
-    listed = re.findall(r"^\.\. auto\w+:: [\w.]*\.(\w+)$", PAGES[REPOSITORY / "docs/api.md"], re.MULTILINE)
+    listed = re.findall(r"^\.\. auto\w+:: [\w.]*\.(\w+)", PAGES[REPOSITORY / "docs/api.md"], re.MULTILINE)
     assert sorted(listed) == sorted(opsd.__all__) and all(getattr(opsd, name) for name in listed)
 
 
