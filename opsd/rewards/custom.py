@@ -1,4 +1,4 @@
-"""A user's reward function, called as TRL's GRPOTrainer calls one."""
+"""Users' reward functions, called with the arguments that TRL's `GRPOTrainer` passes."""
 
 import inspect
 import logging
@@ -18,11 +18,19 @@ log = logging.getLogger(__name__)
 
 
 class Score(NamedTuple):
+    """One reward function's result for one reply, with any feedback text that explains it."""
+
     value: float | None  # None means that the function does not apply
     feedback: str = ""
 
 
 class CustomReward:
+    """A user's reward function, wrapped with a time limit and with validation of what it returns.
+
+    Attributes:
+        fingerprint: A digest of the function, by which a resumed run notices that it has changed.
+    """
+
     def __init__(
         self,
         name: str,
@@ -32,89 +40,131 @@ class CustomReward:
         objects: Mapping[str, Any],
         run_async: CoroutineRunner | None = None,
     ) -> None:
+        """Load the function.
+
+        Args:
+            name: The function's import path, or its key in `objects`.
+            arguments: If not None, `name` is a factory, which is called with these to make the function.
+            setting: The setting that names the function, for error messages.
+            limit: The time limit of each call.
+            objects: The functions that were passed in from Python, by name.
+            run_async: What runs the coroutine of an async function. The default is `run_coroutine`.
+        """
         self._run_async = run_async or run_coroutine
-        found = import_plugin(name, setting, objects)
-        self.fingerprint = fingerprint(found, name in objects)
-        self._name, self._function, self._limit = name, _made(found, arguments, setting, name), limit
-        self._renamed: set[str] = set()
+        plugin = import_plugin(name, setting, objects)
+        self.fingerprint = fingerprint(plugin, name in objects)
+        self._name = name
+        self._function = _build_function(plugin, arguments, setting, name)
+        self._limit = limit
+        self._warned_columns: set[str] = set()
 
     def __call__(self, example: Example, replies: Replies, step: int) -> list[Score]:
-        """One call for each group, so that a failure has a row."""
-        name, count, arguments = self._name, len(replies.texts), self._arguments(example, replies, step)
-        overdue = (
-            f"the reward {name} did not return within reward.timeout ({self._limit.seconds or 0:g} s). "
+        """Score the replies to one row, and raise a `UserError` unless the function returns a valid score for each.
+
+        The function is called once for each group rather than once for each batch, so that an error can name its row.
+        """
+        reply_count = len(replies.texts)
+        arguments = self._build_arguments(example, replies, step)
+        timeout_message = (
+            f"the reward {self._name} did not return within reward.timeout ({self._limit.seconds or 0:g} s). "
             "Mend the function, or raise reward.timeout."
         )
-        values = self._limit.run(lambda: self._call(arguments), example.origin, overdue)
+        values = self._limit.run(lambda: self._call(arguments), example.origin, timeout_message)
+
         try:
             scores = [_as_score(value) for value in values]
         except (TypeError, ValueError, KeyError, RuntimeError, OverflowError):
             scores = []
-        if len(scores) != count or isinstance(values, dict) or not all(math.isfinite(each or 0) for each, _ in scores):
+        are_finite = all(math.isfinite(score.value or 0) for score in scores)
+        if len(scores) != reply_count or isinstance(values, dict) or not are_finite:
             raise UserError(
-                f"the reward {name} should return {count} finite number(s), or as many mappings of `score` and "
-                f"`feedback`, and returned {values!r:.200}"
+                f"the reward {self._name} should return {reply_count} finite number(s), or as many mappings of "
+                f"`score` and `feedback`, and returned {values!r:.200}"
             )
         return scores
 
     def _call(self, arguments: dict[str, Any]) -> Any:
+        """Call the function with those arguments that it accepts, and turn any failure into a `UserError`.
+
+        A coroutine is run to its end and an iterator is consumed, so that their errors are caught here too.
+        """
         try:
             parameters = inspect.signature(self._function).parameters
-            if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
+            accepts_any_keyword = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+            if not accepts_any_keyword:
                 arguments = {key: value for key, value in arguments.items() if key in parameters}
             values = self._function(**arguments)
-            values = self._run_async(values) if inspect.iscoroutine(values) else values
+            if inspect.iscoroutine(values):
+                values = self._run_async(values)
             return list(values) if isinstance(values, Iterator) else values
         except FAILURES as error:
             raise UserError(f"the reward {self._name} {what_happened(error)}") from None
 
-    def _arguments(self, example: Example, replies: Replies, step: int) -> dict[str, Any]:
-        count, answer = len(replies.texts), next(iter(example.answers), example.fields.get("answer"))
-        messages = map(as_plain_message, example.student.messages)
+    def _build_arguments(self, example: Example, replies: Replies, step: int) -> dict[str, Any]:
+        """Build the keyword arguments that TRL would pass to a reward function, as lists with one item a reply.
+
+        Each of the row's columns is an argument too. One whose name is taken gets the prefix `row_`, with a warning.
+        """
+        reply_count = len(replies.texts)
+        messages = [as_plain_message(message) for message in example.student.messages]
         prompt = [{"role": message.role, "content": message.text} for message in messages]
         arguments: dict[str, Any] = {
-            "prompts": [prompt] * count,
+            "prompts": [prompt] * reply_count,
             "completions": [[{"role": "assistant", "content": text}] for text in replies.texts],
-            "completion_ids": [list(each) for each in replies.ids],
+            "completion_ids": [list(token_ids) for token_ids in replies.ids],
             "trainer_state": SimpleNamespace(global_step=max(0, step - 1)),
         }
         if replies.episodes:
-            arguments["completions"] = list(map(_turns_of, replies.episodes))
+            arguments["completions"] = [_episode_messages(episode) for episode in replies.episodes]
             arguments["environments"] = list(replies.environments)
+
+        # The gold answer goes by each of the names that published reward functions use for it.
+        answer = example.answers[0] if example.answers else example.fields.get("answer")
         columns = {"answer": answer, "solution": answer, "ground_truth": answer} | dict(example.fields)
         columns.pop("prompt", None)
         for column, value in columns.items():
             key = column
             while key in arguments or key == "self" or (key != column and key in columns):
                 key = f"row_{key}"
-            if key != column and column not in self._renamed:
-                self._renamed.add(column)
+            if key != column and column not in self._warned_columns:
+                self._warned_columns.add(column)
                 log.warning(f"The reward {self._name} gets the column `{column}` as `{key}`, since its name is taken.")
-            arguments[key] = [value] * count
+            arguments[key] = [value] * reply_count
         return arguments
 
 
-def _turns_of(episode: EpisodeRecord) -> list[dict[str, Any]]:
-    """List an episode's turns and observations as TRL does. A turn that calls has its calls apart from its words."""
-    turns: list[dict[str, Any]] = []
+def _episode_messages(episode: EpisodeRecord) -> list[dict[str, Any]]:
+    """Convert an episode's turns and observations to chat messages in TRL's format.
+
+    A turn with well-formed tool calls lists them under `tool_calls`, and keeps only its other text as `content`.
+    """
+    messages: list[dict[str, Any]] = []
     for exchange in episode.exchanges:
         turn: dict[str, Any] = {"role": "assistant", "content": exchange.text}
-        if calls := [call for call in exchange.reply.calls if not call.problem]:
+        calls = [call for call in exchange.reply.calls if not call.problem]
+        if calls:
             turn["content"] = exchange.reply.text
             turn["tool_calls"] = [{"type": "function", "function": call.function} for call in calls]
-        turns.append(turn)
-        for message in exchange.observation.messages if exchange.observation else ():
-            named = {"name": message.tool_name} if message.role == "tool" else {}
-            turns.append({"role": message.role, **named, "content": message.text})
-    return turns
+        messages.append(turn)
+
+        if not exchange.observation:
+            continue
+        for message in exchange.observation.messages:
+            name_field = {"name": message.tool_name} if message.role == "tool" else {}
+            messages.append({"role": message.role, **name_field, "content": message.text})
+    return messages
 
 
-def _made(found: Any, arguments: Mapping[str, Any] | None, setting: str, name: str) -> Callable[..., Any]:
-    """With `arguments`, `found` is a function that makes the reward, as TRL's are."""
+def _build_function(plugin: Any, arguments: Mapping[str, Any] | None, setting: str, name: str) -> Callable[..., Any]:
+    """Return the reward function that an imported object stands for, or raise a `UserError`.
+
+    Without `arguments`, that is the object itself. With them, the object is a factory, as some of TRL's rewards are,
+    and is called to make the function. `setting` and `name` are for error messages.
+    """
     if arguments is not None:
         arguments = with_variables(arguments, setting, name)
     try:
-        function = found if arguments is None else found(**arguments)
+        function = plugin if arguments is None else plugin(**arguments)
     except FAILURES as error:
         raise UserError(f"{setting}: cannot load {name}: it {what_happened(error)}") from None
     if not callable(function):
@@ -122,8 +172,14 @@ def _made(found: Any, arguments: Mapping[str, Any] | None, setting: str, name: s
     return function
 
 
-def _as_score(given: Any) -> Score:
-    value, feedback = (given["score"], given.get("feedback")) if isinstance(given, Mapping) else (given, None)
+def _as_score(result: Any) -> Score:
+    """Convert a function's result for one reply, which is a number, None, or a mapping of `score` and `feedback`."""
+    value = result
+    feedback = None
+    if isinstance(result, Mapping):
+        value = result["score"]
+        feedback = result.get("feedback")
     if isinstance(value, str) or not isinstance(feedback, str | None):
         raise TypeError
-    return Score(None if value is None else float(value), (feedback or "").strip())
+    number = None if value is None else float(value)
+    return Score(number, (feedback or "").strip())

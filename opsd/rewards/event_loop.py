@@ -1,4 +1,4 @@
-"""Runs the coroutines of async rewards, whether or not the caller is inside an event loop, as it is in Jupyter."""
+"""Running the coroutines of async rewards, even if the caller is inside an event loop, as it is in Jupyter."""
 
 import asyncio
 import os
@@ -15,10 +15,13 @@ _SECONDS_TO_CANCEL = 1.0
 
 
 def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Return a coroutine's result. If the wait is interrupted, as by the time limit, the coroutine is cancelled."""
-    if _kept_loop(os.getpid()).is_running():  # an earlier reward still blocks it, past its time limit
-        _kept_loop.cache_clear()
-    loop = _kept_loop(os.getpid())
+    """Run a coroutine on this process's event loop for rewards, and return its result.
+
+    If the wait is interrupted, for example by the time limit, the coroutine is cancelled.
+    """
+    if _reward_loop(os.getpid()).is_running():  # an earlier reward still blocks it, past its time limit
+        _reward_loop.cache_clear()
+    loop = _reward_loop(os.getpid())
     task = loop.create_task(coroutine)
     if _is_inside_a_loop():
         _finish_on_another_thread(task)
@@ -28,8 +31,8 @@ def run_coroutine(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 @cache
-def _kept_loop(process: int) -> asyncio.AbstractEventLoop:
-    """Return the process's one loop for rewards.
+def _reward_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """Return the one event loop on which a process runs rewards. `pid` keys the cache, so a fork gets a new loop.
 
     A client's connections belong to the loop that opened them. A reward may keep a client in its module, where it
     outlives a call and even a run, so the loop has to live as long.
@@ -38,6 +41,7 @@ def _kept_loop(process: int) -> asyncio.AbstractEventLoop:
 
 
 def _is_inside_a_loop() -> bool:
+    """Return whether the calling thread is already running an event loop."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:
@@ -46,20 +50,24 @@ def _is_inside_a_loop() -> bool:
 
 
 def _run_until_done(task: asyncio.Task[Any]) -> None:
+    """Run a task's loop until the task is done, leaving its result or its exception in the task."""
     task.get_loop().run_until_complete(asyncio.wait([task]))
 
 
 def _finish_on_this_thread(task: asyncio.Task[Any]) -> None:
-    """Run the task's loop here, where the reward can use signals."""
+    """Run a task to its end on the calling thread, where a reward can use signals, and cancel it if interrupted."""
     try:
         _run_until_done(task)
     finally:
-        if task.cancel():
+        if task.cancel():  # true only if the task has not finished
             _run_until_done(task)
 
 
 def _finish_on_another_thread(task: asyncio.Task[Any]) -> None:
-    """Run the task's loop on a new thread, since a thread can run only one loop at a time."""
+    """Run a task to its end on a new thread and wait for it, cancelling it if the wait is interrupted.
+
+    This is for a caller that is inside an event loop, since a thread can run only one loop at a time.
+    """
     finished: Future[None] = Future()
 
     def finish() -> None:

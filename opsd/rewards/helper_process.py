@@ -1,4 +1,4 @@
-"""A small Python process beside a rank, which is sent lines of JSON."""
+"""A small Python process that runs beside a rank and exchanges lines of JSON with it."""
 
 import json
 import subprocess
@@ -9,30 +9,36 @@ from typing import Any
 
 
 class HelperProcess:
-    """Runs a script of this folder, which must end when its input does: that is how it ends with its parent.
+    """A child process that runs one of this package's scripts.
 
-    A fresh interpreter is safe beside CUDA and threads, as a fork is not, and unlike multiprocessing's it does not
-    import the main module again.
+    The script must exit when its input closes, which is how it ends with its parent. A fresh interpreter is safe beside
+    CUDA and threads, unlike a fork, and it does not import the main module again as `multiprocessing` would.
+
+    Attributes:
+        end: Kills the process when called. It also runs when this object is collected, and at exit.
     """
 
     def __init__(self, script: str) -> None:
         command = [sys.executable, "-P", str(Path(__file__).with_name(script))]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        self.end = weakref.finalize(self, _end, self._process)
+        self.end = weakref.finalize(self, _kill, self._process)
 
     @property
     def is_running(self) -> bool:
+        """Whether the process has not exited yet."""
         return self._process.poll() is None
 
     def send(self, message: Any) -> None:
+        """Write a message to the process's input, as one line of JSON."""
         print(json.dumps(message), file=self._process.stdin, flush=True)
 
     def receive(self) -> Any:
-        """None if the process has ended."""
+        """Wait for the process's next line of JSON and return its value, or None if the process has exited."""
         assert self._process.stdout
         return json.loads(self._process.stdout.readline() or "null")
 
 
-def _end(process: subprocess.Popen[str]) -> None:
+def _kill(process: subprocess.Popen[str]) -> None:
+    """Kill a process, close its pipes and wait for it."""
     with process:
         process.kill()

@@ -1,7 +1,7 @@
-"""The error by which a row that has no gold answer is told from one whose answer is malformed."""
+"""The error that distinguishes a row with no gold answer from one whose gold answer is malformed."""
 
 from opsd.errors import UserError
 
 
 class MissingAnswer(UserError):
-    """The row has nothing that its check could compare a reply with."""
+    """The error for a row that has nothing with which its answer check could compare a reply."""

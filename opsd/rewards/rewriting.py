@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 def rewriter(*rules: tuple[str, str]) -> Callable[[str], str]:
-    """Return a function that applies each pattern and its replacement in turn."""
+    """Return a function that rewrites a text by applying each (pattern, replacement) rule in turn, with `re.sub`."""
     compiled = [(re.compile(pattern), replacement) for pattern, replacement in rules]
 
     def rewrite(text: str) -> str:

@@ -1,6 +1,7 @@
-"""Tells the words of an answer from its formulas, so that `5 cm` has a unit and `5 h r` has two variables.
+"""Separation of an answer's words from its formulas, so that `5 cm` has a unit and `5 h r` has two variables.
 
-A marked text has each word between `⟦` and `⟧`, and nothing but formulas and punctuation outside them.
+The result is a "marked" text, such as `5 ⟦cm⟧`. It has each word between `⟦` and `⟧`, and nothing but formulas and
+punctuation outside them. Start at `mark_words`.
 """
 
 import re
@@ -10,7 +11,8 @@ from opsd.rewards.numerals import respell
 from opsd.rewards.rewriting import rewriter
 
 WORD = re.compile(r"⟦([^⟧]*)⟧")
-# As in Markdown, a dollar sign before a digit closes no formula, so two prices are not one.
+# A formula with its delimiters: `$$x$$`, `\[x\]`, `\(x\)`, `$x$` or an environment. As in Markdown, a dollar sign
+# before a digit closes no formula, so `$5 and $6` is two prices.
 MATH_SPAN = r"""\$\$[^$]{1,2000}+\$\$ | \\\[.{1,2000}?\\\] | \\\(.{1,2000}?\\\)
     | (?<!\\)\$(?:\\.|[^$\\]){1,2000}+\$(?!\d) | \\begin\b.{1,2000}?\\end\b"""
 SENTENCE_WORDS = (
@@ -18,6 +20,7 @@ SENTENCE_WORDS = (
 )
 
 _UNIT_LETTER = "[mgshlLNJWVAKCFT]"
+# What `as_latex` converts: a formula, the space of `5 m`, the sign of `$5`, and the exclamation of `is 5!`.
 _IN_PLAIN_TEXT = re.compile(
     rf"""(?P<span> {MATH_SPAN} )
        | (?P<before_unit> (?<=[\d$)])\ (?={_UNIT_LETTER}\b)(?![^m]\^) | (?<=\d)(?=m[²³]) )
@@ -25,18 +28,23 @@ _IN_PLAIN_TEXT = re.compile(
        | (?<=[a-z]\ )(?P<exclaimed>\d++)!(?=\s*+$|\s++[A-Z])""",
     re.VERBOSE | re.DOTALL,
 )
-_CALCULATOR_NOTE = re.compile(r"<<[^<>]*+>>")  # as GSM8K writes them
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*+>>")  # such as GSM8K's `<<2+3=5>>`
+# The opening or the closing delimiter of a formula, such as `$$` or `\)`.
 _DELIMITER = re.compile(r"^(?:\$\$?|\\[(\[])|(?:(?<!\\)\$\$?|\\[)\]])$")
+# An environment of several equations, such as `\begin{aligned} x &= 1 \\ y &= 2 \end{aligned}`.
 _ALIGNED = re.compile(r"\\begin\{(align|aligned|gather|gathered)\*?\}(?P<lines>.{1,2000}?)\\end\{\1\*?\}", re.DOTALL)
+# A font command, such as `\text` or `\mathbf`. `_STYLED` adds its content, as in `\text{ apples}`.
 FONT = r"\\(?:text(?:bf|it|rm|normal)?|math(?:bf|rm|it)|mbox) ?"
 _STYLED = re.compile(FONT + r"\{((?:[^{}]|\{[^{}]*+\})*+)\}")
+# A unit in a font command, such as `\text{s}^2`.
 _STYLED_UNIT = FONT + r"\{[^{}\d]++\}(?:\^\{?\d\}?)?"
+# A word such as `marbles` or `t-shirts`, and a short unit such as `cm^2` or `m/s`.
 _LABEL_WORD = r"(?:[a-z]-)?[A-Za-z]{2,}+(?:-[a-z]{3,}+)*+"
 _LABEL_UNIT = r"(?:[cdmk]?[mg]|ft|in|yd|mi|[sL])(?:/[a-z]++)?(?:\^\{?\d\}?)?"
 _OTHER_SCRIPT = r"[\u0590-\u1dff\u3040-\u9fff\uac00-\ud7af]"  # from Hebrew and Arabic to Chinese and Korean
 _ACCENTED = r"À-ÖØ-öø-ĥĨ-ɏ\u1e00-\u1eff"  # without ħ, which is a constant
 # From here on, a `~` stands where a space was put on purpose, as before a unit.
-_in_one_spelling = rewriter(
+_unify_spelling = rewriter(
     # Powers, roots and halves in plain text
     (r"(?<=[\w)])\*\*(?=[\d(]|-\d|[a-z]\b)", "^"),
     (r"\^ ?(-\d+)", r"^{\1}"),
@@ -61,6 +69,8 @@ _in_one_spelling = rewriter(
     (rf"(?<=\d) +\(((?:{_LABEL_WORD}\.? )*{_LABEL_WORD}\.?|{_LABEL_UNIT})\)(?=[ .]*$)", r"\\text{ \1}"),
     (rf"\\frac\{{({_STYLED_UNIT})\}}\{{({_STYLED_UNIT})\}}", r"\1/\2"),
 )
+# A run of letters, such as `apples` or `it's`, in the group `letters`. Commands such as `\frac` and words that are
+# marked already are matched outside the group, so that they are skipped.
 _LETTERS = re.compile(
     rf"""\\(?:begin|end|operatorname)\ ?\{{\w*\}}(?:\{{[lcr|]*\}})? | \\[A-Za-z]+ | ⟦[^⟧]*+⟧  # passed over
       | (?P<letters> (?:(?!\d){_OTHER_SCRIPT})++
@@ -68,11 +78,14 @@ _LETTERS = re.compile(
     re.VERBOSE,
 )
 _FUNCTIONS = re.compile(r"(?:arc)?(?:sin|cos|tan|cot|csc)h?|sqrt|log|ln|exp|pi|inf|infinity")
+# Two-letter words that are more likely English than a product of variables.
 _SHORT_WORDS = re.compile(r"(?i:or|is|it|of|on|no|so|to|we|he|if|up|go|sq)|[Ii]n|[Aa][nst]|[Bb][ey]")
-# Letters that spell no word: those of `abc` or `uvw`, or any without a vowel
+# Letters that spell no word, and so are a product of variables: `abc`, `uvw`, or any without a vowel.
 _PRODUCT = re.compile(r"ab[^aeiou]+|ac?[xyz]+|uvw|[^aeiouy]+|[^aeiou]*[xz][^aeiou]*")
+# A formula without variables, such as `3.5`, `\frac{1}{2}` or `2\pi`.
 _CONSTANT = r"-?(?:[\d.,/(){} ~°]|\^\{?+[-+]?+|\\(?:frac|sqrt|pi|times|cdot)){0,80}(?:[\d})°]|\\pi)"
-# These could be variables, so they are units only between a constant and the end of its measure.
+# A short unit, as in `= 5~m`, `12cm` or `3rd`. These letters could be variables, so they count as a unit only between a
+# constant and the end of its measure.
 _SHORT_UNIT = re.compile(
     rf"""(?P<before> (?:^|[=;:≈⟧$\n]|\\approx|\ x\ |,\ )[\ ~]*+ {_CONSTANT} )
         (?: \ *+~[\ ~]*+(?={_UNIT_LETTER}\b) | (?<=°)\ *+(?=[CF]\b)  # a letter
@@ -101,38 +114,48 @@ _tidy_around_words = rewriter(
     (r"⟦negative⟧[ ~]*", "-"),
 )
 _POWERS_OF_TEN = {"hundred": 2, "thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "亿": 8}
+# A word of scale after a number, such as the ` ⟦million⟧` of `5 ⟦million⟧`.
 _SCALE = re.compile(rf"(?i)(?<=[\d}}])[ ~]*⟦({'|'.join(_POWERS_OF_TEN)})⟧")
+# Evidence that a marked text is prose, such as `⟦is⟧`, a full stop after words, or a chain of equations.
 _SENTENCE = re.compile(
     rf"""⟦(?:{SENTENCE_WORDS}|it's)⟧ | ⟦\w*[是为以得有]\w*⟧
        | ^[a-z\ ]*+⟦[^\d\n]*+\d.*\.\Z | {_OTHER_SCRIPT}⟧\.\Z | [.!?]\s+⟦  # ends in a full stop, or goes on after one
        | \\(?:Rightarrow|implies) | ^[^=\n_]*[\d+][^=\n]*+=.*+\n.*=  # works from one equation to the next""",
     re.IGNORECASE | re.MULTILINE | re.VERBOSE,
 )
-_MOST_WORDS_IN_AN_ANSWER = 8
-_MOST_UNITS_IN_A_ROW = 5
+_MAX_WORDS_IN_AN_ANSWER = 8
+_MAX_CONSECUTIVE_UNITS = 5
 
 
 def as_latex(text: str) -> str:
-    """Turn plain text, which may hold formulas between delimiters, into what a box would hold.
+    """Convert plain text, which may contain formulas between delimiters, to LaTeX as it would stand in a box.
 
-    Outside a formula, the space of `5 m` sets off a unit. Inside one it means nothing, and `m` is a variable.
+    Outside a formula, the space of `5 m` sets off a unit, so it becomes `~`. Inside one it means nothing, and `m` is a
+    variable.
     """
 
-    def convert(found: re.Match[str]) -> str:
-        if found["span"]:
-            return " ".join(_DELIMITER.sub("", found["span"]).split())
-        if found["exclaimed"]:
-            return found["exclaimed"] + "."
-        return r"\$" if found["price"] else "~"
+    def convert(match: re.Match[str]) -> str:
+        if match["span"]:
+            formula = _DELIMITER.sub("", match["span"])
+            return " ".join(formula.split())
+        if match["exclaimed"]:  # "It is 5!" is not a factorial
+            return match["exclaimed"] + "."
+        if match["price"]:
+            return r"\$"
+        return "~"
 
     return _IN_PLAIN_TEXT.sub(convert, _CALCULATOR_NOTE.sub("", text))
 
 
 def mark_words(latex: str) -> str:
-    """Return the marked text, in one spelling and without fonts or layout. A `$` that remains is a currency."""
-    text = _ALIGNED.sub(lambda found: found["lines"].replace("&", "").replace("\\\\", "\n"), latex)
-    text = respell(re.sub(r"(?<!\\)(?:\$|\\[()\[\]])", " ", text))
-    text = _in_one_spelling(text)
+    r"""Put each word of a LaTeX answer between `⟦` and `⟧`, so that `5\text{ cm}` becomes `5 ⟦cm⟧`.
+
+    Symbols get one spelling, and fonts, layout and math delimiters are removed. Any `$` in the result is a currency.
+    """
+    text = _ALIGNED.sub(_as_plain_lines, latex)
+    text = re.sub(r"(?<!\\)(?:\$|\\[()\[\]])", " ", text)  # math delimiters, such as `$` and `\(`
+    text = respell(text)
+    text = _unify_spelling(text)
     text = _STYLED.sub(_mark_styled, text)
     text = _LETTERS.sub(_mark_bare, text)
     text = _mark_short_units(text)
@@ -140,58 +163,75 @@ def mark_words(latex: str) -> str:
 
 
 def without_words(marked: str) -> str:
+    """Replace each `⟦word⟧` of a marked text with a space, which leaves its formulas and punctuation."""
     return WORD.sub(" ", marked).strip()
 
 
 def is_prose(marked: str) -> bool:
-    """Return whether a text is a sentence, as `3 hours 10 minutes` and `radius 5, center (1, 2)` are not."""
-    return bool(_SENTENCE.search(marked)) or marked.count("⟦") > _MOST_WORDS_IN_AN_ANSWER
+    """Return whether a marked text is a sentence, and not a bare answer such as `3 hours 10 minutes`."""
+    return bool(_SENTENCE.search(marked)) or marked.count("⟦") > _MAX_WORDS_IN_AN_ANSWER
+
+
+def _as_plain_lines(environment: re.Match[str]) -> str:
+    """Return the equations of a matched `aligned` environment, one a line and without alignment marks."""
+    return environment["lines"].replace("&", "").replace("\\\\", "\n")
 
 
 def _mark_styled(styled: re.Match[str]) -> str:
-    """Mark the words of a `\\text{}`. A lone letter is one only if it is set off by a space, as in `\\text{ m}`."""
+    r"""Return the content of a matched font command, such as `\text{}`, with each word marked as `⟦word⟧`.
 
-    def mark(found: re.Match[str]) -> str:
-        letters = found["letters"]
+    A lone letter counts as a word only if a space sets it off, as in `\text{ m}`.
+    """
+    content = _STYLED.sub(r"\1", styled[1])  # unwraps a nested font command
+    content = re.sub("^-(?=[a-z]{3})", "", content)  # the hyphen of `5\text{-year}` is not a minus
+
+    def mark(match: re.Match[str]) -> str:
+        letters = match["letters"]
         if not letters or _FUNCTIONS.fullmatch(letters):
-            return found[0]
-        is_set_off = found.start() == 1 and content[0] in " ~"
+            return match[0]
+        is_set_off = match.start() == 1 and content[0] in " ~"
         stands_alone = is_set_off and (is_unit(letters) or content == f" {letters} ")
         is_word = len(letters) > 1 or not letters.isascii() or stands_alone
         return f"⟦{letters}⟧" if is_word else f"~{letters}"
 
-    content = re.sub("^-(?=[a-z]{3})", "", _STYLED.sub(r"\1", styled[1]))
     marked = _LETTERS.sub(mark, content)
-    is_script = styled.string.endswith(("_", "^"), 0, styled.start())
-    return f"{{{marked}}}" if is_script else f" {marked}"
+    is_subscript_or_superscript = styled.string.endswith(("_", "^"), 0, styled.start())
+    return f"{{{marked}}}" if is_subscript_or_superscript else f" {marked}"
 
 
-def _mark_bare(found: re.Match[str]) -> str:
-    letters = found["letters"]
+def _mark_bare(match: re.Match[str]) -> str:
+    r"""Return a matched run of letters outside `\text{}` as `⟦word⟧` if it is a word, and otherwise unchanged."""
+    letters = match["letters"]
     if not letters or _FUNCTIONS.fullmatch(letters):
-        return found[0]
-    before = found.string[max(found.start() - 3, 0) : found.start()]
-    after = found.string[found.end() : found.end() + 3]
+        return match[0]
+    before = match.string[max(match.start() - 3, 0) : match.start()]
+    after = match.string[match.end() : match.end() + 3]
     return f"⟦{letters}⟧" if _is_word(letters, before, after) else letters
 
 
 def _is_word(letters: str, before: str, after: str) -> bool:
-    """Return whether letters outside `\\text{}` are a word, and not a product such as `abc`, `2mgh` or `ax + by`."""
+    r"""Return whether letters outside `\text{}` are a word, and not a product such as `abc`, `2mgh` or `ax + by`.
+
+    `before` and `after` are the three characters on each side. The first rule that applies decides.
+    """
     if not letters.isascii() or letters in ("and", "or"):
         return True
-    if before.endswith(("{", "_", "^")) or re.match(r"[_(]|-\d", after):
+    if before.endswith(("{", "_", "^")) or re.match(r"[_(]|-\d", after):  # `x_max`, `gcd(` or `ab-1`
         return False
-    if len(letters) <= 3 and (re.search(r"[+*] ?\Z", before) or re.match(r" ?[+*]", after)):
+    touches_operator = re.search(r"[+*] ?\Z", before) or re.match(r" ?[+*]", after)
+    if len(letters) <= 3 and touches_operator:
         return False
     if len(letters) > 2 and is_unit(letters):
         return True
-    if re.search(r"[\d})]\Z", before) or after.startswith("^"):
+    if re.search(r"[\d})]\Z", before) or after.startswith("^"):  # `2mgh` or `ab^2`
         return False
     if _is_short_foreign_word(letters, before, after):
         return True
     if _SHORT_WORDS.fullmatch(letters):
-        return not re.search(r"[-=] ?\Z", before) and (after.startswith((" ", ",", ".", ":")) or not before.strip())
-    if re.fullmatch("[A-Z]{2,}s", letters):  # DVDs
+        if re.search(r"[-=] ?\Z", before):  # `v = at`
+            return False
+        return after.startswith((" ", ",", ".", ":")) or not before.strip()
+    if re.fullmatch("[A-Z]{2,}s", letters):  # `DVDs`
         return True
     if letters.isupper():  # a name such as `BCA`, whose order counts
         return len(letters) > 2 and not re.search(r"\d \Z", before)
@@ -208,8 +248,11 @@ def _is_short_foreign_word(letters: str, before: str, after: str) -> bool:
 
 
 def _mark_short_units(text: str) -> str:
-    """Mark short units and what follows them. Each mark can bring the next into view, as in `5 m/s^2`."""
-    for _ in range(_MOST_UNITS_IN_A_ROW):
+    """Mark the short units that follow numbers, such as the `cm` of `12cm`, and write scales as powers of ten.
+
+    The rules repeat until nothing changes, since marking one unit can expose the next, as in `5 m/s^2`.
+    """
+    for _ in range(_MAX_CONSECUTIVE_UNITS):
         previous = text
         text = _SCALE.sub(_as_power, text)
         text = _SHORT_UNIT.sub(r"\g<before> ⟦\g<unit>⟧", text)
@@ -220,5 +263,6 @@ def _mark_short_units(text: str) -> str:
 
 
 def _as_power(scale: re.Match[str]) -> str:
-    """Spell `million` as a power of ten, whose plus sign shows that it was a word."""
-    return rf"\times 10^{{+{_POWERS_OF_TEN[scale[1].lower()]}}}"
+    r"""Rewrite a matched word such as `million` as `\times 10^{+6}`. The plus sign records that it was a word."""
+    exponent = _POWERS_OF_TEN[scale[1].lower()]
+    return rf"\times 10^{{+{exponent}}}"

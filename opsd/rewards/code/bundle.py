@@ -1,4 +1,4 @@
-"""Packs the modules of `sandboxed/` into the text of one program, since a sandbox cannot import them."""
+"""Packing of the modules of `sandboxed/` into the source of one program, since a sandbox cannot import them."""
 
 import marshal
 from functools import cache
@@ -16,21 +16,27 @@ for name, code in {modules!r}:
 
 
 def main_source(*arguments: object) -> str:
-    """Return a program that calls `loading.run_as_main` with these arguments."""
-    return f"{_loader('loading')}module.run_as_main(*{arguments!a})"
+    """Return the source of a standalone program that calls `loading.run_as_main` with these arguments."""
+    loader = _loader_source("loading")
+    return f"{loader}module.run_as_main(*{arguments!a})"
 
 
 def examiner_source(job_file: str) -> str:
-    """Return a program that calls `examiner.examine`."""
+    """Return the source of a standalone program that calls `examiner.examine` on the tests in `job_file`."""
     modules = ("loading", "quoting", "channel", "copies", "host", "remote", "connection", "results", "examiner")
-    return f"{_loader(*modules)}module.examine({job_file!a})"
+    loader = _loader_source(*modules)
+    return f"{loader}module.examine({job_file!a})"
 
 
 @cache
-def _loader(*names: str) -> str:
-    """Return code that loads modules, each after those that it imports, and leaves the last one in `module`."""
+def _loader_source(*names: str) -> str:
+    """Return source that loads the named modules of `sandboxed/` from embedded bytecode.
+
+    Each name must come after those that it imports. The source leaves the last module in the variable `module`.
+    """
     modules = []
     for name in names:
-        code = compile((_FOLDER / f"{name}.py").read_text(encoding="utf-8"), f"<{name}>", "exec", optimize=0)
+        source = (_FOLDER / f"{name}.py").read_text(encoding="utf-8")
+        code = compile(source, f"<{name}>", "exec", optimize=0)
         modules.append((name, marshal.dumps(code)))
     return _LOADER.format(modules=modules)

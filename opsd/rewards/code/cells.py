@@ -1,4 +1,4 @@
-"""Decodes tests that a file holds as text: JSON, Python's literals, and LiveCodeBench's compressed pickles."""
+"""Decoding of tests that a data file stores as text: JSON, Python literals, and LiveCodeBench's pickles."""
 
 import ast
 import base64
@@ -13,22 +13,28 @@ from opsd.errors import UserError
 from opsd.rewards.code.syntax import NOT_PYTHON, without_warnings
 
 MAX_UNPACKED_BYTES = 1_000_000_000
-_LONGEST_LITERAL = 5_000_000  # Python's parser needs up to a hundred times a text's size
+_MAX_LITERAL_CHARACTERS = 5_000_000  # Python's parser needs up to a hundred times a text's size
+# A Python string literal in single or double quotes, such as `'it\'s'`.
 _STRING = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
 _SPACE = re.compile(r"\s*")
+# The pickle opcodes that carry no data.
 _FRAMING = {"PROTO", "FRAME", "MEMOIZE", "PUT", "BINPUT", "STOP"}
 
 
-def _integer(digits: str) -> int:
-    """Return an integer of any length. APPS has some that `int` refuses to read from text."""
+def _parse_integer(digits: str) -> int:
+    """Parse an integer of any length. APPS has some with more digits than `int` accepts from text."""
     return int(digits) if len(digits) < 600 else int(Decimal(digits))
 
 
-_JSON = json.JSONDecoder(parse_int=_integer)
+_JSON = json.JSONDecoder(parse_int=_parse_integer)
 
 
 def decoded(cell: Any) -> Any:
-    """Return the list or the mapping that a text holds. Any other text or value stays as it is."""
+    """Decode a text that holds a list or a mapping, as JSON or as a Python literal, and return others unchanged.
+
+    JSON that was encoded several times is decoded as often. A text that opens with a bracket and is invalid raises a
+    `UserError`.
+    """
     if not isinstance(cell, str):
         return cell
     text = cell.strip()
@@ -39,11 +45,11 @@ def decoded(cell: Any) -> Any:
     except (ValueError, RecursionError) as error:
         if text.startswith('"'):  # a script that opens with a docstring
             return cell
-        return _literal(text, json_error=error)
+        return _parse_literal(text, json_error=error)
 
 
 def json_values(text: str) -> list[Any]:
-    """Return the JSON values that follow each other in a text, with white space between them."""
+    """Parse the JSON values that follow each other in a text, separated by white space, or raise a `UserError`."""
     values = []
     text = text.strip()
     position = 0
@@ -60,7 +66,10 @@ def json_values(text: str) -> list[Any]:
 
 
 def unpacked(cell: Any) -> Any:
-    """Return LiveCodeBench's private tests, which are JSON, or else JSON text in a compressed pickle in base64."""
+    """Decode a cell of LiveCodeBench's tests, which is JSON, or JSON in a compressed pickle in base64.
+
+    The pickle is never loaded. One that is too large, or holds anything but a single string, raises a `UserError`.
+    """
     if not isinstance(cell, str) or cell.lstrip().startswith("["):
         return decoded(cell)
     try:
@@ -68,21 +77,28 @@ def unpacked(cell: Any) -> Any:
         content = decompressor.decompress(base64.b64decode(cell), MAX_UNPACKED_BYTES)
         if decompressor.unconsumed_tail:
             raise UserError(f"it unpacks to more than the limit of {MAX_UNPACKED_BYTES:,} bytes")
-        # Unpickling could run any code, so the pickle is only taken apart.
-        steps = (step for step in pickletools.genops(content) if step[0].name not in _FRAMING)
-        opcode, text, _ = next(steps)
-        if "UNICODE" not in opcode.name or next(steps, None):
+        # Unpickling could run any code, so the pickle is only disassembled.
+        operations = (
+            (opcode, argument) for opcode, argument, _ in pickletools.genops(content) if opcode.name not in _FRAMING
+        )
+        first_opcode, text = next(operations)
+        if "UNICODE" not in first_opcode.name or next(operations, None):
             raise UserError("its pickle holds something other than one text, and is not loaded")
     except (ValueError, zlib.error, StopIteration) as error:
         raise UserError(f"it is neither JSON nor a compressed pickle in base64 ({error})") from None
     return decoded(text)
 
 
-def _literal(text: str, json_error: Exception) -> Any:
-    """Read a list or a mapping as Python prints it, or a list of texts as NumPy does, which is without commas."""
-    if len(text) <= _LONGEST_LITERAL:
-        if "".join(_STRING.sub("", text).split()) == "[]":
-            text = f"[{', '.join(_STRING.findall(text))}]"
+def _parse_literal(text: str, json_error: Exception) -> Any:
+    """Parse a list or a mapping as Python prints it, or a list of strings as NumPy prints it, without commas.
+
+    This is the fallback for a text that is not JSON. If it fails too, the `UserError` quotes `json_error`.
+    """
+    if len(text) <= _MAX_LITERAL_CHARACTERS:
+        outside_strings = "".join(_STRING.sub("", text).split())
+        if outside_strings == "[]":  # NumPy's `['a' 'b']`, which Python would read as `['ab']`
+            items = ", ".join(_STRING.findall(text))
+            text = f"[{items}]"
         try:
             with without_warnings():
                 return ast.literal_eval(text)

@@ -1,4 +1,4 @@
-"""The one form into which every layout's tests are read, and the rules of each set's judge."""
+"""The one form into which all data sets' tests are read, and the rules of each data set's judge."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -6,24 +6,33 @@ from typing import Any
 
 
 class Spacing(Enum):
-    """How much of an output's white space counts."""
+    """How much of an output's white space has to match."""
 
-    NONE = auto()  # only the words do
-    LINES = auto()  # each word must be on its line, though empty lines are passed over
+    NONE = auto()  # only the words count
+    LINES = auto()  # each word must be on the right line, but empty lines are ignored
     ALL = auto()  # all of it, except around a line, around the output, and between the numbers of a line
 
 
 @dataclass(frozen=True)
 class Judge:
+    """The rules by which a data set's own judge runs programs and compares their results.
+
+    Attributes:
+        seconds: The CPU time for one test, or for one call that a script makes.
+        recursion_limit: The program's recursion limit.
+        supplies_imports: Whether the program may use common names, such as `deque`, without importing them.
+        spacing: How much of the output's white space has to match.
+        tolerant: Whether a decimal may be slightly off.
+        reads_as_apps: Whether APPS's conventions apply: a call's expected output may be wrapped in a list, and the
+            string keys of its first argument may stand for integers.
+    """
+
     seconds: int = 6
-    """The CPU time for a test, or for a call that a script makes."""
     recursion_limit: int = 600_000
     supplies_imports: bool = True
     spacing: Spacing = Spacing.NONE
     tolerant: bool = True
-    """Whether a decimal may be slightly off."""
     reads_as_apps: bool = False
-    """Whether a call's output may be wrapped in a list, and its first argument's keys may stand for integers."""
 
 
 # docs/programs.md says where these depart from the judges' own code.
@@ -38,35 +47,41 @@ SDPO = Judge(tolerant=False)
 
 @dataclass(frozen=True)
 class StdinTest:
+    """A test that feeds a program `stdin` and expects it to print `stdout`."""
+
     stdin: str
     stdout: str
 
 
 @dataclass(frozen=True)
 class CallTest:
+    """A test that calls the program's function and checks what it returns."""
+
     arguments: list[Any]
     keywords: dict[str, Any]
     accepted: list[Any]
     """Any of these results is right."""
     size: int
-    """About the length of the test's data, in bytes."""
+    """The approximate size of the test's data, in bytes."""
 
 
 @dataclass(frozen=True)
 class ScriptTest:
+    """A test that runs a script of assertions against the program's functions and classes."""
+
     source: str
     """Code that raises if the program is wrong."""
     program_names: tuple[str, ...]
-    """The names that it takes from the program."""
+    """The names that the script expects the program to define."""
     shared_code: tuple[tuple[str, str], ...]
-    """Its imports and plain classes, which the program may use too: each one's name, and its statement."""
+    """The name and source of each import and data class of the script, which the program may use too."""
     shared_classes: tuple[str, ...]
     """The classes that the script or its context defines, whose instances are copied between the two processes."""
 
 
 @dataclass(frozen=True)
 class Suite:
-    """A row's tests. They are all of one kind."""
+    """A row's tests, which are all of one kind, and the rules for running them."""
 
     judge: Judge
     stdin_tests: tuple[StdinTest, ...] = ()
@@ -81,7 +96,7 @@ class Suite:
 
     @property
     def tested_names(self) -> set[str]:
-        """The names that the tests look for in a program. There are none if it reads standard input."""
+        """The names that the tests expect a program to define. It is empty for tests of standard input."""
         if self.call_tests:
             return {self.function}
         return {name for script in self.script_tests for name in script.program_names}

@@ -1,4 +1,4 @@
-"""Questions about Python source that can be answered without running it."""
+"""Inspection of Python source without running it."""
 
 import ast
 import symtable
@@ -6,12 +6,12 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-# Null bytes and halves of characters raise ValueError, and deep nesting raises the last two.
+# What parsing can raise. Null bytes and lone surrogates raise `ValueError`, and deep nesting raises the last two.
 NOT_PYTHON = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
 def parse(source: str) -> ast.Module:
-    """Return the source's tree, or raise one of `NOT_PYTHON`."""
+    """Parse source into a syntax tree without printing warnings, or raise one of `NOT_PYTHON`."""
     with without_warnings():
         return ast.parse(source)
 
@@ -26,6 +26,7 @@ def parses(source: str) -> bool:
 
 
 def compiles(source: str) -> bool:
+    """Return whether the source compiles as a module. Unlike `parses`, it rejects a `return` outside a function."""
     try:
         with without_warnings():
             compile(source, "<source>", "exec", dont_inherit=True)
@@ -38,8 +39,8 @@ def global_names(source: str) -> tuple[set[str], set[str]]:
     """Return the global names that the source defines, and those that it uses without defining them."""
     with without_warnings():
         module = symtable.symtable(source, "<source>", "exec")
-    defined = set()
-    used = set()
+    defined_names = set()
+    used_names = set()
     tables = [module]
     while tables:
         table = tables.pop()
@@ -48,18 +49,19 @@ def global_names(source: str) -> tuple[set[str], set[str]]:
             if table is not module and not symbol.is_global():
                 continue
             if symbol.is_assigned() or symbol.is_imported():
-                defined.add(symbol.get_name())
+                defined_names.add(symbol.get_name())
             elif symbol.is_referenced():
-                used.add(symbol.get_name())
-    return defined, used - defined
+                used_names.add(symbol.get_name())
+    return defined_names, used_names - defined_names
 
 
 def with_plain_line_ends(source: str) -> str:
+    """Convert Windows and old Mac line endings to newlines."""
     return source.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    """Keep the compiler's remarks on other people's code, such as on an unknown escape, out of the job's log."""
+    """Suppress warnings, to keep the compiler's remarks on a model's code, such as a bad escape, out of the log."""
     with warnings.catch_warnings(action="ignore"):
         yield

@@ -1,4 +1,4 @@
-"""Finds the final answers of a reply and of a gold answer, and has a worker process compare them."""
+"""The training process's side of the `math` check, which has a worker process compare the final answers."""
 
 import importlib.util
 import logging
@@ -13,11 +13,17 @@ from opsd.rewards.words import WORD
 
 log = logging.getLogger(__name__)
 
-# A comparison's work is bounded by counts. This is only a backstop, for what SymPy works out while it parses.
+# A comparison's work is bounded by counts, not by time. This limit is only a backstop for what SymPy evaluates while it
+# parses.
 CPU_SECONDS = 30.0
 
 
 class MathChecker:
+    """A checker of math answers, which compares them in a worker process so that a slow one can be killed.
+
+    The worker starts on first use, and again after it is killed. Threads may share a checker.
+    """
+
     def __init__(self) -> None:
         if importlib.util.find_spec("math_verify") is None:
             raise UserError("The math grader needs a package that is not installed: pip install math-verify")
@@ -25,41 +31,52 @@ class MathChecker:
         self._lock = threading.Lock()
 
     def is_correct(self, reply: str, answers: Sequence[str], origin: str) -> bool:
-        given = marked_result(reply)
-        if not given:
+        """Return whether a reply's final answer equals one of the gold answers. `origin` names the row in warnings."""
+        reply_result = marked_result(reply)
+        if not reply_result:
             return False
-        # A gold answer that is a sentence counts by its last formula, but also as a whole.
-        if _spelling(marked_answer(reply)) in [_spelling(marked_answer(answer)) for answer in answers]:
+        # A gold answer that is a sentence matches as a whole, as well as by its last formula.
+        gold_spellings = [_normalized_text(marked_answer(answer)) for answer in answers]
+        if _normalized_text(marked_answer(reply)) in gold_spellings:
             return True
-        return any(self._equal(marked_result(answer), given, origin) for answer in answers)
+        return any(self._are_equal(marked_result(answer), reply_result, origin) for answer in answers)
 
-    def _equal(self, gold: str, reply: str, origin: str) -> bool:
-        if _spelling(gold) == _spelling(reply):  # saves starting the worker
+    def _are_equal(self, gold: str, reply: str, origin: str) -> bool:
+        """Return whether two marked answers are equal. If the worker gives up, warn and count them as different."""
+        if _normalized_text(gold) == _normalized_text(reply):  # saves starting the worker
             return True
-        equal = self._ask(gold, reply)
-        if equal is None:
-            log.warning(f"{origin}: math gave up on {_spelling(reply)!r:.80}, so it counts as wrong.")
-        return bool(equal)
+        verdict = self._ask_worker(gold, reply)
+        if verdict is None:
+            log.warning(f"{origin}: math gave up on {_normalized_text(reply)!r:.80}, so it counts as wrong.")
+        return bool(verdict)
 
-    def _ask(self, gold: str, reply: str) -> bool | None:
-        """Return the worker's verdict, or None if it was ended."""
+    def _ask_worker(self, gold: str, reply: str) -> bool | None:
+        """Return whether the worker finds two marked answers equal, or None if it was killed, as at its time limit."""
         with self._lock:
             worker = self._worker
-            self._worker = None  # if this call is interrupted, that worker would answer the wrong question
+            # The worker is put back only once it has answered. If this call is interrupted, the next one must not
+            # receive this one's verdict.
+            self._worker = None
             if not (worker and worker.is_running):
                 worker = HelperProcess("math_worker.py")
                 if not worker.receive():
                     raise UserError("math-verify could not start; its own message is above")
             worker.send([CPU_SECONDS, gold, reply])
-            equal: bool | None = worker.receive()
-            if equal is not None:
+            verdict: bool | None = worker.receive()
+            if verdict is not None:
                 self._worker = worker
-            return equal
+            return verdict
 
 
-def _spelling(marked: str) -> str:
-    """Return the text without its marks. Case counts only in a formula, where `R` is not `r`."""
-    text = " ".join(WORD.sub(r" \1 ", marked).split()).removesuffix(".")
-    text = re.sub(r"(?<![\w,]) | (?!\w)", "", text)
+def _normalized_text(marked: str) -> str:
+    """Normalise a marked answer for comparison as text, by removing its word marks and insignificant spaces.
+
+    Case is kept only in a formula, where `R` is not `r`.
+    """
+    unmarked = WORD.sub(r" \1 ", marked)
+    text = " ".join(unmarked.split()).removesuffix(".")
+    text = re.sub(r"(?<![\w,]) | (?!\w)", "", text)  # spaces beside symbols, except the one in `1, 200`
     is_formula = re.search(r"[\d\\+*/^=]", text)
-    return text if is_formula else re.sub(r"^\((\w)\)$", r"\1", text).casefold()
+    if is_formula:
+        return text
+    return re.sub(r"^\((\w)\)$", r"\1", text).casefold()  # `(B)` is `b`

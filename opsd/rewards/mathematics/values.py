@@ -1,6 +1,6 @@
-"""Whether two expressions have the same value, decided at fixed points.
+"""Numerical comparison of two SymPy expressions, by evaluating both at fixed pseudo-random points.
 
-This stands in for math-verify's `simplify`, whose time has no bound, and for its tolerance, which is absolute.
+This replaces math-verify's `simplify`, whose time has no bound, and its tolerance, which is absolute.
 """
 
 from collections import Counter
@@ -11,7 +11,7 @@ from fractions import Fraction
 import sympy
 
 from opsd.rewards.mathematics.evaluation import KINDS_OF_POINT, Point, Value, inexact
-from opsd.rewards.mathematics.reading import ROUNDED_PLACES
+from opsd.rewards.mathematics.parsing import ROUNDED_PLACES
 
 _DIGITS = 120  # to which irrational values must agree; rational ones must be equal
 # Different expressions with these functions can agree at most points, so each kind of point is tried this often.
@@ -19,26 +19,32 @@ _ROUNDS = {sympy.Abs: 4, sympy.Max: 8, sympy.Min: 8, sympy.floor: 60, sympy.ceil
 
 
 def same_value(gold: sympy.Expr, reply: sympy.Expr) -> bool:
-    """Return whether the two agree at some point, and differ at none where both are defined."""
-    if (gold.is_Float or reply.is_Float) and not (gold.free_symbols or reply.free_symbols):
+    """Return whether two expressions are equal: they agree at some test point, and differ at none.
+
+    Points at which either is undefined are skipped. A long decimal equals any constant that rounds to it.
+    """
+    has_long_decimal = gold.is_Float or reply.is_Float
+    if has_long_decimal and not (gold.free_symbols or reply.free_symbols):
         return _rounds_to(gold, reply) or _rounds_to(reply, gold)
+
     is_complex = any(symbol.name == "i" for symbol in gold.free_symbols | reply.free_symbols)
-    agreed = False
-    for point, gold_value, reply_value in _samples(*_without_common_terms(gold, reply)):
+    gold, reply = _without_common_terms(gold, reply)
+    agree_somewhere = False
+    for point, gold_value, reply_value in _values_at_points(gold, reply):
         if _is_equal(gold_value, reply_value):
-            agreed = True
+            agree_somewhere = True
             continue
         # Outside the domain of both, as for a root of a negative number, they may take different branches.
         is_outside_domain = gold_value.imag and reply_value.imag and not is_complex
-        if not (is_outside_domain or point.met_huge_value):
+        if not (is_outside_domain or point.has_huge_value):
             return False
-    return agreed
+    return agree_somewhere
 
 
 def constant_ratio(gold: sympy.Expr, reply: sympy.Expr) -> Value | None:
-    """Return the factor by which one expression is a multiple of the other, if there is one."""
+    """Return `gold / reply` if it is the same at all test points where neither is 0, and otherwise None."""
     ratios = []
-    for _, gold_value, reply_value in _samples(gold, reply):
+    for _, gold_value, reply_value in _values_at_points(gold, reply):
         if isinstance(gold_value, Fraction) != isinstance(reply_value, Fraction):
             gold_value = inexact(gold_value)
             reply_value = inexact(reply_value)
@@ -49,7 +55,7 @@ def constant_ratio(gold: sympy.Expr, reply: sympy.Expr) -> Value | None:
 
 
 def are_far_apart(exact: sympy.Expr, rounded: sympy.Expr) -> bool:
-    """Return whether two constants differ by over a twentieth, and by more than rounding can explain."""
+    """Return whether two constants differ by over 5%, and by more than rounding to `rounded` can explain."""
     point = Point(0)
     exact_value = point.value_of(exact)
     rounded_value = point.value_of(rounded)
@@ -61,7 +67,7 @@ def are_far_apart(exact: sympy.Expr, rounded: sympy.Expr) -> bool:
 
 
 def _without_common_terms(gold: sympy.Expr, reply: sympy.Expr) -> tuple[sympy.Expr, sympy.Expr]:
-    """Take out the terms that two sums share, beside which the last one of `e^{1000} + 1` would be lost."""
+    """Remove the terms that two sums share, so that a huge one cannot hide a difference, as in `e^{1000} + 1`."""
     gold_terms = Counter(sympy.Add.make_args(gold))
     reply_terms = Counter(sympy.Add.make_args(reply))
     if gold.has(sympy.zoo, sympy.nan):
@@ -71,8 +77,11 @@ def _without_common_terms(gold: sympy.Expr, reply: sympy.Expr) -> tuple[sympy.Ex
     return gold_rest, reply_rest
 
 
-def _samples(gold: sympy.Expr, reply: sympy.Expr) -> Iterator[tuple[Point, Value, Value]]:
-    """Yield both values at each point where both are defined."""
+def _values_at_points(gold: sympy.Expr, reply: sympy.Expr) -> Iterator[tuple[Point, Value, Value]]:
+    """Yield each test point at which both expressions are defined, with their two values there.
+
+    Expressions without unknowns are evaluated only once.
+    """
     rounds = [count for function, count in _ROUNDS.items() if gold.has(function) or reply.has(function)]
     for seed in range(KINDS_OF_POINT * max(rounds, default=1)):
         point = Point(seed)
@@ -85,6 +94,7 @@ def _samples(gold: sympy.Expr, reply: sympy.Expr) -> Iterator[tuple[Point, Value
 
 
 def _is_equal(first: Value, second: Value) -> bool:
+    """Return whether two evaluated values are equal: exactly if both are rational, and else to `_DIGITS` digits."""
     if isinstance(first, Fraction) and isinstance(second, Fraction):
         return first == second
     first = inexact(first)
@@ -93,17 +103,23 @@ def _is_equal(first: Value, second: Value) -> bool:
 
 
 def _rounds_to(exact: sympy.Expr, decimal: sympy.Expr) -> bool:
-    """Return whether a long decimal gives a value to its last place, and to a thousandth of its size."""
+    """Return whether `decimal` is a long decimal that gives the constant `exact` to its last place.
+
+    The error must also be within a thousandth of the decimal's size, so that a tiny value does not match 0.000000.
+    """
     point = Point(0)
     value = point.value_of(exact)
     if not decimal.is_Float or value is None or point.has_unknowns:
         return False
+
     written = Decimal(str(decimal)).normalize(Context(prec=MAX_PREC))
     places = max(ROUNDED_PLACES, -int(written.as_tuple().exponent))
-    # A longer decimal may be cut off and not rounded, and one that a program printed ends in noise.
-    allowed = Fraction("0.5001" if places == ROUNDED_PLACES else "0.9999") / 10**places
+    # A longer decimal may be truncated rather than rounded, so it may be off by almost a whole last place.
+    last_place_error = Fraction("0.5001" if places == ROUNDED_PLACES else "0.9999")
+    tolerance = last_place_error / 10**places
     size = abs(Fraction(written))
-    if places > 12 and not exact.is_Float:
-        allowed = max(allowed, size / 10**15)
+    if places > 12 and not exact.is_Float:  # a float that a program printed ends in noise
+        tolerance = max(tolerance, size / 10**15)
+
     error = abs(inexact(value) - inexact(Fraction(written)))
-    return bool(error <= inexact(min(allowed, size / 1000)))
+    return bool(error <= inexact(min(tolerance, size / 1000)))

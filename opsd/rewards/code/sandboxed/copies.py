@@ -1,4 +1,4 @@
-"""Copies a program's values into the examiner's process as data alone, so that none brings its own `==` along."""
+"""Copying a program's values into the examiner's process as plain data, so that none brings its own `==`."""
 
 import collections
 import sys
@@ -29,20 +29,23 @@ _ARGUMENTS: dict[tuple[str, str], Callable[[Any], tuple[Any, ...]]] = {
 
 
 def describe_copy(value: Any) -> tuple[Any, ...] | None:
-    """Return the description from which `make_copy` builds an equal value, or None if the value cannot be copied."""
-    kind = type(value)
-    key = (kind.__module__, kind.__name__)
-    if key in _ARGUMENTS:
-        return "standard", key, _ARGUMENTS[key](value)
-    if kind is type and value in _BUILT_IN_TYPES.values():
+    """Describe a value as a kind and plain data, from which `make_copy` builds an equal one, or return None.
+
+    Common types of the standard library and NumPy can be described, and so can subclasses of built-in types.
+    """
+    value_type = type(value)
+    type_name = (value_type.__module__, value_type.__name__)
+    if type_name in _ARGUMENTS:
+        return "standard", type_name, _ARGUMENTS[type_name](value)
+    if value_type is type and value in _BUILT_IN_TYPES.values():
         return "type", value.__name__
     numpy = sys.modules.get("numpy")
     if numpy and isinstance(value, numpy.ndarray):
         return "ndarray", value.tolist(), str(value.dtype), value.shape
-    if numpy and isinstance(value, numpy.number | numpy.bool_) and type(value.item()) is not kind:
+    if numpy and isinstance(value, numpy.number | numpy.bool_) and type(value.item()) is not value_type:
         return "plain", value.item()
     if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return "namedtuple", kind.__name__, value._fields, tuple(value)
+        return "namedtuple", value_type.__name__, value._fields, tuple(value)
     if isinstance(value, type({}.keys())):
         return "keys", list(value)
     if isinstance(value, type({}.items())):
@@ -51,7 +54,10 @@ def describe_copy(value: Any) -> tuple[Any, ...] | None:
 
 
 def make_copy(kind: str, *data: Any) -> Any:
-    """Build the value that `describe_copy` has described. Any other description raises."""
+    """Build the value that `describe_copy` has described.
+
+    The description comes from the untrusted program, so only listed types are built, and anything else raises.
+    """
     match kind, data:
         case "plain", [value]:
             return value
@@ -71,7 +77,7 @@ def make_copy(kind: str, *data: Any) -> Any:
 
 
 def _describe_as_base(value: Any) -> tuple[str, Any] | None:
-    """Describe an instance of a built-in type's subclass as one of that type."""
+    """Describe an instance of a built-in type's subclass as a value of that type, or return None if it is not one."""
     if isinstance(value, str):
         return "plain", "".join(str.__iter__(value))  # `str` would give an enumeration's name, and not its value
     for base in _BUILT_IN_TYPES.values():
@@ -81,10 +87,12 @@ def _describe_as_base(value: Any) -> tuple[str, Any] | None:
 
 
 def _plain_factory(mapping: collections.defaultdict[Any, Any]) -> Any:
+    """Return a `defaultdict`'s factory if it is a built-in type, and None if it could be the program's own code."""
     factory = mapping.default_factory
     return factory if factory in _BUILT_IN_TYPES.values() else None
 
 
 def _fixed_zone(moment: Any) -> Any:
+    """Return a time zone with a datetime's UTC offset, or None if the datetime is naive."""
     offset = moment.utcoffset()
     return None if offset is None else sys.modules["datetime"].timezone(offset)

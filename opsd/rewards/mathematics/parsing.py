@@ -1,4 +1,4 @@
-"""Reads a formula with math-verify's parser, less the places where that drops or guesses something."""
+"""Parsing of LaTeX with math-verify's parser, corrected where it would drop or guess part of a formula."""
 
 import functools
 import re
@@ -12,16 +12,16 @@ from latex2sympy2_extended.math_normalization import NormalizationConfig, normal
 from opsd.rewards.mathematics.nesting import deepest_nesting
 from opsd.rewards.rewriting import rewriter
 
-ROUNDED_PLACES = 6  # from which a decimal may be a rounded value, as in math-verify
+ROUNDED_PLACES = 6  # a decimal with this many places or more may be a rounded value, as in math-verify
 # The parser's time grows steeply with each of these, so a formula beyond them is compared as text.
-_MOST_CHARACTERS = 1000
-_MOST_LEVELS = 12
-_MOST_BARS = 20
+_MAX_CHARACTERS = 1000
+_MAX_NESTING = 12
+_MAX_VERTICAL_BARS = 20
 
-# Its removal of units would take the last `h` of `2 \pi r h`, and all that follows a first `\text`.
+# The library's removal of units is off. It would drop the last `h` of `2 \pi r h`, and all that follows a `\text`.
 _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=False, boxed="none")
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
-_for_the_parser = rewriter(
+_prepare_for_parser = rewriter(
     (r"(\.\d{6,})(?:\\[lc]?dots|\.\.\.|…)", r"\1"),  # these dots only say that the decimal is cut off
     # What the parser would drop: primes, dots, and a power that it takes for a transpose
     (r"\\prime ?", "'"),
@@ -50,41 +50,48 @@ _for_the_parser = rewriter(
     ("·", r"\\cdot "),
     ("°", r"^{\\circ}"),
 )
+# A repeating decimal, such as `0.1\overline{6}`. The groups are its whole part, fixed digits and repeated digits.
 _REPEATING = re.compile(r"(\d*)\.(\d*) ?\\(?:overline|bar|dot) ?\{(\d+)\}")
 _TRIGONOMETRY = re.compile(r"\\(?:sin|cos|tan|cot|sec|csc)")
 
 
 class _Parser(_Latex2Sympy):
+    """latex2sympy's parser, changed to keep numbers exact and to raise where it would guess."""
+
     def parse_number(self, text: str) -> sympy.Number:
-        """Read a number exactly. Only one that may have been rounded is a `Float`."""
+        """Parse a number as an exact `Rational`, or as a `Float` if it has so many places that it may be rounded."""
         if re.fullmatch(rf"\d*\.\d{{{ROUNDED_PLACES},}}", text):
             return sympy.Float(text, dps=len(text) + 15)
         return sympy.Rational(Fraction(text))
 
     def convert_atom(self, atom: Any) -> Any:
+        """Convert an atom as the library does, but reject a number with a base, such as `101_2`."""
         if atom.number_subexpr() and atom.number_subexpr().subexpr():
             raise ValueError("the library would ignore this number's base")
         return super().convert_atom(atom)
 
     def convert_postfix_list(self, factors: list[Any], start: int = 0) -> Any:
-        """Multiply what stands side by side. The library adds any two numbers, so that `2(3)` would be 5."""
+        """Multiply factors that stand side by side. The library would add two numbers, making `2(3)` equal 5."""
         spellings = [factor.getText() for factor in factors]
         values = [self.convert_postfix(factor) for factor in factors]
-        if len(factors) > 1 and re.fullmatch(r"\d+ \\frac\{\d+\}\{\d+\}", " ".join(spellings[:2])):
+        leading_pair = " ".join(spellings[:2])
+        is_mixed_number = len(factors) > 1 and re.fullmatch(r"\d+ \\frac\{\d+\}\{\d+\}", leading_pair)
+        if is_mixed_number:
             values[:2] = [values[0] + values[1]]
         if re.search(r"(?:^| )(?:[\d.]+|[A-Za-z]) [\d.]+(?: |$)", " ".join(spellings)):
             raise ValueError("neither `2 3` nor `7 R 2` is a product")
         is_matrix = any(value.is_Matrix for value in values)
-        return functools.reduce(self.mat_mul_flat if is_matrix else self.mul_flat, values)
+        multiply = self.mat_mul_flat if is_matrix else self.mul_flat
+        return functools.reduce(multiply, values)
 
 
 @functools.lru_cache(maxsize=1024)
-def read_formula(latex: str) -> Any:
-    """Return the SymPy form of the whole formula, or None if some of it cannot be read."""
-    if len(latex) > _MOST_CHARACTERS or deepest_nesting(latex) > _MOST_LEVELS or latex.count("|") > _MOST_BARS:
+def parse_formula(latex: str) -> Any:
+    """Parse a LaTeX formula into a SymPy object. Return None if it is too complex, or any of it cannot be parsed."""
+    if len(latex) > _MAX_CHARACTERS or deepest_nesting(latex) > _MAX_NESTING or latex.count("|") > _MAX_VERTICAL_BARS:
         return None
     latex = _REPEATING.sub(_as_fraction, latex)
-    latex = _for_the_parser(latex)
+    latex = _prepare_for_parser(latex)
     parser = _Parser(is_real=True, convert_degrees=bool(_TRIGONOMETRY.search(latex)), config=_CONVERSION)
     try:
         return parser.parse(normalize_latex(latex, _NORMALIZATION))
@@ -93,6 +100,7 @@ def read_formula(latex: str) -> Any:
 
 
 def _as_fraction(decimal: re.Match[str]) -> str:
+    r"""Rewrite a matched repeating decimal, such as `0.1\overline{6}`, as an exact LaTeX fraction."""
     whole, fixed, repeated = decimal.groups()
     numerator = int(whole + fixed + repeated) - int(whole + fixed or "0")
     denominator = "9" * len(repeated) + "0" * len(fixed)
