@@ -1,4 +1,4 @@
-"""The files that a confined program may open. Landlock refuses all others."""
+"""The Landlock rules that list the files which a confined program may open. The kernel refuses all others."""
 
 import importlib
 import os
@@ -24,12 +24,15 @@ _EDIT_FOLDER = (
 )
 _SYSTEM_FOLDERS = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/share/zoneinfo")
 _SYSTEM_FILES = ("/etc/ld.so.cache", "/dev/urandom", "/dev/zero")
-# The standard library's modules that link to libraries of others, which Spack and Nix keep in folders of their own.
+# The standard library's modules that link to third-party libraries, which Spack and Nix keep in separate folders.
 _LINKED_MODULES = ("_bz2", "_ctypes", "_decimal", "_hashlib", "_lzma", "_sqlite3", "_ssl", "_uuid", "pyexpat", "zlib")
 
 
 def file_rules(scratch: Path, streams: Iterable[Path]) -> Ruleset:
-    """Return rules that let a process run this interpreter, and write only to `scratch` and to the files `streams`."""
+    """Build Landlock rules that let a process run this interpreter and read its libraries, and little else.
+
+    The process may write only to the folder `scratch`, the files `streams` and the null device.
+    """
     rules = Ruleset()
     for folder in filter(os.path.isdir, _library_folders()):
         rules.allow_path(folder, _READ_FOLDER)
@@ -46,8 +49,8 @@ def file_rules(scratch: Path, streams: Iterable[Path]) -> Ruleset:
 def _library_folders() -> list[str]:
     """Return the folders of the standard library, of installed packages and of the system's libraries.
 
-    Neither `sys.prefix` nor `sys.path` would do. A project can lie in the first, and an editable install puts it on
-    the second.
+    Neither `sys.prefix` nor `sys.path` is safe to allow. A user's project can lie under the first, and an editable
+    install puts it on the second.
     """
     folders = [
         sysconfig.get_path("stdlib"),
@@ -61,7 +64,7 @@ def _library_folders() -> list[str]:
 
 
 def _library_files() -> list[Path]:
-    """Return single files that the interpreter or its packages read, from folders that may hold anything else too."""
+    """Return single files that the interpreter or its packages read, from folders that must not be readable whole."""
     files = [
         Path(sys.prefix, "pyvenv.cfg"),
         Path(sysconfig.get_path("stdlib"), "sitecustomize.py"),  # on Debian, a link into /etc
@@ -75,7 +78,10 @@ def _library_files() -> list[Path]:
 
 
 def _loaded_binaries() -> set[Path]:
-    """Return the interpreter, its dynamic loader, and the shared libraries that the standard library needs."""
+    """Return the interpreter, its dynamic loader, and the shared libraries that the standard library needs.
+
+    They are found by importing the modules that link to libraries, and listing this process's executable mappings.
+    """
     for name in _LINKED_MODULES:
         with suppress(ImportError):  # Python can be built without any of them
             importlib.import_module(name)

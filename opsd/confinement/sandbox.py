@@ -1,4 +1,4 @@
-"""The job's side of a sandbox: it hands programs to supervisors, which are small processes that run one at a time."""
+"""The caller's side of a sandbox, which hands programs to supervisor processes that each run one at a time."""
 
 import json
 import os
@@ -16,19 +16,26 @@ from opsd.confinement.program import STOP_SIGNALS, Outcome, Program, SandboxErro
 
 
 class Sandbox:
-    """Runs each program in a fresh interpreter with an empty scratch folder. Threads may share one.
+    """A runner of untrusted programs, each in a fresh interpreter with an empty scratch folder.
 
-    Without `confined`, a program keeps its limits and its bare environment, but has the rights of the job.
+    Threads may share a sandbox, which starts as many supervisors as run at once. With `confined=False`, a program still
+    has its resource limits and a minimal environment, but has all of the caller's access rights.
     """
 
     def __init__(self, confined: bool = True) -> None:
         self._confined = confined
-        self._idle: list[_Supervisor] = []
+        self._idle_supervisors: list[_SupervisorProcess] = []
         self._lock = threading.Lock()
 
     def run(self, program: Program) -> Outcome:
-        """Run a program to its end. Raise `SandboxError` if it could not be confined, started or watched."""
-        supervisor = self._take_supervisor()
+        """Run a program to its end, and return its outcome.
+
+        A program that a stop signal kills is run once more, since a scheduler sends those to every process of a job.
+
+        Raises:
+            SandboxError: If the program could not be confined, started or watched.
+        """
+        supervisor = self._acquire_supervisor()
         try:
             outcome = supervisor.run(program)
             if -outcome.status in STOP_SIGNALS:
@@ -38,23 +45,30 @@ class Sandbox:
             supervisor.end()
             raise
         with self._lock:
-            self._idle.append(supervisor)
+            self._idle_supervisors.append(supervisor)
         return outcome
 
-    def _take_supervisor(self) -> "_Supervisor":
+    def _acquire_supervisor(self) -> "_SupervisorProcess":
+        """Remove a live supervisor from the idle pool and return it, or start a new one if there is none."""
         with self._lock:
-            while self._idle:
-                supervisor = self._idle.pop()
+            while self._idle_supervisors:
+                supervisor = self._idle_supervisors.pop()
                 if supervisor.is_running:
                     return supervisor
-        return _Supervisor(self._confined)
+        return _SupervisorProcess(self._confined)
 
 
-class _Supervisor:
-    """A process that runs `supervisor.py`. Forking the job instead would be unsafe beside CUDA and threads."""
+class _SupervisorProcess:
+    """A handle on a process that runs `supervisor.py`.
+
+    It is a fresh interpreter, since forking the training process would be unsafe beside CUDA and threads.
+
+    Attributes:
+        end: Stops the process when called. It also runs when this object is collected, and at exit.
+    """
 
     def __init__(self, confined: bool) -> None:
-        # It must find this copy of opsd and its libraries, however the job came by them.
+        # The supervisor must import this same copy of opsd and its libraries, however this process found them.
         search_path = [str(folder) for folder in sys.path if folder]
         package_root = str(Path(__file__).parents[2])
         if package_root not in search_path:
@@ -69,37 +83,45 @@ class _Supervisor:
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
                 start_new_session=True,  # so that it can clean up after the job's process group is killed
             )
-        self.end = weakref.finalize(self, _end, self._process)
+        self.end = weakref.finalize(self, _stop_supervisor, self._process)
 
     @property
     def is_running(self) -> bool:
+        """Whether the process has not exited yet."""
         return self._process.poll() is None
 
     def run(self, program: Program) -> Outcome:
+        """Send a program to the supervisor and wait for its outcome. Raise `SandboxError` if the supervisor fails."""
         assert self._process.stdout
         with suppress(BrokenPipeError):  # it has ended, and its last line may say why
             print(json.dumps(asdict(program)), file=self._process.stdin, flush=True)
         line = self._process.stdout.readline()
         if not line.endswith("\n"):
             raise SandboxError(f"the sandbox's supervisor ended with status {self._process.wait()}")
-        reply = json.loads(line)
-        if "failure" in reply:
-            raise SandboxError(reply["failure"])
-        return Outcome(**reply)
+        response = json.loads(line)
+        if "failure" in response:
+            raise SandboxError(response["failure"])
+        return Outcome(**response)
 
 
 @contextmanager
 def _stop_signals_blocked() -> Iterator[None]:
-    """Block requests to stop. A process started meanwhile inherits that, so it can finish the job's last step."""
-    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    """Block the signals that ask a job to stop, within the `with` block.
+
+    A process started meanwhile inherits the mask, so it survives such a signal and can serve the job's last step.
+    """
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
-def _end(process: subprocess.Popen[str]) -> None:
-    """Ask a supervisor to end, by an empty line. Closing its input is not enough, since forked workers share it."""
+def _stop_supervisor(process: subprocess.Popen[str]) -> None:
+    """Ask a supervisor to exit by sending it an empty line, and wait until it has.
+
+    Closing its input is not enough, since forked workers share that pipe.
+    """
     assert process.stdin
     with suppress(BrokenPipeError), process:
         print(file=process.stdin, flush=True)

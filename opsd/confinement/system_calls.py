@@ -1,6 +1,6 @@
-"""The system calls that a confined program may make. A seccomp filter refuses all others.
+"""The seccomp filter that lists the system calls which a confined program may make. It refuses all others.
 
-Landlock guards only the content of files on the oldest kernels that have it. This filter shuts what it leaves open,
+On the oldest kernels that have Landlock, it guards only the content of files. This filter closes what that leaves open,
 in the same way on every kernel: sockets, other processes, and the modes, owners and times of files.
 """
 
@@ -18,7 +18,7 @@ from seccompy.notify import Listener, Notification, RespFlag
 
 from opsd.confinement.program import SandboxError
 
-MOST_PROCESSES = 32  # that one program may start, over its whole life
+MAX_PROCESSES = 32  # how many processes one program may start over its whole life
 
 # `setsid` and `setpgid` are left out, so that one signal to a program's process group ends all that it started.
 _ALLOWED = {
@@ -59,14 +59,19 @@ _SIGNALLING = ("kill", "tkill", "tgkill")
 
 
 def system_call_filter() -> Filter:
-    """Return the filter, compiled. Loading it gives the listener that a `Gatekeeper` needs."""
+    """Build and compile the seccomp filter for confined programs.
+
+    Loading it returns a listener, through which a `Gatekeeper` decides on new processes and on signals. A kernel
+    without such listeners raises a `SandboxError`.
+    """
     # This call also has seccompy search for the C library, which a confined child could no longer do.
     if not seccompy.flag_supported(FilterFlag.NEW_LISTENER):
         raise SandboxError("the kernel offers no seccomp filters with a listener")
     # ENOSYS makes the C library fall back from a newer call, such as `clone3`, to one whose arguments a filter can see.
     rules = Filter(default=Action.ERRNO | errno.ENOSYS, flags=FilterFlag.NEW_LISTENER)
-    for name in " ".join(_ALLOWED.values()).split():
-        rules.allow(name)
+    for names in _ALLOWED.values():
+        for name in names.split():
+            rules.allow(name)
     _allow_opening(rules, "openat", flags_index=2)
 
     for request in _IOCTLS:
@@ -85,6 +90,8 @@ def system_call_filter() -> Filter:
     rules.allow("prlimit64", args={0: 0, 1: resource.RLIMIT_STACK})
     rules.errno("prlimit64", errno.EPERM)
 
+    # Threads are allowed, and new processes go to the gatekeeper. A clone into new namespaces, or as a sibling of the
+    # caller, matches neither rule and is refused.
     clone_flags = _CLONE_THREAD | _CLONE_PARENT | _CLONE_NAMESPACES
     rules.allow("clone", args=[ArgCmp(0, CmpOp.MASKED_EQ, _CLONE_THREAD, clone_flags)])
     rules.notify("clone", args=[ArgCmp(0, CmpOp.MASKED_EQ, 0, clone_flags)])
@@ -103,9 +110,10 @@ def system_call_filter() -> Filter:
 
 
 def _allow_opening(rules: Filter, name: str, flags_index: int) -> None:
-    """Allow a call that opens files, in the modes that Landlock checks on every kernel.
+    """Allow the system call `name`, which opens files, only in the modes that Landlock checks on every kernel.
 
-    It passes a mode that neither reads nor writes, and before Linux 6.2 one that empties a file opened for reading.
+    Landlock would let through a mode that neither reads nor writes, and before Linux 6.2 one that truncates a file
+    opened for reading. `flags_index` is the position of the call's flags among its arguments.
     """
     rules.allow(name, args=[ArgCmp(flags_index, CmpOp.MASKED_EQ, os.O_RDONLY, os.O_ACCMODE | os.O_TRUNC)])
     for mode in (os.O_WRONLY, os.O_RDWR):
@@ -114,7 +122,10 @@ def _allow_opening(rules: Filter, name: str, flags_index: int) -> None:
 
 
 class Gatekeeper:
-    """Decides the calls that a filter cannot decide alone: starting a process, and sending a signal."""
+    """The judge of the system calls that a filter cannot decide alone: starting a process, and sending a signal.
+
+    A program may start up to `MAX_PROCESSES` processes, and may signal only its own process group, `group`.
+    """
 
     def __init__(self, listener: Listener, group: int) -> None:
         self._listener = listener
@@ -122,25 +133,31 @@ class Gatekeeper:
         self._processes_started = 0
 
     def answer(self) -> None:
-        """Let the call that is waiting go on, or make it fail."""
+        """Receive one pending system call from the listener, and either let it continue or make it fail."""
         try:
             call = self._listener.recv()
-            if error := self._objection_to(call):
-                self._listener.respond(call.id, error=error)
+            error_number = self._refusal_errno(call)
+            if error_number:
+                self._listener.respond(call.id, error=error_number)
             else:
                 self._listener.respond(call.id, flags=RespFlag.CONTINUE)
         except seccompy.SeccompError as failure:
             if failure.errno != errno.ENOENT:  # which means that the caller has been ended or interrupted since
                 raise
 
-    def _objection_to(self, call: Notification) -> int | None:
+    def _refusal_errno(self, call: Notification) -> int | None:
+        """Return the errno with which to refuse a signal or a new process, or None to allow it.
+
+        Each attempt to start a process counts towards `MAX_PROCESSES`.
+        """
         if seccompy.syscall_name(call.nr) in _SIGNALLING:
             target = ctypes.c_int(call.args[0]).value
             return None if self._is_within_program(target) else errno.ESRCH
         self._processes_started += 1
-        return errno.EAGAIN if self._processes_started > MOST_PROCESSES else None
+        return errno.EAGAIN if self._processes_started > MAX_PROCESSES else None
 
     def _is_within_program(self, target: int) -> bool:
+        """Return whether `target`, the pid argument of a call such as `kill`, names only the program's processes."""
         if target <= 0:  # these name a process group, or every process
             return target in (0, -self._group)
         try:
