@@ -1,4 +1,17 @@
-"""What a run tells its user: the console, the logs, TensorBoard, W&B and the HTML pages. It imports no torch."""
+"""Everything that a run reports: the console, the run folder's logs, TensorBoard, W&B and the HTML pages.
+
+Start at `start_loggers` in `loggers.py`, which builds the callbacks that training calls. This package imports no torch.
+
+- The console: `console.py`, with `evaluation_text.py` for evaluations and `health.py` for warnings.
+- The run folder's files: `records.py`, `verdict_files.py`, `sample_files.py` and `fork_origin.py`. `run_record.py`
+  reads them all back.
+- The samples that the report shows token by token: `token_details.py` gathers their values, and `samples.py` describes
+  them, with `episode_excerpts.py` for episodes.
+- Dashboards: `wandb_run.py` and `tensorboard_events.py`. `panels.py` lists the plots.
+- Held-out scores: `intervals.py` for confidence intervals, and `measures.py` and `score_notes.py` for whether two
+  scores are comparable.
+- `comparison/` computes the table of `opsd compare`, and `page/` renders the HTML pages.
+"""
 
 from opsd.reporting.comparison.pools import pools_of
 from opsd.reporting.comparison.results import read_result

@@ -1,4 +1,8 @@
-"""What a run prints. Only the main rank prints, unless a message has `any_rank`: what one rank alone can notice."""
+"""Console output: log messages and the progress bar.
+
+Only the main rank prints, unless a log record has the attribute `any_rank`, which marks something that a single rank
+may be alone in noticing.
+"""
 
 import logging
 import sys
@@ -15,17 +19,25 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from opsd.config import hide_url_credentials
 from opsd.errors import as_plain_text
 
-_PLAIN_LINE_SECONDS = 10
+_PLAIN_LINE_SECONDS = 10  # the least time between two progress lines in a log file
 
 
 class _Printer(logging.Handler):
+    """A logging handler that prints plain messages to standard output."""
+
     def emit(self, record: logging.LogRecord) -> None:
-        # Looks up sys.stdout each time: the bar redirects it, so that messages land above the bar.
+        """Print a record without credentials or control characters, prefixed if it is a warning."""
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + as_plain_text(hide_url_credentials(record.getMessage())), file=sys.stdout, flush=True)
+        message = as_plain_text(hide_url_credentials(record.getMessage()))
+        # `sys.stdout` is looked up each time, since the progress bar redirects it to keep messages above the bar.
+        print(prefix + message, file=sys.stdout, flush=True)
 
 
 def set_up_messages(is_main: bool) -> None:
+    """Send opsd's log messages to the console, and silence transformers' own warnings and progress bars.
+
+    On a rank that is not the main one, only records with the attribute `any_rank` are printed.
+    """
     import transformers
 
     logger = logging.getLogger("opsd")
@@ -34,14 +46,14 @@ def set_up_messages(is_main: bool) -> None:
     logger.handlers = [printer]
     logger.setLevel(logging.INFO)
     logger.propagate = False
-    # What its load reports would say is checked and reported in our own words.
+    # opsd checks for itself what transformers would report on loading a model, and prints its own messages.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
 
 
 @contextmanager
 def restoring_messages() -> Iterator[None]:
-    """Undo `set_up_messages` at the end, for a caller whose process goes on."""
+    """Restore the logging settings that `set_up_messages` changes on exit, for a caller whose process continues."""
     import transformers
 
     logger = logging.getLogger("opsd")
@@ -62,22 +74,24 @@ def restoring_messages() -> Iterator[None]:
 
 
 class ProgressBar:
-    """A live bar on a terminal. In a job's log file, a plain line every few seconds."""
+    """The progress of training: a live bar on a terminal, or a plain line every few seconds in a log file."""
 
     def __init__(self, steps: int) -> None:
         self._steps = steps
-        # Early steps are slow while the tower cache fills, so the estimate follows recent ones.
+        # Early steps are slow while the vision tower's cache fills, so the time left is estimated from recent steps.
         self._recent_seconds: deque[float] = deque(maxlen=10)
-        self._last_line = -float("inf")
+        self._last_line_time = -float("inf")
         console = Console()
-        columns = BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")
+        columns = [BarColumn(bar_width=20), MofNCompleteColumn(), TextColumn("{task.description}")]
         self._bar = Progress(*columns, console=console) if console.is_terminal else None
         if self._bar is not None:
             self._task = self._bar.add_task("", total=steps)
 
     def update(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Show a finished step with its main metrics and the estimated time left. The last step closes the bar."""
         self._recent_seconds.append(metrics["time/step"])
-        left = timedelta(seconds=round(fmean(self._recent_seconds) * (self._steps - step)))
+        seconds_left = fmean(self._recent_seconds) * (self._steps - step)
+        time_left = timedelta(seconds=round(seconds_left))
         text = f"loss {metrics['loss']:.4f}  "
         if "kl/forward" in metrics:
             text += f"KL fwd {metrics['kl/forward']:.4f} rev {metrics['kl/reverse']:.4f}  "
@@ -86,16 +100,17 @@ class ProgressBar:
             text += f"reward {reward:.3f}  "
         if "episode/mean_turns" in metrics:
             text += f"{metrics['episode/mean_turns']:.1f} turns  "
-        text += f"{left} left"
+        text += f"{time_left} left"
         if self._bar is not None:
             self._bar.start()
             self._bar.update(self._task, completed=step, description=text)
-        elif step == self._steps or time.monotonic() - self._last_line >= _PLAIN_LINE_SECONDS:
-            self._last_line = time.monotonic()
+        elif step == self._steps or time.monotonic() - self._last_line_time >= _PLAIN_LINE_SECONDS:
+            self._last_line_time = time.monotonic()
             print(f"step {step}/{self._steps}  {text}", flush=True)
         if step == self._steps:
             self.close()
 
     def close(self) -> None:
+        """Stop the live bar, if there is one, and give the terminal back."""
         if self._bar is not None:
             self._bar.stop()

@@ -1,4 +1,4 @@
-"""Where a forked run came from, as its fork.json records it."""
+"""The file fork.json, which records where a forked run came from."""
 
 import json
 from dataclasses import dataclass
@@ -12,13 +12,15 @@ FORK_FILE = "fork.json"
 
 @dataclass(frozen=True)
 class ForkOrigin:
+    """The parent run, checkpoint and step from which a run was forked."""
+
     run: Path  # the parent's folder, which may since have moved or gone
     checkpoint: Path
     step: int
 
 
 def read_fork_origin(run_folder: Path) -> ForkOrigin | None:
-    """Return None for a run that is no fork."""
+    """Read a run's fork.json. Return None if the run is not a fork, and raise a `UserError` if the file is damaged."""
     path = run_folder / FORK_FILE
     if not path.exists():
         return None
@@ -30,5 +32,6 @@ def read_fork_origin(run_folder: Path) -> ForkOrigin | None:
 
 
 def write_fork_origin(run_folder: Path, origin: ForkOrigin) -> None:
+    """Write a run's fork.json atomically."""
     record = {"run": str(origin.run), "checkpoint": str(origin.checkpoint), "step": origin.step}
     replace_text(run_folder / FORK_FILE, json.dumps(record, indent=2) + "\n")

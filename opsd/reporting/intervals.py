@@ -1,45 +1,55 @@
-"""95% intervals of an accuracy, and of a difference between two accuracies or two means over tokens."""
+"""95% confidence intervals for an accuracy, and for paired differences in accuracy or in a mean over tokens."""
 
 import math
 from collections.abc import Sequence
 from statistics import fmean, pvariance
 from typing import NamedTuple
 
-_Z = 1.959964  # for 95%
-FEWEST_REPLIES = 3  # that give an interval of a mean over tokens
+_Z = 1.959964  # the normal quantile for a two-sided 95% interval
+MIN_REPLIES = 3  # a mean over tokens gets no interval from fewer
 
 
 class TokenSum(NamedTuple):
-    """A figure's sum over the tokens of one reply, and their number."""
+    """The sum of a per-token value over one reply, and the number of tokens in that reply."""
 
     total: float
     tokens: float
 
 
 def wilson_interval(share: float, count: int) -> tuple[float, float]:
-    """Unlike the normal interval, it stays within 0 and 1, and is not empty at either end.
+    """Return the 95% Wilson interval of a proportion, `share`, measured on `count` questions.
 
-    Partial credit varies less than 0 and 1 with the same mean do, so its interval errs on the wide side.
+    Unlike the normal interval, it stays within 0 and 1, and is not empty at either end. Partial credit varies less than
+    scores of 0 and 1 with the same mean, so for it the interval errs on the wide side.
     """
     centre = share + _Z**2 / (2 * count)
-    half = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
-    return max(0.0, (centre - half) / (1 + _Z**2 / count)), min(1.0, (centre + half) / (1 + _Z**2 / count))
+    half_width = _Z * math.sqrt(share * (1 - share) / count + _Z**2 / (4 * count**2))
+    denominator = 1 + _Z**2 / count
+    low = (centre - half_width) / denominator
+    high = (centre + half_width) / denominator
+    return max(0.0, low), min(1.0, high)
 
 
 def describe_accuracy(scores: Sequence[float]) -> str:
+    """Format the mean of per-question scores with its 95% interval, as in `50.0% (40.4% to 59.6%)`."""
     return describe_share(fmean(scores), len(scores))
 
 
 def describe_share(share: float, count: int) -> str:
+    """Format a proportion of `count` questions with its 95% interval, as in `50.0% (40.4% to 59.6%)`."""
     low, high = wilson_interval(share, count)
     return f"{share:.1%} ({low:.1%} to {high:.1%})"
 
 
 def paired_lead(first: Sequence[float], second: Sequence[float]) -> tuple[float, float]:
-    """The difference in accuracy on the same examples, and its interval's half-width."""
-    differences = [float(a) - float(b) for a, b in zip(first, second, strict=True)]
-    # One imagined disagreement each way keeps a handful of examples from looking certain.
-    return fmean(differences), _Z * math.sqrt(pvariance([*differences, 1, -1]) / len(differences))
+    """Return the mean of `first - second` over paired scores, and the half-width of its 95% interval."""
+    differences = [
+        float(first_score) - float(second_score) for first_score, second_score in zip(first, second, strict=True)
+    ]
+    lead = fmean(differences)
+    # One imagined disagreement in each direction keeps a handful of examples from looking certain.
+    variance = pvariance([*differences, 1, -1])
+    return lead, _Z * math.sqrt(variance / len(differences))
 
 
 def token_mean(replies: Sequence[TokenSum]) -> float:
@@ -48,21 +58,27 @@ def token_mean(replies: Sequence[TokenSum]) -> float:
 
 
 def paired_token_lead(first: Sequence[TokenSum], second: Sequence[TokenSum]) -> tuple[float, float | None]:
-    """Return the difference of two means over tokens on the same questions, and its interval's half-width.
+    """Return the difference of two means over tokens on the same questions, and its 95% interval's half-width.
 
-    A reply's tokens are not independent, and each mean is a ratio of two sums. So the error is the jackknife's, which
-    leaves out one question at a time.
+    A reply's tokens are not independent, and each mean is a ratio of two sums. So the error is estimated by the
+    jackknife, which leaves out one question at a time. The half-width is None if there are too few questions.
     """
     lead = token_mean(first) - token_mean(second)
     count = len(first)
-    if count < FEWEST_REPLIES:
+    if count < MIN_REPLIES:
         return lead, None
-    leads = [a - b for a, b in zip(_means_leaving_one_out(first), _means_leaving_one_out(second), strict=True)]
-    return lead, t_quantile(count - 1) * math.sqrt((count - 1) * pvariance(leads))
+
+    mean_pairs = zip(_means_leaving_one_out(first), _means_leaving_one_out(second), strict=True)
+    jackknife_leads = [first_mean - second_mean for first_mean, second_mean in mean_pairs]
+    standard_error = math.sqrt((count - 1) * pvariance(jackknife_leads))
+    return lead, t_quantile(count - 1) * standard_error
 
 
 def t_quantile(degrees: int) -> float:
-    """Return the 97.5% point of Student's t by its Cornish-Fisher series, which is within 1% from 2 degrees up."""
+    """Return the 97.5% quantile of Student's t distribution with this many degrees of freedom.
+
+    It uses the Cornish-Fisher series, which is within 1% from 2 degrees up.
+    """
     terms = (
         _Z,
         (_Z**3 + _Z) / 4,
@@ -74,6 +90,7 @@ def t_quantile(degrees: int) -> float:
 
 
 def _means_leaving_one_out(replies: Sequence[TokenSum]) -> list[float]:
+    """Return, for each reply, the mean over the tokens of all the other replies."""
     total = sum(reply.total for reply in replies)
     tokens = sum(reply.tokens for reply in replies)
     return [(total - reply.total) / (tokens - reply.tokens) for reply in replies]

@@ -1,14 +1,16 @@
-"""The plots of a run, section by section. The W&B dashboard and the HTML report both draw these."""
+"""The list of a run's plots, section by section, which both the W&B dashboard and the HTML report draw."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from opsd.config import OBJECTIVES, OUTCOMES
 
+# The parts of a step that are timed, as the metrics `time/<phase>`.
 PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
 POSITIONS = ("1", "2-4", "5-16", "17-64", "65-256", "257-end")  # spans of a completion's tokens
 SAMPLES_TABLE = "samples"
-_FURTHER = (
+# The prefixes of metrics whose names depend on the settings or on plug-ins, and so cannot be listed in `SECTIONS`.
+_FURTHER_PREFIXES = (
     "alignment/",
     "custom/",
     "context/",
@@ -23,27 +25,35 @@ _FURTHER = (
 
 
 class Panel(NamedTuple):
+    """One plot, with a line for each of its metrics."""
+
     title: str
-    lines: dict[str, str]  # each metric's label
-    is_share: bool = False
+    lines: dict[str, str]  # the label of each metric, by its name
+    is_share: bool = False  # whether the values run from 0 to 1, and are shown as percentages
 
 
-def _named(prefix: str, names: tuple[str, ...]) -> dict[str, str]:
+def _lines_by_name(prefix: str, names: tuple[str, ...]) -> dict[str, str]:
+    """Return a panel's lines for the metrics `<prefix>/<name>`, each labelled with its name."""
     return {f"{prefix}/{name}": name.replace("_", " ") for name in names}
 
 
-def _by_position(metric: str) -> dict[str, str]:
-    return {f"position/{span}/{metric}": f"token{'s' if '-' in span else ''} {span}" for span in POSITIONS}
+def _lines_by_position(metric: str) -> dict[str, str]:
+    """Return a panel's lines for a metric that is logged for each span of token positions."""
+    lines = {}
+    for span in POSITIONS:
+        noun = "tokens" if "-" in span else "token"
+        lines[f"position/{span}/{metric}"] = f"{noun} {span}"
+    return lines
 
 
 SECTIONS: dict[str, list[Panel]] = {
     "Teacher and student": [
         Panel("KL divergence", {"kl/forward": "teacher‖student", "kl/reverse": "student‖teacher"}),
         Panel("Log-ratio of the samples", {"alignment/log_ratio": "student less teacher"}),
-        Panel("Entropy", _named("entropy", ("student", "teacher"))),
+        Panel("Entropy", _lines_by_name("entropy", ("student", "teacher"))),
         Panel("Same likeliest token", {"agreement/top1": "agreement"}, is_share=True),
-        Panel("Forward KL by position", _by_position("kl/forward")),
-        Panel("Reverse KL by position", _by_position("kl/reverse")),
+        Panel("Forward KL by position", _lines_by_position("kl/forward")),
+        Panel("Reverse KL by position", _lines_by_position("kl/reverse")),
         Panel("Loss", {"loss": "loss"}),
         Panel("Gradient norm", {"grad_norm": "before clipping"}),
         Panel("Learning rate", {"learning_rate": "rate"}),
@@ -55,7 +65,7 @@ SECTIONS: dict[str, list[Panel]] = {
         Panel("Held-out reward", {"eval/environment_reward": "from the environment"}),
     ],
     "Samples": [
-        Panel("Completion length", _named("completion", ("mean_length", "max_length"))),
+        Panel("Completion length", _lines_by_name("completion", ("mean_length", "max_length"))),
         Panel("How completions end", {"completion/eos_rate": "EOS", "completion/cap_rate": "cut off"}, is_share=True),
         Panel(
             "Signs of trouble",
@@ -94,23 +104,30 @@ SECTIONS: dict[str, list[Panel]] = {
         ),
     ],
     "Routing and rewards": [
-        Panel("Share of tokens by route", _named("route", OUTCOMES), is_share=True),
-        Panel("Loss by objective", _named("loss", OBJECTIVES)),
+        Panel("Share of tokens by route", _lines_by_name("route", OUTCOMES), is_share=True),
+        Panel("Loss by objective", _lines_by_name("loss", OBJECTIVES)),
         Panel("Reward", {"reward/total": "mean", "reward/environment": "from the environment"}),
         Panel("Right samples", {"reward/accuracy": "share"}, is_share=True),
     ],
     "Speed and memory": [
         Panel("Seconds a step", {"time/step": "step"}),
-        Panel("Seconds by phase", _named("time", PHASES)),
+        Panel("Seconds by phase", _lines_by_name("time", PHASES)),
         Panel("Peak memory (GB)", {"memory/peak_gb": "peak"}),
     ],
 }
 
 
 def further_panels(metrics: Iterable[str]) -> list[Panel]:
-    """One for each metric whose name depends on the run's settings or plug-ins."""
-    drawn = {name for panels in SECTIONS.values() for panel in panels for name in panel.lines}
-    names = (name for name in metrics if name.startswith(_FURTHER) and name not in drawn)
-    return [
-        Panel(name, {name: name.rpartition("/")[2]}, name.startswith(("context/", "span/", "eval/"))) for name in names
-    ]
+    """Return a panel for each logged metric whose name depends on settings or plug-ins and is not in `SECTIONS`."""
+    plotted_metrics: set[str] = set()
+    for section in SECTIONS.values():
+        for panel in section:
+            plotted_metrics.update(panel.lines)
+
+    panels = []
+    for name in metrics:
+        if name.startswith(_FURTHER_PREFIXES) and name not in plotted_metrics:
+            label = name.rpartition("/")[2]
+            is_share = name.startswith(("context/", "span/", "eval/"))
+            panels.append(Panel(name, {name: label}, is_share))
+    return panels

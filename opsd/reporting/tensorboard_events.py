@@ -1,4 +1,4 @@
-"""The run folder's tensorboard/: an event file that mirrors metrics.jsonl."""
+"""The run folder's tensorboard/, which has an event file that mirrors metrics.jsonl."""
 
 import time
 from collections.abc import Iterable, Sequence
@@ -11,19 +11,20 @@ from opsd.errors import UserError
 from opsd.reporting.records import Record
 
 TENSORBOARD_FOLDER = "tensorboard"
-_SUFFIX = ".opsd"  # tells these files from those that a user's callback writes beside them
+_SUFFIX = ".opsd"  # distinguishes these files from those that a user's callback writes beside them
 
 
 def require_tensorboard(config: Config) -> None:
-    """Refuse a run that asks for TensorBoard where it is not installed."""
+    """Raise a `UserError` if a run asks for TensorBoard and the package is not installed."""
     if config.logging.tensorboard and find_spec("tensorboard") is None:
         raise UserError("logging.tensorboard needs the package tensorboard. Run `pip install tensorboard`.")
 
 
 class EventFile:
-    """One job's event file. It replaces those of earlier jobs, which may hold steps and scores that no longer count.
+    """One job's TensorBoard event file, which starts with the metrics of the run's earlier jobs.
 
-    The file is open only during a write, so a kill loses no buffer and there is nothing to close.
+    Those jobs' files are emptied, since they may hold steps and scores that a resumed run has discarded. The file is
+    open only during a write, so a kill loses no buffer and there is nothing to close.
     """
 
     def __init__(self, run_folder: Path, history: Sequence[Record]) -> None:
@@ -36,22 +37,23 @@ class EventFile:
         self._path = folder / f"events.out.tfevents.{time.time():.6f}{_SUFFIX}"
 
         # metrics.jsonl has durations and no clock times, so the earlier steps are laid out to end now.
-        clock = time.time() - sum(map(_seconds, history))
+        wall_time = time.time() - sum(_duration(line) for line in history)
         events = [
-            Event(wall_time=clock, file_version="brain.Event:2"),
+            Event(wall_time=wall_time, file_version="brain.Event:2"),
             # On this, a TensorBoard that is already running forgets what it read from the earlier files.
-            Event(wall_time=clock, step=0, session_log=SessionLog(status=SessionLog.START)),
+            Event(wall_time=wall_time, step=0, session_log=SessionLog(status=SessionLog.START)),
         ]
         for line in history:
-            clock += _seconds(line)
-            events.append(_scalars(line, clock))
+            wall_time += _duration(line)
+            events.append(_scalar_event(line, wall_time))
         self._append(events)
 
     def add(self, line: Record) -> None:
-        """Append one line of metrics.jsonl."""
-        self._append([_scalars(line, time.time())])
+        """Append the metrics of one line of metrics.jsonl, stamped with the current time."""
+        self._append([_scalar_event(line, time.time())])
 
     def _append(self, events: Iterable[Any]) -> None:
+        """Append `Event` protobufs to the file, in TensorBoard's record format."""
         from tensorboard.summary.writer.record_writer import RecordWriter
 
         with self._path.open("ab") as file:
@@ -60,11 +62,13 @@ class EventFile:
                 writer.write(event.SerializeToString())
 
 
-def _seconds(line: Record) -> float:
+def _duration(line: Record) -> float:
+    """Return how long the step or the evaluation on a line of metrics.jsonl took."""
     return line.get("time/step", 0) + line.get("time/eval", 0)
 
 
-def _scalars(line: Record, wall_time: float) -> Any:
+def _scalar_event(line: Record, wall_time: float) -> Any:
+    """Convert a line of metrics.jsonl to a TensorBoard event with a scalar for each metric."""
     from tensorboard.compat.proto.event_pb2 import Event
     from tensorboard.compat.proto.summary_pb2 import Summary
 

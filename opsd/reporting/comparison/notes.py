@@ -1,79 +1,99 @@
-"""What must be said below a comparison's table."""
+"""The notes below a comparison's table: where forks came from, and the caveats on its cells."""
 
 from collections.abc import Iterator, Sequence
 
 from opsd import scores
 from opsd.reporting.comparison.pools import Pool, can_be_paired
-from opsd.reporting.comparison.results import ACCURACY, DIVERGENCE, DRIFT, Result
-from opsd.reporting.score_notes import lack_of_gain, mixed_ranking, scoring_notes
+from opsd.reporting.comparison.results import ACCURACY, DIVERGENCE, DRIFT, EvaluationResult
+from opsd.reporting.score_notes import lack_of_gain, mixed_metrics_note, scoring_notes
 
 _METRICS = {ACCURACY: scores.ACCURACY, DIVERGENCE: scores.DIVERGENCE, DRIFT: scores.DRIFT}
 
 
-def origins_of(results: Sequence[Result]) -> Iterator[str]:
-    """Yield a sentence for each fork. A parent that is in the table goes by the name that it has there."""
-    names = {result.run.folder.resolve(): result.name for result in results if result.run and result.is_training}
+def fork_notes(results: Sequence[EvaluationResult]) -> Iterator[str]:
+    """Yield a sentence for each result that is a fork, naming its parent as the table does if that is in it."""
+    name_by_folder = {
+        result.run.folder.resolve(): result.name for result in results if result.run and result.is_training
+    }
     for result in results:
-        if result.run and (fork := result.run.fork):
-            parent = names.get(fork.run.resolve(), fork.run)
+        fork = result.run.fork if result.run else None
+        if fork:
+            parent = name_by_folder.get(fork.run.resolve(), fork.run)
             yield f"{result.name} was forked from {parent} at step {fork.step}, and shares the steps up to there."
 
 
-def notes_on(pools: Sequence[Pool]) -> Iterator[str]:
-    """Yield each reason to doubt a cell of the table, or why one is blank."""
-    first = pools[0]
+def comparison_notes(pools: Sequence[Pool]) -> Iterator[str]:
+    """Yield the caveats on a comparison's table: each reason to doubt a cell, or why one is blank."""
+    baseline = pools[0]
     yield from _notes_on_scoring(pools)
     for pool in pools:
-        yield from filter(None, map(_what_is_lacking, pool.results))
         for result in pool.results:
-            if note := lack_of_gain(result.scores_so_far):
+            note = _incompleteness_note(result)
+            if note:
+                yield note
+        for result in pool.results:
+            note = lack_of_gain(result.scores_so_far)
+            if note:
                 yield f"{result.name}: {note}"
-        if any(len(given) < len(pool.evaluated) for given in pool.questions.values()):
+
+        if any(len(verdicts) < len(pool.evaluated) for verdicts in pool.questions.values()):
             yield f"The seeds of {pool.name} were not evaluated on the same questions. Their pool has those of all."
-        if pool.questions and first.questions and pool.questions.keys() != first.questions.keys():
-            shared = len(pool.questions.keys() & first.questions.keys())
-            outcome = f"The paired difference is on the {shared:,} that they share." if shared else "They share none."
+        if pool.questions and baseline.questions and pool.questions.keys() != baseline.questions.keys():
+            shared_count = len(pool.questions.keys() & baseline.questions.keys())
+            consequence = "They share none."
+            if shared_count:
+                consequence = f"The paired difference is on the {shared_count:,} that they share."
             yield (
-                f"{pool.name} and {first.name} were not evaluated on the same questions: they had "
-                f"{len(pool.questions):,} and {len(first.questions):,}. {outcome}"
+                f"{pool.name} and {baseline.name} were not evaluated on the same questions: they had "
+                f"{len(pool.questions):,} and {len(baseline.questions):,}. {consequence}"
             )
 
 
 def _notes_on_scoring(pools: Sequence[Pool]) -> Iterator[str]:
-    graded = _showing(pools, ACCURACY)
-    ungraded = [pool.name for pool in _showing(pools, DIVERGENCE) if not _showing([pool], ACCURACY)]
-    if note := mixed_ranking([pool.name for pool in graded], ungraded):
+    """Yield the caveats about pools that were scored by different metrics, settings or graders, or by unknown ones."""
+    graded_pools = _pools_with_figure(pools, ACCURACY)
+    ungraded_names = [
+        pool.name for pool in _pools_with_figure(pools, DIVERGENCE) if not _pools_with_figure([pool], ACCURACY)
+    ]
+    note = mixed_metrics_note([pool.name for pool in graded_pools], ungraded_names)
+    if note:
         yield note
 
-    unknown: dict[str, None] = {}
+    names_without_settings = []
     for figure, metric in _METRICS.items():
-        showing = _showing(pools, figure)
-        recorded = [pool for pool in showing if metric in pool.results[0].measures]
-        yield from scoring_notes(metric, [(pool.name, pool.results[0].measures[metric]) for pool in recorded])
-        results = [result for pool in showing for result in pool.results]
+        figure_pools = _pools_with_figure(pools, figure)
+        recorded_pools = [pool for pool in figure_pools if metric in pool.results[0].measures]
+        yield from scoring_notes(metric, [(pool.name, pool.results[0].measures[metric]) for pool in recorded_pools])
+        results = [result for pool in figure_pools for result in pool.results]
         if len(results) > 1:
-            unknown |= dict.fromkeys(result.name for result in results if metric not in result.measures)
-    if unknown:
+            names_without_settings += [result.name for result in results if metric not in result.measures]
+    if names_without_settings:
+        names = ", ".join(dict.fromkeys(names_without_settings))
         yield (
-            f"The settings of evaluation are not recorded in {', '.join(unknown)}, so they may differ. "
+            f"The settings of evaluation are not recorded in {names}, so they may differ. "
             "Score again with opsd eval to record them."
         )
 
-    for pool in graded[1:]:
-        # Settings do not show that a grader's code was edited, or that another version of opsd graded.
-        if not pool.is_scored_otherwise(graded[0], scores.ACCURACY) and (count := pool.count_regraded(graded[0])):
+    # Equal settings do not rule out that a grader's code was edited, or that another version of opsd graded.
+    for pool in graded_pools[1:]:
+        baseline = graded_pools[0]
+        if pool.is_scored_differently(baseline, scores.ACCURACY):
+            continue
+        regraded_count = pool.count_regraded(baseline)
+        if regraded_count:
             yield (
-                f"{pool.name} and {graded[0].name} got different scores for the same reply to {count:,} question(s), "
-                "so their graders do not agree."
+                f"{pool.name} and {baseline.name} got different scores for the same reply to {regraded_count:,} "
+                "question(s), so their graders do not agree."
             )
 
 
-def _showing(pools: Sequence[Pool], figure: str) -> list[Pool]:
+def _pools_with_figure(pools: Sequence[Pool], figure: str) -> list[Pool]:
     """Return the pools that have a figure in the table, at the compared step or before training."""
     return [pool for pool in pools if any(figure in result.figures | result.before for result in pool.results)]
 
 
-def _what_is_lacking(result: Result) -> str | None:
+def _incompleteness_note(result: EvaluationResult) -> str | None:
+    """Return a note on why a result's row in the table is incomplete or provisional, or None if it is neither."""
     if result.run and result.step is None:
         return f"{result.name} has only {result.run.steps} step(s)."
     if not result.figures:

@@ -6,27 +6,32 @@ from typing import Any
 from opsd.config import Config, differing_settings
 from opsd.reporting.run_record import RunRecord, is_run_folder
 
-# These name a run, or say where it logs. A fork's origin is told below the table.
-_LABELS = ("output_dir", "logging", "train.fork_from")
+# These only name a run or say where it logs, so they do not count. A fork's origin is given below the table.
+_IGNORED_SETTINGS = ("output_dir", "logging", "train.fork_from")
 
 
 def differences(runs: Sequence[RunRecord]) -> dict[str, list[Any]]:
-    """Return each setting that differs, with its value in each run."""
-    differing = differing_settings([run.config for run in runs], _LABELS, absent="")
-    unplanned = [_without_a_plan(run.config) for run in runs]
-    return {
-        key: values
-        for key, values in differing.items()
-        if key not in unplanned[0] or len({settings[key] for settings in unplanned}) > 1
-    }
+    """Return each setting that differs among the runs, with its value in each of them.
+
+    A null that is left to the planner does not differ from the value that it falls back to.
+    """
+    differing_values = differing_settings([run.config for run in runs], _IGNORED_SETTINGS, absent="")
+    effective_settings = [_plannable_settings(run.config) for run in runs]
+    real_differences = {}
+    for key, values in differing_values.items():
+        is_plannable = key in effective_settings[0]
+        if not is_plannable or len({settings[key] for settings in effective_settings}) > 1:
+            real_differences[key] = values
+    return real_differences
 
 
 def differ_only_in_seed(first: RunRecord, second: RunRecord) -> bool:
-    """Return whether the seed is all that differs, also in the steps that a fork took from its parent."""
+    """Return whether two runs differ in their seed and nothing else, including the parents of any forks."""
     return differences([first, second]).keys() == {"seed"} and _have_like_origins(first, second)
 
 
 def _have_like_origins(first: RunRecord, second: RunRecord) -> bool:
+    """Return whether neither run is a fork, or both fork at one step from one parent or from seeds of one parent."""
     if first.fork is None or second.fork is None:
         return not (first.config.train.fork_from or second.config.train.fork_from)
     if first.fork == second.fork:
@@ -42,12 +47,12 @@ def _have_like_origins(first: RunRecord, second: RunRecord) -> bool:
     return differ_only_in_seed(*parents)
 
 
-def _without_a_plan(config: Config) -> dict[str, Any]:
-    """Return the settings that a planner may choose, with null as the value that applies where none does."""
-    stated = {
+def _plannable_settings(config: Config) -> dict[str, Any]:
+    """Return the settings that the planner may choose, with each null replaced by its value when nothing is planned."""
+    values_and_fallbacks = {
         "train.max_tokens_per_micro_batch": (config.train.max_tokens_per_micro_batch, config.train.token_budget),
         "train.activation_checkpointing": (config.train.activation_checkpointing, False),
         "rollout.max_cache_tokens": (config.rollout.max_cache_tokens, config.rollout.cache_tokens),
         "loss.chunk_tokens": (config.loss.chunk_tokens, config.loss.chunk_size),
     }
-    return {key: default if value is None else value for key, (value, default) in stated.items()}
+    return {key: fallback if value is None else value for key, (value, fallback) in values_and_fallbacks.items()}

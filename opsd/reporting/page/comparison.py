@@ -14,16 +14,23 @@ COMPARISON_FILE = "comparison.html"
 
 
 def write_comparison(pools: Sequence[Pool], table: Table, output: Path) -> None:
-    """The seeds of a pool share a colour."""
-    drawn = [(number, result.run) for number, pool in enumerate(pools) for result in pool.results if result.run]
+    """Write the HTML page of `opsd compare`: the table, the changed replies and the charts."""
+    runs = []
+    colours = []  # the seeds of a pool share one
+    for pool_index, pool in enumerate(pools):
+        for result in pool.results:
+            if result.run:
+                runs.append(result.run)
+                colours.append(pool_index)
+
     write_page(
         output,
         COMPARISON_FILE,
         pools=pools,
         table=table,
         changes=[changes_from(pools[0], pool) for pool in pools[1:]],
-        # The scores in training would pass for those of `opsd eval`, which may have had other questions.
+        # Beside results of `opsd eval`, which may be on other questions, curves of training's scores would mislead.
         is_training=all(result.is_training for pool in pools for result in pool.results),
         gain_charts=gain_charts(pools),
-        sections=curves.charts_by_section([run for _, run in drawn], [number for number, _ in drawn]) if drawn else {},
+        sections=curves.charts_by_section(runs, colours) if runs else {},
     )

@@ -2,18 +2,25 @@
 "use strict";
 
 const runs = JSON.parse(document.getElementById("data").textContent);
-const [runChoice, stepChoice, examples, tooltip] = ["run", "steps", "examples", "tooltip"].map(id => document.getElementById(id));
+const runChoice = document.getElementById("run");
+const stepChoice = document.getElementById("steps");
+const examples = document.getElementById("examples");
+const tooltip = document.getElementById("tooltip");
 
+// Create an element with a class, and with children that are nodes or plain text.
 function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
+  const node = document.createElement(tag);
+  node.className = className;
+  node.append(...children);
+  return node;
 }
 
+// Format a probability as a percentage, without rounding a tiny one to 0.
 const percent = share => (share > 0 && share < 0.001 ? "<0.1" : (100 * share).toFixed(1)) + "%";
+// Make a token's spaces and control characters visible.
 const visible = text => JSON.stringify(text).slice(1, -1).replaceAll('\\"', '"').replaceAll(" ", "␣");
 
+// Show the tooltip of a token beside `anchor`: its probabilities, and the tokens that the teacher prefers.
 function explain(token, anchor) {
   const divergence = "divergence" in token ? ` divergence ${token.divergence}` : "";
   tooltip.replaceChildren(element("p", "", element("code", "", visible(token.text)), element("b", "", divergence)));
@@ -35,9 +42,10 @@ function explain(token, anchor) {
   tooltip.style.top = `${scrollY + (below ? box.bottom + 8 : box.top - 8 - tooltip.offsetHeight)}px`;
 }
 
+// Render a token, shaded by its divergence. `darkest` is the divergence that gets the full shade.
 function tokenView(token, darkest) {
   // Control characters have no width to shade or to point at.
-  const text = token.text.replace(/[\x00-\x08\x0b-\x1f]/g, each => String.fromCharCode(0x2400 + each.charCodeAt(0)));
+  const text = token.text.replace(/[\x00-\x08\x0b-\x1f]/g, control => String.fromCharCode(0x2400 + control.charCodeAt(0)));
   const view = element("span", "token", text.replaceAll("\n", "↵\n"));
   const heat = Math.min(1, Math.sqrt(Math.abs(token.divergence ?? 0) / darkest));
   view.style.backgroundColor = `rgb(var(--heat) / ${0.75 * heat})`;
@@ -47,6 +55,7 @@ function tokenView(token, darkest) {
   return view;
 }
 
+// Render the pictures at these indices of `pictures`. A click enlarges one.
 function pictureViews(numbers, pictures, description) {
   return numbers.map(number => {
     const image = element("img", "");
@@ -57,7 +66,7 @@ function pictureViews(numbers, pictures, description) {
   });
 }
 
-// What the student read and did not write: an opening or an observation. `part` has its pictures.
+// Render an episode's opening or an observation. `part` is the episode or the turn that lists its pictures.
 function observationView(title, texts, part, pictures) {
   const unshown = part.images - part.pictures.length;
   const heading = element("div", "muted", title, unshown ? ` · ${unshown} image(s) not shown` : "");
@@ -65,14 +74,17 @@ function observationView(title, texts, part, pictures) {
   return element("div", "observation side", ...pictureViews(part.pictures, pictures, "What the student observed"), words);
 }
 
+// Render a tool call, with whether it succeeded.
 function callView(call) {
-  const outcome = call.failed === null ? "not run" : call.failed ? "failed" : "succeeded";
+  let outcome = call.failed ? "failed" : "succeeded";
+  if (call.failed === null) outcome = "not run";
   const view = element("div", call.failed ? "call failed" : "call", element("b", "", `Call ${outcome}`), " ");
   view.append(element("code", "", `${call.name} ${call.arguments}`));
   if (call.problem) view.append(` · ${call.problem}`);
   return view;
 }
 
+// Render one turn of an episode: its already rendered `tokens`, its calls and its observation.
 function turnView(turn, tokens, pictures) {
   const heading = element("div", "muted", element("b", "", `Turn ${turn.number}`));
   if (turn.finish_reason === "length") heading.append(" · cut off");
@@ -93,7 +105,7 @@ const ENDINGS = {
   length: "The episode ran out of tokens",
 };
 
-// `tokens` are those of all turns that are shown, in order.
+// Render an episode turn by turn, and how it ended. `tokens` are the rendered tokens of all shown turns, in order.
 function episodeView(episode, tokens, pictures) {
   const view = element("div", "episode");
   if (episode.opening) view.append(observationView("Opening, added to the prompt", [episode.opening], episode, pictures));
@@ -111,8 +123,11 @@ function episodeView(episode, tokens, pictures) {
   return view;
 }
 
+// Render a sample, an episode or a demonstration, under a line with its grade.
 function completionView(completion, pictures, darkest) {
-  const facts = element("div", "muted", completion.reference ? "Reference" : completion.episode ? "Episode" : "Sample");
+  let title = completion.episode ? "Episode" : "Sample";
+  if (completion.reference) title = "Reference";
+  const facts = element("div", "muted", title);
   if ("correct" in completion) {
     const verdict = completion.correct ? "right" : "wrong";
     facts.append(" · ", element("span", verdict, verdict));
@@ -127,17 +142,27 @@ function completionView(completion, pictures, darkest) {
   return element("div", "reply", facts, element("div", "completion", ...tokens));
 }
 
-// Marks what lies between the start and the end that both prompts share.
-function promptView(text, other) {
-  const [ours, theirs] = [text, other].map(each => each.split(/(\s+)/));
-  const most = Math.min(ours.length, theirs.length);
-  let start = 0, end = 0;
-  while (start < most && ours[start] === theirs[start]) start++;
-  while (end < most - start && ours.at(-1 - end) === theirs.at(-1 - end)) end++;
-  const [before, own, after] = [[0, start], [start, ours.length - end], [ours.length - end]].map(span => ours.slice(...span).join(""));
-  return element("div", "prompt", before, element("mark", "", own), after);
+// Render a prompt, and highlight what lies between the start and the end that it shares with `otherText`.
+function promptView(text, otherText) {
+  const words = text.split(/(\s+)/); // the group keeps the white space as items
+  const otherWords = otherText.split(/(\s+)/);
+  const shorterLength = Math.min(words.length, otherWords.length);
+
+  let prefixLength = 0;
+  while (prefixLength < shorterLength && words[prefixLength] === otherWords[prefixLength]) prefixLength++;
+  let suffixLength = 0;
+  while (suffixLength < shorterLength - prefixLength && words.at(-1 - suffixLength) === otherWords.at(-1 - suffixLength)) {
+    suffixLength++;
+  }
+
+  const suffixStart = words.length - suffixLength;
+  const prefix = words.slice(0, prefixLength).join("");
+  const difference = words.slice(prefixLength, suffixStart).join("");
+  const suffix = words.slice(suffixStart).join("");
+  return element("div", "prompt", prefix, element("mark", "", difference), suffix);
 }
 
+// Render the prompt that the student or the teacher saw, marking where it differs from the student's.
 function sideView(name, side, student, pictures) {
   const images = pictureViews(side.pictures, pictures, `What the ${name.toLowerCase()} was shown`);
   const more = side.media > images.length ? `, ${side.media} images and videos` : "";
@@ -145,6 +170,7 @@ function sideView(name, side, student, pictures) {
   return element("div", "side", ...images, element("div", "", heading, promptView(side.prompt, student.prompt)));
 }
 
+// Render the card of an example: both prompts, the gold answer and the completions.
 function exampleView(example, pictures, darkest) {
   const sides = element("div", "sides", sideView("Student", example.student, example.student, pictures));
   if (example.teacher) sides.append(sideView("Teacher", example.teacher, example.student, pictures));
@@ -153,6 +179,7 @@ function exampleView(example, pictures, darkest) {
   return element("article", "card example", element("b", "", example.id), answer, sides, ...completions);
 }
 
+// Build the step buttons of the selected run, and show its last explained step.
 function showRun() {
   const steps = runs[runChoice.selectedIndex].steps;
   // One scale for the whole run, so that later steps look paler as the student learns. Outliers do not set it.
@@ -166,7 +193,7 @@ function showRun() {
   const buttons = steps.map(step => {
     const button = element("button", "", `${step.step}`);
     button.onclick = () => {
-      buttons.forEach(each => each.setAttribute("aria-pressed", each === button));
+      buttons.forEach(other => other.setAttribute("aria-pressed", other === button));
       examples.replaceChildren(...step.examples.map(example => exampleView(example, step.pictures, darkest)));
     };
     return button;

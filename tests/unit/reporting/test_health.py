@@ -1,6 +1,6 @@
 import pytest
 
-from opsd.reporting.health import Health
+from opsd.reporting.health import HealthMonitor
 from tests.support.parts import make_config
 
 HEALTHY = {"completion/mean_length": 40, "entropy/student": 1.0, "route/right": 0.3, "route/wrong": 0.3}
@@ -22,7 +22,7 @@ HEALTHY["route/all_wrong"] = 0.4
     ],
 )
 def test_a_lasting_sign_is_said_once_and_one_odd_step_is_not(change, words):
-    health = Health(make_config({"loss.routing": "dyme", "rollout.samples_per_prompt": 4}))
+    health = HealthMonitor(make_config({"loss.routing": "dyme", "rollout.samples_per_prompt": 4}))
     steps = [HEALTHY] * 6 + [HEALTHY | change] + [HEALTHY] * 6
     assert not any(map(health.new_warnings, steps))
     said = [warning for _ in range(40) for warning in health.new_warnings(HEALTHY | change)]
@@ -51,7 +51,7 @@ HEALTHY_EPISODES = HEALTHY | {
     ],
 )
 def test_each_trouble_of_episodes_gets_one_warning_and_needing_fewer_turns_gets_none(change, words):
-    health = Health(make_config({"rollout.environment": "games:Game", "rollout.max_turn_tokens": 32}))
+    health = HealthMonitor(make_config({"rollout.environment": "games:Game", "rollout.max_turn_tokens": 32}))
     assert not any(map(health.new_warnings, [HEALTHY_EPISODES] * 6))
     said = [warning for _ in range(10) for warning in health.new_warnings(HEALTHY_EPISODES | change)]
     assert [words in warning for warning in said] == [True] * bool(words)

@@ -6,7 +6,7 @@ import pytest
 from opsd.config.training import LoggingSettings
 from opsd.errors import UserError
 from opsd.reporting import samples
-from opsd.reporting.sample_files import MOST_STEPS, is_explained, read_samples, rewind_samples, write_samples
+from opsd.reporting.sample_files import MAX_STEPS, is_explained, read_samples, rewind_samples, write_samples
 from tests.support import checkpoints
 from tests.support.tokenizer_pairs import sentencepiece_tokenizer
 
@@ -39,9 +39,9 @@ def test_a_long_run_keeps_a_bounded_even_spread_of_steps(tmp_path, every, steps)
     for step in range(1, steps + 1):
         if is_explained(step, steps, settings):
             write_samples(tmp_path, {"step": step}, every)
-            assert len(list(tmp_path.glob("samples/*"))) <= MOST_STEPS + 2
+            assert len(list(tmp_path.glob("samples/*"))) <= MAX_STEPS + 2
     first, *between, last = [record["step"] for record in read_samples(tmp_path)]
-    assert (first, last) == (1, steps) and len(between) >= MOST_STEPS / 2
+    assert (first, last) == (1, steps) and len(between) >= MAX_STEPS / 2
     assert between == list(range(between[0], steps, between[0]))
     rewind_samples(tmp_path, between[1])
     assert [record["step"] for record in read_samples(tmp_path)] == [1, *between[:2]]
