@@ -14,8 +14,8 @@ def run_python(source: str, *, stdin: str = "", cpu_seconds: int = 5) -> Outcome
     Use it in a tool that runs code which a model has written. The program starts in an empty scratch folder, which is
     the only folder that it can write to, and which is emptied afterwards. It can import the standard library and
     installed packages, except those installed in editable mode. It cannot read your project's files, use the network,
-    or see your environment variables. Each of its processes is limited to 4 GiB of address space, and each file to 64
-    MiB.
+    or see your environment variables other than `LD_LIBRARY_PATH`. Each of its processes is limited to 4 GiB of
+    address space, and each file that it writes to 64 MiB.
 
     A program that fails or runs out of time does not raise here: the result reports it. Several threads may call this
     function at once.
@@ -23,8 +23,8 @@ def run_python(source: str, *, stdin: str = "", cpu_seconds: int = 5) -> Outcome
     Args:
         source: The program.
         stdin: The text that the program reads from standard input.
-        cpu_seconds: The program's limit of CPU time, in whole seconds. A program that sleeps or waits is stopped after
-            about `2 * cpu_seconds + 1` seconds of that.
+        cpu_seconds: The program's limit of CPU time, in whole seconds. It is also stopped once it has spent about
+            `2 * cpu_seconds + 1` seconds asleep or waiting.
 
     Returns:
         An object with four attributes. `stdout` and `stderr` are what the program printed, as text. `status` is its

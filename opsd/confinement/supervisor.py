@@ -111,6 +111,7 @@ class Supervisor:
             cleanup.callback(os.close, descriptor)
 
         def prepare_child() -> None:
+            """Tie the forked child's life to the supervisor's and restrict it, or exit so that nothing runs."""
             try:
                 _die_when_pipe_closes(lifeline)
                 self._restrict(program, child_channel)

@@ -50,6 +50,7 @@ def chartqa(reply: str, answers: Sequence[str]) -> float:
     reply = reply.strip()
 
     def matches(answer: str) -> bool:
+        """Return whether the reply is within the tolerance of one gold answer, or equals it as text."""
         reply_number = _chart_number(reply)
         gold_number = _chart_number(answer)
         if reply_number is None or not gold_number:

@@ -59,6 +59,7 @@ _MENTION = re.compile(
 )
 # A letter that labels a line, as in `B. red` or `- (B)`, or that is alone on its line.
 _LINE_LABEL = re.compile(r"^[ (-]*+([A-Z])(?:[.):]|[ \r]*+$)", re.MULTILINE)
+# A word such as "therefore", after which a reply draws its conclusion.
 _CONCLUSION = re.compile(r"\b(?:so|therefore|thus|hence)\b|所以|因此", re.IGNORECASE)
 
 
@@ -70,10 +71,10 @@ def options_named(reply: str, options: Sequence[str]) -> set[str]:
     """
     text_by_letter = dict(zip(ascii_uppercase, options, strict=False))
     labelled = _LABELLED.fullmatch(_undecorated(reply))
-    letter, rest = labelled.groups() if labelled else ("", "")
+    letter, remainder = labelled.groups() if labelled else ("", "")
 
     # An option's text can itself be a letter. A capital then means the label, and a small letter means that text.
-    is_lone_letter = letter.upper() in text_by_letter and not rest
+    is_lone_letter = letter.upper() in text_by_letter and not remainder
     if is_lone_letter and (letter.isupper() or letter not in options):
         return {letter.upper()}
 
@@ -82,7 +83,7 @@ def options_named(reply: str, options: Sequence[str]) -> set[str]:
         return named_by_text
 
     letter = letter.upper()
-    if letter in text_by_letter and is_correct(rest, [_undecorated(text_by_letter[letter])], relaxed=False):
+    if letter in text_by_letter and is_correct(remainder, [_undecorated(text_by_letter[letter])], relaxed=False):
         return {letter}
     return set()
 
@@ -92,8 +93,8 @@ def lone_letter(text: str) -> str | None:
     labelled = _LABELLED.fullmatch(_undecorated(text))
     if not labelled:
         return None
-    letter, rest = labelled.groups()
-    return None if rest else letter.upper()
+    letter, remainder = labelled.groups()
+    return None if remainder else letter.upper()
 
 
 def find_choice(reply: str, options: Sequence[str] = ()) -> str | None:
@@ -173,14 +174,18 @@ def _leading_letters(text: str, options: Sequence[str], follows_statement: bool 
             return {letter}
 
     letter = (opening["small"] or opening["capital"]).upper()
-    rest = text[opening.end() :]
-    if _ARTICLE_OR_PRONOUN.match(text) or _REJECTED.match(rest) or letter not in _valid_letters(options):
+    remainder = text[opening.end() :]
+    if _ARTICLE_OR_PRONOUN.match(text) or _REJECTED.match(remainder) or letter not in _valid_letters(options):
         return set()
-    runs_on = opening[0] == f"{letter} " and not _ENDORSED.match(rest) and not re.match(r"[\n(-]|because|since", rest)
+    runs_on = (
+        opening[0] == f"{letter} "
+        and not _ENDORSED.match(remainder)
+        and not re.match(r"[\n(-]|because|since", remainder)
+    )
     if runs_on and not follows_statement:
         return set()
 
-    second_letter = _SECOND_LETTER.match(rest.partition("\n")[0])
+    second_letter = _SECOND_LETTER.match(remainder.partition("\n")[0])
     return {letter, second_letter[1]} if second_letter else {letter}
 
 

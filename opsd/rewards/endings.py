@@ -118,8 +118,8 @@ def _continues_measure(marked: str, earlier: re.Match[str], between: str) -> boo
     `between` is the marked text from the number `earlier` to the next one. A lone "in" counts as the preposition.
     """
     unit = _unit_after(marked, earlier)
-    rest = WORD.sub("", between, count=len(unit))
-    return bool(unit) and unit != ["in"] and bool(_BETWEEN_MEASURES.fullmatch(rest))
+    remainder = WORD.sub("", between, count=len(unit))
+    return bool(unit) and unit != ["in"] and bool(_BETWEEN_MEASURES.fullmatch(remainder))
 
 
 def _is_other_guess(marked: str, earlier: re.Match[str], later: re.Match[str]) -> bool:
@@ -127,7 +127,9 @@ def _is_other_guess(marked: str, earlier: re.Match[str], later: re.Match[str]) -
 
     `1/2 or 0.5` and `0.5 or 50%` give one value in two forms, so they are not.
     """
-    first = parse_quantity(earlier[0])
-    second = parse_quantity(later[0])
+    earlier_quantity = parse_quantity(earlier[0])
+    later_quantity = parse_quantity(later[0])
     is_percentage = marked.startswith("%", later.end())
-    return bool(first and second and first.value != second.value and not is_percentage)
+    if not earlier_quantity or not later_quantity or is_percentage:
+        return False
+    return earlier_quantity.value != later_quantity.value

@@ -71,6 +71,7 @@ def _finish_on_another_thread(task: asyncio.Task[Any]) -> None:
     finished: Future[None] = Future()
 
     def finish() -> None:
+        """Run the task, and report its end, or what escaped from the loop, to the waiting thread."""
         try:
             _finish_on_this_thread(task)
         except BaseException as error:  # such as a reward's SystemExit, which the waiting thread raises in turn

@@ -9,6 +9,7 @@ def rewriter(*rules: tuple[str, str]) -> Callable[[str], str]:
     compiled = [(re.compile(pattern), replacement) for pattern, replacement in rules]
 
     def rewrite(text: str) -> str:
+        """Apply all of the rules to a text, in order."""
         for pattern, replacement in compiled:
             text = pattern.sub(replacement, text)
         return text

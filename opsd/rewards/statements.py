@@ -35,6 +35,7 @@ _VERDICT = re.compile(r"\W*$|(?:indeed |also )?(?:correct|right|as follows|consi
 _CALCULATION = re.compile(r"\d ?(?:[-+*/x\N{MULTIPLICATION SIGN}]|\\times|\\cdot) ?\$?\d[^=]*+=")
 # A change of mind that leads to another number, such as `. Wait, it is 6`.
 _RETRACTION = re.compile(r"[.!?\n]\s*+(?:but )?(?:wait|actually|oops|no,|correction).*\d", re.IGNORECASE)
+# An admission of error, such as `that was wrong` or `I made a mistake`.
 _ADMISSION = re.compile(r"(?i)\b(?:(?:that|this)(?: is| was|'s) (?:wrong|incorrect)|I forgot|I made a mistake)")
 # An operation that ends a statement, and the result that follows it: ` of 50` and `, which is 10` in
 # `20% of 50, which is 10`.
@@ -109,9 +110,9 @@ def stated_answer(text: str) -> str | None:
     """
     openings = list(_OPENING.finditer(text))[-_MAX_STATEMENTS:]
     for opening in reversed(openings):
-        rest = text[opening.end() : opening.end() + _MAX_CHARACTERS]
-        if not _VERDICT.match(rest):  # "the answer is correct" states no answer
-            return opening_statement(rest)
+        following_text = text[opening.end() : opening.end() + _MAX_CHARACTERS]
+        if not _VERDICT.match(following_text):  # "the answer is correct" states no answer
+            return opening_statement(following_text)
     return None
 
 
@@ -154,36 +155,36 @@ def without_bracketed_remarks(text: str) -> str:
     return text
 
 
-def _is_remark(before: str, bracket: re.Match[str]) -> bool:
+def _is_remark(preceding_text: str, bracket: re.Match[str]) -> bool:
     """Return whether a bracket only explains an answer, in words or by arithmetic, and is not a part of it.
 
-    `before` is the text that precedes the bracket on its line.
+    `preceding_text` is what stands before the bracket on its line.
     """
     content = bracket["content"]
-    if _AWAITS_VALUE.search(before) or _BELONGS_TO_ANSWER.match(content):
+    if _AWAITS_VALUE.search(preceding_text) or _BELONGS_TO_ANSWER.match(content):
         return False
     if _WORD.search(content):
         return True
-    follows_number = bracket[0].startswith(" ") and _NUMBER_AND_UNIT.search(before)
+    follows_number = bracket[0].startswith(" ") and _NUMBER_AND_UNIT.search(preceding_text)
     return bool(follows_number and _ARITHMETIC.fullmatch(content))
 
 
-def _is_superseded(statement: str, rest: str) -> bool:
+def _is_superseded(statement: str, following_text: str) -> bool:
     """Return whether the text after a stated answer corrects it, or continues a solution of which it was one step."""
-    if _RETRACTION.search(rest):
+    if _RETRACTION.search(following_text):
         return True
-    if _RESULT_AHEAD.match(rest) and _OPERATION.search(statement):
+    if _RESULT_AHEAD.match(following_text) and _OPERATION.search(statement):
         return True
-    admission = _ADMISSION.search(rest)
-    if admission and re.search(r"\d", rest[admission.end() :]):
+    admission = _ADMISSION.search(following_text)
+    if admission and re.search(r"\d", following_text[admission.end() :]):
         return True
 
     if _SENTENCE.match(_mask_formulas(statement)):
-        has_number_in_later_sentence = re.search(r"(?s)(?:[.\n]\s|\n).*\d", rest)
+        has_number_in_later_sentence = re.search(r"(?s)(?:[.\n]\s|\n).*\d", following_text)
         return bool(has_number_in_later_sentence)
     if not _CALCULATION.search(statement):
         return False
-    derives_another_number = re.search(r"(?is)(?:\b(?:so|then|therefore|thus)\b|=).*\d", rest)
+    derives_another_number = re.search(r"(?is)(?:\b(?:so|then|therefore|thus)\b|=).*\d", following_text)
     return bool(derives_another_number)
 
 

@@ -38,6 +38,7 @@ class TimeLimit:
         is_running = True
 
         def interrupt(*_: object) -> None:
+            """Handle the watchdog's signal by raising inside the task, unless the signal is early or late."""
             if is_running and time.monotonic() >= deadline:
                 raise _Expired
 

@@ -45,28 +45,35 @@ _OTHER_SCRIPT = r"[\u0590-\u1dff\u3040-\u9fff\uac00-\ud7af]"  # from Hebrew and 
 _ACCENTED = r"À-ÖØ-öø-ĥĨ-ɏ\u1e00-\u1eff"  # without ħ, which is a constant
 # From here on, a `~` stands where a space was put on purpose, as before a unit.
 _unify_spelling = rewriter(
-    # Powers, roots and halves in plain text
+    # Powers, roots and halves in plain text: `x**2`, `x^-1`, `2 to the power of 3`, `square root of 2`, `2 and a half`.
     (r"(?<=[\w)])\*\*(?=[\d(]|-\d|[a-z]\b)", "^"),
     (r"\^ ?(-\d+)", r"^{\1}"),
     (r"(?<=\d) to the power of (\d++(?:\.\d+)?)", r"^{\1}"),
     (r"square root of (\d++(?:\.\d+)?)", r"\\sqrt{\1}"),
     (r"(?<=\d) and a half\b", r"\\frac{1}{2}"),
-    # Tags, check marks and emoji, Markdown, special tokens and layout
-    (r"<([A-Za-z_]{3,20})>(?=(?s:.*)</\1>)|</[A-Za-z_]{1,20}>", " "),  # unclosed, it may be `a<bcd>e`
+    # Tags such as `<answer>`, if they are closed. Otherwise the text may be an inequality, such as `a<bcd>e`.
+    (r"<([A-Za-z_]{3,20})>(?=(?s:.*)</\1>)|</[A-Za-z_]{1,20}>", " "),
+    # Check marks and emoji.
     (r"[\u2705\u2713\u2714\ufe0f\U0001f300-\U0001faff]", " "),
+    # Markdown's `**` and backticks, special tokens such as `<|im_end|>`, and sizing such as `\left` or `\Bigl`.
     (r"\*\*|`|<\|\w{1,40}\|>|\\displaystyle|\\!|\\(?:left|right|[bB]igg?[lr]?)(?![A-Za-z])\.?", ""),
+    # LaTeX's small spaces, such as `\,`.
     (r"(?<!\\)\\[,;: ]", "~"),
+    # Old font switches such as `\bf`, and a `\text{}` around a command, as in `\text{\pi}`.
     (r"\\(?:bf|rm|it)\b|\\text(?:bf|it)? ?\{(?=\\)([^{}]*+)\}", r"\1"),
-    (r"\\math(?:bf|it) ?\{([A-Za-z])\}", r" \1"),  # a vector, and never a unit
-    # Labels of unusual shapes: rupees, Å, Ω, μm, p.m., a raised `th`, `36 (marbles)` and a fraction of units
+    (r"\\math(?:bf|it) ?\{([A-Za-z])\}", r" \1"),  # `\mathbf{m}` is a vector, and never a unit
+    # Units with unusual spellings: `Rs. 5`, `5 Å`, `5 Ω`, `5\text{ k}\Omega` and `5 μm`.
     (r"\bRs\.? ?(?=\d)", "₹"),
     (r"\\AA|Å", r"\\text{ angstrom}"),
     (r"(?<=\d)(?: *+~[ ~]*+\\Omega| ?Ω)", "⟦Ω⟧"),
     (rf"{FONT}\{{[ ~]*+k(?: ?\\Omega\}}|\}} ?\\Omega)", "⟦kΩ⟧"),
     (rf"(?<=\d)[ ~]*+(?:\\mu[ ~]*+{FONT}\{{[ ~]*+([A-Za-z])\}}|μ(m)\b)", r"⟦μ\1\2⟧"),
+    # `p.m.` becomes `pm`, and `5^{\text{th}}` becomes `5th`.
     (r"(?i)(?<![a-z\\])([ap])\. ?m\b\.?", r" \1m"),
     (rf"\^\{{?(?:{FONT}\{{)?(st|nd|rd|th)\}}+", r"\1"),
+    # A final label in brackets, as in `36 (marbles)`.
     (rf"(?<=\d) +\(((?:{_LABEL_WORD}\.? )*{_LABEL_WORD}\.?|{_LABEL_UNIT})\)(?=[ .]*$)", r"\\text{ \1}"),
+    # A fraction of units, such as `\frac{\text{m}}{\text{s}}`, is written with a slash.
     (rf"\\frac\{{({_STYLED_UNIT})\}}\{{({_STYLED_UNIT})\}}", r"\1/\2"),
 )
 # A run of letters, such as `apples` or `it's`, in the group `letters`. Commands such as `\frac` and words that are
@@ -98,15 +105,17 @@ _SHORT_UNIT = re.compile(
     re.VERBOSE,
 )
 _tidy_around_words = rewriter(
-    # The rest of a unit: `cm^2`, `cm2`, `m/s`, `$2/hour`, `N-m` and `kg m`
+    # The power of a unit, as in `⟦cm⟧^2` and `⟦cm⟧2`, becomes the word `⟦^2⟧`.
     (r"⟧[ ~]*\^(?:\{ ?(-?\d) ?\}|(-?\d))", r"⟧⟦^\1\2⟧"),
     (r"(⟦[cmk]?m⟧)([23])(?![\d ])", r"\1⟦^\2⟧"),
+    # `⟦m⟧/s` becomes `⟦m⟧⟦per⟧⟦s⟧`, `⟦sq⟧. ft` becomes `⟦sq⟧⟦ft⟧`, and `2/⟦hour⟧` becomes `2⟦per⟧⟦hour⟧`.
     (r"⟧[ ~]*/[ ~]*⟦?([A-Za-z]++)⟧?", r"⟧⟦per⟧⟦\1⟧"),
     (r"⟦sq⟧\.? *+([ck]?m|ft|yd|mi)\b", r"⟦sq⟧⟦\1⟧"),
     (r"(?<=\d)/(?=⟦)", "⟦per⟧"),
+    # The second unit of a product, as in `⟦N⟧-m` and `⟦kg⟧~m`.
     (r"⟧[ ~]*(?:-|\\cdot|·)[ ~]*(?:⟦([A-Za-z]++)⟧|([ms])\b)", r"⟧⟦\1\2⟧"),
     (rf"⟧ *~[ ~]*({_UNIT_LETTER})\b", r"⟧⟦\1⟧"),
-    # A heading's colon, an abbreviation's dot, and brackets that hold only words
+    # The colon of `⟦Area⟧: 5` and the dot of `⟦sq⟧. ⟦ft⟧` are dropped, as are the brackets of `5 (⟦apples⟧)`.
     (r"⟧(?::|\.(?= *+(?:⟦[a-z]|\))))|(?<=⟦\w\w)⟧\.(?= +\d)", "⟧"),
     (r"(?<![A-Za-z_}])\(((?:[ ~]*⟦[^⟧]*⟧)++)[ ~]*\)", r" \1"),
     # The `in` of `5 in total` is no inch.
@@ -135,6 +144,7 @@ def as_latex(text: str) -> str:
     """
 
     def convert(match: re.Match[str]) -> str:
+        """Return the LaTeX for one match of `_IN_PLAIN_TEXT`."""
         if match["span"]:
             formula = _DELIMITER.sub("", match["span"])
             return " ".join(formula.split())
@@ -186,6 +196,7 @@ def _mark_styled(styled: re.Match[str]) -> str:
     content = re.sub("^-(?=[a-z]{3})", "", content)  # the hyphen of `5\text{-year}` is not a minus
 
     def mark(match: re.Match[str]) -> str:
+        """Return a matched run of letters as `⟦word⟧` if it is a word, and otherwise as a variable or a function."""
         letters = match["letters"]
         if not letters or _FUNCTIONS.fullmatch(letters):
             return match[0]

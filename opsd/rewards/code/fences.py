@@ -20,6 +20,7 @@ _OPENING = re.compile(
     """,
     re.MULTILINE | re.VERBOSE,
 )
+# The rest of a line after a fence that opens a new block, such as `python`.
 _REOPENING = re.compile(rf"{_PYTHON_TAG}[ \t]*\n")
 _FENCES_IN_STRINGS = 16  # how many fences are considered as the end of one block
 

@@ -8,7 +8,7 @@ from opsd.rewards.code.suites import Judge, Spacing
 
 # A number such as `-1.5` or `2e9`. With a leading zero, as in `0011`, a word is a string of bits or a time instead.
 _NUMBER = re.compile(r"[+-]?(?:(?:0|[1-9][0-9]*+)(?:\.[0-9]*+)?|\.[0-9]++)(?:[eE][+-]?[0-9]{1,3})?")
-_FILLED_LINE = re.compile(r"\S[^\n]*+")
+_FILLED_LINE = re.compile(r"\S[^\n]*+")  # a line that is not blank, from its first word
 _RELATIVE_TOLERANCE = 1e-5
 _ABSOLUTE_TOLERANCE = 1e-6
 _FEWEST_ROUNDED_PLACES = 3

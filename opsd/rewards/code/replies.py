@@ -140,11 +140,11 @@ def _is_excerpt(candidate: _Candidate, defined_earlier: set[str], suite: Suite) 
     return bool(borrowed_names - imports_for(borrowed_names).keys())
 
 
-def _with_earlier_parts(chosen: _Candidate, earlier: list[_Candidate]) -> str:
+def _with_earlier_parts(program: _Candidate, earlier_candidates: list[_Candidate]) -> str:
     """Return the chosen program, preceded by the earlier blocks that define names it lacks, such as imports."""
-    parts = [chosen.source]
-    missing_names = set(chosen.undefined)
-    for candidate in reversed(earlier):
+    parts = [program.source]
+    missing_names = set(program.undefined)
+    for candidate in reversed(earlier_candidates):
         is_helper_block = candidate.block.is_tagged_python and not candidate.is_solution and compiles(candidate.source)
         if is_helper_block and missing_names & candidate.defined:
             parts.insert(0, candidate.source)

@@ -202,7 +202,7 @@ def _innermost_calls(assertions: Iterable[ast.AST]) -> set[str]:
     names = set()
     for node in chain.from_iterable(map(ast.walk, assertions)):
         if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-            calls = [inner for inner in ast.walk(node) if isinstance(inner, ast.Call)]
+            calls = [descendant for descendant in ast.walk(node) if isinstance(descendant, ast.Call)]
             if len(calls) == 1:
                 names.add(node.func.id)
     return names
@@ -213,7 +213,7 @@ def _plain_classes(tree: ast.Module) -> Iterator[ast.ClassDef]:
     for node in tree.body:
         if not isinstance(node, ast.ClassDef) or any(ast.unparse(base) != "object" for base in node.bases):
             continue
-        if not any(isinstance(inner, ast.Assert) for inner in ast.walk(node)):
+        if not any(isinstance(descendant, ast.Assert) for descendant in ast.walk(node)):
             yield node
 
 

@@ -99,10 +99,10 @@ class Point:
 
     def _value_of_unknown(self, unknown: Any) -> Fraction:
         """Return an unknown's value. On first use, draw one that is not 0 and that no other unknown has."""
-        least, greatest, denominator = self._range
+        minimum, maximum, denominator = self._range
         while unknown not in self._values:
-            upper_bound = greatest + len(self._values)  # the range grows, so that a free value always exists
-            numerator = self._random.randint(least * denominator, upper_bound * denominator)
+            upper_bound = maximum + len(self._values)  # the range grows, so that a free value always exists
+            numerator = self._random.randint(minimum * denominator, upper_bound * denominator)
             value = Fraction(numerator, denominator)
             if value and value not in self._values.values():
                 self._values[unknown] = value
@@ -139,15 +139,15 @@ def _apply(function: Any, arguments: list[Value]) -> Value | None:
 
 def _apply_exactly(function: Any, arguments: list[Fraction]) -> Fraction | None:
     """Apply a SymPy function to rational arguments in exact arithmetic, or return None if that is not possible."""
-    first = arguments[0]
+    operand = arguments[0]
     if function in _EXACT_FUNCTIONS:
         return Fraction(_EXACT_FUNCTIONS[function](*arguments))
     if function is sympy.Pow and arguments[1].denominator == 1:
-        return first ** arguments[1].numerator
-    if function is sympy.factorial and first.denominator == 1:
-        return Fraction(math.factorial(first.numerator))
+        return operand ** arguments[1].numerator
+    if function is sympy.factorial and operand.denominator == 1:
+        return Fraction(math.factorial(operand.numerator))
     if function in (sympy.floor, sympy.ceiling):
-        return Fraction(math.floor(first) if function is sympy.floor else math.ceil(first))
+        return Fraction(math.floor(operand) if function is sympy.floor else math.ceil(operand))
     return None
 
 

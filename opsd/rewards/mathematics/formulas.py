@@ -56,19 +56,19 @@ def compact(formula: str) -> str:
     return re.sub(r"([\^_])\{(\w)\}(?!\d)", r"\1\2", formula)  # `x^{2}` becomes `x^2`
 
 
-def match_in_order(gold: Sequence[Item], reply: Sequence[Item], same: Callable[[Item, Item], bool]) -> bool:
-    """Return whether two sequences have the same length, and `same` holds for the items at each position."""
-    return len(gold) == len(reply) and all(map(same, gold, reply))
+def match_in_order(gold: Sequence[Item], reply: Sequence[Item], are_equal: Callable[[Item, Item], bool]) -> bool:
+    """Return whether two sequences have the same length, and `are_equal` holds for the items at each position."""
+    return len(gold) == len(reply) and all(map(are_equal, gold, reply))
 
 
-def match_in_any_order(gold: Sequence[Item], reply: Sequence[Item], same: Callable[[Item, Item], bool]) -> bool:
-    """Return whether the items of two sequences can be paired off under `same`, so `1, 1, 2` is not `1, 2, 2`."""
+def match_in_any_order(gold: Sequence[Item], reply: Sequence[Item], are_equal: Callable[[Item, Item], bool]) -> bool:
+    """Return whether the items of two sequences can be paired off as equal, so `1, 1, 2` is not `1, 2, 2`."""
     if len(gold) != len(reply):
         return False
     unpaired = list(reply)
     for gold_item in gold:
         for index, reply_item in enumerate(unpaired):
-            if same(gold_item, reply_item):
+            if are_equal(gold_item, reply_item):
                 del unpaired[index]
                 break
         else:
@@ -92,46 +92,50 @@ def _same_object(gold: Any, reply: Any, *settings: Any) -> bool:
     sets. Other kinds go to the library's own function, with `settings`.
     """
 
-    def same(first: Any, second: Any) -> bool:
+    def are_equal(first: Any, second: Any) -> bool:
+        """Compare two pieces of the objects under the same settings."""
         return _same_object(first, second, *settings)
 
     def are_both(kind: Any) -> bool:
+        """Return whether the gold object and the reply's are both instances of a SymPy class."""
         return isinstance(gold, kind) and isinstance(reply, kind)
 
     if gold.is_Matrix and reply.is_Matrix:
         gold_matrix = sympy.Matrix(gold.doit(deep=False))
         reply_matrix = sympy.Matrix(reply.doit(deep=False))
-        return gold_matrix.shape == reply_matrix.shape and match_in_order(gold_matrix.flat(), reply_matrix.flat(), same)
+        return gold_matrix.shape == reply_matrix.shape and match_in_order(
+            gold_matrix.flat(), reply_matrix.flat(), are_equal
+        )
     if gold.is_Matrix or reply.is_Matrix:
         return False
     if are_both(sympy.Expr):
         return same_value(gold, reply)
     if are_both(Relational):
-        return _same_relation(gold, reply, same)
+        return _same_relation(gold, reply, are_equal)
     if are_both(sympy.FiniteSet) or are_both(sympy.And):
-        return match_in_any_order(gold.args, reply.args, same)
+        return match_in_any_order(gold.args, reply.args, are_equal)
     if are_both(sympy.Set) and not are_both(sympy.Interval):
-        return _same_set(gold, reply, same) or _same_set(gold.doit(), reply.doit(), same)
+        return _same_set(gold, reply, are_equal) or _same_set(gold.doit(), reply.doit(), are_equal)
     if isinstance(gold, sympy.FiniteSet | sympy.Expr) != isinstance(reply, sympy.FiniteSet | sympy.Expr):
         return False  # a set is no pair, and an equation is not its right side
     return bool(_library_equal(gold, reply, *settings))
 
 
-def _same_set(gold: sympy.Set, reply: sympy.Set, same: Callable[[Any, Any], bool]) -> bool:
-    """Return whether two sets, such as unions of intervals, are equal piece by piece under `same`.
+def _same_set(gold: sympy.Set, reply: sympy.Set, are_equal: Callable[[Any, Any], bool]) -> bool:
+    """Return whether two sets, such as unions of intervals, are equal piece by piece.
 
     math-verify would subtract each from the other, which takes seconds for a long union.
     """
     if isinstance(gold, sympy.Interval) and isinstance(reply, sympy.Interval):
-        return same(gold, reply)
+        return are_equal(gold, reply)
     pair_off = match_in_order if isinstance(gold, sympy.Complement) else match_in_any_order
-    return gold.func == reply.func and pair_off(gold.args, reply.args, same)
+    return gold.func == reply.func and pair_off(gold.args, reply.args, are_equal)
 
 
-def _same_relation(gold: Relational, reply: Relational, same: Callable[[Any, Any], bool]) -> bool:
+def _same_relation(gold: Relational, reply: Relational, are_equal: Callable[[Any, Any], bool]) -> bool:
     """Return whether two equations or inequalities are the same, up to moved terms and a constant factor."""
     for oriented_reply in (reply, reply.reversed):
-        if gold.rel_op == oriented_reply.rel_op and match_in_order(gold.args, oriented_reply.args, same):
+        if gold.rel_op == oriented_reply.rel_op and match_in_order(gold.args, oriented_reply.args, are_equal):
             return True
 
     if not (gold.free_symbols and all(isinstance(side, sympy.Expr) for side in gold.args + reply.args)):

@@ -23,18 +23,19 @@ _NORMALIZATION = NormalizationConfig(basic_latex=True, units=False, malformed_op
 _CONVERSION = ConversionConfig(lowercase_symbols=False)
 _prepare_for_parser = rewriter(
     (r"(\.\d{6,})(?:\\[lc]?dots|\.\.\.|…)", r"\1"),  # these dots only say that the decimal is cut off
-    # What the parser would drop: primes, dots, and a power that it takes for a transpose
+    # What the parser would drop. The prime of `f'` becomes a subscript, `f_{p}`, dots become a symbol, and the power of
+    # `x^T` is bracketed so that it is not taken for a transpose.
     (r"\\prime ?", "'"),
     (r"\^\{('+)\}|\^?('+)", r"_{\1\2}"),
     ("'", "p"),
     (r"\\[lc]?dots[bc]?|\.\.\.|…", r"\\square "),
     (r"\^T|\^\{T\}", "^{(T)}"),
-    # What it would misread: a differential, a trace, and a mixed number
+    # What it would misread: `dx` as a differential, `tr` as a trace, and the mixed number `1 1/2`.
     (r"(?<![\\A-Za-z])([A-Za-z]*)d(?= ?[A-Za-z\\])(?<!\\d)", r"\1{d}"),
     (r"(?<![\\A-Za-z])tr", "t r"),
     (r"(?<=\d) (\d+)/(\d+)", r"\\frac{\1}{\2}"),
     (r"(?<!\\mathbb\{)C", "c"),  # a constant of integration, in either case
-    # What it does not know
+    # What it does not know: `sin` without a backslash, `\sqrt(2)`, `e_1`, `\frac\pi2`, `5.`, and several symbols.
     (r"(?<![\\A-Za-z])((?:arc)?(?:sin|cos|tan|cot|csc)h?|log|ln|exp|pi)(?![A-Za-z])", r"\\\1"),
     (r"(?:\\sqrt|√) ?(?=\()", "sqrt"),
     (r"(?<![\\A-Za-z])([Ee])(?=_)", r"\\text{\1}"),
@@ -101,7 +102,7 @@ def parse_formula(latex: str) -> Any:
 
 def _as_fraction(decimal: re.Match[str]) -> str:
     r"""Rewrite a matched repeating decimal, such as `0.1\overline{6}`, as an exact LaTeX fraction."""
-    whole, fixed, repeated = decimal.groups()
-    numerator = int(whole + fixed + repeated) - int(whole + fixed or "0")
-    denominator = "9" * len(repeated) + "0" * len(fixed)
+    whole_digits, fixed_digits, repeated_digits = decimal.groups()
+    numerator = int(whole_digits + fixed_digits + repeated_digits) - int(whole_digits + fixed_digits or "0")
+    denominator = "9" * len(repeated_digits) + "0" * len(fixed_digits)
     return rf"(\frac{{{numerator}}}{{{denominator}}})"

@@ -12,17 +12,20 @@ from opsd.rewards.rewriting import rewriter
 from opsd.rewards.words import WORD, without_words
 
 _unify_spelling = rewriter(
-    # Emphasis, quotes and punctuation around the answer
+    # Emphasis, quotes and punctuation around the answer, as in `**5**.`
     (r"""^[\s*_"“]+|(?:[\s*_”,;]|(?<!\.)\.|(?<!\d)")+$""", ""),
-    # One spelling for each separator and operator
+    # The brackets of `5 (⟦or⟧ 6)` and `3 (⟦mod⟧ 7)` are dropped.
     (r"\( *(⟦(?:or|mod)⟧[^()]*+)\)", r" \1"),
+    # One spelling for each separator and operator: `, ⟦or⟧ ⟦about⟧` becomes `≈`, and `3 x 4` becomes `3 \times 4`.
     (r",? *(?:⟦or⟧ *)?⟦(?:about|approximately)⟧|\\approx|\\simeq", "≈"),
     (r"(?<=\d) x (?=[\d$.])|(?<=\d)x(?=\d)", r" \\times "),
     (r"⟦或者?⟧", "⟦or⟧"),
     (r"⟦[和且]⟧|\\(?:land|wedge)\b", "⟦and⟧"),
     (r"⟦minus⟧", "-"),
+    # `3:00 ⟦pm⟧` is `3 ⟦pm⟧`.
     (r"(?<=\d):00(?= *⟦[apAP][mM]⟧)", ""),
-    # Signs that are labels: a modulus, an option's letter, and those of `30° 15'` and `5' 3"`
+    # Signs that act as labels become words: `\pmod{7}`, the option letter of `(A) 5`, and those of `30° 15'` and
+    # `5' 3"`.
     (r"\\[pb]?mod(?![a-z]) ?(?:\{([^{}]*+)\})?", r"⟦mod⟧\1"),
     (r"^\(? *([A-E]) *[.)] *(?=\d|\\frac)", r"⟦\1⟧"),
     (r"° *(?=\d)", "⟦degree⟧"),
@@ -184,6 +187,7 @@ def _without_digit_groups(text: str) -> str:
     masked_text = mask_brackets(re.sub(r"(?<!\\)[{}]", " ", text))
 
     def join(number: re.Match[str]) -> str:
+        """Return a matched number without its separators, unless it stands inside a list's brackets."""
         is_in_list = masked_text[number.start()] == "#"
         return number[0] if is_in_list else re.sub("[, ]", "", number[0])
 
@@ -249,16 +253,18 @@ def _with_sides(part: AnswerPart, sides: list[str]) -> AnswerPart:
     for side in sides:
         pieces = split_outside_brackets(side, _WORDS)  # formulas and runs of words, alternating
         formulas.append(_as_formula(" ".join(pieces[::2])))
-    first, *steps = formulas
+    first_formula, *later_formulas = formulas
 
-    names = [step for step in steps if re.fullmatch(r"[A-Za-z](?:_\S+)?", step)]  # such as `y` or `y_1`
-    is_arithmetic = not (has_variable(first) or has_variable(part.value))
+    names = [
+        formula for formula in later_formulas if re.fullmatch(r"[A-Za-z](?:_\S+)?", formula)
+    ]  # such as `y` or `y_1`
+    is_arithmetic = not (has_variable(first_formula) or has_variable(part.value))
     heading = [] if re.search(r"\d", sides[0]) else WORD.findall(mask_brackets(sides[0]))
     is_calculation = not (has_variable(sides[-1]) or WORD.search(sides[-1]))
     return AnswerPart(
         value=part.value,
         words=(*heading, *part.words),
-        left_side="" if is_arithmetic else "=".join([first, *names]),
+        left_side="" if is_arithmetic else "=".join([first_formula, *names]),
         calculation=sides[-1] if is_calculation else "",
     )
 

@@ -112,14 +112,14 @@ def _rounds_to(exact: sympy.Expr, decimal: sympy.Expr) -> bool:
     if not decimal.is_Float or value is None or point.has_unknowns:
         return False
 
-    written = Decimal(str(decimal)).normalize(Context(prec=MAX_PREC))
-    places = max(ROUNDED_PLACES, -int(written.as_tuple().exponent))
+    written_value = Decimal(str(decimal)).normalize(Context(prec=MAX_PREC))
+    places = max(ROUNDED_PLACES, -int(written_value.as_tuple().exponent))
     # A longer decimal may be truncated rather than rounded, so it may be off by almost a whole last place.
     last_place_error = Fraction("0.5001" if places == ROUNDED_PLACES else "0.9999")
     tolerance = last_place_error / 10**places
-    size = abs(Fraction(written))
+    size = abs(Fraction(written_value))
     if places > 12 and not exact.is_Float:  # a float that a program printed ends in noise
         tolerance = max(tolerance, size / 10**15)
 
-    error = abs(inexact(value) - inexact(Fraction(written)))
+    error = abs(inexact(value) - inexact(Fraction(written_value)))
     return bool(error <= inexact(min(tolerance, size / 1000)))

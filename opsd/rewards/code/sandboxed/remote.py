@@ -98,6 +98,7 @@ def _between_remotes(function: Callable[..., Any]) -> Callable[..., Any]:
     """Return a binary method for `Remote` that is forwarded to the program only if both operands are proxies."""
 
     def method(remote: Remote, other: Any) -> Any:
+        """Apply the operator in the program's process, or decline if the other operand is not a proxy."""
         return remote.remote_owner.apply(function, remote, other) if type(other) is Remote else NotImplemented
 
     return method
@@ -123,8 +124,8 @@ class BriefRepr(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()
         self.maxlevel = 3
-        self.maxlist = self.maxtuple = self.maxdict = self.maxset = self.maxfrozenset = 40
-        self.maxstring = self.maxlong = self.maxother = 300
+        self.maxlist = self.maxtuple = self.maxdict = self.maxset = self.maxfrozenset = 40  # items
+        self.maxstring = self.maxlong = self.maxother = 300  # characters
 
     def repr_Remote(self, remote: Remote, level: int) -> str:
         """Show a proxy by its name alone. `reprlib` finds this method by the name of the value's class."""

@@ -39,4 +39,8 @@ def _same_members(result: dict[Any, Any], expected: dict[Any, Any], tolerant: bo
 
 def _with_text_keys(mapping: dict[Any, Any]) -> dict[Any, Any]:
     """Return a mapping with its number, boolean and None keys converted to strings, as JSON would write them."""
-    return {json.dumps(key) if isinstance(key, int | float | None) else key: value for key, value in mapping.items()}
+    converted = {}
+    for key, value in mapping.items():
+        text_key = json.dumps(key) if isinstance(key, int | float | None) else key
+        converted[text_key] = value
+    return converted
