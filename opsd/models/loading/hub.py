@@ -1,4 +1,4 @@
-"""Settles which commit of a hub model is read, with one short request, and says why the hub refuses one."""
+"""Pinning a hub model to one commit with one short request, and explaining why the hub denies access to a model."""
 
 import logging
 from contextlib import suppress
@@ -23,62 +23,78 @@ log = logging.getLogger(__name__)
 
 ADAPTER_CONFIG = "adapter_config.json"
 
-_CONFIGS = ("config.json", ADAPTER_CONFIG)  # a model has the first, or else the second
-_PATIENCE_SECONDS = 5
+_CONFIG_FILES = ("config.json", ADAPTER_CONFIG)  # a base model has the first, and an adapter the second
+_TIMEOUT_SECONDS = 5
 
 
-def pin(role: str, name: str, revision: str | None, cache_dir: str | None, local_files_only: bool) -> dict[str, Any]:
-    """Return the arguments with which `from_pretrained` reads one commit of the model.
+def pin_revision(
+    role: str, name: str, revision: str | None, cache_dir: str | None, local_files_only: bool
+) -> dict[str, Any]:
+    """Resolve a hub model's `revision` to a commit, and return the `from_pretrained` arguments that load that commit.
 
-    If the hub is down or denies access, they keep to the cache, so that each file does not try it in turn.
+    If the hub is down or denies access, the arguments restrict loading to the cache, so that the request is not
+    repeated for each file.
+
+    Raises:
+        UserError: If the model is available neither from the hub nor from the cache.
     """
     if local_files_only or is_offline_mode():
-        fault = "the hub cannot be asked: offline mode is on"
+        problem = "the hub cannot be asked: offline mode is on"
     else:
-        fault = _ask_hub(role, name, revision)
-    arguments: dict[str, Any] = {"cache_dir": cache_dir, "local_files_only": bool(fault)}
-    commit = _commit_of(name, revision, arguments)
+        problem = _probe_hub(role, name, revision)
+
+    arguments: dict[str, Any] = {"cache_dir": cache_dir, "local_files_only": bool(problem)}
+    commit = _resolve_commit(name, revision, arguments)
     if commit is None:
-        wanted = f"its revision {revision}" if revision else "it"
-        raise UserError(f"{wanted} is not in the cache, and {fault or 'the hub did not send its config'}")
-    if fault:
-        log.info(f"{name} is at commit {commit} in the cache. {fault[0].upper()}{fault[1:]}.")
+        subject = f"its revision {revision}" if revision else "it"
+        reason = problem or "the hub did not send its config"
+        raise UserError(f"{subject} is not in the cache, and {reason}")
+
+    if problem:
+        sentence = problem[0].upper() + problem[1:]
+        log.info(f"{name} is at commit {commit} in the cache. {sentence}.")
     else:
         log.info(f"{name} is at commit {commit}.")
     return arguments | {"revision": commit}
 
 
-def _commit_of(name: str, revision: str | None, arguments: dict[str, Any]) -> str | None:
-    for filename in _CONFIGS:
+def _resolve_commit(name: str, revision: str | None, arguments: dict[str, Any]) -> str | None:
+    """Fetch a model's config from the hub or the cache, and return its commit, or `None` if there is no config."""
+    for filename in _CONFIG_FILES:
         with suppress(LocalEntryNotFoundError, RemoteEntryNotFoundError):
-            return Path(hf_hub_download(name, filename, revision=revision, **arguments)).parent.name
+            path = Path(hf_hub_download(name, filename, revision=revision, **arguments))
+            return path.parent.name  # the cache names each snapshot's folder after its commit
     return None
 
 
-def _ask_hub(role: str, name: str, revision: str | None) -> str:
-    """Return why the hub will not serve the model, or nothing if it will. Refuse what the hub knows not to exist."""
+def _probe_hub(role: str, name: str, revision: str | None) -> str:
+    """Return why the model cannot be downloaded from the hub, or an empty string if it can.
+
+    Raises:
+        UserError: If the hub reports that the revision does not exist, or that the repository has no config.
+    """
     log.info(f"Asking the hub for {name}.")
-    for filename in _CONFIGS:
+    for filename in _CONFIG_FILES:
         try:
-            get_hf_file_metadata(hf_hub_url(name, filename, revision=revision), timeout=_PATIENCE_SECONDS)
+            get_hf_file_metadata(hf_hub_url(name, filename, revision=revision), timeout=_TIMEOUT_SECONDS)
         except RevisionNotFoundError:
-            problem = f"it has no branch, tag or commit named {revision or 'main'}. Check {role}.revision"
-            raise UserError(problem) from None
+            revision_name = revision or "main"
+            raise UserError(f"it has no branch, tag or commit named {revision_name}. Check {role}.revision") from None
         except RemoteEntryNotFoundError:
             continue
         except HfHubHTTPError as error:
-            return _refusal(error)
+            return _explain_http_error(error)
         except httpx2.TransportError as error:
             return f"the hub cannot be asked: {first_line(error)}"
         return ""
     raise UserError(f"it has no config.json and no {ADAPTER_CONFIG}, so it is neither a whole model nor an adapter")
 
 
-def _refusal(error: HfHubHTTPError) -> str:
-    """Put the cause of a bare 401, 403 or 404 into words, with what to do about it."""
+def _explain_http_error(error: HfHubHTTPError) -> str:
+    """Describe the cause of an HTTP error from the hub, such as a 401, 403 or 404, and what the user can do."""
     if isinstance(error, GatedRepoError):
         return "the model is gated. Ask for access on its page on the hub, and log in with `hf auth login`"
-    if isinstance(error, RepositoryNotFoundError):  # the hub gives a stranger the same answer for a private one
+    if isinstance(error, RepositoryNotFoundError):  # the hub also answers this for a private model, without a login
         return (
             "no folder and no model on the hub has that name. Check the spelling. "
             "If the model is private, log in with `hf auth login`"

@@ -1,4 +1,4 @@
-"""Where a model's files are: in a folder, or at one commit on the hub."""
+"""The location of a model's files: a local folder, or one commit of a hub repository."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -9,23 +9,30 @@ from typing import Any
 from transformers.utils import cached_file
 
 from opsd.errors import UserError, blame
-from opsd.models.loading.hub import ADAPTER_CONFIG, pin
+from opsd.models.loading.hub import ADAPTER_CONFIG, pin_revision
 
-_WHOLE_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_FULL_WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
 class Location:
-    name: str  # an absolute folder, or a name on the hub
-    hub_arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)  # for `from_pretrained`
+    """A local folder, or a hub repository that is pinned to one commit.
+
+    Attributes:
+        name: The absolute path of the folder, or the name on the hub.
+        hub_arguments: Keyword arguments for `from_pretrained`, including the commit. Empty for a folder.
+    """
+
+    name: str
+    hub_arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def revision(self) -> str | None:
-        """The hub commit that it is read at; None for a folder."""
+        """The hub commit, or `None` for a folder."""
         return self.hub_arguments.get("revision")
 
     def file(self, filename: str) -> Path | None:
-        """Return one of its files, fetched from the hub if need be, or None if it has no such file."""
+        """Return the local path of one of its files, downloading it if necessary, or `None` if it is not available."""
         path = cached_file(
             self.name,
             filename,
@@ -36,31 +43,42 @@ class Location:
         return Path(path) if path else None
 
     def holds_adapter(self) -> bool:
-        """Return whether it holds a PEFT adapter, whose base lies elsewhere."""
+        """Return whether this location contains a PEFT adapter, whose base model is stored elsewhere."""
         if self.hub_arguments:
             return self.file(ADAPTER_CONFIG) is not None
         return is_adapter(Path(self.name))
 
 
 def locate(role: str, name: str, revision: str | None, processor_settings: Mapping[str, Any]) -> Location:
-    """Find a folder or a hub model. The processor's settings may name the hub's cache, and keep to it."""
+    """Resolve a model's name to a local folder, or else to one commit on the hub.
+
+    `processor_settings` may contain `cache_dir` and `local_files_only`, which apply to all of the model's files.
+
+    Raises:
+        UserError: If `name` is neither a folder nor an available hub model.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
-        # An adapter records where its base is, and must find it from any working directory.
+        # The path is absolute because an adapter records it, and must find its base from any working directory.
         return Location(str(folder.resolve()))
     if folder.exists():
         raise UserError("it is a file. Name the folder that holds the model")
     if name.count("/") > 1 or name.startswith(("/", ".", "~")):
         raise UserError("no such folder")
+
     cache_dir = processor_settings.get("cache_dir")
     local_files_only = processor_settings.get("local_files_only", False)
-    # A slip in a path such as runs/first leaves what could also be a name on the hub.
+    # A mistyped path such as runs/first is also a valid hub name, so its error mentions both interpretations.
     is_likely_a_path = "/" in name and folder.parent.is_dir()
-    with blame("no such folder. As a name on the hub", ",") if is_likely_a_path else nullcontext():
-        return Location(name, pin(role, name, revision, cache_dir, local_files_only))
+    error_context = blame("no such folder. As a name on the hub", ",") if is_likely_a_path else nullcontext()
+    with error_context:
+        return Location(name, pin_revision(role, name, revision, cache_dir, local_files_only))
 
 
 def is_adapter(folder: Path) -> bool:
-    """Return whether a folder holds an adapter and no whole weights. Some trainers leave a config.json beside one."""
-    has_whole_weights = any(path for pattern in _WHOLE_WEIGHTS for path in folder.glob(pattern))
-    return (folder / ADAPTER_CONFIG).is_file() and not has_whole_weights
+    """Return whether a folder contains a PEFT adapter and no full model weights.
+
+    The absence of config.json would be no test, since some trainers save one beside an adapter.
+    """
+    has_full_weights = any(any(folder.glob(pattern)) for pattern in _FULL_WEIGHT_PATTERNS)
+    return (folder / ADAPTER_CONFIG).is_file() and not has_full_weights

@@ -1,6 +1,7 @@
-"""Opens a pretrained model: its config and processor first, its weights when asked.
+"""A pretrained model whose config and processor are loaded at once, and whose weights are loaded on demand.
 
-Every model is built here, by `load_model` or by `skeleton`. The device decides where it lies, and nothing else.
+Every transformers model in opsd is built here, by `load_model` or by `skeleton`. The device affects only where the
+weights are placed, and never which code or weight format is used.
 """
 
 import copy
@@ -13,50 +14,64 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import nn
-from transformers import AutoConfig, AutoProcessor, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers import AutoConfig, GenerationConfig, PreTrainedConfig
 
 from opsd.config import Quantization
-from opsd.errors import UserError, as_user_error, nearest_hint
+from opsd.errors import UserError, as_user_error
 from opsd.models.chat.plain_template import plain_template
-from opsd.models.encoding import encode_media
 from opsd.models.families import check_architecture, family_of
 from opsd.models.families.base import Family
 from opsd.models.layers.cpu_matmul import speed_up_linear_layers
 from opsd.models.loading.kernel_choice import check_fetches_no_kernel, drop_kernel_requests, pin_kernels
 from opsd.models.loading.location import Location
 from opsd.models.loading.overlays import Holder, Lora, Overlay
-from opsd.models.loading.quantized import check_can_dequantize, check_scales_were_applied, request_dequantizing
-from opsd.types import ImageSlot, Message, View
+from opsd.models.loading.processor import (
+    check_processor_runs,
+    check_processor_settings,
+    load_processor,
+    match_processor_to_config,
+    media_processors,
+)
+from opsd.models.loading.quantized_checkpoints import (
+    check_can_dequantize,
+    check_scales_were_applied,
+    request_dequantizing,
+)
 
 log = logging.getLogger(__name__)
-
-_HUB_ARGUMENTS = (
-    "backend",
-    "cache_dir",
-    "local_files_only",
-    "mistral_format",
-    "revision",
-    "trust_remote_code",
-    "use_fast",
-)
 
 
 @dataclass(frozen=True)
 class PretrainedModel:
-    """A whole model, and whatever adapters and checkpoints lie over it."""
+    """A base model, together with any adapters and training checkpoints that apply on top of it.
 
-    role: str  # "student", "teacher" or "teachers.NAME"
-    name: str  # of the whole model
+    It contains no weights itself, so it is cheap to create and to copy.
+
+    Attributes:
+        role: The model's section in the settings: "student", "teacher" or "teachers.NAME".
+        name: The folder or hub name of the base model.
+        family: The architecture-specific code, with the model's config and processor.
+        hub_arguments: Keyword arguments for `from_pretrained`. Empty for a folder.
+        quantization: The format to quantize to while loading. The format of files that were saved quantized is in
+            the config instead.
+        holders: The adapters and checkpoints on top of the base model, in the order in which they apply.
+        overlays: Those of their weights that `open_lazily` merges into the base model's.
+        adapter: The LoRA adapter that stays unmerged, on top of all overlays.
+        processor_location: Where an adapter is whose processor files replace the base model's.
+        has_plain_template: Whether its files have no chat template, so that it uses opsd's fallback.
+    """
+
+    role: str
+    name: str
     family: Family
-    hub_arguments: Mapping[str, Any] = field(default_factory=dict)  # for `from_pretrained`; none for a folder
-    quantization: Quantization | None = None  # what the settings ask for; a checkpoint's own format is in its config
-    holders: tuple[Holder, ...] = ()  # the adapters and checkpoints over it, the lowest first
-    overlays: tuple[Overlay, ...] = ()  # those of their weights that `open_lazily` merges into the model's
-    adapter: Lora | None = None  # those that stay apart, over all others
-    processor_location: Location | None = None  # an adapter whose processor files replace the model's
-    has_plain_template: bool = False  # its files have no chat template, so it was given opsd's
+    hub_arguments: Mapping[str, Any] = field(default_factory=dict)
+    quantization: Quantization | None = None
+    holders: tuple[Holder, ...] = ()
+    overlays: tuple[Overlay, ...] = ()
+    adapter: Lora | None = None
+    processor_location: Location | None = None
+    has_plain_template: bool = False
 
     @classmethod
     def at(
@@ -67,83 +82,97 @@ class PretrainedModel:
         template_kwargs: Mapping[str, Any] | None = None,
         processor_location: Location | None = None,
     ) -> "PretrainedModel":
-        """Read a whole model's config and processor, and check that opsd can train with them."""
+        """Load the config and processor of the base model at `location`, without its weights.
+
+        Raises:
+            UserError: If opsd cannot train with this model, or its processor or chat template settings are invalid.
+        """
         name = location.name
-        hub = location.hub_arguments
+        hub_arguments = location.hub_arguments
         with as_user_error(f"{role}.model: cannot load {name}"):
-            check_architecture(PreTrainedConfig.get_config_dict(name, **hub)[0])
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+            raw_config, _ = PreTrainedConfig.get_config_dict(name, **hub_arguments)
+            check_architecture(raw_config)
+            config = AutoConfig.from_pretrained(name, trust_remote_code=False, **hub_arguments)
             check_fetches_no_kernel(config)
             drop_kernel_requests(config)
-            family = family_of(config)
-            if processor_location:
-                processor = _adapters_processor(processor_location, config, bool(family.takes), processor_settings)
-            else:
-                processor = AutoProcessor.from_pretrained(name, **_arguments(location, processor_settings))
-            if family.takes:
-                if not hasattr(processor, "image_processor"):
-                    raise UserError("it has no image processor")
-                _reclaim_image_settings(processor)
-            if not hasattr(tokenizer := getattr(processor, "tokenizer", processor), "backend_tokenizer"):
-                advice = f"; set {role}.processor.mistral_format to false" * ("Mistral" in type(tokenizer).__name__)
-                raise UserError(f"its {type(tokenizer).__name__} is not of the tokenizers library{advice}")
-            if family.takes and not processor.chat_template:  # only its makers know how it marks an image
-                raise UserError(f"its processor has no chat template; give it one as {role}.processor.chat_template")
+            family_class = family_of(config)
+
+            is_multimodal = bool(family_class.takes)
+            processor = load_processor(role, location, processor_location, config, is_multimodal, processor_settings)
             lacks_template = not processor.chat_template
             if lacks_template:
+                tokenizer = getattr(processor, "tokenizer", processor)
                 processor.chat_template = plain_template(tokenizer)
-            pretrained = cls(role, name, family(config, processor), hub, processor_location=processor_location)
-            pretrained.family.find_control_tokens()
-        pretrained.family.template_kwargs = template_kwargs or {}
-        pretrained.check_template_kwargs(pretrained.family.template_kwargs, f"{role}.chat_template_kwargs")
-        pretrained._check_processor_keys(processor_settings)
-        pretrained._mend_processor()
-        pretrained._try_processor(processor_settings)
-        return replace(pretrained, has_plain_template=lacks_template)
+
+            family = family_class(config, processor)
+            family.find_control_tokens()
+
+        family.template_kwargs = template_kwargs or {}
+        pretrained = cls(
+            role, name, family, hub_arguments, processor_location=processor_location, has_plain_template=lacks_template
+        )
+        pretrained.check_template_kwargs(family.template_kwargs, f"{role}.chat_template_kwargs")
+        check_processor_settings(role, family, processor_settings)
+        match_processor_to_config(role, family)
+        check_processor_runs(role, family, processor_settings)
+        return pretrained
 
     @property
     def revision(self) -> str | None:
-        """The hub commit that it was read at; None for a folder."""
+        """The hub commit of the base model, or `None` for a folder."""
         return self.hub_arguments.get("revision")
 
     @property
     def location(self) -> Location:
-        """Where the whole model is."""
+        """The location of the base model's files."""
         return Location(self.name, self.hub_arguments)
 
     @property
     def source(self) -> str:
-        """The folder or hub name that holds the model as it was asked for."""
+        """The folder or hub name that the user asked for: the topmost adapter or checkpoint, or else the base model."""
         return self.holders[-1].location.name if self.holders else self.name
 
     @property
     def source_revision(self) -> str | None:
-        """The commit of the uppermost part that is on the hub. Opening `source` at it gives this model again."""
-        revisions = [self.revision, *(holder.location.revision for holder in self.holders)]
-        return next(filter(None, reversed(revisions)), None)
+        """The commit of the topmost adapter, checkpoint or base model that is on the hub, or `None` if none is.
+
+        Opening `source` at this revision gives the same model again.
+        """
+        for holder in reversed(self.holders):
+            if holder.location.revision:
+                return holder.location.revision
+        return self.revision or None
 
     @property
     def base_identity(self) -> tuple[object, ...]:
-        """What is equal for models that differ at most in the adapter that stays apart."""
+        """A key that is equal for models that differ at most in their unmerged adapter, and so can share weights."""
         return self.name, self.revision, self.quantization, self.overlays
 
     @property
     def template_fingerprint(self) -> str:
+        """The SHA-256 hash of the processor's chat template."""
         return hashlib.sha256(repr(self.family.processor.chat_template).encode()).hexdigest()
 
     @property
     def tokenizer(self) -> Any:
+        """The model's transformers tokenizer."""
         return self.family.tokenizer
 
     @property
     def context_length(self) -> int:
+        """The maximum number of tokens in one sequence."""
         return self.family.context_length
 
     @property
     def head_width(self) -> int:
+        """The number of logits that the LM head produces, which can exceed the size of the tokenizer."""
         return self.family.text_config.vocab_size
 
     def on_plain_path(self, reason: str, cache_branches: bool = True, cache_resumes: bool = False) -> "PretrainedModel":
+        """Return a copy that runs on the plain path, which calls transformers' forward on one sample at a time.
+
+        The arguments are those of `Family.on_plain_path`.
+        """
         return replace(self, family=self.family.on_plain_path(reason, cache_branches, cache_resumes))
 
     def with_adapter_merged(self) -> "PretrainedModel":
@@ -153,78 +182,119 @@ class PretrainedModel:
         return replace(self, overlays=(*self.overlays, self.adapter), adapter=None)
 
     def loading(self) -> AbstractContextManager[None]:
-        """Name the setting and the model in any error that is raised inside."""
+        """Return a context manager that turns errors into a `UserError` saying that this model cannot be loaded."""
         return as_user_error(f"{self.role}.model: cannot load {self.name}")
 
     def check_weight_format(self) -> None:
-        """Refuse weights that opsd cannot compute with. The config tells, so none are downloaded for it."""
+        """Raise a `UserError` if the weights were saved in an unsupported quantized format.
+
+        Only the config is inspected, so no weights are downloaded.
+        """
         with self.loading():
             check_can_dequantize(self.family.config)
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Any:
-        """Load the whole model onto `device`, with nothing over it. It is in evaluation mode, so no dropout applies."""
+        """Load the base model onto `device`, without overlays or adapter.
+
+        The model is returned in evaluation mode, so no dropout applies.
+        """
         self.check_weight_format()
         config = copy.deepcopy(self.family.config)
-        vars(config).pop("fusion_config", None)  # only `from_pretrained` fuses layers, so a skeleton would differ
+        vars(config).pop("fusion_config", None)  # only `from_pretrained` fuses layers, so `skeleton` would differ
         request_dequantizing(config)
+
         with self.loading():
-            model, report = self.family.model_class.from_pretrained(
+            model, loading_info = self.family.model_class.from_pretrained(
                 self.name,
                 config=config,
                 dtype=dtype,
-                device_map=device,  # eight ranks' 7B teachers would not all fit in host memory on their way
+                device_map=device,  # skips host memory, in which eight ranks' 7B teachers would not all fit
                 trust_remote_code=False,
                 use_kernels=False,  # the default replaces layers with code from the hub
                 output_loading_info=True,
-                ignore_mismatched_sizes=True,  # so that they are reported, and refused below by name
-                adapter_kwargs=dict(self.hub_arguments),  # without these, its search for an adapter asks the hub
+                ignore_mismatched_sizes=True,  # so that `check_loaded` can reject them by name
+                adapter_kwargs=dict(self.hub_arguments),  # without these, the search for an adapter contacts the hub
                 **self.hub_arguments,
             )
-            self.check_loaded(model, report)
+            self.check_loaded(model, loading_info)
+
         pin_kernels(model)
         speed_up_linear_layers(model)
         return model.eval()
 
     def skeleton(self, dtype: torch.dtype) -> Any:
-        """Build the model from its config alone. Its weights are on the meta device, and its buffers on the CPU."""
+        """Build the model from its config alone, with its weights on the meta device and its buffers on the CPU."""
         with self.loading():
             with torch.device("meta"):
                 model = self.family.model_class.from_config(copy.deepcopy(self.family.config), dtype=dtype)
+
             for module in model.modules():
                 for name, buffer in module.named_buffers(recurse=False):
                     setattr(module, name, torch.zeros_like(buffer, device="cpu"))
             with torch.random.fork_rng([]):
-                model.initialize_weights()  # which is also how transformers fills in rotary frequencies
-            with suppress(OSError):  # without the file, it follows from the config
+                model.initialize_weights()  # this is also how transformers fills buffers such as rotary frequencies
+
+            with suppress(OSError):  # without a generation_config.json, the one derived from the config stays
                 model.generation_config = GenerationConfig.from_pretrained(self.name, **self.hub_arguments)
+
         pin_kernels(model)
         return model.eval()
 
     def check_loaded(self, model: Any, report: Mapping[str, Any]) -> None:
-        """Refuse a model that its files do not fill. `report` is transformers' own, of the weights that it found."""
-        if absent := sorted({*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}):
-            raise UserError(f"{len(absent)} weight(s) are missing or of the wrong shape, such as {absent[0]}")
+        """Validate a newly loaded model, and record in its config whether its embeddings are really tied.
+
+        Args:
+            model: The transformers model.
+            report: transformers' loading info, which lists missing, mismatched and unexpected weights.
+
+        Raises:
+            UserError: If a weight is missing or has the wrong shape, the LM head is not linear, or the files contain
+                quantization scales that were not applied.
+        """
+        mismatched_names = {entry[0] for entry in report["mismatched_keys"]}
+        unloaded_names = sorted({*report["missing_keys"], *mismatched_names})
+        if unloaded_names:
+            raise UserError(
+                f"{len(unloaded_names)} weight(s) are missing or of the wrong shape, such as {unloaded_names[0]}"
+            )
         if not isinstance(model.get_output_embeddings(), nn.Linear):
             raise UserError("its head is not a linear layer")
-        if unused := sorted(report["unexpected_keys"]):
-            check_scales_were_applied(model, unused)
-            log.warning(f"{self.role}.model: {len(unused)} weight(s) in the files are unused, such as {unused[0]}.")
-        # Checkpoints carry two tying flags that can disagree. A saved model must state what is true of it.
-        tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = tied
+
+        unused_names = sorted(report["unexpected_keys"])
+        if unused_names:
+            check_scales_were_applied(model, unused_names)
+            log.warning(
+                f"{self.role}.model: {len(unused_names)} weight(s) in the files are unused, such as {unused_names[0]}."
+            )
+
+        # A config has two tying flags, which can disagree. Both must be right when the model is saved.
+        is_tied = model.get_output_embeddings().weight is model.get_input_embeddings().weight
+        model.config.tie_word_embeddings = is_tied
+        model.config.get_text_config().tie_word_embeddings = is_tied
 
     def eos_ids(self, model: Any) -> set[int]:
-        """Return those of the tokenizer, of the loaded `model`'s generation config, and of its holders' training."""
-        listed = model.generation_config.eos_token_id
-        eos_ids = {self.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])} - {None}
-        return eos_ids.union(*(holder.stop_ids for holder in self.holders))
+        """Return the ids of all stop tokens that the model's files declare.
+
+        They are the tokenizer's EOS, those in the generation config of the loaded `model`, and those with which its
+        adapters and checkpoints were trained.
+        """
+        configured_ids = model.generation_config.eos_token_id
+        if not isinstance(configured_ids, list):
+            configured_ids = [configured_ids]
+        eos_ids = {self.tokenizer.eos_token_id, *configured_ids} - {None}
+        for holder in self.holders:
+            eos_ids.update(holder.stop_ids)
+        return eos_ids
 
     def same_weights(self, other: "PretrainedModel") -> bool:
-        """Return whether both load the same weights in the same way, and so round alike."""
+        """Return whether both models load the same weights in the same way, and so round identically."""
         return (self.base_identity, self.adapter) == (other.base_identity, other.adapter)
 
     def check_template_kwargs(self, kwargs: Mapping[str, Any], setting: str) -> None:
-        """A template ignores a keyword that it does not read."""
+        """Reject chat template keywords that opsd sets itself, and warn about those that the template never uses.
+
+        A template silently ignores a keyword that it does not know. `setting` names the source of `kwargs` in messages.
+        """
         template = str(kwargs.get("chat_template", self.family.processor.chat_template))
         for key in kwargs.keys() - {"chat_template"}:
             if key in ("add_generation_prompt", "continue_final_message", "tokenize"):
@@ -233,69 +303,7 @@ class PretrainedModel:
                 log.warning(f"{setting}.{key} has no effect: the chat template of {self.name} does not read it.")
 
     def same_media_settings(self, other: "PretrainedModel") -> bool:
-        ours, theirs = ([part.to_dict() for part in each._media_processors()] for each in (self, other))
-        return ours == theirs
-
-    def _media_processors(self) -> list[Any]:
-        return [getattr(self.family.processor, f"{kind}_processor") for kind in self.family.takes]
-
-    def _check_processor_keys(self, settings: Mapping[str, Any]) -> None:
-        """transformers ignores a keyword that no part of the processor takes."""
-        taken = (key for part in self._media_processors() for key in part.valid_kwargs.__annotations__)
-        known = {*vars(self.family.processor), *taken, *_HUB_ARGUMENTS}
-        for key in settings:
-            if instead := self.family.fixed_processor_settings.get(key):
-                raise UserError(f"{self.role}.processor.{key} has no effect on this model. Use {instead}.")
-            if key not in known and not hasattr(self.tokenizer, key):
-                raise UserError(f"Unknown setting {self.role}.processor.{key}.{nearest_hint(key, known)}")
-
-    def _mend_processor(self) -> None:
-        said = set()
-        for owner, key, required in self.family.required_processor_settings():
-            found = getattr(owner, key)
-            if found != required:
-                setattr(owner, key, required)
-            if found != required and key not in said:  # one keyword reaches both the image and the video processor
-                said.add(key)
-                log.warning(
-                    f"The {self.role}'s processor has {key} = {_brief(found)}, but its model needs "
-                    f"{_brief(required)}. Using the model's."
-                )
-
-    def _try_processor(self, settings: Mapping[str, Any]) -> None:
-        """A processor looks at most of its settings only when it meets an image."""
-        pictures = [Image.new("RGB", (64, 48))] if self.family.takes else []
-        try:
-            encode_media(self.family, View((Message("user", (*(ImageSlot() for _ in pictures), "?")),), ()), pictures)
-        except UserError as error:
-            raise UserError(f"{self.role}.processor is {dict(settings)}, and on a trial image {error}") from None
-
-
-def _arguments(location: Location, processor_settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {"trust_remote_code": False, **processor_settings, **location.hub_arguments}
-
-
-def _adapters_processor(location: Location, config: Any, takes_media: bool, settings: Mapping[str, Any]) -> Any:
-    """Load the processor beside an adapter. No config.json is there to choose a tokenizer's class, so `config` does."""
-    if takes_media:
-        return AutoProcessor.from_pretrained(location.name, **_arguments(location, settings))
-    return AutoTokenizer.from_pretrained(location.name, config=config, **_arguments(location, settings))
-
-
-def _reclaim_image_settings(processor: Any) -> None:
-    """transformers also hands image settings to the tokenizer, from where they would override a mended value."""
-    filed, claimed = processor.tokenizer.init_kwargs, set[str]()
-    for name in ("image_processor", "video_processor"):
-        part = getattr(processor, name, None)
-        if part is not None and (
-            stray := {key: filed[key] for key in part.valid_kwargs.__annotations__ if key in filed}
-        ):
-            setattr(processor, name, type(part).from_dict(part.to_dict() | stray))
-            claimed.update(stray)
-    for key in claimed:
-        del filed[key]
-
-
-def _brief(value: Any) -> str:
-    text = str(dict(value) if hasattr(value, "height") else value)
-    return text if len(text) <= 60 else f"{text[:40]}... ({len(value)} entries)"
+        """Return whether the image and video processors of both models have equal settings."""
+        settings = [processor.to_dict() for processor in media_processors(self.family)]
+        other_settings = [processor.to_dict() for processor in media_processors(other.family)]
+        return settings == other_settings
