@@ -62,12 +62,12 @@ class ControlTokens:
     def removed_from(self, text: str, kept: Collection[str] = ()) -> str:
         return self._pattern.sub(lambda found: found[0] if found[0] in kept else "", text)
 
-    def as_text(self, node: Any) -> Any:
+    def escape(self, node: Any) -> Any:
         """A string, or messages or tools, with each control token changed so that it is read as its letters."""
         if isinstance(node, dict):
-            return {self.as_text(key): self.as_text(value) for key, value in node.items()}
+            return {self.escape(key): self.escape(value) for key, value in node.items()}
         if isinstance(node, list):
-            return list(map(self.as_text, node))
+            return list(map(self.escape, node))
         return self._pattern.sub(self._broken, node) if type(node) is str else node
 
     def _broken(self, found: re.Match[str]) -> str:

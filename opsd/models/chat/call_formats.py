@@ -1,7 +1,8 @@
 # ruff: noqa: RUF001 (DeepSeek's bars)
-"""The forms in which models write calls, each as the `tool_calls` field of one of transformers' response templates.
+"""The formats in which models write tool calls, each as the `tool_calls` field of a transformers response template.
 
-Few tokenizers bring a response template of their own, and the others get the first of these that reads a call back.
+Few tokenizers come with a response template. For the others, `call_format_of` picks the first of `KNOWN_FORMATS` that
+parses a trial call correctly.
 """
 
 import re
@@ -11,6 +12,7 @@ from typing import Any
 
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate, load_response_template
 
+# How a parsed call becomes a dictionary: the name comes from the opening tag, or the content is the whole function.
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _WHOLE = {"type": "function", "function": "{content}"}
 _VERBATIM = {"name": "text", "args": {"strip": False}}  # the tool's schema then gives each value its type
@@ -18,37 +20,48 @@ _NAME = r"(?P<name>[^\s<>]+)"
 
 
 class CallFormat:
+    """One syntax for tool calls, with a pattern that finds the start of a call and a template that parses it."""
+
     def __init__(self, beginning: str, **field: Any) -> None:
-        """`beginning` is a pattern for what shows that a call was begun, even one that `field` cannot read."""
+        """Describe a format.
+
+        Args:
+            beginning: A regular expression that matches the start of a call, even of one that cannot be parsed.
+            **field: The `tool_calls` field of a transformers response template.
+        """
         self.beginning = re.compile(beginning)
         self._field = field
 
     @classmethod
     def of_response_template(cls, template: Mapping[str, Any]) -> "CallFormat | None":
-        """Return the format that a tokenizer's own response template has for calls, if they begin with a tag."""
+        """Build the format from a tokenizer's response template, or return `None` if its calls open with no tag."""
         field = template.get("fields", {}).get("tool_calls", {})
         opening = str(field.get("open") or field.get("open_pattern", "").replace("\\", ""))
+        # Find a tag such as <tool_call> or [TOOL_CALLS]. The lookbehinds exclude the names of regex groups.
         tag = re.search(r"(?<!\?P)(?<!\?)<[^<>\s]+>|\[[A-Z_]{3,}\]", opening)
         return cls(re.escape(tag[0]), **field) if tag else None
 
     @cached_property
     def template(self) -> ResponseTemplate:
+        """The transformers response template that parses calls in this format."""
         return load_response_template({"start_anchor_pattern": r"\A", "fields": {"tool_calls": self._field}})
 
     @cached_property
     def _source(self) -> str:
+        """All of the format's patterns and tags as one string, without regex escapes, for `uses` to search."""
         return (self.beginning.pattern + repr(self._field)).replace("\\", "")
 
     def uses(self, token: str) -> bool:
-        """Return whether a token is one of the format's marks."""
+        """Return whether `token` is one of the delimiters that this format's calls contain."""
         return token in self._source
 
 
 def _tagged_values(tag_pattern: str) -> dict[str, Any]:
+    """Return the field options for arguments in XML-like tags. `tag_pattern` captures each `key` and `value`."""
     return {"content": "xml-inline", "content_args": {"tag_pattern": tag_pattern, "value_parser": _VERBATIM}}
 
 
-# Qwen2.5, Qwen3 and Hermes. It is also for templates that know no calls, and what gpt-oss's calls are rewritten as.
+# Qwen2.5, Qwen3 and Hermes. It also serves templates without tool calls, and gpt-oss's calls are rewritten to it.
 TAGGED_JSON = CallFormat("<tool_call>", open="<tool_call>", close="</tool_call>", content="json", transform=_WHOLE)
 
 _QWEN_XML = CallFormat(  # Qwen3.5, Qwen3-Coder and Nemotron 3
@@ -73,7 +86,7 @@ _GEMMA = CallFormat(
     content_args={"string_delims": [['<|"|>', '<|"|>']], "unquoted_keys": True},
     transform=_NAMED,
 )
-_LLAMA = CallFormat(  # It has no marks, so a turn is a call if it begins as one.
+_LLAMA = CallFormat(  # It has no delimiters, so a turn is a call if it begins like one.
     r'\A\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(?:parameters|arguments)"',
     open_pattern=r"(?=\{)",
     close_pattern=r"\Z",
@@ -128,6 +141,16 @@ _LFM = CallFormat(
 _OLMO = CallFormat("<function_calls>", open="<function_calls>", close="</function_calls>", content="text")
 
 KNOWN_FORMATS = (
-    *(TAGGED_JSON, _QWEN_XML, _GLM, _GEMMA, _LLAMA, _MISTRAL, _MISTRAL_LIST),
-    *(_DEEPSEEK_V3, _DEEPSEEK_V3_1, _DEEPSEEK_V4, _LFM, _OLMO),
+    TAGGED_JSON,
+    _QWEN_XML,
+    _GLM,
+    _GEMMA,
+    _LLAMA,
+    _MISTRAL,
+    _MISTRAL_LIST,
+    _DEEPSEEK_V3,
+    _DEEPSEEK_V3_1,
+    _DEEPSEEK_V4,
+    _LFM,
+    _OLMO,
 )

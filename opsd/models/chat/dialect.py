@@ -1,6 +1,7 @@
-"""Finds out, by trying it, what a chat template does with thoughts, tools and calls.
+"""Probing what a chat template does with thoughts, tools and tool calls, by rendering trial chats.
 
-Templates ignore the keys that they do not know, so only a trial shows whether one would lose a part of a turn.
+Templates silently ignore keys that they do not know. So each trial chat contains unique marker words, and a feature
+counts as supported if its markers appear in the rendered text.
 """
 
 import json
@@ -16,8 +17,10 @@ from opsd.models.chat.template import TRIAL_VIEW, call_template, template_source
 from opsd.models.families.base import Family
 from opsd.types import Call, Message
 
+# The keys under which the known templates look for a turn's thought.
 _THOUGHT_KEYS = ("reasoning_content", "thinking", "reasoning", "thought", "tool_plan")
 
+# The marker words, and the trial tools and messages that contain them.
 _TEXT = "opsd_text"
 _THOUGHT = "opsd_thought"
 _RESULT = "opsd_result"
@@ -36,29 +39,45 @@ _RESULT_TURN = Message("tool", (_RESULT,), call_id=_CALL.id, tool_name=_CALL.nam
 
 @dataclass(frozen=True)
 class Dialect:
-    """What a template has a place for."""
+    """The features that a chat template supports, and the form in which it expects them.
+
+    Attributes:
+        takes_tools: It renders the `tools` argument.
+        writes_system_turn: It renders a system message.
+        needs_whole_schemas: It fails on a tool that has no description or no parameters.
+        writes_calls: It renders tool calls and their results.
+        arguments_as_text: It expects a call's arguments as a JSON string, and not as a mapping.
+        takes_any_call_id: It accepts call ids of any form.
+        writes_several_calls: It renders more than one call in a turn.
+        writes_text_beside_calls: It renders the text of a turn that also has calls.
+        writes_thought_beside_both: It renders the thought of a turn that has both text and calls.
+        writes_lone_results: It renders a tool result that follows no call.
+        results_as_text: It expects a tool result as a string, even if other turns are lists of typed parts.
+        thought_key: The key of a turn from which it reads the thought, or `None` if it reads none.
+        marks: The strings that open and close a thought.
+    """
 
     takes_tools: bool = False
     writes_system_turn: bool = False
-    needs_whole_schemas: bool = False  # it fails on a tool that has no description or no parameters
-    writes_calls: bool = False  # and their results
-    arguments_as_text: bool = False  # it takes a call's arguments as JSON text, and not as a mapping
+    needs_whole_schemas: bool = False
+    writes_calls: bool = False
+    arguments_as_text: bool = False
     takes_any_call_id: bool = False
     writes_several_calls: bool = False
     writes_text_beside_calls: bool = False
-    writes_thought_beside_both: bool = False  # beside text and calls
-    writes_lone_results: bool = False  # those that follow no call
-    results_as_text: bool = False  # a result is given as a string, even where other turns have typed parts
+    writes_thought_beside_both: bool = False
+    writes_lone_results: bool = False
+    results_as_text: bool = False
     thought_key: str | None = None
     marks: ThoughtMarks = THINK
 
     @property
     def keeps_thoughts_as_text(self) -> bool:
-        """Whether the model has no form of its own for a thought, which then opens the text in <think> tags."""
+        """Whether the model has no native form for a thought, which is then put before the text in <think> tags."""
         return self.thought_key is None and self.marks == THINK
 
     def turns(self, family: Family, messages: Sequence[Message]) -> list[dict[str, Any]]:
-        """Write messages with the keys that the template reads."""
+        """Convert messages to dictionaries for the chat template, with the keys and value types that it expects."""
         turns = family.chat(messages)
         for message, turn in zip(messages, turns, strict=True):
             if self.results_as_text and message.role == "tool":
@@ -74,94 +93,115 @@ class Dialect:
 
 @lru_cache(maxsize=16)
 def dialect_of(family: Family) -> Dialect:
-    takes_tools = "opsd_tool" in _attempt(family, Dialect(), [], tools=[_TOOL])
-    takes_bare_tools = "opsd_tool" in _attempt(family, Dialect(), [], tools=[_BARE_TOOL])
-    with_system_turn = _written(family, Dialect(), [Message("system", (_TEXT,)), *TRIAL_VIEW.messages])
+    """Find out which features a model's chat template supports, by rendering trial chats with it."""
+    takes_tools = "opsd_tool" in _render_after_question(family, Dialect(), [], tools=[_TOOL])
+    takes_bare_tools = "opsd_tool" in _render_after_question(family, Dialect(), [], tools=[_BARE_TOOL])
+    system_chat = [Message("system", (_TEXT,)), *TRIAL_VIEW.messages]
     dialect = Dialect(
         takes_tools=takes_tools,
-        writes_system_turn=_TEXT in with_system_turn,
+        writes_system_turn=_TEXT in _try_render(family, Dialect(), system_chat),
         needs_whole_schemas=takes_tools and not takes_bare_tools,
     )
-    dialect = _with_rules_for_calls(family, dialect)
-    dialect = _with_thought_key(family, dialect)
-    return replace(dialect, marks=_thought_marks(family, dialect))
-
-
-def _with_rules_for_calls(family: Family, dialect: Dialect) -> Dialect:
-    for arguments_as_text in (False, True):
-        trial = replace(dialect, writes_calls=True, arguments_as_text=arguments_as_text)
-        writes_last_call = _shows(family, trial, [_CALLING_REPLY], _CALL.name, _VALUE)
-        writes_earlier_call = _shows(family, trial, [_CALLING_REPLY, _RESULT_TURN], _CALL.name, _VALUE, _RESULT)
-        if not (writes_last_call and writes_earlier_call):
-            continue
-        two_calls = replace(_CALLING_REPLY, calls=(_CALL, _SECOND_CALL))
-        text_and_call = replace(_PLAIN_REPLY, calls=(_CALL,))
-        oddly_named_call = replace(_CALLING_REPLY, calls=(replace(_CALL, id="call_with_a_long_id"),))
-        return replace(
-            trial,
-            takes_any_call_id=_shows(family, trial, [oddly_named_call], _CALL.name),
-            writes_several_calls=_shows(family, trial, [two_calls], _CALL.name, _SECOND_CALL.name),
-            writes_text_beside_calls=_shows(family, trial, [text_and_call], _TEXT, _CALL.name),
-            writes_lone_results=_shows(family, trial, [_PLAIN_REPLY, _RESULT_TURN], _RESULT),
-        )
-    return dialect
-
-
-def _with_thought_key(family: Family, dialect: Dialect) -> Dialect:
-    # Gemma 4's first templates write a thought only before a call.
-    replies = [_THOUGHTFUL_REPLY, replace(_CALLING_REPLY, thought=_THOUGHT)]
-    whole_reply = replace(_THOUGHTFUL_REPLY, calls=(_CALL,))
-    for key in _THOUGHT_KEYS:
-        trial = replace(dialect, thought_key=key)
-        if any(_shows(family, trial, [reply], _THOUGHT) for reply in replies):
-            return replace(trial, writes_thought_beside_both=_shows(family, trial, [whole_reply], _THOUGHT, _TEXT))
-    return dialect
+    dialect = _probe_tool_calls(family, dialect)
+    dialect = _probe_thought_key(family, dialect)
+    return replace(dialect, marks=_probe_thought_marks(family, dialect))
 
 
 def thought_tags(family: Family) -> tuple[str, str]:
-    """Return what opens a model's thought and what closes it, without their white space."""
+    """Return the tags that open and close a model's thought, without surrounding white space."""
     marks = dialect_of(family).marks
     return marks.opener, marks.closer
 
 
-def _thought_marks(family: Family, dialect: Dialect) -> ThoughtMarks:
-    """Read the marks off a thought that the template writes, if it writes one."""
-    head = without_switch(_attempt(family, dialect, [], add_generation_prompt=True))
-    plain_reply = _attempt(family, dialect, [_PLAIN_REPLY])
-    thoughtful_reply = _attempt(family, dialect, [_THOUGHTFUL_REPLY])
-    if plain_reply.startswith(head) and thoughtful_reply.startswith(head):
-        opening, has_thought, rest = thoughtful_reply.removeprefix(head).partition(_THOUGHT)
-        between, has_text, _ = rest.partition(_TEXT)
-        before_text = without_empty_thought(plain_reply.removeprefix(head)).partition(_TEXT)[0]
-        closing = between.removesuffix(before_text)
+def _probe_tool_calls(family: Family, dialect: Dialect) -> Dialect:
+    """Return `dialect` with its fields about tool calls filled in, or unchanged if the template renders no calls.
+
+    A call's arguments are tried first as a mapping, and then as a JSON string.
+    """
+    for arguments_as_text in (False, True):
+        candidate = replace(dialect, writes_calls=True, arguments_as_text=arguments_as_text)
+        writes_last_call = _renders_all(family, candidate, [_CALLING_REPLY], _CALL.name, _VALUE)
+        writes_earlier_call = _renders_all(
+            family, candidate, [_CALLING_REPLY, _RESULT_TURN], _CALL.name, _VALUE, _RESULT
+        )
+        if not (writes_last_call and writes_earlier_call):
+            continue
+
+        two_calls = replace(_CALLING_REPLY, calls=(_CALL, _SECOND_CALL))
+        text_and_call = replace(_PLAIN_REPLY, calls=(_CALL,))
+        call_with_long_id = replace(_CALLING_REPLY, calls=(replace(_CALL, id="call_with_a_long_id"),))
+        return replace(
+            candidate,
+            takes_any_call_id=_renders_all(family, candidate, [call_with_long_id], _CALL.name),
+            writes_several_calls=_renders_all(family, candidate, [two_calls], _CALL.name, _SECOND_CALL.name),
+            writes_text_beside_calls=_renders_all(family, candidate, [text_and_call], _TEXT, _CALL.name),
+            writes_lone_results=_renders_all(family, candidate, [_PLAIN_REPLY, _RESULT_TURN], _RESULT),
+        )
+    return dialect
+
+
+def _probe_thought_key(family: Family, dialect: Dialect) -> Dialect:
+    """Return `dialect` with the first key under which the template renders a thought, or unchanged if there is none."""
+    # A reply with a call is tried too, since Gemma 4's first templates render a thought only before a call.
+    replies = [_THOUGHTFUL_REPLY, replace(_CALLING_REPLY, thought=_THOUGHT)]
+    reply_with_everything = replace(_THOUGHTFUL_REPLY, calls=(_CALL,))
+    for key in _THOUGHT_KEYS:
+        candidate = replace(dialect, thought_key=key)
+        if any(_renders_all(family, candidate, [reply], _THOUGHT) for reply in replies):
+            renders_everything = _renders_all(family, candidate, [reply_with_everything], _THOUGHT, _TEXT)
+            return replace(candidate, writes_thought_beside_both=renders_everything)
+    return dialect
+
+
+def _probe_thought_marks(family: Family, dialect: Dialect) -> ThoughtMarks:
+    """Find the strings that a template writes around a thought, by rendering a reply with a thought and one without.
+
+    If the template renders no thought, the marks are guessed from its source and the tokenizer.
+    """
+    prompt = without_switch(_render_after_question(family, dialect, [], add_generation_prompt=True))
+    plain_chat = _render_after_question(family, dialect, [_PLAIN_REPLY])
+    thoughtful_chat = _render_after_question(family, dialect, [_THOUGHTFUL_REPLY])
+    if plain_chat.startswith(prompt) and thoughtful_chat.startswith(prompt):
+        # With a thought, the reply is: opening, thought, closing, before_text, text. Without one: before_text, text.
+        opening, has_thought, after_thought = thoughtful_chat.removeprefix(prompt).partition(_THOUGHT)
+        between_thought_and_text, has_text, _ = after_thought.partition(_TEXT)
+        plain_reply = without_empty_thought(plain_chat.removeprefix(prompt))
+        before_text, _, _ = plain_reply.partition(_TEXT)
+        closing = between_thought_and_text.removesuffix(before_text)
         if has_thought and has_text and opening.strip() and closing.strip():
             return ThoughtMarks(opening, closing, before_text)
-    return _known_marks(family)
+    return _guess_thought_marks(family)
 
 
-def _known_marks(family: Family) -> ThoughtMarks:
-    """Return the marks that the template's source names, or the channel that the tokenizer has a token for."""
+def _guess_thought_marks(family: Family) -> ThoughtMarks:
+    """Return the first known thought marks that the template's source or the tokenizer contains, or else <think>.
+
+    The tokenizer counts only for marks that are channels, such as gpt-oss's, which consist of control tokens.
+    """
     source = template_source(family)
     for marks in KNOWN_MARKS:
+        if marks.opener in source:
+            return marks
         first_tag = marks.opener.partition(">")[0] + ">"
-        if marks.opener in source or (marks in CHANNELS and family.control_tokens.occur_in(first_tag)):
+        if marks in CHANNELS and family.control_tokens.occur_in(first_tag):
             return marks
     return THINK
 
 
-def _shows(family: Family, dialect: Dialect, messages: Sequence[Message], *words: str) -> bool:
+def _renders_all(family: Family, dialect: Dialect, messages: Sequence[Message], *markers: str) -> bool:
+    """Return whether all `markers` appear in the text that the template renders for a question and `messages`."""
     options = {"tools": [_TOOL]} if dialect.takes_tools else {}
-    written = _attempt(family, dialect, messages, **options)
-    return all(word in written for word in words)
+    rendered = _render_after_question(family, dialect, messages, **options)
+    return all(marker in rendered for marker in markers)
 
 
-def _attempt(family: Family, dialect: Dialect, messages: Sequence[Message], **options: Any) -> str:
-    """Write these turns after a question."""
-    return _written(family, dialect, [*TRIAL_VIEW.messages, *messages], **options)
+def _render_after_question(family: Family, dialect: Dialect, messages: Sequence[Message], **options: Any) -> str:
+    """Render a trial question followed by `messages`, or return an empty string if the template rejects that chat."""
+    return _try_render(family, dialect, [*TRIAL_VIEW.messages, *messages], **options)
 
 
-def _written(family: Family, dialect: Dialect, messages: Sequence[Message], **options: Any) -> str:
-    """Write a chat, or return nothing if the template refuses it."""
+def _try_render(family: Family, dialect: Dialect, messages: Sequence[Message], **options: Any) -> str:
+    """Render `messages` with the chat template, or return an empty string if the template rejects them."""
     try:
         return call_template(family, dialect.turns(family, messages), **options)
     except UserError:

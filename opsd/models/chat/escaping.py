@@ -1,7 +1,7 @@
-"""Keeps what a tool or an environment wrote from being read as anything but letters.
+"""Escaping the output of a tool or an environment, so that it is tokenized as ordinary text.
 
-A row may use tags such as <tool_call> on purpose, so only its control tokens are changed. An observation comes from
-outside, and may use none of the tokens that give a chat its structure.
+A row may use tags such as <tool_call> on purpose, so only its control tokens are escaped. An observation comes from
+outside, and must not produce any of the tokens that give a chat its structure.
 """
 
 import re
@@ -14,56 +14,75 @@ from opsd.models.control_tokens import MARKUP
 from opsd.models.families.base import Family
 from opsd.types import Message
 
-# The noncharacters that opsd uses as breaks and stand-ins, and the halves of letters, which a tokenizer refuses.
-_RESERVED = re.compile(r"[\ufdd0-\ufdd4\ud800-\udfff]")
-# Other added tokens, such as Gemma's <table>, are only a short way to write common text.
+# The Unicode noncharacters that opsd uses as separators and stand-ins, and lone surrogates, which tokenizers reject.
+_RESERVED_CHARACTERS = re.compile(r"[\ufdd0-\ufdd4\ud800-\udfff]")
+# Added tokens that do not match this, such as Gemma's <table>, are only abbreviations of common text.
 _STRUCTURAL_NAME = re.compile("[|\uff5c_]|think|tool|im(?:g|age)|video|audio", re.IGNORECASE)
 _LONGEST_TAG = 100  # characters
-# Some processors write these while they expand an image, and then turn every one that they find into a placeholder.
+# Some processors write these while they expand an image, and then turn every occurrence into an image placeholder.
 _INTERIM_PLACEHOLDERS = ("<|placeholder|>", "<placeholder>")
 
 
-def as_letters(family: Family, text: str) -> str:
-    """Change a text so that neither the tokenizer nor the processor finds a tag in it, alone or with what follows."""
+def escape_tags(family: Family, text: str) -> str:
+    """Escape untrusted text, so that neither the tokenizer nor the processor recognizes a structural tag in it.
+
+    A separator, which produces no token, is inserted after the first character of each tag. One is also appended if
+    the text ends with the start of a tag, which the text that follows could complete.
+    """
     separator = family.control_tokens.separator
-    text = _RESERVED.sub("\ufffd", text)
-    text = _tag_starts(family).sub(lambda first_letter: first_letter[0] + separator, text)
-    unfinished_tags = _unfinished_tags(family)
-    if any(text[-length:] in unfinished_tags for length in range(1, _LONGEST_TAG)):  # the next part could finish it
-        return text + separator
-    return text
+    text = _RESERVED_CHARACTERS.sub("\ufffd", text)
+    text = _tag_start_pattern(family).sub(lambda match: match[0] + separator, text)
+
+    tag_prefixes = _tag_prefixes(family)
+    ends_inside_tag = any(text[-length:] in tag_prefixes for length in range(1, _LONGEST_TAG))
+    return text + separator if ends_inside_tag else text
 
 
-def message_as_letters(family: Family, message: Message) -> Message:
-    parts = tuple(as_letters(family, part) if isinstance(part, str) else part for part in message.parts)
-    return replace(message, parts=parts or ("",), tool_name=as_letters(family, message.tool_name))
-
-
-@lru_cache(maxsize=16)
-def _tag_starts(family: Family) -> re.Pattern[str]:
-    """Compile a pattern for the first letter of each tag. It matches no more, so that overlapping tags are found."""
-    endings = defaultdict(list)
-    for tag in sorted(_tags(family)):
-        endings[tag[0]].append(re.escape(tag[1:]))
-    branches = [f"{re.escape(first)}(?={'|'.join(rests)})" for first, rests in endings.items()]
-    return re.compile("|".join(branches) or "(?!)")
+def escape_message_tags(family: Family, message: Message) -> Message:
+    """Apply `escape_tags` to a message's text parts and tool name. A message without parts gets one empty text."""
+    parts = tuple(escape_tags(family, part) if isinstance(part, str) else part for part in message.parts)
+    return replace(message, parts=parts or ("",), tool_name=escape_tags(family, message.tool_name))
 
 
 @lru_cache(maxsize=16)
-def _unfinished_tags(family: Family) -> frozenset[str]:
-    return frozenset(tag[:length] for tag in _tags(family) for length in range(1, len(tag)))
+def _tag_start_pattern(family: Family) -> re.Pattern[str]:
+    """Compile a pattern that matches the first character of each structural tag.
+
+    The rest of the tag is only a lookahead, so that overlapping tags are all found.
+    """
+    endings_by_first_character = defaultdict(list)
+    for tag in sorted(_structural_tags(family)):
+        endings_by_first_character[tag[0]].append(re.escape(tag[1:]))
+
+    branches = []
+    for first_character, endings in endings_by_first_character.items():
+        lookahead = "|".join(endings)
+        branches.append(f"{re.escape(first_character)}(?={lookahead})")
+    return re.compile("|".join(branches) or "(?!)")  # without tags, a pattern that never matches
 
 
-def _tags(family: Family) -> set[str]:
+@lru_cache(maxsize=16)
+def _tag_prefixes(family: Family) -> frozenset[str]:
+    """Return every incomplete beginning of a structural tag."""
+    return frozenset(tag[:length] for tag in _structural_tags(family) for length in range(1, len(tag)))
+
+
+def _structural_tags(family: Family) -> set[str]:
+    """Return the strings that give a model's chats their structure.
+
+    They are its special tokens, its added tokens that mark thoughts, tools or turns, and its markers for media.
+    """
     source = template_source(family)
     tags = set()
-    for number, token in family.tokenizer.added_tokens_decoder.items():
+    for token_id, token in family.tokenizer.added_tokens_decoder.items():
         text = token.content
-        is_named = text in source or text.replace("/", "") in source or _STRUCTURAL_NAME.search(text)
-        if token.special or number in family.control_tokens.ids or (MARKUP.fullmatch(text) and is_named):
+        is_in_template = text in source or text.replace("/", "") in source
+        is_structural_markup = MARKUP.fullmatch(text) and (is_in_template or _STRUCTURAL_NAME.search(text))
+        if token.special or token_id in family.control_tokens.ids or is_structural_markup:
             tags.add(text)
+
     if family.takes:
-        # A processor searches the text for its markers, which need not be tokens.
+        # A processor searches the text for its media markers, which need not be tokens.
         markers = [getattr(family.processor, f"{kind}_token", None) for kind in ("image", "video", "audio")]
         tags |= {str(marker) for marker in markers if marker}
         tags |= set(_INTERIM_PLACEHOLDERS)

@@ -1,4 +1,4 @@
-"""Fits a chat to a template: what the template has no place for is written as text, or refused with the cause."""
+"""Adapting a chat to a chat template: what the template does not support is written as plain text, or rejected."""
 
 import json
 from collections.abc import Sequence
@@ -9,117 +9,148 @@ from typing import Any
 from opsd.data import with_calls_in_text, with_thought_in_text
 from opsd.errors import UserError
 from opsd.models.chat.dialect import Dialect, dialect_of
-from opsd.models.chat.escaping import as_letters
+from opsd.models.chat.escaping import escape_tags
 from opsd.models.chat.template import call_template
 from opsd.models.families.base import Family
-from opsd.types import Call, Message, View
+from opsd.types import Call, Message, Slot, View
 
 _HOW_TO_CALL = (
     'To call a tool, write <tool_call>{"name": "its name", "arguments": {...}}</tool_call> and end your turn.'
 )
 
 
-def write_view(family: Family, view: View, **options: Any) -> str:
-    """Write a view's tools and messages with the model's template. `options` go to the template."""
-    return write_in_dialect(family, dialect_of(family), view, **options)
+def render_chat(family: Family, view: View, **options: Any) -> str:
+    """Render a view's tools and messages with the model's chat template, to which `options` are passed."""
+    return render_in_dialect(family, dialect_of(family), view, **options)
 
 
-def write_in_dialect(family: Family, dialect: Dialect, view: View, **options: Any) -> str:
-    messages = _with_opening_as_letters(family, view)
-    messages = [_fitted(message, dialect) for message in messages]
-    messages = _with_results_tied(messages, dialect)
+def render_in_dialect(family: Family, dialect: Dialect, view: View, **options: Any) -> str:
+    """Render a view with the chat template, after rewriting whatever `dialect` says that the template does not support.
+
+    Unsupported tools, calls, results, thoughts and system turns become plain text. Control tokens in the messages are
+    escaped. `options` are passed to the template.
+    """
+    messages = _escape_opening_texts(family, view)
+    messages = [_adapt_reply(message, dialect) for message in messages]
+    messages = _link_results_to_calls(messages, dialect)
     if not dialect.writes_lone_results:
-        messages = _with_lone_results_from_user(messages)
-    as_text = family.control_tokens.as_text
+        messages = _lone_results_to_user_turns(messages)
+
+    escape = family.control_tokens.escape
     notes = []
     if view.tools and dialect.takes_tools:
-        options["tools"] = as_text(_schemas(view.tools, dialect))
+        options["tools"] = escape(_tool_schemas(view.tools, dialect))
     elif view.tools:
-        notes.append(f"Tools:\n{json.dumps(json.loads(view.tools), ensure_ascii=False)}")
+        schemas = json.dumps(json.loads(view.tools), ensure_ascii=False)
+        notes.append(f"Tools:\n{schemas}")
     if view.tools and view.runs_calls and not dialect.writes_calls:
         notes.append(_HOW_TO_CALL)
     if notes:
-        messages = _with_note(messages, "\n".join(notes), dialect)
+        messages = _add_tool_note(messages, "\n".join(notes), dialect)
+
     if not dialect.writes_system_turn:
-        messages = _with_system_turn_in_question(messages)
-    return call_template(family, as_text(dialect.turns(family, messages)), **options)
+        messages = _merge_system_into_first_question(messages)
+    turns = escape(dialect.turns(family, messages))
+    return call_template(family, turns, **options)
 
 
 def takes_tools(family: Family) -> bool:
+    """Return whether the model's chat template renders the schemas that are passed to it as `tools`."""
     return dialect_of(family).takes_tools
 
 
-def _with_opening_as_letters(family: Family, view: View) -> list[Message]:
-    """Return a view's messages, with no tag left in what an environment's `reset` added to the last question."""
+def _escape_opening_texts(family: Family, view: View) -> list[Message]:
+    """Return a view's messages, with tags escaped in what an environment's `reset` added to the last question."""
     messages = list(view.messages)
     for text in view.opening_texts:
-        index = max(index for index, message in enumerate(messages) if message.role != "assistant")
-        letters = as_letters(family, text)
-        parts = (part.replace(text, letters) if isinstance(part, str) else part for part in messages[index].parts)
-        messages[index] = replace(messages[index], parts=tuple(parts))
+        question_index = max(index for index, message in enumerate(messages) if message.role != "assistant")
+        question = messages[question_index]
+        escaped = escape_tags(family, text)
+        parts = tuple(part.replace(text, escaped) if isinstance(part, str) else part for part in question.parts)
+        messages[question_index] = replace(question, parts=parts)
     return messages
 
 
-def _fitted(message: Message, dialect: Dialect) -> Message:
+def _adapt_reply(message: Message, dialect: Dialect) -> Message:
+    """Put an assistant turn's thought and tool calls in a form that the template renders. Other turns are unchanged."""
     if message.role != "assistant":
         return message
     if message.calls and dialect.writes_calls:
-        _require_place_for_calls(message, dialect)
-    message = _with_thought_placed(message, dialect)
+        _check_calls_are_supported(message, dialect)
+    message = _adapt_thought(message, dialect)
     return message if dialect.writes_calls else with_calls_in_text(message)
 
 
-def _require_place_for_calls(message: Message, dialect: Dialect) -> None:
+def _check_calls_are_supported(message: Message, dialect: Dialect) -> None:
+    """Raise a `UserError` if the template would lose some of a turn's tool calls, or the text beside them."""
     if len(message.calls) > 1 and not dialect.writes_several_calls:
         raise UserError(f"a turn has {len(message.calls)} tool calls, and the chat template has a place for only one")
     if message.text.strip() and not dialect.writes_text_beside_calls:
         raise UserError("a turn has words beside a tool call, and the chat template has no place for them")
 
 
-def _with_thought_placed(message: Message, dialect: Dialect) -> Message:
-    """Offer the template an earlier turn's thought. Most drop it, since their models do not reread old thoughts."""
+def _adapt_thought(message: Message, dialect: Dialect) -> Message:
+    """Put an assistant turn's thought where the template expects it, or drop it if the template has no place for it.
+
+    Most templates then drop an earlier turn's thought themselves, since their models are not shown old thoughts.
+    """
     if message.thought is None:
         return message
-    thoughtless = replace(message, thought=None)
+
     has_native_calls = bool(message.calls) and dialect.writes_calls
     if dialect.keeps_thoughts_as_text:
-        has_place = dialect.writes_text_beside_calls or not has_native_calls
-        return with_thought_in_text(message) if has_place else thoughtless
-    first, *later = message.parts
-    parts = (first.lstrip() if isinstance(first, str) else first, *later)
-    is_crowded = has_native_calls and bool(message.text.strip()) and not dialect.writes_thought_beside_both
-    thought = "" if is_crowded else message.thought.strip()
-    return replace(message, parts=parts, thought=thought or None)
+        if has_native_calls and not dialect.writes_text_beside_calls:
+            return replace(message, thought=None)
+        return with_thought_in_text(message)
+
+    first_part, *later_parts = message.parts
+    if isinstance(first_part, str):
+        first_part = first_part.lstrip()
+    has_text_and_calls = has_native_calls and bool(message.text.strip())
+    can_render_thought = dialect.writes_thought_beside_both or not has_text_and_calls
+    thought = message.thought.strip() if can_render_thought else ""
+    return replace(message, parts=(first_part, *later_parts), thought=thought or None)
 
 
-def _with_results_tied(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
-    """Give each call an id, and each result the id and the name of its call. Templates pair them by those."""
-    new_ids = (f"call{number:05}" for number in count(1))  # Mistral's demand nine letters and digits
-    tied = []
-    open_calls: list[tuple[Call, str]] = []  # each as it was written, with the id that the template gets
+def _link_results_to_calls(messages: Sequence[Message], dialect: Dialect) -> list[Message]:
+    """Give each tool call an id, and each result the id and name of its call, by which templates pair them."""
+    new_ids = (f"call{number:05}" for number in count(1))  # Mistral's templates require nine letters and digits
+    linked = []
+    unanswered: list[tuple[Call, str]] = []  # the last reply's original calls, each with the id that the template gets
     for message in messages:
         if message.role == "assistant":
-            kept_ids = [call.id if dialect.takes_any_call_id else "" for call in message.calls]
-            open_calls = [(call, kept or next(new_ids)) for call, kept in zip(message.calls, kept_ids, strict=True)]
-            tied.append(replace(message, calls=tuple(replace(call, id=call_id) for call, call_id in open_calls)))
-        elif message.role == "tool" and open_calls:
-            call, call_id = open_calls.pop(_answered_call(message, [call for call, _ in open_calls]))
-            tied.append(replace(message, call_id=call_id, tool_name=message.tool_name or call.name))
+            unanswered = []
+            for call in message.calls:
+                keeps_id = dialect.takes_any_call_id and call.id
+                unanswered.append((call, call.id if keeps_id else next(new_ids)))
+            calls = tuple(replace(call, id=call_id) for call, call_id in unanswered)
+            linked.append(replace(message, calls=calls))
+        elif message.role == "tool" and unanswered:
+            index = _index_of_answered_call(message, [call for call, _ in unanswered])
+            call, call_id = unanswered.pop(index)
+            linked.append(replace(message, call_id=call_id, tool_name=message.tool_name or call.name))
         else:
-            tied.append(message)
-    return tied
+            linked.append(message)
+    return linked
 
 
-def _answered_call(result: Message, calls: Sequence[Call]) -> int:
-    """Return the index of the call that has a result's id, or else its name, or else of the first."""
-    by_id = [index for index, call in enumerate(calls) if call.id and call.id == result.call_id]
-    by_name = [index for index, call in enumerate(calls) if call.name == result.tool_name]
-    return next(iter(by_id + by_name), 0)
+def _index_of_answered_call(result: Message, calls: Sequence[Call]) -> int:
+    """Return the index of the call that a tool result answers: the one with its id, else with its name, else 0."""
+    for index, call in enumerate(calls):
+        if call.id and call.id == result.call_id:
+            return index
+    for index, call in enumerate(calls):
+        if call.name == result.tool_name:
+            return index
+    return 0
 
 
-def _with_lone_results_from_user(messages: Sequence[Message]) -> list[Message]:
-    """Make a result that follows no call the user's turn. Where calls are written as text, all results are such."""
-    placed: list[Message] = []
+def _lone_results_to_user_turns(messages: Sequence[Message]) -> list[Message]:
+    """Turn each tool result that follows no native tool call into a user turn.
+
+    If calls have been written as plain text, that applies to all results.
+    """
+    converted: list[Message] = []
     follows_calls = False
     follows_lone_result = False
     for message in messages:
@@ -127,25 +158,26 @@ def _with_lone_results_from_user(messages: Sequence[Message]) -> list[Message]:
             follows_calls = bool(message.calls)
         is_lone_result = message.role == "tool" and not follows_calls
         if follows_lone_result and (is_lone_result or message.role == "user"):
-            placed[-1] = _joined(placed[-1], message)  # many templates refuse two turns of the user in a row
+            converted[-1] = _merge_into_user_turn(converted[-1], message)  # many templates reject two in a row
         elif is_lone_result:
-            placed.append(Message("user", message.parts))
+            converted.append(Message("user", message.parts))
         else:
-            placed.append(message)
+            converted.append(message)
         follows_lone_result = is_lone_result
-    return placed
+    return converted
 
 
-def _joined(first: Message, second: Message) -> Message:
-    *earlier, last = first.parts
-    following, *later = second.parts
-    if isinstance(last, str) and isinstance(following, str):
-        return Message("user", (*earlier, f"{last}\n{following}", *later))
+def _merge_into_user_turn(first: Message, second: Message) -> Message:
+    """Concatenate two messages into one user turn, with a line break where two texts meet."""
+    *earlier_parts, end_of_first = first.parts
+    start_of_second, *later_parts = second.parts
+    if isinstance(end_of_first, str) and isinstance(start_of_second, str):
+        return Message("user", (*earlier_parts, f"{end_of_first}\n{start_of_second}", *later_parts))
     return Message("user", first.parts + second.parts)
 
 
-def _schemas(tools: str, dialect: Dialect) -> list[dict[str, Any]]:
-    """Return the tools' schemas. A template that fails without a description or parameters gets empty ones."""
+def _tool_schemas(tools: str, dialect: Dialect) -> list[dict[str, Any]]:
+    """Parse the JSON of the tools' schemas, adding an empty description and parameters if the template needs them."""
     schemas: list[dict[str, Any]] = json.loads(tools)
     if not dialect.needs_whole_schemas:
         return schemas
@@ -156,23 +188,32 @@ def _schemas(tools: str, dialect: Dialect) -> list[dict[str, Any]]:
     return schemas
 
 
-def _with_system_turn_in_question(messages: Sequence[Message]) -> list[Message]:
-    """Open the first question with the system prompt, for a template that would drop or refuse a system turn."""
+def _merge_system_into_first_question(messages: Sequence[Message]) -> list[Message]:
+    """Move the system prompt to the start of the first user turn, for a template that drops or rejects system turns."""
     first, *later = messages
     if first.role != "system" or all(message.role != "user" for message in later):
         return list(messages)
-    index = next(index for index, message in enumerate(later) if message.role == "user")
-    question = replace(later[index], parts=(*first.slots, f"{first.text}\n", *later[index].parts))
-    return [*later[:index], question, *later[index + 1 :]]
+    return _prepend_to_first_question(later, (*first.slots, f"{first.text}\n"))
 
 
-def _with_note(messages: Sequence[Message], note: str, dialect: Dialect) -> list[Message]:
-    """End the system turn with a note on the tools. Where the template has none, it opens the first question."""
+def _add_tool_note(messages: Sequence[Message], note: str, dialect: Dialect) -> list[Message]:
+    """Append a note about the tools to the system turn, which is created if necessary.
+
+    If the template renders no system turn, the note opens the first user turn instead.
+    """
     if not dialect.writes_system_turn:
-        index = next(index for index, message in enumerate(messages) if message.role == "user")
-        question = replace(messages[index], parts=(f"{note}\n", *messages[index].parts))
-        return [*messages[:index], question, *messages[index + 1 :]]
+        return _prepend_to_first_question(messages, (f"{note}\n",))
     first, *later = messages
     if first.role == "system":
-        return [Message("system", (*first.slots, f"{first.text}\n\n{note}".lstrip())), *later]
+        text = f"{first.text}\n\n{note}".lstrip()
+        return [Message("system", (*first.slots, text)), *later]
     return [Message("system", (note,)), *messages]
+
+
+def _prepend_to_first_question(messages: Sequence[Message], parts: tuple[str | Slot, ...]) -> list[Message]:
+    """Return the messages with `parts` inserted at the start of the first user turn."""
+    question_index = next(index for index, message in enumerate(messages) if message.role == "user")
+    question = messages[question_index]
+    changed = list(messages)
+    changed[question_index] = replace(question, parts=(*parts, *question.parts))
+    return changed

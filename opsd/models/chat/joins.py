@@ -1,8 +1,8 @@
-"""Writes what joins two turns of an episode, without writing any earlier turn again.
+"""Rendering the join between two turns of an episode: the end of one turn, the observation, and the next header.
 
-The template writes a dummy chat: a question, a turn that stands for the sampled one, and the observation. The join is
-all that follows that turn. It is found from an anchor inside the turn, and not by comparing the chat's start, which
-many templates write otherwise once a turn is no longer the last.
+Earlier turns are never rendered again. Instead the template renders a dummy chat: a question, a turn that stands in
+for the sampled one, and the observation. The join is everything after that turn. It is located by an anchor string
+inside the turn, and not by comparing prefixes, since many templates render a turn differently once it is not the last.
 """
 
 import json
@@ -10,12 +10,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import takewhile
 
 from opsd.errors import UserError
 from opsd.models.chat.dialect import Dialect, dialect_of
-from opsd.models.chat.escaping import as_letters, message_as_letters
-from opsd.models.chat.fitting import write_in_dialect
+from opsd.models.chat.escaping import escape_message_tags, escape_tags
+from opsd.models.chat.fitting import render_in_dialect
 from opsd.models.chat.template import TRIAL_VIEW, tokenize
 from opsd.models.control_tokens import MARKUP
 from opsd.models.families.base import Family
@@ -24,193 +23,269 @@ from opsd.types import Call, Completion, Exchange, ImageSlot, Message, View
 _ANCHOR = "opsd7c1f09e4b2d6"  # in ASCII, since a template may write a call's arguments with escapes
 _TRIAL_TEXT = "opsd_observation"
 _TRIAL_CALL = Call("opsd_tool", "{}")
-_IMAGE_STAND_IN = "\ufdd4"
+_IMAGE_STAND_IN = "\ufdd4"  # a Unicode noncharacter
 
-_TAG_OR_LETTER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|.", re.DOTALL)
+_TAG_OR_CHARACTER = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]|.", re.DOTALL)
 _CLOSES_CALL = re.compile("tool.?call|/", re.IGNORECASE)
-_STRICT_CALL_ID = re.compile("[a-zA-Z0-9]{9}")  # Mistral's templates take no other
-# A model ends a turn with any one of these, though its template writes a given one once the turn is in the past.
+_STRICT_CALL_ID = re.compile("[a-zA-Z0-9]{9}")  # Mistral's templates accept no other
+_PRINTED_TEXT_PART = re.compile("""['"]type['"]: ?['"]text['"]""")
+# A model may end a turn with any token of one set, although its template writes a fixed one for a past turn.
 _LLAMA_ENDS = {"<|eot_id|>", "<|eom_id|>"}
-_EQUAL_ENDS = (_LLAMA_ENDS, {"<|return|>", "<|call|>", "<|end|>"})
-_LONGEST_OVERLAP = 32  # ids
+_EQUIVALENT_ENDS = (_LLAMA_ENDS, {"<|return|>", "<|call|>", "<|end|>"})
+_LONGEST_OVERLAP = 32  # how many of a turn's last ids may already spell the start of the join
 
 
 @dataclass(frozen=True)
-class _Frame:
-    """What a template writes between the anchor and an observation."""
+class _JoinLayout:
+    """What a chat template writes between the anchor in a dummy turn and the observation that follows it.
+
+    Attributes:
+        dialect: The dialect in which to render the dummy chat.
+        chat: The dummy chat, up to and including the turn that stands in for the sampled one.
+        call_closing: The text from the anchor to the end of the turn's last call, which the model generates itself.
+        before_observation: The text from there to the observation's content.
+        end_tokens: The tokens at the start of `before_observation` that end the turn. Cohere's template writes two,
+            and a plain-text template none.
+    """
 
     dialect: Dialect
-    chat: View  # the dummy chat, up to the turn that stands for the sampled one
-    call_closing: str  # from the anchor to the end of the turn's last call, which the model writes itself
-    before_observation: str  # from there on
-    # The tokens at the start of that which end the turn. Cohere's template writes two, and a bare one none.
-    ends: tuple[str, ...]
+    chat: View
+    call_closing: str
+    before_observation: str
+    end_tokens: tuple[str, ...]
 
 
 def write_observation(family: Family, view: View, exchange: Exchange) -> str:
-    """Write the text that follows a turn's sampled ids, up to where the model goes on."""
+    """Render the text between a turn's sampled ids and the start of the model's next turn.
+
+    It consists of the end of the turn, unless the model sampled that, the escaped observation, and the generation
+    prompt. `view` is the chat that opened the episode.
+    """
     observation = exchange.observation
     assert observation is not None
     if observation.images and "image" not in family.takes:
         raise UserError("the observation holds an image, and the model takes no images")
-    messages = [message_as_letters(family, message) for message in observation.messages]
-    calls = _answered_calls(family, exchange.reply.calls, messages)
-    frame = _frame(family, _dummy_question(family, view), calls)
-    following = _after_turn(family, frame, messages or [Message("user", ("",))])
-    # A model needs something to read before it goes on, even from a template that writes nothing of its own.
-    return _without_sampled_end(family, frame, following, exchange.ids) or "\n"
+
+    messages = [escape_message_tags(family, message) for message in observation.messages]
+    calls = _dummy_calls(family, exchange.reply.calls, messages)
+    layout = _join_layout(family, _dummy_question(family, view), calls)
+    join = _render_join(family, layout, messages or [Message("user", ("",))])
+    join = _remove_sampled_end(family, layout, join, exchange.ids)
+    # The model needs at least one new token to continue from, even if the template writes nothing.
+    return join or "\n"
 
 
 def check_joins(family: Family, view: View = TRIAL_VIEW) -> None:
-    """Raise a `UserError` if the model's template cannot join the turns of an episode that begins with this view."""
+    """Raise a `UserError` if the chat template cannot render observations in an episode that opens with `view`."""
     question = _dummy_question(family, view)
-    _frame(family, question, ())
+    _join_layout(family, question, ())
     if view.tools and dialect_of(family).writes_calls:
-        _frame(family, question, (_TRIAL_CALL,))
+        _join_layout(family, question, (_TRIAL_CALL,))
 
 
 def end_of_call_ids(family: Family) -> list[int]:
-    """Return the tokens with which a model ends a turn of calls, if its template has a place for calls."""
+    """Return the ids of the tokens that can end a turn of tool calls, or none if the template renders no calls."""
     if not dialect_of(family).writes_calls:
         return []
     try:
-        ends = _frame(family, TRIAL_VIEW, (_TRIAL_CALL,)).ends[:1]
-    except UserError:  # only a run with episodes needs the joins, and that one has checked them
+        layout = _join_layout(family, TRIAL_VIEW, (_TRIAL_CALL,))
+    except UserError:  # only a run with episodes needs joins, and such a run has already called `check_joins`
         return []
-    if _LLAMA_ENDS.intersection(ends):
-        ends = tuple(sorted(_LLAMA_ENDS))
-    added = family.tokenizer.get_added_vocab()
-    return [added[end] for end in ends if end in added]
+
+    end_tokens = layout.end_tokens[:1]
+    if _LLAMA_ENDS.intersection(end_tokens):
+        end_tokens = tuple(sorted(_LLAMA_ENDS))
+    added_vocab = family.tokenizer.get_added_vocab()
+    return [added_vocab[token] for token in end_tokens if token in added_vocab]
 
 
 def _dummy_question(family: Family, view: View) -> View:
-    """Keep of a prompt what can change a later turn: a system turn may set the thinking, and tools pick a template."""
+    """Reduce a view to a trial question, keeping only what can affect how later turns are rendered.
+
+    That is the system turn, which may turn thinking on or off, and the tools, which may select another template.
+    """
     first = view.messages[0]
-    system = (Message("system", (first.text,)),) if first.role == "system" else ()
+    system_turns = (Message("system", (first.text,)),) if first.role == "system" else ()
     tools = view.tools if dialect_of(family).takes_tools else ""
-    return View((*system, *TRIAL_VIEW.messages), (), tools=tools)
+    return View((*system_turns, *TRIAL_VIEW.messages), (), tools=tools)
 
 
-def _answered_calls(family: Family, calls: Sequence[Call], messages: Sequence[Message]) -> tuple[Call, ...]:
-    """Return the calls that the dummy turn makes. Templates copy their names and ids into the results' headers."""
+def _dummy_calls(family: Family, calls: Sequence[Call], messages: Sequence[Message]) -> tuple[Call, ...]:
+    """Return the calls that a dummy turn must make so that the tool results in `messages` render correctly.
+
+    They have the names and ids of the sampled `calls`, which templates copy into the results' headers, and no
+    arguments. If the turn made no calls, one is invented for each result.
+    """
     dialect = dialect_of(family)
     results = [message for message in messages if message.role == "tool"]
     if not (results and dialect.writes_calls):
         return ()
-    named = [Call(as_letters(family, call.name), "{}", as_letters(family, call.id)) for call in calls]
-    named = named or [Call(result.tool_name or _TRIAL_CALL.name, "{}") for result in results]
-    return tuple(named if dialect.writes_several_calls else named[:1])
+
+    if calls:
+        dummy_calls = [Call(escape_tags(family, call.name), "{}", escape_tags(family, call.id)) for call in calls]
+    else:
+        dummy_calls = [Call(result.tool_name or _TRIAL_CALL.name, "{}") for result in results]
+    if not dialect.writes_several_calls:
+        return (dummy_calls[0],)
+    return tuple(dummy_calls)
 
 
 @lru_cache(maxsize=1024)
-def _frame(family: Family, question: View, calls: tuple[Call, ...]) -> _Frame:
+def _join_layout(family: Family, question: View, calls: tuple[Call, ...]) -> _JoinLayout:
+    """Find what the chat template writes between an assistant turn and the next observation, by rendering a dummy chat.
+
+    The dummy turn follows `question`. It makes `calls` and is answered by tool results, or without calls, it is a text
+    that is answered by the user.
+
+    Raises:
+        UserError: If the template does not render both the turn and the observation.
+    """
     dialect = dialect_of(family)
-    turn = Message("assistant", (_ANCHOR,))
-    trial = Message("user", (_TRIAL_TEXT,))
     if calls:
         anchored_call = replace(calls[-1], arguments=json.dumps({"key": _ANCHOR}))
         turn = Message("assistant", ("",), calls=(*calls[:-1], anchored_call))
-        trial = Message("tool", (_TRIAL_TEXT,))
-        if all(_STRICT_CALL_ID.fullmatch(call.id) for call in calls):
+        observation = [Message("tool", (_TRIAL_TEXT,))] * len(calls)
+        if all(_STRICT_CALL_ID.fullmatch(call.id) for call in calls):  # any template accepts these ids as they are
             dialect = replace(dialect, takes_any_call_id=True)
+    else:
+        turn = Message("assistant", (_ANCHOR,))
+        observation = [Message("user", (_TRIAL_TEXT,))]
     chat = replace(question, messages=(*question.messages, turn))
-    trials = [trial] * max(len(calls), 1)
 
-    answered = _after_anchor(family, dialect, chat, trials)
-    if calls and re.search("""['"]type['"]: ?['"]text['"]""", answered):  # it has printed the list of parts itself
+    with_observation = _render_after_anchor(family, dialect, chat, observation)
+    if calls and _PRINTED_TEXT_PART.search(with_observation):  # the template expects a string, and printed the list
         dialect = replace(dialect, results_as_text=True)
-        answered = _after_anchor(family, dialect, chat, trials)
-    if _TRIAL_TEXT not in answered:
+        with_observation = _render_after_anchor(family, dialect, chat, observation)
+    if _TRIAL_TEXT not in with_observation:
+        missing_turn = "its results" if calls else "a turn of the user"
         raise UserError(
-            f"the chat template does not write a reply and then {'its results' if calls else 'a turn of the user'}, so "
+            f"the chat template does not write a reply and then {missing_turn}, so "
             "it cannot join the turns of an episode. Give the model another, as processor.chat_template."
         )
-    answered = answered.partition(_TRIAL_TEXT)[0]
-    shared = _shared_pieces(_after_anchor(family, dialect, chat, []), answered)
-    call_closing = _call_closing(family, question, shared) if calls else ""
-    before_observation = answered.removeprefix(call_closing)
-    # GLM's template writes no end. Its model stops at the token that opens the next turn.
-    ends = _leading_tokens(family, "".join(shared).removeprefix(call_closing))
-    ends = ends or _leading_tokens(family, before_observation)[:1]
-    return _Frame(dialect, chat, call_closing, before_observation, ends)
+
+    # What is rendered both with and without an observation belongs to the turn itself.
+    up_to_observation, _, _ = with_observation.partition(_TRIAL_TEXT)
+    without_observation = _render_after_anchor(family, dialect, chat, [])
+    rest_of_turn = _common_prefix_pieces(without_observation, up_to_observation)
+    call_closing = _call_closing(family, question, rest_of_turn) if calls else ""
+    before_observation = up_to_observation.removeprefix(call_closing)
+
+    end_tokens = _leading_markup_tokens(family, "".join(rest_of_turn).removeprefix(call_closing))
+    if not end_tokens:  # GLM's template writes no end of turn, and its model stops at the token that opens the next
+        end_tokens = _leading_markup_tokens(family, before_observation)[:1]
+    return _JoinLayout(dialect, chat, call_closing, before_observation, end_tokens)
 
 
-def _after_anchor(family: Family, dialect: Dialect, chat: View, observed: Sequence[Message]) -> str:
-    """Write the dummy chat with these messages, if any, and return what follows the anchor."""
-    whole = replace(chat, messages=(*chat.messages, *observed))
-    return write_in_dialect(family, dialect, whole, add_generation_prompt=bool(observed)).partition(_ANCHOR)[2]
+def _render_after_anchor(family: Family, dialect: Dialect, chat: View, observation: Sequence[Message]) -> str:
+    """Render a dummy chat followed by `observation`, and return the text after the anchor in the chat's last turn.
+
+    The generation prompt is added unless `observation` is empty.
+    """
+    full_chat = replace(chat, messages=(*chat.messages, *observation))
+    rendered = render_in_dialect(family, dialect, full_chat, add_generation_prompt=bool(observation))
+    _, _, after_anchor = rendered.partition(_ANCHOR)
+    return after_anchor
 
 
-def _shared_pieces(first: str, second: str) -> list[str]:
-    """Return the tags and letters with which two texts begin."""
-    pairs = zip(_TAG_OR_LETTER.findall(first), _TAG_OR_LETTER.findall(second), strict=False)
-    return [piece for piece, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+def _common_prefix_pieces(first: str, second: str) -> list[str]:
+    """Return the common prefix of two texts as a list of whole tags and single characters, so that no tag is cut."""
+    pieces = []
+    for piece, other_piece in zip(_TAG_OR_CHARACTER.findall(first), _TAG_OR_CHARACTER.findall(second), strict=False):
+        if piece != other_piece:
+            break
+        pieces.append(piece)
+    return pieces
 
 
-def _call_closing(family: Family, question: View, shared: list[str]) -> str:
-    """Return what closes the last call: what a chat has with and without the results, up to the end of the turn."""
-    for end in _frame(family, question, ()).ends:
-        if end in shared:
-            return "".join(shared[: shared.index(end)])
-    closing = "".join(shared).rstrip()
-    last_piece = _TAG_OR_LETTER.findall(closing)[-1] if closing else ""
-    if _leading_tokens(family, last_piece) and not _CLOSES_CALL.search(last_piece):  # as gpt-oss's <|call|>
+def _call_closing(family: Family, question: View, rest_of_turn: list[str]) -> str:
+    """Return the text that closes a dummy turn's last tool call, without the token that ends the turn.
+
+    `rest_of_turn` has the tags and characters from the anchor in that call's arguments to the end of the turn.
+    """
+    text_turn_layout = _join_layout(family, question, ())
+    for end_token in text_turn_layout.end_tokens:
+        if end_token in rest_of_turn:
+            return "".join(rest_of_turn[: rest_of_turn.index(end_token)])
+
+    # A turn of calls may end with a different token than a turn of text, as gpt-oss's does with <|call|>.
+    closing = "".join(rest_of_turn).rstrip()
+    last_piece = _TAG_OR_CHARACTER.findall(closing)[-1] if closing else ""
+    if _leading_markup_tokens(family, last_piece) and not _CLOSES_CALL.search(last_piece):
         return closing.removesuffix(last_piece)
     return closing
 
 
-def _leading_tokens(family: Family, text: str) -> tuple[str, ...]:
-    """Return the added tokens with which a text begins, after any white space."""
-    added = family.tokenizer.added_tokens_decoder
-    tokens = (added[number].content for number in takewhile(added.__contains__, tokenize(family, text.lstrip())))
-    return tuple(takewhile(MARKUP.fullmatch, tokens))
+def _leading_markup_tokens(family: Family, text: str) -> tuple[str, ...]:
+    """Return the run of tag-like added tokens, such as <|im_end|>, that opens a text after any white space."""
+    added_tokens = family.tokenizer.added_tokens_decoder
+    tokens = []
+    for token_id in tokenize(family, text.lstrip()):
+        if token_id not in added_tokens or not MARKUP.fullmatch(added_tokens[token_id].content):
+            break
+        tokens.append(added_tokens[token_id].content)
+    return tuple(tokens)
 
 
-def _after_turn(family: Family, frame: _Frame, messages: Sequence[Message]) -> str:
-    """Write all that follows the words and calls of the turn."""
-    if (
-        frame.chat.messages[-1].calls
-        and any(message.slots for message in messages)
-        and not _shows_images(family, frame)
-    ):
-        written = _after_turn(family, frame, [_with_stand_ins(message) for message in messages])
-        return written.replace(_IMAGE_STAND_IN, _image_marker(family))
-    return _after_anchor(family, frame.dialect, frame.chat, messages).removeprefix(frame.call_closing)
+def _render_join(family: Family, layout: _JoinLayout, messages: Sequence[Message]) -> str:
+    """Render everything after a turn's text and calls: the end of the turn, `messages`, and the generation prompt."""
+    turn_has_calls = bool(layout.chat.messages[-1].calls)
+    has_images = any(message.slots for message in messages)
+    if turn_has_calls and has_images and not _renders_result_images(family, layout):
+        # The images pass through the template as text, and get their markers afterwards.
+        text_messages = [_replace_images_with_stand_ins(message) for message in messages]
+        join = _render_join(family, layout, text_messages)
+        return join.replace(_IMAGE_STAND_IN, _image_marker(family))
+
+    after_anchor = _render_after_anchor(family, layout.dialect, layout.chat, messages)
+    return after_anchor.removeprefix(layout.call_closing)
 
 
 @lru_cache(maxsize=64)
-def _shows_images(family: Family, frame: _Frame) -> bool:
-    """Return whether the template writes the image of a result."""
-    results = [Message("tool", (ImageSlot(), _TRIAL_TEXT))] * len(frame.chat.messages[-1].calls)
+def _renders_result_images(family: Family, layout: _JoinLayout) -> bool:
+    """Return whether the chat template writes an image marker for an image in a tool result."""
+    call_count = len(layout.chat.messages[-1].calls)
+    results = [Message("tool", (ImageSlot(), _TRIAL_TEXT))] * call_count
     try:
-        written = _after_anchor(family, frame.dialect, frame.chat, results)
+        rendered = _render_after_anchor(family, layout.dialect, layout.chat, results)
     except UserError:
         return False
-    return _TRIAL_TEXT in written and family.count_markers(written, tokenize(family, written)) == len(results)
+    return _TRIAL_TEXT in rendered and family.count_markers(rendered, tokenize(family, rendered)) == call_count
 
 
-def _with_stand_ins(message: Message) -> Message:
+def _replace_images_with_stand_ins(message: Message) -> Message:
+    """Join a message's parts into one text, with a stand-in character in the place of each image."""
     text = "".join(part if isinstance(part, str) else _IMAGE_STAND_IN for part in message.parts)
     return replace(message, parts=(text,))
 
 
 @lru_cache(maxsize=16)
 def _image_marker(family: Family) -> str:
-    """Return what the template writes for an image in a question."""
+    """Return the text that the chat template writes for an image, by rendering a question with one and without."""
     dialect = dialect_of(family)
-    plain = write_in_dialect(family, dialect, View((Message("user", (_ANCHOR,)),), ()))
-    illustrated = write_in_dialect(family, dialect, View((Message("user", (ImageSlot(), _ANCHOR)),), ()))
-    before, _, after = plain.partition(_ANCHOR)
-    return illustrated.removeprefix(before).removesuffix(after).replace(_ANCHOR, "")
+    text_question = Message("user", (_ANCHOR,))
+    image_question = Message("user", (ImageSlot(), _ANCHOR))
+    without_image = render_in_dialect(family, dialect, View((text_question,), ()))
+    with_image = render_in_dialect(family, dialect, View((image_question,), ()))
+    before, _, after = without_image.partition(_ANCHOR)
+    return with_image.removeprefix(before).removesuffix(after).replace(_ANCHOR, "")
 
 
-def _without_sampled_end(family: Family, frame: _Frame, following: str, sampled: Completion) -> str:
-    """Drop the end of the turn if the model has written it. A turn that stopped in any other way still needs it."""
-    if frame.ends:
-        last_token = family.tokenizer.convert_ids_to_tokens(sampled[-1])
-        equals = next((ends for ends in _EQUAL_ENDS if last_token in ends), {last_token})
-        return next((following.partition(end)[2] for end in frame.ends if end in equals), following)
-    # Where turns are set apart by plain text, a stop string is often the start of that text.
-    ending = family.tokenizer.decode(sampled[-_LONGEST_OVERLAP:])
-    lengths = range(len(frame.before_observation), -1, -1)
-    return following[next(length for length in lengths if ending.endswith(following[:length])) :]
+def _remove_sampled_end(family: Family, layout: _JoinLayout, join: str, sampled_ids: Completion) -> str:
+    """Remove the end of the turn from the start of `join` if the model has already sampled it.
+
+    A turn that stopped in any other way, such as at the length limit, still needs the template's ending.
+    """
+    if layout.end_tokens:
+        last_token = family.tokenizer.convert_ids_to_tokens(sampled_ids[-1])
+        equivalent_tokens = next((tokens for tokens in _EQUIVALENT_ENDS if last_token in tokens), {last_token})
+        for end_token in layout.end_tokens:
+            if end_token in equivalent_tokens:
+                return join.partition(end_token)[2]
+        return join
+
+    # Where plain text separates the turns, the stop string is often the start of that text. Drop the longest overlap.
+    sampled_ending = family.tokenizer.decode(sampled_ids[-_LONGEST_OVERLAP:])
+    for length in range(len(layout.before_observation), 0, -1):
+        if sampled_ending.endswith(join[:length]):
+            return join[length:]
+    return join

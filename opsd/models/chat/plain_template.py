@@ -1,4 +1,4 @@
-"""The chat template of a text model that has none of its own, as most base models have not."""
+"""The fallback chat template for a text model that has none, as is true of most base models."""
 
 from typing import Any
 
@@ -18,9 +18,11 @@ _TURNS = (
 
 
 def plain_template(tokenizer: Any) -> str:
-    """Return a template that writes each turn after the name of its role, and ends each reply with the EOS."""
+    """Return a Jinja chat template that prefixes each turn with its role, and ends each reply with the EOS token."""
     if tokenizer.eos_token is None:
         raise UserError("it has neither a chat template nor an EOS token, with which a plain one would end a reply")
     # Prompts are tokenized without special tokens, so the template must write a BOS that the tokenizer would add.
     adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-    return "{{ bos_token }}" + _TURNS if adds_bos else _TURNS
+    if adds_bos:
+        return "{{ bos_token }}" + _TURNS
+    return _TURNS

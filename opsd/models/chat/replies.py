@@ -1,4 +1,4 @@
-"""Decodes a model's samples as graders, plug-ins and logs see them."""
+"""Decoding a model's completions into the replies that graders, plug-ins and logs see."""
 
 import json
 from collections.abc import Sequence
@@ -8,15 +8,16 @@ from functools import lru_cache
 from opsd.data import THINK, from_marks
 from opsd.errors import UserError
 from opsd.models.chat.call_formats import KNOWN_FORMATS, TAGGED_JSON, CallFormat
-from opsd.models.chat.call_parsing import Kind, Stretch, divide
+from opsd.models.chat.call_parsing import ReplySpan, SpanKind, split_reply
 from opsd.models.chat.dialect import dialect_of
-from opsd.models.chat.prompts import in_marks, invitation
+from opsd.models.chat.prompts import generation_prompt, to_model_marks
 from opsd.models.chat.switch import Thinking, switch_of
 from opsd.models.chat.targets import write_reply
 from opsd.models.chat.template import TRIAL_VIEW, tokenize
 from opsd.models.families.base import Family
 from opsd.types import Call, Completion, Message, Prompt, Replies, Trajectory, View
 
+# A tool and a call of it, with which `call_format_of` tests each format.
 _TRIAL_CALL = Call("opsd_tool", '{"port": "Cork", "days": 2}')
 _TRIAL_PROPERTIES = {
     "port": {"type": "string", "description": "A port."},
@@ -28,85 +29,114 @@ _TRIAL_TOOLS = json.dumps([{"type": "function", "function": _TRIAL_FUNCTION}])
 
 
 def read_replies(family: Family, view: View, prompt: Prompt, trajectories: Sequence[Trajectory]) -> Replies:
-    """Decode samples with the start that the prompt gave them. Tags stay, and a thought gets <think> tags."""
-    start = start_of_reply(family, view.prefill, invitation(family, view))
+    """Decode the sampled ids of one prompt's trajectories into the texts that are graded and logged.
+
+    Each text includes the start of the reply that the prompt contained, such as a prefill. Control tokens are removed,
+    tags such as <answer> stay, and thoughts are put in <think> tags whatever marks the model uses.
+    """
+    reply_start = start_of_reply(family, view.prefill, generation_prompt(family, view))
     completions = [trajectory.loss_ids for trajectory in trajectories]
-    divided = [read_stretches(family, view.tools, start, completion) for completion in completions]
-    texts = ["".join(stretch.text for stretch in stretches) for stretches in divided]
-    return Replies(texts, completions, prompt.images[0].size if view.images else None)
+    texts = []
+    for completion in completions:
+        spans = decode_spans(family, view.tools, reply_start, completion)
+        texts.append("".join(span.text for span in spans))
+    image_size = prompt.images[0].size if view.images else None
+    return Replies(texts, completions, image_size)
 
 
 def start_of_reply(family: Family, prefill: str, prompt_text: str) -> str:
-    """Return the end of a prompt that belongs to the reply: its prefill, or else the opening of a thought."""
+    """Return the end of a prompt that belongs to the reply: its prefill, else the opening of a thought, else ""."""
     if prefill:
-        return in_marks(prefill, dialect_of(family).marks)
+        return to_model_marks(prefill, dialect_of(family).marks)
     switch = switch_of(prompt_text)
     return switch.text if switch.thinking is Thinking.OPENED else ""
 
 
-def read_stretches(family: Family, tools: str, start: str, completion: Completion) -> list[Stretch]:
-    """Decode a reply as its thoughts, words and calls. Without tools, nothing is a call."""
-    return _read_in_format(family, call_format_of(family) if tools else None, tools, start, completion)
+def decode_spans(family: Family, tools: str, reply_start: str, completion: Completion) -> list[ReplySpan]:
+    """Decode a completion, and split it into spans of thought, text and tool calls.
+
+    `tools` is the JSON of the tools' schemas. If it is empty, nothing is treated as a call. `reply_start` is the part
+    of the reply that the prompt already contained.
+    """
+    call_format = call_format_of(family) if tools else None
+    return _decode_spans_in_format(family, call_format, tools, reply_start, completion)
 
 
 @lru_cache(maxsize=16)
 def call_format_of(family: Family) -> CallFormat | None:
-    """Return the first format that reads back a call as the template writes it. The tokenizer's own is tried first."""
+    """Detect the format in which a model writes tool calls, or return `None` if no known format fits.
+
+    A trial call is rendered with the chat template, and the first format that parses it back correctly is chosen. The
+    tokenizer's own response template is tried first.
+    """
     if not dialect_of(family).writes_calls:
         return TAGGED_JSON
+
     view = replace(TRIAL_VIEW, tools=_TRIAL_TOOLS)
     try:
-        written = write_reply(family, view, Message("assistant", ("",), calls=(_TRIAL_CALL,)))
+        rendered_call = write_reply(family, view, Message("assistant", ("",), calls=(_TRIAL_CALL,)))
     except UserError:
         return None
-    start = start_of_reply(family, "", invitation(family, view))
-    ids = tuple(tokenize(family, written))
-    own_format = CallFormat.of_response_template(getattr(family.tokenizer, "response_template", None) or {})
-    for call_format in filter(None, (own_format, *KNOWN_FORMATS)):
-        stretches = _read_in_format(family, call_format, _TRIAL_TOOLS, start, ids)
-        calls = [call for stretch in stretches for call in stretch.calls]
-        if [call.function for call in calls] == [_TRIAL_CALL.function]:
+    reply_start = start_of_reply(family, "", generation_prompt(family, view))
+    ids = tuple(tokenize(family, rendered_call))
+
+    response_template = getattr(family.tokenizer, "response_template", None) or {}
+    tokenizer_format = CallFormat.of_response_template(response_template)
+    candidates = (tokenizer_format, *KNOWN_FORMATS) if tokenizer_format else KNOWN_FORMATS
+    for call_format in candidates:
+        spans = _decode_spans_in_format(family, call_format, _TRIAL_TOOLS, reply_start, ids)
+        parsed_functions = [call.function for span in spans for call in span.calls]
+        if parsed_functions == [_TRIAL_CALL.function]:
             return call_format
     return None
 
 
-def _read_in_format(
-    family: Family, call_format: CallFormat | None, tools: str, start: str, completion: Completion
-) -> list[Stretch]:
-    marks_of_calls = _control_marks(family, call_format)
-    reply = _decoded(family, start, completion, marks_of_calls)
-    stretches = divide(reply, call_format, json.loads(tools) if call_format else ())
-    return [_legible(stretch, marks_of_calls) for stretch in stretches]
+def _decode_spans_in_format(
+    family: Family, call_format: CallFormat | None, tools: str, reply_start: str, completion: Completion
+) -> list[ReplySpan]:
+    """Decode a completion and split it into spans, parsing its tool calls as `call_format`.
+
+    The control tokens that delimit calls are kept until the calls have been parsed, and are then removed.
+    """
+    call_tokens = _call_control_tokens(family, call_format)
+    reply = _decode_reply(family, reply_start, completion, call_tokens)
+    schemas = json.loads(tools) if call_format else ()
+    spans = split_reply(reply, call_format, schemas)
+    return [_remove_call_tokens(span, call_tokens) for span in spans]
 
 
 @lru_cache(maxsize=64)
-def _control_marks(family: Family, call_format: CallFormat | None) -> dict[int, str]:
-    """Return the control tokens that a format needs, by their ids."""
+def _call_control_tokens(family: Family, call_format: CallFormat | None) -> dict[int, str]:
+    """Map the id of each control token that `call_format` uses as a delimiter to the token's text."""
     if call_format is None:
         return {}
     ids = sorted(family.control_tokens.ids)
-    tokens = dict(zip(ids, family.tokenizer.convert_ids_to_tokens(ids), strict=True))
-    return {number: token for number, token in tokens.items() if token and call_format.uses(token)}
+    tokens = family.tokenizer.convert_ids_to_tokens(ids)
+    return {token_id: token for token_id, token in zip(ids, tokens, strict=True) if token and call_format.uses(token)}
 
 
-def _decoded(family: Family, start: str, completion: Completion, kept: dict[int, str]) -> str:
-    """Decode a reply without its control tokens, but for those that are kept."""
+def _decode_reply(family: Family, reply_start: str, completion: Completion, call_tokens: dict[int, str]) -> str:
+    """Decode a completion after `reply_start`, with <think> tags and with no control tokens but `call_tokens`."""
     control_tokens = family.control_tokens
     marks = dialect_of(family).marks
     if marks.opener == THINK.opener:
-        ids = [number for number in completion if number in kept or number not in control_tokens.ids]
-        return start + family.tokenizer.decode(ids)
-    # The marks may be control tokens, so those go only once the marks have been read.
-    reply = from_marks(start + family.tokenizer.decode(list(completion)), marks)
-    return control_tokens.removed_from(reply, kept.values())
+        ids = [token_id for token_id in completion if token_id in call_tokens or token_id not in control_tokens.ids]
+        return reply_start + family.tokenizer.decode(ids)
+
+    # The model's marks may be control tokens, so they must be converted before control tokens are removed.
+    reply = from_marks(reply_start + family.tokenizer.decode(list(completion)), marks)
+    return control_tokens.removed_from(reply, call_tokens.values())
 
 
-def _legible(stretch: Stretch, control_marks: dict[int, str]) -> Stretch:
-    """Drop the control tokens that were kept. A call that had any is written as JSON in <tool_call> tags instead."""
-    text = stretch.text
-    for mark in control_marks.values():
-        text = text.replace(mark, "")
-    if stretch.kind is Kind.CALLS and text != stretch.text:
-        bodies = [text if call.problem else json.dumps(call.function, ensure_ascii=False) for call in stretch.calls]
+def _remove_call_tokens(span: ReplySpan, call_tokens: dict[int, str]) -> ReplySpan:
+    """Remove the control tokens that delimit tool calls from a span's text.
+
+    Calls that thereby lose their delimiters are rewritten as JSON in <tool_call> tags, so that they stay recognizable.
+    """
+    text = span.text
+    for token in call_tokens.values():
+        text = text.replace(token, "")
+    if span.kind is SpanKind.CALLS and text != span.text:
+        bodies = [text if call.problem else json.dumps(call.function, ensure_ascii=False) for call in span.calls]
         text = "".join(f"<tool_call>{body}</tool_call>" for body in bodies)
-    return replace(stretch, text=text)
+    return replace(span, text=text)

@@ -1,28 +1,38 @@
-"""Reads a sampled turn of an episode: its text, and the calls in it."""
+"""Decoding one sampled turn of an episode into its text, its thought and its tool calls."""
 
 from opsd.errors import UserError
-from opsd.models.chat.call_parsing import Kind
-from opsd.models.chat.replies import call_format_of, read_stretches, start_of_reply
+from opsd.models.chat.call_parsing import SpanKind
+from opsd.models.chat.replies import call_format_of, decode_spans, start_of_reply
 from opsd.models.families.base import Family
 from opsd.types import Exchange, Message, Prompt, Trajectory, View
 
 
 def read_turn(family: Family, view: View, before: Prompt, turn: Trajectory, is_first: bool) -> Exchange:
-    """Read a turn. `view` is that of the prompt, and `before` is the prompt or observation that it follows."""
-    check_calls(family, view)
-    start = start_of_reply(family, view.prefill if is_first else "", before.text)
-    stretches = read_stretches(family, view.tools, start, turn.ids)
-    text = "".join(stretch.text for stretch in stretches)
+    """Decode one sampled turn of an episode, and parse it into a message with a thought, text and tool calls.
 
-    words = "".join(stretch.text for stretch in stretches if stretch.kind is Kind.WORDS)
-    thoughts = [_without_tags(stretch.text) for stretch in stretches if stretch.kind is Kind.THOUGHT]
-    calls = tuple(call for stretch in stretches for call in stretch.calls)
-    reply = Message("assistant", (words.strip(),), "\n".join(thoughts) if thoughts else None, calls)
-    return Exchange(turn.ids, turn.finish_reason, text, reply)
+    Args:
+        family: The family of the model that sampled the turn.
+        view: The chat that opened the episode, with its tools and any prefilled start of the first reply.
+        before: The prompt or observation that immediately precedes the turn. It may already have opened a thought.
+        turn: The sampled ids.
+        is_first: Whether this is the episode's first turn, the only one that continues `view.prefill`.
+    """
+    check_calls(family, view)
+    prefill = view.prefill if is_first else ""
+    reply_start = start_of_reply(family, prefill, before.text)
+    spans = decode_spans(family, view.tools, reply_start, turn.ids)
+    full_text = "".join(span.text for span in spans)
+
+    visible_text = "".join(span.text for span in spans if span.kind is SpanKind.TEXT)
+    thoughts = [_strip_think_tags(span.text) for span in spans if span.kind is SpanKind.THOUGHT]
+    thought = "\n".join(thoughts) if thoughts else None
+    calls = tuple(call for span in spans for call in span.calls)
+    reply = Message("assistant", (visible_text.strip(),), thought, calls)
+    return Exchange(turn.ids, turn.finish_reason, full_text, reply)
 
 
 def check_calls(family: Family, view: View) -> None:
-    """Raise a `UserError` if a view has tools, and the model's calls could not be read."""
+    """Raise a `UserError` if a chat offers tools, but opsd cannot parse the format in which the model calls them."""
     if view.tools and call_format_of(family) is None:
         raise UserError(
             "the chat template writes tool calls in a form that opsd cannot read. Describe that form to transformers, "
@@ -30,5 +40,6 @@ def check_calls(family: Family, view: View) -> None:
         )
 
 
-def _without_tags(thought: str) -> str:
+def _strip_think_tags(thought: str) -> str:
+    """Remove the <think> tags around a thought, and the white space inside them."""
     return thought.removeprefix("<think>").removesuffix("</think>").strip()

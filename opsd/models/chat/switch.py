@@ -1,4 +1,4 @@
-"""The thinking switch: a prompt can end by opening the reply's thought, or by closing it before it begins."""
+"""The thinking switch: the end of a prompt that opens the reply's thought, or closes it before it can begin."""
 
 import re
 from dataclasses import dataclass
@@ -8,15 +8,19 @@ from opsd.data import HARMONY, SWITCHES
 
 
 class Thinking(Enum):
-    FREE = auto()  # the model chooses whether to think
-    OPENED = auto()
-    OFF = auto()
+    """Whether a prompt makes the model think before it replies."""
+
+    FREE = auto()  # the model chooses
+    OPENED = auto()  # the prompt ends inside a thought
+    OFF = auto()  # the prompt ends after an empty thought
 
 
 @dataclass(frozen=True)
 class Switch:
+    """The thinking mode that a prompt sets, and the text at its end that sets it."""
+
     thinking: Thinking
-    text: str = ""  # the end of the prompt that sets it
+    text: str = ""
 
 
 _OPENERS = "|".join(re.escape(marks.opener) for marks in SWITCHES)
@@ -29,20 +33,23 @@ _LONGEST_SWITCH = 200  # characters
 
 
 def switch_of(prompt: str) -> Switch:
-    """Read the switch at the end of a prompt that invites a reply."""
+    """Detect whether a rendered generation prompt ends by opening a thought, by closing an empty one, or neither."""
     ending = prompt[-_LONGEST_SWITCH:]
-    if opened := _ENDS_OPENED.search(ending):
+    opened = _ENDS_OPENED.search(ending)
+    if opened:
         return Switch(Thinking.OPENED, opened[0])
-    if closed := _ENDS_CLOSED.search(ending):
+    closed = _ENDS_CLOSED.search(ending)
+    if closed:
         return Switch(Thinking.OFF, closed[0])
     return Switch(Thinking.FREE)
 
 
 def without_switch(prompt: str) -> str:
+    """Remove the opened or empty thought with which a rendered generation prompt ends, if it has one."""
     return prompt.removesuffix(switch_of(prompt).text)
 
 
 def without_empty_thought(reply: str) -> str:
-    """Drop the empty thought that some templates put before a reply that has none."""
+    """Remove the empty thought that some templates put before a reply that has no thought."""
     empty_thought = _STARTS_EMPTY.match(reply)
     return reply[empty_thought.end() :] if empty_thought else reply

@@ -1,4 +1,4 @@
-"""The calls into a model's chat template and tokenizer."""
+"""Thin wrappers around a model's chat template and tokenizer."""
 
 from typing import Any
 
@@ -8,32 +8,51 @@ from opsd.errors import as_user_error
 from opsd.models.families.base import Family
 from opsd.types import Message, View
 
+# The smallest possible chat, for probing a template.
 TRIAL_VIEW = View((Message("user", ("?",)),), ())
-_PIECE = 100_000  # characters. A tokenizer needs hundreds of bytes for each, and aborts where it cannot have them.
+# A tokenizer needs hundreds of bytes for each character, and aborts the process if it cannot allocate them. So a text
+# with more characters than this is first measured in chunks.
+_CHUNK_CHARACTERS = 100_000
 
 
 def call_template(family: Family, turns: list[dict[str, Any]], **options: Any) -> str:
+    """Apply the chat template to `turns` with the model's `chat_template_kwargs`, which `options` override.
+
+    Raises:
+        UserError: If the template rejects the chat.
+    """
     with as_user_error("the chat template refuses the prompt", jinja2.TemplateError, TypeError, ValueError):
         return family.write(turns, **{**family.template_kwargs, **options})
 
 
 def template_source(family: Family) -> str:
+    """Return the Jinja source of the chat template in use, which `chat_template_kwargs` can override."""
     return str(family.template_kwargs.get("chat_template", family.processor.chat_template))
 
 
-def is_far_too_long(family: Family, text: str, room: int | None = None) -> bool:
-    """Return whether a text has more ids than there is room for, and must not be tokenized in one piece."""
-    room = family.context_length if room is None else room
-    return len(text) > _PIECE and len(tokenize(family, text, room)) > room
+def is_far_too_long(family: Family, text: str, max_tokens: int | None = None) -> bool:
+    """Return whether a text is both too large to tokenize in one call and longer than `max_tokens`.
+
+    `max_tokens` defaults to the model's context length.
+    """
+    if max_tokens is None:
+        max_tokens = family.context_length
+    return len(text) > _CHUNK_CHARACTERS and len(tokenize(family, text, max_tokens)) > max_tokens
 
 
-def tokenize(family: Family, text: str, room: int | None = None) -> list[int]:
-    """Return a text's ids. For one that is far past `room`, or the model's context, return only enough to show that."""
-    if len(text) > _PIECE:
-        most = (family.context_length if room is None else room) + 1000  # each cut between pieces can add an id or two
+def tokenize(family: Family, text: str, max_tokens: int | None = None) -> list[int]:
+    """Tokenize a text without adding special tokens.
+
+    A huge text is first tokenized in chunks. As soon as those clearly exceed `max_tokens`, which defaults to the
+    model's context length, the ids so far are returned. They only serve to show that the text is too long.
+    """
+    if len(text) > _CHUNK_CHARACTERS:
+        if max_tokens is None:
+            max_tokens = family.context_length
+        limit = max_tokens + 1000  # each cut between chunks can add an id or two
         ids: list[int] = []
-        for start in range(0, len(text), _PIECE):
-            ids += family.tokenizer.encode(text[start : start + _PIECE], add_special_tokens=False)
-            if len(ids) > most:
+        for start in range(0, len(text), _CHUNK_CHARACTERS):
+            ids += family.tokenizer.encode(text[start : start + _CHUNK_CHARACTERS], add_special_tokens=False)
+            if len(ids) > limit:
                 return ids
     return family.tokenizer.encode(text, add_special_tokens=False)
