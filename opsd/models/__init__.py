@@ -1,4 +1,20 @@
-"""Pretrained models: opening them, encoding their prompts, and running them on the packed or the plain path."""
+"""Pretrained models: opening them, encoding their prompts, and running their forward passes.
+
+Start at `PretrainedModel` in `loading/pretrained.py`, and then read `Backbone` in `backbones/base.py`. A model runs on
+one of two paths. The packed path puts many samples into one sequence and computes each prompt once, and it needs a
+family. The plain path calls transformers' own forward on one sample at a time, and works for other models too.
+
+- `loading/` finds a model's files, and loads its processor and weights.
+- `families/` has everything that depends on the architecture.
+- `chat/` renders prompts and targets with the chat template, and decodes replies. `control_tokens.py` keeps special
+  tokens out of users' text.
+- `encoding.py` and `observations.py` turn chats into token ids and image tiles, with the help of `media.py`.
+- `backbones/` computes hidden states, on the packed or the plain path.
+- `layers/` has the attention, recurrence and matrix kernels of the packed path, and the LM head.
+- `halves/` expresses a decoder layer as two pure functions, for `torch.compile` and for fast decoding.
+- `trainable.py`, `adapters.py` and `expert_lora.py` freeze weights and add LoRA.
+- `streaming.py` runs a model whose weights are offloaded or sharded, and `host_cache.py` caches tensors on the host.
+"""
 
 from opsd.models.adapters import adapt_student, attach_frozen, freeze_student, lora_layers, merging_reader
 from opsd.models.backbones.base import Backbone

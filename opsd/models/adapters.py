@@ -1,4 +1,4 @@
-"""Puts LoRA adapters into a loaded model, to train or frozen, or merges them into its weights as those are read."""
+"""Attaching LoRA adapters to a loaded model, trainable or frozen, and merging them into weights as those are read."""
 
 from collections.abc import Collection
 from typing import Any
@@ -13,55 +13,71 @@ from opsd.models.trainable import add_lora, freeze_parts
 
 
 def lora_layers(model: nn.Module) -> dict[str, Any]:
-    """Map the name of each adapted layer, or experts' weight, to PEFT's wrapper around it."""
+    """Map the name of each linear layer or expert weight that has a LoRA adapter to PEFT's wrapper around it."""
     layers = {}
     for name, module in model.named_modules():
-        if hasattr(module, "lora_A"):
-            plain_name = name.replace(".base_layer", "")  # experts have one wrapper around another
-            parameter = getattr(module, "parameter_name", None)
-            layers[f"{plain_name}.{parameter}" if parameter else plain_name] = module
+        if not hasattr(module, "lora_A"):
+            continue
+        # A module of experts has one wrapper for each adapted weight, nested one inside another.
+        target_name = name.replace(".base_layer", "")
+        parameter_name = getattr(module, "parameter_name", None)
+        if parameter_name:
+            target_name = f"{target_name}.{parameter_name}"
+        layers[target_name] = module
     return layers
 
 
 def freeze_student(
-    model: Any, student: PretrainedModel, settings: StudentSettings, saved: Collection[str] = ()
+    model: Any, student: PretrainedModel, settings: StudentSettings, checkpoint_files: Collection[str] = ()
 ) -> list[str]:
-    """Freeze what does not train, and return the layers whose adapters will. `saved` is as for `freeze_parts`."""
+    """Freeze the student's weights that do not train, and return the names of the layers whose LoRA adapters will.
+
+    This is `freeze_parts`, except that a student that came with an adapter uses LoRA even if `student.lora` is unset.
+    """
     if student.adapter and settings.lora is None:
         settings = settings.model_copy(update={"lora": LoraSettings()})
-    return freeze_parts(model, student.family, settings, saved)
+    return freeze_parts(model, student.family, settings, checkpoint_files)
 
 
 def adapt_student(model: Any, student: PretrainedModel, targets: list[str], settings: StudentSettings) -> Any:
-    """Give the student the adapter that it came with, or a new one, or none. Return the model that saves it."""
+    """Attach the adapter that the student came with, or else a new LoRA adapter if the settings ask for one.
+
+    Only the adapters of the layers named in `targets` are trainable.
+
+    Returns:
+        The object through which the student is saved: the PEFT model, or `model` itself if there is no adapter.
+    """
     if student.adapter is None:
         return add_lora(model, targets, settings.lora) if settings.lora else model
-    adapted = student.adapter.attach(model, student.family)
+    peft_model = student.adapter.attach(model, student.family)
     for name, layer in lora_layers(model).items():
-        layer.lora_A.requires_grad_(name in targets)
-        layer.lora_B.requires_grad_(name in targets)
-    return adapted
+        is_trainable = name in targets
+        layer.lora_A.requires_grad_(is_trainable)
+        layer.lora_B.requires_grad_(is_trainable)
+    return peft_model
 
 
 def attach_frozen(model: Any, pretrained: PretrainedModel) -> Any:
-    """Give a model that does not train the adapter that it came with, if any. Return `model`, all of it frozen."""
+    """Attach the adapter that a model came with, if any, and return `model` with all of its weights frozen."""
     if pretrained.adapter:
         pretrained.adapter.attach(model, pretrained.family)
     return model.requires_grad_(False)
 
 
-def merging_reader(adapted: Any, read: Reader) -> Reader:
-    """Take the adapters out of a PEFT model, and return a reader that adds each to the weight that it adapted.
+def merging_reader(peft_model: Any, read: Reader) -> Reader:
+    """Remove the LoRA layers from a PEFT model, and wrap `read` so that it adds each adapter to the weight it adapted.
 
-    PEFT's own merge needs every weight in memory at once.
+    This merges one weight at a time, in float32. PEFT's own merge needs every weight in memory at once.
     """
     layer_by_weight = {}
-    for layer in lora_layers(adapted.get_base_model()).values():
-        weight = getattr(layer.get_base_layer(), getattr(layer, "parameter_name", "weight"))
+    for layer in lora_layers(peft_model.get_base_model()).values():
+        parameter_name = getattr(layer, "parameter_name", "weight")
+        weight = getattr(layer.get_base_layer(), parameter_name)
         layer_by_weight[weight] = layer
-    model = adapted.unload()
+
+    model = peft_model.unload()
     vars(model).pop("peft_config", None)
-    model.requires_grad_(True)  # as a model is when it has just been loaded
+    model.requires_grad_(True)  # as in a model that has just been loaded
 
     @torch.no_grad()
     def read_merged(weight: Tensor) -> Tensor:

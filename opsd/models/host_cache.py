@@ -8,27 +8,34 @@ Entry = tuple[Tensor, ...]
 
 
 class HostCache:
-    """Drops the least recently used first."""
+    """A least-recently-used cache of tuples of tensors in host memory, with a limit on their total bytes."""
 
     def __init__(self, capacity_bytes: int) -> None:
         self._capacity_bytes = capacity_bytes
-        self._tensors: OrderedDict[bytes, Entry] = OrderedDict()
+        self._entries: OrderedDict[bytes, Entry] = OrderedDict()  # the least recently used first
         self.stored_bytes = 0
 
     def get(self, key: bytes) -> Entry | None:
-        return self._tensors.get(key)
+        """Return the cached tensors for `key`, or `None`. Only `keep` marks an entry as recently used."""
+        return self._entries.get(key)
 
     def keep(self, entries: dict[bytes, Entry]) -> None:
-        """Adds the entries that are new, and marks them all as just used."""
+        """Copy new entries to the host, mark all `entries` as just used, and evict the oldest until the cache fits.
+
+        An entry that is larger than the whole capacity is skipped.
+        """
         for key, entry in entries.items():
-            if key in self._tensors:
-                self._tensors.move_to_end(key)
-            elif _bytes_of(entry) <= self._capacity_bytes:
-                self._tensors[key] = tuple(tensor.cpu() for tensor in entry)
-                self.stored_bytes += _bytes_of(entry)
+            if key in self._entries:
+                self._entries.move_to_end(key)
+            elif _entry_bytes(entry) <= self._capacity_bytes:
+                self._entries[key] = tuple(tensor.cpu() for tensor in entry)
+                self.stored_bytes += _entry_bytes(entry)
+
         while self.stored_bytes > self._capacity_bytes:
-            self.stored_bytes -= _bytes_of(self._tensors.popitem(last=False)[1])
+            _, evicted = self._entries.popitem(last=False)
+            self.stored_bytes -= _entry_bytes(evicted)
 
 
-def _bytes_of(entry: Entry) -> int:
+def _entry_bytes(entry: Entry) -> int:
+    """Return the total size of an entry's tensors, in bytes."""
     return sum(tensor.nbytes for tensor in entry)

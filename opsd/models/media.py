@@ -1,4 +1,4 @@
-"""Decoded images and videos, in the form that a processor takes them."""
+"""Converting decoded images and videos to the arguments of a transformers processor."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,14 +13,24 @@ from opsd.data import Clip
 def media_arguments(
     pictures: Sequence[Image.Image], image_options: Mapping[str, Any], clips: Sequence[Clip]
 ) -> dict[str, Any]:
-    """For one prompt. Its images are nested, since a flat list would be tiled as separate samples."""
-    arguments: dict[str, Any] = {"images": [list(pictures)], "images_kwargs": dict(image_options)} if pictures else {}
+    """Build the keyword arguments that pass one prompt's images and videos to a transformers processor."""
+    arguments: dict[str, Any] = {}
+    if pictures:
+        arguments["images"] = [list(pictures)]  # nested, since a flat list would be tiled as separate prompts
+        arguments["images_kwargs"] = dict(image_options)
+
     if clips:
-        # The frames are already sampled. Their rate decides Qwen's positions in time, and its timestamps.
-        metadata = [
-            VideoMetadata(len(clip.frames), clip.fps, frames_indices=list(range(len(clip.frames)))) for clip in clips
-        ]
-        options = {"do_sample_frames": False, "video_metadata": metadata, "input_data_format": "channels_last"}
-        videos = [np.stack([np.asarray(frame) for frame in clip.frames]) for clip in clips]
-        arguments |= {"videos": videos, "videos_kwargs": options}
+        videos = []
+        metadata = []
+        for clip in clips:
+            frame_count = len(clip.frames)
+            # The frame rate decides Qwen's temporal positions and its timestamps.
+            metadata.append(VideoMetadata(frame_count, clip.fps, frames_indices=list(range(frame_count))))
+            videos.append(np.stack([np.asarray(frame) for frame in clip.frames]))  # [frames, height, width, 3]
+        arguments["videos"] = videos
+        arguments["videos_kwargs"] = {
+            "do_sample_frames": False,  # they are already sampled
+            "video_metadata": metadata,
+            "input_data_format": "channels_last",
+        }
     return arguments

@@ -1,4 +1,4 @@
-"""Decides which of the student's weights train: freezing, LoRA and activation checkpointing."""
+"""Preparing the student for training: freezing weights, adding LoRA, and enabling activation checkpointing."""
 
 import re
 from collections.abc import Callable, Collection
@@ -17,29 +17,46 @@ from opsd.models.expert_lora import expert_weights, simplify_expert_adapters
 from opsd.models.families.base import Family
 from opsd.models.layers.quantized_linear import QuantizedLayer
 
-_LINEAR_IN_NAME_ONLY = re.compile("Router|Grouped")  # subclasses whose output an adapter cannot be added to
+# Subclasses of `nn.Linear` with these names compute something else, to which an adapter's output cannot be added.
+_LINEAR_IN_NAME_ONLY = re.compile("Router|Grouped")
 
 
-def freeze_parts(model: Any, family: Family, settings: StudentSettings, saved: Collection[str] = ()) -> list[str]:
-    """Under LoRA it freezes everything, and returns the layers that `add_lora` should adapt.
+def freeze_parts(
+    model: Any, family: Family, settings: StudentSettings, checkpoint_files: Collection[str] = ()
+) -> list[str]:
+    """Freeze the weights that do not train, and return the names of the layers that `add_lora` should adapt.
 
-    `saved` names the files of the checkpoint that will be laid over the model, if there is one.
+    With LoRA, every weight is frozen. Without it, only the parts in `settings.freeze` and the weights that get no
+    gradient are, and the result is empty.
+
+    Args:
+        model: The student's transformers model, which is changed in place.
+        family: The student's family.
+        settings: The `student` section of the config.
+        checkpoint_files: The file names in the checkpoint that will be loaded into the model, if there is one.
     """
     parts = family.parts(model)
-    in_parts = {weight for part in vars(parts).values() if part is not None for weight in part.parameters()}
-    for weight in set(model.parameters()) - in_parts:  # such as a tower for sound
+    used_weights = set()
+    for part in (parts.tower, parts.projector, parts.decoder, parts.head):
+        if part is not None:
+            used_weights.update(part.parameters())
+    for weight in set(model.parameters()) - used_weights:  # such as those of an audio tower
         weight.requires_grad_(False)
+
     if parts.tower is not None and parts.projector is not None:
-        parts.tower.requires_grad_("vision_tower" not in settings.freeze)
+        trains_tower = "vision_tower" not in settings.freeze
+        parts.tower.requires_grad_(trains_tower)
         parts.projector.requires_grad_("projector" not in settings.freeze)
-        if "vision_tower" not in settings.freeze:
-            # A tower can have layers past the one that is read. They get no gradient, and DDP would wait for one.
-            for weight in family.unread_weights(parts.tower):
+        if trains_tower:
+            # A tower can have layers after the one whose output is used. DDP would wait forever for their gradients.
+            for weight in family.unused_tower_weights(parts.tower):
                 weight.requires_grad_(False)
+
     if settings.lora is None:
         return []
     targets = lora_targets(model, family, settings.lora)
-    if saved and not any("experts.lora_" in name for name in saved):  # version 0.1.0 adapted no experts
+    has_expert_adapters = any("experts.lora_" in name for name in checkpoint_files)
+    if checkpoint_files and not has_expert_adapters:  # version 0.1.0 adapted no experts
         experts = expert_weights(model)
         targets = [name for name in targets if name not in experts]
     model.requires_grad_(False)
@@ -47,66 +64,83 @@ def freeze_parts(model: Any, family: Family, settings: StudentSettings, saved: C
 
 
 def lora_targets(model: Any, family: Family, settings: LoraSettings) -> list[str]:
-    """The linear layers and the experts of every part that is not frozen, or those of them that the settings name."""
+    """Return the names of the linear layers and expert weights that should get a LoRA adapter.
+
+    They are all that are not frozen, except the LM head, or those of them that `settings.target_modules` names.
+
+    Raises:
+        UserError: If an entry of `target_modules` matches none of them.
+    """
     head = family.parts(model).head
-    linear = [
-        name
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not head
-        if isinstance(module, QuantizedLayer) or module.weight.requires_grad
-        if not _LINEAR_IN_NAME_ONLY.search(type(module).__name__)
-    ]
-    linear += [name for name, weight in expert_weights(model).items() if weight.requires_grad]
+    candidates = [name for name, module in model.named_modules() if module is not head and _accepts_lora(module)]
+    candidates += [name for name, weight in expert_weights(model).items() if weight.requires_grad]
     if settings.target_modules is None:
-        return linear
+        return candidates
+
+    # The leading dots make a target match only whole components of a name.
+    for target in settings.target_modules:
+        if not any(f".{name}".endswith(f".{target}") for name in candidates):
+            last_components = {name.rpartition(".")[2] for name in candidates}
+            hint = nearest_hint(target, last_components)
+            raise UserError(f"student.lora.target_modules: no linear layer that trains is named {target}.{hint}")
     suffixes = tuple(f".{target}" for target in settings.target_modules)
-    for suffix in suffixes:
-        if not any(f".{name}".endswith(suffix) for name in linear):
-            hint = nearest_hint(suffix[1:], {name.rpartition(".")[2] for name in linear})
-            raise UserError(f"student.lora.target_modules: no linear layer that trains is named {suffix[1:]}.{hint}")
-    return [name for name in linear if f".{name}".endswith(suffixes)]
+    return [name for name in candidates if f".{name}".endswith(suffixes)]
+
+
+def _accepts_lora(module: Any) -> bool:
+    """Return whether a module is a true linear layer that is either quantized or not frozen."""
+    if not isinstance(module, nn.Linear | Conv1D):
+        return False
+    if not (isinstance(module, QuantizedLayer) or module.weight.requires_grad):
+        return False
+    return not _LINEAR_IN_NAME_ONLY.search(type(module).__name__)
 
 
 def add_lora(model: Any, targets: list[str], settings: LoraSettings) -> Any:
-    """Puts adapters into `model`, and returns the PEFT model that saves them."""
+    """Add new LoRA adapters to the layers and expert weights of `model` in `targets`, and return the PEFT model."""
     from peft import LoraConfig, get_peft_model  # slow to import
 
     experts = expert_weights(model)
-    modules, weights = ([name for name in targets if (name in experts) == wanted] for wanted in (False, True))
-    # GPT-2's layers store the transpose. PEFT finds that out for each layer too, but warns if it was not told.
-    is_transposed = any(isinstance(model.get_submodule(name), Conv1D) for name in modules)
+    target_modules = [name for name in targets if name not in experts]
+    target_parameters = [name for name in targets if name in experts]
+    # GPT-2's layers store the transpose. PEFT detects that for each layer too, but warns if the config disagrees.
+    is_transposed = any(isinstance(model.get_submodule(name), Conv1D) for name in target_modules)
     config = LoraConfig(
         r=settings.r,
         lora_alpha=settings.alpha,
-        target_modules=modules,
-        target_parameters=weights or None,
+        target_modules=target_modules,
+        target_parameters=target_parameters or None,
         fan_in_fan_out=is_transposed,
     )
     with as_user_error("student.lora", ValueError):
-        # The engines keep float32 master weights, so adapters can have the model's dtype.
-        adapted = get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+        # The training engines keep float32 master weights, so adapters can have the model's dtype.
+        peft_model = get_peft_model(model, config, autocast_adapter_dtype=False).eval()
+
     if experts:
         simplify_expert_adapters(model)
-        # PEFT shortens a long list to names such as up_proj, which it then reads as the experts' when it loads them.
-        adapted.active_peft_config.target_modules = set(modules)
-    return adapted
+        # PEFT shortens a long list to suffixes such as up_proj, which would match the experts when the adapter loads.
+        peft_model.active_peft_config.target_modules = set(target_modules)
+    return peft_model
 
 
 def enable_activation_checkpointing(model: Any) -> None:
+    """Turn on non-reentrant activation checkpointing for a model that stays in evaluation mode, without dropout."""
     with as_user_error("train.activation_checkpointing", ValueError):
         model.activation_checkpointing_enable({"use_reentrant": False})
     model.disable_input_require_grads()  # only reentrant checkpointing needs it
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
-            # A layer checkpoints only in training mode. It is in that mode for no longer, which keeps dropout off.
+            # transformers checkpoints a layer only in training mode, so the layer is in that mode just for the test.
             module.register_forward_pre_hook(_enter_training_mode)
             module._gradient_checkpointing_func = partial(_checkpoint_in_evaluation_mode, module)
 
 
 def _enter_training_mode(layer: nn.Module, _: Any) -> None:
+    """Set a layer's `training` flag if gradients are enabled, so that transformers checkpoints the coming forward."""
     layer.training = torch.is_grad_enabled()
 
 
 def _checkpoint_in_evaluation_mode(layer: nn.Module, forward: Callable[..., Any], *arguments: Any) -> Any:
+    """Clear a layer's `training` flag, which keeps dropout off, and run `forward` with activation checkpointing."""
     layer.training = False
     return checkpoint(forward, *arguments, use_reentrant=False)

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from opsd.distributed import placeholder
 from opsd.models.families.base import Family
 from opsd.models.layers.quantized_linear import quantized_layers, without_rounding
-from opsd.models.streaming import Units, streamed_units, weights_of
+from opsd.models.streaming import WeightsByModule, streamed_units, weights_of
 
 
 @contextmanager
@@ -54,7 +54,7 @@ def in_float32(family: Family, model: Any) -> Iterator[None]:
         yield
 
 
-def _units(family: Family, model: Any) -> Units:
+def _units(family: Family, model: Any) -> WeightsByModule:
     """Map each module that is widened on its own to its bfloat16 weights."""
     units = {
         unit: [weight for weight in weights if weight.dtype == torch.bfloat16]

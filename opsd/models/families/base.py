@@ -196,6 +196,6 @@ class Family(ABC):
         """Try any optional kernels of the packed path. Return a sentence for a run that must do without them."""
         return ""
 
-    def unread_weights(self, tower: nn.Module) -> list[nn.Parameter]:
+    def unused_tower_weights(self, tower: nn.Module) -> list[nn.Parameter]:
         """Those of a tower that no image gives a gradient, as far as that is known."""
         return []

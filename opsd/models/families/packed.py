@@ -104,7 +104,7 @@ class PackedFamily(Family):
         size = (side, side) if isinstance(side, int) else (side[0], side[1])
         return EncodedImage(torch.zeros(1, 3, *size), size, tokens=0)
 
-    def unread_weights(self, tower: nn.Module) -> list[nn.Parameter]:
+    def unused_tower_weights(self, tower: nn.Module) -> list[nn.Parameter]:
         weights, blank = list(tower.parameters()), self.blank_image()
         output = tower(blank.tiles.to(weights[0].device, weights[0].dtype), images=[blank])
         gradients = torch.autograd.grad(output.sum(), weights, allow_unused=True)
