@@ -78,7 +78,7 @@ class Dialect:
 
     def turns(self, family: Family, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """Convert messages to dictionaries for the chat template, with the keys and value types that it expects."""
-        turns = family.chat(messages)
+        turns = family.to_turns(messages)
         for message, turn in zip(messages, turns, strict=True):
             if self.results_as_text and message.role == "tool":
                 turn["content"] = message.text

@@ -22,7 +22,7 @@ def call_template(family: Family, turns: list[dict[str, Any]], **options: Any) -
         UserError: If the template rejects the chat.
     """
     with as_user_error("the chat template refuses the prompt", jinja2.TemplateError, TypeError, ValueError):
-        return family.write(turns, **{**family.template_kwargs, **options})
+        return family.apply_chat_template(turns, **{**family.template_kwargs, **options})
 
 
 def template_source(family: Family) -> str:

@@ -1,10 +1,11 @@
-"""Qwen3-VL, dense or a mixture of experts. It is Qwen2-VL with two additions.
+"""Qwen3-VL, dense or MoE. It is Qwen2-VL with two additions.
 
-Features from inside the tower are added to the image's positions after the decoder's first layers ("DeepStack"), and
-a video's frames are written as separate images, each after its time in words.
+Features from inner layers of the vision tower are added to the image tokens after the decoder's first layers
+("DeepStack"), and a video's frames are written as separate images, each after its timestamp in text.
 """
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -20,7 +21,10 @@ from opsd.types import EncodedImage, VideoShape
 
 
 class PatchEmbedding(nn.Module):
-    """The tower's convolution covers one whole patch, so it is a matrix product. A CPU runs that far faster."""
+    """The vision tower's patch convolution, computed as a matrix product, which a CPU runs far faster.
+
+    The two are equivalent, since the kernel covers exactly one patch.
+    """
 
     def __init__(self, convolution: nn.Conv3d) -> None:
         super().__init__()
@@ -28,101 +32,145 @@ class PatchEmbedding(nn.Module):
         borrow_weights(self, convolution.parameters())
 
     def forward(self, patches: Tensor) -> Tensor:
+        """Embed flattened patches of [patches, pixel values] as [patches, width]."""
         return nn.functional.linear(patches, self.proj.weight.flatten(1), self.proj.bias)
 
 
 class Tower(nn.Module):
-    """Gives the last block's output and DeepStack's side by side, so that they are cached as one tensor."""
+    """Qwen3-VL's vision encoder without its patch mergers, which serve as the projector."""
 
     def __init__(self, visual: Any) -> None:
         super().__init__()
-        # The mergers are the projector. In a shallow copy, modules that only group the patches take their places.
-        groups = [nn.Unflatten(0, (-1, visual.spatial_merge_size**2)) for _ in _mergers(visual)]
+        # In a shallow copy of the encoder, each merger is replaced by a module that only groups the patches by token.
+        groupers = [nn.Unflatten(0, (-1, visual.spatial_merge_size**2)) for _ in _mergers(visual)]
         self.encoder = copy.copy(visual)
         self.encoder._modules = visual._modules | {
             "patch_embed": PatchEmbedding(visual.patch_embed.proj),
-            "merger": groups[0],
-            "deepstack_merger_list": nn.ModuleList(groups[1:]),
+            "merger": groupers[0],
+            "deepstack_merger_list": nn.ModuleList(groupers[1:]),
         }
 
     def forward(self, tiles: Tensor, *, images: Sequence[EncodedImage]) -> Tensor:
-        grids = torch.tensor([image.grid for image in images])  # on the host, since every layer reads their lengths
-        encoder, merge = self.encoder, self.encoder.spatial_merge_size
+        """Encode the pixels of `images`, [tiles, patches, pixel values], as [tiles, patches, levels * width].
+
+        The levels are the last block's output and the DeepStack features, concatenated to be cached as one tensor.
+        """
+        # The grids stay on the host, since every layer reads sequence lengths from them.
+        grids = torch.tensor([image.grid for image in images])  # [images, 3]: frames, rows and columns of patches
+        encoder = self.encoder
         indices, weights = get_vision_interpolation_indices_and_weights(
             grids,
             num_grid_per_side=encoder.num_grid_per_side,
             mode=encoder.interpolation_mode,
             align_corners=encoder.interpolation_align_corners,
-            spatial_merge_size=merge,
+            spatial_merge_size=encoder.spatial_merge_size,
         )
-        given = {
-            "position_ids": get_vision_position_ids(grids, merge),
-            "interp_indices": indices,
-            "interp_weights": weights,
-        }
+        positions = get_vision_position_ids(grids, encoder.spatial_merge_size)
         output = encoder(
-            tiles.flatten(0, 1), grid_thw=grids, **{name: each.to(tiles.device) for name, each in given.items()}
+            tiles.flatten(0, 1),
+            grid_thw=grids,
+            position_ids=positions.to(tiles.device),
+            interp_indices=indices.to(tiles.device),
+            interp_weights=weights.to(tiles.device),
         )
         return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=-1)
 
 
 class Projector(nn.Module):
+    """Qwen3-VL's patch mergers: one for the vision tower's last block, and one for each DeepStack level."""
+
     def __init__(self, visual: Any) -> None:
         super().__init__()
         self.mergers = nn.ModuleList(_mergers(visual))
 
     def forward(self, features: Tensor, *, images: Sequence[EncodedImage]) -> Tensor:
-        """[tokens, hidden for each merger]"""
-        levels = zip(self.mergers, features.flatten(0, 1).chunk(len(self.mergers), dim=-1), strict=True)
-        return torch.cat([merger(level.contiguous()) for merger, level in levels], dim=-1)
+        """Project features of [image tokens, patches, levels * width] to [image tokens, levels * hidden]."""
+        levels = features.flatten(0, 1).chunk(len(self.mergers), dim=-1)  # each [image tokens * patches, width]
+        merged = [merger(level.contiguous()) for merger, level in zip(self.mergers, levels, strict=True)]
+        return torch.cat(merged, dim=-1)
 
 
 def _mergers(visual: Any) -> list[nn.Module]:
+    """Return a vision encoder's main patch merger, followed by its DeepStack mergers if it has any."""
     return [visual.merger, *getattr(visual, "deepstack_merger_list", ())]
 
 
 class Qwen3VL(QwenVL):
+    """The family of Qwen3-VL models."""
+
     model_types: ClassVar[tuple[str, ...]] = ("qwen3_vl", "qwen3_vl_moe")
     decoder_types: ClassVar[tuple[str, ...]] = ("qwen3_vl_text", "qwen3_vl_moe_text")
 
     @property
     def tower_output_shape(self) -> tuple[int, int]:
-        levels = 1 + len(getattr(self.vision, "deepstack_visual_indexes", None) or ())
-        return self.merged, levels * self.vision.hidden_size
+        """The shape of the vision tower's output for the patches of one token: [patches, levels * width]."""
+        deepstack_layers = getattr(self.vision_config, "deepstack_visual_indexes", None) or ()
+        levels = 1 + len(deepstack_layers)
+        return self.patches_per_token, levels * self.vision_config.hidden_size
 
-    def insert_features(self, embeddings: Tensor, places: Tensor, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
-        places, order = places.sort()  # the decoder takes them in the order of the text
-        first, *deeper = features[order].split(embeddings.shape[-1], dim=-1)
-        mask = embeddings.new_zeros(1, len(embeddings), dtype=torch.bool).index_fill(1, places, True)
-        # What is added after the last layer reaches no token that is read.
-        deepstack = {
-            "visual_pos_masks": mask,
-            "deepstack_visual_embeds": deeper[: self.text_config.num_hidden_layers - 1],
-        }
-        return embeddings.index_copy(0, places, first), deepstack if deeper else {}
+    def insert_features(self, embeddings: Tensor, positions: Tensor, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """Put the first level of image features into the embeddings, and pass the DeepStack levels to the decoder.
+
+        Args:
+            embeddings: The token embeddings, [tokens, hidden].
+            positions: The index of each image placeholder among the tokens, [image tokens].
+            features: The projector's output, [image tokens, levels * hidden].
+
+        Returns:
+            The new embeddings, [tokens, hidden], and the decoder's DeepStack arguments, if it has such levels.
+        """
+        positions, order = positions.sort()  # the decoder expects the features in the order of the text
+        main_features, *deepstack_features = features[order].split(embeddings.shape[-1], dim=-1)
+
+        decoder_arguments: dict[str, Any] = {}
+        if deepstack_features:
+            is_image = embeddings.new_zeros(1, len(embeddings), dtype=torch.bool).index_fill(1, positions, True)
+            decoder_arguments["visual_pos_masks"] = is_image  # [1, tokens]
+            # A level that is added after the last layer cannot affect any position whose logits are used.
+            decoder_arguments["deepstack_visual_embeds"] = deepstack_features[: self.text_config.num_hidden_layers - 1]
+        return embeddings.index_copy(0, positions, main_features), decoder_arguments
 
     def process(self, text: str, media: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The processor refuses a video of one frame, though it repeats the last of any other odd number."""
-        span = self.vision.temporal_patch_size
-        videos = [frames[[*range(len(frames)), *[-1] * (span - len(frames))]] for frames in media.get("videos", ())]
-        return super().process(text, {**media, "videos": videos} if videos else media)
+        """Run the processor on one prompt, after padding very short videos by repeating their last frame.
+
+        The processor rejects a video of one frame, although it pads any other odd number of frames in the same way.
+        """
+        videos = []
+        for frames in media.get("videos", ()):  # [frames, height, width, 3]
+            missing_frames = max(0, self.vision_config.temporal_patch_size - len(frames))
+            frame_indices = list(range(len(frames))) + [-1] * missing_frames
+            videos.append(frames[frame_indices])
+        if videos:
+            media = {**media, "videos": videos}
+        return super().process(text, media)
 
     def video_length(self, shape: VideoShape) -> int:
-        span = self.vision.temporal_patch_size
-        features = super().video_length(shape._replace(frames=max(shape.frames, span)))
+        """Predict how many tokens a video expands to: its features, and the timestamps and markers between them."""
+        frames_per_token = self.vision_config.temporal_patch_size
+        padded_shape = shape._replace(frames=max(shape.frames, frames_per_token))
+        feature_tokens = super().video_length(padded_shape)
+
+        # With a grid of no rows and columns, the processor writes only the timestamps and markers.
         metadata = VideoMetadata(shape.frames, shape.fps, frames_indices=list(range(shape.frames)))
-        grid = torch.tensor([[-(-shape.frames // span), 0, 0]])
-        words = self.processor.replace_video_token({"video_grid_thw": grid, "video_metadata": [metadata]}, 0)
-        # They also take the place of the start and the end that the template writes around the marker.
-        return features + len(self.tokenizer.tokenize(words)) - 2
+        empty_grid = torch.tensor([[math.ceil(shape.frames / frames_per_token), 0, 0]])
+        text = self.processor.replace_video_token({"video_grid_thw": empty_grid, "video_metadata": [metadata]}, 0)
+        # That text also replaces the two tokens that the template writes around the video's marker.
+        return feature_tokens + len(self.tokenizer.tokenize(text)) - 2
 
     def published_weights(self, state: dict[str, Tensor]) -> dict[str, Tensor] | None:
-        """transformers 5 turns the experts' matrices as it loads them, unless they are square, and never back."""
+        """Transpose an MoE model's expert weights back to the published layout. Return `None` for a dense model.
+
+        transformers 5 transposes them while loading, unless they are square, and does not undo that when saving.
+        """
         if self.config.model_type != "qwen3_vl_moe":
             return None
-        turned = {name for name, each in state.items() if ".experts." in name and each.shape[1] != each.shape[2]}
-        return {name: each.mT if name in turned else each for name, each in state.items()}
+        published = {}
+        for name, weight in state.items():
+            was_transposed = ".experts." in name and weight.shape[1] != weight.shape[2]
+            published[name] = weight.mT if was_transposed else weight
+        return published
 
     def parts(self, model: Any) -> Parts:
+        """Split the model into its vision tower, projector, decoder and LM head, without copying weights."""
         visual = model.model.visual
         return Parts(Tower(visual), Projector(visual), model.model.language_model, model.lm_head)

@@ -1,5 +1,6 @@
-"""SmolVLM and Idefics3. An image is an overview tile, after a grid of tiles if splitting is on."""
+"""SmolVLM and Idefics3. An image becomes one thumbnail tile, which follows a grid of tiles if splitting is on."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,71 +14,104 @@ from opsd.types import EncodedImage, Size
 
 
 class Tower(nn.Module):
+    """SmolVLM's vision encoder."""
+
     def __init__(self, encoder: nn.Module) -> None:
         super().__init__()
         self.encoder = encoder
 
     def forward(self, tiles: Tensor, *, images: Sequence[EncodedImage]) -> Tensor:
-        # The processor stretches every tile to a full square, so no patch is padding.
+        """Encode image tiles of [tiles, 3, height, width] as patch features of [tiles, patches, width]."""
+        # The processor stretches every tile to a full square, so no patch is padding and no mask is needed.
         return self.encoder(pixel_values=tiles).last_hidden_state
 
 
 class Projector(nn.Module):
+    """SmolVLM's connector, which merges neighboring patches and projects them to the decoder's width."""
+
     def __init__(self, connector: nn.Module) -> None:
         super().__init__()
         self.connector = connector
 
     def forward(self, features: Tensor, *, images: Sequence[EncodedImage]) -> Tensor:
+        """Project patch features of [tiles, patches, width] to token embeddings of [image tokens, hidden]."""
         return self.connector(features).flatten(0, 1)
 
 
 class SmolVLM(PackedFamily):
+    """The family of SmolVLM and Idefics3 models."""
+
     model_types = ("idefics3", "smolvlm")
 
     @property
     def tower_output_shape(self) -> tuple[int, int]:
-        vision = self.config.vision_config
-        return (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
+        """The shape of the vision tower's output for one tile: [patches, width]."""
+        vision_config = self.config.vision_config
+        patches_per_side = vision_config.image_size // vision_config.patch_size
+        return patches_per_side**2, vision_config.hidden_size
 
     @property
-    def _tile_tokens(self) -> int:
-        return self.tower_output_shape[0] // self.config.scale_factor**2
+    def _tokens_per_tile(self) -> int:
+        """The number of tokens that remain of one tile after the connector has merged its patches."""
+        patches, _ = self.tower_output_shape
+        return patches // self.config.scale_factor**2
 
     def required_processor_settings(self) -> list[tuple[Any, str, Any]]:
-        images = self.processor.image_processor
+        """List the (object, attribute name, value) settings that make the processor's tiles fit the model."""
+        image_processor = self.processor.image_processor
         settings = [
-            (self.processor, "image_seq_len", self._tile_tokens),
-            (images, "max_image_size", {"longest_edge": self.config.vision_config.image_size}),
+            (self.processor, "image_seq_len", self._tokens_per_tile),
+            (image_processor, "max_image_size", {"longest_edge": self.config.vision_config.image_size}),
         ]
-        # transformers predicts a grid from the resized image only.
-        return [*settings, (images, "do_resize", True)] if images.do_image_splitting else settings
+        if image_processor.do_image_splitting:  # transformers can predict the grid only for a resized image
+            settings.append((image_processor, "do_resize", True))
+        return settings
 
     def details(self, sizes: Sequence[Size]) -> list[Detail]:
-        images, tile = self.processor.image_processor, self.config.vision_config.image_size
-        sides = range(-(-images.size.longest_edge // tile) - 1, 0, -1) if images.do_image_splitting else ()
-        return [Detail(), *(Detail(options={"size": {"longest_edge": side * tile}}) for side in sides)]
+        """List the levels of detail for images, each with one tile fewer along the longest edge than the one before."""
+        image_processor = self.processor.image_processor
+        levels = [Detail()]
+        if image_processor.do_image_splitting:
+            tile_side = self.config.vision_config.image_size
+            max_tiles_per_edge = math.ceil(image_processor.size.longest_edge / tile_side)
+            for tiles_per_edge in range(max_tiles_per_edge - 1, 0, -1):
+                levels.append(Detail(options={"size": {"longest_edge": tiles_per_edge * tile_side}}))
+        return levels
 
-    def _grid(self, size: Size, options: ImageOptions) -> tuple[int, int]:
-        """Rows and columns of tiles; both 0 for an image that is not split."""
-        images, tile = self.processor.image_processor, self.config.vision_config.image_size
-        edge = options.get("size", images.size)["longest_edge"] if images.do_image_splitting else 0
-        if edge % tile:
-            # The processor then scales both sides up to whole tiles, and transformers' prediction leaves that out.
-            size = get_resize_output_image_size(torch.empty(size, device="meta"), edge)
-            options = {**options, "size": {"longest_edge": -(-edge // tile) * tile}}
-        return images.get_number_of_image_patches(*size, dict(options))[1:]
+    def _tile_grid(self, size: Size, options: ImageOptions) -> tuple[int, int]:
+        """Predict the rows and columns of tiles that the processor cuts an image into, or (0, 0) if it is not split."""
+        image_processor = self.processor.image_processor
+        if image_processor.do_image_splitting:
+            tile_side = self.config.vision_config.image_size
+            longest_edge = options.get("size", image_processor.size)["longest_edge"]
+            if longest_edge % tile_side:
+                # The processor then scales both sides up to whole tiles, which transformers' prediction leaves out.
+                size = get_resize_output_image_size(torch.empty(size, device="meta"), longest_edge)
+                rounded_edge = math.ceil(longest_edge / tile_side) * tile_side
+                options = {**options, "size": {"longest_edge": rounded_edge}}
+        _, rows, columns = image_processor.get_number_of_image_patches(*size, dict(options))
+        return rows, columns
 
     def image_lengths(self, sizes: Sequence[Size], options: ImageOptions) -> list[int]:
-        grids = [
-            {"rows": [[rows]], "cols": [[columns]]} for rows, columns in (self._grid(size, options) for size in sizes)
-        ]
-        return [len(self.tokenizer.tokenize(self.processor.replace_image_token(grid, 0))) for grid in grids]
+        """Predict how many tokens each image expands to, including the markers between its tiles."""
+        lengths = []
+        for size in sizes:
+            rows, columns = self._tile_grid(size, options)
+            expanded_text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+            lengths.append(len(self.tokenizer.tokenize(expanded_text)))
+        return lengths
 
     def split_images(self, encoded: Encoded, sizes: Sequence[Size], options: ImageOptions) -> list[EncodedImage]:
-        counts = [rows * columns + 1 for rows, columns in (self._grid(size, options) for size in sizes)]
-        images = zip(encoded["pixel_values"][0].split(counts), sizes, strict=True)
-        return [EncodedImage(tiles, size, len(tiles) * self._tile_tokens) for tiles, size in images]
+        """Split the processor's pixel values for one prompt into one `EncodedImage` for each image."""
+        grids = [self._tile_grid(size, options) for size in sizes]
+        tile_counts = [rows * columns + 1 for rows, columns in grids]  # with the thumbnail
+        tiles_by_image = encoded["pixel_values"][0].split(tile_counts)  # each [tiles, 3, height, width]
+        return [
+            EncodedImage(tiles, size, tokens=len(tiles) * self._tokens_per_tile)
+            for tiles, size in zip(tiles_by_image, sizes, strict=True)
+        ]
 
     def parts(self, model: Any) -> Parts:
+        """Split the model into its vision tower, projector, decoder and LM head, without copying weights."""
         body = model.model
         return Parts(Tower(body.vision_model), Projector(body.connector), body.text_model, model.lm_head)

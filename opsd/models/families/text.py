@@ -1,4 +1,4 @@
-"""Causal language models that take no images, dense or mixtures of experts."""
+"""Causal language models that accept only text, dense or MoE."""
 
 from typing import Any
 
@@ -7,8 +7,11 @@ from opsd.models.families.packed import PackedFamily
 
 
 class Text(PackedFamily):
+    """The family of the text-only decoders that the packed path supports, such as Llama and Qwen3."""
+
     model_types = PackedFamily.decoder_types
     takes = ()
 
     def parts(self, model: Any) -> Parts:
-        return Parts(None, None, model.model, model.lm_head)
+        """Return the model's decoder and LM head. It has no vision tower and no projector."""
+        return Parts(tower=None, projector=None, decoder=model.model, head=model.lm_head)

@@ -141,7 +141,7 @@ def test_a_tag_that_is_a_special_token_shows_in_a_reply(tmp_path):
 @pytest.mark.parametrize("name", [LLAVA, QWEN3])
 def test_a_prefilled_reply_is_continued_as_transformers_continues_it(family_of, name):
     family, view = family_of(name), replace(QUESTION, prefill="Let me see.")
-    chat = family.chat([*QUESTION.messages, Message("assistant", (view.prefill,))])
+    chat = family.to_turns([*QUESTION.messages, Message("assistant", (view.prefill,))])
     assert render(family, view) == family.processor.apply_chat_template(
         chat, tokenize=False, continue_final_message=True
     )
