@@ -11,8 +11,8 @@ from torch import Tensor
 from opsd.models.halves.layer import Layer, Projected, first_half, second_half
 from opsd.models.halves.operations import signed
 from opsd.models.halves.reading import Reader, is_recurrent
-from opsd.models.layers.compiling import Compiler, for_any_rows
-from opsd.models.layers.delta_net import StepWeights, advance
+from opsd.models.layers.compiling import Compiler, compile_for_any_rows
+from opsd.models.layers.delta_net import DeltaNetWeights, advance
 from opsd.types import Attention, Recurrence, RecurrentState
 
 
@@ -44,9 +44,9 @@ class StepFunctions:
     @classmethod
     def compiled(cls, compiler: Compiler) -> Self:
         return cls(
-            first=for_any_rows(compiler, _sum_and_first_half),
-            advance=for_any_rows(compiler, advance),
-            second=for_any_rows(compiler, second_half),
+            first=compile_for_any_rows(compiler, _sum_and_first_half),
+            advance=compile_for_any_rows(compiler, advance),
+            second=compile_for_any_rows(compiler, second_half),
         )
 
 
@@ -61,7 +61,7 @@ class LayerStep:
         if self.attends:
             self._scale: float = module.self_attn.scaling
         else:
-            self._net = StepWeights.of(module.linear_attn)
+            self._net = DeltaNetWeights.of(module.linear_attn)
 
     def __call__(
         self,

@@ -10,7 +10,7 @@ from torch import Tensor
 from opsd.models.halves.layer import Layer, Projected, first_half, second_half
 from opsd.models.halves.operations import signed
 from opsd.models.halves.reading import Reader, is_recurrent
-from opsd.models.layers.compiling import Compiler, for_any_rows
+from opsd.models.layers.compiling import Compiler, compile_for_any_rows
 from opsd.models.layers.delta_net import scan_of
 from opsd.types import Attention, Recurrence
 
@@ -28,7 +28,7 @@ class Halves:
 
     @classmethod
     def compiled(cls, compiler: Compiler) -> Self:
-        return cls(for_any_rows(compiler, _first_half), for_any_rows(compiler, second_half))
+        return cls(compile_for_any_rows(compiler, _first_half), compile_for_any_rows(compiler, second_half))
 
     def __call__(
         self,

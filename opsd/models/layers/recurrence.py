@@ -1,6 +1,6 @@
-"""Recurrent layers over a packed sequence, in which each completion starts from its prompt's last state.
+"""Recurrent layers over a packed sequence, in which each completion starts from its prompt's final state.
 
-A stock layer would carry its state from one completion into the next, and give no error.
+transformers' own layer would silently carry its state from one completion into the next.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,106 +11,151 @@ from torch import Tensor
 from opsd.models.layers.scan_plan import Boundary, ScanPlan, plan_scans
 from opsd.types import PrefixCache, RecurrentState, RecurrentStates, Scan, Segment
 
-# A scan takes up to about this many tokens of several sequences. A CPU's should stay in its cache, and a GPU's fill it.
+# The size of a batch of scans, in tokens. A CPU's should fit in its cache, and a GPU's should keep it busy.
 BUNDLE_TOKENS = 1024
 GPU_BUNDLE_TOKENS = 16384
 
 
 class PackedRecurrence:
-    """Built once for a sequence and used by every recurrent layer. It scans many prompts or completions as a batch."""
+    """The `Recurrence` of one packed sequence, built once and called by every recurrent layer."""
 
     def __init__(self, segments: Sequence[Segment], cache: PrefixCache | None = None, record: bool = False) -> None:
+        """Prepare the scans for a packed sequence.
+
+        Args:
+            segments: The lengths of each prompt and its completions.
+            cache: The states of earlier prompts, which the segments may use as prefixes.
+            record: Whether to keep each layer's states of the prompts for `take_record`.
+        """
         self._segments = segments
         self._cache = cache
-        self._records = record
+        self._is_recording = record
         self._record: RecurrentStates | None = {} if record else None
         self._planned: tuple[ScanPlan, Tensor, Tensor] | None = None
 
     def __call__(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
-        plan, tokens, places = self._plan(inputs.device)
-        states: dict[Boundary, RecurrentState] = {}
-        for prompt, known in enumerate(self._cache.recurrent[layer] if self._cache else ()):
-            states |= {Boundary(prompt, length): state for length, state in known.items()}
+        """Run one layer's `scan` over [1, tokens, channels], and return its outputs as [1, tokens, width].
 
-        # One gather and a split: the backward of each bundle's own gather would allocate a whole sequence's gradient.
-        padded = inputs[0].index_select(0, tokens).split([bundle.size for bundle in plan.bundles])
+        Prompts and completions are scanned in batches, each from the state at the end of what precedes it.
+        """
+        plan, bundled_tokens, output_indices = self._plan(inputs.device)
+        states = self._cached_states(layer)
+
+        # One gather and a split, since the backward of a gather per bundle would allocate a whole sequence's gradient.
+        bundle_sizes = [bundle.size for bundle in plan.bundles]
+        inputs_by_bundle = inputs[0].index_select(0, bundled_tokens).split(bundle_sizes)
         outputs = []
-        for bundle, bundle_inputs in zip(plan.bundles, padded, strict=True):
-            starts = [states[piece.start] for piece in bundle.pieces if piece.start]
-            output, state = scan(bundle_inputs.unflatten(0, (len(bundle.pieces), -1)), _batched(starts))
+        for bundle, bundle_inputs in zip(plan.bundles, inputs_by_bundle, strict=True):
+            batch = bundle_inputs.unflatten(0, (len(bundle.pieces), -1))  # [pieces, length, channels]
+            initial_states = [states[piece.start] for piece in bundle.pieces if piece.start]
+            output, final_state = scan(batch, _batch_states(initial_states))
             outputs.append(output.flatten(0, 1))
-            if ends := [piece.end for piece in bundle.pieces if piece.end]:
-                states.update(zip(ends, zip(*(part.split(1) for part in state), strict=True), strict=True))
+
+            end_boundaries = [piece.end for piece in bundle.pieces if piece.end]  # all pieces have one, or none has
+            if end_boundaries:
+                states.update(zip(end_boundaries, _unbatch_state(final_state), strict=True))
 
         if self._record is not None:
-            self._record[layer] = self._by_prompt(states)
-        return torch.cat(outputs).index_select(0, places)[None]
+            self._record[layer] = self._states_by_prompt(states)
+        return torch.cat(outputs).index_select(0, output_indices)[None]
 
     def take_record(self) -> RecurrentStates:
-        """Hand over the states of each of the sequence's prompts. They are let go of, as `PackedAttention`'s are."""
+        """Return the recorded states by layer and prompt, and drop this object's reference to them.
+
+        Keeping them would form a cycle through autograd, as `PackedAttention.take_record` explains.
+        """
         record = self._record
         self._record = None
         return record or {}
 
-    def _by_prompt(self, states: dict[Boundary, RecurrentState]) -> list[dict[int, RecurrentState]]:
-        """List each prompt's states by their lengths, from that of the prefix which it shares."""
-        prompts: list[dict[int, RecurrentState]] = [{} for _ in self._segments]
+    def _cached_states(self, layer: int) -> dict[Boundary, RecurrentState]:
+        """Return one layer's states from the prefix cache, keyed by their prompt and their length in tokens."""
+        states = {}
+        if self._cache:
+            for prompt, state_by_length in enumerate(self._cache.recurrent[layer]):
+                for length, state in state_by_length.items():
+                    states[Boundary(prompt, length)] = state
+        return states
+
+    def _states_by_prompt(self, states: dict[Boundary, RecurrentState]) -> list[dict[int, RecurrentState]]:
+        """Regroup states into a map from length to state for each prompt, adding the state after its shared prefix."""
+        by_prompt: list[dict[int, RecurrentState]] = [{} for _ in self._segments]
         for (prompt, length), state in states.items():
-            prompts[prompt][length] = state
-        for known, segment in zip(prompts, self._segments, strict=True):
+            by_prompt[prompt][length] = state
+        for state_by_length, segment in zip(by_prompt, self._segments, strict=True):
             if segment.prefix_length:
-                known[segment.prefix_length] = states[Boundary(segment.prefix_owner, segment.prefix_length)]
-        return prompts
+                state_by_length[segment.prefix_length] = states[Boundary(segment.prefix_owner, segment.prefix_length)]
+        return by_prompt
 
     def _plan(self, device: torch.device) -> tuple[ScanPlan, Tensor, Tensor]:
-        """Return the plan, with its `tokens` and `places` on the device. Most models have no layer that asks for it."""
+        """Return the scan plan, with its `bundled_tokens` and `output_indices` as tensors on `device`.
+
+        It is built on first use, since most models have no recurrent layer.
+        """
         if self._planned is None:
             cached_prompts = len(self._cache.prompts) if self._cache else 0
-            plan = plan_scans(self._segments, cached_prompts, self._records, _bundle_tokens(device))
-            tokens = torch.from_numpy(plan.tokens).to(device, non_blocking=True)
-            places = torch.from_numpy(plan.places).to(device, non_blocking=True)
-            self._planned = plan, tokens, places
+            plan = plan_scans(self._segments, cached_prompts, self._is_recording, _bundle_tokens(device))
+            bundled_tokens = torch.from_numpy(plan.bundled_tokens).to(device, non_blocking=True)
+            output_indices = torch.from_numpy(plan.output_indices).to(device, non_blocking=True)
+            self._planned = (plan, bundled_tokens, output_indices)
         return self._planned
 
 
 class ContinuedRecurrence:
-    """Scans pieces of several sequences, which lie end to end, each from a state of its own."""
+    """A `Recurrence` over concatenated pieces of several sequences, each of which continues from its own state."""
 
     def __init__(self, lengths: Sequence[int], states: Sequence[dict[int, RecurrentState]]) -> None:
-        """Each piece has its states by layer, which are replaced by those at its end."""
+        """Take each piece's length and its states by layer. Each call overwrites a layer's state with the final one."""
         self._lengths = list(lengths)
         self._states = states
 
     def __call__(self, layer: int, scan: Scan, inputs: Tensor) -> Tensor:
-        pieces = inputs[0].split(self._lengths)
-        outputs = {}
-        for numbers in self._batches(_bundle_tokens(inputs.device)):
-            starts = _batched([self._states[number][layer] for number in numbers])
-            output, ends = scan(torch.stack([pieces[number] for number in numbers]), starts)
-            for row, number in enumerate(numbers):
-                outputs[number] = output[row]
-                self._states[number][layer] = tuple(part[row : row + 1] for part in ends)
-        return torch.cat([outputs[number] for number in range(len(pieces))])[None]
+        """Run one layer's `scan` on each piece of [1, tokens, channels], store its final state, and return the outputs.
 
-    def _batches(self, bundle_tokens: int) -> Iterator[list[int]]:
-        """Yield the numbers of pieces that are scanned together. Padding would spoil a last state, so none has any."""
-        by_length: dict[int, list[int]] = {}
-        for number, length in enumerate(self._lengths):
-            by_length.setdefault(length, []).append(number)
-        for length, numbers in by_length.items():
-            size = max(1, bundle_tokens // length)
-            for start in range(0, len(numbers), size):
-                yield numbers[start : start + size]
+        The outputs are [1, tokens, width], in the order of the inputs.
+        """
+        pieces = inputs[0].split(self._lengths)
+        output_by_piece = {}
+        for indices in self._equal_length_batches(_bundle_tokens(inputs.device)):
+            initial_state = _batch_states([self._states[index][layer] for index in indices])
+            output, final_state = scan(torch.stack([pieces[index] for index in indices]), initial_state)
+            for row, index in enumerate(indices):
+                output_by_piece[index] = output[row]  # [length, width]
+                self._states[index][layer] = tuple(tensor[row : row + 1] for tensor in final_state)
+        return torch.cat([output_by_piece[index] for index in range(len(pieces))])[None]
+
+    def _equal_length_batches(self, bundle_tokens: int) -> Iterator[list[int]]:
+        """Yield the indices of pieces to scan together, up to `bundle_tokens` at a time.
+
+        The pieces of a batch have equal lengths, since padding would corrupt their final states.
+        """
+        indices_by_length: dict[int, list[int]] = {}
+        for index, length in enumerate(self._lengths):
+            indices_by_length.setdefault(length, []).append(index)
+        for length, indices in indices_by_length.items():
+            batch_size = max(1, bundle_tokens // length)
+            for start in range(0, len(indices), batch_size):
+                yield indices[start : start + batch_size]
 
 
 def _bundle_tokens(device: torch.device) -> int:
+    """Return how many tokens one batch of scans should have on `device`."""
     return BUNDLE_TOKENS if device.type == "cpu" else GPU_BUNDLE_TOKENS
 
 
-def _batched(states: Sequence[RecurrentState]) -> RecurrentState | None:
-    """Join the states of single sequences into those of a batch. One that all of them share is not copied."""
+def _batch_states(states: Sequence[RecurrentState]) -> RecurrentState | None:
+    """Concatenate the states of single sequences, tuples of [1, ...], into one of [sequences, ...], or `None` if empty.
+
+    If all are the same object, it is expanded without a copy.
+    """
     if not states:
         return None
     if all(state is states[0] for state in states):
-        return tuple(part.expand(len(states), *part.shape[1:]) for part in states[0])
-    return tuple(torch.cat(parts) for parts in zip(*states, strict=True))
+        return tuple(tensor.expand(len(states), *tensor.shape[1:]) for tensor in states[0])
+    return tuple(torch.cat(tensors) for tensors in zip(*states, strict=True))
+
+
+def _unbatch_state(state: RecurrentState) -> list[RecurrentState]:
+    """Split the state of a batch, a tuple of [sequences, ...], into one tuple of [1, ...] views for each sequence."""
+    rows_by_tensor = [tensor.split(1) for tensor in state]
+    return list(zip(*rows_by_tensor, strict=True))

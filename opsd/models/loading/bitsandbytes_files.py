@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from opsd.distributed import placeholder
 from opsd.errors import UserError
-from opsd.models.layers.quantized_linear import oriented
+from opsd.models.layers.quantized_linear import transpose_if_conv1d
 from opsd.models.layers.quantized_weight import Format, QuantizedWeight
 from opsd.models.loading.overlays import Reader
 
@@ -52,7 +52,7 @@ def replace_bitsandbytes_layers(model: Any, dtype: torch.dtype) -> tuple[Any, Re
             return weight.detach()
         layer = layer_by_weight[weight]
         matrix = quantized_by_layer[layer].dequantize(weight.dtype)  # [out_features, in_features]
-        return oriented(layer, matrix).contiguous()
+        return transpose_if_conv1d(layer, matrix).contiguous()
 
     return model, read
 

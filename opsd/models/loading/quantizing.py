@@ -14,7 +14,7 @@ from opsd.errors import UserError
 from opsd.models.expert_lora import expert_weights
 from opsd.models.families.base import Family
 from opsd.models.layers.cpu_matmul import is_plain_linear
-from opsd.models.layers.quantized_linear import make_quantized, oriented
+from opsd.models.layers.quantized_linear import make_quantized, transpose_if_conv1d
 from opsd.models.layers.quantized_weight import FORMATS, QuantizedWeight
 from opsd.models.loading.bitsandbytes_files import pop_stored_weights
 from opsd.models.loading.overlays import Reader
@@ -122,7 +122,7 @@ class Quantizer:
             quantized = self._stored_by_layer[layer]
         else:
             assert self._quantization
-            matrix = oriented(layer, value.to(self._device))  # [out_features, in_features]
+            matrix = transpose_if_conv1d(layer, value.to(self._device))  # [out_features, in_features]
             quantized = QuantizedWeight.of(matrix, FORMATS[self._quantization])
         return make_quantized(layer, quantized), quantized.packed
 
@@ -141,7 +141,7 @@ def quantize_skeleton(model: Any, pretrained: PretrainedModel) -> None:
     name_by_layer = {layer: name for name, layer in model.named_modules()}
     for weight, layer in layers_to_quantize(model, pretrained.family).items():
         if should_convert_module(name_by_layer[layer], skipped_patterns):
-            make_quantized(layer, QuantizedWeight.of(oriented(layer, weight), format))
+            make_quantized(layer, QuantizedWeight.of(transpose_if_conv1d(layer, weight), format))
 
 
 def rounding_reader(model: Any, pretrained: PretrainedModel, read: Reader) -> Reader:
@@ -160,8 +160,8 @@ def rounding_reader(model: Any, pretrained: PretrainedModel, read: Reader) -> Re
         if weight not in layer_by_weight:
             return value
         layer = layer_by_weight[weight]
-        quantized = QuantizedWeight.of(oriented(layer, value), FORMATS[quantization])
-        return oriented(layer, quantized.dequantize(value.dtype)).contiguous()
+        quantized = QuantizedWeight.of(transpose_if_conv1d(layer, value), FORMATS[quantization])
+        return transpose_if_conv1d(layer, quantized.dequantize(value.dtype)).contiguous()
 
     return read_rounded
 

@@ -102,4 +102,7 @@ def test_many_short_prompts_take_few_scans(samples, most_scans):
     tokens = sum(segment.prompt + sum(segment.completions) for segment in segments)
     plan = plan_scans(segments, cached_prompts=0, record=False, bundle_tokens=1024)
     assert len(plan.bundles) <= most_scans
-    assert plan.tokens[plan.places].tolist() == list(range(tokens)) and len(plan.tokens) <= 4 / 3 * tokens
+    assert (
+        plan.bundled_tokens[plan.output_indices].tolist() == list(range(tokens))
+        and len(plan.bundled_tokens) <= 4 / 3 * tokens
+    )
