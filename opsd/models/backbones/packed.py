@@ -14,8 +14,8 @@ from opsd.models.backbones.frozen_tower import FrozenTower
 from opsd.models.families.base import Parts
 from opsd.models.families.packed import PackedFamily
 from opsd.models.halves.passes import Halves
-from opsd.models.halves.reading import is_readable
-from opsd.models.halves.trials import tried_halves
+from opsd.models.halves.reading import has_only_plain_lora
+from opsd.models.halves.trials import choose_halves
 from opsd.models.layers.attention import ATTENTION_NAME, PackedAttention
 from opsd.models.layers.attention_plan import prompt_rows
 from opsd.models.layers.compiling import Compiler
@@ -55,7 +55,7 @@ class PackedBackbone(Backbone):
         self.decoder.config._attn_implementation = ATTENTION_NAME
         family.adapt_decoder(self.decoder)
         self._narrows = family.has_llama_layers and adapt_layers(self.decoder)
-        self.has_lean_step = family.has_llama_layers and is_readable(self.decoder)
+        self.has_lean_step = family.has_llama_layers and has_only_plain_lora(self.decoder)
         self.merges_weights = False  # in sampling
         self.compiler: Compiler | None = None
         self.halves: Halves | None = None  # None runs transformers' own layers
@@ -65,12 +65,12 @@ class PackedBackbone(Backbone):
 
         Weights that are streamed or partitioned are fetched by their own modules' forward, so passes keep to that.
         """
-        if not (self.family.has_llama_layers and is_readable(self.decoder)):
+        if not (self.family.has_llama_layers and has_only_plain_lora(self.decoder)):
             return
         self.compiler = compiler
         if not self.is_streamed:
             trains = any(weight.requires_grad for weight in self.parameters())
-            self.halves = tried_halves(self.decoder, compiler, trains)
+            self.halves = choose_halves(self.decoder, compiler, trains)
 
     def forward(self, *, packed: PackedSequence) -> Tensor:
         return self._read(packed, record=False)[-1]

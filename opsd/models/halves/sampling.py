@@ -1,4 +1,4 @@
-"""Makes the decoding step of each rollout, in the fastest form that has passed its trial."""
+"""Building the decoding step for each rollout, in the fastest form that has passed its trial."""
 
 import logging
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from opsd.models.families.base import Family
 from opsd.models.families.packed import PackedFamily
 from opsd.models.halves.decoding import LeanStep, Rotary, StepFunctions
-from opsd.models.halves.reading import MergingReader, Reader, SamplingReader
+from opsd.models.halves.reading import LayerReader, MergingReader, SamplingReader
 from opsd.models.halves.trials import StepTrial, one_of_each_kind
 from opsd.models.layers.compiling import Compiler, first_mismatch
 
@@ -19,66 +19,82 @@ log = logging.getLogger(__name__)
 
 
 class LeanDecoding:
-    """Lasts as long as its engine, so that the step compiles once and the merged weights can keep their addresses."""
+    """A factory of lean decoding steps, which bypass transformers' modules, for one decoder.
+
+    It lives as long as the rollout engine, so that the step compiles once and merged weights can keep their addresses.
+
+    Attributes:
+        merges_weights: Whether steps use fused copies of the weights, with LoRA merged in.
+        is_compiled: Whether steps use compiled functions. It is decided by the first call of `step`.
+    """
 
     def __init__(self, decoder: Any, compiler: Compiler | None, merges_weights: bool) -> None:
         self._decoder = decoder
         self._compiler = compiler
         self._functions = StepFunctions()
-        self._copies: list[Tensor] = []
-        self._is_right: bool | None = None  # until the trial
+        self._merged_copies: list[Tensor] = []
+        self._passed_trials: bool | None = None  # None until they have run
         self.merges_weights = merges_weights
         self.is_compiled = False
 
     @torch.no_grad()
     def step(self, keeps_addresses: bool) -> LeanStep | None:
-        """Return a step for the weights as they are now, or None if this decoder must use its own layers.
+        """Build a decoding step for the current weights, or return `None` if transformers' layers must be used.
 
-        With `keeps_addresses`, merged weights are written over those of the last such step, for CUDA graphs to find
-        them. Otherwise they are freed with the step.
+        The first call tests the step against those layers, and compiles it if there is a compiler.
+
+        Args:
+            keeps_addresses: Whether merged weights overwrite those of the previous such step, so that captured CUDA
+                graphs stay valid. Otherwise they are freed with the step.
         """
         if not keeps_addresses:
-            self._copies = []
-        if self._is_right is None:
-            self._is_right = self._run_trials(keeps_addresses)
-        if not self._is_right:
+            self._merged_copies = []
+        if self._passed_trials is None:
+            self._passed_trials = self._run_trials(keeps_addresses)
+        if not self._passed_trials:
             return None
-        reader = self._reader(is_eager=not keeps_addresses and not self.is_compiled)
+
+        reader = self._new_reader(is_eager=not keeps_addresses and not self.is_compiled)
         step = LeanStep(self._decoder, self._rotary, reader, self._functions)
         if keeps_addresses and isinstance(reader, MergingReader):
-            self._copies = reader.copies
+            self._merged_copies = reader.copies
         return step
 
     @cached_property
     def _rotary(self) -> Rotary:
-        """Made once, since a CUDA graph reads its frequencies."""
+        """The rotary embedding, which is built once because a CUDA graph refers to its frequencies."""
         return Rotary(self._decoder)
 
-    def _reader(self, is_eager: bool) -> Reader:
-        """A CPU's own operations can be neither compiled nor recorded."""
+    def _new_reader(self, is_eager: bool) -> LayerReader:
+        """Create the reader that extracts a step's weights, with merged copies if `merges_weights` is set.
+
+        `is_eager` means that the step is neither compiled nor captured, which the CPU-specific operations require.
+        """
         weight = self._decoder.norm.weight
         for_cpu = is_eager and weight.is_cpu and weight.dtype == torch.float32
         if self.merges_weights:
-            return MergingReader(for_cpu, self._copies)
+            return MergingReader(for_cpu, self._merged_copies)
         return SamplingReader(for_cpu)
 
     def _run_trials(self, keeps_addresses: bool) -> bool:
-        """Return whether the step gives what the decoder's own layers give, and compile it if that does too."""
+        """Return whether the eager lean step matches transformers' layers, and if it does, also try to compile it."""
         trials = [StepTrial(self._decoder, module) for module in one_of_each_kind(self._decoder)]
         for trial in trials:
-            found = trial.results(self._reader(is_eager=not keeps_addresses), self._functions)
-            if name := first_mismatch(found, trial.expected, trial.tolerance):
+            actual = trial.results(self._new_reader(is_eager=not keeps_addresses), self._functions)
+            name = first_mismatch(actual, trial.expected, trial.tolerance)
+            if name:
                 log.warning(f"Sampling goes on with transformers' layers, which is slower: opsd's give another {name}.")
                 return False
         if self._compiler is not None:
-            self._compile(self._compiler, trials)
+            self._try_to_compile(self._compiler, trials)
         return True
 
-    def _compile(self, compiler: Compiler, trials: Sequence[StepTrial]) -> None:
+    def _try_to_compile(self, compiler: Compiler, trials: Sequence[StepTrial]) -> None:
+        """Compile the step's functions, and switch to them only if they pass all `trials`."""
         functions = StepFunctions.compiled(compiler)
         for trial in trials:
-            results = partial(trial.results, self._reader(is_eager=False), functions)
-            if not compiler.passes(results, trial.expected, trial.tolerance):
+            run_trial = partial(trial.results, self._new_reader(is_eager=False), functions)
+            if not compiler.passes(run_trial, trial.expected, trial.tolerance):
                 return
         self._functions = functions
         self.is_compiled = True
@@ -86,10 +102,13 @@ class LeanDecoding:
 
 @torch.no_grad()
 def merged_bytes(family: Family, model: Any) -> int:
-    """Return the size on a GPU of the copies for `rollout.merge_weights`. `model` may be on the meta device."""
+    """Return the GPU memory, in bytes, of the fused weight copies that `rollout.merge_weights` creates.
+
+    `model` may be on the meta device. The result is 0 for a model that has no lean decoding step.
+    """
     if not (isinstance(family, PackedFamily) and family.capabilities.packs_samples and family.has_llama_layers):
         return 0
     reader = MergingReader(for_cpu=False)
     for module in family.parts(model).decoder.layers:
         reader.layer(module)
-    return sum(copy.nbytes for copy in reader.copies)
+    return sum(tensor.nbytes for tensor in reader.copies)

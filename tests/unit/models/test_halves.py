@@ -113,7 +113,7 @@ def test_a_compiled_backward_pass_that_is_wrong_is_not_used(qwen3, monkeypatch, 
 
 
 def test_halves_that_are_not_the_models_layers_are_not_used(qwen3, monkeypatch, caplog):
-    monkeypatch.setattr(layer, "rotate", lambda states, *_: states)
+    monkeypatch.setattr(layer, "apply_rotary", lambda states, *_: states)
     assert make_models(qwen3, COMPILED).student.network.halves is None
     assert caplog.text.count("this model's layers gives another query") == 1
 

@@ -55,7 +55,7 @@ def test_a_scaled_rotary_embedding_matches_float64(tmp_path, text_rows, monkeypa
 
 def test_a_compiled_step_serves_any_rows_and_rollouts(tmp_path, text_rows, monkeypatch):
     graphs = count_compilations(monkeypatch)
-    monkeypatch.setattr("opsd.models.backbones.packed.tried_halves", lambda *_: None)
+    monkeypatch.setattr("opsd.models.backbones.packed.choose_halves", lambda *_: None)
     checkpoint = checkpoints.text_model(tmp_path / "model", model_type="qwen3_5_text")
     models = assert_decoding_matches_float64(checkpoint, text_rows, MERGED | {"train.compile": True}, monkeypatch)
     groups = make_groups(models, text_rows)
@@ -87,7 +87,7 @@ def test_copies_have_the_planned_size_and_outlive_a_step_only_for_graphs(tmp_pat
 
     decoding = LeanDecoding(backbone.decoder, None, merges_weights=True)
     for keeps_addresses in (True, False):
-        copy = weakref.ref(decoding.step(keeps_addresses)._layers[0]._layer.mlp.narrow.weight)
+        copy = weakref.ref(decoding.step(keeps_addresses)._layers[0]._layer.mlp.down.weight)
         assert (copy() is not None) == keeps_addresses
 
 
@@ -132,7 +132,7 @@ def test_a_step_that_fails_its_trial_gives_way_to_transformers_layers(tmp_path, 
 )
 def test_only_plain_lora_is_read_out_of_its_modules(tmp_path, monkeypatch, adapter, is_read):
     # These adapters start without any effect, so a trial would pass them.
-    monkeypatch.setattr("opsd.models.backbones.packed.tried_halves", lambda *_: "halves")
+    monkeypatch.setattr("opsd.models.backbones.packed.choose_halves", lambda *_: "halves")
     checkpoint = checkpoints.text_model(tmp_path, model_type="qwen2")
     config = make_config({"student.model": checkpoint, "train.compile": True})
     # transformers itself applies an adapter that lies beside whole weights.
@@ -149,7 +149,7 @@ def test_only_plain_lora_is_read_out_of_its_modules(tmp_path, monkeypatch, adapt
     [("qwen3", "bfloat16", MERGED | LORA), ("qwen2", "float32", IN_PLACE), ("qwen3_5_text", "float32", MERGED)],
 )
 def test_inductors_step_matches_float64(tmp_path, text_rows, device, monkeypatch, model_type, dtype, settings):
-    monkeypatch.setattr("opsd.models.backbones.packed.tried_halves", lambda *_: None)  # tested apart, and slow
+    monkeypatch.setattr("opsd.models.backbones.packed.choose_halves", lambda *_: None)  # tested apart, and slow
     checkpoint = checkpoints.text_model(tmp_path / "model", model_type=model_type)
     settings = settings | {"student.dtype": dtype, "train.compile": True}
     models = assert_decoding_matches_float64(checkpoint, text_rows, settings, monkeypatch, device)
