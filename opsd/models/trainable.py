@@ -36,7 +36,7 @@ def freeze_parts(
         checkpoint_files: The file names in the checkpoint that will be loaded into the model, if there is one.
     """
     parts = family.parts(model)
-    used_weights = set()
+    used_weights: set[nn.Parameter] = set()
     for part in (parts.tower, parts.projector, parts.decoder, parts.head):
         if part is not None:
             used_weights.update(part.parameters())

@@ -1,4 +1,4 @@
-"""What a step asks of the student and the teacher alike: the last hidden states for a packed sequence."""
+"""The interface that a training step uses for the student and its teachers: hidden states for a packed sequence."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -15,7 +15,16 @@ from opsd.types import PackedSequence
 
 
 class Backbone(nn.Module, ABC):
-    """A checkpoint names weights by the submodules `tower`, `projector` and `decoder`, on either path."""
+    """A model up to, but not including, its LM head.
+
+    On either path, a checkpoint names the weights by the submodules `tower`, `projector` and `decoder`.
+
+    Attributes:
+        family: The model's family.
+        head: The LM head, which the loss and the sampler apply themselves.
+        sequence_group: The ranks among which a sequence is divided under sequence parallelism.
+        frozen_tower: The vision tower with its cache, if it does not train and the model is on the packed path.
+    """
 
     frozen_tower: FrozenTower | None = None
 
@@ -24,21 +33,22 @@ class Backbone(nn.Module, ABC):
         self.family = family
         self.head = head
         self.sequence_group = sequence_group
-        # Kept here because ZeRO-3 empties the parameters, and may move them.
+        # These are stored because ZeRO-3 empties the parameters, and may move them.
         self.device: torch.device = head.weight.device
         self.dtype: torch.dtype = head.weight.dtype
 
     @property
     def capabilities(self) -> Capabilities:
+        """The optimizations that this backbone supports, such as packing samples and reusing the prefill."""
         return self.family.capabilities
 
     @abstractmethod
     def forward(self, *, packed: PackedSequence) -> Tensor:
-        """Return the hidden states at `packed.logits_indices`."""
+        """Run the model on a packed sequence, and return the states at its `logits_indices`: [indices, hidden]."""
 
     @contextmanager
     def undivided(self) -> Iterator[None]:
-        """Let this rank read whole sequences by itself, while the others of its sequence group do nothing."""
+        """Temporarily turn off sequence parallelism, so that this rank can run whole sequences without the others."""
         group = self.sequence_group
         self.sequence_group = ALONE
         try:
@@ -47,5 +57,6 @@ class Backbone(nn.Module, ABC):
             self.sequence_group = group
 
     def release_images(self) -> None:
+        """Free the device memory of the frozen vision tower's outputs, by moving them to its host cache."""
         if self.frozen_tower is not None:
             self.frozen_tower.release()

@@ -1,6 +1,6 @@
-"""The plain path: the model's own transformers forward, one sample at a time. It needs no code for the architecture.
+"""The plain path: transformers' own forward, one sample at a time, with no code for the architecture.
 
-What is left to do here is to keep ranks in step, whatever their samples make the model run.
+The main task here is to make all ranks issue the same collective calls, whichever modules their samples run.
 """
 
 from collections.abc import Iterator
@@ -19,72 +19,109 @@ from opsd.types import PackedSequence
 
 
 class PlainBackbone(Backbone):
+    """A backbone for any transformers model, which calls the model's own forward once for each sample."""
+
     def __init__(self, family: Family, model: Any, sequence_group: SequenceGroup = ALONE) -> None:
-        """The ranks of a `sequence_group` divide only the loss. Each runs the whole forward."""
+        """Wrap a model, and register its weights so that ZeRO-3 gathers the same ones on every rank.
+
+        The ranks of a `sequence_group` divide only the loss. Each of them runs the whole forward pass.
+        """
         stock = TransformersForward(model)
         parts = family.parts(model)
         super().__init__(family, stock.measure_head(), sequence_group)
         self.stock = stock
-        # These come first, and so give the weights their names. They are never called.
+        # These are never called. They are registered first, so that they determine the weights' names.
         self.tower, self.projector, self.decoder = parts.as_weights()
+
         weights = list(self.parameters())
-        layers, used = self._used_by_any_sample()
-        self._occasional = [weight for weight in weights if weight.requires_grad and weight not in used]
-        # ZeRO-3 gathers each of these layers as it runs, and all other weights for the whole forward.
-        self.layers = nn.ModuleList(each for each in layers if set(each.parameters()).isdisjoint(self._occasional))
+        text_layers, text_weights = self._trace_text_forward()
+        # The trained weights that only some samples use, such as those of the vision tower.
+        self._conditional_weights = [
+            weight for weight in weights if weight.requires_grad and weight not in text_weights
+        ]
+
+        # ZeRO-3 gathers each of these layers while it runs, and all other weights for the whole forward pass.
+        self.layers = nn.ModuleList(
+            layer for layer in text_layers if set(layer.parameters()).isdisjoint(self._conditional_weights)
+        )
         for layer in self.layers:
             borrow_weights(layer, layer.parameters())
-        in_layers = set(self.layers.parameters())
-        borrow_weights(self, (weight for weight in weights if weight not in in_layers))
+        layer_weights = set(self.layers.parameters())
+        borrow_weights(self, (weight for weight in weights if weight not in layer_weights))
 
     def forward(self, *, packed: PackedSequence) -> Tensor:
-        zero = _ZeroGradients.apply(*self._occasional) if self._occasional else 0
-        # An image gives frozen embeddings a gradient, and ZeRO-3 then gathers more of the first layer. So must text.
-        with self.stock.model.get_input_embeddings().register_forward_hook(lambda _, __, output: output + zero):
-            return torch.cat([self.stock.hidden(prompt, completion) for prompt, completion in packed.samples]) + zero
+        """Run the model on each sample of a packed sequence in turn, and return the hidden states: [indices, hidden].
+
+        Every trained weight gets a gradient, of zero if no sample uses it, so that all ranks reduce the same ones.
+        """
+        zero = _ZeroGradients.apply(*self._conditional_weights) if self._conditional_weights else 0
+
+        # An image makes even frozen embeddings require a gradient, and ZeRO-3 then gathers more of the first layer in
+        # the backward pass. Adding the zero has the same effect for text, so that all ranks agree.
+        def add_zero(_module: nn.Module, _inputs: Any, embeddings: Tensor) -> Tensor:
+            return embeddings + zero
+
+        with self.stock.model.get_input_embeddings().register_forward_hook(add_zero):
+            hidden = torch.cat([self.stock.hidden(prompt, completion) for prompt, completion in packed.samples])
+            return hidden + zero
 
     @torch.enable_grad()
-    def _used_by_any_sample(self) -> tuple[list[nn.Module], set[Tensor]]:
-        """The layers that one token of text runs, and the trained weights that it gives a gradient."""
-        called: dict[nn.Module, None] = {}
-        hooks = [
-            layer.register_forward_pre_hook(lambda layer, _: called.update({layer: None}))
-            for layer in _layers_of(self.stock.model)
-        ]
-        # Nothing is kept for a backward pass, or every streamed weight would stay whole.
+    def _trace_text_forward(self) -> tuple[list[nn.Module], set[Tensor]]:
+        """Run the model on one token of text, to find what every sample uses.
+
+        Returns:
+            The layers that ran, in order, and the trainable weights that the output depends on.
+        """
+        called_layers: dict[nn.Module, None] = {}  # an ordered set
+
+        def record_call(layer: nn.Module, _inputs: Any) -> None:
+            called_layers[layer] = None
+
+        hooks = [layer.register_forward_pre_hook(record_call) for layer in _transformer_layers(self.stock.model)]
+        # No tensors are saved for a backward pass, or every streamed weight would stay in memory.
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
-            hidden = self.stock.hidden(*dummy_sequence().samples[0])
+            prompt, completion = dummy_sequence().samples[0]
+            hidden = self.stock.hidden(prompt, completion)
         for hook in hooks:
             hook.remove()
-        return list(called), _leaves(hidden)
+        return list(called_layers), _autograd_leaves(hidden)
 
 
 class _ZeroGradients(torch.autograd.Function):
-    """Gives its weights a gradient on a rank whose sample does not use them, as a tower's without an image.
+    """A zero that depends on some weights, so that they get a gradient even on a rank whose samples do not use them.
 
-    It is the first node of a forward, and so the last of the backward. These gradients then arrive in one order on all
-    ranks, which is the order in which ZeRO reduces them.
+    It is the first node of the forward pass, and so the last of the backward pass. These gradients therefore arrive in
+    the same order on all ranks, which is the order in which ZeRO reduces them.
     """
 
     @staticmethod
     def forward(ctx: Any, *weights: Tensor) -> Tensor:
+        """Return a scalar zero, and remember only the shapes of `weights`."""
         ctx.shapes = [weight.shape for weight in weights]
         return weights[0].new_zeros(())
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, ...]:
+        """Return a gradient of zeros for each weight."""
         return tuple(gradients[0].new_zeros(shape) for shape in ctx.shapes)
 
 
-def _layers_of(module: nn.Module) -> Iterator[nn.Module]:
+def _transformer_layers(module: nn.Module) -> Iterator[nn.Module]:
+    """Yield the outermost transformer layers inside `module`, those of the decoder and of any towers."""
     for child in module.children():
-        yield from [child] if isinstance(child, GradientCheckpointingLayer) else _layers_of(child)
+        if isinstance(child, GradientCheckpointingLayer):
+            yield child
+        else:
+            yield from _transformer_layers(child)
 
 
-def _leaves(output: Tensor) -> set[Tensor]:
-    seen, waiting = set[Any](), [output.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return {node.variable for node in seen if hasattr(node, "variable")}
+def _autograd_leaves(output: Tensor) -> set[Tensor]:
+    """Walk the autograd graph of `output`, and return the leaf tensors that a backward pass would give a gradient."""
+    visited: set[Any] = set()
+    stack = [output.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in visited:
+            visited.add(node)
+            stack += [input_node for input_node, _ in node.next_functions]
+    return {node.variable for node in visited if hasattr(node, "variable")}

@@ -1,4 +1,4 @@
-"""Chooses a loaded model's path, packed or plain, and tries it against the model's own logits."""
+"""Choosing a model's path, packed or plain, from the settings and by comparing its logits with transformers' own."""
 
 import logging
 from collections.abc import Sequence
@@ -29,14 +29,14 @@ from opsd.types import Completion, Prompt
 
 log = logging.getLogger(__name__)
 
-# The share by which logits may differ from the model's own. CUDA's kernels can round float32 to TF32.
+# The relative error that logits may have. It allows for CUDA kernels that round float32 to TF32.
 _FLOAT32_TOLERANCE = 3e-3
-# Wide enough for rounding, and so also for a position that is off by one. It only shows a kernel that is broken.
+# This must allow for rounding, and so it also allows a position that is off by one. It only detects a broken kernel.
 _BFLOAT16_TOLERANCE = 0.15
 
 
 def by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> PretrainedModel:
-    """Move a model to the plain path if the settings lead there. That needs no weights."""
+    """Return `pretrained`, moved to the plain path if the training settings require that. No weights are needed."""
     capabilities = pretrained.family.capabilities
     if not capabilities.packs_samples:
         return pretrained
@@ -49,125 +49,173 @@ def by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> Pretrai
 
 @torch.no_grad()
 def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
-    """Move to the plain path if the packed one does not give `model`'s own logits. Refuse a model if neither does.
+    """Test a loaded model on a short prompt, and move it to the plain path unless the packed one reproduces its logits.
 
-    The logits are compared in float32, since rounding to bfloat16 or int8 changes them as much as a small fault.
+    The logits are compared in float32, since rounding to bfloat16 or int8 changes them as much as a small fault would.
+    For the plain path, the result also records what the model's KV cache supports.
+
+    Raises:
+        UserError: If the model does not run correctly on either path.
     """
     family = pretrained.family
-    with _running(pretrained):
+    with _forward_errors(pretrained):
         prompt = trial_prompt(family.on_plain_path("a trial"))
         completion = tuple(tokenize(family, "It is 4 or 5."))[:5]
-        in_own_dtype = TransformersForward(model).logits(prompt, completion)
-        if not in_own_dtype.isfinite().any(-1).all():
+        model_dtype_logits = TransformersForward(model).logits(prompt, completion)  # [completion tokens, vocab]
+        if not model_dtype_logits.isfinite().any(-1).all():
             return pretrained  # its weights are broken, which the first step reports
-        expected = in_own_dtype
+        float32_logits = model_dtype_logits
         if model.dtype != torch.float32 or rounds_inputs(model):
             with in_float32(family, model):
-                expected = TransformersForward(model).logits(prompt, completion)
+                float32_logits = TransformersForward(model).logits(prompt, completion)
+
     reason = family.why_plain
     if isinstance(family, PackedFamily) and family.capabilities.packs_samples:
-        if advice := family.prepare_kernels(model.device, model.dtype):
-            log.warning(f"{pretrained.role}.model: {advice}")
+        kernel_warning = family.prepare_kernels(model.device, model.dtype)
+        if kernel_warning:
+            log.warning(f"{pretrained.role}.model: {kernel_warning}")
         with in_float32(family, model):
-            error = _difference(_packed_logits(family, model, prompt, completion), expected)
-        passes = error <= _FLOAT32_TOLERANCE
-        if passes and model.dtype != torch.float32:  # a GPU has other kernels for bfloat16
-            error = _difference(_packed_logits(family, model, prompt, completion), in_own_dtype)
-            passes = error <= _BFLOAT16_TOLERANCE
-        if passes:
+            error = _relative_error(_packed_logits(family, model, prompt, completion), float32_logits)
+        is_correct = error <= _FLOAT32_TOLERANCE
+        if is_correct and model.dtype != torch.float32:  # a GPU uses other kernels for bfloat16
+            error = _relative_error(_packed_logits(family, model, prompt, completion), model_dtype_logits)
+            is_correct = error <= _BFLOAT16_TOLERANCE
+        if is_correct:
             return pretrained
         reason = f"on a trial prompt, its packed logits are {error:.1%} from its own"
+
     with in_float32(family, model):
         forward = TransformersForward(model)
-        with _running(pretrained):
-            _check_plain_path(forward, prompt, completion, expected)
-        branches = _cache_branches(forward, prompt, completion, expected)
-        resumes = branches and _cache_resumes(forward, prompt, completion, expected)
-        return pretrained.on_plain_path(reason, branches, resumes)
+        with _forward_errors(pretrained):
+            _check_plain_path(forward, prompt, completion, float32_logits)
+        can_branch = _cache_can_branch(forward, prompt, completion, float32_logits)
+        can_resume = can_branch and _cache_can_resume(forward, prompt, completion, float32_logits)
+        return pretrained.on_plain_path(reason, can_branch, can_resume)
 
 
-def announce_paths(sides: Sequence[PretrainedModel], settings: TrainSettings) -> None:
-    reasons = {side.role: side.family.why_plain for side in sides if side.family.why_plain}
-    for reason in dict.fromkeys(reasons.values()):
-        roles = [role for role in reasons if reasons[role] == reason]
-        who = f"The {' and the '.join(roles)} {'take' if len(roles) > 1 else 'takes'}"
-        whole = " Each rank reads whole rows." if settings.sequence_parallel_size > 1 else ""
-        log.warning(f"{who} the plain path, which reads one sample at a time and is slower: {reason}.{whole}")
+def announce_paths(models: Sequence[PretrainedModel], settings: TrainSettings) -> None:
+    """Warn about the models that run on the slower plain path, with one message for each distinct reason."""
+    reason_by_role = {model.role: model.family.why_plain for model in models if model.family.why_plain}
+    roles_by_reason: dict[str, list[str]] = {}
+    for role, reason in reason_by_role.items():
+        roles_by_reason.setdefault(reason, []).append(role)
+
+    for reason, roles in roles_by_reason.items():
+        subject = " and the ".join(roles)
+        verb = "take" if len(roles) > 1 else "takes"
+        note = " Each rank reads whole rows." if settings.sequence_parallel_size > 1 else ""
+        log.warning(
+            f"The {subject} {verb} the plain path, which reads one sample at a time and is slower: {reason}.{note}"
+        )
 
 
 def build_backbone(
     family: Family, model: Any, frozen_tower: FrozenTower | None, sequence_group: SequenceGroup = ALONE
 ) -> Backbone:
+    """Wrap a loaded model in a `PackedBackbone` if its family is on the packed path, and otherwise in a plain one."""
     if isinstance(family, PackedFamily) and family.capabilities.packs_samples:
         return PackedBackbone(family, family.parts(model), frozen_tower, sequence_group)
     return PlainBackbone(family, model, sequence_group)
 
 
-def _running(pretrained: PretrainedModel) -> AbstractContextManager[None]:
+def _forward_errors(pretrained: PretrainedModel) -> AbstractContextManager[None]:
+    """Return a context manager that turns errors into a `UserError` saying that this model cannot be run."""
     model_type = pretrained.family.config.model_type
     return as_user_error(f"{pretrained.role}.model: cannot run {pretrained.name}, of type {model_type}")
 
 
 def _check_plain_path(forward: TransformersForward, prompt: Prompt, completion: Completion, expected: Tensor) -> None:
-    """Refuse a model that reads ahead, or whose cache does not give the logits of a whole forward."""
-    if _difference(forward.logits(prompt, completion[::-1])[:1], expected[:1]) > _FLOAT32_TOLERANCE:
+    """Raise a `UserError` if a model is not causal, or if decoding with its KV cache changes its logits.
+
+    `expected` has the logits that predict `completion` in one forward pass, [completion tokens, vocab].
+    """
+    # The logits for the first token must be the same whatever follows the prompt.
+    first_logits = forward.logits(prompt, completion[::-1])[:1]
+    if _relative_error(first_logits, expected[:1]) > _FLOAT32_TOLERANCE:
         raise UserError("its logits depend on later tokens, so it is not causal")
-    error = _difference(_cached_logits(forward, prompt, completion), expected)
-    if not error <= _FLOAT32_TOLERANCE:  # NaN fails too
+    error = _relative_error(_cached_logits(forward, prompt, completion), expected)
+    if not error <= _FLOAT32_TOLERANCE:  # written so that NaN fails
         raise UserError(f"through its cache, its logits are {error:.1%} from those of one forward")
 
 
 def _packed_logits(family: PackedFamily, model: Any, prompt: Prompt, completion: Completion) -> Tensor:
-    """Another completion lies before this one, where it can leak in. The model is left with its own attention."""
+    """Compute the logits that predict `completion` on the packed path, as [completion tokens, vocab].
+
+    A decoy completion is packed in front of it, so that any leak between samples changes the result. The model's own
+    attention implementation is restored afterwards.
+    """
     parts = family.parts(model)
-    attention = parts.decoder.config._attn_implementation
-    backbone = PackedBackbone(family, parts, None)
-    hidden = backbone(packed=pack([(replace(prompt, inputs={}), [completion[::-1], completion])]))
-    parts.decoder.config._attn_implementation = attention
+    original_attention = parts.decoder.config._attn_implementation
+    backbone = PackedBackbone(family, parts, frozen_tower=None)
+    decoy = completion[::-1]
+    packed = pack([(replace(prompt, inputs={}), [decoy, completion])])
+    hidden = backbone(packed=packed)  # [2 * completion tokens, hidden]
+    parts.decoder.config._attn_implementation = original_attention
     return backbone.head.logits(hidden[-len(completion) :])
 
 
 def _cached_logits(forward: TransformersForward, prompt: Prompt, completion: Completion) -> Tensor:
+    """Compute the logits that predict `completion`, [completion tokens, vocab], token by token with the KV cache."""
     cache = TransformersCache(forward, prompt)
-    hidden = [cache.hidden, *(cache.advance([0], [token]) for token in completion[:-1])]
+    hidden = [cache.hidden]
+    for token in completion[:-1]:
+        hidden.append(cache.advance([0], [token]))
     return forward.measure_head().logits(torch.cat(hidden))
 
 
-def _cache_branches(forward: TransformersForward, prompt: Prompt, completion: Completion, expected: Tensor) -> bool:
-    """Two samples follow the prompt, and then the first of them ends. Some models keep states outside their cache."""
+def _cache_can_branch(forward: TransformersForward, prompt: Prompt, completion: Completion, expected: Tensor) -> bool:
+    """Return whether several samples can continue one prompt in a model's KV cache, and one of them can then end.
+
+    That fails for models that keep state outside their cache. `expected` has the correct logits for `completion`.
+    """
     cache = TransformersCache(forward, prompt)
+    hidden = [cache.hidden]
     try:
-        hidden = [cache.hidden, cache.advance([0, 0], [completion[-1], completion[0]])[1:]]
-        hidden += [cache.advance([0 if step else 1], [token]) for step, token in enumerate(completion[1:-1])]
-    except (RuntimeError, IndexError) as error:  # such a state then has the wrong shape
+        # The prompt branches into a decoy at row 0 and the real completion at row 1, and then the decoy ends.
+        hidden.append(cache.advance([0, 0], [completion[-1], completion[0]])[1:])
+        row = 1
+        for token in completion[1:-1]:
+            hidden.append(cache.advance([row], [token]))
+            row = 0
+    except (RuntimeError, IndexError) as error:  # a state outside the cache then has the wrong shape
         if is_out_of_memory(error):
             raise
         return False
-    return _difference(forward.measure_head().logits(torch.cat(hidden)), expected) <= _FLOAT32_TOLERANCE
+    logits = forward.measure_head().logits(torch.cat(hidden))
+    return _relative_error(logits, expected) <= _FLOAT32_TOLERANCE
 
 
-def _cache_resumes(forward: TransformersForward, prompt: Prompt, completion: Completion, expected: Tensor) -> bool:
-    """Return whether a sample can leave its batch, wait while the model reads other things, and then take several ids.
+def _cache_can_resume(forward: TransformersForward, prompt: Prompt, completion: Completion, expected: Tensor) -> bool:
+    """Return whether a sample can be copied out of a model's KV cache, and later be extended by several ids at once.
 
-    An episode does that between its turns. Some recurrent layers start afresh when they are given several ids.
+    An episode needs that between its turns. Some recurrent layers lose their state when they get several ids.
+    `expected` has the correct logits for `completion`.
     """
     batch = TransformersCache(forward, prompt)
-    batch.advance([0, 0], [completion[-1], completion[0]])
+    batch.advance([0, 0], [completion[-1], completion[0]])  # a decoy at row 0, and the real completion at row 1
     try:
         single = batch.copy_of(1)
+        # The model runs on other inputs in between, which must not affect the copy.
         batch.advance([0], [completion[-1]])
         TransformersCache(forward, prompt.followed_by(completion[::-1]))
+
         single.extend(completion[1:-2])
-        hidden = torch.cat([single.hidden, single.advance([0], completion[-2:-1])])
+        hidden = torch.cat([single.hidden, single.advance([0], completion[-2:-1])])  # predicts the last two tokens
     except (AttributeError, IndexError, RuntimeError, ValueError) as error:
         if is_out_of_memory(error):
             raise
         return False
     logits = forward.measure_head().logits(hidden)
-    return all(_difference(logits[row], expected[row]) <= _FLOAT32_TOLERANCE for row in (-2, -1))
+    return all(_relative_error(logits[row], expected[row]) <= _FLOAT32_TOLERANCE for row in (-2, -1))
 
 
-def _difference(found: Tensor, expected: Tensor) -> float:
-    """Beside the spread of a token's logits. The median, since rounding can send a token to another expert."""
-    found, expected = (each.float() - each.float().mean(-1, keepdim=True) for each in (found, expected))
-    return float(((found - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).median())
+def _relative_error(actual: Tensor, expected: Tensor) -> float:
+    """Return the median over tokens of the relative L2 error between two sets of logits of [..., vocab].
+
+    Each token's logits are centered first, since a constant shift changes no probability. The median is used because
+    rounding can route a single token to another expert.
+    """
+    actual = actual.float() - actual.float().mean(-1, keepdim=True)
+    expected = expected.float() - expected.float().mean(-1, keepdim=True)
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)
+    return float(errors.median())

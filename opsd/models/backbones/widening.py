@@ -1,4 +1,4 @@
-"""Lets a bfloat16 model compute in float32 for a while, without a float32 copy of all its weights."""
+"""Running a bfloat16 model in float32 for a while, without a float32 copy of all its weights."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -16,61 +16,70 @@ from opsd.models.streaming import WeightsByModule, streamed_units, weights_of
 
 @contextmanager
 def in_float32(family: Family, model: Any) -> Iterator[None]:
-    """Make passes without gradient compute in float32. Afterwards each weight is the very tensor that it was.
+    """Temporarily make a model's forward passes without gradient compute in float32, with little extra memory.
 
-    The decoder's matrices and the tower's layers are widened one module at a time, while that module computes. The
-    rest, of which only the head is large, stays wide throughout. A model that is streamed must already be running.
-    Layers of 8 bits stop rounding their inputs, which would hide a small fault as bfloat16 does.
+    The decoder's matrices and the vision tower's layers are upcast one module at a time, during that module's forward.
+    All other tensors, of which only the LM head is large, stay upcast throughout. 8-bit layers stop rounding their
+    inputs, which would hide a small error just as bfloat16 does. Afterwards, every weight has its original storage.
+
+    If the model's weights are streamed, `stream` must already be active.
     """
     tensors = (*model.parameters(), *model.buffers())
     originals = {tensor: tensor.data for tensor in tensors if tensor.dtype == torch.bfloat16}
-    units = _units(family, model) if originals else {}
+    units = _modules_to_upcast_lazily(family, model) if originals else {}
 
-    def put_back(unit: nn.Module, *_: Any) -> None:
+    def restore_unit(unit: nn.Module, *_: Any) -> None:
         for weight in units[unit]:
             weight.data = originals[weight]
 
-    def widen(unit: nn.Module, *_: Any) -> None:
+    def upcast_unit(unit: nn.Module, *_: Any) -> None:
         for weight in units[unit]:
             weight.data = weight.data.float()
 
-    def release(unit: nn.Module, *_: Any) -> None:
+    def release_unit(unit: nn.Module, *_: Any) -> None:
         for weight in units[unit]:
-            weight.data = _wide_placeholder(weight)
+            weight.data = _float32_placeholder(weight)
 
     with ExitStack() as cleanup:
-        cleanup.callback(_restore, originals)
+        cleanup.callback(_restore_data, originals)
         for layer in quantized_layers(model):
             cleanup.enter_context(without_rounding(layer))
         for tensor in originals.keys() - weights_of(units):
             tensor.data = tensor.data.float()
+
         for unit in units:
-            # Models cast their inputs to a weight's dtype, so a weight must look wide even while it waits.
-            release(unit)
-            # A store's own hook runs between these two. It must find the weight as it left it, to fetch its values.
-            cleanup.enter_context(unit.register_forward_pre_hook(put_back, prepend=True))
-            cleanup.enter_context(unit.register_forward_pre_hook(widen))
-            cleanup.enter_context(unit.register_forward_hook(release))
+            # Models cast their inputs to a weight's dtype, so a weight must look like float32 even between forwards.
+            release_unit(unit)
+            # The hook from `stream` runs between these two. It must find the weight as it left it, to fetch its values.
+            cleanup.enter_context(unit.register_forward_pre_hook(restore_unit, prepend=True))
+            cleanup.enter_context(unit.register_forward_pre_hook(upcast_unit))
+            cleanup.enter_context(unit.register_forward_hook(release_unit))
         yield
 
 
-def _units(family: Family, model: Any) -> WeightsByModule:
-    """Map each module that is widened on its own to its bfloat16 weights."""
-    units = {
-        unit: [weight for weight in weights if weight.dtype == torch.bfloat16]
-        for unit, weights in streamed_units(family, model).items()
-    }
-    in_decoder = set(family.parts(model).decoder.parameters())
+def _modules_to_upcast_lazily(family: Family, model: Any) -> WeightsByModule:
+    """Map each module that is upcast to float32 only during its own forward to its bfloat16 weights.
+
+    They are the decoder's units of streaming, and the layers outside the decoder, such as the vision tower's.
+    """
+    units: WeightsByModule = {}
+    for module, weights in streamed_units(family, model).items():
+        units[module] = [weight for weight in weights if weight.dtype == torch.bfloat16]
+
+    decoder_weights = set(family.parts(model).decoder.parameters())
     for module in model.modules():
-        if isinstance(module, GradientCheckpointingLayer) and in_decoder.isdisjoint(module.parameters()):
+        if isinstance(module, GradientCheckpointingLayer) and decoder_weights.isdisjoint(module.parameters()):
             units[module] = [weight for weight in module.parameters() if weight.dtype == torch.bfloat16]
     return units
 
 
-def _wide_placeholder(weight: Tensor) -> Tensor:
-    return placeholder(torch.empty(weight.shape, dtype=torch.float32, device="meta"), weight.device)
+def _float32_placeholder(weight: Tensor) -> Tensor:
+    """Return a float32 tensor with the shape and device of `weight` that takes no memory."""
+    like = torch.empty(weight.shape, dtype=torch.float32, device="meta")
+    return placeholder(like, weight.device)
 
 
-def _restore(originals: dict[Tensor, Tensor]) -> None:
-    for tensor, values in originals.items():
-        tensor.data = values
+def _restore_data(originals: dict[Tensor, Tensor]) -> None:
+    """Point each parameter or buffer back at its original data."""
+    for tensor, data in originals.items():
+        tensor.data = data
