@@ -48,11 +48,15 @@ def _deduplicate_images(prompts: Sequence[Prompt]) -> list[Prompt]:
     image_by_digest = {image.digest: image for prompt in prompts for image in prompt.images}
 
     def shared_image(image: EncodedImage) -> EncodedImage:
-        other = image_by_digest[image.digest]
-        is_identical = (other.size, other.tokens, other.is_video) == (image.size, image.tokens, image.is_video)
-        return other if is_identical else image
+        match = image_by_digest[image.digest]
+        is_identical = (match.size, match.tokens, match.is_video) == (image.size, image.tokens, image.is_video)
+        return match if is_identical else image
 
-    return [replace(prompt, images=tuple(shared_image(image) for image in prompt.images)) for prompt in prompts]
+    deduplicated = []
+    for prompt in prompts:
+        images = tuple(shared_image(image) for image in prompt.images)
+        deduplicated.append(replace(prompt, images=images))
+    return deduplicated
 
 
 def encode_media(family: Family, view: View, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()) -> Prompt:

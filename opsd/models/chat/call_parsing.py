@@ -58,32 +58,32 @@ def split_reply(reply: str, call_format: CallFormat | None, tools: ToolSchemas) 
         tools: The schemas of the available tools, which give the arguments their types.
     """
     spans: list[ReplySpan] = []
-    rest = reply
-    while rest:
-        think_tag = _THINK_TAG.search(rest)
-        call_start = call_format.beginning.search(rest) if call_format else None
+    remaining = reply
+    while remaining:
+        think_tag = _THINK_TAG.search(remaining)
+        call_start = call_format.beginning.search(remaining) if call_format else None
         think_tag_is_first = think_tag and call_start and think_tag.start() < call_start.start()
 
         if call_format and call_start and not think_tag_is_first:
-            text_before = ReplySpan(SpanKind.TEXT, rest[: call_start.start()])
-            new_spans = [text_before, _read_call_span(rest[call_start.start() :], call_format, tools)]
+            text_before = ReplySpan(SpanKind.TEXT, remaining[: call_start.start()])
+            new_spans = [text_before, _read_call_span(remaining[call_start.start() :], call_format, tools)]
         elif think_tag and think_tag[0] == "<think>":
-            text_before = ReplySpan(SpanKind.TEXT, rest[: think_tag.start()])
-            thought, closer, _ = rest[think_tag.start() :].partition("</think>")
+            text_before = ReplySpan(SpanKind.TEXT, remaining[: think_tag.start()])
+            thought, closer, _ = remaining[think_tag.start() :].partition("</think>")
             new_spans = [text_before, ReplySpan(SpanKind.THOUGHT, thought + closer)]
         elif think_tag:  # a </think> without a <think>
-            new_spans = [ReplySpan(SpanKind.TEXT, rest[: think_tag.end()])]
+            new_spans = [ReplySpan(SpanKind.TEXT, remaining[: think_tag.end()])]
         else:
-            new_spans = [ReplySpan(SpanKind.TEXT, rest)]
+            new_spans = [ReplySpan(SpanKind.TEXT, remaining)]
 
         spans += [span for span in new_spans if span.text]
         consumed = sum(len(span.text) for span in new_spans)
-        rest = rest[consumed:]
+        remaining = remaining[consumed:]
 
         ends_in_lone_closer = think_tag and new_spans[-1].kind is SpanKind.TEXT
         if ends_in_lone_closer and _closes_unopened_thought(reply, spans):
             # Everything so far was a thought, even what looked like a call.
-            spans = [ReplySpan(SpanKind.THOUGHT, reply[: len(reply) - len(rest)])]
+            spans = [ReplySpan(SpanKind.THOUGHT, reply[: len(reply) - len(remaining)])]
     return spans
 
 

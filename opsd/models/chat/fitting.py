@@ -190,10 +190,11 @@ def _tool_schemas(tools: str, dialect: Dialect) -> list[dict[str, Any]]:
 
 def _merge_system_into_first_question(messages: Sequence[Message]) -> list[Message]:
     """Move the system prompt to the start of the first user turn, for a template that drops or rejects system turns."""
-    first, *later = messages
-    if first.role != "system" or all(message.role != "user" for message in later):
+    first_turn, *later_turns = messages
+    has_question = any(turn.role == "user" for turn in later_turns)
+    if first_turn.role != "system" or not has_question:
         return list(messages)
-    return _prepend_to_first_question(later, (*first.slots, f"{first.text}\n"))
+    return _prepend_to_first_question(later_turns, (*first_turn.slots, f"{first_turn.text}\n"))
 
 
 def _add_tool_note(messages: Sequence[Message], note: str, dialect: Dialect) -> list[Message]:
@@ -203,10 +204,10 @@ def _add_tool_note(messages: Sequence[Message], note: str, dialect: Dialect) -> 
     """
     if not dialect.writes_system_turn:
         return _prepend_to_first_question(messages, (f"{note}\n",))
-    first, *later = messages
-    if first.role == "system":
-        text = f"{first.text}\n\n{note}".lstrip()
-        return [Message("system", (*first.slots, text)), *later]
+    first_turn, *later_turns = messages
+    if first_turn.role == "system":
+        text = f"{first_turn.text}\n\n{note}".lstrip()
+        return [Message("system", (*first_turn.slots, text)), *later_turns]
     return [Message("system", (note,)), *messages]
 
 

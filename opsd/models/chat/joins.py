@@ -104,8 +104,10 @@ def _dummy_question(family: Family, view: View) -> View:
 
     That is the system turn, which may turn thinking on or off, and the tools, which may select another template.
     """
-    first = view.messages[0]
-    system_turns = (Message("system", (first.text,)),) if first.role == "system" else ()
+    first_turn = view.messages[0]
+    system_turns = []
+    if first_turn.role == "system":
+        system_turns.append(Message("system", (first_turn.text,)))
     tools = view.tools if dialect_of(family).takes_tools else ""
     return View((*system_turns, *TRIAL_VIEW.messages), (), tools=tools)
 
@@ -266,8 +268,8 @@ def _image_marker(family: Family) -> str:
     image_question = Message("user", (ImageSlot(), _ANCHOR))
     without_image = render_in_dialect(family, dialect, View((text_question,), ()))
     with_image = render_in_dialect(family, dialect, View((image_question,), ()))
-    before, _, after = without_image.partition(_ANCHOR)
-    return with_image.removeprefix(before).removesuffix(after).replace(_ANCHOR, "")
+    prefix, _, suffix = without_image.partition(_ANCHOR)
+    return with_image.removeprefix(prefix).removesuffix(suffix).replace(_ANCHOR, "")
 
 
 def _remove_sampled_end(family: Family, layout: _JoinLayout, join: str, sampled_ids: Completion) -> str:

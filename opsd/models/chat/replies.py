@@ -137,6 +137,9 @@ def _remove_call_tokens(span: ReplySpan, call_tokens: dict[int, str]) -> ReplySp
     for token in call_tokens.values():
         text = text.replace(token, "")
     if span.kind is SpanKind.CALLS and text != span.text:
-        bodies = [text if call.problem else json.dumps(call.function, ensure_ascii=False) for call in span.calls]
-        text = "".join(f"<tool_call>{body}</tool_call>" for body in bodies)
+        tagged_calls = []
+        for call in span.calls:
+            body = text if call.problem else json.dumps(call.function, ensure_ascii=False)  # a broken call is not JSON
+            tagged_calls.append(f"<tool_call>{body}</tool_call>")
+        text = "".join(tagged_calls)
     return replace(span, text=text)

@@ -7,19 +7,19 @@ from opsd.models.families.base import Family
 from opsd.types import Exchange, Message, Prompt, Trajectory, View
 
 
-def read_turn(family: Family, view: View, before: Prompt, turn: Trajectory, is_first: bool) -> Exchange:
+def read_turn(family: Family, view: View, preceding_input: Prompt, turn: Trajectory, is_first: bool) -> Exchange:
     """Decode one sampled turn of an episode, and parse it into a message with a thought, text and tool calls.
 
     Args:
         family: The family of the model that sampled the turn.
         view: The chat that opened the episode, with its tools and any prefilled start of the first reply.
-        before: The prompt or observation that immediately precedes the turn. It may already have opened a thought.
+        preceding_input: The prompt or observation just before the turn. It may already have opened a thought.
         turn: The sampled ids.
         is_first: Whether this is the episode's first turn, the only one that continues `view.prefill`.
     """
     check_calls(family, view)
     prefill = view.prefill if is_first else ""
-    reply_start = start_of_reply(family, prefill, before.text)
+    reply_start = start_of_reply(family, prefill, preceding_input.text)
     spans = decode_spans(family, view.tools, reply_start, turn.ids)
     full_text = "".join(span.text for span in spans)
 

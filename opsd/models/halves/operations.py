@@ -137,8 +137,8 @@ class CpuNorm:
 
 def sign_sines(sin: Tensor) -> Tensor:
     """Negate the first half of the rotary embedding's sines, [..., width], which is the form `apply_rotary` needs."""
-    first, second = sin.chunk(2, -1)
-    return torch.cat([-first, second], -1)
+    lower_half, upper_half = sin.chunk(2, -1)
+    return torch.cat([-lower_half, upper_half], -1)
 
 
 def apply_rotary(states: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:

@@ -75,7 +75,10 @@ class Halves:
             mixed = opsd_recurrence(net.layer_idx, scan_of(net), inputs[0][None])  # [1, tokens, heads * dim]
         else:
             attention = module.self_attn
-            query, key, value = (states[None].transpose(1, 2) for states in inputs)  # [1, heads, tokens, dim]
+            query, key, value = inputs
+            query = query[None].transpose(1, 2)  # [1, heads, tokens, dim]
+            key = key[None].transpose(1, 2)
+            value = value[None].transpose(1, 2)
             mixed = opsd_attention(attention.layer_idx, query, key, value, attention.scaling)  # [1, tokens, heads, dim]
         mixed = mixed.squeeze(0).contiguous()
 

@@ -280,12 +280,12 @@ def _read_merged_linear(module: Any) -> Linear:
     return Linear(linear.merged_weight(), linear.bias)
 
 
-def _every_other_head(linear: Linear, head_dim: int, first: int) -> Linear:
-    """Return a linear layer that produces only the even (`first` is 0) or odd (`first` is 1) heads of `linear`."""
+def _every_other_head(linear: Linear, head_dim: int, offset: int) -> Linear:
+    """Return a linear layer that produces only the even (`offset` is 0) or odd (`offset` is 1) heads of `linear`."""
 
     def select_heads(tensor: Tensor) -> Tensor:
         pairs = tensor.unflatten(0, (-1, 2, head_dim))  # [heads / 2, 2, dim, ...]
-        return pairs[:, first].flatten(0, 1)
+        return pairs[:, offset].flatten(0, 1)
 
     weight = select_heads(linear.weight)
     bias = None if linear.bias is None else select_heads(linear.bias)

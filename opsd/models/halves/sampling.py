@@ -12,7 +12,7 @@ from opsd.models.families.base import Family
 from opsd.models.families.packed import PackedFamily
 from opsd.models.halves.decoding import LeanStep, Rotary, StepFunctions
 from opsd.models.halves.reading import LayerReader, MergingReader, SamplingReader
-from opsd.models.halves.trials import StepTrial, one_of_each_kind
+from opsd.models.halves.trials import StepTrial, representative_layers
 from opsd.models.layers.compiling import Compiler, first_mismatch
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,7 @@ class LeanDecoding:
 
     def _run_trials(self, keeps_addresses: bool) -> bool:
         """Return whether the eager lean step matches transformers' layers, and if it does, also try to compile it."""
-        trials = [StepTrial(self._decoder, module) for module in one_of_each_kind(self._decoder)]
+        trials = [StepTrial(self._decoder, module) for module in representative_layers(self._decoder)]
         for trial in trials:
             actual = trial.results(self._new_reader(is_eager=not keeps_addresses), self._functions)
             name = first_mismatch(actual, trial.expected, trial.tolerance)

@@ -40,7 +40,7 @@ def choose_halves(decoder: Any, compiler: Compiler, trains: bool) -> Halves | No
     """
     compiled = Halves.compiled(compiler)
     compiled_is_correct = True
-    for module in one_of_each_kind(decoder):
+    for module in representative_layers(decoder):
         trial = ForwardTrial(decoder, module, trains)
         expected = _only_finite(trial.results(None))
         mismatch = first_mismatch(trial.results(Halves()), expected, trial.tolerance)
@@ -52,7 +52,7 @@ def choose_halves(decoder: Any, compiler: Compiler, trains: bool) -> Halves | No
     return compiled if compiled_is_correct else Halves()
 
 
-def one_of_each_kind(decoder: Any) -> list[Any]:
+def representative_layers(decoder: Any) -> list[Any]:
     """Return the first decoder layer of each kind, as told apart by its parameters' names and which ones train."""
     layer_by_kind: dict[object, Any] = {}
     for module in decoder.layers:
@@ -172,7 +172,9 @@ class StepTrial(_Trial):
         results: dict[str, Tensor] = {}
 
         def attention(layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-            query, key, value = (states[0].transpose(0, 1) for states in (query, key, value))  # [rows, heads, dim]
+            query = query[0].transpose(0, 1)  # from [1, heads, rows, dim] to [rows, heads, dim]
+            key = key[0].transpose(0, 1)
+            value = value[0].transpose(0, 1)
             return _fake_attention(results, query, key, value, scale)[None]
 
         recurrence = self._recording_recurrence(results)

@@ -170,8 +170,8 @@ def _segment_spans(
     prompt_query_indices = rows_of_prompt[-prompt_queries:] - cached_tokens
     if copies_prompt and completion_spans:
         # The first completion directly follows its prompt, so the two form one span, which saves a copy.
-        first = completion_spans.pop(0)
-        yield replace(first, query_indices=np.concatenate([prompt_query_indices, first.query_indices]))
+        first_span = completion_spans.pop(0)
+        yield replace(first_span, query_indices=np.concatenate([prompt_query_indices, first_span.query_indices]))
     else:
         yield _Span(prompt_query_indices, rows_of_prompt, long_prefix_length)
     yield from completion_spans
