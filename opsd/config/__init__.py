@@ -1,4 +1,14 @@
-"""The settings: their schema, and reading them from YAML and the command line."""
+"""The settings of a run: their schema, and loading them from YAML, the command line or Python.
+
+Start with `Config` in `schema.py`, and then `load_config` in `loading.py`.
+
+- `models.py`, `data.py`, `methods.py`, `loss.py`, `routes.py` and `training.py` define the sections of `Config`, from
+  the value types in `fields.py`. The string under each field is its entry in docs/settings.md.
+- `keys.py` lists every setting by its dotted key, such as `train.steps`.
+- `objects.py` replaces the functions and datasets that Python callers pass with names.
+- `suggestions.py` and `other_trainers.py` write the error for an unknown setting.
+- `secrets.py` hides credentials, and `differences.py` and `scoring.py` help to compare the settings of runs.
+"""
 
 from opsd.config.data import DataSettings, SourceSettings
 from opsd.config.differences import differing_settings

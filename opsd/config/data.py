@@ -1,4 +1,4 @@
-"""The `data` settings."""
+"""The `data` section of the settings, and the settings of one data source."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -11,30 +11,34 @@ MAX_SAMPLED_FRAMES = 1024
 
 
 class SourceSettings(Section):
+    """One file or dataset of rows, and how to read it."""
+
     path: Name
-    """A file, a folder, a pattern such as `part-*.jsonl`, or a dataset's name on the hub."""
+    """The source is this file, folder, glob pattern (`part-*.jsonl`) or dataset name on the Hub."""
     name: Name | None = None
-    """Names the source in metrics. `null` is the file's name."""
+    """The source has this name in metrics. `null` uses the file's name."""
     weight: PositiveAmount | None = None
-    """Its share of a [blend](data.md#blending), relative to the others."""
+    """The source gets this share of a [blend of sources](data.md), relative to the other weights."""
     split: Name | None = None
-    """`null` is `train`; for `data.eval`, `validation` or else `test`; or the only one."""
+    """This split is read. `null` picks `train`, or for `data.eval` `validation` and then `test`, or else the only
+    split."""
     subset: Name | None = None
-    """The dataset's configuration, or a workbook's sheet."""
+    """This configuration of a dataset, or sheet of a workbook, is read."""
     columns: dict[Name, Name | None] = Field(default={})
-    """Laid over `data.columns`."""
+    """These entries override those of `data.columns` for this source."""
     defaults: dict[Name, JsonValue] = Field(default={})
-    """Values for the columns that a row lacks, such as `{data_source: gsm8k}`."""
+    """A row that lacks one of these columns gets the value here, as in `{data_source: gsm8k}`."""
     prompt_template: Name | None = None
-    """In place of `data.prompt_template`."""
+    """This replaces `data.prompt_template` for this source."""
     media_root: Name | None = None
-    """In place of `data.media_root`."""
+    """This replaces `data.media_root` for this source."""
     encoding: Name | None = None
-    """Of a text file that is not Unicode, such as `cp1252`."""
+    """A text file is decoded with this encoding, such as `cp1252`. Unicode files need none."""
 
     @field_validator("encoding")
     @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
+    def _validate_encoding(cls, encoding: str | None) -> str | None:
+        """Reject a name that is not one of Python's text encodings."""
         try:
             "a".encode(encoding or "utf-8")
         except LookupError:
@@ -43,85 +47,102 @@ class SourceSettings(Section):
 
     @property
     def label(self) -> str:
+        """The source's name in metrics and messages: `name`, or else the file name without its suffix."""
         return self.name or Path(self.path).stem
 
 
-def _as_sources(given: Any) -> Any:
-    """A source that is only a path needs no mapping."""
-    return [source if isinstance(source, dict | SourceSettings) else {"path": source} for source in as_list(given)]
+def _as_sources(value: Any) -> Any:
+    """Expand the short forms of a list of sources: a single source needs no list, and a bare path no mapping."""
+    return [source if isinstance(source, dict | SourceSettings) else {"path": source} for source in as_list(value)]
 
 
 Sources = Annotated[tuple[SourceSettings, ...], BeforeValidator(_as_sources)]
 
 
-def brief_sources(sources: tuple[SourceSettings, ...]) -> Any:
-    """Return the shortest plain data that loads as these sources."""
-    stated = [source.model_dump(exclude_defaults=True) for source in sources]
-    brief = [source["path"] if len(source) == 1 else source for source in stated]
-    return brief if len(brief) > 1 else next(iter(brief), None)
+def dump_sources(sources: tuple[SourceSettings, ...]) -> Any:
+    """Return the shortest plain data that loads as these sources.
+
+    A source that sets only its path becomes that path. One source is returned without a list, and no source as `None`.
+    """
+    entries = []
+    for source in sources:
+        settings = source.model_dump(exclude_defaults=True)
+        entries.append(settings["path"] if len(settings) == 1 else settings)
+    if not entries:
+        return None
+    return entries[0] if len(entries) == 1 else entries
 
 
 def require_distinct_names(sources: tuple[SourceSettings, ...], setting: str) -> None:
+    """Raise a `ValueError` that names `setting` if two sources have the same label, which metrics would confuse."""
     labels = [source.label for source in sources]
     if len(set(labels)) < len(labels):
-        raise ValueError(f"{setting} has two sources called {max(labels, key=labels.count)}; give each a name")
+        duplicate = max(labels, key=labels.count)
+        raise ValueError(f"{setting} has two sources called {duplicate}; give each a name")
 
 
 class DataSettings(Section):
+    """The rows to train and evaluate on, and how they become prompts."""
+
     train: Sources
-    """A [file or dataset](data.md#files-and-datasets), `builtin:charts`, a mapping of the keys below, or a list of
-    these. A [list of rows](data.md#rows-in-a-list) may stand for a file."""
+    """The training rows come from a [file or dataset](data.md), from `builtin:charts`, from a mapping of the keys
+    below, or from a list of these. A list of rows can replace a file."""
     eval: Sources = ()
-    """Held-out rows, in the same forms. Those with answers give an accuracy, and any can give a
-    [divergence](evaluation.md#without-answers)."""
+    """The held-out rows are given in the same forms as `data.train`. Rows with gold answers give an accuracy, and any
+    row can give a [divergence from the teacher](evaluation.md)."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1), NUMBER] | None = None
-    """[Holds out](data.md#holding-out-a-share) this share of `data.train`, in place of `data.eval`. Either of the
-    two, given on the command line, replaces the other in the file."""
+    """This share of `data.train` is held out, instead of `data.eval`. Setting one of the two on the command line unsets
+    the other in the file."""
     media_root: Name | None = None
-    """Where [media paths](data.md#finding-media) start, before the data file's folder."""
+    """Relative paths of images and videos are looked up in this folder first, and then in the data file's folder."""
     columns: dict[Name, Name | None] = Field(default={})
-    """[Maps](data.md#other-names) our fields to your columns, such as `{prompt: Frage}`. `null` turns a field off."""
+    """This [maps opsd's fields to your columns](data_formats.md), as in `{prompt: Frage}`. Mapping a field to `null`
+    turns it off."""
     prompt_template: Name | None = None
-    """A [Jinja template](data.md#building-a-prompt) over the row's columns, which gives the student's question."""
+    """This [Jinja template](data.md) builds the student's question from the row's columns."""
     media_markers: bool = True
-    """`false` keeps `<image>`, `<video>` and `<img>` in a prompt as plain text."""
+    """`<image>`, `<video>` and `<img>` in a prompt mark where media go. `false` keeps them as plain text."""
     turns: Literal["last", "all"] = "last"
-    """`all` makes an example of every reply in a conversation."""
+    """`last` makes an example of a conversation's last reply only, and `all` makes one of every reply."""
     instruction: Name | None = None
-    """A line added to the last question of both prompts, such as `Answer briefly.`"""
+    """This line, such as `Answer briefly.`, is appended to the last question in the student's and the teacher's
+    prompts."""
     response_prefix: Name | None = None
-    """Text that [begins every reply](data.md#beginning-the-reply), such as `<description>`. The model continues it."""
+    """Every reply is prefilled with this text, such as `<description>`, and the model continues it."""
     shuffle: bool = True
-    """A new order for each epoch. `false` keeps the file's."""
+    """The rows are reshuffled for each epoch. `false` keeps the file's order."""
     skip_bad_rows: bool = False
-    """Trains without [bad rows](data.md#checking), and counts them."""
+    """Rows that fail validation are skipped and counted, instead of stopping the run."""
     allow_urls: bool = False
-    """Fetches media that rows give by URL."""
+    """Images and videos that rows give by URL are downloaded."""
     video_fps: PositiveAmount = 2.0
-    """Frames sampled for each second of video."""
+    """This many frames are sampled from each second of video."""
     max_frames: Annotated[int, Field(gt=0, le=MAX_SAMPLED_FRAMES), NUMBER] = 32
-    """The most frames of one video. Up to 1024."""
+    """At most this many frames are sampled from one video. The limit is 1024."""
     max_prompt_tokens: PositiveCount | None = None
-    """The longest student or teacher prompt. The models' contexts always apply."""
+    """No student or teacher prompt may be longer than this. The models' context lengths always apply too."""
     overlong: tuple[Literal["drop_turns", "shrink_images"], ...] = ()
-    """How a longer one may be [shortened](data.md#length): any of `drop_turns` and `shrink_images`, in order."""
+    """A prompt that is too long is shortened by these methods, in the order listed: any of `drop_turns` and
+    `shrink_images`."""
     image_token_budgets: tuple[PositiveCount, ...] = ()
-    """Tokens for each of the student's images. [Each step draws one](data.md#variable-resolution)."""
+    """Each step draws one of these numbers, and scales each of the student's images to at most that many tokens."""
     answer_match: RewardName = "exact"
-    """The [reward function](methods.md#rewards) that decides what is right."""
+    """This [built-in grader](graders.md) or reward function decides whether a reply is right."""
     teacher_column: Name | None = None
-    """A column that [names each row's teacher](methods.md#several-teachers): a key of `teachers`, or `teacher`."""
+    """This column [chooses each row's teacher](methods.md). Its values are keys of `teachers`, or `teacher`."""
     workers: Count | None = None
-    """Threads that decode and tile the next step's images while this one trains. `null` is 4 beside a GPU, and none on
-    a CPU."""
+    """This many threads decode and tile the next step's images during the current step. `null` means 4 with a GPU, and
+    0 on a CPU."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _validate_sources(self) -> Self:
+        """Reject missing training data, two kinds of held-out data, misplaced weights and duplicate names."""
         if not self.train:
             raise ValueError("data.train is required")
         if self.eval and self.eval_fraction:
             raise ValueError("set data.eval or data.eval_fraction, not both")
-        if len({source.weight is None for source in self.train}) > 1:
+        has_weight = [source.weight is not None for source in self.train]
+        if any(has_weight) and not all(has_weight):
             raise ValueError("data.train: give every source a weight, or none")
         if any(source.weight for source in self.eval):
             raise ValueError("data.eval takes no weights: each of its rows is scored once")
@@ -130,5 +151,6 @@ class DataSettings(Section):
         return self
 
     @field_serializer("train", "eval")
-    def _as_briefly_as_possible(self, sources: tuple[SourceSettings, ...]) -> Any:
-        return brief_sources(sources)
+    def _serialize_sources(self, sources: tuple[SourceSettings, ...]) -> Any:
+        """Serialize the sources in their shortest form, as a user would write them."""
+        return dump_sources(sources)

@@ -1,4 +1,4 @@
-"""Reads a YAML file and `--section.key VALUE` overrides into a `Config`."""
+"""Loading of a `Config` from a YAML file, with overrides from the command line or from Python."""
 
 import json
 import re
@@ -14,70 +14,108 @@ from pydantic_core import ErrorDetails
 from opsd.config.fields import Name, Pattern
 from opsd.config.keys import FIELDS, SECTIONS, generic_key, with_value
 from opsd.config.schema import Config
-from opsd.config.suggestions import describe_unknown, is_another_trainers
+from opsd.config.suggestions import describe_unknown, is_other_trainers_key
 from opsd.config.training import EXCLUSIVE_PAIRS
 from opsd.errors import UserError
 
 _MAX_BYTES = 1_000_000
+_MAX_VALUES = _MAX_BYTES // 10
 _MAX_NESTING = 32
-_MERGED = (SECTIONS - {"callbacks"}) | {"student.lora", "loss.objectives", "reward.cases"}
+# A mapping given for one of these changes only the keys that it has. Any other setting is replaced whole.
+_MERGED_SECTIONS = (SECTIONS - {"callbacks"}) | {"student.lora", "loss.objectives", "reward.cases"}
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries the recipes inside the package; a checkout has them beside it.
 RECIPES = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 def load_config(name: str | None, arguments: Sequence[str] = (), *, needs_run: bool = True) -> Config:
-    """Without `needs_run`, for a command that trains nothing, no model and no training rows need be named."""
-    settings, overrides = {} if name is None else _read_yaml(_find(name)), dict(_parse_overrides(arguments))
+    """Load a YAML config file, apply command-line overrides to it, and validate the result.
+
+    Args:
+        name: The file's path or a built-in recipe's name. With `None`, all settings come from `arguments`.
+        arguments: Command-line words of the form `--section.key VALUE` or `--section.key=VALUE`.
+        needs_run: Pass `False` for a command that trains nothing. `student.model` and `data.train`, which are otherwise
+            required, then get placeholders unless `arguments` sets them.
+
+    Raises:
+        UserError: If the file cannot be read, or a setting is unknown or invalid.
+    """
+    settings = {} if name is None else _read_yaml(_find_config_file(name))
+    overrides = dict(_parse_overrides(arguments))
     _drop_displaced_settings(settings, overrides)
-    stand_ins = {} if needs_run else {"student.model": "unused", "data.train": "unused"}
-    return build_config(settings, stand_ins | overrides)
+    placeholders = {} if needs_run else {"student.model": "unused", "data.train": "unused"}
+    return build_config(settings, placeholders | overrides)
 
 
 def override_config(base: str | PathLike[str] | Mapping[str, Any] | Config, overrides: Mapping[str, Any]) -> Config:
-    """Keys of `overrides` may be dotted. A mapping for a section changes only the keys that it has."""
+    """Return a validated `Config` made of `base` with `overrides` applied, as the Python API takes them.
+
+    Args:
+        base: A YAML file's path, a built-in recipe's name, nested settings or a `Config`. It is not modified.
+        overrides: Values by key, which may be dotted. A mapping given for a section changes only the keys that it has.
+    """
     objects: Mapping[str, Any] = {}
     if isinstance(base, Config):
-        settings, objects = base.model_dump(exclude_unset=True), base.objects
+        settings = base.model_dump(exclude_unset=True)
+        objects = base.objects
     elif isinstance(base, Mapping):
         settings = dict(base)
     elif isinstance(base, str | PathLike):
-        settings = _read_yaml(_find(fspath(base)))
+        settings = _read_yaml(_find_config_file(fspath(base)))
     else:
         raise UserError(f"The config should be a path, a mapping or an opsd.Config, not a {type(base).__name__}.")
-    dotted = dict(_dotted(overrides))
-    _drop_displaced_settings(settings, dotted)
-    return build_config(settings, dotted, objects)
+
+    dotted_overrides = dict(_flatten_overrides(overrides))
+    _drop_displaced_settings(settings, dotted_overrides)
+    return build_config(settings, dotted_overrides, objects)
 
 
 def build_config(
     settings: Mapping[str, Any], overrides: Mapping[str, Any], objects: Mapping[str, Any] | None = None
 ) -> Config:
-    """Validates nested `settings` with `overrides`, whose keys are dotted, laid over them."""
-    # An empty section reads as null. Required ones are kept, so that the error names their missing key.
+    """Apply `overrides`, whose keys are dotted, to the nested `settings`, and validate the result as a `Config`.
+
+    `objects` maps names that occur in the settings to the Python objects that they stand for.
+
+    Raises:
+        UserError: With one line for each invalid setting.
+    """
+    # The required sections always exist, so that the error names the missing key and not the whole section.
     merged: dict[str, Any] = {"student": {}, "data": {}}
-    merged |= {key: value for key, value in settings.items() if value is not None or key not in SECTIONS}
+    for key, value in settings.items():
+        is_empty_section = value is None and key in SECTIONS  # YAML parses an empty section as null
+        if not is_empty_section:
+            merged[key] = value
     for key, value in overrides.items():
         merged = with_value(merged, key.split("."), value)
+
     try:
         return Config.model_validate(merged, context=objects)
     except ValidationError as error:
-        raise UserError("\n".join(map(_describe, error.errors()))) from None
+        problems = [_describe_error(details) for details in error.errors()]
+        raise UserError("\n".join(problems)) from None
 
 
-def _dotted(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _flatten_overrides(overrides: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each override under its dotted key, splitting a mapping for a section into one override for each key."""
     for name, value in overrides.items():
         key = f"{prefix}{name}"
-        # A name that holds a dot, such as an import path, cannot be part of a dotted key.
-        has_keys = isinstance(value, Mapping) and value and not any("." in str(each) for each in value)
-        yield from _dotted(value, f"{key}.") if has_keys and generic_key(key) in _MERGED else [(key, value)]
+        is_filled_mapping = isinstance(value, Mapping) and bool(value)
+        # A name that contains a dot, such as an import path, cannot be part of a dotted key.
+        can_split = is_filled_mapping and not any("." in str(subkey) for subkey in value)
+        if can_split and generic_key(key) in _MERGED_SECTIONS:
+            yield from _flatten_overrides(value, f"{key}.")
+        else:
+            yield key, value
 
 
-def _find(name: str) -> Path:
+def _find_config_file(name: str) -> Path:
+    """Return the file at the path `name`, or else the built-in recipe of that name, or raise a `UserError`."""
     path = Path(name).expanduser()
     if path.is_file():
         return path
-    if path.name == name:
+    is_bare_name = path.name == name
+    if is_bare_name:
         for recipe in (RECIPES / name, RECIPES / f"{name}.yaml"):
             if recipe.is_file():
                 return recipe
@@ -86,48 +124,57 @@ def _find(name: str) -> Path:
 
 
 class _Loader(yaml.SafeLoader):
-    """PyYAML keeps the last of two equal keys, which would drop a setting without a word."""
+    """A YAML loader that rejects duplicate keys. PyYAML keeps the last, which would silently drop a setting."""
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        """Refuse a key that is written twice. Later, a mapping also holds the keys that `<<` merges into it."""
+        """Compose a mapping as PyYAML does, but raise a YAML error if it has the same key twice.
+
+        The check cannot wait for construction, when a mapping also contains the keys that `<<` merges into it.
+        """
         node = super().compose_mapping_node(anchor)
-        written: set[str] = set()
+        seen_keys: set[str] = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode):
-                if key.value in written:
+                if key.value in seen_keys:
                     raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
-                written.add(key.value)
+                seen_keys.add(key.value)
         return node
 
 
-# YAML 1.1 reads 1e-5 as text, which a processor's settings would pass on as it is.
+# Parse 1e-5 as a float. YAML 1.1 makes it a string, which untyped settings such as `processor` would pass on.
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?[0-9]+(\.[0-9]*)?[eE][-+]?[0-9]+$"), list("-+0123456789")
 )
 
 
-def _require_modest(settings: Any, path: Path) -> None:
-    """With aliases, a few lines can stand for millions of values, or hold themselves."""
-    waiting = [(settings, 0)]
-    for _ in range(_MAX_BYTES // 10):
-        if not waiting:
+def _require_bounded_size(settings: Any, path: Path) -> None:
+    """Raise a `UserError` if the YAML parsed from `path` is nested too deeply or expands to too many values.
+
+    The file's size is no bound: with aliases, a few lines can stand for millions of values, or contain themselves.
+    """
+    stack = [(settings, 0)]
+    for _ in range(_MAX_VALUES):
+        if not stack:
             return
-        node, depth = waiting.pop()
+        node, depth = stack.pop()
         if depth > _MAX_NESTING:
             break
         if isinstance(node, dict | list):
-            waiting += [(child, depth + 1) for child in (node.values() if isinstance(node, dict) else node)]
+            children = node.values() if isinstance(node, dict) else node
+            stack += [(child, depth + 1) for child in children]
     raise UserError(f"{path} is nested too deeply, or its aliases repeat too much.")
 
 
 def _read_yaml(path: Path) -> dict[str, Any]:
+    """Read a config file into nested settings, or raise a `UserError` that says why it is not a YAML mapping."""
     try:
         with path.open("rb") as file:
-            raw = file.read(_MAX_BYTES + 1)
-        if len(raw) > _MAX_BYTES:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
             raise UserError(f"{path} is larger than a config's limit of {_MAX_BYTES:,} bytes. Is it a data file?")
-        settings = yaml.load(raw.decode(json.detect_encoding(raw)), _Loader)
-        _require_modest(settings, path)
+        text = content.decode(json.detect_encoding(content))
+        settings = yaml.load(text, _Loader)
+        _require_bounded_size(settings, path)
     except RecursionError:
         raise UserError(f"{path} is nested too deeply.") from None
     except yaml.MarkedYAMLError as error:
@@ -135,6 +182,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"{path}{line}: not valid YAML: {error.problem}") from None
     except (OSError, ValueError, yaml.YAMLError) as error:
         raise UserError(f"{path} cannot be read as UTF-8 YAML: {error}") from None
+
     if settings is None:
         return {}
     if not isinstance(settings, dict):
@@ -143,48 +191,69 @@ def _read_yaml(path: Path) -> dict[str, Any]:
 
 
 def _parse_overrides(arguments: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """Yield the dotted key and the parsed value of each `--key VALUE` or `--key=VALUE` on a command line."""
     remaining = list(arguments)
     while remaining:
-        flag, equals, text = remaining.pop(0).partition("=")
-        if is_another_trainers(theirs := flag.lstrip("-+")):  # it may come without a value, or with several
-            raise UserError("\n".join(map(describe_unknown, _other_trainers_keys(theirs, remaining))))
+        flag, equals_sign, text = remaining.pop(0).partition("=")
+
+        # Look for another trainer's flag first, since it may have no dashes, no value or several values.
+        bare_flag = flag.lstrip("-+")
+        if is_other_trainers_key(bare_flag):
+            foreign_keys = _other_trainers_keys(bare_flag, remaining)
+            raise UserError("\n".join(describe_unknown(key) for key in foreign_keys))
+
         if not flag.startswith("--"):
             raise UserError(f"Unexpected argument {flag}. A setting is given as --section.key VALUE.")
-        if not equals:
+        if not equals_sign:
             if not remaining or remaining[0].startswith("--"):
                 raise UserError(f"{flag} needs a value.")
             text = remaining.pop(0)
+
         key = flag.removeprefix("--")
         try:
-            yield key, text if _holds_text(key, text) else yaml.load(text, _Loader)
+            value = text if _is_literal_text(key, text) else yaml.load(text, _Loader)
         except (ValueError, RecursionError, yaml.YAMLError):
             raise UserError(f"{flag}: {text!r} is not a valid YAML value.") from None
+        yield key, value
 
 
-def _other_trainers_keys(first: str, words: Sequence[str]) -> list[str]:
-    """All of a pasted command's, so that one error translates it."""
-    flags = [first, *(word for word in words if word.startswith("--") or "=" in word)]
-    return list(filter(is_another_trainers, dict.fromkeys(flag.partition("=")[0].lstrip("-+") for flag in flags)))
+def _other_trainers_keys(first_key: str, later_words: Sequence[str]) -> list[str]:
+    """Return every distinct key of TRL, verl or ms-swift on a command line, so that one error can translate all."""
+    later_flags = [word for word in later_words if word.startswith("--") or "=" in word]
+    keys = [flag.partition("=")[0].lstrip("-+") for flag in [first_key, *later_flags]]
+    return [key for key in dict.fromkeys(keys) if is_other_trainers_key(key)]
 
 
-def _holds_text(key: str, text: str) -> bool:
-    """Text is taken as typed: YAML would read the template `Hint: {{ hint }}` as a mapping, and `007` as 7."""
+def _is_literal_text(key: str, text: str) -> bool:
+    """Return whether the command-line value `text` of the setting `key` is used as typed, and not parsed as YAML.
+
+    That is so for string settings, since YAML would parse the template `Hint: {{ hint }}` as a mapping, and `007` as 7.
+    """
+    if text == "null":
+        return False
     if key in ("data.train", "data.eval", "eval.retain"):
-        return text != "null" and not text.startswith(("[", "{"))
+        return not text.startswith(("[", "{"))
     field = FIELDS.get(generic_key(key))
-    return text != "null" and field is not None and field.annotation in (str, Name | None, Pattern | None)
+    return field is not None and field.annotation in (str, Name | None, Pattern | None)
 
 
 def _drop_displaced_settings(settings: dict[str, Any], overrides: Mapping[str, Any]) -> None:
-    """`--train.epochs 2` takes the place of the file's `steps`, and likewise for the other pairs."""
-    pairs = [("train", first, second) for first, second in EXCLUSIVE_PAIRS] + [("data", "eval", "eval_fraction")]
-    for section, *pair in pairs:
-        for given, displaced in (pair, pair[::-1]):
-            if isinstance(settings.get(section), dict) and overrides.get(f"{section}.{given}") not in (None, [], ()):
+    """Remove from `settings`, in place, each setting that is mutually exclusive with one of the `overrides`.
+
+    For example, `--train.epochs 2` replaces the file's `train.steps` instead of conflicting with it.
+    """
+    exclusive_pairs = [("train", first, second) for first, second in EXCLUSIVE_PAIRS]
+    exclusive_pairs.append(("data", "eval", "eval_fraction"))
+    for section, first, second in exclusive_pairs:
+        if not isinstance(settings.get(section), dict):
+            continue
+        for overridden, displaced in ((first, second), (second, first)):
+            if overrides.get(f"{section}.{overridden}") not in (None, [], ()):
                 settings[section] = {key: value for key, value in settings[section].items() if key != displaced}
 
 
-def _describe(error: ErrorDetails) -> str:
+def _describe_error(error: ErrorDetails) -> str:
+    """Reword one of pydantic's validation errors as a message that names the setting by its dotted key."""
     key = ".".join(str(part) for part in error["loc"])
     if error["type"] == "extra_forbidden":
         if key in FIELDS:
@@ -194,9 +263,14 @@ def _describe(error: ErrorDetails) -> str:
         return f"{key} is required."
     if error["type"] == "model_type":
         return f"{key} should hold `key: value` settings (got {error['input']!r})."
+
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").replace("tuple", "list")
-    if generic_key(key) == "teacher" != key:
+    is_named_teacher = generic_key(key) == "teacher" and key != "teacher"
+    if is_named_teacher:
         problem = problem.replace("teacher.", f"{key}.")
-    if not key or (generic_key(key) in SECTIONS and error["type"] == "value_error"):
+
+    # The validator of a whole section, or of the whole config, names the settings in its message.
+    is_from_section = generic_key(key) in SECTIONS and error["type"] == "value_error"
+    if not key or is_from_section:
         return problem if problem.endswith("?") else f"{problem}."
     return f"{key} {problem} (got {error['input']!r})."

@@ -1,4 +1,4 @@
-"""The `loss` settings."""
+"""The `loss` section of the settings."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
@@ -30,115 +30,137 @@ TokenWeightsSettings = Annotated[PluginSettings | None, plugin_among("position_d
 Share = Annotated[float, Field(ge=0, le=1), NUMBER]
 
 
-def _as_pair(given: Any) -> Any:
-    return given if isinstance(given, list | tuple) else (given, given)
+def _as_pair(value: Any) -> Any:
+    """Expand a single number into a pair of equal bounds, and leave a list or tuple as it is."""
+    return value if isinstance(value, list | tuple) else (value, value)
 
 
 class ObjectiveSettings(NamedSection):
+    """The settings of one objective, which is one term of the loss."""
+
     name: ImportPath | None = None
-    """The function's import path. Leave it out where the key is that path, or a built-in objective."""
+    """This is the function's import path. Omit it if NAME is itself that path, or a built-in objective."""
     arguments: dict[Name, JsonValue] | None = None
-    """Keywords for the function."""
+    """These keyword arguments are passed to the function."""
     token_weights: TokenWeightsSettings = None
-    """In place of `loss.token_weights`."""
+    """This replaces `loss.token_weights` for this objective."""
     reduction: Reduction | None = None
-    """In place of `loss.reduction`."""
+    """This replaces `loss.reduction` for this objective."""
 
 
 class LossSettings(Section):
+    """The objectives (terms of the loss) that train each sample, and the divergence that `distil` minimises."""
+
     routing: Routing = Routing.model_validate("opsd")
-    """A [preset or a table](methods.md#objectives-and-routing) of the three keys below, or one route for every sample.
-    An objective is a built-in one, an [import path](plugins.md#objectives), or a key of `objectives`."""
+    """This [chooses each sample's objectives](methods.md). It is a preset (`opsd`, `dyme` or `distil_on_wrong`), a
+    mapping of the three keys below, or the same objectives for every sample. An objective is `distil`, `grpo`, `sft`,
+    `rlsd`, `kl`, an [import path](plugins.md), or a key of `loss.objectives`."""
     objectives: dict[Name, ObjectiveSettings] = Field(default={})
-    """Gives objectives short names and settings of their own: an import path, or the keys below."""
+    """This gives objectives short names and settings of their own. Each NAME maps to an import path, or to the keys
+    below."""
     token_weights: TokenWeightsSettings = None
-    """[Weights](plugins.md#token-weights) for every objective's tokens: `position_decay` or an import path, or a
-    mapping of the two keys below."""
+    """This function [weights each token's loss](plugins.md) in every objective. It is `position_decay`, an import path,
+    or a mapping of the two keys below."""
     reduction: Reduction = "token_mean"
-    """How an objective's tokens are [averaged](methods.md#objectives-and-routing): `token_mean`, `sample_mean` or
-    `sum`."""
+    """`token_mean` averages an objective over all tokens, `sample_mean` averages within each sample and then over
+    samples, and `sum` adds the tokens up."""
     beta: Share = 0.5
-    """`0` is forward KL and `1` is reverse KL. Between them lies the [generalized JSD](methods.md#divergences)."""
+    """`0` gives the forward KL, `1` the reverse KL, and a value between them the [generalized JSD](methods.md)."""
     temperature: PositiveAmount = 1.0
-    """Divides both models' logits."""
+    """Both models' logits are divided by this before the divergence is computed."""
     clip: PositiveAmount | None = None
-    """Caps each vocabulary entry's term."""
+    """Each vocabulary entry's term of the divergence is capped at this value."""
     top_k: PositiveCount | None = None
-    """Takes the divergence over the likeliest k ids."""
+    """The divergence is computed over the k most likely tokens. `null` uses the whole vocabulary."""
     top_k_by: Literal["student", "teacher"] = "student"
-    """Whose likeliest ids: the `student`'s or the `teacher`'s."""
+    """Those k tokens are chosen by the `student` or by the `teacher`."""
     top_k_tail: bool = True
-    """Keeps the other ids as one bucket. `false` renormalises both models over the k ids."""
+    """All other tokens count as one extra bucket. `false` renormalises both models over the k tokens instead."""
     sampled_token: bool = False
-    """Uses the sampled-token estimate."""
+    """The divergence is estimated from the two models' logprobs of the sampled token alone."""
     sampled_token_clamp: PositiveAmount | None = None
-    """Keeps that estimate's log-ratio within this of 0."""
+    """The log-ratio in that estimate is clamped to plus or minus this value."""
     merge_stop_ids: bool = True
-    """Where the student and a teacher of its vocabulary stop with different ids, counts those
-    [as one](tokenizers.md#stopping)."""
+    """If the student and a teacher with the same vocabulary have different stop tokens, these
+    [count as one token](tokenizers.md)."""
     off_policy_share: Share = 0.0
-    """The share of each step's prompts that are [distilled on the row's own reply](methods.md#the-datas-own-replies),
-    and not sampled."""
+    """This share of each step's prompts is [distilled on the row's own reply](methods.md) instead of on samples."""
     ratio_clip: Annotated[tuple[Decay, Amount], BeforeValidator(_as_pair)] = (0.2, 0.2)
-    """Over [several updates](methods.md#several-updates-from-one-batch), PPO's bounds below and above 1, or one number
-    for both."""
+    """With [several updates a step](methods.md), PPO's importance ratio is clipped this far below and above 1. A single
+    number sets both."""
     ratio_cap: Annotated[float, Field(ge=1), NUMBER] | None = None
-    """In place of PPO's clip, multiplies every sampled token's loss by its ratio, up to this."""
+    """Instead of PPO's clipping, each sampled token's loss is multiplied by its importance ratio, capped at this
+    value."""
     rlsd_lambda: Share = 0.5
-    """The teacher's share in `rlsd`, at the first step."""
+    """The `rlsd` objective lets the teacher reweight this share of each advantage at the first step."""
     rlsd_steps: PositiveCount = 60
-    """The steps over which that share falls to zero."""
+    """That share falls to zero over this many steps."""
     rlsd_clip: Decay = 0.2
-    """The teacher's factor stays within this of 1."""
+    """The teacher's factor on the advantage is clipped to within this distance of 1."""
     chunk_tokens: CountOrAuto | None = None
-    """How many tokens the loss takes at once. More are faster, and take more memory. `null` is
-    [`auto`](planning.md#auto) on a GPU, and 256 on a CPU."""
+    """The loss processes this many tokens at a time. More is faster and uses more memory. `null` means
+    [`auto`](planning.md) on a GPU, and 256 on a CPU."""
     compile: bool | Literal["auto"] = "auto"
-    """Fuses the element-wise work of the divergence and its variants with `torch.compile`, which slows the first
-    steps. `auto` does so on a GPU. Without a C compiler, the loss goes on unfused, after a warning."""
+    """The divergence's element-wise operations are fused with `torch.compile`, which slows the first steps. `auto`
+    compiles on a GPU only. Without a C compiler, opsd warns and runs them unfused."""
 
     @property
     def chunk_size(self) -> int:
-        """`chunk_tokens` as a number, also where no plan has chosen one."""
+        """`chunk_tokens` as a number, which is the default if it is still `auto` or unset."""
         return self.chunk_tokens if isinstance(self.chunk_tokens, int) else DEFAULT_CHUNK_TOKENS
 
     @property
     def names_student_top_k(self) -> bool:
-        """Whether a served teacher must be told which ids the student finds likeliest."""
+        """Whether the divergence is over the student's top-k ids, which a teacher on a server must then be sent."""
         return bool(self.top_k) and self.top_k_by == "student" and DIVERGENCE in self.routing.objectives
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _validate_combination(self) -> Self:
+        """Raise a `ValueError` with the first problem among the loss settings, if there is one."""
         if problem := next(self._problems(), None):
             raise ValueError(problem)
         return self
 
     def _problems(self) -> Iterator[str]:
-        if not self.routing.objectives:
-            yield "loss.routing has no objective"
-        for name in self.routing.objectives:
-            if name not in (*OBJECTIVES, *self.objectives) and not is_import_path(name):
-                known = [*OBJECTIVES, *self.objectives]
-                yield (
-                    f"loss.routing has {name}, which is no objective ({', '.join(known)}) and no import path such as "
-                    f"module:function. The presets are {', '.join(PRESETS)}.{nearest_hint(name, [*known, *PRESETS])}"
-                )
-        for key, objective in self.objectives.items():
-            if key in PRESETS or (key in OBJECTIVES and (objective.name or objective.arguments)):
-                yield f"loss.objectives.{key} is built in, and takes no name or arguments; choose another key"
-            if key not in OBJECTIVES and not objective.name and not is_import_path(key):
-                yield f"loss.objectives.{key} needs a name: the import path of its function"
+        """Yield a message for each invalid objective, and each loss setting that conflicts or has no effect."""
+        yield from self._objective_problems()
+
         if self.sampled_token and (self.clip or self.top_k):
             yield "loss.sampled_token reads one token, so loss.clip and loss.top_k cannot apply"
         if self.sampled_token_clamp and not self.sampled_token:
             yield "loss.sampled_token_clamp has no effect without loss.sampled_token"
+
         if not self.top_k and (self.top_k_by != "student" or not self.top_k_tail):
             yield "loss.top_k_by and loss.top_k_tail have no effect without loss.top_k"
         if self.top_k == 1 and not self.top_k_tail:
             yield "loss.top_k of 1 without loss.top_k_tail leaves both models certain of one id, so the loss is 0"
+
         if self.off_policy_share and not self.routing.off_policy_route:
             yield "loss.off_policy_share needs an objective that distils, and loss.routing has none"
         if self.off_policy_share and self.sampled_token:
             yield "loss.sampled_token holds for sampled tokens only, so it cannot go with loss.off_policy_share"
-        if self.ratio_cap and self.ratio_clip != LossSettings.model_fields["ratio_clip"].default:
+
+        default_ratio_clip = LossSettings.model_fields["ratio_clip"].default
+        if self.ratio_cap and self.ratio_clip != default_ratio_clip:
             yield "set loss.ratio_clip or loss.ratio_cap, not both"
+
+    def _objective_problems(self) -> Iterator[str]:
+        """Yield a message for each objective in `routing` or `objectives` that is unknown or wrongly defined."""
+        if not self.routing.objectives:
+            yield "loss.routing has no objective"
+
+        known_names = [*OBJECTIVES, *self.objectives]
+        for name in self.routing.objectives:
+            if name not in known_names and not is_import_path(name):
+                hint = nearest_hint(name, [*known_names, *PRESETS])
+                yield (
+                    f"loss.routing has {name}, which is no objective ({', '.join(known_names)}) and no import path "
+                    f"such as module:function. The presets are {', '.join(PRESETS)}.{hint}"
+                )
+
+        for key, objective in self.objectives.items():
+            redefines_built_in = key in OBJECTIVES and (objective.name or objective.arguments)
+            if key in PRESETS or redefines_built_in:
+                yield f"loss.objectives.{key} is built in, and takes no name or arguments; choose another key"
+            if key not in OBJECTIVES and not objective.name and not is_import_path(key):
+                yield f"loss.objectives.{key} needs a name: the import path of its function"

@@ -1,4 +1,4 @@
-"""The `rollout` and `reward` settings."""
+"""The `rollout` and `reward` sections of the settings."""
 
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
@@ -26,77 +26,84 @@ from opsd.config.fields import (
 )
 
 DEFAULT_CACHE_TOKENS = 131072
-LONGEST_PAUSE = 30  # seconds between two tries of a request
+LONGEST_PAUSE = 30  # the most seconds to wait before a failed request to a server is retried
 
 
 class RolloutSettings(Section):
+    """How the student's completions, or episodes of several turns, are sampled in training."""
+
     samples_per_prompt: PositiveCount = 1
-    """Completions for each prompt."""
+    """This many completions are sampled for each prompt. Together they form a group."""
     max_new_tokens: PositiveCount = 256
-    """The longest completion. That of an [episode](episodes.md) has all of its turns and observations."""
+    """A completion has at most this many tokens. In an [episode](episodes.md), all turns and observations count."""
     min_new_tokens: Count = 0
-    """No EOS is sampled before this many tokens of a turn. Evaluation ignores it."""
+    """No stop token is sampled until a turn has this many tokens. Evaluation ignores this."""
     temperature: Amount = 1.0
-    """`0` is greedy."""
+    """The logits are divided by this for sampling. `0` is greedy decoding."""
     top_p: Annotated[float, Field(gt=0, le=1), NUMBER] = 1.0
-    """Samples among the fewest ids that hold this share, after `top_k`."""
+    """Sampling keeps the smallest set of tokens with this total probability, after `top_k` is applied."""
     top_k: PositiveCount | None = None
-    """Samples among the likeliest k ids only."""
+    """Sampling keeps only the k most likely tokens."""
     repetition_penalty: PositiveAmount = 1.0
-    """As in transformers: the logit of each id in the prompt, the sample so far or an observation is divided by this,
-    or multiplied if it is negative, before `temperature`. `1` is none. The loss and the greedy held-out replies
-    ignore it."""
+    """As in transformers, the logit of each token already in the prompt, the completion or an observation is divided by
+    this (multiplied, if negative) before `temperature`. `1` turns it off. The loss and greedy evaluation ignore it."""
     stop: tuple[Name, ...] = ()
-    """Strings that end a turn, in evaluation too. The token that completes one is kept and trained."""
+    """Any of these strings ends a turn, also in evaluation. The token that completes the string is kept and trained
+    on."""
     tools: Annotated[tuple[ImportPath, ...], BeforeValidator(as_list)] = ()
-    """Functions with type hints and docstrings, which the student can [call](episodes.md#tools)."""
+    """The student can [call these functions](episodes.md), which need type hints and docstrings."""
     environment: ImportPath | dict[Name, ImportPath] | None = None
-    """A class, or any factory without arguments, that makes an [environment](episodes.md#environments). If it maps
-    names to factories, a row's `environment` column chooses."""
+    """This class, or any factory without arguments, makes an [environment](episodes.md). Given a mapping from names to
+    factories, each row's `environment` column chooses one."""
     max_turns: PositiveCount | None = None
-    """The most turns that the student takes in an episode. `null` leaves that to `max_new_tokens`."""
+    """The student takes at most this many turns in an episode. With `null`, only `max_new_tokens` limits it."""
     max_turn_tokens: PositiveCount | None = None
-    """The longest turn of an episode. One that is cut there is answered like any other."""
+    """A turn of an episode is cut off after this many tokens, and the episode continues."""
     tool_timeout: Timeout | None = 60
-    """Seconds for one call of a tool, after which the model reads an error. `null` is no limit."""
+    """A tool call may take this many seconds, after which the model gets an error as its result. `null` sets no
+    limit."""
     environment_timeout: Timeout | None = 300
-    """Seconds for an environment's factory, `reset`, `step` or `get_reward`, after which the run stops. Keep it below
-    `train.rank_timeout`. `null` is no limit."""
+    """The run stops if an environment's factory, `reset`, `step` or `get_reward` takes more seconds than this. Keep it
+    below `train.rank_timeout`. `null` sets no limit."""
     max_concurrent_calls: PositiveCount | None = None
-    """How many calls of tools and environments a rank runs at once. `null` is no limit. `1` runs them
-    [on the main thread](episodes.md#threads), for code that is not thread-safe."""
+    """A rank runs at most this many tool and environment calls at once. `null` sets no limit. `1` runs them on the main
+    thread, for code that is not thread-safe."""
     wait_for_slow_tools: bool = False
-    """The native engine waits for every call, however slow. Steps take longer, and their samples
-    [repeat exactly](episodes.md#speed-and-exact-repeats) in bfloat16 too."""
+    """The native engine waits for every tool call, however slow. Steps take longer, but their samples are
+    [exactly reproducible](episodes.md) even in bfloat16."""
     max_cache_tokens: CountOrAuto | None = None
-    """The KV cache's size on a rank. A prompt takes its length once, and each sample its length so far; both take more
-    in [Qwen3.5](models.md#qwen35) and on the plain path. Samples that do not fit wait for others to end.
-    `null` is [`auto`](planning.md#auto) on a GPU, and 131072 on a CPU."""
+    """Each rank's KV cache has room for this many tokens, and samples that do not fit wait for others to finish. A
+    group's prompt counts once, and each sample counts its length so far;
+    [Qwen3.5 and models on the plain path](models.md) need more. `null` means [`auto`](planning.md) on a GPU, and 131072
+    on a CPU."""
     cuda_graphs: bool = True
-    """On a GPU, replays the decoder's step as a [CUDA graph](performance.md#where-the-time-goes). If one cannot be
-    recorded, sampling goes on without, after a warning."""
+    """On a GPU, each decode step is replayed as a CUDA graph. If capture fails, opsd warns and samples without
+    graphs."""
     merge_weights: FlagOrAuto = "auto"
-    """Samples from a copy of the student's layers, in which projections are joined and LoRA is merged. That is faster,
-    and takes memory. [`auto`](planning.md#auto) does so on a CPU, and on a GPU where there is room. Quantized layers
-    are never copied."""
+    """Sampling uses a copy of the student's layers with projections fused and LoRA merged, which is faster and uses
+    more memory. [`auto`](planning.md) copies on a CPU, and on a GPU that has room. Quantized layers are never
+    copied."""
     engine: Literal["native", "vllm"] = "native"
-    """`vllm` takes the training samples from [vLLM servers](vllm.md). The settings below are for that."""
+    """`native` samples in the training processes, and `vllm` on [vLLM servers](vllm.md). The settings below apply to
+    `vllm`."""
     url: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
-    """The server's address, such as `http://127.0.0.1:8000`, or a list of several."""
+    """This is the server's address, such as `http://127.0.0.1:8000`, or a list of addresses."""
     weight_transfer: Literal["auto", "nccl", "disk"] = "auto"
-    """How new weights [reach the servers](vllm.md#how-weights-travel). `auto` is `nccl` on a GPU where they have the
-    job's version of NCCL, and otherwise `disk`, which goes through `output_dir`."""
+    """New weights reach the servers over `nccl`, or by `disk` through `output_dir`. `auto` picks `nccl` on a GPU if the
+    servers have the job's version of NCCL, and `disk` otherwise."""
     timeout: Timeout = 1200
-    """Seconds for one request, which include its samples' wait in the server's queue."""
+    """A request may take this many seconds, including its wait in the server's queue."""
     retries: Retries = 3
-    """How often a request that has failed is sent again."""
+    """A failed request is retried this many times."""
     max_logprob_gap: PositiveAmount = 0.2
-    """Stops the run if the servers' log-probabilities are further than this from the student's, in a step's mean."""
+    """The run stops if a step's mean gap between the servers' logprobs and the student's exceeds this."""
     importance_cap: Annotated[float, Field(ge=1), NUMBER] | None = None
-    """Weighs each token's loss by the student's probability of it over the server's, up to this cap."""
+    """Each token's loss is multiplied by the ratio of the student's probability to the server's, capped at this
+    value."""
 
     @model_validator(mode="after")
-    def _lengths_in_order(self) -> Self:
+    def _validate_lengths(self) -> Self:
+        """Reject a minimum completion length above the maximum."""
         if self.min_new_tokens > self.max_new_tokens:
             raise ValueError(
                 f"rollout.min_new_tokens ({self.min_new_tokens}) is above "
@@ -105,7 +112,8 @@ class RolloutSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _episodes_can_be_played(self) -> Self:
+    def _validate_episodes(self) -> Self:
+        """Reject turn limits without episodes, an empty mapping of environments, and turns too short to end."""
         for key in ("max_turns", "max_turn_tokens"):
             if getattr(self, key) and not self.has_episodes:
                 raise ValueError(f"rollout.{key} needs rollout.tools or rollout.environment")
@@ -119,30 +127,36 @@ class RolloutSettings(Section):
         return self
 
     @model_validator(mode="after")
-    def _servers_are_named(self) -> Self:
+    def _validate_servers(self) -> Self:
+        """Reject the vLLM engine without a server's address, and an address that is listed twice."""
         if self.engine == "vllm" and not self.url:
             raise ValueError("rollout.engine vllm needs rollout.url, such as http://127.0.0.1:8000")
-        if twice := [url for url in self.url if self.url.count(url) > 1]:
-            raise ValueError(f"rollout.url names {twice[0]} twice")
+        for url in self.url:
+            if self.url.count(url) > 1:
+                raise ValueError(f"rollout.url names {url} twice")
         return self
 
     @property
     def has_episodes(self) -> bool:
+        """Whether samples are episodes of several turns, which is so if tools or an environment are set."""
         return bool(self.tools or self.environment)
 
-    def for_turn(self, most_tokens: int) -> Self:
-        """Return the settings under which one turn of an episode is sampled like a completion."""
-        lengths = {"max_new_tokens": most_tokens, "min_new_tokens": min(self.min_new_tokens, most_tokens)}
+    def for_turn(self, max_tokens: int) -> Self:
+        """Return a copy of these settings for sampling one turn of an episode, of at most `max_tokens` tokens."""
+        lengths = {"max_new_tokens": max_tokens, "min_new_tokens": min(self.min_new_tokens, max_tokens)}
         return self.model_copy(update=lengths)
 
     @property
     def cache_tokens(self) -> int:
-        """`max_cache_tokens` as a number, also where no plan has chosen one."""
+        """`max_cache_tokens` as a number, which is the default if it is still `auto` or unset."""
         return self.max_cache_tokens if isinstance(self.max_cache_tokens, int) else DEFAULT_CACHE_TOKENS
 
     @property
     def why_no_advantages(self) -> str | None:
-        """The rest of a sentence about something that needs them."""
+        """The reason why these settings cannot give group-relative advantages, or `None` if they can.
+
+        The text is the end of an error message. The caller puts the name of whatever needs advantages before it.
+        """
         if self.samples_per_prompt < 2:
             return "compares a group's rewards, which needs rollout.samples_per_prompt of 2 or more"
         if self.temperature == 0 or self.top_k == 1:
@@ -151,66 +165,79 @@ class RolloutSettings(Section):
 
 
 class RewardFunction(NamedSection):
+    """One reward function, with its weight in a sample's reward."""
+
     name: RewardName
-    """A built-in function or an import path."""
+    """This names a [built-in grader](graders.md), or is an import path."""
     weight: Annotated[float, NUMBER] = 1.0
-    """The reward is the weighted sum."""
+    """The reward is the sum of the functions' scores, each multiplied by its weight."""
     arguments: dict[str, Any] | None = None
-    """Calls `name` with these, to make the function."""
+    """If set, `name` is a factory, which is called with these keyword arguments to make the function."""
 
 
 RewardFunctions = Annotated[tuple[RewardFunction, ...], BeforeValidator(as_list)]
 
 
 class RewardCase(Section):
+    """How to grade the rows that have one particular value in `reward.column`."""
+
     answer_match: RewardName
-    """In place of `data.answer_match`."""
+    """This replaces `data.answer_match` for these rows."""
     functions: RewardFunctions = ()
-    """In place of `reward.functions`. Empty means the case's `answer_match`."""
+    """This replaces `reward.functions` for these rows. If it is empty, the case's `answer_match` gives the reward."""
 
     @model_validator(mode="before")
     @classmethod
-    def _from_name(cls, given: Any) -> Any:
-        return {"answer_match": given} if isinstance(given, str) else given
+    def _from_name(cls, value: Any) -> Any:
+        """Expand a bare string into a case with that `answer_match`."""
+        return {"answer_match": value} if isinstance(value, str) else value
 
 
 class RewardSettings(Section):
+    """How replies are graded and rewarded."""
+
     functions: RewardFunctions = ()
-    """[Names](grading.md), or mappings of the three keys below. Empty means `data.answer_match`."""
+    """These [reward functions](grading.md) score each sample. Each is a name, or a mapping of the three keys below. If
+    there are none, `data.answer_match` gives the reward."""
     column: Name | None = None
-    """A column whose value [chooses a row's grader](grading.md#a-grader-for-each-kind-of-row) among `cases`."""
+    """The value in this column [chooses each row's grader](grading.md) from `reward.cases`."""
     cases: dict[Name, RewardCase] = Field(default={})
-    """For each value, a function's name, or the keys below. Any other value keeps `data.answer_match` and
-    `reward.functions`."""
+    """This maps each value of that column to a function's name, or to the keys below. Rows with other values use
+    `data.answer_match` and `reward.functions`."""
     extract: Pattern | None = None
-    """`boxed`, `last_number` or a regular expression, to cut the answer out of a reply."""
+    """The answer is extracted from a reply by `boxed`, `last_number` or a regular expression."""
     format: Pattern | None = None
-    """The regular expression of the `format` reward."""
+    """The `format` reward checks replies against this regular expression."""
     click_scale: PositiveAmount | Literal["pixels", "resized"] | None = None
-    """The coordinate of an image's far edges in replies: `1`, `1000`, `pixels` of the image's file, or pixels of the
-    image as it was `resized` for the model. [`click`](grading.md#clicks) requires it."""
+    """The [`click` grader](graders.md) requires the scale of the coordinates in replies. It is their value at the
+    image's far edges (`1`, `1000`), `pixels` of the image file, or `resized` for pixels of the image that the model
+    sees."""
     bbox_scale: PositiveAmount | None = None
-    """The same for a row's `bbox`. `null` means pixels of the image's file."""
+    """The coordinates in a row's `bbox` have this value at the image's far edges. `null` means pixels of the image
+    file."""
     timeout: Annotated[float, Field(gt=0, le=1e6), NUMBER] | None = 300
-    """Seconds that [your own function](grading.md#your-own-function) may take over one group. Keep it below
-    `train.rank_timeout`. `null` is no limit."""
+    """[Your own reward function](grading.md) may take this many seconds for one group. Keep it below
+    `train.rank_timeout`. `null` sets no limit."""
     already_sandboxed: bool = False
-    """Says that the whole job runs in a sandbox, so that `code` need not [confine](programs.md#confinement) programs.
-    They can then do all that the job can, which includes reading their tests' answers."""
+    """Set this if the whole job runs in a sandbox, so that the `code` grader does not [confine programs](programs.md).
+    They can then do all that the job can, including reading the answers to their tests."""
 
     @property
     def lists_functions(self) -> bool:
+        """Whether any reward function is set, either in `functions` or in one of the `cases`."""
         return bool(self.functions or any(case.functions for case in self.cases.values()))
 
     @model_validator(mode="after")
-    def _cases_can_be_chosen(self) -> Self:
+    def _validate_cases(self) -> Self:
+        """Reject `column` without `cases`, and `cases` without `column`."""
         if bool(self.column) != bool(self.cases):
             raise ValueError("set both reward.column and reward.cases, or neither")
         return self
 
     @field_validator("click_scale", mode="wrap")
     @classmethod
-    def _one_message(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+    def _validate_click_scale(cls, value: Any, validate: Callable[[Any], Any]) -> Any:
+        """Report an invalid `click_scale` in one message, instead of one for each member of its union type."""
         try:
             return validate(value)
         except ValidationError:

@@ -1,4 +1,4 @@
-"""The `student` and `teacher` settings."""
+"""The `student` and `teacher` sections of the settings."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,8 +10,8 @@ from opsd.config.fields import (
     NUMBER,
     Count,
     Dtype,
+    FreezablePart,
     Name,
-    Part,
     Pattern,
     PluginSettings,
     PositiveAmount,
@@ -32,118 +32,137 @@ Quantization = Literal["nf4", "int8"]
 
 
 class LoraSettings(Section):
+    """The student's LoRA adapters."""
+
     r: PositiveCount = 16
-    """The adapters' rank."""
+    """The LoRA adapters have this rank."""
     alpha: PositiveAmount = 32
-    """Adapters are scaled by `alpha / r`."""
+    """The adapters' output is scaled by `alpha / r`."""
     target_modules: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
-    """Layer names, such as `[q_proj, v_proj]`. `null` is every linear layer that is not frozen, except the head, and
-    a mixture's [experts](models.md#mixtures-of-experts)."""
+    """Layers with these names, such as `[q_proj, v_proj]`, get adapters. `null` adapts every linear layer that is not
+    frozen, except the LM head, and also the [experts of an MoE model](models.md)."""
     merge: bool = False
-    """Writes `final/` as whole weights with the adapters merged in."""
+    """`final/` is saved as a whole model, with the adapters merged in."""
 
 
 class StudentSettings(Section):
+    """The model that is trained."""
+
     model: Name
-    """A Hugging Face name or folder, of any [causal or image-text-to-text model](models.md). It may also be
+    """This is the Hub name or folder of any [causal or image-text-to-text model](models.md). It may also be
     [an adapter, a run folder or a checkpoint](adapters.md)."""
     revision: Name | None = None
-    """The [branch, tag or commit](models.md#revisions) on the hub. `null` is the main branch."""
+    """This branch, tag or commit is loaded from the Hub. `null` means the main branch."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})
-    """Passed to the [chat template](models.md#chat-templates), such as `{enable_thinking: false}`."""
+    """These arguments are passed to the chat template, as in `{enable_thinking: false}`."""
     dtype: Dtype = "auto"
-    """`float32` or `bfloat16`. `auto` is bfloat16 on a GPU that has it, and otherwise float32."""
+    """The model runs in `float32` or `bfloat16`. `auto` picks bfloat16 on a GPU that supports it, and float32
+    otherwise."""
     quantization: Quantization | None = None
-    """`nf4` or `int8` holds the decoder's linear layers in [4 or 8 bits](quantization.md). It needs LoRA."""
-    freeze: tuple[Part, ...] = ("vision_tower",)
-    """Any of `vision_tower` and `projector`. LLaVA's newline embedding counts as projector."""
+    """`nf4` or `int8` stores the decoder's linear layers in [4 or 8 bits](quantization.md). It requires LoRA."""
+    freeze: tuple[FreezablePart, ...] = ("vision_tower",)
+    """These parts are not trained: any of `vision_tower` and `projector`. LLaVA's newline embedding belongs to the
+    projector."""
     lora: LoraSettings | None = None
-    """`null` trains all that is not frozen, or the adapter that `model` [is](adapters.md#a-student-that-is-an-adapter).
-    `{}` turns LoRA on with its defaults."""
+    """`{}` turns LoRA on with the defaults below. `null` trains every weight that is not frozen, or only the adapter if
+    `model` [is an adapter](adapters.md)."""
     processor: dict[str, Any] = Field(default={})
-    """Passed to `AutoProcessor.from_pretrained`."""
+    """These arguments are passed to `AutoProcessor.from_pretrained`."""
 
 
 class TeacherSettings(Section):
+    """The model that the student learns from, and its privileged context: what it sees and the student does not."""
+
     model: Name = "self"
-    """`self`, `live`, `ema`, or anything that `student.model` takes. See [teachers](methods.md#teachers)."""
+    """The [teacher](methods.md) is `self` (the initial student), `live` (the current student), `ema` (a moving average
+    of the student), or anything that `student.model` accepts."""
     revision: Name | None = None
-    """As the student's. For `self`, `null` is the student's commit."""
+    """This branch, tag or commit is loaded from the Hub. For `self`, `null` means the student's commit."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})
-    """Passed to the teacher's chat template. For `self`, it is laid over `student.chat_template_kwargs`."""
+    """These arguments are passed to the teacher's chat template. For `self`, they are merged over
+    `student.chat_template_kwargs`."""
     placement: str = "auto"
-    """`auto`, `colocate`, `sharded`, `complement`, `span`, `cuda:N` or `cpu`. See
-    [placement](training.md#teacher-placement)."""
+    """This [chooses the teacher's device](training.md): `colocate` (the student's), `sharded` (split over the ranks),
+    `complement` (another GPU), `span` (several spare GPUs), `cuda:N`, `cpu` or `auto`."""
     offload: bool = False
-    """The teacher's weights, or its shards, [wait in host memory](scale.md#large-teachers) between their uses."""
+    """The teacher's weights or shards are [offloaded to host memory](scale.md) between uses."""
     url: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
-    """A [vLLM server](vllm.md#a-served-teacher) that scores in place of local weights, or a list of several."""
+    """This [vLLM server](vllm.md), or list of servers, scores the samples instead of a local model."""
     timeout: Timeout = 1200
-    """Seconds for one request to it, which include the wait in its queue."""
+    """A request to that server may take this many seconds, including its wait in the queue."""
     retries: Retries = 3
-    """How often a request that has failed is sent again."""
+    """A failed request is retried this many times."""
     dtype: Dtype = "auto"
-    """`auto` is the student's."""
+    """The teacher runs in `float32` or `bfloat16`. `auto` uses the student's dtype."""
     quantization: Quantization | None = None
-    """`nf4` or `int8` holds the teacher's decoder in [4 or 8 bits](quantization.md). For `self`, `live` and `ema`,
-    `null` is the student's format."""
+    """`nf4` or `int8` stores the teacher's decoder in [4 or 8 bits](quantization.md). For `self`, `live` and `ema`,
+    `null` uses the student's format."""
     processor: dict[str, Any] = Field(default={})
-    """Passed to the teacher's processor. For `self`, it is laid over `student.processor`."""
+    """These arguments are passed to the teacher's processor. For `self`, they are merged over `student.processor`."""
     prompt_template: Name | None = None
-    """A Jinja template over the row's fields. See [privileged context](data.md#privileged-context)."""
+    """This Jinja template builds the teacher's question from the row's fields, which is how it gets
+    [privileged context](privileged_context.md)."""
     system_prompt: Name | None = None
-    """A [system prompt](data.md#privileged-context) for this teacher alone. A row's own follows it."""
+    """Only this teacher gets this system prompt. A row's own system prompt follows it."""
     response_prefix: str | None = None
-    """Text that [begins the reply](data.md#beginning-the-reply) as this teacher reads it. `null` is the student's, and
-    `""` is none."""
+    """The reply that this teacher scores is prefilled with this text. `null` uses the student's prefix, and `""` uses
+    none."""
     crop: Literal["alone", "beside"] | None = None
-    """Shows the teacher the row's `bbox`: `alone`, or `beside` the full image."""
+    """The teacher sees the image cropped to the row's `bbox`, either `alone` or `beside` the full image."""
     bbox_scale: PositiveAmount | None = None
-    """The coordinate of an image's far edges, such as `1` or `1000`. `null` means pixels."""
+    """The coordinates in `bbox` have this value, such as `1` or `1000`, at the image's far edges. `null` means
+    pixels."""
     context: Annotated[PluginSettings | None, plugin_among("images", "sibling", "student")] = None
-    """A function that gives [what the teacher reads](plugins.md#teacher-contexts): `images`, `sibling`, `student` or
-    an import path, or a mapping of the two keys below."""
+    """This function [builds the teacher's context](plugins.md). It is `images`, `sibling`, `student`, an import path,
+    or a mapping of the two keys below."""
     span: Pattern | None = None
-    """A regular expression. The teacher [reads and teaches only](data.md#a-span-of-the-sample) what it matches in a
-    reply, or its first group."""
+    """The teacher [sees and teaches only the part of a reply](privileged_context.md) that this regular expression
+    matches, or its first group."""
     fallback_for: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
-    """Other teachers, by name. This one then reads only the samples in which any of those finds no span."""
+    """This teacher scores only the samples in which one of the teachers named here finds no match for its `span`."""
     resolution: Literal["full", "student"] = "full"
-    """`student` gives the teacher the step's [image budget](data.md#variable-resolution) too."""
+    """`full` gives the teacher images at full resolution. `student` scales them to the step's budget from
+    `data.image_token_budgets`."""
     ema_rate: Annotated[float, Field(gt=0, lt=1), NUMBER] | None = None
-    """How far an `ema` teacher moves each step. `null` is 0.01."""
+    """An `ema` teacher moves this fraction of the way to the student each time it is updated. `null` means 0.01."""
     update_every: PositiveCount = 1
-    """Steps between the moves of a `live` or `ema` teacher."""
+    """A `live` or `ema` teacher is updated once in this many steps."""
     shuffle_privilege: bool = False
-    """The control: each teacher gets another row's privilege."""
+    """The teacher gets another row's privileged context, as a control experiment."""
     prefix_cache_mb: Count = 0
-    """Host memory, for each rank, that keeps a frozen teacher's keys and values up to the end of a prompt's images. It
-    pays where images come back often. A chart takes 3 MB in SmolVLM-256M, and 290 MB in LLaVA-OneVision 7B."""
+    """Each rank uses this many MB of host memory for a frozen teacher's KV cache up to the end of a prompt's images,
+    which helps if images recur often. One chart takes 3 MB in SmolVLM-256M, and 290 MB in LLaVA-OneVision 7B."""
 
     @property
     def update_rate(self) -> float | None:
-        """How far the teacher moves towards the student at each update; None for a frozen one."""
-        return {"live": 1.0, "ema": self.ema_rate or DEFAULT_EMA_RATE}.get(self.model)
+        """The fraction of the way that the teacher moves towards the student when updated, or `None` if frozen."""
+        if self.model == "live":
+            return 1.0
+        if self.model == "ema":
+            return self.ema_rate or DEFAULT_EMA_RATE
+        return None
 
     @property
     def reads_spans(self) -> bool:
-        """Whether a sample's text decides which of its tokens the teacher reads."""
+        """Whether a sample's text decides which of its tokens the teacher scores, by `span` or `fallback_for`."""
         return bool(self.span or self.fallback_for)
 
     @property
     def preferred_roles(self) -> list[str]:
-        """The roles of the teachers that this one is the fallback for."""
+        """The teachers that this one is the fallback for, each as its role: `teacher` or `teachers.NAME`."""
         return [name if name == TEACHER else role_of(name) for name in self.fallback_for]
 
     @field_validator("placement")
     @classmethod
-    def _known_placement(cls, placement: str) -> str:
+    def _validate_placement(cls, placement: str) -> str:
+        """Reject a value that is neither a placement strategy nor a device."""
         if not re.fullmatch(r"auto|colocate|sharded|complement|span|cpu|cuda:[0-9]+", placement):
             raise ValueError("should be auto, colocate, sharded, complement, span, cuda:N or cpu")
         return placement
 
     @model_validator(mode="after")
-    def _all_have_an_effect(self) -> Self:
+    def _validate_combination(self) -> Self:
+        """Reject a teacher setting that the teacher's other settings contradict or would leave without effect."""
         if self.bbox_scale is not None and self.crop is None:
             raise ValueError("teacher.bbox_scale has no effect without teacher.crop")
         if self.revision is not None and self.update_rate:
@@ -160,17 +179,22 @@ class TeacherSettings(Section):
 
 
 def span_problems(teachers: Mapping[str, TeacherSettings], has_episodes: bool) -> Iterator[str]:
-    """Yield what is wrong with the spans and fallbacks of a run's teachers, which are given by role."""
-    with_span = [role for role, teacher in teachers.items() if teacher.span]
-    names = [role.removeprefix(role_of("")) for role in with_span]
+    """Yield an error message for each invalid `span` or `fallback_for` setting among a run's teachers.
+
+    A span is the part of a reply that a teacher scores. It cannot be used with episodes, and a teacher can only be the
+    fallback for another teacher that has one. `teachers` is keyed by role: `teacher` or `teachers.NAME`.
+    """
+    roles_with_span = [role for role, teacher in teachers.items() if teacher.span]
+    names_with_span = [role.removeprefix(role_of("")) for role in roles_with_span]
     for role, teacher in teachers.items():
         if teacher.span and has_episodes:
             yield (
                 f"{role}.span cuts a reply of one turn, so it cannot go with rollout.tools or rollout.environment. "
                 "loss.token_weights can choose among an episode's tokens"
             )
-        for name, preferred in zip(teacher.fallback_for, teacher.preferred_roles, strict=True):
-            if preferred == role:
+        for name, preferred_role in zip(teacher.fallback_for, teacher.preferred_roles, strict=True):
+            if preferred_role == role:
                 yield f"{role}.fallback_for names that teacher itself"
-            elif preferred not in with_span:
-                yield f"{role}.fallback_for has {name}, which is no teacher with a `span`.{nearest_hint(name, names)}"
+            elif preferred_role not in roles_with_span:
+                hint = nearest_hint(name, names_with_span)
+                yield f"{role}.fallback_for has {name}, which is no teacher with a `span`.{hint}"

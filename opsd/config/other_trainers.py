@@ -1,4 +1,4 @@
-"""What TRL, verl and ms-swift call our settings. The names are in other_trainers.yaml."""
+"""The names that TRL, verl and ms-swift use for opsd's settings, read from other_trainers.yaml."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -11,29 +11,53 @@ TRAINERS = ("TRL", "verl", "ms-swift")
 
 @dataclass(frozen=True)
 class Counterpart:
+    """One setting under its names in opsd and in the other trainers.
+
+    Attributes:
+        topic: The heading under which docs/switching.md lists it.
+        opsd_key: opsd's dotted key, or `None` if opsd has no such setting.
+        keys_by_trainer: The keys that each of `TRAINERS` has for it, which may be none.
+        note: Advice to show with it, or an empty string.
+    """
+
     topic: str
-    ours: str | None
-    theirs: dict[str, list[str]]  # by trainer
+    opsd_key: str | None
+    keys_by_trainer: dict[str, list[str]]
     note: str
 
     def trainers_with(self, key: str) -> list[str]:
-        return [trainer for trainer, keys in self.theirs.items() if key in keys]
+        """Return the trainers that call this setting `key`."""
+        return [trainer for trainer, keys in self.keys_by_trainer.items() if key in keys]
 
 
 @cache
 def counterparts() -> list[Counterpart]:
-    def keys(entry: dict[str, str], trainer: str) -> list[str]:
-        shared = "" if trainer == "verl" else entry.get("both", "")
-        return f"{shared} {entry.get(trainer, '')}".replace("~", "actor_rollout_ref").split()
+    """Return every entry of other_trainers.yaml, in the file's order."""
+    entries_by_topic = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
+    all_counterparts = []
+    for topic, entries in entries_by_topic.items():
+        for entry in entries:
+            keys_by_trainer = {trainer: _trainer_keys(entry, trainer) for trainer in TRAINERS}
+            all_counterparts.append(Counterpart(topic, entry.get("ours"), keys_by_trainer, entry.get("note", "")))
+    return all_counterparts
 
-    topics = yaml.safe_load(Path(__file__).with_suffix(".yaml").read_bytes())
-    return [
-        Counterpart(topic, entry.get("ours"), {each: keys(entry, each) for each in TRAINERS}, entry.get("note", ""))
-        for topic, entries in topics.items()
-        for entry in entries
-    ]
+
+def _trainer_keys(entry: dict[str, str], trainer: str) -> list[str]:
+    """Return one trainer's keys in an entry of other_trainers.yaml, with the file's abbreviations expanded.
+
+    The keys under `both` belong to TRL and ms-swift, and `~` stands for verl's `actor_rollout_ref`.
+    """
+    shared_keys = "" if trainer == "verl" else entry.get("both", "")
+    specific_keys = entry.get(trainer, "")
+    return f"{shared_keys} {specific_keys}".replace("~", "actor_rollout_ref").split()
 
 
 @cache
 def by_their_key() -> dict[str, Counterpart]:
-    return {key: each for each in counterparts() for keys in each.theirs.values() for key in keys}
+    """Return a mapping from each key of TRL, verl and ms-swift to the entry that has opsd's key for it."""
+    index = {}
+    for counterpart in counterparts():
+        for keys in counterpart.keys_by_trainer.values():
+            for key in keys:
+                index[key] = counterpart
+    return index

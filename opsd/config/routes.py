@@ -1,4 +1,7 @@
-"""Routing tables: for each outcome of a sample, the objectives that it is trained with."""
+"""The `loss.routing` setting, which chooses a sample's objectives by its outcome: whether it was graded right.
+
+A route maps the names of objectives to their weights in the loss.
+"""
 
 import json
 from typing import Annotated, Any
@@ -8,11 +11,13 @@ from pydantic import BeforeValidator, model_validator
 from opsd.config.fields import Name, PositiveAmount, Section
 
 OBJECTIVES = ("distil", "grpo", "sft", "rlsd", "kl")
-# What the settings must know of the built-in objectives to check themselves. All other code asks a `Term`.
-DIVERGENCE = "distil"  # the one that `loss.beta`, `loss.top_k` and the like describe
-ON_DEMONSTRATION = "sft"  # trains on the row's own reply, and not on the samples
-BY_ADVANTAGE = ("grpo", "rlsd")  # their loss is zero where the advantage is
-OUTCOMES = ("right", "wrong", "all_wrong")  # a wrong sample's group has a right one; an all_wrong sample's has none
+# Validation needs these few facts about the built-in objectives. All other code gets them from an objective's `Term`.
+DIVERGENCE = "distil"  # the objective that `loss.beta`, `loss.top_k` and the like configure
+ON_DEMONSTRATION = "sft"  # the objective that trains on the row's own reply instead of on samples
+BY_ADVANTAGE = ("grpo", "rlsd")  # the objectives whose loss is zero where the advantage is zero
+
+# A wrong sample's outcome is `wrong` if its group has a right sample, and `all_wrong` if it has none.
+OUTCOMES = ("right", "wrong", "all_wrong")
 
 PRESETS = {
     "opsd": dict.fromkeys(OUTCOMES, "distil"),
@@ -21,69 +26,90 @@ PRESETS = {
 }
 
 
-def _as_weighted(given: Any) -> Any:
-    """One objective needs no list, and a list has weights of 1."""
-    listed = [] if given is None else [given] if isinstance(given, str) else given
-    return dict.fromkeys(map(str, listed), 1.0) if isinstance(listed, list) else listed
+def _as_weights(route: Any) -> Any:
+    """Expand the short forms of a route (`None`, one objective's name, or a list of names) to weights of 1."""
+    if route is None:
+        return {}
+    if isinstance(route, str):
+        route = [route]
+    if isinstance(route, list):
+        return {str(name): 1.0 for name in route}
+    return route
 
 
-Route = Annotated[dict[Name, PositiveAmount], BeforeValidator(_as_weighted)]
+Route = Annotated[dict[Name, PositiveAmount], BeforeValidator(_as_weights)]
 
 
 class Routing(Section):
+    """The objectives, with their weights, that train a sample of each outcome."""
+
     right: Route
-    """The objectives of a right sample: a name, a list, or names with weights."""
+    """These objectives train a right sample. Give a name, a list of names, or a mapping from names to weights."""
     wrong: Route
-    """Those of a wrong sample, in a group that has a right one."""
+    """These objectives train a wrong sample whose group has a right one."""
     all_wrong: Route
-    """Those of a sample in a group without a right one."""
+    """These objectives train the samples of a group that has no right one."""
 
     @model_validator(mode="before")
     @classmethod
-    def _expand(cls, given: Any) -> Any:
-        """A preset, or one route for every outcome."""
-        if isinstance(given, str) and given in PRESETS:
-            return PRESETS[given]
-        is_route = isinstance(given, str | list) or (isinstance(given, dict) and given.keys().isdisjoint(OUTCOMES))
-        return dict.fromkeys(OUTCOMES, given) if is_route else given
+    def _expand_short_forms(cls, value: Any) -> Any:
+        """Expand a preset's name, or a single route meant for all samples, into a route for each outcome."""
+        if isinstance(value, str) and value in PRESETS:
+            return PRESETS[value]
+        is_weight_mapping = isinstance(value, dict) and value.keys().isdisjoint(OUTCOMES)
+        if is_weight_mapping or isinstance(value, str | list):
+            return dict.fromkeys(OUTCOMES, value)
+        return value
 
     def of(self, outcome: str) -> dict[str, float]:
+        """Return the weight of each objective that trains a sample with this outcome, one of `OUTCOMES`."""
         return getattr(self, outcome)
 
     @property
     def objectives(self) -> dict[str, float]:
-        """Each one's largest weight. The built-in ones come first."""
-        routes = [self.of(outcome) for outcome in OUTCOMES]
-        names = [
-            name
-            for name in (*OBJECTIVES, *(name for route in routes for name in route))
-            if any(name in route for route in routes)
-        ]
-        return {name: max(route.get(name, 0.0) for route in routes) for name in names}
+        """Every objective that some outcome uses, with its largest weight. Built-in objectives come first."""
+        largest_weights: dict[str, float] = {}
+        for outcome in OUTCOMES:
+            for name, weight in self.of(outcome).items():
+                largest_weights[name] = max(weight, largest_weights.get(name, 0.0))
+        built_in_weights = {name: largest_weights[name] for name in OBJECTIVES if name in largest_weights}
+        return built_in_weights | largest_weights
 
     @property
     def as_text(self) -> str:
-        """The shortest way to write it in the settings."""
-        if preset := next((name for name in PRESETS if Routing.model_validate(name) == self), None):
-            return preset
-        if not self.depends_on_outcome and list(self.right.values()) == [1]:
-            return next(iter(self.right))
-        return json.dumps(self.model_dump() if self.depends_on_outcome else self.right, sort_keys=True)
+        """The shortest way to write this routing as a setting: a preset's name, an objective's name, or JSON."""
+        for preset in PRESETS:
+            if Routing.model_validate(preset) == self:
+                return preset
+        if self.depends_on_outcome:
+            return json.dumps(self.model_dump(), sort_keys=True)
+
+        route = self.right  # the same for every outcome
+        is_single_unweighted = list(route.values()) == [1]
+        if is_single_unweighted:
+            return next(iter(route))
+        return json.dumps(route, sort_keys=True)
 
     @property
     def off_policy_route(self) -> dict[str, float]:
-        """The route of a demonstration that stands in for the samples. It has no advantage."""
+        """The objectives and weights for a row's own reply when `loss.off_policy_share` uses it instead of samples.
+
+        Such a reply has no advantage, so the objectives that need one are left out, and so is `sft`.
+        """
         excluded = (*BY_ADVANTAGE, ON_DEMONSTRATION)
         return {name: weight for name, weight in self.objectives.items() if name not in excluded}
 
     @property
     def depends_on_outcome(self) -> bool:
+        """Whether a sample's objectives or their weights depend on whether it was graded right."""
         return not self.right == self.wrong == self.all_wrong
 
     @property
     def needs_samples(self) -> bool:
+        """Whether training has to sample from the student. Only a run that trains with `sft` alone does not."""
         return self.depends_on_outcome or self.objectives.keys() != {ON_DEMONSTRATION}
 
     @property
     def needs_advantages(self) -> bool:
+        """Whether any outcome is routed to a built-in objective that uses advantages."""
         return any(name in BY_ADVANTAGE for name in self.objectives)

@@ -1,4 +1,7 @@
-"""The settings that decide a held-out score, apart from the model and the rows."""
+"""The settings that affect a held-out score, apart from the model and the rows.
+
+They are stored with each result, so that results obtained under different settings are not compared unawares.
+"""
 
 from collections.abc import Collection
 from typing import Any
@@ -9,38 +12,65 @@ from opsd.config.secrets import hide_secrets, without_credentials
 from opsd.plugins import TEACHER, role_of
 from opsd.scores import ACCURACY, DIVERGENCE, DRIFT
 
-_GRADING = ("extract", "format", "click_scale", "bbox_scale", "column")
-_PROMPTING = ("instruction", "response_prefix", "prompt_template", "video_fps", "max_frames", "overlong")
-_EPISODES = ("tools", "environment", "max_turns", "max_turn_tokens")
-# Of `loss`.
+_GRADING_KEYS = ("extract", "format", "click_scale", "bbox_scale", "column")  # of `reward`
+# Of `data`.
+_PROMPT_KEYS = ("instruction", "response_prefix", "prompt_template", "video_fps", "max_frames", "overlong")
+_EPISODE_KEYS = ("tools", "environment", "max_turns", "max_turn_tokens")  # of `rollout`
+# The keys of `loss` that define the divergence.
 DIVERGENCE_SETTINGS = (
-    *("beta", "temperature", "clip", "top_k", "top_k_by", "top_k_tail"),
-    *("sampled_token", "merge_stop_ids"),
+    "beta",
+    "temperature",
+    "clip",
+    "top_k",
+    "top_k_by",
+    "top_k_tail",
+    "sampled_token",
+    "merge_stop_ids",
 )
-_OF_A_TEACHER = (
-    *("model", "revision", "quantization", "ema_rate", "update_every", "chat_template_kwargs", "processor"),
-    *("prompt_template", "crop", "bbox_scale", "context", "resolution", "shuffle_privilege"),
-    *("system_prompt", "response_prefix", "span", "fallback_for"),
+# The keys of a teacher that affect its logits.
+_TEACHER_KEYS = (
+    "model",
+    "revision",
+    "quantization",
+    "ema_rate",
+    "update_every",
+    "chat_template_kwargs",
+    "processor",
+    "prompt_template",
+    "crop",
+    "bbox_scale",
+    "context",
+    "resolution",
+    "shuffle_privilege",
+    "system_prompt",
+    "response_prefix",
+    "span",
+    "fallback_for",
 )
 
 
 def scoring_settings(config: Config, metrics: Collection[str] = (ACCURACY,)) -> dict[str, Any]:
-    """Return the settings behind a result with these `metrics`, by dotted key, as they apply and without secrets.
+    """Return the effective settings that affect a held-out result with these `metrics`, by dotted key.
 
-    Those of the divergence count only where there is no accuracy, since it then ranks the results.
+    Secrets are hidden. The divergence's settings are included only if there is no accuracy, since only then does the
+    divergence rank the results.
     """
     settings: dict[str, Any] = {"eval.max_new_tokens": config.eval_rollout.max_new_tokens}
     if ACCURACY in metrics:
-        settings |= _of_replies(config) | _of_accuracy(config)
+        settings |= _generation_settings(config) | _accuracy_settings(config)
     elif DIVERGENCE in metrics:
-        settings |= _of_replies(config) | _of_divergence(config)
+        settings |= _generation_settings(config) | _divergence_settings(config)
     if DRIFT in metrics:
         settings["eval.retain"] = config.resolved()["eval"]["retain"]
     return hide_secrets(without_credentials(settings))
 
 
 def recorded_settings(config: Config, metrics: Collection[str]) -> dict[str, Any]:
-    """Return the settings behind each of `metrics`, by which results of different runs are told to be comparable."""
+    """Return the settings that affect any of the held-out `metrics`, by dotted key and without secrets.
+
+    They show whether the results of different runs are comparable. A `self` teacher is the initial student, so its
+    divergence also depends on `student.model`.
+    """
     settings: dict[str, Any] = {}
     for metric in metrics:
         settings |= scoring_settings(config, (metric,))
@@ -49,28 +79,32 @@ def recorded_settings(config: Config, metrics: Collection[str]) -> dict[str, Any
     return settings
 
 
-def _of_replies(config: Config) -> dict[str, Any]:
-    stated = config.resolved()
-    template_keywords = stated["student"]["chat_template_kwargs"] | stated["eval"]["chat_template_kwargs"]
+def _generation_settings(config: Config) -> dict[str, Any]:
+    """Return the settings that affect the prompts of held-out rows and the replies to them, by dotted key."""
+    resolved = config.resolved()
+    template_kwargs = resolved["student"]["chat_template_kwargs"] | resolved["eval"]["chat_template_kwargs"]
+    source_templates = {source.prompt_template for source in config.data.eval if source.prompt_template}
     settings = {
-        "eval.chat_template_kwargs": template_keywords,
+        "eval.chat_template_kwargs": template_kwargs,
         "rollout.stop": sorted(config.eval_rollout.stop),
         "data.image_token_budgets": max(config.data.image_token_budgets, default=None),
-        "data.eval.prompt_template": sorted({source.prompt_template or "" for source in config.data.eval} - {""}),
+        "data.eval.prompt_template": sorted(source_templates),
     }
     if config.rollout.has_episodes:
-        settings |= {f"rollout.{name}": stated["rollout"][name] for name in _EPISODES}
-    return settings | {f"data.{name}": stated["data"][name] for name in _PROMPTING}
+        settings |= {f"rollout.{name}": resolved["rollout"][name] for name in _EPISODE_KEYS}
+    settings |= {f"data.{name}": resolved["data"][name] for name in _PROMPT_KEYS}
+    return settings
 
 
-def _of_accuracy(config: Config) -> dict[str, Any]:
+def _accuracy_settings(config: Config) -> dict[str, Any]:
+    """Return the settings for grading held-out replies, and for sampling them if `eval.samples` is set."""
     rollout = config.eval_rollout
-    stated = config.resolved()
+    resolved = config.resolved()
     settings = {
-        "data.answer_match": _answer_check(config.default_reward_case),
-        "reward.cases": {value: _answer_check(case) for value, case in config.reward.cases.items()},
+        "data.answer_match": _describe_answer_check(config.default_reward_case),
+        "reward.cases": {value: _describe_answer_check(case) for value, case in config.reward.cases.items()},
     }
-    settings |= {f"reward.{name}": stated["reward"][name] for name in _GRADING}
+    settings |= {f"reward.{name}": resolved["reward"][name] for name in _GRADING_KEYS}
     if config.eval.samples:
         settings["eval.temperature"] = rollout.temperature
         settings["eval.top_p"] = rollout.top_p
@@ -79,18 +113,25 @@ def _of_accuracy(config: Config) -> dict[str, Any]:
     return settings
 
 
-def _of_divergence(config: Config) -> dict[str, Any]:
+def _divergence_settings(config: Config) -> dict[str, Any]:
+    """Return the settings of the divergence, and of every teacher that can score a held-out row, by dotted key."""
     settings = {f"loss.{name}": getattr(config.loss, name) for name in DIVERGENCE_SETTINGS}
     settings["data.teacher_column"] = config.data.teacher_column
-    choices = map(role_of, config.teachers) if config.data.teacher_column else ()
-    for role in (TEACHER, *choices):
-        stated = config.all_teachers[role].model_dump(mode="json")
-        settings |= {f"{role}.{name}": stated[name] for name in _OF_A_TEACHER}
+
+    roles = [TEACHER]
+    if config.data.teacher_column:
+        roles += [role_of(name) for name in config.teachers]
+    for role in roles:
+        teacher = config.all_teachers[role].model_dump(mode="json")
+        settings |= {f"{role}.{name}": teacher[name] for name in _TEACHER_KEYS}
     return settings
 
 
-def _answer_check(case: RewardCase) -> Any:
-    """Return its name, with the arguments that it takes from the reward function of the same name."""
+def _describe_answer_check(case: RewardCase) -> Any:
+    """Return the name of the function that decides whether a reply is right, with its arguments if it has any.
+
+    The check takes its arguments from the reward function of the same name.
+    """
     for function in case.functions:
         if function.name == case.answer_match and function.arguments is not None:
             return function.model_dump(mode="json", include={"name", "arguments"})

@@ -1,10 +1,10 @@
-"""The `eval`, `train` and `logging` settings."""
+"""The `eval`, `train` and `logging` sections of the settings."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_serializer, model_validator
 
-from opsd.config.data import Sources, SourceSettings, brief_sources, require_distinct_names
+from opsd.config.data import Sources, SourceSettings, dump_sources, require_distinct_names
 from opsd.config.fields import (
     NUMBER,
     Amount,
@@ -21,7 +21,7 @@ from opsd.config.fields import (
 DEFAULT_STEPS = 100
 DEFAULT_TOKEN_BUDGET = 16384
 
-# Pairs of `train` keys of which only one can apply.
+# Pairs of `train` keys that are mutually exclusive.
 EXCLUSIVE_PAIRS = (
     ("steps", "epochs"),
     ("max_tokens_per_micro_batch", "gradient_accumulation_steps"),
@@ -29,136 +29,146 @@ EXCLUSIVE_PAIRS = (
 
 
 class EvalSettings(Section):
+    """How held-out rows are evaluated. Each gets one greedy reply, and optionally several sampled ones."""
+
     max_new_tokens: PositiveCount | None = None
-    """The longest held-out reply. `null` is `rollout.max_new_tokens`."""
+    """A held-out reply has at most this many tokens. `null` uses `rollout.max_new_tokens`."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})
-    """Laid over `student.chat_template_kwargs` for held-out rows."""
+    """These arguments are merged over `student.chat_template_kwargs` for held-out rows."""
     samples: Count = 0
-    """Sampled replies for each example, beside the greedy one, for
-    their [mean and pass rate](evaluation.md#k-samples)."""
+    """Each example also gets this many sampled replies, for their [mean accuracy and pass rate](evaluation.md)."""
     temperature: PositiveAmount | None = None
-    """Of those samples. `null` is `rollout.temperature`."""
+    """Those replies are sampled at this temperature. `null` uses `rollout.temperature`."""
     top_p: Annotated[float, Field(gt=0, le=1), NUMBER] | None = None
-    """`null` is `rollout.top_p`."""
+    """They are sampled with this top-p. `null` uses `rollout.top_p`."""
     top_k: Count | None = None
-    """`null` is `rollout.top_k`, and `0` is no limit."""
+    """They are sampled with this top-k. `null` uses `rollout.top_k`, and `0` sets no limit."""
     repetition_penalty: PositiveAmount | None = None
-    """`null` is `rollout.repetition_penalty`, and `1` is none."""
+    """They are sampled with this penalty. `null` uses `rollout.repetition_penalty`, and `1` turns it off."""
     limit: PositiveCount | None = None
-    """`opsd eval` and `opsd probe` score a seeded sample of this size. `null` is all rows, and for the probe 256."""
+    """`opsd eval` and `opsd probe` score a seeded random subset of this many rows. `null` means all rows, or 256 for
+    the probe."""
     teachers: bool = True
-    """Measures the teachers' accuracy before step 1. A [large teacher](scale.md#large-teachers) answers slowly.
-    With `false`, a held-out set that has all its answers needs no privilege."""
+    """The teachers' accuracy is measured before step 1, which is slow for a [large teacher](scale.md). With `false`,
+    held-out rows need no privileged context if all of them have gold answers."""
     divergence: FlagOrAuto = "auto"
-    """Whether the teacher scores the held-out replies, for [`eval/divergence`](evaluation.md#without-answers). `auto`
-    does so if any row lacks an answer, and also in a run that reads its teacher, under `eval.teachers`."""
+    """The teacher scores the held-out replies to give [`eval/divergence`](evaluation.md). `auto` turns this on if any
+    row lacks a gold answer, or if the run uses its teacher and `eval.teachers` is on."""
     retain: Sources = ()
-    """A file of prompts from outside the task, on which [`eval/drift`](evaluation.md#what-is-it-forgetting) measures
-    what the student forgets. It takes the forms of `data.eval`."""
+    """[`eval/drift`](evaluation.md) measures what the student forgets on these prompts from outside the task. They are
+    given in the same forms as `data.eval`."""
     gather_weights: bool = True
-    """Under ZeRO-3, each rank gathers the whole student to evaluate it. `false` gathers each weight for each token,
-    which is slow, and is for a student that does not fit one device."""
+    """Under ZeRO-3, each rank gathers the whole student for evaluation. Set `false` if it does not fit on one device:
+    each weight is then gathered for each token, which is slow."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _validate_retain(self) -> Self:
+        """Reject weights and duplicate names among the sources of `retain`."""
         if any(source.weight for source in self.retain):
             raise ValueError("eval.retain takes no weights: each of its rows is measured once")
         require_distinct_names(self.retain, "eval.retain")
         return self
 
     @field_serializer("retain")
-    def _as_briefly_as_possible(self, sources: tuple[SourceSettings, ...]) -> Any:
-        return brief_sources(sources)
+    def _serialize_sources(self, sources: tuple[SourceSettings, ...]) -> Any:
+        """Serialize the sources in their shortest form, as a user would write them."""
+        return dump_sources(sources)
 
 
 class TrainSettings(Section):
-    """`steps` and `epochs` exclude each other, as do `max_tokens_per_micro_batch` and `gradient_accumulation_steps`.
-    One given on the command line replaces the other in the file."""
+    """The run's length, optimizer, parallelism, memory use and checkpoints.
+
+    `steps` and `epochs` are mutually exclusive, as are `max_tokens_per_micro_batch` and `gradient_accumulation_steps`.
+    Setting one of a pair on the command line unsets the other in the file.
+    """
 
     steps: PositiveCount | None = None
-    """Batches of prompts, each with one update by default. `null` is 100, unless `epochs` is set."""
+    """The run has this many steps. Each samples one batch of prompts and, by default, makes one optimizer update.
+    `null` means 100, unless `epochs` is set."""
     epochs: PositiveAmount | None = None
-    """Passes over the data, whole or fractional. The last step may be short."""
+    """The run makes this many passes over the data, which may be a fraction. The last step may have fewer prompts."""
     prompts_per_step: PositiveCount = 8
-    """Over all ranks. It need not divide evenly."""
+    """Each step has this many prompts over all ranks. It need not be a multiple of the number of ranks."""
     mini_batches: PositiveCount = 1
-    """Divides a step's prompts among this many [updates](methods.md#several-updates-from-one-batch)."""
+    """A step's prompts are split into this many mini-batches, each with its own [optimizer update](methods.md)."""
     ppo_epochs: PositiveCount = 1
-    """How often a step goes through its mini-batches."""
+    """Each step goes through its mini-batches this many times."""
     sft_steps: Count = 0
-    """The first steps train with `sft` alone, whatever `loss.routing` says."""
+    """This many initial steps train with `sft` alone, regardless of `loss.routing`."""
     max_tokens_per_micro_batch: CountOrAuto | None = None
-    """The [token budget](training.md#micro-batches). `null` is [`auto`](planning.md#auto) on a GPU and 16384 on a
-    CPU, unless `gradient_accumulation_steps` is set."""
+    """Micro-batches are [packed up to this many tokens](training.md). `null` means [`auto`](planning.md) on a GPU and
+    16384 on a CPU, unless `gradient_accumulation_steps` is set."""
     gradient_accumulation_steps: PositiveCount | None = None
-    """A fixed number of micro-batches for each rank and update."""
+    """Each rank splits each update into this fixed number of micro-batches."""
     learning_rate: Amount = 1e-5
-    """AdamW's peak rate."""
+    """This is AdamW's peak learning rate."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """After warm-up: `constant`, or `linear` or `cosine` decay to zero one step past the last."""
+    """After warm-up the rate stays `constant`, or has a `linear` or `cosine` decay that reaches zero one step after the
+    last."""
     warmup_steps: Count = 0
-    """The rate rises linearly, and reaches its peak on this step."""
+    """The learning rate rises linearly, and reaches its peak on this step."""
     weight_decay: Amount = 0.0
-    """Applies to matrices, and not to biases or norms."""
+    """This weight decay applies to matrices, and not to biases or norms."""
     adam_betas: tuple[Decay, Decay] = (0.9, 0.999)
-    """AdamW's betas."""
+    """These are AdamW's betas."""
     adam_epsilon: PositiveAmount = 1e-8
-    """AdamW's epsilon."""
+    """This is AdamW's epsilon."""
     max_grad_norm: Amount = 1.0
-    """Clips the gradient's norm. `0` turns clipping off."""
+    """The gradient is clipped to this norm. `0` turns clipping off."""
     zero_stage: Annotated[int, Field(ge=0, le=3), NUMBER] = 2
-    """`1` to `3` use DeepSpeed. `0` is plain data parallelism. A single process has nothing to partition, so it uses
-    DeepSpeed only if you or the launcher set a stage, or offload the optimizer."""
+    """`1` to `3` are DeepSpeed's ZeRO stages, and `0` is plain data parallelism. A single process has nothing to shard,
+    so it uses DeepSpeed only if you or the launcher set a stage, or if the optimizer is offloaded."""
     offload_optimizer: bool = False
-    """Keeps the optimizer's state on the CPU. Needs stage 1, 2 or 3."""
+    """The optimizer's state is kept in host memory. This requires ZeRO stage 1, 2 or 3."""
     sequence_parallel_size: PositiveCount = 1
-    """How many ranks [divide each sequence](scale.md#long-sequences) among them."""
+    """Each sequence is [split across this many ranks](scale.md)."""
     activation_checkpointing: FlagOrAuto | None = None
-    """Runs each layer again in the backward pass, to save memory. `null` is [`auto`](planning.md#auto) on a GPU, which
-    does so if need be, and `false` on a CPU."""
+    """Each layer is recomputed in the backward pass to save memory. `null` means `false` on a CPU, and on a GPU
+    [`auto`](planning.md), which recomputes only if memory is short."""
     backbone: Literal["auto", "plain"] = "auto"
-    """`plain` sends both models down the [plain path](models.md#the-two-paths), to check the packed one against it."""
+    """`plain` runs both models through [their own transformers forward](models.md), so that you can check opsd's faster
+    packed path against it."""
     compile: FlagOrAuto = "auto"
-    """Fuses the decoder's layers with `torch.compile`, which slows the first steps. `auto` does so on a GPU. Without a
-    C compiler, the layers go on unfused, after a warning."""
+    """The decoder's layers are fused with `torch.compile`, which slows the first steps. `auto` compiles on a GPU only.
+    Without a C compiler, opsd warns and runs them unfused."""
     reuse_prompt_pass: bool = True
-    """Keeps the activations of sampling's prefill of the first micro-batch's prompts, so that training need not repeat
-    it. They stay in memory beside the KV cache and the teacher's pass. ZeRO-3 never keeps them."""
+    """Training reuses the activations from sampling's prefill of the first micro-batch's prompts. They stay in memory
+    alongside the KV cache and the teacher's forward pass. ZeRO-3 never keeps them."""
     vision_cache_mb: Count = 2048
-    """Host memory, for each rank and frozen tower, that keeps the tower's outputs between steps."""
+    """Each rank caches a frozen vision tower's outputs between steps, in this many MB of host memory for each tower."""
     vision_cache_dir: Name | None = None
-    """A folder that keeps those outputs between runs, for sweeps over a small dataset. Nothing is deleted from it. A
-    tower is known by all of its weights, and an image by its pixels."""
+    """This folder caches those outputs between runs, which helps sweeps over a small dataset. Entries are keyed by the
+    tower's weights and the image's pixels, and are never deleted."""
     cpu_threads: PositiveCount | None = None
-    """Threads for each rank. By default, ranks that run a model on the CPU share the node's cores, though a launcher
-    would allow each only one."""
+    """Each rank uses this many threads. With `null`, ranks that run a model on the CPU share the node's cores, even if
+    the launcher allows each only one."""
     save_every: Count = 50
-    """Steps between [checkpoints](scale.md#checkpoints). With `0`, one is written only on a request to stop
-    or at a fault."""
+    """A [checkpoint](resuming.md) is saved once in this many steps. With `0`, one is saved only on a request to stop or
+    after a fault."""
     keep_checkpoints: PositiveCount = 2
-    """How many of the newest checkpoints stay. With `1`, a damaged one has none to fall back to."""
+    """This many of the newest checkpoints are kept. With `1`, there is no fallback if it is damaged."""
     keep_best: bool = True
-    """Also saves and keeps the checkpoint of best held-out accuracy, or of least divergence where no row has an answer.
-    The earliest wins a tie."""
+    """The checkpoint with the best held-out accuracy is also saved and kept, or that with the lowest divergence if no
+    row has a gold answer. The earliest wins a tie."""
     eval_every: Count = 50
-    """Steps between evaluations. With `0`, they run only before and after training."""
+    """Evaluation runs once in this many steps. With `0`, it runs only before and after training."""
     patience: PositiveCount | None = None
-    """Ends the run after this many evaluations without a new best."""
+    """The run ends after this many evaluations without a new best score."""
     fork_from: Name | None = None
-    """A checkpoint, or a run folder for its last one. A new `output_dir`
-    [goes on from its step](scale.md#changing-course), with its optimizer and its place in the data, under this
-    run's settings."""
+    """A new `output_dir` [continues from this checkpoint](resuming.md), or from a run folder's last one. It keeps the
+    step, the optimizer's state and the position in the data, and uses this run's settings."""
     allow_changed_inputs: bool = False
-    """Resumes a run although its rows, its media, its models' config or processor files, or its settings of
-    evaluation [have changed](scale.md#inputs-that-have-changed)."""
+    """The run [resumes](resuming.md) even if its rows, its media, its models' config or processor files, or its
+    evaluation settings have changed."""
     min_teacher_lead: Annotated[float, Field(gt=0, le=1), NUMBER] | None = None
-    """[Stops the run](evaluation.md#stopping-when-the-teacher-does-not-lead) before step 1 unless the teacher's
-    held-out accuracy is this far above the student's. `0.05` is 5 points."""
+    """The run [stops before step 1](evaluation.md) unless the teacher's held-out accuracy is this far above the
+    student's. `0.05` means 5 points."""
     rank_timeout: Annotated[float, Field(ge=1, le=1e6), NUMBER] = 600
-    """Seconds that a rank waits for a [silent one](scale.md#faults) before it ends the job."""
+    """A rank waits this many seconds for an [unresponsive rank](scale.md) before it ends the job."""
 
     @model_validator(mode="after")
-    def _consistent(self) -> Self:
+    def _validate_combination(self) -> Self:
+        """Reject mutually exclusive settings, offloading without ZeRO, and more mini-batches than prompts."""
         for first, second in EXCLUSIVE_PAIRS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise ValueError(f"set train.{first} or train.{second}, not both")
@@ -173,25 +183,28 @@ class TrainSettings(Section):
 
     @property
     def updates_per_step(self) -> int:
+        """The number of optimizer updates made from one batch of rollouts."""
         return self.mini_batches * self.ppo_epochs
 
     @property
     def token_budget(self) -> int:
-        """`max_tokens_per_micro_batch` as a number, also where no plan has chosen one."""
+        """`max_tokens_per_micro_batch` as a number, which is the default if it is still `auto` or unset."""
         budget = self.max_tokens_per_micro_batch
         return budget if isinstance(budget, int) else DEFAULT_TOKEN_BUDGET
 
 
 class LoggingSettings(Section):
+    """Where metrics and samples are logged."""
+
     wandb: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """`auto`, `online`, `offline` or `disabled`. See [W&B](outputs.md#wb)."""
+    """This sets the [W&B mode](outputs.md): `auto`, `online`, `offline` or `disabled`."""
     tensorboard: bool = False
-    """Writes TensorBoard's event files under the run folder."""
+    """TensorBoard event files are written under the run folder."""
     project: Name | None = None
-    """The W&B project. `null` is `$WANDB_PROJECT`, or else `opsd`."""
+    """The run is logged to this W&B project. `null` uses `$WANDB_PROJECT`, or else `opsd`."""
     run_name: Name | None = None
-    """The W&B run's name. `null` is `$WANDB_NAME`, or else the run folder's name."""
+    """The run has this name in W&B. `null` uses `$WANDB_NAME`, or else the run folder's name."""
     rollouts_every: Count = 10
-    """Steps between writes to `rollouts.jsonl` and `samples/`. `0` writes neither."""
+    """Samples are written to `rollouts.jsonl` and `samples/` once in this many steps. `0` writes neither."""
     explained_prompts: Annotated[int, Field(ge=0, le=64), NUMBER] = 4
-    """How many of a step's prompts the [report](report.md) and W&B's table show. `0` records none. Up to 64."""
+    """The [HTML report](outputs.md) and W&B's table show this many of a step's prompts, up to 64. `0` records none."""

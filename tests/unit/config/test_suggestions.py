@@ -46,12 +46,14 @@ def test_nor_does_a_far_column_or_hook():
 
 
 def test_each_key_of_the_table_names_its_counterpart():
-    assert {each.ours for each in counterparts()} - {None} <= FIELDS.keys()
-    assert all(each.ours or each.note for each in counterparts())
+    assert {each.opsd_key for each in counterparts()} - {None} <= FIELDS.keys()
+    assert all(each.opsd_key or each.note for each in counterparts())
     for each in counterparts():
-        for key in {key for keys in each.theirs.values() for key in keys} - FIELDS.keys():
+        for key in {key for keys in each.keys_by_trainer.values() for key in keys} - FIELDS.keys():
             message = refusal(f"--{key}", "1")
-            assert message.endswith(each.note) and (f"Did you mean {each.ours}?" in message) == bool(each.ours), key
+            assert message.endswith(each.note) and (f"Did you mean {each.opsd_key}?" in message) == bool(
+                each.opsd_key
+            ), key
 
 
 def test_a_pasted_command_or_config_is_translated_whole(tmp_path):
@@ -79,5 +81,5 @@ def test_trl_has_the_keys_that_the_table_gives_it():
         for kind in (*kinds, gkd.GKDConfig, gold.GOLDConfig, sdpo.SDPOConfig)
         for each in dataclasses.fields(kind)
     }
-    listed = {key for key, each in by_their_key().items() if key in each.theirs["TRL"]}
+    listed = {key for key, each in by_their_key().items() if key in each.keys_by_trainer["TRL"]}
     assert listed - known == {"reward_funcs", "tools", "environment_factory"}  # the trainer's own arguments
