@@ -1,4 +1,20 @@
-"""From users' files to examples, their media and their order. It knows no model, and imports no torch."""
+"""Reading of users' data files into `Example`s, with their media, and the order in which a run trains on them.
+
+Nothing here knows a model or imports torch. Start with `Source.examples` in `source.py`, which takes a row through
+these stages:
+
+1. `readers/` opens a file or dataset as rows, each a dictionary of columns.
+2. `layouts.py` rewrites a row of any known layout as a native row, which has opsd's own fields (`prompt`, `answer`,
+`images` and so on). `names.py` lists the column names that it recognises, and `columns.py` records what each column was
+used for. `chats/`, `answer_columns.py`, `options.py`, `media_columns.py`, `grounding.py` and `code_sets.py` each handle
+one kind of column.
+3. `locating.py` finds the row's media files, with `media_search.py`, `relocation.py` and `downloads.py`.
+4. `rows.py` builds the student's and the teacher's messages, with `messages.py` and `templates.py`.
+
+`images.py` and `video.py` decode media. `order.py` decides each step's rows, `held_out.py` splits off a held-out share,
+and `questions.py` recognises equal questions. `writing.py` serves `opsd convert`, and `reply_files.py` `opsd grade`.
+`charts.py` is the built-in task.
+"""
 
 from opsd.data.charts import BUILTIN_CHARTS, SplitName, write_chart_task
 from opsd.data.chats.normal_form import as_chat, as_plain_message, parse_calls, with_calls_in_text, with_thought_in_text
@@ -16,12 +32,12 @@ from opsd.data.columns import describe_unread, unread_columns
 from opsd.data.held_out import choose_held_out
 from opsd.data.images import as_png, load_image, scaled_size
 from opsd.data.messages import (
-    past_exchanges,
+    count_past_exchanges,
     with_extra_image,
     with_question,
     with_slots,
     with_system_prompt,
-    without_oldest,
+    without_oldest_exchanges,
 )
 from opsd.data.names import plain_name
 from opsd.data.order import DataOrder, image_budget_at

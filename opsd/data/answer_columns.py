@@ -1,4 +1,4 @@
-"""Chooses which of a row's columns is its answer, and finds the reply that `sft` trains on."""
+"""Selection of a row's gold answer, and of its own reply, which `sft` trains on."""
 
 import json
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from opsd.data.chats.calls import are_calls
 from opsd.data.chats.normal_form import as_plain_message, parse_turns
 from opsd.data.chats.pieces import are_parts_of_a_reply
 from opsd.data.chats.thoughts import split_thought
-from opsd.data.chats.turns import Chat, Turn, has_more_than_text, is_chat, parsed_chat, read_chat, reply_text
-from opsd.data.columns import Columns, is_blank, parsed
-from opsd.data.names import NAMES, REPLY_KEYS, SHORT_ANSWER_KEYS
+from opsd.data.chats.turns import Chat, Turn, has_more_than_text, is_chat, parse_chat_cell, read_chat, reply_text
+from opsd.data.columns import Columns, is_blank, parse_cell
+from opsd.data.names import COLUMN_NAMES, REPLY_KEYS, SHORT_ANSWER_KEYS
 from opsd.errors import UserError
 from opsd.types import ColumnRole
 
@@ -19,44 +19,63 @@ from opsd.types import ColumnRole
 _INNER_KEYS = ("target", "text", "aliases", "answer")
 
 
-class Answer(NamedTuple):
+class GoldAnswer(NamedTuple):
+    """A row's gold answer, and where in the row it was found."""
+
     value: Any
-    field: str  # the name that it was found under
-    column: str  # as it is written
+    field: str  # the column's standard name, or "reply" if it is the last turn of the row's chat
+    column: str  # the column's name in the file, for messages
 
 
 @dataclass(frozen=True)
-class Ending:
-    """What a row has after its prompt."""
+class RowEnding:
+    """What a row has after its prompt.
 
-    answer: Answer | None = None
-    reply: Turn | None = None  # the row's own reply, where that has a thought or calls
-    lead_up: Chat = field(default_factory=Chat)  # the turns of a completion before its last, which join the prompt
+    Attributes:
+        answer: The gold answer, if there is one.
+        reply: The row's own reply, if it has a thought or tool calls, which an answer's text cannot hold.
+        earlier_turns: The turns before the last in a completion of several turns. They are appended to the prompt.
+    """
+
+    answer: GoldAnswer | None = None
+    reply: Turn | None = None
+    earlier_turns: Chat = field(default_factory=Chat)
 
 
-def take_ending(row: Columns, prompt: Sequence[Turn], last_turn: Turn | None, is_table: bool) -> Ending:
-    """Take a row's answer and its reply. `last_turn` is the assistant's turn that ended the row's chat, if one did."""
-    reader = _EndingReader(row, prompt, is_table)
-    ending = reader.take(last_turn)
-    is_the_answer = ending.answer is not None and ending.answer.field == "reply"
-    whole_reply = ending.reply or (None if is_the_answer else last_turn)
-    if whole_reply is not None and (text := whole_text(whole_reply)):
-        row.fields.setdefault("response", text)  # for a teacher's template
+def consume_ending(row: Columns, prompt: Sequence[Turn], last_turn: Turn | None, is_table: bool) -> RowEnding:
+    """Find a row's gold answer and its own reply, and consume the columns that hold them.
+
+    A reply that says more than the answer is also stored as the field `response`, for a teacher's template.
+
+    Args:
+        prompt: The turns of the row's prompt, which a completion may repeat.
+        last_turn: The assistant's turn that ended the row's chat, if one did.
+        is_table: Whether the row is from a table, whose cells hold lists and chats as text.
+    """
+    ending = _EndingReader(row, prompt, is_table).consume(last_turn)
+
+    is_last_turn_the_answer = ending.answer is not None and ending.answer.field == "reply"
+    reply = ending.reply
+    if reply is None and not is_last_turn_the_answer:
+        reply = last_turn
+    response = "" if reply is None else full_reply_text(reply)
+    if response:
+        row.fields.setdefault("response", response)
     return ending
 
 
-def spoken_answer(reply: Turn) -> str:
-    """Return the answer that a reply gives: its words, or else its calls as JSON."""
+def reply_as_answer(reply: Turn) -> str:
+    """Return an assistant's turn as a gold answer: its text, or its tool calls as JSON if it only calls tools."""
     text = reply_text(reply)
-    _, words = split_thought(text)
-    if words.strip() or "tool_calls" not in reply:
+    _, text_after_thought = split_thought(text)
+    if text_after_thought.strip() or "tool_calls" not in reply:
         return text
     functions = [call["function"] for call in reply["tool_calls"]]
     return json.dumps(functions, ensure_ascii=False, default=str)
 
 
-def whole_text(reply: Turn) -> str:
-    """Return a reply as one text, with its thought and its calls."""
+def full_reply_text(reply: Turn) -> str:
+    """Return an assistant's turn as a single text, with its thought and its tool calls written in tags."""
     if not has_more_than_text(reply):
         return reply_text(reply)
     (message,) = parse_turns([reply], markers=False)
@@ -65,161 +84,230 @@ def whole_text(reply: Turn) -> str:
 
 @dataclass(frozen=True)
 class _EndingReader:
+    """The steps of `consume_ending`, which share its arguments."""
+
     row: Columns
     prompt: Sequence[Turn]
     is_table: bool
 
-    def take(self, last_turn: Turn | None) -> Ending:
+    def consume(self, last_turn: Turn | None) -> RowEnding:
+        """Find the row's gold answer and its own reply, and consume their columns.
+
+        The answer is the first that exists of: a column that `data.columns` maps, a short answer, a reply, and a label.
+        A reply that the row marks as wrong is ignored. `last_turn` is the reply that ended the row's chat, if any.
+        """
         row = self.row
-        if row.is_off("answer"):
-            return Ending()
-        reply_columns = row.among(REPLY_KEYS)
-        if self._take_rejection(has_reply=last_turn is not None or bool(reply_columns)):
+        if row.is_disabled("answer"):
+            return RowEnding()
+        reply_columns = row.filled(REPLY_KEYS)
+        has_reply = last_turn is not None or bool(reply_columns)
+        if has_reply and self._consume_rejection():
             last_turn = None
             reply_columns = []
-        mapped_columns = [name for name in row.among(row.mapping) if name in SHORT_ANSWER_KEYS]
-        if mapped_columns:
-            return self._take_column(mapped_columns[0])
-        ending = self._take_short_answer() or self._take_last_resort(last_turn, reply_columns)
-        # An answer holds no thought and no call, so a reply that has one is kept beside it.
-        reply = self._take_reply(last_turn, reply_columns) or ending.reply
-        return Ending(ending.answer, reply, ending.lead_up)
 
-    def _take_rejection(self, has_reply: bool) -> bool:
-        """Return whether a label marks the reply as wrong, as in KTO's data. 0 does so only beside `completion`."""
-        rejects = {"true": False, "false": True}
+        mapped_columns = [name for name in row.filled(row.mapping) if name in SHORT_ANSWER_KEYS]
+        if mapped_columns:
+            return self._consume_column(mapped_columns[0])
+
+        ending = self._consume_short_answer() or self._consume_fallback_answer(last_turn, reply_columns)
+        # An answer holds no thought and no tool call, so a reply that has one is kept beside it.
+        reply = self._consume_structured_reply(last_turn, reply_columns) or ending.reply
+        return RowEnding(ending.answer, reply, ending.earlier_turns)
+
+    def _consume_rejection(self) -> bool:
+        """Consume a column that labels the row's reply right or wrong, as in KTO's data, and return whether wrong.
+
+        `0` and `1` count as such labels only beside a `completion` column, since elsewhere they may be the answer.
+        """
+        is_wrong_by_label = {"true": False, "false": True}
         if "completion" in self.row:
-            rejects |= {"1": False, "0": True}
-        for name in self.row.among(NAMES["verdict"]) if has_reply else ():
-            is_rejected = rejects.get(str(self.row.left[name]).lower())
-            if is_rejected is not None:
-                self.row.take(name, ColumnRole.REJECTION if is_rejected else ColumnRole.OTHER)
-                return is_rejected
+            is_wrong_by_label |= {"1": False, "0": True}
+        for name in self.row.filled(COLUMN_NAMES["verdict"]):
+            label = str(self.row.remaining[name]).lower()
+            if label in is_wrong_by_label:
+                is_wrong = is_wrong_by_label[label]
+                self.row.consume(name, ColumnRole.REJECTION if is_wrong else ColumnRole.OTHER)
+                return is_wrong
         return False
 
-    def _take_short_answer(self) -> Ending | None:
-        name = next(iter(self.row.among(SHORT_ANSWER_KEYS)), None)
-        if name not in ("final_answer", "answer") and (ending := self._take_ground_truth()):
-            return ending
-        return None if name is None else self._take_column(name)
+    def _consume_short_answer(self) -> RowEnding | None:
+        """Consume the row's best column for a short gold answer, or return `None` if it has none.
 
-    def _take_ground_truth(self) -> Ending | None:
-        """Take verl's `reward_model.ground_truth`. If it holds no texts, it is left for a reward function to read."""
+        `final_answer` and `answer` come first, then verl's `reward_model`, and then the other usual names.
+        """
+        names = self.row.filled(SHORT_ANSWER_KEYS)
+        if names and names[0] in ("final_answer", "answer"):
+            return self._consume_column(names[0])
+        if ending := self._consume_ground_truth():
+            return ending
+        return self._consume_column(names[0]) if names else None
+
+    def _consume_ground_truth(self) -> RowEnding | None:
+        """Consume verl's `reward_model.ground_truth` as the gold answer, or return `None` if the row has none.
+
+        A mapping without any answer's text is not an answer. It becomes the field `ground_truth`, for reward functions.
+        """
         row = self.row
-        graded = parsed(row.left.get("reward_model"))
-        if not isinstance(graded, dict) or is_blank(truth := graded.get("ground_truth")):
+        reward_model = parse_cell(row.remaining.get("reward_model"))
+        ground_truth = reward_model.get("ground_truth") if isinstance(reward_model, dict) else None
+        if is_blank(ground_truth):
             return None
-        if isinstance(truth, dict):
-            row.fields.setdefault("ground_truth", truth)
-        value = _unwrapped(truth)
+        if isinstance(ground_truth, dict):
+            row.fields.setdefault("ground_truth", ground_truth)
+
+        value = _unwrap_answer(ground_truth)
         if isinstance(value, dict):
             return None
-        row.take("reward_model", ColumnRole.OTHER)
-        return Ending(Answer(value, "answer", row.written_as("reward_model")))
+        row.consume("reward_model", ColumnRole.OTHER)
+        return RowEnding(GoldAnswer(value, "answer", row.original_name("reward_model")))
 
-    def _take_last_resort(self, last_turn: Turn | None, reply_columns: list[str]) -> Ending:
-        """Take a reply as the answer, or else a label. Of a reply and a solution, either may be the worked one."""
+    def _consume_fallback_answer(self, last_turn: Turn | None, reply_columns: list[str]) -> RowEnding:
+        """Choose the gold answer of a row without a short one: the chat's last turn, a reply column, or a label.
+
+        If the row has both a reply and a `solution`, either may be the worked one, so the shorter is the answer.
+        """
         row = self.row
-        spoken = spoken_answer(last_turn) if last_turn else ""
-        if spoken.strip():
-            if self._has_shorter_solution(spoken):
-                return self._take_column("solution")
-            return Ending(Answer(spoken, "reply", "the reply"))
+        last_reply = reply_as_answer(last_turn) if last_turn else ""
+        if last_reply.strip():
+            if self._has_shorter_solution(last_reply):
+                return self._consume_column("solution")
+            return RowEnding(GoldAnswer(last_reply, "reply", "the reply"))
+
         if reply_columns:
-            completion = self._read_column(reply_columns[0])
-            if completion.answer and self._has_shorter_solution(completion.answer.value):
-                return self._take_column("solution")
-            row.take(reply_columns[0], ColumnRole.OTHER)
-            return completion
-        labels = row.among(("label", "target", "solution"))
-        return self._take_column(labels[0]) if labels else Ending()
+            ending = self._read_column(reply_columns[0])
+            if ending.answer and self._has_shorter_solution(ending.answer.value):
+                return self._consume_column("solution")
+            row.consume(reply_columns[0], ColumnRole.OTHER)
+            return ending
+
+        label_columns = row.filled(("label", "target", "solution"))
+        return self._consume_column(label_columns[0]) if label_columns else RowEnding()
 
     def _has_shorter_solution(self, reply: Any) -> bool:
-        return bool(self.row.among(["solution"])) and len(str(self.row.left["solution"])) < len(str(reply))
+        """Return whether the row has a `solution` column whose text is shorter than `reply`."""
+        if not self.row.filled(["solution"]):
+            return False
+        return len(str(self.row.remaining["solution"])) < len(str(reply))
 
-    def _take_reply(self, last_turn: Turn | None, reply_columns: list[str]) -> Turn | None:
-        """Take the last turn, or a completion of one turn that did not give the answer, if it has more than text."""
+    def _consume_structured_reply(self, last_turn: Turn | None, reply_columns: list[str]) -> Turn | None:
+        """Return the row's own reply if it has a thought or tool calls, and otherwise `None`.
+
+        The reply is the chat's `last_turn`, or else a reply column of a single turn that did not supply the answer.
+        """
         if last_turn is not None:
             return last_turn if has_more_than_text(last_turn) else None
-        if not reply_columns or reply_columns[0] not in self.row:  # it has been taken as the answer
+        if not reply_columns or reply_columns[0] not in self.row:  # it has been consumed as the answer
             return None
         try:
-            completion = self._read_column(reply_columns[0])
-        except UserError:  # it holds something else, and is named among the unread columns
+            ending = self._read_column(reply_columns[0])
+        except UserError:  # it holds something else, and will be reported among the unread columns
             return None
-        if completion.reply is None or completion.lead_up.turns:
+        if ending.reply is None or ending.earlier_turns.turns:
             return None
-        self.row.take(reply_columns[0], ColumnRole.OTHER)
-        return completion.reply
+        self.row.consume(reply_columns[0], ColumnRole.OTHER)
+        return ending.reply
 
-    def _take_column(self, name: str) -> Ending:
+    def _consume_column(self, name: str) -> RowEnding:
+        """Read the column `name` as the row's gold answer, and mark it as used."""
         ending = self._read_column(name)
-        self.row.take(name, ColumnRole.OTHER)
+        self.row.consume(name, ColumnRole.OTHER)
         return ending
 
-    def _read_column(self, name: str) -> Ending:
-        given = self.row.left[name]
-        column = self.row.written_as(name)
-        turns = self._turns_in(given, name)
+    def _read_column(self, name: str) -> RowEnding:
+        """Read the column `name` as the row's gold answer, without consuming it.
+
+        If the column holds a chat, its last turn gives the answer, and its earlier turns continue the prompt.
+        """
+        cell = self.row.remaining[name]
+        column = self.row.original_name(name)
+        turns = self._as_turns(cell, name)
         if not is_chat(turns):
-            return Ending(Answer(_unwrapped(self._listed(given, name)), name, column))
-        completion = _after_prompt(read_chat(turns, name), self.prompt)
+            value = _unwrap_answer(self._parse_answer_list(cell, name))
+            return RowEnding(GoldAnswer(value, name, column))
+
+        completion = _without_repeated_prompt(read_chat(turns, name), self.prompt)
         if not completion.turns or completion.turns[-1]["role"] != "assistant":
             raise UserError(f"`{column}` should end with the assistant's turn")
         reply = completion.turns.pop()
-        answer = Answer(spoken_answer(reply), name, column)
-        return Ending(answer, reply if has_more_than_text(reply) else None, completion)
+        answer = GoldAnswer(reply_as_answer(reply), name, column)
+        return RowEnding(answer, reply if has_more_than_text(reply) else None, completion)
 
-    def _turns_in(self, given: Any, name: str) -> Any:
-        """Return the turns that a column holds, or else its value. JSON text may be what the model is to write."""
-        decoded = parsed(given)
-        value = decoded if name == "answers" else given  # xLAM's is the text of a list
+    def _as_turns(self, cell: Any, name: str) -> Any:
+        """Return an answer's cell as a list of messages if it holds a chat, a turn or tool calls, or else unchanged.
+
+        Tool calls in JSON text mostly stay text, since that may be exactly what the model should write.
+        """
+        parsed_cell = parse_cell(cell)
+        value = parsed_cell if name == "answers" else cell  # xLAM's `answers` is the text of a list of calls
         if are_calls(value):
             return [{"role": "assistant", "tool_calls": value}]
         if are_parts_of_a_reply(value):
             return [{"role": "assistant", "content": value}]
-        is_turn_in_a_cell = self.is_table and isinstance(decoded, dict) and decoded.get("role") == "assistant"
-        if is_turn_in_a_cell or is_chat([given]):
-            return [decoded]
-        return parsed_chat(given)
+        is_turn_as_text = self.is_table and isinstance(parsed_cell, dict) and parsed_cell.get("role") == "assistant"
+        if is_turn_as_text or is_chat([cell]):
+            return [parsed_cell]
+        return parse_chat_cell(cell)
 
-    def _listed(self, given: Any, name: str) -> Any:
-        """Read a list that a cell holds as text. `[1, 2]` may well be one answer, unless the name says otherwise."""
-        if name in REPLY_KEYS or not isinstance(given, str) or not given.lstrip().startswith("["):
-            return given
-        items = parsed(given)
+    def _parse_answer_list(self, cell: Any, name: str) -> Any:
+        """Return the list of accepted answers that a cell holds as text, or else the cell unchanged.
+
+        Text such as `[1, 2]` may well be a single answer. So it counts as a list only in a column named `answers`, or
+        in a table if its items are all strings or all mappings.
+        """
+        if name in REPLY_KEYS or not isinstance(cell, str) or not cell.lstrip().startswith("["):
+            return cell
+        items = parse_cell(cell)
         if not isinstance(items, list):
-            return given
-        is_uniform = set(map(type, items)) in ({str}, {dict})
-        return items if name == "answers" or (self.is_table and is_uniform) else given
+            return cell
+        item_types = {type(item) for item in items}
+        if name == "answers" or (self.is_table and item_types in ({str}, {dict})):
+            return items
+        return cell
 
 
-def _after_prompt(completion: Chat, prompt: Sequence[Turn]) -> Chat:
-    """Drop the turns in which a completion repeats its prompt, as `chosen` often does."""
+def _without_repeated_prompt(completion: Chat, prompt: Sequence[Turn]) -> Chat:
+    """Return a completion without the opening turns that repeat its prompt, as a `chosen` column often does."""
     if completion.turns[0]["role"] == "assistant":
         return completion
     turns = _after_last_question(completion.turns)
+    # A prompt can go on after its last question, with tool calls and their results.
     repeated_turns = _after_last_question(prompt)
     if turns[: len(repeated_turns)] == repeated_turns:
         turns = turns[len(repeated_turns) :]
-    kinds = [part["type"] for turn in turns if isinstance(turn["content"], list) for part in turn["content"]]
-    images = _last(completion.images, kinds.count("image"))
-    videos = _last(completion.videos, kinds.count("video"))
+
+    # Keep only the media of the turns that are left.
+    part_types = []
+    for turn in turns:
+        if isinstance(turn["content"], list):
+            part_types += [part["type"] for part in turn["content"]]
+    images = _last_items(completion.images, part_types.count("image"))
+    videos = _last_items(completion.videos, part_types.count("video"))
     return Chat(turns, images, videos, unread_keys=completion.unread_keys)
 
 
 def _after_last_question(turns: Sequence[Turn]) -> list[Turn]:
-    ends = [number for number, turn in enumerate(turns, start=1) if turn["role"] in ("system", "user")]
-    return list(turns[max(ends, default=0) :])
+    """Return the turns that follow the last user or system turn, or all of them if there is none."""
+    start = 0
+    for index, turn in enumerate(turns):
+        if turn["role"] in ("system", "user"):
+            start = index + 1
+    return list(turns[start:])
 
 
-def _last(items: list[Any], count: int) -> list[Any]:
+def _last_items(items: list[Any], count: int) -> list[Any]:
+    """Return the last `count` items, where `count` may be 0."""
     return items[-count:] if count else []
 
 
-def _unwrapped(value: Any) -> Any:
+def _unwrap_answer(value: Any) -> Any:
+    """Return the accepted answers inside a mapping such as SQuAD's `{"text": [...]}`, or inside a list of mappings.
+
+    Any other value, including a mapping without a known key, is returned unchanged.
+    """
     if isinstance(value, list):
-        return [_unwrapped(item) if isinstance(item, dict) else item for item in value]
+        return [_unwrap_answer(item) if isinstance(item, dict) else item for item in value]
     if isinstance(value, dict):
-        return next((value[key] for key in _INNER_KEYS if isinstance(value.get(key), str | list | int | float)), value)
+        for key in _INNER_KEYS:
+            if isinstance(value.get(key), str | list | int | float):
+                return value[key]
     return value

@@ -1,4 +1,7 @@
-"""The built-in task: read a bar's value from its place in a chart. The teacher is also told the bar's label."""
+"""The built-in task, `builtin:charts`: give the value of the bar at some position in a chart.
+
+The teacher's privileged context is that bar's label.
+"""
 
 import json
 import random
@@ -9,21 +12,24 @@ from typing import Literal
 BUILTIN_CHARTS = "builtin:charts"
 SplitName = Literal["train", "eval"]
 
-CHARTS: dict[SplitName, int] = {"train": 48, "eval": 24}
+CHARTS: dict[SplitName, int] = {"train": 48, "eval": 24}  # the number of charts in each split
 LABELS = ("Cat", "Dog", "Fox", "Pig", "Cow", "Bee", "Owl", "Ant")
 COLOURS = ("tab:blue", "tab:orange", "tab:green", "tab:red")
 ORDINALS = ("first", "second", "third", "fourth")
 
-Bars = tuple[tuple[str, int], ...]  # label and value, from the left
+Bars = tuple[tuple[str, int], ...]  # one chart: each bar's label and value, from the left
 
 
 def write_chart_task(path: Path, split: SplitName, seed: int) -> None:
-    """Writes a split's rows to `path`, and its charts beside it."""
+    """Write one split of the built-in task to `path` as JSONL, with a row for each bar of each chart.
+
+    The charts are drawn into an `images` folder beside it.
+    """
     (path.parent / "images").mkdir(parents=True, exist_ok=True)
     rows = []
     for number, bars in enumerate(choose_charts(seed)[split]):
         image = f"images/{split}-{number}.png"
-        _draw(bars, path.parent / image)
+        _draw_chart(bars, path.parent / image)
         for ordinal, (label, value) in zip(ORDINALS, reversed(bars), strict=True):
             rows.append(
                 {
@@ -39,23 +45,30 @@ def write_chart_task(path: Path, split: SplitName, seed: int) -> None:
 
 
 def choose_charts(seed: int) -> dict[SplitName, list[Bars]]:
-    """No two charts have the same values, so that none is held out and trained on."""
+    """Draw random labels and values for the charts of each split.
+
+    No two charts have the same sequence of values, so that no held-out chart is also trained on.
+    """
     rng = random.Random(seed)
-    charts: dict[tuple[int, ...], Bars] = {}
-    while len(charts) < sum(CHARTS.values()):
+    charts_by_values: dict[tuple[int, ...], Bars] = {}
+    while len(charts_by_values) < sum(CHARTS.values()):
         values = tuple(rng.sample(range(1, 10), len(ORDINALS)))
-        charts[values] = tuple(zip(rng.sample(LABELS, len(ORDINALS)), values, strict=True))
-    chosen = list(charts.values())
-    return {"train": chosen[: CHARTS["train"]], "eval": chosen[CHARTS["train"] :]}
+        labels = rng.sample(LABELS, len(ORDINALS))
+        charts_by_values[values] = tuple(zip(labels, values, strict=True))
+    charts = list(charts_by_values.values())
+    return {"train": charts[: CHARTS["train"]], "eval": charts[CHARTS["train"] :]}
 
 
-def _draw(bars: Sequence[tuple[str, int]], path: Path) -> None:
+def _draw_chart(bars: Sequence[tuple[str, int]], path: Path) -> None:
+    """Save a bar chart of these labels and values as an image at `path`."""
     from matplotlib.figure import Figure  # slow to import, and only this task needs it
 
+    labels = [label for label, _ in bars]
+    values = [value for _, value in bars]
     # 512 pixels square with large labels: SmolVLM cannot read a smaller chart.
     figure = Figure(figsize=(3.2, 3.2), dpi=160)
     axes = figure.add_axes((0.14, 0.12, 0.84, 0.84))
-    axes.bar([label for label, _ in bars], [value for _, value in bars], color=COLOURS)
+    axes.bar(labels, values, color=COLOURS)
     axes.set_ylim(0, 10)
     axes.set_yticks(range(0, 11, 2))
     axes.tick_params(labelsize=15)

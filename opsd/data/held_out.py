@@ -1,4 +1,4 @@
-"""Splits examples into training and held-out ones, keeping each image on one side."""
+"""The split of examples into training and held-out ones under `data.eval_fraction`, with no image on both sides."""
 
 import numpy as np
 
@@ -6,43 +6,67 @@ from opsd.errors import UserError
 
 
 def choose_held_out(answered: np.ndarray, links: np.ndarray, fraction: float, seed: int) -> np.ndarray:
-    """Return a mask of the held-out examples. If any example has an answer, only such ones are chosen.
+    """Choose about `fraction` of the examples at random to hold out, never separating examples that share a key.
 
-    `links` has rows of (example, key), and examples that share a key stay together.
+    Linked examples form a cluster, which is held out whole or not at all. If any cluster has a gold answer for all of
+    its examples, only such clusters are chosen.
+
+    Args:
+        answered: Whether each example has a gold answer, `[examples]`.
+        links: Pairs of an example's index and a key, such as the hash of one of its images, `[links, 2]`.
+
+    Returns:
+        A boolean mask that is true for the held-out examples, `[examples]`.
+
+    Raises:
+        UserError: If no cluster can be held out while leaving an example to train on.
     """
-    group = _groups(len(answered), links)
-    sizes = np.bincount(group)
-    unanswered = np.bincount(group, weights=~answered)
-    wanted = max(1, round(fraction * len(answered)))
-    chosen, count = np.zeros(len(sizes), bool), 0
-    candidates = np.flatnonzero((unanswered == 0) & (sizes > 0))
+    example_count = len(answered)
+    cluster_ids = _cluster_ids(example_count, links)  # [examples]
+    cluster_sizes = np.bincount(cluster_ids)  # by cluster id; 0 for an id that no cluster has
+    unanswered_counts = np.bincount(cluster_ids, weights=~answered)
+    candidates = np.flatnonzero((unanswered_counts == 0) & (cluster_sizes > 0))
     if not len(candidates):
-        candidates = np.flatnonzero(sizes)
-    # Where even the smallest group is larger than was asked, one such group is held out.
-    room = min(max(wanted, sizes[candidates].min(initial=len(answered))), len(answered) - 1)
-    for candidate in np.random.default_rng(seed).permutation(candidates):
-        if count + sizes[candidate] <= room:
-            chosen[candidate], count = True, count + int(sizes[candidate])
-    if not count:
+        candidates = np.flatnonzero(cluster_sizes)
+
+    # If even the smallest cluster is larger than the target, one such cluster is held out.
+    target_count = max(1, round(fraction * example_count))
+    smallest_size = cluster_sizes[candidates].min(initial=example_count)
+    max_count = min(max(target_count, smallest_size), example_count - 1)
+
+    is_cluster_held_out = np.zeros(len(cluster_sizes), bool)
+    held_out_count = 0
+    for cluster in np.random.default_rng(seed).permutation(candidates):
+        if held_out_count + cluster_sizes[cluster] <= max_count:
+            is_cluster_held_out[cluster] = True
+            held_out_count += int(cluster_sizes[cluster])
+    if not held_out_count:
         raise UserError(
-            f"data.eval_fraction: about {wanted} of {len(answered)} examples cannot be held out. "
+            f"data.eval_fraction: about {target_count} of {example_count} examples cannot be held out. "
             "They must share no image or prompt with the rest."
         )
-    return chosen[group]
+    return is_cluster_held_out[cluster_ids]
 
 
-def _groups(count: int, links: np.ndarray) -> np.ndarray:
-    """For each example, the lowest index among those that it is linked to, directly or not."""
-    leader = list(range(count))
+def _cluster_ids(example_count: int, links: np.ndarray) -> np.ndarray:
+    """Return for each example the lowest index among the examples that it shares a key with, directly or not.
 
-    def find(example: int) -> int:
-        while leader[example] != example:
-            leader[example] = leader[leader[example]]
-            example = leader[example]
+    `links` holds pairs of an example's index and a key, `[links, 2]`. The clusters are found by union-find.
+    """
+    parents = list(range(example_count))
+
+    def find_root(example: int) -> int:
+        while parents[example] != example:
+            parents[example] = parents[parents[example]]
+            example = parents[example]
         return example
 
-    ordered = links[np.argsort(links[:, 1], kind="stable")]
-    for at in np.flatnonzero(ordered[1:, 1] == ordered[:-1, 1]):
-        first, second = sorted((find(int(ordered[at, 0])), find(int(ordered[at + 1, 0]))))
-        leader[second] = first
-    return np.fromiter(map(find, range(count)), np.int64, count)
+    # After sorting by key, the examples that share a key are neighbours.
+    sorted_links = links[np.argsort(links[:, 1], kind="stable")]
+    examples = sorted_links[:, 0]
+    keys = sorted_links[:, 1]
+    for index in np.flatnonzero(keys[1:] == keys[:-1]):
+        first_root = find_root(int(examples[index]))
+        second_root = find_root(int(examples[index + 1]))
+        parents[max(first_root, second_root)] = min(first_root, second_root)
+    return np.fromiter(map(find_root, range(example_count)), np.int64, example_count)

@@ -1,4 +1,4 @@
-"""Input past these is refused before it can fill the memory. docs/data.md states them."""
+"""Size limits on users' data. Larger input is rejected before it can fill the memory. The manual states them too."""
 
 MAX_ROW_CHARACTERS = 32_000_000  # room for images in base64
 MAX_NESTING = 32

@@ -1,25 +1,37 @@
-"""What trainers and public data sets call each field of a row. docs/data.md lists the same."""
+"""The column names that trainers and public datasets use for each field of a row. The manual lists the same."""
 
 import re
 from functools import lru_cache
 
-# Within a tuple, an earlier name comes first.
+# Within a tuple, an earlier name takes priority.
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "texts")
 CHAT_ONLY_KEYS = ("chosen", "contents")  # these are the prompt only if they hold a chat
 QUESTION_KEYS = ("problem", "question", "query", "instruction")
 SHORT_ANSWER_KEYS = (
-    *("final_answer", "answer", "answers", "ground_truth", "expected_answer", "correct_answer", "short_answer"),
-    *("answer_key", "answer_text", "answer_index", "answer_index_from_1", "answer_idx", "gt_answer"),
+    "final_answer",
+    "answer",
+    "answers",
+    "ground_truth",
+    "expected_answer",
+    "correct_answer",
+    "short_answer",
+    "answer_key",
+    "answer_text",
+    "answer_index",
+    "answer_index_from_1",
+    "answer_idx",
+    "gt_answer",
     "correct_choice_idx",
 )
 REPLY_KEYS = ("completion", "response", "output", "chosen")
-NAMES = {
+# The column names that are recognised for each field.
+COLUMN_NAMES = {
     "prompt": ("prompt", *CONVERSATION_KEYS, *QUESTION_KEYS, "question_stem", "input"),
     "system": ("system", "system_prompt"),
     "tools": ("tools",),
     "options": ("options", "choices", "candidates"),
     "answer": (*SHORT_ANSWER_KEYS, *REPLY_KEYS, "label", "target", "solution"),
-    "verdict": ("label", "kto_tag", "correct", "is_correct"),  # false beside a reply that is no answer
+    "verdict": ("label", "kto_tag", "correct", "is_correct"),  # false means that the row's reply is wrong
     "images": ("images", "image", "imgname", "image_path", "image_paths", "img", "img_filename", "decoded_image"),
     "videos": ("videos", "video", "video_path"),
     "teacher_images": ("teacher_images", "teacher_image", "bbox_images"),
@@ -27,7 +39,7 @@ NAMES = {
     "audio": ("audios", "audio", "audio_path"),
     "bbox": ("bbox", "bbox_xywh"),
 }
-# Data sets that those names would misread, each known by having all of some columns, with its `data.columns`.
+# Datasets that those names would misread. Each has the columns that identify it, and the `data.columns` that it needs.
 PUBLIC_SETS: dict[str, tuple[set[str], dict[str, str | None]]] = {
     "AQuA-RAT": ({"question", "options", "rationale", "correct"}, {"answer": "correct"}),
     "HellaSwag": ({"ctx", "endings", "label"}, {"prompt": "ctx", "options": "endings", "answer_index": "label"}),
@@ -37,7 +49,7 @@ PUBLIC_SETS: dict[str, tuple[set[str], dict[str, str | None]]] = {
     "ScreenSpot": ({"img_filename", "instruction", "bbox", "data_type", "data_source"}, {"bbox_xywh": "bbox"}),
     "WinoGrande": ({"sentence", "option1", "option2"}, {"prompt": "sentence", "answer_index_from_1": "answer"}),
 }
-# Sets of programming problems, each known by having all of some columns, with the others that `code` reads beside them.
+# Datasets of programming problems. Each has the columns that identify it, and the others that the `code` grader reads.
 CODE_SETS = {
     "HumanEval": ({"test", "entry_point"}, {"code_prefix"}),
     "MBPP": ({"test_list"}, {"test", "test_imports", "test_setup_code", "challenge_test_list"}),
@@ -48,17 +60,23 @@ CODE_SETS = {
     "others": ({"test_cases"}, {"entry_point", "fn_name"}),
 }
 
-PROMPT_KEYS = NAMES["prompt"]
-MEDIA_KEYS = {field: NAMES[field] for field in ("images", "videos", "teacher_images", "teacher_videos")}
-# One of these tells a header from a title, and a row from an object that holds the rows.
-ROW_KEYS = (
-    *PROMPT_KEYS,
-    *("elements", *CHAT_ONLY_KEYS, "question_content", "test_list"),
-    *filter(None, (columns.get("prompt") for _, columns in PUBLIC_SETS.values())),
-)
-KNOWN_KEYS = frozenset(name for names in NAMES.values() for name in names) | {
-    *("id", "teacher_prompt", "history", "reward_model", "hint", "table"),
-    *("elements", "objects", "image_id", "file_name"),
+PROMPT_KEYS = COLUMN_NAMES["prompt"]
+MEDIA_KEYS = {field: COLUMN_NAMES[field] for field in ("images", "videos", "teacher_images", "teacher_videos")}
+_PUBLIC_PROMPT_KEYS = [mapping["prompt"] for _, mapping in PUBLIC_SETS.values() if mapping.get("prompt")]
+# One of these names distinguishes a table's header from a title, and a JSON row from an object that wraps the rows.
+ROW_KEYS = (*PROMPT_KEYS, "elements", *CHAT_ONLY_KEYS, "question_content", "test_list", *_PUBLIC_PROMPT_KEYS)
+# The columns that are recognised in any spelling. All others keep their names exactly as the file has them.
+KNOWN_KEYS = frozenset(name for names in COLUMN_NAMES.values() for name in names) | {
+    "id",
+    "teacher_prompt",
+    "history",
+    "reward_model",
+    "hint",
+    "table",
+    "elements",
+    "objects",
+    "image_id",
+    "file_name",
 }
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
@@ -68,5 +86,5 @@ AUDIO_SUFFIXES = (".wav", ".mp3", ".flac", ".ogg", ".m4a", ".opus")
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
-    """`Teacher Prompt`, `teacher-prompt` and `teacherPrompt` are all `teacher_prompt`."""
+    """Return a name in snake case: `Teacher Prompt`, `teacher-prompt` and `teacherPrompt` give `teacher_prompt`."""
     return re.sub(r"[\s_-]+|(?<=[a-z])(?=[A-Z][a-z])", "_", name.strip()).lower()

@@ -1,4 +1,7 @@
-"""Turns a native row, whose media have been found, into examples."""
+"""Construction of examples from a native row whose media have been located.
+
+An example has a `View` for the student and one for the teacher: the messages and media that each model is shown.
+"""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,84 +11,119 @@ from decimal import Decimal
 from typing import Any
 
 from opsd.config import DataSettings
-from opsd.data.answer_columns import spoken_answer, whole_text
+from opsd.data.answer_columns import full_reply_text, reply_as_answer
 from opsd.data.chats.normal_form import parse_reply, parse_turns
 from opsd.data.chats.turns import LastQuestion, Turn, has_more_than_text, reply_text
 from opsd.data.columns import as_text
 from opsd.data.images import load_image
 from opsd.data.layouts import NativeRow
 from opsd.data.messages import (
-    checked_prompt,
     count_slots,
-    last_question,
+    last_question_index,
     text_with_slots,
+    validate_prompt,
     with_instruction,
-    with_markers_read,
+    with_markers_as_slots,
     with_numbered_images,
     with_slots,
 )
-from opsd.data.options import Letter, is_listed, lettered
+from opsd.data.options import Letter, format_options, question_lists_options
 from opsd.data.templates import Template, question_of
 from opsd.errors import UserError
 from opsd.plugins import Row
 from opsd.types import ColumnRole, Example, ImageSlot, ImageSource, Message, VideoSlot, VideoSource, View
 
 
-def parse_row(
+def build_examples(
     row: NativeRow, origin: str, source: str, settings: DataSettings, template: Template | None
 ) -> list[Example]:
-    """One example, or under `data.turns: all` one for each reply of the conversation."""
-    fields, options = row.fields, row.options.texts if row.options else ()
+    """Build a row's example, preceded under `data.turns: all` by one for each earlier reply in its conversation.
+
+    Args:
+        row: A native row with its `id`, its `answer` and its located media among its fields.
+        origin: The row's file and line, for error messages.
+        source: The name of the row's source.
+        template: The compiled `data.prompt_template`, if there is one.
+    """
+    fields = row.fields
     if not isinstance(fields["id"], str | int):
         raise UserError("`id` should be a string or a whole number")
+
+    options = row.options.texts if row.options else ()
     student = _student_view(row, options, settings, template)
     teacher = _teacher_view(fields, student, options, settings)
     teacher = replace(teacher, prefill=row.teacher_prefill or student.prefill)
-    answers = row.options.with_texts(_answers(fields)) if row.options else _answers(fields)
-    if answers and not isinstance(fields["answer"], Letter):  # a worked reply, or several letters
+
+    answers = _accepted_answers(fields)
+    if row.options:
+        answers = row.options.with_texts(answers)
+    # A worked reply, or several letters, is not graded as a single choice.
+    if answers and not isinstance(fields["answer"], Letter):
         options = ()
     demonstration = _demonstration(row.reply, answers)
-    last = Example(fields["id"], origin, student, teacher, answers, fields, source, options, demonstration, row.roles)
-    examples = [*_earlier_examples(last, settings), last] if settings.turns == "all" else [last]
+
+    example = Example(
+        fields["id"], origin, student, teacher, answers, fields, source, options, demonstration, row.roles
+    )
+    examples = [example]
+    if settings.turns == "all":
+        examples = [*_earlier_examples(example, settings), example]
     if settings.instruction:
-        examples = [_instructed(example, settings.instruction) for example in examples]
+        examples = [_add_instruction(example, settings.instruction) for example in examples]
     return examples
 
 
 def as_row(example: Example, view: View) -> Row:
-    """The example as a plug-in sees it, with the question and the images of `view`."""
+    """Return an example as the `Row` that plug-ins get, with the question of `view` and its images, loaded lazily."""
     question = text_with_slots(question_of(view.messages).parts)
-    return Row(example.fields, question, lambda: list(map(load_image, view.images)))
+    return Row(example.fields, question, lambda: [load_image(image) for image in view.images])
 
 
 def _student_view(row: NativeRow, options: Sequence[str], settings: DataSettings, template: Template | None) -> View:
-    images, videos = _media(row.fields, "", settings)
+    """Build what the student is shown: the row's prompt after the template, with its options, media and tools."""
+    images = _image_sources(row.fields, "images") or ()
+    videos = _video_sources(row.fields, "videos", settings) or ()
     messages = parse_turns(row.fields["prompt"], settings.media_markers)
     if template:
         messages = template.ask(messages, row.fields, question_of(messages), row.roles)
-        messages = with_markers_read(messages) if settings.media_markers else messages
-        columns = [key for key, role in row.roles.items() if role == ColumnRole.OPTIONS]
-        if any(map(template.reads, ["options", *columns])):
-            options = ()  # it lists them in its own way
-    view = _view(_with_options(messages, options), "prompt", images or (), videos or (), settings, row.may_be_empty)
+        if settings.media_markers:
+            messages = with_markers_as_slots(messages)
+        option_columns = [key for key, role in row.roles.items() if role == ColumnRole.OPTIONS]
+        if any(template.reads(column) for column in ["options", *option_columns]):
+            options = ()  # the template lists them in its own way
+
+    view = _validated_view(_with_options(messages, options), "prompt", images, videos, settings, row.may_be_empty)
     prefill = row.prefill or settings.response_prefix or ""
-    return replace(view, prefill=prefill, tools=json.dumps(row.tools, default=str) if row.tools else "")
+    tools = json.dumps(row.tools, default=str) if row.tools else ""
+    return replace(view, prefill=prefill, tools=tools)
 
 
-def _teacher_view(row: Mapping[str, Any], student: View, options: Sequence[str], settings: DataSettings) -> View:
-    images, videos = _media(row, "teacher_", settings)
-    images, videos = student.images if images is None else images, student.videos if videos is None else videos
+def _teacher_view(fields: Mapping[str, Any], student: View, options: Sequence[str], settings: DataSettings) -> View:
+    """Build what the teacher is shown: the student's view, with the row's privileged context in place.
+
+    Each of `teacher_prompt`, `teacher_images` and `teacher_videos` that the row has replaces the student's counterpart.
+    """
+    images = _image_sources(fields, "teacher_images")
+    if images is None:
+        images = student.images
+    videos = _video_sources(fields, "teacher_videos", settings)
+    if videos is None:
+        videos = student.videos
+
     messages = student.messages
-    if (told := row.get("teacher_prompt")) is not None:
-        own = _with_options(parse_turns(told, settings.media_markers), options)
-        if not isinstance(told, LastQuestion) or len(messages) == 1:
-            return replace(_view(own, "teacher_prompt", images, videos, settings), tools=student.tools)
-        at = last_question(messages)
-        messages = (*messages[:at], *own, *messages[at + 1 :])
+    teacher_prompt = fields.get("teacher_prompt")
+    if teacher_prompt is not None:
+        teacher_messages = _with_options(parse_turns(teacher_prompt, settings.media_markers), options)
+        replaces_whole_prompt = not isinstance(teacher_prompt, LastQuestion) or len(messages) == 1
+        if replaces_whole_prompt:
+            view = _validated_view(teacher_messages, "teacher_prompt", images, videos, settings)
+            return replace(view, tools=student.tools)
+        index = last_question_index(messages)
+        messages = (*messages[:index], *teacher_messages, *messages[index + 1 :])
     return replace(student, messages=with_slots(messages, len(images), len(videos)), images=images, videos=videos)
 
 
-def _view(
+def _validated_view(
     messages: Sequence[Message],
     field: str,
     images: tuple[ImageSource, ...],
@@ -93,47 +131,65 @@ def _view(
     settings: DataSettings,
     may_be_empty: bool = False,
 ) -> View:
+    """Validate a prompt, and return it as a `View` with one slot for each image and video.
+
+    Numbered markers such as `<image 2>` reorder the images to match the text. `field` names the prompt in errors.
+    """
     if settings.media_markers and images:
-        messages, order = with_numbered_images(messages, len(images))
-        images = tuple(images[number] for number in order)
-    return View(checked_prompt(messages, field, len(images), len(videos), may_be_empty), images, videos)
+        messages, image_order = with_numbered_images(messages, len(images))
+        images = tuple(images[index] for index in image_order)
+    return View(validate_prompt(messages, field, len(images), len(videos), may_be_empty), images, videos)
 
 
 def _with_options(messages: Sequence[Message], options: Sequence[str]) -> Sequence[Message]:
-    if not options or is_listed(options, question_of(messages).text):
+    """Append the lettered multiple-choice options to the last question, unless it already lists them."""
+    if not options or question_lists_options(options, question_of(messages).text):
         return messages
-    return with_instruction(messages, lettered(options))
+    return with_instruction(messages, format_options(options))
 
 
-def _media(
-    row: Mapping[str, Any], prefix: str, settings: DataSettings
-) -> tuple[tuple[ImageSource, ...] | None, tuple[VideoSource, ...] | None]:
-    """None for a kind that the row does not give."""
-    images, videos = row.get(f"{prefix}images"), row.get(f"{prefix}videos")
-    if videos is not None:
-        clips = (tuple(video) if isinstance(video, list) else video for video in videos)
-        videos = tuple(VideoSource(clip, settings.video_fps, settings.max_frames) for clip in clips)
-    return None if images is None else tuple(map(ImageSource, images)), videos
+def _image_sources(fields: Mapping[str, Any], field: str) -> tuple[ImageSource, ...] | None:
+    """Return the images in a row's `field`, or `None` if the row lacks the field, which differs from an empty list."""
+    images = fields.get(field)
+    if images is None:
+        return None
+    return tuple(ImageSource(image) for image in images)
 
 
-def _earlier_examples(last: Example, settings: DataSettings) -> Iterator[Example]:
-    """Each sees the media shown so far. A `teacher_prompt` is about the last question, so it is not theirs."""
-    messages = last.student.messages
-    ends = [
-        end
-        for end in range(1, len(messages))
-        if messages[end - 1].role in ("user", "tool") and messages[end].role == "assistant"
+def _video_sources(fields: Mapping[str, Any], field: str, settings: DataSettings) -> tuple[VideoSource, ...] | None:
+    """Return the videos in a row's `field` with the settings for sampling frames, or `None` if it lacks the field."""
+    videos = fields.get(field)
+    if videos is None:
+        return None
+    contents = [tuple(video) if isinstance(video, list) else video for video in videos]
+    return tuple(VideoSource(content, settings.video_fps, settings.max_frames) for content in contents)
+
+
+def _earlier_examples(example: Example, settings: DataSettings) -> Iterator[Example]:
+    """Yield an example for each reply inside the prompt of `example`, with the turns before that reply as its prompt.
+
+    The reply is its gold answer and its demonstration, and it has only the media shown so far. The row's
+    `teacher_prompt` is about the last question, so it does not apply.
+    """
+    messages = example.student.messages
+    reply_indices = [
+        index
+        for index in range(1, len(messages))
+        if messages[index - 1].role in ("user", "tool") and messages[index].role == "assistant"
     ]
-    for number, end in enumerate(ends, start=1):
-        reply = last.fields["prompt"][end]
-        fields = {key: value for key, value in last.fields.items() if key != "teacher_prompt"}
-        fields |= {"id": f"{last.id}/{number}", "answer": spoken_answer(reply)}
+    for number, reply_index in enumerate(reply_indices, start=1):
+        reply = example.fields["prompt"][reply_index]
+        fields = {key: value for key, value in example.fields.items() if key != "teacher_prompt"}
+        fields["id"] = f"{example.id}/{number}"
+        fields["answer"] = reply_as_answer(reply)
         if "response" in fields or has_more_than_text(reply):
-            fields["response"] = whole_text(reply)
-        student = replace(_shown_in(messages[:end], last.student), prefill=settings.response_prefix or "")
-        answers = _answers(fields)
+            fields["response"] = full_reply_text(reply)
+
+        student = _view_before(example.student, reply_index)
+        student = replace(student, prefill=settings.response_prefix or "")
+        answers = _accepted_answers(fields)
         yield replace(
-            last,
+            example,
             id=fields["id"],
             student=student,
             teacher=_teacher_view(fields, student, (), settings),
@@ -145,31 +201,39 @@ def _earlier_examples(last: Example, settings: DataSettings) -> Iterator[Example
 
 
 def _demonstration(reply: Turn | None, answers: Sequence[str]) -> Message | None:
-    """Return the row's reply if that has a thought or calls, and otherwise its first answer."""
+    """Return the message that `sft` trains on: the row's `reply`, or else its first gold answer, or else `None`.
+
+    `reply` is given only if it has a thought or tool calls. One that is only a thought gets the answer as its text.
+    """
     if reply is None:
         return parse_reply(answers[0]) if answers else None
     text = reply_text(reply)
-    if answers and not text.strip() and "tool_calls" not in reply:  # the reply is only the thought that leads there
+    if answers and not text.strip() and "tool_calls" not in reply:
         text = answers[0]
     return parse_turns([reply | {"content": text}], markers=False)[0]
 
 
-def _shown_in(messages: Sequence[Message], view: View) -> View:
-    images, videos = count_slots(messages, ImageSlot()), count_slots(messages, VideoSlot())
-    return View(tuple(messages), view.images[:images], view.videos[:videos], tools=view.tools)
+def _view_before(view: View, end: int) -> View:
+    """Return a view of only the messages before index `end`, with the images and videos that those show."""
+    messages = view.messages[:end]
+    image_count = count_slots(messages, ImageSlot())
+    video_count = count_slots(messages, VideoSlot())
+    return View(messages, view.images[:image_count], view.videos[:video_count], tools=view.tools)
 
 
-def _instructed(example: Example, instruction: str) -> Example:
-    student, teacher = (
-        replace(view, messages=with_instruction(view.messages, instruction))
-        for view in (example.student, example.teacher)
-    )
+def _add_instruction(example: Example, instruction: str) -> Example:
+    """Return an example with `instruction` appended to the last question of the student and of the teacher."""
+    student = replace(example.student, messages=with_instruction(example.student.messages, instruction))
+    teacher = replace(example.teacher, messages=with_instruction(example.teacher.messages, instruction))
     return replace(example, student=student, teacher=teacher)
 
 
-def _answers(row: Mapping[str, Any]) -> tuple[str, ...]:
-    answers = row.get("answer", [])
-    answers = answers if isinstance(answers, list) else [answers]
+def _accepted_answers(fields: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return a row's non-blank gold answers as strings, or raise a `UserError` if one is of another type."""
+    answers = fields.get("answer", [])
+    if not isinstance(answers, list):
+        answers = [answers]
     if not all(isinstance(answer, str | int | float | Decimal | date) for answer in answers):
         raise UserError("`answer` should be a string, a number, or a list of accepted answers")
-    return tuple(text for text in map(as_text, answers) if text.strip())
+    texts = [as_text(answer) for answer in answers]
+    return tuple(text for text in texts if text.strip())

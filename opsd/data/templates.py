@@ -1,4 +1,4 @@
-"""The Jinja templates that build the student's and the teacher's question from a row."""
+"""The Jinja templates that build the student's and the teacher's question from a row's columns."""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -8,7 +8,7 @@ import jinja2
 from jinja2 import meta, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from opsd.data.messages import last_question, split_at_markers, text_with_slots, with_question
+from opsd.data.messages import last_question_index, split_at_markers, text_with_slots, with_question
 from opsd.data.names import plain_name
 from opsd.errors import UserError
 from opsd.types import ColumnRole, Message
@@ -17,30 +17,51 @@ _ENVIRONMENT = ImmutableSandboxedEnvironment(undefined=jinja2.StrictUndefined)
 
 
 class Template:
+    """A compiled prompt template, such as `data.prompt_template` or `teacher.prompt_template`.
+
+    Attributes:
+        variables: The names of the columns that the template uses.
+    """
+
     def __init__(self, source: str, setting: str) -> None:
+        """Compile the Jinja text `source`. Its errors are raised as `UserError`s that name `setting`."""
         self._setting = setting
         try:
             tree = _ENVIRONMENT.parse(source)
-            self.variables = meta.find_undeclared_variables(tree) | _keys_of_row(tree)
+            self.variables = meta.find_undeclared_variables(tree) | _subscripted_columns(tree)
             self._template = _ENVIRONMENT.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{setting}, line {error.lineno}: {error.message}") from None
 
     def reads(self, column: str) -> bool:
-        return plain_name(column) in map(plain_name, self.variables)
+        """Return whether the template uses `column`, in any spelling."""
+        return any(plain_name(variable) == plain_name(column) for variable in self.variables)
 
     def ask(
-        self, messages: Sequence[Message], fields: Mapping[str, Any], asked: Message, roles: Mapping[str, ColumnRole]
+        self, messages: Sequence[Message], fields: Mapping[str, Any], question: Message, roles: Mapping[str, ColumnRole]
     ) -> tuple[Message, ...]:
-        """Replaces the last question of `messages`. `asked` is what `prompt` stands for."""
+        """Render the template for one row, and return `messages` with the result as the text of the last user turn.
+
+        Args:
+            fields: The row's columns. Each is a variable, under its own name and in snake case, and an item of `row`.
+            question: The message whose text is the variable `prompt`.
+            roles: What each column was used for, which shows the column that the question came from.
+
+        Raises:
+            UserError: If rendering fails, or gives a blank text.
+        """
         values = {plain_name(key): value for key, value in fields.items()} | dict(fields)
-        columns = [column for column, role in roles.items() if role == ColumnRole.PROMPT]
-        for key in {*columns, *map(plain_name, columns)}:
-            # The markers in the column that the question came from are its media, and not text.
-            if asked.slots and isinstance(values.get(key), str) and values[key] not in asked.text:
-                values[key] = text_with_slots(split_at_markers(values[key]))
+
+        # In the column that the question came from, markers such as `<image>` are the question's media, and not text.
+        prompt_columns = {column for column, role in roles.items() if role == ColumnRole.PROMPT}
+        prompt_columns |= {plain_name(column) for column in prompt_columns}
+        for column in prompt_columns:
+            value = values.get(column)
+            if question.slots and isinstance(value, str) and value not in question.text:
+                values[column] = text_with_slots(split_at_markers(value))
+
         try:
-            text = self._template.render({"row": values, **values, "prompt": text_with_slots(asked.parts)})
+            text = self._template.render({"row": values, **values, "prompt": text_with_slots(question.parts)})
         except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise UserError(f"{self._setting} fails: {error} (the row's fields: {', '.join(fields)})") from None
         if not text.strip():
@@ -50,14 +71,19 @@ class Template:
 
 @cache
 def compile_template(source: str, setting: str) -> Template:
+    """Compile the Jinja text `source` as a prompt template, with caching. `setting` names it in errors."""
     return Template(source, setting)
 
 
 def question_of(messages: Sequence[Message]) -> Message:
-    return messages[last_question(messages)]
+    """Return the last user turn of a prompt."""
+    return messages[last_question_index(messages)]
 
 
-def _keys_of_row(tree: nodes.Template) -> set[str]:
-    """`row["Price ($)"]` reaches a column whose name no variable can have."""
-    items = (item for item in tree.find_all(nodes.Getitem) if item.node == nodes.Name("row", "load"))
-    return {str(item.arg.value) for item in items if isinstance(item.arg, nodes.Const)}
+def _subscripted_columns(tree: nodes.Template) -> set[str]:
+    """Return the columns that a template accesses as `row["Price ($)"]`, whose names no variable could have."""
+    columns = set()
+    for subscript in tree.find_all(nodes.Getitem):
+        if subscript.node == nodes.Name("row", "load") and isinstance(subscript.arg, nodes.Const):
+            columns.add(str(subscript.arg.value))
+    return columns

@@ -103,13 +103,13 @@ class Split:
     def is_as_written(self, entry: np.void) -> bool:
         """Whether an entry's row is still there, and unchanged."""
         with suppress(UserError, IndexError):
-            return bool(row_digest(self.sources[entry["source"]].written(int(entry["row"]))) == entry["digest"])
+            return bool(row_digest(self.sources[entry["source"]].raw_row(int(entry["row"]))) == entry["digest"])
         return False
 
     def fingerprint(self) -> str:
         """Checkpoints store it, so it must stay the same for the same files and settings."""
         digest = hashlib.sha256(repr([(each.weight, sorted(each.columns.items())) for each in self.sources]).encode())
-        digest.update("".join(each.own_template or "" for each in self.sources).encode())
+        digest.update("".join(each.template_override or "" for each in self.sources).encode())
         for column in ("source", "turn", "fit", "digest"):
             digest.update(self.entries[column].tobytes())
         return digest.hexdigest()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from opsd.config import Config
-from opsd.data import past_exchanges, without_oldest
+from opsd.data import count_past_exchanges, without_oldest_exchanges
 from opsd.errors import UserError
 from opsd.models import PretrainedModel, image_lengths, prompt_length
 from opsd.plugins import STUDENT
@@ -24,7 +24,7 @@ class Truncation(NamedTuple):
 def truncated(example: Example, cut: Truncation) -> Example:
     def shortened(role: str, view: View) -> View:
         budget = cut.student_budget if role == STUDENT else cut.teacher_budget
-        return replace(view, messages=without_oldest(view.messages, cut.dropped), image_budget=budget or None)
+        return replace(view, messages=without_oldest_exchanges(view.messages, cut.dropped), image_budget=budget or None)
 
     return example.with_views(shortened) if any(cut) else example
 
@@ -68,7 +68,7 @@ class Truncator:
         def all_fit(dropped: int) -> bool:
             return all(self._fits(example, cut._replace(dropped=dropped), side) for side in sides)
 
-        most = max(past_exchanges(view.messages) for view in example.views.values())
+        most = max(count_past_exchanges(view.messages) for view in example.views.values())
         return cut._replace(dropped=bisect_left(range(most), True, key=all_fit))
 
     def _shrink_images(self, example: Example, cut: Truncation, sides: Sequence[PretrainedModel]) -> Truncation:

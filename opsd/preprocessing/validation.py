@@ -152,7 +152,7 @@ class RowValidator:
     def _read(self, source: Source, row: int, held_out: bool) -> tuple[list[Example], int] | str:
         """The row's examples and digest, or what is wrong with it."""
         try:
-            written = source.written(row)
+            written = source.raw_row(row)
             examples = [self._views(held_out).add(example) for example in source.examples(row, written)]
         except UserError as error:
             return str(error)

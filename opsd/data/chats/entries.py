@@ -1,17 +1,17 @@
-"""Reads one entry of a chat, whatever its keys and its role are called, into a role and pieces."""
+"""Reading of one entry of a chat, whatever its keys and its role are called, into a role and pieces of content."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from opsd.data.chats.calls import NativeCall, read_calls
-from opsd.data.chats.keys import first_of, given_keys
+from opsd.data.chats.keys import first_value, with_plain_keys
 from opsd.data.chats.pieces import (
     RESULT_KEYS,
-    Calls,
+    CallsPiece,
     Piece,
-    Thought,
-    Words,
+    TextPiece,
+    ThoughtPiece,
     is_standalone_part,
     read_content,
     read_result,
@@ -19,24 +19,31 @@ from opsd.data.chats.pieces import (
 )
 from opsd.data.chats.schemas import read_tools
 from opsd.data.chats.thoughts import split_thought
-from opsd.data.columns import is_blank, parsed
+from opsd.data.columns import is_blank, parse_cell
 from opsd.data.names import plain_name
 from opsd.errors import UserError
 
+# What datasets call each role.
 _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
     "assistant": ("assistant", "gpt", "model", "bot"),
     "tool": (
-        *("tool", "tool_response", "tool_result", "function", "function_response"),
-        *("observation", "ipython", "environment"),
+        "tool",
+        "tool_response",
+        "tool_result",
+        "function",
+        "function_response",
+        "observation",
+        "ipython",
+        "environment",
     ),
 }
 _ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 
 _ROLE_KEYS = ("role", "from")
 _CONTENT_KEYS = ("content", "value", "parts", "refusal")
-# Each of these is a key of an assistant's entry, or the role of an entry that holds nothing else.
+# A name in the next two tuples is either a key of an assistant's entry, or the role of an entry with nothing else.
 _THOUGHT_KEYS = ("reasoning_content", "reasoning", "thinking", "thought", "thinking_blocks", "tool_plan")
 _CALL_KEYS = ("tool_calls", "tool_call", "function_call", "function_calls")
 _TOOLS_KEYS = ("tools", "functions")
@@ -46,129 +53,159 @@ _READ_KEYS = (*_ROLE_KEYS, *_THOUGHT_KEYS, *_CALL_KEYS, *_TOOLS_KEYS, *_OTHER_KE
 
 @dataclass(frozen=True)
 class Entry:
+    """One message of a chat as its data file has it, with a standard role and its content split into pieces."""
+
     role: str
     pieces: list[Piece]
-    tools: list[dict[str, Any]] = field(default_factory=list)  # some sets describe them on the system turn
-    unread_keys: list[str] = field(default_factory=list)
+    tools: list[dict[str, Any]] = field(default_factory=list)  # some datasets describe them on the system turn
+    unread_keys: list[str] = field(default_factory=list)  # keys with content that opsd does not use
 
 
 def is_entry(value: Any) -> bool:
+    """Return whether `value` looks like a message of a chat, in any of the known formats."""
     if not isinstance(value, dict):
         return False
-    keys = {plain_name(str(key)): item for key, item in value.items()}
-    return any(key in keys for key in (*_ROLE_KEYS, "human", "user")) or is_standalone_part(keys)
+    entry = {plain_name(str(key)): item for key, item in value.items()}
+    return any(key in entry for key in (*_ROLE_KEYS, "human", "user")) or is_standalone_part(entry)
 
 
-def read_entries(written: Any, column: str) -> list[Entry]:
-    """Read one item of a chat. Some layouts keep a question and its reply in one."""
-    if isinstance(written, list) and written and all(map(is_entry, written)):  # BFCL nests a chat in a list
-        return [entry for item in written for entry in read_entries(item, column)]
-    if isinstance(written, list) and len(written) == 2:
-        written = {"user": written[0], "assistant": written[1]}
-    if not isinstance(written, dict):
+def read_entries(item: Any, column: str) -> list[Entry]:
+    """Convert one item of a chat's list into entries. `column` names the chat in error messages.
+
+    An item is usually one message. It may also be a question with its reply, as a pair or as
+    `{"user": ..., "assistant": ...}`, or a nested list of messages.
+    """
+    if isinstance(item, list) and item and all(is_entry(nested) for nested in item):  # BFCL nests a chat in a list
+        return [entry for nested in item for entry in read_entries(nested, column)]
+    if isinstance(item, list) and len(item) == 2:
+        item = {"user": item[0], "assistant": item[1]}
+    if not isinstance(item, dict):
         raise UserError(f"each message of `{column}` should have a `role` and a `content`")
-    keys = given_keys(written)
-    if any(key in keys for key in _ROLE_KEYS):
-        return [_read_entry(keys, column)]
-    if is_standalone_part(keys):
-        return [Entry("assistant", read_content([written], column))]
-    if "human" not in keys and "user" not in keys:
-        raise unknown_role(None, column)
-    question = keys.pop("human", None) or keys.pop("user", "")
+
+    message = with_plain_keys(item)
+    if any(key in message for key in _ROLE_KEYS):
+        return [_read_entry(message, column)]
+    if is_standalone_part(message):
+        return [Entry("assistant", read_content([item], column))]
+    if "human" not in message and "user" not in message:
+        raise unknown_role_error(None, column)
+
+    question = message.pop("human", None) or message.pop("user", "")
     entries = [_read_entry({"role": "user", "content": question}, column)]
-    if "assistant" in keys:
-        reply = keys.pop("assistant")
-        entries.append(_read_entry(keys | {"role": "assistant", "content": reply}, column))
+    if "assistant" in message:
+        reply = message.pop("assistant")
+        entries.append(_read_entry(message | {"role": "assistant", "content": reply}, column))
     return entries
 
 
-def unknown_role(speaker: Any, column: str) -> UserError:
+def unknown_role_error(speaker: Any, column: str) -> UserError:
+    """Return the error for a message in `column` whose role, `speaker`, is missing, unknown or out of place."""
     return UserError(
         f"each message of `{column}` needs a `role` of system, user, assistant, or tool after a call; not {speaker!r}"
     )
 
 
-def _read_entry(keys: Mapping[str, Any], column: str) -> Entry:
-    speaker = keys.get("role", keys.get("from"))
-    name = plain_name(str(speaker))
-    content = first_of(keys, *_CONTENT_KEYS)
-    role = _ROLES.get(name, "assistant")
-    if role == "tool":
-        spoken: list[Piece] = [read_result(keys, column)]
-    elif name in _CALL_KEYS:
-        spoken = _call_entry(content, column)
-    elif name in _THOUGHT_KEYS or keys.get("channel") == "analysis":
-        spoken = [read_thought(content, column)]
-    elif name in _ROLES:
-        spoken = [] if content is None else read_content(content, column)
-    else:
-        raise unknown_role(speaker, column)
+def _read_entry(message: Mapping[str, Any], column: str) -> Entry:
+    """Convert a message that names its speaker into an `Entry`. Its keys must already be in snake case.
 
-    recipient = keys.get("recipient", "all")
-    if role == "assistant" and "channel" in keys and recipient not in ("all", "user"):  # gpt-oss's call to that tool
-        call = {"name": str(recipient).removeprefix("functions."), "arguments": _text_of(spoken)}
-        spoken = [Calls(read_calls(call, column))]
-    pieces = _in_order(keys, spoken, column)
+    A speaker such as `function_call` or `thought` is the assistant, and says what kind of content the message has.
+    """
+    speaker = message.get("role", message.get("from"))
+    speaker_name = plain_name(str(speaker))
+    content = first_value(message, *_CONTENT_KEYS)
+    role = _ROLES.get(speaker_name, "assistant")
+    if role == "tool":
+        content_pieces: list[Piece] = [read_result(message, column)]
+    elif speaker_name in _CALL_KEYS:
+        content_pieces = _read_call_content(content, column)
+    elif speaker_name in _THOUGHT_KEYS or message.get("channel") == "analysis":
+        content_pieces = [read_thought(content, column)]
+    elif speaker_name in _ROLES:
+        content_pieces = [] if content is None else read_content(content, column)
+    else:
+        raise unknown_role_error(speaker, column)
+
+    # gpt-oss writes a call as a message whose recipient is the tool, and whose content is the arguments.
+    recipient = message.get("recipient", "all")
+    if role == "assistant" and "channel" in message and recipient not in ("all", "user"):
+        call = {"name": str(recipient).removeprefix("functions."), "arguments": _text_of(content_pieces)}
+        content_pieces = [CallsPiece(read_calls(call, column))]
+
+    pieces = _with_keyed_pieces(message, content_pieces, column)
     if not pieces:
         raise UserError(f"each message of `{column}` needs `content`: a string or a list of typed parts")
 
-    tools = [tool for key in _filled(keys, _TOOLS_KEYS) for tool in read_tools(keys[key], f"{column}.{key}")]
-    return Entry(role, pieces, tools, _unread_keys(keys, role))
+    tools = []
+    for key in _filled_keys(message, _TOOLS_KEYS):
+        tools += read_tools(message[key], f"{column}.{key}")
+    return Entry(role, pieces, tools, _unread_keys(message, role))
 
 
-def _unread_keys(keys: Mapping[str, Any], role: str) -> list[str]:
+def _unread_keys(message: Mapping[str, Any], role: str) -> list[str]:
+    """Return the non-blank keys of a message that opsd does not use, so that the user can be warned of them."""
     content_keys = RESULT_KEYS if role == "tool" else _CONTENT_KEYS
-    content = first_of(keys, *content_keys)
-    if role == "tool" and content is None:  # all of its keys are the result
+    content = first_value(message, *content_keys)
+    if role == "tool" and content is None:  # then the whole message is the tool's result
         return []
-    read_keys = [*_READ_KEYS, *(key for key in content_keys if keys.get(key) == content)]
+
+    keys_with_content = [key for key in content_keys if message.get(key) == content]
+    read_keys = [*_READ_KEYS, *keys_with_content]
     if role == "tool":
         read_keys.append("name")
-    return [key for key, value in keys.items() if key not in read_keys and not is_blank(value)]
+    return [key for key, value in message.items() if key not in read_keys and not is_blank(value)]
 
 
-def _in_order(keys: Mapping[str, Any], spoken: list[Piece], column: str) -> list[Piece]:
-    """Put an entry's content among the thoughts, calls and results that it has under keys of their own."""
-    thoughts = [read_thought(keys[key], column) for key in _filled(keys, _THOUGHT_KEYS)]
-    calls = _calls_under_keys(keys, column)
-    if not _filled(keys, ["tool_responses"]):
-        return [*thoughts, *spoken, *calls]
-    # Gemma keeps a whole exchange in one entry, whose words follow the results.
-    responses = parsed(keys["tool_responses"])
-    responses = responses if isinstance(responses, list) else [responses]
+def _with_keyed_pieces(message: Mapping[str, Any], content_pieces: list[Piece], column: str) -> list[Piece]:
+    """Return a message's content together with the thoughts, calls and results that it has under separate keys.
+
+    The pieces are in the order in which they happened: usually the thoughts, then the content, then the calls.
+    """
+    thoughts = [read_thought(message[key], column) for key in _filled_keys(message, _THOUGHT_KEYS)]
+    calls = _calls_under_keys(message, column)
+    if not _filled_keys(message, ["tool_responses"]):
+        return [*thoughts, *content_pieces, *calls]
+
+    # Gemma keeps a whole exchange with the tools in one message, whose content follows the results.
+    responses = parse_cell(message["tool_responses"])
+    if not isinstance(responses, list):
+        responses = [responses]
     results = read_content([{"tool_response": response} for response in responses], column)
-    last_words = spoken if _text_of(spoken) else []
-    return [*thoughts, *calls, *results, *last_words]
+    final_reply = content_pieces if _text_of(content_pieces) else []
+    return [*thoughts, *calls, *results, *final_reply]
 
 
-def _calls_under_keys(keys: Mapping[str, Any], column: str) -> list[Calls]:
-    """Read an entry's calls. One that a server repeats under an older key counts once."""
+def _calls_under_keys(message: Mapping[str, Any], column: str) -> list[CallsPiece]:
+    """Return one piece with the calls under a message's `tool_calls` and similar keys, or no piece if it has none.
+
+    A call that a server repeats under an older key, such as `function_call`, counts once.
+    """
     calls: list[NativeCall] = []
-    for key in _filled(keys, _CALL_KEYS):
+    for key in _filled_keys(message, _CALL_KEYS):
         known_functions = [call["function"] for call in calls]
-        calls += [call for call in read_calls(keys[key], column) if call["function"] not in known_functions]
-    return [Calls(calls)] if calls else []
+        calls += [call for call in read_calls(message[key], column) if call["function"] not in known_functions]
+    return [CallsPiece(calls)] if calls else []
 
 
-def _call_entry(content: Any, column: str) -> list[Piece]:
-    """Read an entry that is a call. LLaMA-Factory lets a thought stand before it."""
+def _read_call_content(content: Any, column: str) -> list[Piece]:
+    """Read the content of a message whose role says that it is a tool call. In LLaMA-Factory a thought may open it."""
     if isinstance(content, str) and content.lstrip().startswith("<think>"):
         thought, calls = split_thought(content)
-        return [Thought(thought or ""), Calls(read_calls(calls, column))]
-    return [Calls(read_calls(content, column))]
+        return [ThoughtPiece(thought or ""), CallsPiece(read_calls(calls, column))]
+    return [CallsPiece(read_calls(content, column))]
 
 
-def _filled(keys: Mapping[str, Any], names: Sequence[str]) -> list[str]:
-    """Return those of `names` that hold something."""
-    return [name for name in names if not _is_placeholder(parsed(keys.get(name)))]
+def _filled_keys(message: Mapping[str, Any], keys: Sequence[str]) -> list[str]:
+    """Return those of `keys` under which a message has real content, and not an empty placeholder."""
+    return [key for key in keys if not _is_placeholder(parse_cell(message.get(key)))]
 
 
 def _is_placeholder(value: Any) -> bool:
-    """Return whether a value only keeps a key's place, as `{"name": ""}` does, or is a flag."""
+    """Return whether a value has no content: it is blank, a boolean, `"None"`, `"null"`, or like `{"name": ""}`."""
     if isinstance(value, dict):
-        return all(map(is_blank, value.values()))
+        return all(is_blank(item) for item in value.values())
     return is_blank(value) or value in ("None", "null") or isinstance(value, bool)
 
 
 def _text_of(pieces: list[Piece]) -> str:
-    return "".join(piece.text for piece in pieces if isinstance(piece, Words | Thought))
+    """Concatenate the text and the thoughts among `pieces`."""
+    return "".join(piece.text for piece in pieces if isinstance(piece, TextPiece | ThoughtPiece))

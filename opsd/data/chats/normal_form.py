@@ -1,4 +1,4 @@
-"""Turns native turns into messages, from which every prompt and target is rendered, and writes them back."""
+"""Conversion between native turns (transformers' dictionaries) and `Message`s, from which all prompts are rendered."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 from opsd.data.chats.calls import are_calls, read_calls
 from opsd.data.chats.thoughts import CHANNELS, split_thought, with_think_tags
 from opsd.data.chats.turns import Turn
-from opsd.data.columns import parsed
+from opsd.data.columns import parse_cell
 from opsd.data.messages import split_at_markers
 from opsd.types import Call, ImageSlot, Message, Slot, VideoSlot
 
@@ -16,85 +16,105 @@ _SLOTS: dict[str, Slot] = {"image": ImageSlot(), "video": VideoSlot()}
 
 
 def parse_turns(turns: Sequence[Turn], markers: bool) -> tuple[Message, ...]:
-    """Return the messages of native turns. `markers` is whether their text can mark media."""
-    return tuple(_message(turn, markers) for turn in turns)
+    """Convert native turns into `Message`s. With `markers`, `<image>` and `<video>` in the text become media slots."""
+    return tuple(_parse_turn(turn, markers) for turn in turns)
 
 
 def parse_reply(text: str) -> Message:
-    """Return the message of a reply that is one text, such as a row's answer."""
-    return _message({"role": "assistant", "content": with_think_tags(text, CHANNELS)}, markers=False)
+    """Convert a reply's text, such as a row's answer, into an assistant's `Message` with its thought split off."""
+    return _parse_turn({"role": "assistant", "content": with_think_tags(text, CHANNELS)}, markers=False)
 
 
 def parse_calls(text: str) -> tuple[Call, ...]:
-    """Return the calls of a text that is the JSON of calls, and none for any other."""
-    value = parsed(text)
-    return tuple(map(_call, read_calls(value, "answer"))) if are_calls(value) else ()
+    """Parse a text that is the JSON of one or more tool calls. For any other text the result is empty."""
+    value = parse_cell(text)
+    if not are_calls(value):
+        return ()
+    return tuple(_parse_call(call) for call in read_calls(value, "answer"))
 
 
 def as_chat(messages: Sequence[Message]) -> list[Turn]:
-    """Write messages as native turns. Their content is typed, since LLaVA-OneVision's template drops a plain string."""
-    return [_turn(message) for message in messages]
+    """Convert `Message`s into the dictionaries that chat templates take.
+
+    The content is always a list of typed parts, since LLaVA-OneVision's template drops a plain string.
+    """
+    return [_native_turn(message) for message in messages]
 
 
 def as_plain_message(message: Message) -> Message:
-    """Write a message's thought and calls into its text, for a reader that has no place for them."""
+    """Return a message with its thought and tool calls written into its text, for code that handles only text."""
     return with_calls_in_text(with_thought_in_text(message))
 
 
 def with_thought_in_text(message: Message) -> Message:
-    """Open a message's text with its thought. A thought that was read from a text gives that text again."""
+    """Return a message with its thought moved to the start of its text, in `<think>` tags.
+
+    No whitespace is added, so this restores the text from which the thought was split.
+    """
     if message.thought is None:
         return message
-    tagged = f"<think>{message.thought}</think>"
-    first, *later = message.parts
-    parts = (tagged + first, *later) if isinstance(first, str) else (tagged, first, *later)
+    tagged_thought = f"<think>{message.thought}</think>"
+    first_part, *later_parts = message.parts
+    if isinstance(first_part, str):
+        parts = (tagged_thought + first_part, *later_parts)
+    else:
+        parts = (tagged_thought, first_part, *later_parts)
     return replace(message, parts=parts, thought=None)
 
 
 def with_calls_in_text(message: Message) -> Message:
-    """End a message's text with its calls, each as JSON in <tool_call> tags."""
+    """Return a message with its tool calls moved to the end of its text, each as JSON in `<tool_call>` tags."""
     if not message.calls:
         return message
     tagged_calls = [f"<tool_call>{json.dumps(call.function, ensure_ascii=False)}</tool_call>" for call in message.calls]
-    *earlier, last = message.parts
-    if isinstance(last, str):
-        parts = (*earlier, "\n".join(filter(None, [last.rstrip(), *tagged_calls])))
+    calls_text = "\n".join(tagged_calls)
+
+    *earlier_parts, last_part = message.parts
+    if not isinstance(last_part, str):
+        parts = (*earlier_parts, last_part, calls_text)
+    elif last_part.rstrip():
+        parts = (*earlier_parts, f"{last_part.rstrip()}\n{calls_text}")
     else:
-        parts = (*earlier, last, "\n".join(tagged_calls))
+        parts = (*earlier_parts, calls_text)
     return replace(message, parts=parts, calls=())
 
 
-def _message(turn: Turn, markers: bool) -> Message:
+def _parse_turn(turn: Turn, markers: bool) -> Message:
+    """Convert one native turn into a `Message`, moving a thought at the start of a reply's text into its own field."""
     content = turn["content"]
     typed_parts = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
     thought = turn.get("reasoning_content")
     if turn["role"] == "assistant" and typed_parts[0]["type"] == "text":
-        thought, text = _thought_and_text(thought, typed_parts[0]["text"])
+        thought, text = _separate_thought(thought, typed_parts[0]["text"])
         typed_parts[0] = {"type": "text", "text": text}
     return Message(
         role=turn["role"],
-        parts=_parts(typed_parts, markers) or ("",),
+        parts=_parse_parts(typed_parts, markers) or ("",),
         thought=thought,
-        calls=tuple(map(_call, turn.get("tool_calls", ()))),
+        calls=tuple(_parse_call(call) for call in turn.get("tool_calls", ())),
         call_id=turn.get("tool_call_id", ""),
         tool_name=turn.get("name", ""),
     )
 
 
-def _thought_and_text(given_thought: str | None, content: str) -> tuple[str | None, str]:
-    """Take the thought out of a text. It adds to one that the turn has under its key, unless it repeats that one."""
-    if given_thought is None:
+def _separate_thought(keyed_thought: str | None, content: str) -> tuple[str | None, str]:
+    """Return a reply's whole thought, and its `content` without the leading `<think>` block.
+
+    `keyed_thought` is the turn's `reasoning_content`. A thought in the content is appended to it, unless it repeats it.
+    """
+    if keyed_thought is None:
         return split_thought(content)
     if not content.lstrip().startswith("<think>"):
-        return given_thought, content
+        return keyed_thought, content
     inline_thought, text = split_thought(content)
     assert inline_thought is not None
-    if inline_thought.strip() in given_thought:
-        return given_thought, text
-    return f"{given_thought}\n\n{inline_thought}", text
+    if inline_thought.strip() in keyed_thought:
+        return keyed_thought, text
+    return f"{keyed_thought}\n\n{inline_thought}", text
 
 
-def _parts(typed_parts: Sequence[Mapping[str, str]], markers: bool) -> tuple[str | Slot, ...]:
+def _parse_parts(typed_parts: Sequence[Mapping[str, str]], markers: bool) -> tuple[str | Slot, ...]:
+    """Convert typed content parts into strings and media slots. With `markers`, text is split at `<image>` too."""
     parts: list[str | Slot] = []
     for part in typed_parts:
         if part["type"] != "text":
@@ -106,14 +126,17 @@ def _parts(typed_parts: Sequence[Mapping[str, str]], markers: bool) -> tuple[str
     return tuple(parts)
 
 
-def _call(native: Mapping[str, Any]) -> Call:
-    function = native["function"]
+def _parse_call(native_call: Mapping[str, Any]) -> Call:
+    """Convert a tool call from transformers' dictionary into a `Call`, whose arguments are JSON text."""
+    function = native_call["function"]
     arguments = json.dumps(function["arguments"], ensure_ascii=False, default=str)
-    return Call(function["name"], arguments, native.get("id", ""))
+    return Call(function["name"], arguments, native_call.get("id", ""))
 
 
-def _turn(message: Message) -> Turn:
-    if message.thought is not None and not message.thought.strip():  # an empty key would read back as no thought
+def _native_turn(message: Message) -> Turn:
+    """Convert a `Message` into the dictionary that chat templates take, leaving out the keys that would be empty."""
+    # A blank `reasoning_content` would be read back as no thought, so a blank thought stays in the text.
+    if message.thought is not None and not message.thought.strip():
         message = with_thought_in_text(message)
     optional_keys = {
         "reasoning_content": message.thought,
@@ -126,12 +149,14 @@ def _turn(message: Message) -> Turn:
 
 
 def _typed_part(part: str | Slot) -> dict[str, str]:
+    """Convert a message's string or media slot into a typed content part for a chat template."""
     if isinstance(part, str):
         return {"type": "text", "text": part}
     return {"type": part.kind}
 
 
 def _native_call(call: Call) -> dict[str, Any]:
+    """Convert a `Call` into the dictionary that chat templates take."""
     native = {"type": "function", "function": call.function}
     if call.id:
         native["id"] = call.id

@@ -1,4 +1,7 @@
-"""The marks that models put around a thought. Inside opsd, a thought that is part of a text has <think> tags."""
+"""The marks that models put around a thought, which is their reasoning before a reply.
+
+Inside opsd, a thought that is part of a text always has `<think>` tags.
+"""
 
 import re
 from collections.abc import Sequence
@@ -7,28 +10,37 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class ThoughtMarks:
-    """What a model writes around a thought, with its white space."""
+    """The text that one model writes around a thought.
+
+    Attributes:
+        opening: What precedes the thought, including whitespace.
+        closing: What follows the thought, including whitespace.
+        before_text: What precedes the reply's own text, whether or not there was a thought.
+    """
 
     opening: str
     closing: str
-    before_text: str = ""  # what begins the reply's words, with or without a thought ahead of them
+    before_text: str = ""
 
     @property
     def opener(self) -> str:
+        """The opening mark without its whitespace."""
         return self.opening.strip()
 
     @property
     def closer(self) -> str:
+        """The closing mark without its whitespace."""
         return self.closing.strip()
 
 
 THINK = ThoughtMarks("<think>\n", "\n</think>\n\n")
 _GEMMA = ThoughtMarks("<|channel>thought\n", "\n<channel|>")
+# gpt-oss's format.
 HARMONY = ThoughtMarks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>")
 
-# Control tokens, which nobody writes as text.
+# These marks are control tokens, which nobody writes as ordinary text, so they are safe to rewrite in any data.
 CHANNELS = (HARMONY, _GEMMA)
-# A template can open these in the prompt, or close them there to turn thinking off.
+# A chat template can open these marks in the prompt, or close them there to turn thinking off.
 SWITCHES = (
     _GEMMA,
     ThoughtMarks("[THINK]", "[/THINK]"),  # Mistral
@@ -44,14 +56,15 @@ KNOWN_MARKS = (HARMONY, *SWITCHES)
 _HARMONY_START = re.compile(r"\s*+(?:<\|start\|>assistant)?\s*+(?:to=[^\s<]++\s*+)?<\|channel\|>")
 _HARMONY_END = re.compile(r"<\|(?:end|return|call)\|>")
 _RECIPIENT = re.compile(r"to=(?:functions\.)?([^\s<]+)")
-# In quotes, or between the words of a sentence, a closing tag is being talked about.
+# A closing tag in quotes, or between the words of a sentence, is only being mentioned, and closes nothing.
 _MENTIONED_CLOSER = re.compile(r"""(?<=`)</think>`|</think>['"]|(?<=[^\W\d] )</think>(?:[.,;:)]| [a-z])""")
 
 
 def split_thought(text: str) -> tuple[str | None, str]:
-    """Return the thought that opens a reply, or None, and the rest. Both keep their white space.
+    """Split a reply into its leading `<think>` block, or `None` if it has none, and the remaining text.
 
-    The opening tag may be missing, since many templates write it in the prompt.
+    The tags are removed, and whitespace is kept. The opening tag may be missing, since many chat templates write it in
+    the prompt. A thought that is never closed runs to the end of the text.
     """
     if text.lstrip().startswith("<think>"):
         thought, _, rest = text.lstrip().removeprefix("<think>").partition("</think>")
@@ -63,7 +76,10 @@ def split_thought(text: str) -> tuple[str | None, str]:
 
 
 def with_think_tags(reply: str, candidates: Sequence[ThoughtMarks] = KNOWN_MARKS) -> str:
-    """Rewrite a reply of an unknown model, if it opens in one of these marks."""
+    """Return a reply with `<think>` tags in place of its model's marks for a thought, when the model is unknown.
+
+    The reply is rewritten only if it begins with the opening mark of one of the `candidates`.
+    """
     for marks in candidates:
         opens_in_harmony = marks == HARMONY and _HARMONY_START.match(reply)
         if opens_in_harmony or reply.lstrip().startswith(marks.opener):
@@ -72,15 +88,18 @@ def with_think_tags(reply: str, candidates: Sequence[ThoughtMarks] = KNOWN_MARKS
 
 
 def from_marks(reply: str, marks: ThoughtMarks) -> str:
-    """Rewrite a reply that is in these marks, so that its thoughts have <think> tags."""
+    """Return a reply with `<think>` tags in place of the `marks` that its model writes around thoughts."""
     if marks.opener == HARMONY.opener:
         return _from_harmony(reply)
-    first, *thinking_stretches = reply.split(marks.opener)
-    rewritten = first.removeprefix(marks.before_text) if first.strip() else ""
-    if any(marks.closer == switch.closer for switch in SWITCHES):  # a model may close a thought that it never opened
+
+    leading_text, *opened_sections = reply.split(marks.opener)
+    rewritten = leading_text.removeprefix(marks.before_text) if leading_text.strip() else ""
+    # A model may close a thought that it never opened.
+    if any(marks.closer == switch.closer for switch in SWITCHES):
         rewritten = rewritten.replace(marks.closer, "</think>")
-    for stretch in thinking_stretches:
-        thought, closer, rest = stretch.partition(marks.closer)
+
+    for section in opened_sections:
+        thought, closer, rest = section.partition(marks.closer)
         rewritten += "<think>" + thought
         if closer:
             rewritten += "</think>" + rest.removeprefix(marks.before_text)
@@ -88,21 +107,26 @@ def from_marks(reply: str, marks: ThoughtMarks) -> str:
 
 
 def _from_harmony(reply: str) -> str:
-    """Rewrite gpt-oss's messages. Only its final channel is meant as the answer, so any other is a thought."""
+    """Rewrite a reply in gpt-oss's Harmony format as plain text with `<think>` and `<tool_call>` tags.
+
+    Such a reply is a series of messages. One on the final channel is the reply's text, one with a recipient is a tool
+    call, and any other is a thought.
+    """
     messages = _HARMONY_END.split(reply)
     rewritten = ""
     for number, message in enumerate(messages, start=1):
-        header, has_body, body = message.partition("<|message|>")
+        header, separator, body = message.partition("<|message|>")
         recipient = _RECIPIENT.search(header)
-        if not has_body:
-            # It is a header that was cut off, unless it goes on from one in the prompt.
-            rewritten += message if number == 1 and "<|" not in message else ""
+        if not separator:
+            # This is a header that was cut off, unless it is text that continues a message begun in the prompt.
+            if number == 1 and "<|" not in message:
+                rewritten += message
         elif "<|channel|>final" in header:
             rewritten += body
         elif recipient:
             rewritten += f'<tool_call>{{"name": "{recipient[1]}", "arguments": {body}}}</tool_call>'
         elif number < len(messages):
             rewritten += f"<think>{body}</think>"
-        else:
+        else:  # the reply was cut off inside this thought
             rewritten += f"<think>{body}"
     return rewritten

@@ -1,4 +1,4 @@
-"""Puts a chat's entries together as native turns, and lifts out the media that they name inline."""
+"""Assembly of a chat's entries into native turns, which are dictionaries as transformers' chat templates take them."""
 
 import html
 import re
@@ -7,17 +7,17 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from opsd.data.chats.entries import is_entry, read_entries, unknown_role
-from opsd.data.chats.pieces import Calls, Medium, Piece, Result, Thought, Words
+from opsd.data.chats.entries import is_entry, read_entries, unknown_role_error
+from opsd.data.chats.pieces import CallsPiece, MediaPiece, Piece, ResultPiece, TextPiece, ThoughtPiece
 from opsd.data.chats.thoughts import CHANNELS, split_thought, with_think_tags
-from opsd.data.columns import parsed
+from opsd.data.columns import parse_cell
 from opsd.errors import UserError
 
-# It has `role` and `content`. An assistant's may have `reasoning_content` and `tool_calls`, and a tool's may have
-# `tool_call_id` and `name`.
+# A native turn has `role` and `content`. An assistant's may also have `reasoning_content` and `tool_calls`, and a
+# tool's may have `tool_call_id` and `name`.
 Turn = dict[str, Any]
 
-# Qwen-VL's and SeeClick's tag, with the label that their tokenizer adds, and NeMo's.
+# Qwen-VL's and SeeClick's `<img>path</img>`, with the label that their tokenizer adds, and NeMo's `<img src="path">`.
 _INLINE_MEDIA = re.compile(
     r"(?:Picture \d{1,4}: ?)?<img>(?P<between>[^<>]+)</img>"
     r"""|<(?P<tag>img|video) +src=(?P<quote>["']?)(?P<source>[^<>"]+?)(?P=quote) ?/?>(?:</video>)?"""
@@ -26,11 +26,21 @@ _INLINE_MEDIA = re.compile(
 
 @dataclass
 class Chat:
+    """A conversation as native turns, with what was extracted from its messages. `+` concatenates two chats.
+
+    Attributes:
+        turns: The turns, in order.
+        images: The paths, URLs or bytes of the images that the messages themselves name, in order.
+        videos: The same for videos.
+        tools: The schemas of the tools that the messages describe.
+        unread_keys: The messages' keys that opsd does not use, each with its column, as in `messages.weight`.
+    """
+
     turns: list[Turn] = field(default_factory=list)
     images: list[Any] = field(default_factory=list)
     videos: list[Any] = field(default_factory=list)
     tools: list[dict[str, Any]] = field(default_factory=list)
-    unread_keys: list[str] = field(default_factory=list)  # each with its column, as in `messages.weight`
+    unread_keys: list[str] = field(default_factory=list)
 
     def __add__(self, later: "Chat") -> "Chat":
         return Chat(
@@ -43,43 +53,55 @@ class Chat:
 
 
 class LastQuestion(list[Turn]):
-    """A teacher's prompt that takes the place of the student's last turn only, as in ms-swift."""
+    """A teacher's prompt that replaces only the student's last question, and not its whole chat, as in ms-swift."""
 
 
 def is_chat(value: Any) -> bool:
+    """Return whether `value` is a non-empty list whose first item looks like a chat message."""
     return isinstance(value, list) and bool(value) and is_entry(value[0])
 
 
-def parsed_chat(value: Any) -> Any:
-    """Read a chat that a table holds as text. Other text that reads as a list, such as `[1, 2]`, stays text."""
-    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value) and is_chat(parsed(value)):
-        return parsed(value)
+def parse_chat_cell(value: Any) -> Any:
+    """Return the chat that a table's cell holds as text. Any other value, even `"[1, 2]"`, is returned unchanged."""
+    if isinstance(value, str) and re.match(r"\s*\[\s*\{", value):
+        messages = parse_cell(value)
+        if is_chat(messages):
+            return messages
     return value
 
 
-def read_chat(written: Any, column: str, markers: bool = True) -> Chat:
-    """Read a string or a list of entries. `markers` is whether its text can name media."""
-    if isinstance(written, str):
-        written = [{"role": "user", "content": written}]
-    if not isinstance(written, list) or not written:
+def read_chat(raw_chat: Any, column: str, markers: bool = True) -> Chat:
+    """Convert a chat in any known format into native turns, and collect the media and tools that it names.
+
+    Args:
+        raw_chat: A list of messages, or a string, which becomes a single user turn.
+        column: The column that holds the chat, for error messages.
+        markers: Whether tags such as `<img>path</img>` in the text name media, instead of being plain text.
+    """
+    if isinstance(raw_chat, str):
+        raw_chat = [{"role": "user", "content": raw_chat}]
+    if not isinstance(raw_chat, list) or not raw_chat:
         raise UserError(f"`{column}` should be a string or a list of chat messages")
+
     chat = Chat()
-    drafts: list[_Draft] = []
-    for item in written:
+    drafts: list[_DraftTurn] = []
+    for item in raw_chat:
         for entry in read_entries(item, column):
             chat.tools += entry.tools
             chat.unread_keys += [f"{column}.{key}" for key in entry.unread_keys]
-            for draft in _drafts_of(entry.role, entry.pieces):
-                _append(drafts, draft, column)
+            for draft in _split_into_turns(entry.role, entry.pieces):
+                _append_or_merge(drafts, draft, column)
     chat.turns = [_native_turn(draft, chat, column, markers) for draft in drafts]
     return chat
 
 
 def has_more_than_text(turn: Turn) -> bool:
+    """Return whether an assistant's turn has a thought or tool calls under their own keys."""
     return "reasoning_content" in turn or "tool_calls" in turn
 
 
 def reply_text(turn: Turn) -> str:
+    """Return the text content of an assistant's turn, or raise a `UserError` if it contains an image or a video."""
     content = turn["content"]
     if isinstance(content, str):
         return content
@@ -89,8 +111,8 @@ def reply_text(turn: Turn) -> str:
 
 
 @dataclass
-class _Draft:
-    """The pieces of one turn."""
+class _DraftTurn:
+    """The pieces of one turn while it is assembled. Only a tool's turn has a `call_id` and a `tool_name`."""
 
     role: str
     pieces: list[Piece]
@@ -98,77 +120,96 @@ class _Draft:
     tool_name: str = ""
 
     @property
-    def has_words(self) -> bool:
-        texts = [piece.text for piece in self.pieces if isinstance(piece, Words)]
-        _, words = split_thought("".join(texts))
-        return bool(words.strip())
+    def has_text(self) -> bool:
+        """Whether the turn has any text outside its thought."""
+        texts = [piece.text for piece in self.pieces if isinstance(piece, TextPiece)]
+        _, text = split_thought("".join(texts))
+        return bool(text.strip())
 
     @property
     def has_calls(self) -> bool:
-        return any(isinstance(piece, Calls) for piece in self.pieces)
+        """Whether the turn calls a tool."""
+        return any(isinstance(piece, CallsPiece) for piece in self.pieces)
 
 
-def _drafts_of(role: str, pieces: Sequence[Piece]) -> list[_Draft]:
-    """Give each result a turn of its own. Anthropic and Gemini put results among a user's parts."""
+def _split_into_turns(role: str, pieces: Sequence[Piece]) -> list[_DraftTurn]:
+    """Split one message's pieces into turns, so that each tool result becomes a turn with the role `tool`.
+
+    Anthropic and Gemini put tool results among the parts of a user's message. The other pieces keep `role`.
+    """
     drafts = []
-    for are_results, run in groupby(pieces, lambda piece: isinstance(piece, Result)):
+    for are_results, consecutive_pieces in groupby(pieces, lambda piece: isinstance(piece, ResultPiece)):
         if not are_results:
-            drafts.append(_Draft(role, list(run)))
+            drafts.append(_DraftTurn(role, list(consecutive_pieces)))
             continue
-        for result in run:
-            assert isinstance(result, Result)
-            if any(isinstance(piece, Result) for piece in result.content):
-                drafts += _drafts_of("tool", result.content)
+        for result in consecutive_pieces:
+            assert isinstance(result, ResultPiece)
+            if any(isinstance(piece, ResultPiece) for piece in result.content):
+                drafts += _split_into_turns("tool", result.content)
             else:
-                drafts.append(_Draft("tool", result.content, result.call_id, result.tool_name))
+                drafts.append(_DraftTurn("tool", result.content, result.call_id, result.tool_name))
     return drafts
 
 
-def _append(drafts: list[_Draft], draft: _Draft, column: str) -> None:
-    """Add a turn, or go on with the last one. Many layouts give a reply's thought, words and calls an entry each."""
+def _append_or_merge(drafts: list[_DraftTurn], draft: _DraftTurn, column: str) -> None:
+    """Append a turn to `drafts`, or merge it into the last one if both are parts of one assistant's reply.
+
+    Many formats give a reply's thought, text and calls a message each. Two consecutive assistant's turns stay apart
+    only if both have text and neither has calls. A tool's turn before any assistant's turn raises a `UserError`.
+    """
     if draft.role == "tool" and all(earlier.role != "assistant" for earlier in drafts):
-        raise unknown_role("tool", column)
+        raise unknown_role_error("tool", column)
     if draft.role == "assistant" and drafts and drafts[-1].role == "assistant":
-        last = drafts[-1]
-        are_two_replies = last.has_words and draft.has_words and not (last.has_calls or draft.has_calls)
+        previous = drafts[-1]
+        are_two_replies = previous.has_text and draft.has_text and not (previous.has_calls or draft.has_calls)
         if not are_two_replies:
-            last.pieces += draft.pieces
+            previous.pieces += draft.pieces
             return
     drafts.append(draft)
 
 
-def _native_turn(draft: _Draft, chat: Chat, column: str, markers: bool) -> Turn:
-    """Write a turn, and add the media that it names to `chat`."""
-    thoughts = [piece.text for piece in draft.pieces if isinstance(piece, Thought) and piece.text.strip()]
-    calls = [call for piece in draft.pieces if isinstance(piece, Calls) for call in piece.calls]
+def _native_turn(draft: _DraftTurn, chat: Chat, column: str, markers: bool) -> Turn:
+    """Return a draft as the dictionary that chat templates take, and add the media that it names to `chat`."""
+    thoughts = [piece.text for piece in draft.pieces if isinstance(piece, ThoughtPiece) and piece.text.strip()]
+    calls = []
+    for piece in draft.pieces:
+        if isinstance(piece, CallsPiece):
+            calls += piece.calls
     if draft.role != "assistant" and (thoughts or calls):
-        found = "a thought" if thoughts else "a tool call"
-        raise UserError(f"a {draft.role} turn of `{column}` has {found}, which only the assistant's turn can have")
+        misplaced = "a thought" if thoughts else "a tool call"
+        raise UserError(f"a {draft.role} turn of `{column}` has {misplaced}, which only the assistant's turn can have")
+
     optional_keys = {
         "reasoning_content": "\n\n".join(dict.fromkeys(thoughts)),  # servers repeat a thought under several keys
         "tool_calls": calls,
         "tool_call_id": draft.call_id,
         "name": draft.tool_name,
     }
-    turn = {"role": draft.role, "content": _content(draft, chat, markers)}
+    turn = {"role": draft.role, "content": _turn_content(draft, chat, markers)}
     return turn | {key: value for key, value in optional_keys.items() if value}
 
 
-def _content(draft: _Draft, chat: Chat, markers: bool) -> str | list[dict[str, str]]:
-    shown = [piece for piece in draft.pieces if isinstance(piece, Words | Medium)]
-    strings = [piece.text for piece in shown if isinstance(piece, Words) and not piece.is_typed]
-    if len(strings) < len(shown):
-        return [_typed_part(piece, chat) for piece in shown]
-    text = "\n".join(filter(None, strings))
+def _turn_content(draft: _DraftTurn, chat: Chat, markers: bool) -> str | list[dict[str, str]]:
+    """Return a turn's `content`: one string if the data gave only bare strings, and a list of typed parts otherwise.
+
+    The media that it names are added to `chat`. With `markers`, so are those in tags in a user's or system's string.
+    """
+    content_pieces = [piece for piece in draft.pieces if isinstance(piece, TextPiece | MediaPiece)]
+    bare_strings = [piece.text for piece in content_pieces if isinstance(piece, TextPiece) and not piece.is_typed]
+    if len(bare_strings) < len(content_pieces):
+        return [_typed_part(piece, chat) for piece in content_pieces]
+
+    text = "\n".join(string for string in bare_strings if string)
     if draft.role == "assistant":
         return with_think_tags(text, CHANNELS)
     if markers and draft.role != "tool":
-        return _lift_tags(text, chat)
+        return _extract_inline_media(text, chat)
     return text
 
 
-def _typed_part(piece: Words | Medium, chat: Chat) -> dict[str, str]:
-    if isinstance(piece, Words):
+def _typed_part(piece: TextPiece | MediaPiece, chat: Chat) -> dict[str, str]:
+    """Return a piece as a typed content part. An image's or a video's source goes into `chat`, and not the part."""
+    if isinstance(piece, TextPiece):
         return {"type": "text", "text": piece.text}
     if piece.source is not None:
         sources = chat.images if piece.kind == "image" else chat.videos
@@ -176,8 +217,10 @@ def _typed_part(piece: Words | Medium, chat: Chat) -> dict[str, str]:
     return {"type": piece.kind}
 
 
-def _lift_tags(text: str, chat: Chat) -> str:
-    def lift(tag: re.Match[str]) -> str:
+def _extract_inline_media(text: str, chat: Chat) -> str:
+    """Replace each tag such as `<img>path</img>` with an `<image>` or `<video>` marker, and add its path to `chat`."""
+
+    def extract(tag: re.Match[str]) -> str:
         source = tag["between"] or html.unescape(tag["source"])
         if tag["tag"] == "video":
             chat.videos.append(source)
@@ -185,4 +228,4 @@ def _lift_tags(text: str, chat: Chat) -> str:
         chat.images.append(source)
         return "<image>"
 
-    return _INLINE_MEDIA.sub(lift, text) if "<" in text else text
+    return _INLINE_MEDIA.sub(extract, text) if "<" in text else text

@@ -1,4 +1,7 @@
-"""Parquet files and Hugging Face datasets. `datasets` maps them from its cache, so embedded images stay on disk."""
+"""The reader for Parquet files, Arrow files and Hugging Face datasets.
+
+The `datasets` library memory-maps them from its cache, so embedded images stay on disk.
+"""
 
 import glob
 from collections.abc import Callable, Iterator
@@ -19,6 +22,8 @@ Decoder = Callable[[Any], Any]
 
 
 class ArrowRows:
+    """The rows of a `datasets.Dataset`, as a `DataFile`. `label` names the dataset in error messages."""
+
     is_table = False
     is_columnar = True
     has_semicolons = False
@@ -27,63 +32,83 @@ class ArrowRows:
         self.folder = folder
         self._label = label
         self._table = dataset.with_format("arrow")  # leaves images and videos undecoded
-        self._decode = _decoder(dict(dataset.features))
-        self._mapped = {Path(each["filename"]): Path(each["filename"]).stat() for each in dataset.cache_files}
+        self._decode = _make_decoder(dict(dataset.features))
+        mapped_paths = [Path(cache_file["filename"]) for cache_file in dataset.cache_files]
+        self._initial_stats = {path: path.stat() for path in mapped_paths}
 
     def __len__(self) -> int:
         return len(self._table)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        """Return the columns of a row, without those that are NaN, which is how pandas leaves a cell empty."""
         self._require_unchanged()
         (row,) = self._table[index].to_pylist()
-        row = self._decode(row) if self._decode else row
-        return {key: value for key, value in row.items() if value == value}  # NaN is how pandas leaves a cell empty
+        if self._decode:
+            row = self._decode(row)
+        return {key: value for key, value in row.items() if value == value}  # only NaN differs from itself
 
     def origin(self, index: int) -> str:
+        """Return the dataset's label and the row's number, for error messages."""
         return f"{self._label}, row {index + 1}"
 
     def _require_unchanged(self) -> None:
-        """Reading a mapped file that was cut short kills the process. One that was deleted or replaced lives on."""
-        for path, then in self._mapped.items():
+        """Raise a `UserError` if one of the dataset's memory-mapped files has been rewritten in place.
+
+        Reading a mapped file that was truncated kills the process. One that was deleted or replaced stays readable.
+        """
+        for path, initial in self._initial_stats.items():
             try:
-                now = path.stat()
+                current = path.stat()
             except FileNotFoundError:
                 continue
-            if now.st_ino == then.st_ino and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+            is_same_file = current.st_ino == initial.st_ino
+            is_modified = current.st_size != initial.st_size or current.st_mtime_ns != initial.st_mtime_ns
+            if is_same_file and is_modified:
                 raise UserError(f"{path} was rewritten while it was in use; put the earlier rows back to resume")
 
 
-def open_columnar(content: Path, path: Path, setting: str, is_parquet: bool) -> ArrowRows:
-    """`content` has the bytes of the Parquet or Arrow file that the user knows as `path`."""
-    # `datasets` knows a file by a time that copying can keep. Nothing can keep the time of its last change.
+def open_columnar(unpacked_path: Path, path: Path, setting: str, is_parquet: bool) -> ArrowRows:
+    """Open a Parquet or Arrow file.
+
+    `path` is the file that the user named. `unpacked_path` is the same, or a temporary copy if `path` is compressed.
+    """
+    # `datasets` keys its cache by the modification time, which a copy can preserve. Nothing can preserve the ctime.
     stat = path.stat()
     cache = Path(datasets.config.HF_DATASETS_CACHE, "opsd", f"{stat.st_ino}-{stat.st_size}-{stat.st_ctime_ns}")
     with _reading(path, setting):
         if is_parquet:
-            name = glob.escape(str(content.absolute()))
-            dataset = datasets.Dataset.from_parquet(name, batch_size=_PARQUET_BATCH, cache_dir=str(cache))
+            pattern = glob.escape(str(unpacked_path.absolute()))
+            dataset = datasets.Dataset.from_parquet(pattern, batch_size=_PARQUET_BATCH, cache_dir=str(cache))
         else:
-            dataset = datasets.Dataset.from_file(str(content), in_memory=content != path)
+            is_temporary = unpacked_path != path
+            dataset = datasets.Dataset.from_file(str(unpacked_path), in_memory=is_temporary)
     return ArrowRows(dataset, str(path), path.parent.resolve())
 
 
 def open_dataset(path: Path, source: SourceSettings, setting: str) -> ArrowRows:
-    """`path` is a folder from `save_to_disk`, or a name on the hub."""
+    """Open a Hugging Face dataset, where `path` is a folder written by `save_to_disk` or a name on the Hub."""
     with _reading(path, setting):
-        dataset = (
-            datasets.load_from_disk(str(path)) if path.is_dir() else datasets.load_dataset(str(path), source.subset)
-        )
-    return dataset_rows(dataset, path.resolve() if path.is_dir() else Path.cwd(), source, setting)
+        if path.is_dir():
+            dataset = datasets.load_from_disk(str(path))
+        else:
+            dataset = datasets.load_dataset(str(path), source.subset)
+    media_folder = path.resolve() if path.is_dir() else Path.cwd()
+    return dataset_rows(dataset, media_folder, source, setting)
 
 
 def dataset_rows(dataset: Any, folder: Path, source: SourceSettings, setting: str) -> ArrowRows:
-    """`folder` is where its media paths start."""
+    """Return the rows of a `Dataset`, or of the split of a `DatasetDict` that `source` asks for.
+
+    Relative media paths start at `folder`. A streaming dataset, or one with a lazy transform, raises a `UserError`.
+    """
     label = source.path
     if isinstance(dataset, dict):
         split = choose_split(dataset, source, setting)
-        dataset, label = dataset[split], f"{label}, split {split}"
+        dataset = dataset[split]
+        label = f"{label}, split {split}"
     elif source.split:
         raise UserError(f"{setting}: {label} has no splits, so leave out `split`.")
+
     if not isinstance(dataset, datasets.Dataset):
         raise UserError(f"{setting}: rows are read by their number, which a {type(dataset).__name__} cannot do.")
     if dataset.format["type"] == "custom":
@@ -92,31 +117,60 @@ def dataset_rows(dataset: Any, folder: Path, source: SourceSettings, setting: st
 
 
 def declared_files(folder: Path, source: SourceSettings, setting: str) -> list[Path]:
-    """Those that the folder's README gives for the source's `subset` and `split`."""
+    """Return the data files that the README of a dataset's folder lists for the source's `subset` and `split`."""
     with _reading(folder, setting):
-        splits = datasets.load_dataset_builder(str(folder.absolute()), source.subset).config.data_files
-    return list(map(Path, splits[choose_split(list(map(str, splits)), source, setting)]))
+        builder = datasets.load_dataset_builder(str(folder.absolute()), source.subset)
+        files_by_split = builder.config.data_files
+    split = choose_split([str(name) for name in files_by_split], source, setting)
+    return [Path(file) for file in files_by_split[split]]
 
 
-def _decoder(feature: Any) -> Decoder | None:
-    """Gives classes their names, and short floats the digits that were written. None where nothing would change."""
+def _make_decoder(feature: Any) -> Decoder | None:
+    """Return a function that converts the raw Arrow values of a `datasets` feature, or `None` if they need none.
+
+    A class label becomes its name. A float16 or float32 gets the digits that were written, so that 0.1 does not turn
+    into 0.10000000149. Mappings and lists are converted recursively, and nulls pass through.
+    """
     if isinstance(feature, datasets.ClassLabel):
-        return lambda index: feature.names[index] if index is not None and 0 <= index < len(feature.names) else None
+
+        def decode_label(index: int | None) -> str | None:
+            if index is None or not 0 <= index < len(feature.names):
+                return None
+            return feature.names[index]
+
+        return decode_label
+
     if isinstance(feature, datasets.Value) and feature.dtype in ("float16", "float32"):
-        kind = np.dtype(feature.dtype).type
-        return lambda number: number and float(str(kind(number)))
+        float_type = np.dtype(feature.dtype).type
+        return lambda number: float(str(float_type(number))) if number else number
+
     if isinstance(feature, dict):
-        inner = {key: decode for key, each in feature.items() if (decode := _decoder(each))}
-        return (
-            (lambda node: node and node | {key: decode(node[key]) for key, decode in inner.items()}) if inner else None
-        )
-    if hasattr(feature, "feature") and (item := _decoder(feature.feature)):
-        return lambda items: items and list(map(item, items))
+        return _make_mapping_decoder(feature)
+
+    decode_item = _make_decoder(feature.feature) if hasattr(feature, "feature") else None
+    if decode_item:
+        return lambda items: [decode_item(item) for item in items] if items else items
     return None
+
+
+def _make_mapping_decoder(features: dict[str, Any]) -> Decoder | None:
+    """Return a function that converts each value of a mapping with these `features`, or `None` if none needs it."""
+    decoders = {}
+    for key, feature in features.items():
+        if decoder := _make_decoder(feature):
+            decoders[key] = decoder
+
+    def decode_mapping(mapping: dict[str, Any] | None) -> dict[str, Any] | None:
+        if not mapping:
+            return mapping
+        return mapping | {key: decode(mapping[key]) for key, decode in decoders.items()}
+
+    return decode_mapping if decoders else None
 
 
 @contextmanager
 def _reading(path: Path, setting: str) -> Iterator[None]:
+    """Silence the `datasets` library, and turn any error inside the block into a `UserError` that names `path`."""
     datasets.disable_progress_bars()
     datasets.logging.set_verbosity(datasets.logging.CRITICAL)
     try:

@@ -1,4 +1,4 @@
-"""Rows that were given as a list of dictionaries."""
+"""The reader for rows that are passed from Python, or written in the config, as a list of dictionaries."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,6 +18,8 @@ from opsd.errors import UserError
 
 
 class ListedRows:
+    """A list of rows in memory, as a `DataFile`. `label` names the list in error messages."""
+
     is_table = False
     is_columnar = False
     has_semicolons = False
@@ -31,17 +33,23 @@ class ListedRows:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
+        """Return a copy of a row as plain data, or raise a `UserError` if it is not a dictionary of such data."""
         row = self._rows[index]
         if not isinstance(row, Mapping):
             raise UserError(f"each row should be a dictionary, not a {type(row).__name__}")
         return {str(column): _as_data(value, str(column), depth=1) for column, value in row.items()}
 
     def origin(self, index: int) -> str:
+        """Return the list's label and the row's number, for error messages."""
         return f"{self._label}, row {index + 1}"
 
 
 def _as_data(value: Any, column: str, depth: int) -> Any:
-    """Copy a value as a file would hold it. Any other object is refused, since a resumed run could not recognise it."""
+    """Return a copy of a cell's value in the types that a data file could hold.
+
+    NumPy values become Python ones, NaN becomes `None`, a path a string, and a PIL image PNG bytes. Any other kind of
+    object raises a `UserError`, since a resumed run could not check that it is unchanged.
+    """
     if depth > MAX_NESTING:
         raise UserError(TOO_DEEP)
     if isinstance(value, np.ndarray | np.generic):

@@ -1,4 +1,7 @@
-"""A text file's rows as JSON in a temporary file, so that memory holds two numbers for each."""
+"""Random access to the rows of text files and workbooks.
+
+Each row is copied as JSON into a temporary file, the spool, so that memory holds only its line number and its offset.
+"""
 
 import json
 import os
@@ -13,16 +16,18 @@ from typing import Any
 from opsd.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from opsd.errors import UserError
 
-NumberedRow = tuple[int, str | UserError]  # its first line, and its JSON or what is wrong with it
+NumberedRow = tuple[int, str | UserError]  # a row's first line, and its JSON text or what is wrong with it
 
 TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters"
 TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 
-_PROBLEM = b"\0"  # starts no JSON
+_ERROR_MARK = b"\0"  # begins an error message that is stored in place of a row. No JSON begins with it.
+_NOT_UNICODE = b"not UTF-8 text; save the file as UTF-8, or give its `encoding`, such as cp1252"
 
 
 @contextmanager
-def copying(path: Path) -> Iterator[None]:
+def explain_copy_errors(path: Path) -> Iterator[None]:
+    """Turn an `OSError` from copying `path` to the temporary folder into a `UserError` that suggests `TMPDIR`."""
     try:
         yield
     except OSError as error:
@@ -31,41 +36,58 @@ def copying(path: Path) -> Iterator[None]:
         ) from None
 
 
-class Store:
-    """One temporary file for all of a source's files, which may be more than a process can hold open."""
+class Spool:
+    """An append-only temporary file for the rows of the source at `path`.
+
+    All of the source's files share it, since they may be more than a process can keep open.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._path, self.size = path, 0
-        with copying(path):
+        self._path = path
+        self.size = 0
+        with explain_copy_errors(path):
             self._file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
     def append(self, content: bytes) -> None:
+        """Write all of `content` to the end of the file."""
         self.size += len(content)
-        with copying(self._path):
-            while content:  # a disk that is nearly full takes a part
-                content = content[self._file.write(content) :]
+        with explain_copy_errors(self._path):
+            while content:  # a write to a nearly full disk can be partial
+                bytes_written = self._file.write(content)
+                content = content[bytes_written:]
 
     def read(self, start: int, end: int) -> bytes:
+        """Return the bytes from offset `start` up to `end`. Several threads can call this at once."""
         return os.pread(self._file.fileno(), end - start, start)
 
 
-class Spool:
+class SpooledRows:
+    """The rows of one text file or workbook, as a `DataFile`.
+
+    The constructor copies all of `rows` into `spool`. A row's JSON is parsed, and its error raised, only when the row
+    is accessed. `unit` is the word for a row's position in messages: "line", or "row" in a workbook.
+    """
+
     is_columnar = False
 
     def __init__(
         self,
         path: Path,
         rows: Iterable[NumberedRow],
-        store: Store,
+        spool: Spool,
         is_table: bool,
         unit: str = "line",
         has_semicolons: bool = False,
     ) -> None:
-        self.folder, self.is_table = path.parent.resolve(), is_table
+        self.folder = path.parent.resolve()
+        self.is_table = is_table
         self.has_semicolons = has_semicolons
-        self._path, self._store, self._unit = path, store, unit
-        self._lines, self._ends = array("q"), array("q", [store.size])
+        self._path = path
+        self._spool = spool
+        self._unit = unit
+        self._lines = array("q")  # each row's line number in the file
+        self._offsets = array("q", [spool.size])  # row i lies between offsets i and i + 1 of the spool
         for line, row in rows:
             self._append(line, row)
 
@@ -73,27 +95,37 @@ class Spool:
         return len(self._lines)
 
     def __getitem__(self, index: int) -> dict[str, Any]:
-        content = self._store.read(*self._ends[index : index + 2])
-        if content.startswith(_PROBLEM):
+        """Read and parse a row, or raise a `UserError` if it is malformed."""
+        content = self._spool.read(self._offsets[index], self._offsets[index + 1])
+        if content.startswith(_ERROR_MARK):
             raise UserError(content[1:].decode(errors="replace"))
-        return _decode(content.decode())
+        return _parse_row(content.decode())
 
     def origin(self, index: int) -> str:
+        """Return a row's file and line for error messages, and also its number if other rows share that line."""
         line = self._lines[index]
-        shares_its_line = self._lines[max(0, index - 1) : index + 2].count(line) > 1
-        return f"{self._path}, {self._unit} {line}" + (f", row {index + 1}" if shares_its_line else "")
+        origin = f"{self._path}, {self._unit} {line}"
+        neighbouring_lines = self._lines[max(0, index - 1) : index + 2]
+        if neighbouring_lines.count(line) > 1:
+            origin += f", row {index + 1}"
+        return origin
 
     def _append(self, line: int, row: str | UserError) -> None:
-        try:
-            content = row.encode() if isinstance(row, str) else _PROBLEM + str(row).encode(errors="replace")
-        except UnicodeEncodeError:
-            content = _PROBLEM + b"not UTF-8 text; save the file as UTF-8, or give its `encoding`, such as cp1252"
-        self._store.append(content)
-        self._ends.append(self._store.size)
+        """Store a row's JSON text in the spool, or else the error to raise when the row is accessed."""
+        if isinstance(row, str):
+            try:
+                content = row.encode()
+            except UnicodeEncodeError:
+                content = _ERROR_MARK + _NOT_UNICODE
+        else:
+            content = _ERROR_MARK + str(row).encode(errors="replace")
+        self._spool.append(content)
+        self._offsets.append(self._spool.size)
         self._lines.append(line)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a dictionary from a JSON object's pairs, or raise a `UserError` if a key occurs twice."""
     mapping = dict(pairs)
     if len(mapping) < len(pairs):
         seen: set[str] = set()
@@ -104,17 +136,20 @@ def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return mapping
 
 
-# NaN is how pandas writes an empty cell.
+# NaN and Infinity become None, since NaN is how pandas writes an empty cell.
 _DECODER = json.JSONDecoder(object_pairs_hook=_unique_keys, parse_constant=lambda _: None)
 
 
-def _decode(text: str) -> dict[str, Any]:
+def _parse_row(text: str) -> dict[str, Any]:
+    """Parse a row's JSON text, or raise a `UserError` unless it is a valid object within the nesting limit."""
     try:
         row = _DECODER.decode(text)
-        if text.count("{") + text.count("[") > MAX_NESTING and nests_too_deeply(row):
+        # Both checks are slow, so a cheap test of the text comes before each.
+        could_be_too_deep = text.count("{") + text.count("[") > MAX_NESTING
+        if could_be_too_deep and _is_nested_too_deeply(row):
             raise UserError(TOO_DEEP)
         if "\\ud" in text or "\\uD" in text:
-            json.dumps(row, ensure_ascii=False).encode()
+            json.dumps(row, ensure_ascii=False).encode()  # fails on an unpaired surrogate
     except RecursionError:
         raise UserError(TOO_DEEP) from None
     except UnicodeEncodeError as error:
@@ -128,9 +163,13 @@ def _decode(text: str) -> dict[str, Any]:
     return row
 
 
-def nests_too_deeply(value: Any) -> bool:
-    level = [value]
+def _is_nested_too_deeply(value: Any) -> bool:
+    """Return whether a dictionary or list has more than `MAX_NESTING` levels, checking one level at a time."""
+    containers = [value]
     for _ in range(MAX_NESTING):
-        children = (node.values() if isinstance(node, dict) else node for node in level)
-        level = [child for each in children for child in each if isinstance(child, dict | list)]
-    return bool(level)
+        nested_containers = []
+        for container in containers:
+            children = container.values() if isinstance(container, dict) else container
+            nested_containers += [child for child in children if isinstance(child, dict | list)]
+        containers = nested_containers
+    return bool(containers)

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from opsd.data.columns import unread_columns
-from opsd.data.names import NAMES, PUBLIC_SETS
+from opsd.data.names import COLUMN_NAMES, PUBLIC_SETS
 from opsd.errors import UserError
 from opsd.teacher.privilege import add_privilege
 from opsd.teacher.shuffling import with_privilege_of
@@ -251,5 +251,5 @@ def test_what_has_two_readings_or_none_is_refused_with_the_way_out(read, row, me
 
 def test_the_manual_lists_every_name_and_public_set():
     manual = (REPOSITORY / "docs/data.md").read_text()
-    assert [name for names in NAMES.values() for name in names if f"`{name}`" not in manual] == []
+    assert [name for names in COLUMN_NAMES.values() for name in names if f"`{name}`" not in manual] == []
     assert [name for name in PUBLIC_SETS if name not in manual] == []
