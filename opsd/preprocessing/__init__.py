@@ -1,4 +1,14 @@
-"""Plug-ins tried, and rows checked and measured against the models, before any weights load."""
+"""The start-up checks that run before any weights load: plug-ins are tried, and every row is validated and measured.
+
+Start with `open_inputs` in `inputs.py`, which every command with a config calls.
+
+- `validation.py` checks each row against the models, with `truncation.py` for prompts that are too long and
+  `media_digests.py` for media files.
+- `split.py` has `Split`, the compact index of validated examples that training and evaluation read from.
+- `dataset.py` divides the examples into training and held-out ones, and reports what it found. `held_out_rules.py`
+  decides how held-out examples are measured, and `repeats.py` finds those that are also trained on.
+- `retained.py` adds the prompts of `eval.retain`, and `scratch.py` makes a temporary folder for the built-in task.
+"""
 
 from opsd.preprocessing.dataset import Dataset, Retained
 from opsd.preprocessing.inputs import Inputs, open_inputs

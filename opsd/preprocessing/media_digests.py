@@ -1,6 +1,6 @@
-"""Tells one version of an example's image and video files from another."""
+"""Digests of an example's image and video files, by which a resumed run notices that one has changed."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 
 from opsd.data import frames_in
@@ -11,17 +11,24 @@ from opsd.types import ImageSource, VideoSource, View
 
 
 def media_digest(views: Iterable[View], digests: FileDigests) -> int:
-    """Hash the files that the views show, wherever they lie. It is 0 without any: embedded media are part of a row."""
+    """Return one hash of the contents of all image and video files in `views`, which does not depend on their paths.
+
+    It is 0 if there are none. Embedded media are left out, since the row's own digest covers them. `digests` caches
+    each file's hash.
+    """
     with as_user_error("its media cannot be read", OSError):
-        paths = dict.fromkeys(path for view in views for medium in view.media for path in _files_of(medium))
-        file_digests = [digests.of(path).encode() for path in paths]
+        paths: list[Path] = []
+        for view in views:
+            for medium in view.media:
+                paths += _files_of(medium)
+        file_digests = [digests.of(path).encode() for path in dict.fromkeys(paths)]
     return short_hash(*file_digests) if file_digests else 0
 
 
-def _files_of(medium: ImageSource | VideoSource) -> Iterator[Path]:
+def _files_of(medium: ImageSource | VideoSource) -> list[Path]:
+    """Return the files that an image or a video consists of: one, or one for each frame, or none if it is embedded."""
     content = medium.path if isinstance(medium, ImageSource) else medium.content
     if isinstance(content, Path) and content.is_dir():
         content = frames_in(content)
-    for file in content if isinstance(content, tuple) else [content]:
-        if isinstance(file, Path):
-            yield file
+    items = content if isinstance(content, tuple) else (content,)
+    return [item for item in items if isinstance(item, Path)]

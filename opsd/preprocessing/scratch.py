@@ -1,4 +1,4 @@
-"""A place for the built-in task's charts, for commands that must leave the run's own charts/ alone."""
+"""A temporary folder for the built-in task's charts, for commands that must leave a run's own `charts/` alone."""
 
 import shutil
 import tempfile
@@ -12,9 +12,13 @@ from opsd.distributed import World
 
 @contextmanager
 def scratch_charts(run_folder: Path, world: World) -> Iterator[Path]:
-    """Make a folder that all ranks see, and delete it afterwards."""
+    """Yield a temporary folder for the built-in task's charts, which all ranks share, and delete it afterwards.
+
+    It is made inside `run_folder`, which every node can see. Every rank must enter the block.
+    """
 
     def make_folder() -> Path:
+        """Create a uniquely named hidden folder in the run folder."""
         with writing_to(run_folder):
             run_folder.mkdir(parents=True, exist_ok=True)
             return Path(tempfile.mkdtemp(prefix=".charts-", dir=run_folder))

@@ -1,4 +1,4 @@
-"""Measures an example for each model, and shortens it in the ways that `data.overlong` allows."""
+"""Measurement of an example's prompts in tokens, and their shortening in the ways that `data.overlong` allows."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
@@ -10,122 +10,195 @@ from opsd.data import count_past_exchanges, without_oldest_exchanges
 from opsd.errors import UserError
 from opsd.models import PretrainedModel, image_lengths, prompt_length
 from opsd.plugins import STUDENT
-from opsd.types import Example, ImageSource, Size, VideoShape, VideoSource, View
+from opsd.types import Example, ImageSource, VideoSource, View
 
 
 class Truncation(NamedTuple):
-    """What is done to an example each time it is read."""
+    """How an example is shortened each time that it is read. All zeros leave it as it is."""
 
-    dropped: int = 0  # exchanges, from every prompt
-    student_budget: int = 0  # tokens for each image; 0 leaves them as they are
-    teacher_budget: int = 0
+    dropped_exchanges: int = 0  # how many of the oldest questions, with their replies, every prompt loses
+    student_budget: int = 0  # the most tokens for each of the student's images
+    teacher_budget: int = 0  # the same for every teacher
 
 
-def truncated(example: Example, cut: Truncation) -> Example:
-    def shortened(role: str, view: View) -> View:
-        budget = cut.student_budget if role == STUDENT else cut.teacher_budget
-        return replace(view, messages=without_oldest_exchanges(view.messages, cut.dropped), image_budget=budget or None)
+def apply_truncation(example: Example, truncation: Truncation) -> Example:
+    """Return an example with its oldest exchanges dropped and its image budgets set, as `truncation` says."""
 
-    return example.with_views(shortened) if any(cut) else example
+    def shorten(role: str, view: View) -> View:
+        """Return one model's view without its oldest exchanges, and with its image budget."""
+        messages = without_oldest_exchanges(view.messages, truncation.dropped_exchanges)
+        budget = truncation.student_budget if role == STUDENT else truncation.teacher_budget
+        return replace(view, messages=messages, image_budget=budget or None)
+
+    return example.with_views(shorten) if any(truncation) else example
 
 
 def at_resolution(example: Example, budget: int | None, config: Config) -> Example:
-    """`budget` is one of `data.image_token_budgets`."""
+    """Return an example whose images will be scaled down to at most `budget` tokens each.
+
+    `budget` is one of `data.image_token_budgets`, or `None` to change nothing. A smaller budget that the example
+    already has stays, and teachers with `resolution: full` are exempt.
+    """
     if budget is None:
         return example
 
-    def capped(role: str, view: View) -> View:
+    def cap_budget(role: str, view: View) -> View:
+        """Return one model's view with its image budget capped, unless it is a full-resolution teacher."""
         if role != STUDENT and config.all_teachers[role].resolution == "full":
             return view
         return replace(view, image_budget=min(budget, view.image_budget or budget))
 
-    return example.with_views(capped)
+    return example.with_views(cap_budget)
 
 
 @dataclass(frozen=True)
 class Truncator:
-    sides: Mapping[str, PretrainedModel]  # by role
+    """Measures examples' prompts for each model, and finds the least truncation with which they fit.
+
+    A prompt fits if it is within `data.max_prompt_tokens`, and leaves room for a reply in its model's context.
+
+    Attributes:
+        models: The student and the teachers, by role.
+        max_new_tokens: The room to leave for a reply.
+        max_new_tokens_setting: The setting that this number comes from, for error messages.
+        size_of: Returns an image's size, or a video's shape.
+    """
+
+    models: Mapping[str, PretrainedModel]
     config: Config
-    new_tokens: tuple[str, int]  # the setting that bounds a reply, and its value
-    size_of: Callable[[ImageSource | VideoSource], Any]  # an image's size, or a video's shape
+    max_new_tokens: int
+    max_new_tokens_setting: str
+    size_of: Callable[[ImageSource | VideoSource], Any]
 
     def measure(self, example: Example) -> tuple[Truncation, int, int]:
-        """Returns the student's and the longest teacher's length too, at the largest image budget.
+        """Find the truncation with which all of an example's prompts fit, trying `data.overlong`'s methods in order.
 
-        The remedies are tried in their order.
+        Returns:
+            The truncation, and the resulting lengths of the student's prompt and of the longest teacher's prompt.
+            Without a teacher, both lengths are the student's.
+
+        Raises:
+            UserError: If a prompt cannot be made to fit, or has media that its model cannot take.
         """
-        sides = [self.sides[role] for role in example.views]
-        for side in sides:
-            self._require_usable_media(example, side)
-        cut = Truncation()
-        for remedy in self.config.data.overlong:
-            if not all(self._fits(example, cut, side) for side in sides):
-                cut = (self._drop_turns if remedy == "drop_turns" else self._shrink_images)(example, cut, sides)
-        student, *teachers = (self._checked_length(truncated(example, cut), side) for side in sides)
-        return cut, student, max(teachers, default=student)
+        models = [self.models[role] for role in example.views]  # the student comes first
+        for model in models:
+            self._require_usable_media(example, model)
 
-    def _drop_turns(self, example: Example, cut: Truncation, sides: Sequence[PretrainedModel]) -> Truncation:
-        def all_fit(dropped: int) -> bool:
-            return all(self._fits(example, cut._replace(dropped=dropped), side) for side in sides)
+        truncation = Truncation()
+        for method in self.config.data.overlong:
+            if all(self._fits(example, truncation, model) for model in models):
+                continue
+            if method == "drop_turns":
+                truncation = self._drop_turns(example, truncation, models)
+            else:
+                truncation = self._shrink_images(example, truncation, models)
 
-        most = max(count_past_exchanges(view.messages) for view in example.views.values())
-        return cut._replace(dropped=bisect_left(range(most), True, key=all_fit))
+        shortened = apply_truncation(example, truncation)
+        student_length, *teacher_lengths = [self._validated_length(shortened, model) for model in models]
+        return truncation, student_length, max(teacher_lengths, default=student_length)
 
-    def _shrink_images(self, example: Example, cut: Truncation, sides: Sequence[PretrainedModel]) -> Truncation:
-        student, *teachers = (self._largest_budget(example, cut, side) for side in sides)
-        # Without a teacher it repeats the student's, as the fingerprints of stored runs have it.
-        teacher = min(filter(None, teachers), default=0) if teachers else student
-        return cut._replace(student_budget=student, teacher_budget=teacher)
+    def _drop_turns(self, example: Example, truncation: Truncation, models: Sequence[PretrainedModel]) -> Truncation:
+        """Return `truncation` with the fewest old exchanges dropped that make every prompt fit.
 
-    def _largest_budget(self, example: Example, cut: Truncation, side: PretrainedModel) -> int:
-        sizes = list(map(self.size_of, example.views[side.role].images))
-        if not sizes or self._fits(example, cut, side):
+        If no number is enough, all but the last exchange are dropped.
+        """
+
+        def all_fit(dropped_exchanges: int) -> bool:
+            """Return whether every model's prompt fits once this many exchanges are dropped."""
+            candidate = truncation._replace(dropped_exchanges=dropped_exchanges)
+            return all(self._fits(example, candidate, model) for model in models)
+
+        droppable = max(count_past_exchanges(view.messages) for view in example.views.values())
+        fewest = bisect_left(range(droppable), True, key=all_fit)
+        return truncation._replace(dropped_exchanges=fewest)
+
+    def _shrink_images(self, example: Example, truncation: Truncation, models: Sequence[PretrainedModel]) -> Truncation:
+        """Return `truncation` with the largest image budgets that make the prompts fit.
+
+        `models` starts with the student. All teachers share one budget, which is the smallest that any of them needs.
+        """
+        student_budget, *teacher_budgets = [self._largest_budget(example, truncation, model) for model in models]
+        if teacher_budgets:
+            teacher_budget = min((budget for budget in teacher_budgets if budget), default=0)
+        else:
+            teacher_budget = student_budget  # unused, but the fingerprints of stored runs include it
+        return truncation._replace(student_budget=student_budget, teacher_budget=teacher_budget)
+
+    def _largest_budget(self, example: Example, truncation: Truncation, model: PretrainedModel) -> int:
+        """Return the most tokens for each image with which a model's prompt fits, found by binary search.
+
+        The result is 0 (no limit) if the prompt already fits or has no images, and 1 if no budget is small enough.
+        """
+        sizes = [self.size_of(image) for image in example.views[model.role].images]
+        if not sizes or self._fits(example, truncation, model):
             return 0
-        budgets = range(max(image_lengths(side.family, sizes, None)), 0, -1)
-        field = "student_budget" if side.role == STUDENT else "teacher_budget"
-        first = bisect_left(budgets, True, key=lambda each: self._fits(example, cut._replace(**{field: each}), side))
-        return budgets[min(first, len(budgets) - 1)]
 
-    def _fits(self, example: Example, cut: Truncation, side: PretrainedModel) -> bool:
-        room = side.context_length - self.new_tokens[1]
-        return self._length(truncated(example, cut), side) <= min(room, self.config.data.max_prompt_tokens or room)
+        def fits_with(budget: int) -> bool:
+            """Return whether the model's prompt fits if each image takes at most `budget` tokens."""
+            if model.role == STUDENT:
+                return self._fits(example, truncation._replace(student_budget=budget), model)
+            return self._fits(example, truncation._replace(teacher_budget=budget), model)
 
-    def _length(self, example: Example, side: PretrainedModel) -> int:
-        budgets = self.config.data.image_token_budgets or [None]
-        views = (at_resolution(example, budget, self.config).views[side.role] for budget in budgets)
-        return max(prompt_length(side.family, view, *self._sizes(view)) for view in views)
+        largest_image = max(image_lengths(model.family, sizes, None))
+        budgets = range(largest_image, 0, -1)
+        first_fitting = bisect_left(budgets, True, key=fits_with)
+        return budgets[min(first_fitting, len(budgets) - 1)]
 
-    def _sizes(self, view: View) -> tuple[list[Size], list[VideoShape]]:
-        return list(map(self.size_of, view.images)), list(map(self.size_of, view.videos))
+    def _fits(self, example: Example, truncation: Truncation, model: PretrainedModel) -> bool:
+        """Return whether a model's truncated prompt is within `data.max_prompt_tokens`, and leaves room for a reply."""
+        limit = model.context_length - self.max_new_tokens
+        if self.config.data.max_prompt_tokens:
+            limit = min(limit, self.config.data.max_prompt_tokens)
+        return self._length(apply_truncation(example, truncation), model) <= limit
 
-    def _require_usable_media(self, example: Example, side: PretrainedModel) -> None:
-        view = example.views[side.role]
+    def _length(self, example: Example, model: PretrainedModel) -> int:
+        """Return the tokens in a model's prompt, at whichever of `data.image_token_budgets` makes it longest."""
+        lengths = []
+        for budget in self.config.data.image_token_budgets or [None]:
+            view = at_resolution(example, budget, self.config).views[model.role]
+            image_sizes = [self.size_of(image) for image in view.images]
+            video_shapes = [self.size_of(video) for video in view.videos]
+            lengths.append(prompt_length(model.family, view, image_sizes, video_shapes))
+        return max(lengths)
+
+    def _require_usable_media(self, example: Example, model: PretrainedModel) -> None:
+        """Raise a `UserError` if a model cannot take its prompt's media, or fit an image into the smallest budget."""
+        view = example.views[model.role]
         for kind, media in (("image", view.images), ("video", view.videos)):
-            if media and kind not in side.family.takes:
-                advice = f"; a row's `teacher_{kind}s: []` shows it none" if side.role != STUDENT else ""
+            if media and kind not in model.family.takes:
+                advice = f"; a row's `teacher_{kind}s: []` shows it none" if model.role != STUDENT else ""
                 raise UserError(
-                    f"the {side.role}'s model, of type {side.family.config.model_type}, takes no {kind}s{advice}"
-                )
-        if view.images and (budgets := self.config.data.image_token_budgets):
-            budget = at_resolution(example, min(budgets), self.config).views[side.role].image_budget
-            least = max(image_lengths(side.family, list(map(self.size_of, view.images)), budget))
-            if budget and least > budget:
-                raise UserError(
-                    f"an image takes the {side.role} at least {least} tokens, and data.image_token_budgets has {budget}"
+                    f"the {model.role}'s model, of type {model.family.config.model_type}, takes no {kind}s{advice}"
                 )
 
-    def _checked_length(self, example: Example, side: PretrainedModel) -> int:
-        length, data = self._length(example, side), self.config.data
-        found = f"the {side.role}'s prompt has {'at least ' if length > side.context_length else ''}{length} tokens"
-        advice = (
-            "data.overlong cannot shorten it further" if data.overlong else "data.overlong can shorten some prompts"
-        )
-        cap, (setting, new_tokens) = data.max_prompt_tokens, self.new_tokens
-        if cap is not None and length > cap:
-            raise UserError(f"{found}, more than data.max_prompt_tokens ({cap}); {advice}")
-        if length + new_tokens > side.context_length:
+        budgets = self.config.data.image_token_budgets
+        if not view.images or not budgets:
+            return
+        budget = at_resolution(example, min(budgets), self.config).views[model.role].image_budget
+        sizes = [self.size_of(image) for image in view.images]
+        needed_tokens = max(image_lengths(model.family, sizes, budget))
+        if budget and needed_tokens > budget:
             raise UserError(
-                f"{found}; with {setting} ({new_tokens}) that is past its model's context "
-                f"of {side.context_length}; {advice}"
+                f"an image takes the {model.role} at least {needed_tokens} tokens, "
+                f"and data.image_token_budgets has {budget}"
+            )
+
+    def _validated_length(self, example: Example, model: PretrainedModel) -> int:
+        """Return the number of tokens in a model's prompt, or raise a `UserError` that names the limit it exceeds."""
+        data = self.config.data
+        length = self._length(example, model)
+        qualifier = "at least " if length > model.context_length else ""
+        problem = f"the {model.role}'s prompt has {qualifier}{length} tokens"
+        if data.overlong:
+            advice = "data.overlong cannot shorten it further"
+        else:
+            advice = "data.overlong can shorten some prompts"
+
+        if data.max_prompt_tokens is not None and length > data.max_prompt_tokens:
+            raise UserError(f"{problem}, more than data.max_prompt_tokens ({data.max_prompt_tokens}); {advice}")
+        if length + self.max_new_tokens > model.context_length:
+            raise UserError(
+                f"{problem}; with {self.max_new_tokens_setting} ({self.max_new_tokens}) that is past its model's "
+                f"context of {model.context_length}; {advice}"
             )
         return length

@@ -1,19 +1,15 @@
-"""Checks every row of a split against the models, before any weights load. Each rank takes a share."""
+"""Validation of every row against the run's models and graders, before any weights load. Each rank takes a share."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from opsd.config import Config
-from opsd.data import Clip, Source, load_image, load_video, repeat_keys, unread_columns
+from opsd.data import Source, repeat_keys, unread_columns
 from opsd.distributed import World
 from opsd.errors import UserError, blame
 from opsd.file_digests import FileDigests
@@ -21,233 +17,294 @@ from opsd.method import Method
 from opsd.models import Family, PretrainedModel, demonstration_ids, needs_whole_prompt, omits_thought
 from opsd.plugins import STUDENT, TEACHER
 from opsd.preprocessing.media_digests import media_digest
+from opsd.preprocessing.media_measurer import MediaMeasurer
 from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash
-from opsd.preprocessing.truncation import Truncator
+from opsd.preprocessing.truncation import Truncation, Truncator
 from opsd.rewards import Grader
 from opsd.teacher import TeacherViews, cannot_be_served, overridden_settings
-from opsd.types import Example, ImageSource, VideoShape, VideoSource
+from opsd.types import Example
 
-_CHUNK_ROWS = 64  # whose media are decoded side by side
-_REMEMBERED_FILES = 100_000
-
-Medium = ImageSource | VideoSource
-Measure = tuple[Any, int]  # a size or a video's shape, and a key that is equal for equal pixels
+_CHUNK_ROWS = 64  # the media of this many rows are decoded in parallel
 
 
 @dataclass
 class Findings:
+    """What validation found in some rows.
+
+    Attributes:
+        entries: The `ENTRY` records of the valid examples, in chunks.
+        links: Pairs of an example's index and a key, in chunks of shape `[links, 2]`. `choose_held_out` keeps the
+            examples that share a key together. Empty in a run that holds out no rows.
+        repeat_keys: Each example's two keys for finding duplicates. Empty in a run that holds out no rows.
+        bad_rows: The error message of each row that failed.
+        overrides: How many rows override a setting with a column, or the reverse, by the words that describe it.
+        used_roles: The models that have a prompt for at least one example.
+        privileged: The teachers whose prompt differs from the student's for at least one example.
+        lendable: The teachers whose privileged context comes from the rows, so that another row can borrow it.
+        unread_columns: The columns that went into neither the prompt nor the answer, as an ordered set.
+        has_tools: Whether any prompt offers tools.
+        omitted_thoughts: How many demonstrations lose their thought, because the student's thinking is off.
+    """
+
     entries: list[np.ndarray] = field(default_factory=list)
-    links: list[np.ndarray] = field(default_factory=list)  # rows of (entry, key), for `choose_held_out`
-    questions: list[tuple[int, int]] = field(default_factory=list)  # each entry's `repeat_keys`, if any is held out
-    bad: list[str] = field(default_factory=list)
-    overridden: Counter[str] = field(default_factory=Counter)
-    shown: set[str] = field(default_factory=set)  # the roles of the models that read any row
-    privileged: set[str] = field(default_factory=set)  # those that are shown something else than the student
-    lendable: set[str] = field(default_factory=set)  # those whose privilege is a row's, which another row can borrow
-    unread: dict[str, None] = field(default_factory=dict)  # the columns that went nowhere, in order
+    links: list[np.ndarray] = field(default_factory=list)
+    repeat_keys: list[tuple[int, int]] = field(default_factory=list)
+    bad_rows: list[str] = field(default_factory=list)
+    overrides: Counter[str] = field(default_factory=Counter)
+    used_roles: set[str] = field(default_factory=set)
+    privileged: set[str] = field(default_factory=set)
+    lendable: set[str] = field(default_factory=set)
+    unread_columns: dict[str, None] = field(default_factory=dict)
     has_tools: bool = False
-    omitted_thoughts: int = 0  # of demonstrations, since the student's thinking is off
+    omitted_thoughts: int = 0
+
+    @property
+    def example_count(self) -> int:
+        """The number of valid examples."""
+        return sum(len(chunk) for chunk in self.entries)
+
+    def extend(self, later: "Findings") -> None:
+        """Add the findings for the rows that follow these, shifting the example indices in their links."""
+        index_offset = np.array([self.example_count, 0])
+        self.links += [links + index_offset for links in later.links]
+        self.entries += later.entries
+        self.repeat_keys += later.repeat_keys
+        self.bad_rows += later.bad_rows
+        self.overrides += later.overrides
+        self.used_roles |= later.used_roles
+        self.privileged |= later.privileged
+        self.lendable |= later.lendable
+        self.unread_columns |= later.unread_columns
+        self.has_tools |= later.has_tools
+        self.omitted_thoughts += later.omitted_thoughts
+
+
+class _ParsedRow(NamedTuple):
+    """One row's examples and digest, or the reason why it could not be read."""
+
+    row_index: int
+    examples: list[Example]
+    digest: int = 0
+    error: str | None = None
+
+
+class _ExampleCheck(NamedTuple):
+    """What validating one example gives, in the order of the corresponding fields of `ENTRY`."""
+
+    truncation: Truncation
+    student_length: int
+    teacher_length: int
+    has_answer: bool
 
 
 @dataclass(frozen=True)
 class RowValidator:
-    sides: Mapping[str, PretrainedModel]  # by role
+    """Reads every row of some sources, and checks that the run could train or evaluate on it.
+
+    Attributes:
+        models: The student and the teachers, by role.
+        held_out_views: Builds the teachers' prompts for held-out rows, as `method.views` does for training rows.
+        check_held_out: Returns whether a held-out example has a gold answer, and raises if nothing could measure it.
+        stop_at_bad_row: Whether to stop early once a bad row is found, since the run will fail anyway.
+        inspect: Is called with each valid example, and the families of the models that have a prompt for it.
+    """
+
+    models: Mapping[str, PretrainedModel]
     method: Method
     grader: Grader
     config: Config
     world: World
     held_out_views: TeacherViews
-    # Returns whether a held-out example has an answer, and raises if nothing could measure it.
     check_held_out: Callable[[Example], bool]
-    stop_at_bad: bool
-    inspect: Callable[[Example, Sequence[Family]], None]  # is shown each good example, and its models' families
+    stop_at_bad_row: bool
+    inspect: Callable[[Example, Sequence[Family]], None]
 
     def scan(self, sources: Sequence[Source], held_out: bool) -> tuple[Split, Findings]:
-        whole = Findings([np.empty(0, ENTRY)], [np.empty((0, 2), np.int64)])
-        for number, source in enumerate(sources):
-            for share in self.world.all_gather(self._scan_share(number, source, held_out)):
-                earlier = sum(map(len, whole.entries))
-                whole.links += [links + np.array([earlier, 0]) for links in share.links]
-                whole.entries += share.entries
-                whole.questions += share.questions
-                whole.bad += share.bad
-                whole.overridden += share.overridden
-                whole.shown |= share.shown
-                whole.privileged |= share.privileged
-                whole.lendable |= share.lendable
-                whole.unread |= share.unread
-                whole.has_tools |= share.has_tools
-                whole.omitted_thoughts += share.omitted_thoughts
-            if whole.bad and self.stop_at_bad:
+        """Validate the rows of `sources`, and return the valid examples and what was found, including the bad rows.
+
+        Every rank must call this. Each validates a share of the rows, and all get the combined result. `held_out` says
+        whether the rows are for evaluation or for training.
+        """
+        findings = Findings(entries=[np.empty(0, ENTRY)], links=[np.empty((0, 2), np.int64)])
+        for source_index, source in enumerate(sources):
+            for rank_findings in self.world.all_gather(self._scan_shard(source_index, source, held_out)):
+                findings.extend(rank_findings)
+            if findings.bad_rows and self.stop_at_bad_row:
                 break
-        return Split(sources, np.concatenate(whole.entries), self.config, self._views(held_out)), whole
+        split = Split(sources, np.concatenate(findings.entries), self.config, self._views(held_out))
+        return split, findings
 
     def _views(self, held_out: bool) -> TeacherViews:
+        """Return the object that builds the teachers' prompts, for held-out rows or for training rows."""
         return self.held_out_views if held_out else self.method.views
 
-    def _scan_share(self, number: int, source: Source, held_out: bool) -> Findings:
-        found, rows, count = Findings(), self.world.shard(range(len(source))), 0
-        scope = f"media of {source.path} in {Path.cwd()}, share {self.world.rank} of {self.world.size}, {held_out}"
+    def _scan_shard(self, source_index: int, source: Source, held_out: bool) -> Findings:
+        """Validate this rank's share of one source's rows, a chunk at a time, and return what was found."""
+        findings = Findings()
+        row_indices = self.world.shard(range(len(source)))
         holds_out_rows = bool(self.config.data.eval or self.config.data.eval_fraction)
-        with _Measurer(keyed=holds_out_rows) as media, FileDigests(scope) as digests:
-            truncator = self._truncator(media, held_out)
-            for start in range(0, len(rows), _CHUNK_ROWS):
-                chunk = {row: self._read(source, row, held_out) for row in rows[start : start + _CHUNK_ROWS]}
-                media.decode([each for read in chunk.values() if not isinstance(read, str) for each in read[0]])
-                entries, links = [], []
-                for row, read in chunk.items():
-                    try:
-                        if isinstance(read, str):
-                            raise UserError(read)
-                        examples, digest = read
-                        checked = [self._check(example, truncator, held_out) for example in examples]
-                        files = [self._media_digest(example, digests, held_out) for example in examples]
-                    except UserError as error:
-                        found.bad.append(str(error))
-                        continue
-                    for turn, (example, measured) in enumerate(zip(examples, checked, strict=True)):
-                        links += [(count, key) for key in media.keys_of(example, digest)]
-                        entries.append((number, row, turn, *measured, digest, files[turn]))
-                        found.questions += media.questions_of(example)
-                        self._note(example, found, held_out)
-                        count += 1
-                found.entries.append(np.array(entries, ENTRY))
-                found.links.append(np.array(links, np.int64).reshape(-1, 2))
-                if found.bad and self.stop_at_bad:
-                    break
-        return found
+        cache_scope = (
+            f"media of {source.path} in {Path.cwd()}, share {self.world.rank} of {self.world.size}, {held_out}"
+        )
+        example_index = 0
+        with MediaMeasurer(hashes_pixels=holds_out_rows) as media, FileDigests(cache_scope) as file_digests:
+            truncator = self._make_truncator(media, held_out)
+            for start in range(0, len(row_indices), _CHUNK_ROWS):
+                rows = [self._read_row(source, index, held_out) for index in row_indices[start : start + _CHUNK_ROWS]]
+                media.decode([example for row in rows for example in row.examples])
 
-    def _media_digest(self, example: Example, digests: FileDigests, held_out: bool) -> int:
-        # Whether teachers see a held-out row depends on `eval.teachers`, which may change when a run resumes.
+                entries = []
+                links = []
+                for row in rows:
+                    if row.error is not None:
+                        findings.bad_rows.append(row.error)
+                        continue
+                    # One bad example spoils its whole row.
+                    try:
+                        checks = [self._check_example(example, truncator, held_out) for example in row.examples]
+                        media_hashes = [self._media_digest(example, file_digests, held_out) for example in row.examples]
+                    except UserError as error:
+                        findings.bad_rows.append(str(error))
+                        continue
+
+                    for turn, example in enumerate(row.examples):
+                        entries.append(
+                            (source_index, row.row_index, turn, *checks[turn], row.digest, media_hashes[turn])
+                        )
+                        if holds_out_rows:
+                            pixel_hashes = [media.pixel_hash_of(medium) for medium in example.student.media]
+                            links += [(example_index, key) for key in _link_keys(example, row.digest, pixel_hashes)]
+                            findings.repeat_keys.append(repeat_keys(example, pixel_hashes))
+                        self._record_example(example, findings, held_out)
+                        example_index += 1
+
+                findings.entries.append(np.array(entries, ENTRY))
+                findings.links.append(np.array(links, np.int64).reshape(-1, 2))
+                if findings.bad_rows and self.stop_at_bad_row:
+                    break
+        return findings
+
+    def _media_digest(self, example: Example, file_digests: FileDigests, held_out: bool) -> int:
+        """Return the hash of an example's media files, by which a resumed run notices that they have changed.
+
+        For a held-out example it covers only the student's, since whether teachers see such an example depends on
+        `eval.teachers`, which may change when a run resumes.
+        """
         views = [example.student] if held_out else example.views.values()
         with blame(example.origin):
-            return media_digest(views, digests)
+            return media_digest(views, file_digests)
 
-    def _note(self, example: Example, found: Findings, held_out: bool) -> None:
+    def _record_example(self, example: Example, findings: Findings, held_out: bool) -> None:
+        """Add to `findings` what a valid example shows about its teachers, columns and settings, and call `inspect`."""
         views = example.views
-        found.overridden.update(overridden_settings(example, self.config.teacher) if TEACHER in views else ())
-        if self.config.data.response_prefix not in (None, example.student.prefill):
-            found.overridden["keep the start of a reply in their prompt over data.response_prefix"] += 1
-        found.shown |= views.keys()
-        found.privileged |= {role for role, view in views.items() if view != example.student}
-        found.lendable |= self._views(held_out).with_rows_privilege(example)
-        found.unread |= unread_columns(example.roles)
-        found.has_tools |= bool(example.student.tools)
-        if self.method.needs_demonstrations and not held_out:
-            found.omitted_thoughts += omits_thought(self.sides[STUDENT].family, example)
-        self.inspect(example, [self.sides[role].family for role in views])
+        if TEACHER in views:
+            findings.overrides.update(overridden_settings(example, self.config.teacher))
+        response_prefix = self.config.data.response_prefix
+        if response_prefix is not None and example.student.prefill != response_prefix:
+            findings.overrides["keep the start of a reply in their prompt over data.response_prefix"] += 1
 
-    def _truncator(self, media: "_Measurer", held_out: bool) -> Truncator:
-        """Under `data.eval_fraction`, any row may be held out, so each must leave room for the longer reply."""
-        config, student = self.config, self.sides[STUDENT]
-        lengths = {} if held_out and config.eval.max_new_tokens else {"rollout": config.rollout.max_new_tokens}
-        if (held_out or config.data.eval_fraction) and config.eval.max_new_tokens:
-            lengths["eval"] = config.eval.max_new_tokens
+        findings.used_roles |= views.keys()
+        findings.privileged |= {role for role, view in views.items() if view != example.student}
+        findings.lendable |= self._views(held_out).with_rows_privilege(example)
+        findings.unread_columns |= unread_columns(example.roles)
+        findings.has_tools |= bool(example.student.tools)
+        if self.method.needs_demonstrations and not held_out:
+            findings.omitted_thoughts += omits_thought(self.models[STUDENT].family, example)
+        self.inspect(example, [self.models[role].family for role in views])
+
+    def _make_truncator(self, media: MediaMeasurer, held_out: bool) -> Truncator:
+        """Create the `Truncator` for held-out or training rows, with the reply length and chat template that apply."""
+        config = self.config
+        max_new_tokens = config.rollout.max_new_tokens
+        setting = "rollout.max_new_tokens"
+        eval_max_new_tokens = config.eval.max_new_tokens
+        if eval_max_new_tokens:
+            # Under `data.eval_fraction` any training row may be held out, so it must leave room for the longer reply.
+            may_need_more_room = config.data.eval_fraction and eval_max_new_tokens > max_new_tokens
+            if held_out or may_need_more_room:
+                max_new_tokens = eval_max_new_tokens
+                setting = "eval.max_new_tokens"
+
+        student = self.models[STUDENT]
         if held_out:
             student = replace(student, family=student.family.with_template_kwargs(config.eval.chat_template_kwargs))
-        longest = max(lengths, key=lengths.__getitem__)
-        new_tokens = f"{longest}.max_new_tokens", lengths[longest]
-        return Truncator({**self.sides, STUDENT: student}, config, new_tokens, media.size_of)
+        return Truncator({**self.models, STUDENT: student}, config, max_new_tokens, setting, media.size_of)
 
-    def _read(self, source: Source, row: int, held_out: bool) -> tuple[list[Example], int] | str:
-        """The row's examples and digest, or what is wrong with it."""
+    def _read_row(self, source: Source, index: int, held_out: bool) -> _ParsedRow:
+        """Read a row into examples with their teachers' prompts. If that fails, the result holds the error message."""
         try:
-            written = source.raw_row(row)
-            examples = [self._views(held_out).add(example) for example in source.examples(row, written)]
+            raw_row = source.raw_row(index)
+            examples = [self._views(held_out).add(example) for example in source.examples(index, raw_row)]
         except UserError as error:
-            return str(error)
-        return examples, row_digest(written)
+            return _ParsedRow(index, [], error=str(error))
+        return _ParsedRow(index, examples, row_digest(raw_row))
 
-    def _check(self, example: Example, truncator: Truncator, held_out: bool) -> tuple[Any, ...]:
-        """Return the example's truncation, its two lengths, and whether it has an answer, as `ENTRY` has them."""
+    def _check_example(self, example: Example, truncator: Truncator, held_out: bool) -> _ExampleCheck:
+        """Validate one example, and return its truncation, its prompts' lengths, and whether it has a gold answer.
+
+        Raises:
+            UserError: If it is too long, or lacks what the run's graders, objectives or teachers need.
+        """
         method = self.method
         with blame(example.origin):
             if held_out:
                 has_answer = self.check_held_out(example)
-                return *truncator.measure(example), has_answer
+                truncation, student_length, teacher_length = truncator.measure(example)
+                return _ExampleCheck(truncation, student_length, teacher_length, has_answer)
+
             self.grader.require_gradable(example, method.needs_correct, method.needs_rewards)
-            measured = truncator.measure(example)
+            truncation, student_length, teacher_length = truncator.measure(example)
             for role, view in example.views.items():
-                is_served = role != STUDENT and self.config.all_teachers[role].url
-                if is_served and needs_whole_prompt(self.sides[role].family, view):
+                is_on_server = role != STUDENT and self.config.all_teachers[role].url
+                if is_on_server and needs_whole_prompt(self.models[role].family, view):
                     raise UserError(cannot_be_served(role))
             if method.needs_demonstrations:
-                self._require_demonstration(example, *measured[1:])
-        return *measured, self._could_be_graded_if_held_out(example)
+                self._require_demonstration(example, student_length, teacher_length)
+        return _ExampleCheck(truncation, student_length, teacher_length, self._could_be_graded_if_held_out(example))
 
     def _require_demonstration(self, example: Example, student_length: int, teacher_length: int) -> None:
+        """Raise a `UserError` unless an example has its own reply to train on, which fits in context after the prompt.
+
+        The lengths are those of the prompts. The teachers' contexts count only under `loss.off_policy_share`, where
+        they score that reply too.
+        """
         if example.demonstration is None:
             raise UserError(f"the row needs an `answer`, since {self._why_demonstrations()}")
-        ids = demonstration_ids(self.sides[STUDENT].family, example)
-        for role in example.views if self.config.loss.off_policy_share else [STUDENT]:
-            length, context = student_length if role == STUDENT else teacher_length, self.sides[role].context_length
-            if length + len(ids) > context:
+        reply_length = len(demonstration_ids(self.models[STUDENT].family, example))
+        roles = list(example.views) if self.config.loss.off_policy_share else [STUDENT]
+        for role in roles:
+            prompt_length = student_length if role == STUDENT else teacher_length
+            context_length = self.models[role].context_length
+            if prompt_length + reply_length > context_length:
                 raise UserError(
-                    f"with its answer's {len(ids)} tokens, the prompt is past the {role}'s context of {context}"
+                    f"with its answer's {reply_length} tokens, the prompt is past the {role}'s context of "
+                    f"{context_length}"
                 )
 
     def _why_demonstrations(self) -> str:
+        """Return the setting that makes the run train on rows' own replies, in words for an error message."""
         for name in self.config.loss.routing.objectives:
             if self.method.terms[name].trains_on_demonstration:
                 return f"loss.routing has {name}"
         return "loss.off_policy_share is set" if self.config.loss.off_policy_share else "train.sft_steps is set"
 
     def _could_be_graded_if_held_out(self, example: Example) -> bool:
-        if self.config.data.eval_fraction:
-            with suppress(UserError):
-                self.grader.require_gradable(example, check=True, rewards=False)
-                return True
-        return False
-
-
-class _Measurer(ThreadPoolExecutor):
-    """Decodes each medium in full, since a file that was cut off still has a valid header."""
-
-    def __init__(self, keyed: bool) -> None:
-        super().__init__(max(4, torch.get_num_threads()))
-        self._keyed = keyed
-        self._measure_file = lru_cache(_REMEMBERED_FILES)(self._measure)
-        self._chunk: dict[Medium, Measure | str] = {}
-
-    def decode(self, examples: Sequence[Example]) -> None:
-        views = (view for example in examples for view in example.views.values())
-        media = list({medium: None for view in views for medium in view.media})
-        self._chunk = dict(zip(media, self.map(self._measure_once, media), strict=True))
-
-    def size_of(self, medium: Medium) -> Any:
-        return self._measured(medium)[0]
-
-    def keys_of(self, example: Example, digest: int) -> Iterator[int]:
-        """Examples that share a key must not be split between training and evaluation."""
-        if self._keyed:
-            view = example.student
-            yield digest
-            yield from (self._measured(medium)[1] for medium in view.media)
-            if not view.media:
-                yield short_hash(repr(view.messages).encode(), example.scenario.encode())
-
-    def questions_of(self, example: Example) -> Iterator[tuple[int, int]]:
-        """Yield the example's `repeat_keys`, in a run that holds out rows."""
-        if self._keyed:
-            yield repeat_keys(example, [self._measured(medium)[1] for medium in example.student.media])
-
-    def _measured(self, medium: Medium) -> Measure:
-        if isinstance(measure := self._chunk[medium], str):
-            raise UserError(measure)
-        return measure
-
-    def _measure_once(self, medium: Medium) -> Measure | str:
-        """Embedded bytes are not remembered, since that would keep them in memory."""
-        files = medium.path if isinstance(medium, ImageSource) else medium.content
-        embedded = any(isinstance(file, bytes) for file in (files if isinstance(files, tuple) else [files]))
-        return self._measure(medium) if embedded else self._measure_file(medium)
-
-    def _measure(self, medium: Medium) -> Measure | str:
+        """Return whether `data.eval_fraction` is set and the answer check could grade this training example."""
+        if not self.config.data.eval_fraction:
+            return False
         try:
-            clip = Clip([load_image(medium)], 0) if isinstance(medium, ImageSource) else load_video(medium)
-        except UserError as error:
-            return str(error)
-        frames = clip.frames
-        size = frames[0].height, frames[0].width
-        key = short_hash(*(frame.tobytes() for frame in frames)) if self._keyed else 0
-        return size if isinstance(medium, ImageSource) else VideoShape(len(frames), *size, clip.fps), key
+            self.grader.require_gradable(example, check=True, rewards=False)
+        except UserError:
+            return False
+        return True
+
+
+def _link_keys(example: Example, row_hash: int, pixel_hashes: Sequence[int]) -> list[int]:
+    """Return the keys that tie an example to the others that must not be split between training and evaluation.
+
+    They are the hash of its row, and the hashes of its media's pixels, or of its prompt if it has no media.
+    """
+    if pixel_hashes:
+        return [row_hash, *pixel_hashes]
+    prompt_hash = short_hash(repr(example.student.messages).encode(), example.scenario.encode())
+    return [row_hash, prompt_hash]
