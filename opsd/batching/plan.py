@@ -1,6 +1,11 @@
-"""Pure functions that divide work among ranks and micro-batches."""
+"""Bin packing that divides work among ranks and micro-batches.
+
+A group is one prompt with its samples, whose training targets are `group.targets`. If a group is split, every piece
+repeats the prompt, so groups stay whole where they can.
+"""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from typing import TypeVar
 
 from opsd.batching.prefixes import shareable_prefix
@@ -11,7 +16,10 @@ T = TypeVar("T")
 
 
 def balance(items: Sequence[T], cost: Callable[[T], int], bins: int) -> list[list[T]]:
-    """Gives each item, costliest first, to the bin that holds least."""
+    """Distribute `items` over exactly `bins` bins, so that the bins' total costs are about equal.
+
+    It is greedy: each item, costliest first, goes to the bin with the lowest total so far. A bin may stay empty.
+    """
     contents: list[list[T]] = [[] for _ in range(bins)]
     loads = [0] * bins
     for item in sorted(items, key=cost, reverse=True):
@@ -21,94 +29,152 @@ def balance(items: Sequence[T], cost: Callable[[T], int], bins: int) -> list[lis
     return contents
 
 
-def fill(items: Sequence[T], cost: Callable[[T], int], budget: int) -> list[list[T]]:
-    """Gives each item, costliest first, to the first bin with room. An item over the budget is alone in its bin."""
+def first_fit(items: Sequence[T], cost: Callable[[T], int], budget: int) -> list[list[T]]:
+    """Pack `items` into few bins, each with a total cost of at most `budget`, by first-fit decreasing.
+
+    Each item, costliest first, goes to the first bin with room for it. An item over the budget is alone in its bin.
+    """
     contents: list[list[T]] = []
-    room: list[int] = []
+    free_space: list[int] = []
     for item in sorted(items, key=cost, reverse=True):
-        index = next((index for index, free in enumerate(room) if cost(item) <= free), len(room))
-        if index == len(room):
-            contents.append([])
-            room.append(budget)
-        contents[index].append(item)
-        room[index] -= cost(item)
+        item_cost = cost(item)
+        for index, space in enumerate(free_space):
+            if item_cost <= space:
+                contents[index].append(item)
+                free_space[index] -= item_cost
+                break
+        else:
+            contents.append([item])
+            free_space.append(budget - item_cost)
     return contents
 
 
 def prefill_batches(prompts: Sequence[Prompt], budget: int) -> list[list[Prompt]]:
-    """Batches within the budget. Prompts with the same image prefix lie together, and count it once."""
-    related: dict[ImagePrefix | Prompt, list[Prompt]] = {}
+    """Divide prompts into batches for prefill, each of at most `budget` tokens unless a single prompt is longer.
+
+    Prompts that are equal up to the end of their images stay together where they fit, since a batch then processes that
+    prefix only once.
+    """
+    prompts_by_prefix: dict[ImagePrefix | Prompt, list[Prompt]] = {}
     for prompt in prompts:
-        related.setdefault(shareable_prefix(prompt) or prompt, []).append(prompt)
-    runs: list[list[Prompt]] = []
-    for first, *others in related.values():
-        runs.append([first])
-        for prompt in others:
-            if _run_tokens([*runs[-1], prompt]) > budget:
-                runs.append([])
-            runs[-1].append(prompt)
-    return [[prompt for run in batch for prompt in run] for batch in fill(runs, _run_tokens, budget)]
+        key = shareable_prefix(prompt) or prompt
+        prompts_by_prefix.setdefault(key, []).append(prompt)
+
+    # Cut each set of related prompts into clusters that fit the budget, and then pack whole clusters.
+    clusters: list[list[Prompt]] = []
+    for first_prompt, *related_prompts in prompts_by_prefix.values():
+        clusters.append([first_prompt])
+        for prompt in related_prompts:
+            if _cluster_tokens([*clusters[-1], prompt]) > budget:
+                clusters.append([])
+            clusters[-1].append(prompt)
+
+    batches = first_fit(clusters, _cluster_tokens, budget)
+    return [list(chain.from_iterable(batch)) for batch in batches]
 
 
-def _run_tokens(run: Sequence[Prompt]) -> int:
-    return len(run[0]) + sum(len(prompt) - prompt.image_prefix.length for prompt in run[1:])
+def _cluster_tokens(prompts: Sequence[Prompt]) -> int:
+    """Count the tokens to process for prompts that are equal up to the end of their images. That prefix counts once."""
+    return len(prompts[0]) + sum(len(prompt) - prompt.image_prefix.length for prompt in prompts[1:])
 
 
 def first_micro_batch(
-    examples: Sequence[EncodedExample], reserved: int, settings: TrainSettings
+    examples: Sequence[EncodedExample], reserved_tokens: int, settings: TrainSettings
 ) -> list[EncodedExample]:
-    """Examples that will fit one micro-batch, even if each one's completions take all of the `reserved` tokens."""
+    """Choose, before sampling, examples that are sure to fit in one micro-batch, so that it can reuse their prefill.
+
+    `reserved_tokens` is the most that one example's completions can take in all. Under `gradient_accumulation_steps`
+    there is no token budget, so the result is all examples if that is 1, and otherwise none.
+    """
     if settings.gradient_accumulation_steps is not None:
         return list(examples) if settings.gradient_accumulation_steps == 1 else []
-    fitting = [each for each in examples if each.prompt_tokens + reserved <= settings.token_budget]
-    return next(iter(fill(fitting, lambda each: each.prompt_tokens + reserved, settings.token_budget)), [])
+
+    def worst_case_tokens(example: EncodedExample) -> int:
+        """Return the tokens that an example takes if all of its completions reach their maximum length."""
+        return example.prompt_tokens + reserved_tokens
+
+    candidates = [example for example in examples if worst_case_tokens(example) <= settings.token_budget]
+    batches = first_fit(candidates, worst_case_tokens, settings.token_budget)
+    return batches[0] if batches else []
 
 
 def micro_batches_needed(groups: Sequence[Group], settings: TrainSettings) -> int:
-    """This rank's own need. Ranks then agree on the largest."""
+    """Return the number of micro-batches that this rank needs for its groups. The ranks then all use the largest.
+
+    That is as many as the token budget requires, or else `gradient_accumulation_steps`, but at most one for each
+    sample.
+    """
     if settings.gradient_accumulation_steps is not None:
-        return min(settings.gradient_accumulation_steps, sum(len(group.targets) for group in groups))
-    return len(fill(_split_to_budget(groups, settings.token_budget), _tokens, settings.token_budget))
+        target_count = sum(len(group.targets) for group in groups)
+        return min(settings.gradient_accumulation_steps, target_count)
+    pieces = _split_to_budget(groups, settings.token_budget)
+    return len(first_fit(pieces, _tokens, settings.token_budget))
 
 
 def plan_micro_batches(groups: Sequence[Group], settings: TrainSettings, count: int) -> list[MicroBatch]:
-    """Exactly `count` micro-batches of like size, since ranks wait for each other after each one."""
+    """Divide a rank's groups into exactly `count` micro-batches, splitting groups where necessary.
+
+    `count` is the same on all ranks, and at least `micro_batches_needed`, so some micro-batches may be empty. Their
+    sizes are as even as the token budget allows, since ranks wait for each other after each one.
+    """
     if settings.gradient_accumulation_steps is not None:
         return balance(_split_to_count(groups, count), _tokens, count)
+
     budget = settings.token_budget
     pieces = _split_to_budget(groups, budget)
-    even = balance(pieces, _tokens, count)
-    if all(len(batch) <= 1 or sum(map(_tokens, batch)) <= budget for batch in even):
-        return even
-    tight = fill(pieces, _tokens, budget)
-    return tight + [[] for _ in range(count - len(tight))]
+    even_batches = balance(pieces, _tokens, count)
+    # A single piece may exceed the budget, since nothing could be done about it.
+    shared_batches = [batch for batch in even_batches if len(batch) > 1]
+    if all(sum(piece.tokens for piece in batch) <= budget for batch in shared_batches):
+        return even_batches
+
+    full_batches = first_fit(pieces, _tokens, budget)
+    empty_batches: list[MicroBatch] = [[] for _ in range(count - len(full_batches))]
+    return full_batches + empty_batches
 
 
 def _tokens(group: Group) -> int:
+    """Return a group's cost in a micro-batch: the tokens of its prompt and of its completions."""
     return group.tokens
 
 
 def _split_to_budget(groups: Sequence[Group], budget: int) -> list[Group]:
-    return [
-        group.part(share)
-        for group in groups
-        for share in fill(range(len(group.targets)), _lengths(group), budget - group.prompt_tokens)
-    ]
+    """Split each group into pieces of at most `budget` tokens, each with the prompt and some of its samples.
+
+    A sample that exceeds the budget together with its prompt becomes a piece by itself.
+    """
+    pieces = []
+    for group in groups:
+        completion_budget = budget - group.prompt_tokens
+        for target_indices in first_fit(range(len(group.targets)), _target_cost(group), completion_budget):
+            pieces.append(group.part(target_indices))
+    return pieces
 
 
 def _split_to_count(groups: Sequence[Group], count: int) -> list[Group]:
-    """Every piece repeats its prompt, so groups are split only while a micro-batch would stay empty."""
-    shares = [1] * len(groups)
+    """Split groups until there are `count` pieces to fill the micro-batches, or each piece has a single sample.
+
+    Every piece repeats its prompt, so nothing is split if there are already enough groups. Each further piece is taken
+    from the group whose pieces have the most completion tokens.
+    """
+    piece_counts = [1] * len(groups)
+
+    def tokens_per_piece(index: int) -> float:
+        """Return the mean number of completion tokens in the pieces of the group at `index`."""
+        return groups[index].completion_tokens / piece_counts[index]
+
     for _ in range(count - len(groups)):
-        divisible = [index for index, group in enumerate(groups) if shares[index] < len(group.targets)]
+        divisible = [index for index, group in enumerate(groups) if piece_counts[index] < len(group.targets)]
         if divisible:
-            shares[max(divisible, key=lambda index: groups[index].completion_tokens / shares[index])] += 1
-    return [
-        group.part(indices)
-        for group, share in zip(groups, shares, strict=True)
-        for indices in balance(range(len(group.targets)), _lengths(group), share)
-    ]
+            piece_counts[max(divisible, key=tokens_per_piece)] += 1
+
+    pieces = []
+    for group, piece_count in zip(groups, piece_counts, strict=True):
+        for target_indices in balance(range(len(group.targets)), _target_cost(group), piece_count):
+            pieces.append(group.part(target_indices))
+    return pieces
 
 
-def _lengths(group: Group) -> Callable[[int], int]:
+def _target_cost(group: Group) -> Callable[[int], int]:
+    """Return a cost function for bin packing, which maps the index of one of a group's samples to its tokens."""
     return lambda index: group.tokens_of(group.targets[index])

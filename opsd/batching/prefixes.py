@@ -1,4 +1,4 @@
-"""Finds the start of each prompt that a model need not read, since it reads or has read it for another."""
+"""Detection of the opening tokens that a prompt shares with another, whose keys and values it can then reuse."""
 
 from bisect import bisect
 from collections.abc import Sequence
@@ -8,65 +8,81 @@ import numpy as np
 
 from opsd.types import ImagePrefix, Prompt
 
-# Sharing makes attention gather its keys, which the few tokens that open every turn do not repay.
+# Sharing makes attention gather its keys, which is not worth it for the few template tokens that open every prompt.
 SHORTEST_TEXT_PREFIX = 16
 
 
 class SharedPrefix(NamedTuple):
-    length: int = 0
-    owner: int = 0  # the prompt that has it, counting the cached prompts and then the sequence's
+    """The opening tokens of a prompt whose keys and values come from another prompt."""
+
+    length: int = 0  # 0 if nothing is shared
+    owner: int = 0  # the other prompt's index, counting the cached prompts first and then those of the sequence
 
 
 def shareable_prefix(prompt: Prompt) -> ImagePrefix | None:
-    """Return the prompt up to the end of its last image, if it has one and goes on after it."""
+    """Return a prompt's prefix up to the end of its last image, or `None` if it has no image or nothing follows it."""
     return prompt.image_prefix if 0 < prompt.image_prefix.length < len(prompt) else None
 
 
 def shared_prefixes(prompts: Sequence[Prompt], cached: Sequence[Prompt]) -> list[SharedPrefix]:
-    """Return what each prompt shares with a cached or an earlier one. Its last token is always its own.
+    """Return, for each of `prompts`, the prefix that it can reuse from a `cached` prompt or from an earlier one.
 
-    Prompts with images share up to the end of the last one. Prompts of text share as far as they are equal, which is
-    typically a system prompt, the tools' schemas or a few examples.
+    A prompt that is itself cached reuses all but its last token, which is never shared because its hidden state is
+    needed. Prompts with images share up to the end of the last image. Text-only prompts share with earlier ones as far
+    as they are equal, which typically covers a system prompt, the tools' schemas or few-shot examples.
     """
     cached_owners = {prompt: index for index, prompt in enumerate(cached)}
     image_owners = {prompt.image_prefix: index for index, prompt in enumerate(cached)}
-    texts = _Texts()
+    text_index = _TextPrefixIndex()
     prefixes = []
     for index, prompt in enumerate(prompts, start=len(cached)):
+        prefix = SharedPrefix()
         if prompt in cached_owners and prompt.image_prefix.length < len(prompt):
-            prefixes.append(SharedPrefix(len(prompt) - 1, cached_owners[prompt]))
+            prefix = SharedPrefix(len(prompt) - 1, cached_owners[prompt])
         elif not prompt.images:
-            prefixes.append(texts.add(index, prompt.id_array))
-        elif (prefix := shareable_prefix(prompt)) and image_owners.setdefault(prefix, index) != index:
-            prefixes.append(SharedPrefix(prefix.length, image_owners[prefix]))
-        else:
-            prefixes.append(SharedPrefix())
+            prefix = text_index.add(index, prompt.id_array)
+        elif image_prefix := shareable_prefix(prompt):
+            owner = image_owners.setdefault(image_prefix, index)
+            if owner != index:
+                prefix = SharedPrefix(image_prefix.length, owner)
+        prefixes.append(prefix)
     return prefixes
 
 
-class _Texts:
-    """The prompts of text so far. In sorted order, a neighbour has the longest prefix in common with a new one."""
+class _TextPrefixIndex:
+    """An index of text-only prompts, which finds the longest prefix that a new prompt shares with any of them.
+
+    The prompts are kept sorted, so that this prefix is always shared with one of the new prompt's two neighbours.
+    """
 
     def __init__(self) -> None:
-        self._sorted: list[tuple[bytes, int]] = []
+        self._sorted: list[tuple[bytes, int]] = []  # each prompt's ids as bytes, and its index
         self._ids: dict[int, np.ndarray] = {}
         self._prefixes: dict[int, SharedPrefix] = {}
 
     def add(self, index: int, ids: np.ndarray) -> SharedPrefix:
-        """Add a prompt, and return what it shares with an earlier one."""
-        entry = ids.tobytes(), index
-        place = bisect(self._sorted, entry)
-        neighbours = [owner for _, owner in self._sorted[max(0, place - 1) : place + 1]]
+        """Add prompt number `index` with these token ids, and return the longest prefix that an earlier one has too.
+
+        The prefix never includes the last token, and is empty if it would be shorter than `SHORTEST_TEXT_PREFIX`.
+        """
+        entry = (ids.tobytes(), index)
+        position = bisect(self._sorted, entry)
+        neighbours = [owner for _, owner in self._sorted[max(0, position - 1) : position + 1]]
         candidates = [SharedPrefix(_common_length(ids[:-1], self._ids[owner]), owner) for owner in neighbours]
         longest = max(candidates, default=SharedPrefix())
-        prefix = self._at_its_reader(longest) if longest.length >= SHORTEST_TEXT_PREFIX else SharedPrefix()
-        self._sorted.insert(place, entry)
+        prefix = self._with_original_owner(longest) if longest.length >= SHORTEST_TEXT_PREFIX else SharedPrefix()
+
+        self._sorted.insert(position, entry)
         self._ids[index] = ids
         self._prefixes[index] = prefix
         return prefix
 
-    def _at_its_reader(self, prefix: SharedPrefix) -> SharedPrefix:
-        """Name as the owner the prompt that feeds the prefix's last token. Only it has a recurrent state there."""
+    def _with_original_owner(self, prefix: SharedPrefix) -> SharedPrefix:
+        """Return `prefix` with, as its owner, the prompt that actually computes the prefix's last token.
+
+        The given owner may itself reuse that token from another prompt. Only the one that computes it has a recurrent
+        layer's state at that point.
+        """
         owner = prefix.owner
         while self._prefixes[owner].length >= prefix.length:
             owner = self._prefixes[owner].owner
@@ -74,6 +90,7 @@ class _Texts:
 
 
 def _common_length(first: np.ndarray, second: np.ndarray) -> int:
+    """Return the length of the longest common prefix of two arrays of token ids."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length
