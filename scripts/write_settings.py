@@ -43,10 +43,11 @@ _HEADER = "| Key | Default | Meaning |\n|---|---|---|\n"
 
 def reference() -> str:
     """Return the text of docs/settings.md: a table of the top-level settings, and then one for each section."""
-    sections = {}
+    sections: dict[str, type[Section]] = {}
     for name, field in Config.model_fields.items():
         section = section_in(field.annotation)
-        if section and section is field.annotation:  # a list or mapping of sections stays in the first table
+        is_whole_section = section is field.annotation  # a list or mapping of sections has no table of its own
+        if section and is_whole_section:
             sections[name] = section
 
     parts = [_OPENING, _HEADER + "".join(_table_rows(Config, "", skipped=set(sections)))]

@@ -82,7 +82,7 @@ class TeacherSettings(Section):
     """These arguments are passed to the teacher's chat template. For `self`, they are merged over
     `student.chat_template_kwargs`."""
     placement: str = "auto"
-    """This [chooses the teacher's device](training.md): `colocate` (the student's), `sharded` (split over the ranks),
+    """This [chooses the teacher's device](scale.md): `colocate` (the student's), `sharded` (split over the ranks),
     `complement` (another GPU), `span` (several spare GPUs), `cuda:N`, `cpu` or `auto`."""
     offload: bool = False
     """The teacher's weights or shards are [offloaded to host memory](scale.md) between uses."""
@@ -113,8 +113,8 @@ class TeacherSettings(Section):
     """The coordinates in `bbox` have this value, such as `1` or `1000`, at the image's far edges. `null` means
     pixels."""
     context: Annotated[PluginSettings | None, plugin_among("images", "sibling", "student")] = None
-    """This function [builds the teacher's context](plugins.md). It is `images`, `sibling`, `student`, an import path,
-    or a mapping of the two keys below."""
+    """This function [builds the teacher's context](plugin_reference.md). It is `images`, `sibling`, `student`,
+    an import path, or a mapping of the two keys below."""
     span: Pattern | None = None
     """The teacher [sees and teaches only the part of a reply](privileged_context.md) that this regular expression
     matches, or its first group."""

@@ -57,6 +57,7 @@ def hide_url_credentials(text: str) -> str:
     """Return `text` with the user names, passwords and secret query parameters of its URLs hidden."""
 
     def hide_if_secret(parameter: re.Match[str]) -> str:
+        """Return a URL's `name=value` parameter, with the value hidden if the name suggests a secret."""
         name = parameter[1]
         if _is_credential(name) or _is_doubtful(name):
             return f"{name}={HIDDEN}"

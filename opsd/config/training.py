@@ -207,4 +207,4 @@ class LoggingSettings(Section):
     rollouts_every: Count = 10
     """Samples are written to `rollouts.jsonl` and `samples/` once in this many steps. `0` writes neither."""
     explained_prompts: Annotated[int, Field(ge=0, le=64), NUMBER] = 4
-    """The [HTML report](outputs.md) and W&B's table show this many of a step's prompts, up to 64. `0` records none."""
+    """The [HTML report](report.md) and W&B's table show this many of a step's prompts, up to 64. `0` records none."""

@@ -56,6 +56,7 @@ def _cluster_ids(example_count: int, links: np.ndarray) -> np.ndarray:
     parents = list(range(example_count))
 
     def find_root(example: int) -> int:
+        """Return the lowest index in an example's cluster so far, shortening the path to it on the way."""
         while parents[example] != example:
             parents[example] = parents[parents[example]]
             example = parents[example]

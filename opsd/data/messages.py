@@ -88,6 +88,7 @@ def with_numbered_images(messages: Sequence[Message], count: int) -> tuple[Seque
     mentioned: list[int] = []
 
     def replace_marker(marker: re.Match[str]) -> str:
+        """Return the text that replaces one `<image N>` marker, and record its image's first mention."""
         number = int(marker[1])
         if not 1 <= number <= count:
             raise UserError(f"the prompt marks {marker[0]}, but the row has {count} image(s); {MARKERS_ADVICE}")
@@ -178,13 +179,13 @@ def with_system_prompt(messages: Sequence[Message], text: str) -> tuple[Message,
 
     The two are joined in one turn, since many chat templates accept only one system turn.
     """
-    first = messages[0]
-    if first.role != "system":
+    first_message = messages[0]
+    if first_message.role != "system":
         return Message("system", (text,)), *messages
-    if first.text == text:
+    if first_message.text == text:
         return tuple(messages)
-    joined_text = f"{text}\n\n{first.text}" if first.text else text
-    return _with_parts(messages, 0, (*first.slots, joined_text))
+    joined_text = f"{text}\n\n{first_message.text}" if first_message.text else text
+    return _with_parts(messages, 0, (*first_message.slots, joined_text))
 
 
 def count_past_exchanges(messages: Sequence[Message]) -> int:

@@ -62,7 +62,7 @@ CODE_SETS = {
 
 PROMPT_KEYS = COLUMN_NAMES["prompt"]
 MEDIA_KEYS = {field: COLUMN_NAMES[field] for field in ("images", "videos", "teacher_images", "teacher_videos")}
-_PUBLIC_PROMPT_KEYS = [mapping["prompt"] for _, mapping in PUBLIC_SETS.values() if mapping.get("prompt")]
+_PUBLIC_PROMPT_KEYS = [str(mapping["prompt"]) for _, mapping in PUBLIC_SETS.values() if "prompt" in mapping]
 # One of these names distinguishes a table's header from a title, and a JSON row from an object that wraps the rows.
 ROW_KEYS = (*PROMPT_KEYS, "elements", *CHAT_ONLY_KEYS, "question_content", "test_list", *_PUBLIC_PROMPT_KEYS)
 # The columns that are recognised in any spelling. All others keep their names exactly as the file has them.

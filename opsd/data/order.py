@@ -82,6 +82,7 @@ class DataOrder:
         draw_counts = [max(0, math.ceil(start_time * share - Fraction(1, 2))) for share in shares]
 
         def due_time(source: int) -> Fraction:
+            """Return the time at which a source's next draw is due."""
             return (draw_counts[source] + Fraction(1, 2)) / shares[source]
 
         indices = []

@@ -91,7 +91,9 @@ class Relocation:
             return f"{refusal}, since that lies in `{Path(match.root).name}` and not in `{match.dropped_parts[-1]}`"
 
         if match.dropped_parts and match.path in self._contested_files:
-            first_name, second_name = (PurePosixPath(*parts) for parts in self._contested_files[match.path])
+            first_parts, second_parts = self._contested_files[match.path]
+            first_name = PurePosixPath(*first_parts)
+            second_name = PurePosixPath(*second_parts)
             return f"{refusal}, since that would stand for both {first_name} and {second_name}"
 
         rivals = self._rival_folders.get(_scope(match.name_parts[:-1], field))

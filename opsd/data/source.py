@@ -79,7 +79,7 @@ class Source:
         # The readers recognise a header or a row by a column that the prompt could come from.
         prompt_column = self.columns.get("prompt")
         prompt_keys = [prompt_column] if prompt_column else list(ROW_KEYS)
-        prompt_keys += variables or ()
+        prompt_keys.extend(variables or ())
         self.rows = open_rows(source, setting, {plain_name(key) for key in prompt_keys}, dataset)
 
         # Each of these is computed once for a file or a folder, when a row first needs it.
@@ -137,7 +137,7 @@ class Source:
                 )
                 if self._has_environment:
                     row_examples = [replace(example, scenario=scenario_of(example)) for example in row_examples]
-                    # An example that is only a part of its row has its own prompt and answer, unlike the raw row.
+                    # The environment gets the raw row only if that is the whole example, and not several.
                     if len(row_examples) == 1 and not elements:
                         row_examples = [replace(row_examples[0], written=raw_row)]
                 if self._offer_tools:

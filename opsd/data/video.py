@@ -84,6 +84,7 @@ def _sample_video_file(file: Path | bytes, source: VideoSource) -> Clip:
     import av  # slow to import
 
     def open_container() -> Any:
+        """Open the video with PyAV, which may read only local files."""
         options = {"protocol_whitelist": "file"}  # a playlist could name URLs
         return av.open(str(file) if isinstance(file, Path) else io.BytesIO(file), options=options)
 

@@ -83,10 +83,10 @@ def _prompt_cell(view: View) -> str | list[dict[str, Any]]:
         messages = (*messages, Message("assistant", (view.prefill,)))
 
     # A string is read as one user turn, with all of its images and then its videos before the text.
-    first = messages[0]
+    first_message = messages[0]
     default_slots = (ImageSlot(),) * len(view.images) + (VideoSlot(),) * len(view.videos)
-    if len(messages) == 1 and first.parts == (*default_slots, first.text):
-        return first.text
+    if len(messages) == 1 and first_message.parts == (*default_slots, first_message.text):
+        return first_message.text
     return as_chat(messages)
 
 

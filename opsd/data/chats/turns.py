@@ -221,6 +221,7 @@ def _extract_inline_media(text: str, chat: Chat) -> str:
     """Replace each tag such as `<img>path</img>` with an `<image>` or `<video>` marker, and add its path to `chat`."""
 
     def extract(tag: re.Match[str]) -> str:
+        """Add one tag's path to the chat's images or videos, and return the marker that replaces the tag."""
         source = tag["between"] or html.unescape(tag["source"])
         if tag["tag"] == "video":
             chat.videos.append(source)

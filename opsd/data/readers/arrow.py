@@ -134,6 +134,7 @@ def _make_decoder(feature: Any) -> Decoder | None:
     if isinstance(feature, datasets.ClassLabel):
 
         def decode_label(index: int | None) -> str | None:
+            """Return the name of a class label, or `None` for a missing or out-of-range index."""
             if index is None or not 0 <= index < len(feature.names):
                 return None
             return feature.names[index]
@@ -161,6 +162,7 @@ def _make_mapping_decoder(features: dict[str, Any]) -> Decoder | None:
             decoders[key] = decoder
 
     def decode_mapping(mapping: dict[str, Any] | None) -> dict[str, Any] | None:
+        """Return a mapping with its values converted, leaving an empty or null one as it is."""
         if not mapping:
             return mapping
         return mapping | {key: decode(mapping[key]) for key, decode in decoders.items()}
