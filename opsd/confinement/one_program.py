@@ -34,14 +34,13 @@ def run_python(source: str, *, stdin: str = "", cpu_seconds: int = 5) -> Outcome
         UserError: If an argument is invalid, or if this machine cannot confine programs, in which case nothing is run.
             Confinement needs Linux 5.13 or later, with Landlock and seccomp enabled.
 
-    Example:
-        ```python
+    Example::
+
         import opsd
 
         outcome = opsd.run_python("print(int(input()) * 2)", stdin="21")
         assert outcome.status == 0
         assert outcome.stdout.strip() == "42"
-        ```
     """
     if not isinstance(source, str) or not isinstance(stdin, str):
         raise UserError("the program and its input should be text")
