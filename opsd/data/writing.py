@@ -36,7 +36,7 @@ def _native_row(example: Example) -> dict[str, Any]:
     if "teacher_prompt" in example.fields:
         row["teacher_prompt"] = _prompt_cell(example.teacher)
     if ColumnRole.OPTIONS in example.roles.values():
-        row["options"] = example.options or example.fields["options"]
+        row["options"] = example.options or example.fields.get("options", [])
     if example.student.tools:
         row["tools"] = json.loads(example.student.tools)
     return row | dict(_other_columns(example, row))

@@ -268,3 +268,11 @@ def test_a_file_of_replies_may_list_calls_as_its_answer(tmp_path):
     file = write_rows(tmp_path / "replies.jsonl", [{"text": "So.", "answer": [FUNCTION]}])
     ((example, _),) = read_reply_file(str(file), make_config({}))
     assert json.loads(example.answers[0]) == [FUNCTION]
+
+
+@pytest.mark.parametrize("column", ["options", "choices", "candidates"])
+@pytest.mark.parametrize("cell", [[""], "[]"])
+def test_a_row_whose_options_are_empty_is_converted_as_an_open_question(read, column, cell):
+    example = read({"question": "Q", column: cell})
+    converted = read(json.loads(as_native_json(example)))
+    assert not converted.options and converted.student == example.student
