@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 from opsd.models import ALIGNMENT, Head, times_transposed, times_transposed_into
 from opsd.objectives.sizes import block_tokens
 from opsd.objectives.stop_class import log_share_of_class, share_stop_class
-from opsd.types import LIKELIEST, TopK
+from opsd.types import REPORTED_TOP_K, TopK
 
 _LEAST_TAIL = 1e-7  # what float32 log-probabilities cannot tell from none
 
@@ -73,12 +73,12 @@ def complete_distribution(served: TopK, student_logits: Tensor) -> Tensor:
 
 
 def likeliest_scored(served: TopK, completed: Tensor) -> Tensor:
-    """Return a served teacher's `LIKELIEST` ids in order, from the distribution that was completed for it.
+    """Return a served teacher's `REPORTED_TOP_K` ids in order, from the distribution that was completed for it.
 
     They are sought among the scored ids, since the completion may give the whole tail to one other id.
     """
-    candidates = served.ids[:, 1 : 1 + len(served.stop_class) + LIKELIEST]
-    return candidates.gather(1, completed.gather(1, candidates).topk(LIKELIEST).indices)
+    candidates = served.ids[:, 1 : 1 + len(served.stop_class) + REPORTED_TOP_K]
+    return candidates.gather(1, completed.gather(1, candidates).topk(REPORTED_TOP_K).indices)
 
 
 def _complete_spans(served: TopK, is_read: np.ndarray, student_logits: Tensor) -> Tensor:

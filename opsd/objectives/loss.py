@@ -19,7 +19,7 @@ from opsd.objectives.targets import Span
 from opsd.objectives.terms import Term
 from opsd.objectives.token_stats import Probabilities, TokenStats
 from opsd.plugins import STUDENT, TEACHER, Sample, TokenBatch, sample_runs
-from opsd.types import LIKELIEST, TopK
+from opsd.types import REPORTED_TOP_K, TopK
 
 LogitsByRole = Callable[[str], Tensor]
 
@@ -218,5 +218,5 @@ def _note_probabilities(batch: TokenBatch, scored: bool, noted: Probabilities) -
         served = batch._served
         if served and served.is_over_spans:
             return  # its likeliest tokens are none of the student's
-        noted.top_ids[:] = likeliest_scored(served, teacher) if served else teacher.topk(LIKELIEST).indices
+        noted.top_ids[:] = likeliest_scored(served, teacher) if served else teacher.topk(REPORTED_TOP_K).indices
         noted.top_probabilities[:] = teacher.gather(1, noted.top_ids)

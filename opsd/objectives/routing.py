@@ -37,7 +37,7 @@ def trainable_objectives(group: Group, target: Target, terms: Mapping[str, Term]
     for name, term in terms.items():
         if name not in sample.objectives or (term.scales_with_advantage and not sample.advantage):
             continue
-        if all(group.example.role_for(role) in teachers for role in term.teachers):
+        if all(group.example.resolve_role(role) in teachers for role in term.teachers):
             names.append(name)
     return names
 

@@ -95,7 +95,7 @@ class _Member(NamedTuple):
 
     def among_tokens_of(self, role: str) -> slice:
         """Return the place of these tokens among those that a teacher has read of the completion."""
-        first = self.target.tokens_read_by(role).start
+        first = self.target.teacher_span(role).start
         return slice(self.tokens.start - first, self.tokens.stop - first)
 
 
@@ -155,7 +155,7 @@ def _members_by_span(batch: MicroBatch, terms: Mapping[str, Term]) -> list[list[
         for target in group.targets:
             for member in _members_of(group, target, start, terms):
                 # A teacher's outputs are joined whole, so a stretch that needs only a part of one stays by itself.
-                is_part = any(target.tokens_read_by(role) != member.tokens for role in member.teachers)
+                is_part = any(target.teacher_span(role) != member.tokens for role in member.teachers)
                 kind = (member.objectives, member.teachers, group.example.teacher_role, target.sample.is_reference)
                 members.setdefault((start, member.tokens.start) if is_part else kind, []).append(member)
             start += len(target.trajectory.ids)
@@ -166,7 +166,7 @@ def _members_of(group: Group, target: Target, start: int, terms: Mapping[str, Te
     """Cut a completion at the ends of its teachers' spans, and yield the stretches that have an objective."""
     length = len(target.sample.ids)
     trained = {name: trained_tokens(terms[name], target.spans, length) for name in target.weights}
-    read = {role: target.tokens_read_by(role) for role in group.teachers_of(target)}
+    read = {role: target.teacher_span(role) for role in group.teachers_of(target)}
     cuts = {0, length}.union(*((span.start, span.stop) for span in read.values()))
     cuts = cuts.union(*((span.start, span.stop) for span in trained.values()))
     for first, stop in pairwise(sorted(cuts)):
@@ -180,11 +180,11 @@ def _span(members: Sequence[_Member], terms: Mapping[str, Term], read_teacher: R
     first = members[0]
 
     def teacher(name: str) -> TeacherOutput:
-        role = first.example.role_for(name)
+        role = first.example.resolve_role(name)
         if role is None or role not in first.teachers:
             raise not_prepared(Reading("logits", role or TEACHER))
         output = read_teacher(role, [member.target for member in members])
-        is_whole = first.target.tokens_read_by(role) == first.tokens
+        is_whole = first.target.teacher_span(role) == first.tokens
         return output if is_whole else output[first.among_tokens_of(role)]
 
     weights = {

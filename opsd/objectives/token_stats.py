@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opsd.objectives.checks import Checks
 from opsd.objectives.divergence import METRICS
-from opsd.types import LIKELIEST
+from opsd.types import REPORTED_TOP_K
 
 
 class Probabilities(NamedTuple):
@@ -39,7 +39,9 @@ class TokenStats:
         blank = partial(torch.zeros, tokens, dtype=torch.float64, device=device)
         probabilities = None
         if explained:
-            probabilities = Probabilities(blank(), blank(), blank(LIKELIEST, dtype=torch.long), blank(LIKELIEST))
+            probabilities = Probabilities(
+                blank(), blank(), blank(REPORTED_TOP_K, dtype=torch.long), blank(REPORTED_TOP_K)
+            )
         losses = {name: blank() for name in objectives}
         metrics = {name: blank() for name in METRICS}
         return cls(losses, metrics, blank(), probabilities)

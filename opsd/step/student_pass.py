@@ -13,7 +13,7 @@ from opsd.objectives import likeliest_ids, logprobs_and_entropy, loss_ids, polic
 from opsd.step.loaded_models import Models
 from opsd.step.meter import StepMeter
 from opsd.step.samples import Logprobs
-from opsd.types import Group, MicroBatch, Target, groups_with, targets_of
+from opsd.types import Group, MicroBatch, Target, filter_targets, targets_of
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class StudentPass:
         guard = self.world.sampling if is_interruptible else self.world.sync_errors
         result = StudentResult()
         with self.meter.phase("student"), self.models.student_at_own_pace(self.engine, gathered=False), guard():
-            for batch in filter(None, micro_batches_of(groups_with(groups, request.includes), self.config)):
+            for batch in filter(None, micro_batches_of(filter_targets(groups, request.includes), self.config)):
                 self._read(self.hidden_states(batch), request, result)
         return result
 

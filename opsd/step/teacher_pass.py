@@ -15,7 +15,7 @@ from opsd.step.meter import StepMeter
 from opsd.step.samples import Logprobs
 from opsd.step.student_pass import StudentPass, StudentRequest, by_sample, micro_batches_of, sampling_temperatures
 from opsd.teacher import score_each
-from opsd.types import Group, MicroBatch, Target, TopK, groups_with, targets_of
+from opsd.types import Group, MicroBatch, Target, TopK, filter_targets, targets_of
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class TeacherPass:
         with self.meter.phase("teacher"), student, self.world.sampling():
             for batch, states in zip(batches, passes, strict=True):
                 for teacher_role, teacher in teachers.items():  # where rows choose a teacher, several answer
-                    scored = groups_with(batch, partial(states.has, teacher_role))
+                    scored = filter_targets(batch, partial(states.has, teacher_role))
                     if not scored:
                         continue
                     output = states.of(teacher_role, targets_of(scored))
@@ -65,7 +65,7 @@ class TeacherPass:
     def _bridged_logprobs(self, batch: MicroBatch, role: str, output: TeacherOutput) -> Logprobs:
         """Run the student too, and read the log-probabilities off the target that the two give together."""
         parts = [
-            target.trajectory.without_images.at_loss_ids(hidden)[target.tokens_read_by(role)]
+            target.trajectory.without_images.at_loss_ids(hidden)[target.teacher_span(role)]
             for target, hidden in self.student_pass.hidden_states(batch).items()
         ]
         head = self.models.student.network.head
@@ -92,6 +92,6 @@ class TeacherPass:
 def _as_read_by(role: str, targets: Sequence[Target]) -> list[Target]:
     """Cut each target's sample to the ids that a teacher reads of it."""
     return [
-        replace(target, sample=replace(target.sample, ids=target.sample.ids[target.tokens_read_by(role)]))
+        replace(target, sample=replace(target.sample, ids=target.sample.ids[target.teacher_span(role)]))
         for target in targets
     ]

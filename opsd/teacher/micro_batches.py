@@ -80,7 +80,7 @@ def _sampled_tokens(role: str, targets: Sequence[Target]) -> tuple[Tensor, Tenso
     logprobs = []
     for target in targets:
         assert target.student_logprobs is not None
-        tokens = target.tokens_read_by(role)
+        tokens = target.teacher_span(role)
         ids += target.sample.ids[tokens]
         logprobs.append(target.student_logprobs[tokens])
     return torch.tensor(ids), torch.cat(logprobs)
@@ -93,7 +93,7 @@ def score_each(
 
     def work_by_batch(role: str) -> list[_Work]:
         def is_wanted(group: Group, target: Target) -> bool:
-            return any(group.example.role_for(wanted) == role for wanted in wanted_roles(group, target))
+            return any(group.example.resolve_role(wanted) == role for wanted in wanted_roles(group, target))
 
         return [_work_of(batch, role, is_wanted) for batch in batches]
 

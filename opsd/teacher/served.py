@@ -19,7 +19,7 @@ from opsd.errors import UserError, blame
 from opsd.models import Family
 from opsd.teacher.aligned_spans import ScoredSpans
 from opsd.teacher.scoring import TeacherInput
-from opsd.types import LIKELIEST, Alignment, Completion, Prompt, TopK, Transcript
+from opsd.types import REPORTED_TOP_K, Alignment, Completion, Prompt, TopK, Transcript
 from opsd.vllm import GENERATE, RequestInputs, Server, TryAgain, request_inputs, require_same_ids, transcript_inputs
 
 _AT_ONCE = 64  # requests of one rank
@@ -211,7 +211,7 @@ class ServedTeacher:
     @property
     def _likeliest_count(self) -> int:
         """How many of its likeliest ids the loss and the report read. Those of another vocabulary are of no use."""
-        return 0 if self.bridge.translation else max(LIKELIEST, self._own_top_k)
+        return 0 if self.bridge.translation else max(REPORTED_TOP_K, self._own_top_k)
 
     def _queries(self, batches: Sequence[Sequence[TeacherInput]]) -> Iterator[tuple[Server, Query]]:
         """Yield a query for each completion. Those of one prompt go to one server, which then reads it once."""

@@ -1,7 +1,17 @@
-"""The values that flow through a step, in the order in which it makes them.
+"""The frozen values that flow through a training step.
 
-Example (a row) -> EncodedExample (each model's prompt) -> Trajectory (a sample) -> Rollout (a row's graded samples)
--> Group (what is trained on) -> PackedSequence (what a model reads)
+A step makes them in this order, which is also a good order to read them in:
+
+1. `Example` (`examples.py`): a checked row, with the messages and media that each model is shown.
+2. `EncodedExample` (`prompts.py`): the example with a tokenized `Prompt` for each model.
+3. `Trajectory` (`trajectories.py`): one completion or episode that the student sampled.
+4. `Rollout` (`trajectories.py`): one example's samples, graded and routed to their objectives.
+5. `Group` (`groups.py`): the samples to train on, with their prompts and the loss weight of each token.
+6. `PackedSequence` (`sequences.py`): several groups joined into the input of one forward pass.
+
+`alignments.py` is needed only for a teacher that has another tokenizer than the student.
+
+A model is identified by its role, which is its place in the settings: `student`, `teacher` or `teachers.NAME`.
 """
 
 from opsd.types.alignments import Alignment
@@ -20,7 +30,7 @@ from opsd.types.examples import (
     VideoSource,
     View,
 )
-from opsd.types.groups import LIKELIEST, Group, MicroBatch, Target, TopK, groups_with, targets_of
+from opsd.types.groups import REPORTED_TOP_K, Group, MicroBatch, Target, TopK, filter_targets, targets_of
 from opsd.types.prompts import FOR_EACH_TOKEN, Completion, EncodedExample, EncodedImage, ImagePrefix, Prompt, Transcript
 from opsd.types.sequences import (
     Attention,

@@ -1,4 +1,4 @@
-"""Where each of the student's tokens lies among a teacher's, if the two do not read a sample token for token."""
+"""The positions of the student's tokens among a teacher's, where the two tokenize a sample differently."""
 
 from __future__ import annotations
 
@@ -11,23 +11,36 @@ import numpy as np
 
 @dataclass(frozen=True, eq=False)
 class Alignment:
-    """Each array but `teacher_ids` has an entry for each of the student's tokens that carry loss.
+    """A byte-level mapping from the student's tokens of a sample to a teacher's tokens of the same text.
 
-    A row is one of the tokens that the teacher makes of those. An episode's observations have no rows.
+    A "row" is an index into `teacher_ids`, and also into the teacher's hidden states for those ids. Only the tokens
+    that the student sampled are aligned, so an episode's observations have no rows.
+
+    Attributes:
+        teacher_ids: [teacher tokens], the sample as the teacher tokenizes it.
+        is_read: [student tokens], whether the teacher was given all of the token's bytes. A token for which this is
+            false has no loss, and its entries in the arrays below mean nothing.
+        rows: [student tokens], the row in which the token begins.
+        offsets: [student tokens], how many bytes of that row come before the token.
+        last_rows: [student tokens], the row in which the token ends.
+        last_offsets: [student tokens], how many bytes of that last row lie before the token's end, or 0 if the token
+            and the row end together.
     """
 
-    teacher_ids: np.ndarray  # for each row
-    is_read: np.ndarray  # a token that the teacher has not read has no loss, and its other entries mean nothing
-    rows: np.ndarray  # in which the token begins
-    offsets: np.ndarray  # the bytes of that row that come before the token
-    last_rows: np.ndarray  # in which the token ends
-    last_offsets: np.ndarray  # the bytes of that row up to the token's end, or 0 if the two end together
+    teacher_ids: np.ndarray
+    is_read: np.ndarray
+    rows: np.ndarray
+    offsets: np.ndarray
+    last_rows: np.ndarray
+    last_offsets: np.ndarray
 
     @classmethod
     def joined(cls, parts: Sequence[Alignment]) -> Alignment:
-        """Put the alignments of several turns or samples end to end."""
-        first_rows = accumulate((len(part.teacher_ids) for part in parts[:-1]), initial=0)
-        shifts = np.repeat(list(first_rows), [len(part) for part in parts])
+        """Concatenate the alignments of several turns or samples, shifting each part's rows past the earlier parts."""
+        row_counts = [len(part.teacher_ids) for part in parts]
+        token_counts = [len(part) for part in parts]
+        first_rows = list(accumulate(row_counts[:-1], initial=0))
+        shifts = np.repeat(first_rows, token_counts)  # [student tokens]
         return cls(
             teacher_ids=np.concatenate([part.teacher_ids for part in parts]),
             is_read=np.concatenate([part.is_read for part in parts]),
@@ -38,10 +51,11 @@ class Alignment:
         )
 
     def __len__(self) -> int:
+        """Return the number of student tokens."""
         return len(self.rows)
 
     def __getitem__(self, tokens: slice) -> Alignment:
-        """Keep some of the student's tokens, and all rows."""
+        """Slice the student's tokens. `teacher_ids` stays whole, so the row indices remain valid."""
         return Alignment(
             teacher_ids=self.teacher_ids,
             is_read=self.is_read[tokens],
@@ -53,5 +67,5 @@ class Alignment:
 
     @property
     def is_exact(self) -> np.ndarray:
-        """Whether each token begins where one of the teacher's does."""
+        """[student tokens], whether each token begins at the same byte as one of the teacher's tokens."""
         return self.is_read & (self.offsets == 0)

@@ -1,4 +1,4 @@
-"""What one model reads: an encoded prompt, and the transcript that follows it."""
+"""A model's tokenized input: an encoded prompt, and the transcript that follows it."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, compress
+from itertools import compress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from opsd.plugins import STUDENT
@@ -18,39 +18,55 @@ if TYPE_CHECKING:  # reading data needs no torch, which takes seconds to import
     from numpy import ndarray
     from torch import Tensor
 
-Completion = tuple[int, ...]  # the ids that follow a prompt, with the EOS if one was sampled
-Rows = TypeVar("Rows", bound=Any)  # a tensor, or a served teacher's scores, with a row for each id
+Completion = tuple[int, ...]  # the ids that follow a prompt, including the stop token if one was sampled
+Rows = TypeVar("Rows", bound=Any)  # a tensor or a `TopK`, with one row for each id
 
-FOR_EACH_TOKEN = re.compile("(cross_)?attention_mask|.*token_type_ids")  # of a processor's outputs
+# Matches the names of the processor outputs that have one entry for each token.
+FOR_EACH_TOKEN = re.compile("(cross_)?attention_mask|.*token_type_ids")
 
 
 @dataclass(frozen=True, eq=False)
 class EncodedImage:
-    """A video is one of these too, with its frames for tiles."""
+    """An image or a video, preprocessed into the input of a vision tower.
 
-    tiles: Tensor  # what the tower reads; its output has one entry for each
-    size: Size  # before tiling
-    tokens: int  # how many features the model makes of it
-    grid: tuple[int, ...] = ()  # how the tiles lie, where the tower reads several together; frames first
+    Attributes:
+        tiles: [tiles, ...], the tower's input. The tower's output has one entry for each tile. A video's frames are
+            its tiles.
+        size: The image's size before tiling.
+        tokens: How many features the model makes of the image, which is also its number of placeholder tokens.
+        grid: The arrangement of the tiles, frames first, for a tower that processes several tiles together.
+        is_video: Whether this is a video.
+    """
+
+    tiles: Tensor
+    size: Size
+    tokens: int
+    grid: tuple[int, ...] = ()
     is_video: bool = False
 
     @cached_property
     def digest(self) -> bytes:
-        """Equal for equal tower inputs, whichever file or processor they came from."""
-        return hashlib.sha256(self.tiles.contiguous().numpy().data).digest() + repr(self.grid).encode()
+        """A cache key that is equal for equal tower inputs, whichever file or processor they came from."""
+        pixel_bytes = self.tiles.contiguous().numpy().data
+        return hashlib.sha256(pixel_bytes).digest() + repr(self.grid).encode()
 
     def cut(self, count: int) -> list[EncodedImage]:
-        """Splits the tiles into `count` parts that a tower can read separately. Some may be empty."""
-        units = self.grid[0] if self.grid else len(self.tiles)
-        shares = self.tiles.unflatten(0, (units, -1)).tensor_split(count)
-        return [
-            replace(self, tiles=share.flatten(0, 1), grid=self.grid and (len(share), *self.grid[1:]))
-            for share in shares
-        ]
+        """Split the tiles into `count` parts that a vision tower can process separately. Some may be empty."""
+        # With a grid, the tiles of one frame must stay together.
+        unit_count = self.grid[0] if self.grid else len(self.tiles)
+        units = self.tiles.unflatten(0, (unit_count, -1))  # [units, tiles in a unit, ...]
+        parts = []
+        for part_units in units.tensor_split(count):
+            grid = (len(part_units), *self.grid[1:]) if self.grid else ()
+            parts.append(replace(self, tiles=part_units.flatten(0, 1), grid=grid))
+        return parts
 
 
 class ImagePrefix(NamedTuple):
-    """A prompt up to the end of its last image. Questions about one image have equal prefixes."""
+    """The length and hash of a prompt up to the end of its last image.
+
+    Different questions about one image have equal prefixes, and so can share that part of the KV cache.
+    """
 
     length: int
     digest: bytes
@@ -58,18 +74,30 @@ class ImagePrefix(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Prompt:
-    """Unpadded ids and the images that fill their placeholders."""
+    """A tokenized prompt without padding, and the images that fill its placeholder tokens.
 
-    ids: Tensor  # [tokens], on the CPU
-    images: tuple[EncodedImage, ...]  # videos last
-    placeholder_ids: tuple[int, ...]  # the images' first
-    grid_positions: Tensor | None = None  # [axes, tokens], for a model whose positions have several axes
-    inputs: Mapping[str, Tensor] = field(default_factory=dict)  # the processor's other outputs, on the plain path
-    origin: str = "a prompt"  # its row, for error messages
-    view: View | None = None  # what it was made from, for a server that runs the processor itself
-    text: str = ""  # as the chat template wrote it, with one marker for each image
+    Attributes:
+        ids: [tokens], on the CPU.
+        images: The encoded images, followed by the videos.
+        placeholder_ids: The token ids that stand for media features, with the one for images first.
+        grid_positions: [axes, tokens], the position ids of a model whose positions have several axes.
+        inputs: The processor's other outputs, for a model that runs through transformers' forward (the plain path).
+        origin: The file and line of the prompt's row, for error messages.
+        view: The view that was encoded, for a server that runs the processor itself.
+        text: The chat template's output, with one marker for each image.
+    """
+
+    ids: Tensor
+    images: tuple[EncodedImage, ...]
+    placeholder_ids: tuple[int, ...]
+    grid_positions: Tensor | None = None
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    origin: str = "a prompt"
+    view: View | None = None
+    text: str = ""
 
     def __post_init__(self) -> None:
+        """Raise a `ValueError` unless the prompt has one placeholder token for each image feature."""
         features = sum(image.tokens for image in self.images)
         if len(self.image_positions) != features:
             raise ValueError(f"the prompt has {len(self.image_positions)} image placeholders for {features} features")
@@ -78,58 +106,80 @@ class Prompt:
         return len(self.ids)
 
     def followed_by(self, completion: Sequence[int] | Transcript) -> Prompt:
-        """Return a longer prompt, which goes on with a completion or the start of one."""
+        """Return a longer prompt: this one, then a whole or partial completion with any images in its observations."""
         import torch
 
         transcript = Transcript.of(completion)
-        pieces = [piece for _, piece in transcript.illustrated]
-        images = chain(self.images, *(piece.images for piece in pieces))
-        grid = self.grid_positions
-        if grid is not None:
-            grid = torch.cat([grid, transcript.positions_after(self)], dim=1)
+        images = list(self.images)
+        for _, observation in transcript.illustrated:
+            images.extend(observation.images)
+        images.sort(key=lambda image: image.is_video)  # videos go last
+
+        grid_positions = self.grid_positions
+        if grid_positions is not None:
+            grid_positions = torch.cat([grid_positions, transcript.positions_after(self)], dim=1)
         return replace(
             self,
             ids=torch.cat([self.ids, self.ids.new_tensor(transcript.ids)]),
-            images=tuple(sorted(images, key=lambda image: image.is_video)),
-            grid_positions=grid,
-            inputs=joined_inputs(self, transcript),
+            images=tuple(images),
+            grid_positions=grid_positions,
+            inputs=join_processor_outputs(self, transcript),
         )
 
     @cached_property
     def id_array(self) -> ndarray:
+        """[tokens], the ids as a NumPy array that shares their memory."""
         return self.ids.numpy()
 
     @cached_property
     def image_positions(self) -> Tensor:
-        """In the order of `images`, whatever the order in the text."""
-        return (self.ids == self.ids.new_tensor(self.placeholder_ids)[:, None]).nonzero()[:, 1]
+        """[features], the index in `ids` of each placeholder token.
+
+        Images' placeholders come before videos', as in `images`, whatever their order in the text.
+        """
+        placeholder_ids = self.ids.new_tensor(self.placeholder_ids)
+        is_placeholder = self.ids == placeholder_ids[:, None]  # [kinds of placeholder, tokens]
+        return is_placeholder.nonzero()[:, 1]
 
     @cached_property
     def next_position(self) -> int:
-        """The position of a completion's first token."""
-        return len(self) if self.grid_positions is None else int(self.grid_positions.max()) + 1
+        """The position id of the first token after the prompt."""
+        if self.grid_positions is None:
+            return len(self)
+        return int(self.grid_positions.max()) + 1
 
     @cached_property
     def image_prefix(self) -> ImagePrefix:
+        """The length and hash of the prompt up to the end of its last image. The length is 0 without images."""
         length = int(self.image_positions.max()) + 1 if len(self.image_positions) else 0
-        numbered = [each[..., :length].tolist() for each in (self.ids, self.grid_positions) if each is not None]
-        shown = [(image.digest, image.size, image.is_video) for image in self.images]
-        return ImagePrefix(length, hashlib.sha256(repr((numbered, shown)).encode()).digest())
+        ids_and_positions = [self.ids[:length].tolist()]
+        if self.grid_positions is not None:
+            ids_and_positions.append(self.grid_positions[..., :length].tolist())
+        image_keys = [(image.digest, image.size, image.is_video) for image in self.images]
+        description = repr((ids_and_positions, image_keys))
+        return ImagePrefix(length, hashlib.sha256(description.encode()).digest())
 
 
 @dataclass(frozen=True, eq=False)
 class Transcript:
-    """All that one model reads after its prompt: the sampled ids, and any observations as that model encodes them."""
+    """One model's input after its prompt: the sampled tokens, and any observations as that model encodes them.
+
+    Attributes:
+        ids: The token ids, in this model's vocabulary.
+        loss_mask: For each id, True if it was sampled and False if it belongs to an observation.
+        illustrated: The observations that contain images, each with the index in `ids` at which it starts. Text-only
+            observations need nothing beyond their ids.
+        alignment: Set for a teacher whose sampled tokens do not match the student's one to one.
+    """
 
     ids: Completion
     loss_mask: tuple[bool, ...]
-    # The observations that hold images, each with the index of its first id. Others need no more than their ids.
     illustrated: tuple[tuple[int, Prompt], ...] = ()
-    alignment: Alignment | None = None  # for a teacher whose `loss_mask` does not mark the student's tokens one to one
+    alignment: Alignment | None = None
 
     @classmethod
     def of(cls, completion: Sequence[int] | Transcript) -> Transcript:
-        """Take bare ids for a transcript in which all were sampled."""
+        """Wrap plain ids in a transcript in which every id was sampled. A transcript is returned unchanged."""
         if isinstance(completion, Transcript):
             return completion
         return cls(tuple(completion), (True,) * len(completion))
@@ -138,14 +188,18 @@ class Transcript:
         return len(self.ids)
 
     def with_turn(self, ids: Completion) -> Transcript:
+        """Return a transcript that continues with a sampled turn, whose ids carry loss."""
         return Transcript(self.ids + ids, self.loss_mask + (True,) * len(ids), self.illustrated)
 
     def with_observation(self, observation: Prompt) -> Transcript:
+        """Return a transcript that continues with an encoded observation, whose ids carry no loss."""
         illustrated = self.illustrated
         if observation.images:
-            illustrated += ((len(self.ids), observation),)
+            start = len(self.ids)
+            illustrated = (*illustrated, (start, observation))
         ids = self.ids + tuple(observation.ids.tolist())
-        return Transcript(ids, self.loss_mask + (False,) * len(observation), illustrated)
+        loss_mask = self.loss_mask + (False,) * len(observation)
+        return Transcript(ids, loss_mask, illustrated)
 
     @property
     def loss_positions(self) -> list[int]:
@@ -153,11 +207,16 @@ class Transcript:
         return list(compress(range(len(self.ids)), self.loss_mask))
 
     def at_loss_ids(self, rows: Rows) -> Rows:
-        """Pick the sampled ids' rows. Sending their positions makes the host wait, so only a mask that cuts does."""
-        return rows if all(self.loss_mask) else rows[self.loss_positions]
+        """Select the rows of the sampled ids from a [ids, ...] tensor or `TopK`, dropping those of observations."""
+        if all(self.loss_mask):
+            return rows  # indexing by a list would make the host wait for the GPU
+        return rows[self.loss_positions]
 
     def positions_after(self, prompt: Prompt) -> Tensor:
-        """Number the ids behind a prompt, as [ids], or as [axes, ids] if its positions have several axes."""
+        """Return the position ids of the transcript's tokens when they follow `prompt`.
+
+        The result is [ids], or [axes, ids] for a model whose positions have several axes.
+        """
         import torch
 
         positions = prompt.next_position + torch.arange(len(self.ids))
@@ -173,51 +232,64 @@ class Transcript:
         return positions
 
 
-def joined_inputs(prompt: Prompt, transcript: Transcript) -> dict[str, Tensor]:
-    """Join the processor's outputs for a prompt and for the observations that follow it, for the plain path.
+def join_processor_outputs(prompt: Prompt, transcript: Transcript) -> dict[str, Tensor]:
+    """Merge the `Prompt.inputs` of a prompt and of its transcript's observations into those of one sequence.
 
-    Media are stacked and padded with zeros, as a processor does for a batch. A model takes them in that order.
+    Outputs with an entry for each token, such as the attention mask, are extended to the whole sequence. Media
+    outputs are padded with zeros and concatenated in order, as a processor does for a batch.
     """
     import torch
 
-    pieces = [(0, prompt), *((len(prompt) + start, piece) for start, piece in transcript.illustrated)]
-    joined = {}
-    for name in dict.fromkeys(name for _, piece in pieces for name in piece.inputs):
-        given = [(start, piece.inputs[name]) for start, piece in pieces if name in piece.inputs]
-        tensors = [tensor for _, tensor in given]
+    # Each piece comes with the index of its first token in the whole sequence.
+    pieces = [(0, prompt)]
+    for start, observation in transcript.illustrated:
+        pieces.append((len(prompt) + start, observation))
+    outputs_by_name: dict[str, list[tuple[int, Tensor]]] = {}
+    for start, piece in pieces:
+        for name, tensor in piece.inputs.items():
+            outputs_by_name.setdefault(name, []).append((start, tensor))
+
+    total_length = len(prompt) + len(transcript)
+    joined_outputs = {}
+    for name, outputs in outputs_by_name.items():
+        tensors = [tensor for _, tensor in outputs]
         if FOR_EACH_TOKEN.fullmatch(name):
-            # Prompts and observations end in text, so all other text is marked as the last token is.
-            marks = tensors[0][:, [-1] * (len(prompt) + len(transcript))]
-            for start, tensor in given:
-                marks[:, start : start + tensor.shape[1]] = tensor
-            joined[name] = marks
+            # Prompts and observations end in text, so the last token's value is the right one for all other text.
+            token_values = tensors[0][:, [-1] * total_length]  # [1, total length, ...]
+            for start, tensor in outputs:
+                token_values[:, start : start + tensor.shape[1]] = tensor
+            joined_outputs[name] = token_values
         elif len(tensors) == 1:
-            joined[name] = tensors[0]
+            joined_outputs[name] = tensors[0]
         else:
-            joined[name] = torch.cat([_padded_like(tensor, tensors) for tensor in tensors])
-    return joined
+            joined_outputs[name] = torch.cat([_pad_to_largest(tensor, tensors) for tensor in tensors])
+    return joined_outputs
 
 
-def _padded_like(tensor: Tensor, others: Sequence[Tensor]) -> Tensor:
-    """Pad all axes but the first to the largest size that any of the others has."""
-    sizes = [max(other.shape[axis] for other in others) for axis in range(1, tensor.ndim)]
+def _pad_to_largest(tensor: Tensor, others: Sequence[Tensor]) -> Tensor:
+    """Pad every axis of `tensor` but the first with zeros, up to the largest size of that axis among `others`."""
+    sizes = []
+    for axis in range(1, tensor.ndim):
+        sizes.append(max(other.shape[axis] for other in others))
     padded = tensor.new_zeros(len(tensor), *sizes)
-    padded[tuple(map(slice, tensor.shape))] = tensor
+    original_region = tuple(slice(size) for size in tensor.shape)
+    padded[original_region] = tensor
     return padded
 
 
 @dataclass(frozen=True)
 class EncodedExample:
-    """An example, and the prompt that each model reads for it."""
+    """An example, with the tokenized prompt of each model that is shown it."""
 
     example: Example
     prompts: Mapping[str, Prompt]  # by role
 
     @property
     def student(self) -> Prompt:
+        """The student's prompt."""
         return self.prompts[STUDENT]
 
     @property
     def prompt_tokens(self) -> int:
-        """The length of the longest prompt, since every model must fit the token budget."""
+        """The length of the longest prompt, since every model's input must fit the token budget."""
         return max(len(prompt) for prompt in self.prompts.values())

@@ -1,4 +1,4 @@
-"""What sampling and grading make: completions and episodes, with their grades and routes."""
+"""The results of sampling and grading: completions and episodes, with their grades and objectives."""
 
 from __future__ import annotations
 
@@ -13,15 +13,20 @@ from opsd.types.prompts import Completion, Transcript
 
 
 class FinishReason(StrEnum):
+    """The reason why a completion, a turn or an episode ended."""
+
     STOP_ID = auto()
     STOP_STRING = auto()
     LENGTH = auto()
-    TURNS = auto()  # an episode has had `rollout.max_turns`
-    ENVIRONMENT = auto()  # its `step` has ended the episode
+    TURNS = auto()  # the episode reached `rollout.max_turns`
+    ENVIRONMENT = auto()  # the environment's `step` ended the episode
 
     @classmethod
     def of(cls, ids: Completion, stop_ids: Collection[int], max_new_tokens: int) -> FinishReason:
-        """Tell why a finished completion ended. Every engine asks here, so that they agree on a stop at the cap."""
+        """Return why a finished completion ended.
+
+        A stop token exactly at the length limit counts as a stop. All engines call this, so that they agree on that.
+        """
         if ids[-1] in stop_ids:
             return cls.STOP_ID
         if len(ids) >= max_new_tokens:
@@ -31,55 +36,74 @@ class FinishReason(StrEnum):
 
 @dataclass(frozen=True)
 class Observation:
-    """What tools or an environment give a model to read. The messages hold one slot for each image."""
+    """The output of tools or an environment, which the model is shown before its next turn."""
 
-    messages: tuple[Message, ...]  # the results of a turn's calls, in their order, or one turn of the user
+    # The results of a turn's tool calls in order, or one user message. They have one slot for each image.
+    messages: tuple[Message, ...]
     images: tuple[ImageSource, ...] = ()
 
     @property
     def text(self) -> str:
+        """The text of all the messages, joined by newlines."""
         return "\n".join(message.text for message in self.messages)
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """One turn of an episode, and what answered it."""
+    """One turn of an episode, and the observation that followed it.
 
-    ids: Completion  # as they were sampled
-    finish_reason: FinishReason  # of the turn
-    text: str  # as graders and `step` read it
-    reply: Message  # the same, parsed into its thought, words and calls
-    results: tuple[bool, ...] = ()  # whether each call succeeded. It is empty if they were not run.
-    observation: Observation | None = None  # None if the model did not go on to read one
+    Attributes:
+        ids: The turn's sampled ids.
+        finish_reason: Why the turn ended.
+        text: The turn as graders and the environment's `step` receive it.
+        reply: The same text, parsed into its thought, words and tool calls.
+        results: Whether each tool call succeeded. Empty if the calls were not run.
+        observation: What the model was shown next, or None if it was shown nothing more.
+    """
+
+    ids: Completion
+    finish_reason: FinishReason
+    text: str
+    reply: Message
+    results: tuple[bool, ...] = ()
+    observation: Observation | None = None
 
 
 @dataclass(frozen=True)
 class EpisodeRecord:
-    """An episode in a form that belongs to no model, so that each can write the observations in its own way."""
+    """An episode with its observations not yet tokenized, so that each model can encode them with its chat template."""
 
-    opening: Observation | None  # what `reset` added to the prompt
+    opening: Observation | None  # what the environment's `reset` added to the prompt
     exchanges: tuple[Exchange, ...]
-    reward: float | None = None  # from `get_reward`
-    dropped_observation: bool = False  # whether it ended because its last turn's observation would have passed the cap
+    reward: float | None = None  # from the environment's `get_reward`
+    dropped_observation: bool = False  # whether it ended because the last observation would exceed the length limit
 
 
 @dataclass(frozen=True)
 class Trajectory:
-    """One completion as an engine returns it, or a whole episode.
+    """One completion or one whole episode, as a rollout engine returns it.
 
-    Models read all of `ids`. Graders, plug-ins, the loss and the metrics are given only `loss_ids`, so none of them can
+    Models run on all of `ids`. Graders, plug-ins, the loss and the metrics receive only `loss_ids`, so none of them can
     count a token that the mask leaves out.
+
+    Attributes:
+        ids: Every id after the prompt, including an episode's observations.
+        loss_mask: For each id, whether the student sampled it.
+        finish_reason: Why the completion or episode ended.
+        sampler_logprobs: A vLLM server's logprob of each of `loss_ids`, at temperature 1. None if the sample was drawn
+            from the student in this process. If this process took over an episode from a server, they cover only the
+            server's turns, which come first.
+        episode: The turns and observations, if this is an episode.
     """
 
     ids: Completion
-    loss_mask: tuple[bool, ...]  # for each id
+    loss_mask: tuple[bool, ...]
     finish_reason: FinishReason
-    # Of each of `loss_ids`, at a temperature of 1. None where the sampler ran on the student's own weights. Where that
-    # took over an episode from a server, there are only those of the server's turns, which come first.
     sampler_logprobs: tuple[float, ...] | None = None
     episode: EpisodeRecord | None = None
 
     def __post_init__(self) -> None:
+        """Raise a `ValueError` if the mask or the logprobs do not fit the ids, or if no id carries loss."""
         if len(self.loss_mask) != len(self.ids):
             raise ValueError(f"the loss mask has {len(self.loss_mask)} entries for {len(self.ids)} ids")
         if not any(self.loss_mask):
@@ -91,20 +115,25 @@ class Trajectory:
     def unmasked(
         cls, ids: Completion, finish_reason: FinishReason, sampler_logprobs: tuple[float, ...] | None = None
     ) -> Trajectory:
-        """Make a trajectory in which every id carries loss."""
+        """Create a trajectory in which every id carries loss."""
         return cls(ids, (True,) * len(ids), finish_reason, sampler_logprobs)
 
     @property
     def opening(self) -> Observation | None:
+        """The observation that the environment's `reset` added to the prompt, if there is one."""
         return self.episode.opening if self.episode else None
 
     @property
     def without_images(self) -> Transcript:
-        """The ids and the mask as a transcript. That is all that a model reads of a completion of one turn."""
+        """The ids and the loss mask as a `Transcript`, without the images of any observations.
+
+        For a single-turn completion, this is the student's whole input after the prompt.
+        """
         return Transcript(self.ids, self.loss_mask)
 
     @property
     def loss_ids(self) -> Completion:
+        """The ids that carry loss, which are those that the student sampled."""
         return tuple(compress(self.ids, self.loss_mask))
 
     @property
@@ -115,57 +144,57 @@ class Trajectory:
 
 @dataclass(frozen=True)
 class Replies:
-    """What a model answered to one prompt."""
+    """A model's replies to one prompt, in the form that graders receive."""
 
-    texts: Sequence[str]  # as the model's users would read them
+    texts: Sequence[str]  # decoded as a user of the model would see them
     ids: Sequence[Completion]
-    image_size: Size | None = None  # of the first image, as it was resized for the model
-    episodes: Sequence[EpisodeRecord] = ()  # for each reply, whose text is then that of its last turn
-    environments: Sequence[Any] = ()  # the instance that each episode was played in
+    image_size: Size | None = None  # of the prompt's first image, after it was resized for the model
+    episodes: Sequence[EpisodeRecord] = ()  # one for each reply, whose text is then that of the last turn
+    environments: Sequence[Any] = ()  # the environment instance of each episode
 
 
 @dataclass(frozen=True)
 class Grades:
-    """For each of one prompt's replies. A list that was not asked for is empty."""
+    """The grades of one prompt's replies. Each list has one entry for each reply, or is empty if it was not needed."""
 
     correct: list[bool]
-    rewards: dict[str, list[float | None]]  # by function
-    totals: list[float]  # their weighted sums
+    rewards: dict[str, list[float | None]]  # by reward function
+    totals: list[float]  # the weighted sum of each reply's rewards
     scores: list[float] = field(default_factory=list)  # `correct` as 0 or 1, or a benchmark's partial credit
-    feedback: list[str] = field(default_factory=list)  # what the functions said, if any of them did
+    feedback: list[str] = field(default_factory=list)  # the reward functions' comments, if any of them made one
 
 
 @dataclass(frozen=True)
 class Routed:
-    """The objectives, with their weights, that train on one prompt's samples and on its demonstration."""
+    """The objectives that train on one prompt's samples and on its demonstration."""
 
-    samples: Sequence[Mapping[str, float]]
-    demonstration: Mapping[str, float]
-    outcomes: list[str]  # of each sample; empty where routing does not depend on them
-    advantages: list[float]  # of each sample; empty without rewards
+    samples: Sequence[Mapping[str, float]]  # for each sample, the weight of each of its objectives, by name
+    demonstration: Mapping[str, float]  # the same for the demonstration; empty if it is not trained on
+    outcomes: list[str]  # each sample's entry of `OUTCOMES`; empty if routing does not depend on outcomes
+    advantages: list[float]  # one for each sample; empty without rewards
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """One example's graded samples. It has no pixels, so it is small enough to send to every rank."""
+    """One example's samples, graded and routed. It has no pixels, so it is small enough to send to every rank."""
 
-    id: str | int
+    id: str | int  # the example's id
     source: str
-    prompt_tokens: int
-    teacher_tokens: int
-    trajectories: tuple[Trajectory, ...]  # the samples; none where only the demonstration is trained
-    demonstration: Trajectory | None  # the row's own reply, if it is trained
-    texts: list[str]
-    cites_hint: list[bool]
+    prompt_tokens: int  # the length of the student's prompt
+    teacher_tokens: int  # the length of the primary teacher's prompt
+    trajectories: tuple[Trajectory, ...]  # the samples; empty if only the demonstration is trained on
+    demonstration: Trajectory | None  # the reply that the row provides, if it is trained on
+    texts: list[str]  # each sample's decoded reply
+    cites_hint: list[bool]  # whether each sample mentions a hint or a given answer that the student was not shown
     grades: Grades
     routed: Routed
 
     def verdict(self, sample: int) -> dict[str, Any]:
-        """A sample's grades under their names in the logs. Only those that routing needed are known."""
-        known: dict[str, Sequence[Any]] = {
+        """Return the grades of the sample at this index, under their names in the logs. Uncomputed ones are omitted."""
+        columns: dict[str, Sequence[Any]] = {
             "correct": self.grades.correct,
             "reward": self.grades.totals,
             "route": self.routed.outcomes,
             "feedback": self.grades.feedback,
         }
-        return {name: values[sample] for name, values in known.items() if values}
+        return {name: values[sample] for name, values in columns.items() if values}
