@@ -1,4 +1,4 @@
-"""What lies between the student's tokens and one teacher's. `pairing.py` builds it."""
+"""The `Bridge`, which converts the student's token ids to one teacher's. `pairing.py` builds it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -13,47 +13,64 @@ from opsd.types import Alignment, Completion
 
 @dataclass(frozen=True, eq=False)
 class Renumbering:
-    """For a teacher that has the student's tokens under other ids."""
+    """The id table for a teacher that has the same tokens as the student, but under other ids."""
 
-    teacher_ids: list[int]  # for each row of the student's head, as far as the teacher's head has rows
-    columns: Tensor  # the same, on the device of the loss
+    teacher_ids: list[int]  # the teacher's id for each of the student's, up to the size of the narrower LM head
+    columns: Tensor  # the same table on the loss's device, to put the teacher's logits in the student's order
 
     def student_ids(self, teacher_ids: Collection[int]) -> Completion:
-        wanted = set(teacher_ids)
-        return tuple(number for number, teacher_id in enumerate(self.teacher_ids) if teacher_id in wanted)
+        """Return the student's ids for a set of the teacher's ids, in ascending order, dropping any that it lacks."""
+        id_set = set(teacher_ids)
+        return tuple(student_id for student_id, teacher_id in enumerate(self.teacher_ids) if teacher_id in id_set)
 
 
 @dataclass(frozen=True, eq=False)
 class Translation:
-    """For a teacher with another vocabulary."""
+    """The byte-level mapping for a teacher that has another vocabulary than the student."""
 
-    retokenizer: Retokenizer
-    token_map: TokenMap
+    retokenizer: Retokenizer  # converts a sample to the teacher's tokens
+    token_map: TokenMap  # converts the teacher's distributions to the student's vocabulary
 
     @property
     def teacher_stop_ids(self) -> tuple[int, ...]:
-        return tuple(number for number, spelling in enumerate(self.retokenizer.teacher.by_id) if spelling == STOP)
+        """The teacher's ids that end a reply."""
+        spellings = self.retokenizer.teacher.by_id
+        return tuple(token_id for token_id, spelling in enumerate(spellings) if spelling == STOP)
 
 
 @dataclass(frozen=True, eq=False)
 class Bridge:
-    """A teacher has the student's ids, or a renumbering, or a translation."""
+    """The relation between the student's token ids and one teacher's.
 
-    stop_class: tuple[int, ...] = ()  # the student's ids that the loss counts as one
+    At most one of `renumbering` and `translation` is set. With neither, the two models have the same ids.
+
+    Attributes:
+        stop_class: The student's ids that the loss counts as one stop token. It is set if the two models stop with
+            different ids, so that the student is not punished for stopping in its own way.
+        renumbering: Set if the teacher has the student's tokens under other ids.
+        translation: Set if the teacher has another vocabulary.
+    """
+
+    stop_class: tuple[int, ...] = ()
     renumbering: Renumbering | None = None
     translation: Translation | None = None
 
     @property
     def shares_ids(self) -> bool:
+        """Whether the teacher has the same token ids as the student."""
         return not (self.renumbering or self.translation)
 
     @property
     def is_direct(self) -> bool:
-        """Whether the teacher's own logits are the student's target, so that they can be read without the student's."""
+        """Whether the teacher's logits are the loss's target as they are, so that it needs no logits of the student."""
         return self.shares_ids and not self.stop_class
 
     def read(self, student_ids: Completion) -> tuple[Completion, Alignment | None]:
-        """Return the ids that the teacher reads for one turn, and their alignment unless they match one to one."""
+        """Convert one turn from the student's ids to the teacher's.
+
+        Returns:
+            The teacher's ids, and their alignment with the student's, which is None if they match one to one.
+        """
         if self.translation:
             alignment = self.translation.retokenizer.align(student_ids)
             return tuple(alignment.teacher_ids.tolist()), alignment
@@ -62,11 +79,11 @@ class Bridge:
         return student_ids, None
 
     def width(self, student_width: int, teacher_width: int) -> int:
-        """Return how many rows of the student's head have a target, given the widths of both heads."""
+        """Return how many of the student's logits have a target under this teacher, given both LM heads' sizes."""
         return student_width if self.translation else min(student_width, teacher_width)
 
     def as_students(self, teacher_ids: Completion) -> Completion:
-        """Return the student's ids for those of these tokens that the two share. A translation shares none."""
+        """Convert a set of the teacher's ids to the student's. With another vocabulary, the result is empty."""
         if self.translation:
             return ()
         if self.renumbering:
@@ -74,4 +91,4 @@ class Bridge:
         return teacher_ids
 
 
-SAME_IDS = Bridge()
+SAME_IDS = Bridge()  # for a teacher with the student's ids and stop tokens

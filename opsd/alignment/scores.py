@@ -1,4 +1,4 @@
-"""What a local teacher leaves of its pass, for the loss to make its logits from."""
+"""The output of a local teacher's forward pass, from which the loss computes the teacher's logits."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -13,25 +13,28 @@ from opsd.types import Alignment
 
 @dataclass(frozen=True, eq=False)
 class LocalScores:
-    """A teacher's last hidden states for some of the student's tokens. A slice counts the student's tokens."""
+    """A local teacher's last hidden states for some of the student's tokens, with the LM head that they go into."""
 
-    rows: Tensor  # [the teacher's tokens, hidden]
+    rows: Tensor  # [teacher tokens, hidden]
     head: Head
     bridge: Bridge = SAME_IDS
-    alignment: Alignment | None = None  # None if there is one row for each token
+    alignment: Alignment | None = None  # None if the teacher's tokens match the student's one to one
 
     def __getitem__(self, tokens: slice) -> Self:
+        """Select a slice of the student's tokens. With an alignment, all rows stay and only the alignment is sliced."""
         if self.alignment is None:
             return replace(self, rows=self.rows[tokens])
         return replace(self, alignment=self.alignment[tokens])
 
     @property
     def hidden(self) -> Tensor:
-        """[tokens, hidden]: the state that predicts the teacher's token in which each of the student's begins."""
+        """[student tokens, hidden], the state that predicts the teacher's token in which each student token begins."""
         if self.alignment is None:
             return self.rows
-        return self.rows[torch.from_numpy(self.alignment.rows).to(self.rows.device, non_blocking=True)]
+        row_indices = torch.from_numpy(self.alignment.rows).to(self.rows.device, non_blocking=True)
+        return self.rows[row_indices]
 
     @property
     def stop_class(self) -> tuple[int, ...]:
+        """The student's ids that the loss counts as one stop token under this teacher."""
         return self.bridge.stop_class
