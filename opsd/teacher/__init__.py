@@ -1,6 +1,27 @@
-"""The teachers: what each is shown, the devices or servers that it runs on, its passes, and its EMA."""
+"""The teachers: what each is shown, where it runs, and how it scores the student's samples.
 
-from opsd.teacher.context import Context
+Start at `Teacher` in `scoring.py`, which runs a local teacher. `ServedTeacher` is its counterpart for vLLM servers.
+
+What a teacher is shown. Its "privilege" is whatever it sees that the student does not, such as the gold answer.
+
+- `views.py` chooses the teachers of each example and builds their views, with `privilege.py`.
+- `context.py` calls the plug-ins that write a teacher's prompt, and `built_in_contexts.py` has those that opsd ships.
+- `shuffling.py` gives a teacher another row's privilege, as a control experiment.
+- `spans.py` finds the part of a sample that a teacher scores, if that is not all of it.
+
+How it scores.
+
+- `micro_batches.py` runs all teachers over an update's micro-batches, and keeps their outputs for the loss.
+- `scoring.py` and `prefix_cache.py` run a local teacher.
+- `served.py`, `logprob_requests.py`, `server_checks.py` and `aligned_spans.py` query a served one.
+
+Its weights.
+
+- `placement.py` chooses its devices and dtype.
+- `ema.py` updates a teacher that follows the student.
+"""
+
+from opsd.teacher.context import ContextPlugin
 from opsd.teacher.ema import EMA
 from opsd.teacher.micro_batches import score_each
 from opsd.teacher.placement import Placement, place_each, teacher_dtype, weights_identity

@@ -1,7 +1,8 @@
-"""Compares a served teacher of another vocabulary with the student, over the spans that both splits of a sample have.
+"""The comparison of the student with a served teacher that has another vocabulary, over aligned spans.
 
-A span runs between two bytes at which both splits have a boundary. It is the shortest text that both models give a
-probability to, when all that is known of the teacher is the log-probability of each of its own tokens.
+A server reports only the logprob of each of the teacher's own tokens. An aligned span is a stretch of a sample between
+two consecutive bytes at which both tokenizations have a boundary. It is therefore the shortest text to which both
+models give a probability.
 """
 
 from dataclasses import dataclass, replace
@@ -13,49 +14,73 @@ from torch import Tensor
 
 from opsd.types import Alignment, TopK
 
-_LEAST_SURPRISAL = 1e-7  # float32 cannot tell a smaller one from none
+_MIN_SURPRISAL = 1e-7  # float32 cannot distinguish a smaller negative logprob from zero
 
 
 @dataclass(frozen=True, eq=False)
 class ScoredSpans:
-    """A teacher's log-probability of each span of some whole samples. The tensors lie on the host."""
+    """A teacher's logprob of each aligned span of some whole samples. The tensors are on the CPU.
 
-    alignment: Alignment  # in which a span is read as a whole, or not at all
-    span_of_token: Tensor  # [the student's tokens]
-    logprobs: Tensor  # [spans], in float64. That of an unread span means nothing.
-    stop_class: tuple[int, ...]  # the student's ids that the teacher's stop stands for
+    Attributes:
+        alignment: The samples' alignment, in which `is_read` is the same for all tokens of a span.
+        span_of_token: [student tokens], the index of each token's span.
+        logprobs: [spans], in float64. The value of a span that the teacher did not score means nothing.
+        stop_class: The student's ids that correspond to the teacher's stop token.
+    """
+
+    alignment: Alignment
+    span_of_token: Tensor
+    logprobs: Tensor
+    stop_class: tuple[int, ...]
 
     @classmethod
     def of(cls, alignment: Alignment, row_logprobs: Tensor, stop_class: tuple[int, ...]) -> Self:
-        """Find the spans, and add up the teacher's log-probabilities of its tokens in each."""
+        """Find the aligned spans, and sum the teacher's logprobs within each.
+
+        Args:
+            alignment: Where the student's tokens lie among the teacher's tokens, which it calls rows.
+            row_logprobs: [teacher tokens], the teacher's logprob of each of its tokens.
+            stop_class: The student's ids that correspond to the teacher's stop token.
+        """
+        # Each of these has one entry for each of the student's tokens.
         begins_row = alignment.is_exact
         ends_row = alignment.is_read & (alignment.last_offsets == 0)
         begins_span = np.append(True, begins_row[1:] | ends_row[:-1])
         span_of_token = begins_span.cumsum() - 1
+
+        # Each of these has one entry for each span.
         first_tokens = np.flatnonzero(begins_span)
         last_tokens = np.append(first_tokens[1:], len(alignment)) - 1
+        # If the teacher skipped any token of a span, the two models' sums over it would be of different texts.
+        has_all_tokens = np.logical_and.reduceat(alignment.is_read, first_tokens)
+        is_scored = has_all_tokens & begins_row[first_tokens] & ends_row[last_tokens]
+        first_rows = alignment.rows[first_tokens]
+        last_rows = alignment.last_rows[last_tokens]
 
-        # If the teacher has not read one token, the two models' sums over its span are not of the same text.
-        has_read_all = np.logical_and.reduceat(alignment.is_read, first_tokens)
-        is_read = has_read_all & begins_row[first_tokens] & ends_row[last_tokens]
-        sums_before = np.append(0, row_logprobs.double().cumsum(0).numpy())
-        logprobs = sums_before[alignment.last_rows[last_tokens] + 1] - sums_before[alignment.rows[first_tokens]]
+        prefix_sums = np.append(0, row_logprobs.double().cumsum(0).numpy())  # [teacher tokens + 1]
+        span_logprobs = prefix_sums[last_rows + 1] - prefix_sums[first_rows]
         return cls(
-            alignment=replace(alignment, is_read=is_read[span_of_token]),
+            alignment=replace(alignment, is_read=is_scored[span_of_token]),
             span_of_token=torch.from_numpy(span_of_token),
-            logprobs=torch.from_numpy(logprobs * is_read),
+            logprobs=torch.from_numpy(span_logprobs * is_scored),
             stop_class=stop_class,
         )
 
-    def shared_among(self, ids: Tensor, student_logprobs: Tensor) -> TopK:
-        """Share each span's log-probability among the student's tokens, in proportion to the student's own.
+    def split_among_tokens(self, ids: Tensor, student_logprobs: Tensor) -> TopK:
+        """Divide each span's teacher logprob among the student's tokens, in proportion to the student's logprobs.
 
-        So a token that the student is sure of gets next to no blame, and a span of one token gets the teacher's value.
-        For a stop id, that is the value of its whole class.
+        With `s` for the student's logprobs, token `i` gets `span logprob * s_i / sum(s_j for j in the span)`. A token
+        that the student is sure of thus gets almost none of the blame, and a span of one token gets the teacher's
+        value. For a stop token, that is the value of its whole stop class.
+
+        Args:
+            ids: [student tokens], the sampled ids.
+            student_logprobs: [student tokens], the student's logprobs of them.
         """
-        surprisals = student_logprobs.double().neg().clamp(min=_LEAST_SURPRISAL)
-        shares = surprisals / self._sums(surprisals)[self.span_of_token]
-        logprobs = self.logprobs[self.span_of_token] * shares
+        surprisals = student_logprobs.double().neg().clamp(min=_MIN_SURPRISAL)
+        span_surprisals = self._sum_by_span(surprisals)
+        fractions = surprisals / span_surprisals[self.span_of_token]
+        logprobs = self.logprobs[self.span_of_token] * fractions
         return TopK(
             ids=ids[:, None],
             logprobs=logprobs.float()[:, None],
@@ -65,18 +90,30 @@ class ScoredSpans:
         )
 
     def divergences(self, student_logprobs: Tensor) -> Tensor:
-        """Return each span's reverse KL over two outcomes, that its text comes next or not, spread over its tokens.
+        """Return each span's binary reverse KL, divided evenly among its tokens, as [student tokens].
 
-        The log-ratio would not do for greedy replies, since a student lowers that just by growing less sure.
-        A stop id's entry in `student_logprobs` must be that of its whole class.
+        With `s` and `t` for the probabilities that the student and the teacher give a span's text, its divergence is
+
+            s * log(s / t) + (1 - s) * log((1 - s) / (1 - t))
+
+        The plain log-ratio would not do for greedy replies, because a student can lower it just by becoming less sure.
+        A span that the teacher did not score gets zero.
+
+        Args:
+            student_logprobs: [student tokens]. A stop token's entry must be the logprob of its whole stop class.
         """
-        student = self._sums(student_logprobs.double()).clamp(max=-_LEAST_SURPRISAL)
-        teacher = self.logprobs.clamp(max=-_LEAST_SURPRISAL)
-        student_rest = -student.expm1()
-        teacher_rest = -teacher.expm1()
-        divergences = student.exp() * (student - teacher) + student_rest * (student_rest / teacher_rest).log()
-        by_token = (divergences / self.span_of_token.bincount())[self.span_of_token]
-        return by_token.where(torch.from_numpy(self.alignment.is_read), 0)
+        log_student = self._sum_by_span(student_logprobs.double()).clamp(max=-_MIN_SURPRISAL)  # [spans]
+        log_teacher = self.logprobs.clamp(max=-_MIN_SURPRISAL)
+        student_rest = -log_student.expm1()  # 1 - s
+        teacher_rest = -log_teacher.expm1()
+        text_term = log_student.exp() * (log_student - log_teacher)
+        rest_term = student_rest * (student_rest / teacher_rest).log()
 
-    def _sums(self, token_values: Tensor) -> Tensor:
+        tokens_per_span = self.span_of_token.bincount()
+        divergence_per_token = (text_term + rest_term) / tokens_per_span  # [spans]
+        is_scored = torch.from_numpy(self.alignment.is_read)
+        return divergence_per_token[self.span_of_token].where(is_scored, 0)
+
+    def _sum_by_span(self, token_values: Tensor) -> Tensor:
+        """Sum [student tokens] values within each span, giving [spans]."""
         return torch.zeros_like(self.logprobs).index_add_(0, self.span_of_token, token_values)

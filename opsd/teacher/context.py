@@ -1,4 +1,4 @@
-"""A teacher context: a function that gives what a teacher reads, from a row and perhaps its graded samples."""
+"""Teacher contexts: the plug-ins that decide what a teacher is shown, from a row and optionally its graded samples."""
 
 import inspect
 import io
@@ -19,53 +19,87 @@ from opsd.types import Example, ImageSource, View
 
 
 @dataclass(frozen=True)
-class Context:
+class ContextPlugin:
+    """A loaded teacher context, which calls the plug-in, validates its result and converts that into a `View`.
+
+    Attributes:
+        plugin: The function that a teacher's `context` setting names.
+        reads_samples: Whether it takes the graded samples as well as the row. If so, it runs after sampling. If not, it
+            runs whenever a row is read, and so is checked on every row before training starts.
+    """
+
     plugin: Plugin
-    reads_samples: bool  # if not, it is applied as each row is read, and so checked at the start
+    reads_samples: bool
 
     @classmethod
     def load(cls, settings: PluginSettings, role: str, config: Config) -> Self:
+        """Load a teacher's context, and find out from its signature whether it takes the samples."""
         objects = {**config.objects, **BUILT_IN_CONTEXTS}
         plugin = load_plugin("context", settings.name, settings.arguments, f"{role}.context", objects)
         with plugin.blamed():
             parameters = inspect.signature(plugin.target).parameters
-        required = [
-            each for each in parameters.values() if each.default is each.empty and each.kind < each.KEYWORD_ONLY
-        ]
-        return cls(plugin, len(required) > 1 or "samples" in parameters)
 
-    def of_row(self, example: Example, view: View) -> View:
+        required_count = 0
+        for parameter in parameters.values():
+            is_positional = parameter.kind < parameter.KEYWORD_ONLY
+            if is_positional and parameter.default is parameter.empty:
+                required_count += 1
+        return cls(plugin, reads_samples=required_count > 1 or "samples" in parameters)
+
+    def view_for_row(self, example: Example, view: View) -> View:
+        """Call a context that takes only the row, and return the teacher's `view` as the context changes it."""
         with blame(example.origin):
-            return self._view(view, self.plugin(as_row(example, view)))
+            result = self.plugin(as_row(example, view))
+            return self._apply_result(view, result)
 
-    def of_samples(self, example: Example, view: View, samples: Sequence[Sample]) -> list[View | None]:
-        """None for a sample that the teacher does not score."""
+    def views_for_samples(self, example: Example, view: View, samples: Sequence[Sample]) -> list[View | None]:
+        """Call a context that takes the samples, and return the teacher's view for each sample.
+
+        The view is None for a sample that the teacher should not score. The context may return a list with one prompt
+        for each sample, or a single prompt for all of them.
+        """
         with blame(example.origin):
-            told = self.plugin(as_row(example, view), samples)
-            told = told if isinstance(told, list | tuple) else [told] * len(samples)
-            if len(told) != len(samples):
-                raise self.plugin.error(f"returned {len(told)} prompts for {len(samples)} samples")
-            views = {id(each): each for each in told}  # images are encoded once for each distinct prompt
-            views = {key: None if each is None else self._view(view, each) for key, each in views.items()}
-        return [views[id(each)] for each in told]
+            results = self.plugin(as_row(example, view), samples)
+            if not isinstance(results, list | tuple):
+                results = [results] * len(samples)
+            if len(results) != len(samples):
+                raise self.plugin.error(f"returned {len(results)} prompts for {len(samples)} samples")
 
-    def _view(self, view: View, told: Any) -> View:
-        told = TeacherPrompt(told) if isinstance(told, str) else told
-        if not isinstance(told, TeacherPrompt) or not isinstance(told.text, str | None):
-            raise self.plugin.error(f"should return text or an opsd.TeacherPrompt, and returned {told!r:.200}")
-        if not isinstance(told.images, list | tuple | None):
-            raise self.plugin.error(f"should give `images` as a list, and gave a {type(told.images).__name__}")
-        images = view.images if told.images is None else tuple(map(self._source, told.images))
-        if told.text is not None and not (told.text.strip() or images or view.videos):
-            raise self.plugin.error("returned an empty prompt")
-        messages = view.messages if told.text is None else with_question(view.messages, told.text)
+            # A prompt that several samples share is converted once, so that its images are encoded once.
+            views_by_id: dict[int, View | None] = {}
+            for result in results:
+                if id(result) not in views_by_id:
+                    views_by_id[id(result)] = None if result is None else self._apply_result(view, result)
+        return [views_by_id[id(result)] for result in results]
+
+    def _apply_result(self, view: View, result: Any) -> View:
+        """Validate a prompt that the context returned, and return `view` with that question and those images.
+
+        Where the prompt's text or images are None, the view keeps what it has.
+        """
+        prompt = TeacherPrompt(result) if isinstance(result, str) else result
+        if not isinstance(prompt, TeacherPrompt) or not isinstance(prompt.text, str | None):
+            raise self.plugin.error(f"should return text or an opsd.TeacherPrompt, and returned {prompt!r:.200}")
+        if not isinstance(prompt.images, list | tuple | None):
+            raise self.plugin.error(f"should give `images` as a list, and gave a {type(prompt.images).__name__}")
+
+        images = view.images
+        if prompt.images is not None:
+            images = tuple(self._to_image_source(image) for image in prompt.images)
+        messages = view.messages
+        if prompt.text is not None:
+            if not (prompt.text.strip() or images or view.videos):
+                raise self.plugin.error("returned an empty prompt")
+            messages = with_question(messages, prompt.text)
         return replace(view, messages=with_slots(messages, len(images), len(view.videos)), images=images)
 
-    def _source(self, image: Any) -> ImageSource:
+    def _to_image_source(self, image: Any) -> ImageSource:
+        """Convert a path or a PIL image from the context to an `ImageSource`. A PIL image is stored as PNG bytes."""
         if isinstance(image, str | PathLike):
             return ImageSource(Path(image).expanduser())
         if not isinstance(image, Image.Image):
             raise self.plugin.error(f"should give PIL images or paths, and gave a {type(image).__name__}")
+        file = io.BytesIO()
         with self.plugin.blamed():
-            image.save(file := io.BytesIO(), "PNG", compress_level=0)
+            image.save(file, "PNG", compress_level=0)
         return ImageSource(file.getvalue())

@@ -1,4 +1,4 @@
-"""A teacher that follows the student: a copy that is renewed, or an exponential moving average."""
+"""The updates of a teacher that follows the student, as a periodic copy or as an exponential moving average."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -12,7 +12,15 @@ from opsd.models import Head
 
 
 class EMA:
-    """Holds only the weights that train, and of a sharded teacher only this rank's part. Every rank makes each call."""
+    """An updater that applies `teacher += rate * (student - teacher)` every `update_every` steps.
+
+    A `live` teacher has a rate of 1. Only the weights that train are tracked, and for a sharded teacher only this
+    rank's shard of them. Every rank must call the same methods.
+
+    Attributes:
+        role: The role under which checkpoints store this teacher.
+        is_saved: Whether checkpoints must store it. A teacher that equals the student after every step need not be.
+    """
 
     def __init__(
         self,
@@ -21,44 +29,73 @@ class EMA:
         heads: tuple[Head, Head],
         role: str,
         store: WeightStore,
-        students: Callable[[Tensor], Tensor],
+        gather_student_weight: Callable[[Tensor], Tensor],
     ) -> None:
-        """`pairs` has the student's weight and the teacher's, by name. Checkpoints keep them under `role`.
+        """Start the averages at the teacher's current weights.
 
-        `heads` has the teacher's head, and the same on the student's device, which is where the loss reads it.
-        `store` holds the teacher's weights, and `students` gives the values of one of the student's.
+        Args:
+            pairs: Each trained weight of the student with the teacher's corresponding weight, by name.
+            settings: The teacher's settings.
+            heads: The teacher's LM head, and its copy on the student's device, which the loss uses.
+            role: The role under which checkpoints store this teacher.
+            store: The store that has the teacher's weights.
+            gather_student_weight: Returns the whole value of one of the student's weights, which may be sharded.
         """
         assert settings.update_rate
-        self._pairs, self._rate, self._every, self._heads = pairs, settings.update_rate, settings.update_every, heads
-        self.role, self._store, self._students = role, store, students
-        # A teacher that equals the student after every step needs nothing of a checkpoint.
-        self.is_saved = self._rate < 1 or self._every > 1
-        self._averages = {name: store.part(theirs) for name, (_, theirs) in pairs.items()}
-        if self._rate < 1:  # in float32, since a small update rounds to nothing in bfloat16
-            self._averages = {name: each.float() for name, each in self._averages.items()}
+        self.role = role
+        self._pairs = pairs
+        self._rate = settings.update_rate
+        self._interval = settings.update_every
+        self._head, self._head_for_loss = heads
+        self._store = store
+        self._gather_student_weight = gather_student_weight
+        self.is_saved = self._rate < 1 or self._interval > 1
+
+        self._averages: dict[str, Tensor] = {}
+        for name, (_, teacher_weight) in pairs.items():
+            shard = store.part(teacher_weight)
+            # A true average is kept in float32, since a small update would round to nothing in bfloat16.
+            self._averages[name] = shard.float() if self._rate < 1 else shard
 
     def is_due(self, step: int) -> bool:
-        return step % self._every == 0
+        """Return whether the teacher is to be updated after this step."""
+        return step % self._interval == 0
 
     def average(self, name: str) -> Tensor:
-        """Whole, so that a checkpoint opens on any number of ranks."""
-        return self._store.assembled(self._pairs[name][1], self._averages[name])
+        """Return one weight's average, gathered whole, so that a checkpoint of it loads on any number of ranks."""
+        _, teacher_weight = self._pairs[name]
+        return self._store.assembled(teacher_weight, self._averages[name])
 
     def update(self) -> None:
-        self._move(lambda name: self._students(self._pairs[name][0]), self._rate)
+        """Move the teacher's weights towards the student's current weights, by the update rate."""
+
+        def student_value(name: str) -> Tensor:
+            student_weight, _ = self._pairs[name]
+            return self._gather_student_weight(student_weight)
+
+        self._move_towards(student_value, self._rate)
 
     def restore(self, checkpoint: Path) -> None:
-        """The student must be restored first."""
+        """Load the teacher from a checkpoint, or copy the student if checkpoints do not store this teacher.
+
+        The student must have been restored first.
+        """
         if self.is_saved:
-            self._move(lambda name: universal.read_teacher(checkpoint, self.role, name), 1)
+            self._move_towards(lambda name: universal.read_teacher(checkpoint, self.role, name), rate=1)
         else:
             self.update()
 
     @torch.no_grad()
-    def _move(self, towards: Callable[[str], Tensor], rate: float) -> None:
-        for name, (_, theirs) in self._pairs.items():
+    def _move_towards(self, target_value: Callable[[str], Tensor], rate: float) -> None:
+        """Move each average by `rate` towards `target_value(name)`, and write it to the teacher's weight."""
+        for name, (_, teacher_weight) in self._pairs.items():
             average = self._averages[name]
-            target = self._store.part_of(theirs, towards(name)).to(average)
-            self._store.part(theirs).copy_(average.lerp_(target, rate) if rate < 1 else average.copy_(target))
-        for own, copy in zip(*(head.tensors for head in self._heads), strict=True):
-            copy.copy_(own)
+            target = self._store.part_of(teacher_weight, target_value(name)).to(average)
+            if rate < 1:
+                average.lerp_(target, rate)
+            else:
+                average.copy_(target)
+            self._store.part(teacher_weight).copy_(average)
+
+        for source, destination in zip(self._head.tensors, self._head_for_loss.tensors, strict=True):
+            destination.copy_(source)

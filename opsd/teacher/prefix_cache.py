@@ -1,4 +1,4 @@
-"""Keeps a frozen teacher's layer states for each image, so that it need only read later questions about it."""
+"""A frozen teacher's KV cache for each image, so that later questions about that image need not compute it again."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,49 +12,75 @@ from opsd.batching import shareable_prefix
 from opsd.models import HostCache, PackedBackbone
 from opsd.types import KVStates, PrefixCache, Prompt, RecurrentStates
 
+# One prefix's states: its keys and its values, each [layers, 1, heads, tokens, dim], and then the tensors of its
+# recurrent state, each [layers, ...].
+_CacheEntry = tuple[Tensor, ...]
+
 
 def cached_prefixes(prompts: Sequence[Prompt], backbone: PackedBackbone, store: HostCache) -> PrefixCache | None:
-    """Return the states of the prompts' image prefixes. Those that `store` lacks are read now, and added to it."""
-    prefixes: dict[bytes, Prompt] = {}
+    """Return the cached layer states of the prompts' image prefixes, or None if no prompt has one.
+
+    An image prefix is a prompt up to the end of its last image. One that `store` lacks is computed and added to it.
+    """
+    prefixes: dict[bytes, Prompt] = {}  # by digest
     for prompt in prompts:
-        if image_prefix := shareable_prefix(prompt):
-            prefixes[image_prefix.digest] = _cut(prompt, image_prefix.length)
+        image_prefix = shareable_prefix(prompt)
+        if image_prefix:
+            prefixes[image_prefix.digest] = _truncate_prompt(prompt, image_prefix.length)
     if not prefixes:
         return None
+
     entries = []
     for digest, prefix in prefixes.items():
-        stored = store.get(digest)
-        entries.append(
-            _read(prefix, backbone) if stored is None else tuple(part.to(backbone.device) for part in stored)
-        )
+        stored_entry = store.get(digest)
+        if stored_entry is None:
+            entries.append(_compute_entry(prefix, backbone))
+        else:
+            entries.append(tuple(tensor.to(backbone.device) for tensor in stored_entry))
     store.keep(dict(zip(prefixes, entries, strict=True)))
-
-    lengths = [len(prefix) for prefix in prefixes.values()]
-    rows = tuple(np.arange(start, end) for start, end in pairwise(accumulate(lengths, initial=0)))
-    keys = torch.cat([entry[0] for entry in entries], dim=3)
-    values = torch.cat([entry[1] for entry in entries], dim=3)
-    states: KVStates = {}
-    for number, layer in enumerate(backbone.family.attention_layers):
-        states[layer] = keys[number], values[number]
-    recurrent: RecurrentStates = {}
-    for number, layer in enumerate(backbone.family.recurrent_layers):
-        ends = [tuple(part[number] for part in entry[2:]) for entry in entries]
-        recurrent[layer] = [{length: state} for length, state in zip(lengths, ends, strict=True)]
-    return PrefixCache(tuple(prefixes.values()), rows, states, recurrent)
+    return _join_entries(tuple(prefixes.values()), entries, backbone)
 
 
-def _cut(prompt: Prompt, length: int) -> Prompt:
+def _truncate_prompt(prompt: Prompt, length: int) -> Prompt:
+    """Return a prompt's first `length` tokens, which must include all of its images."""
     positions = None if prompt.grid_positions is None else prompt.grid_positions[:, :length]
     return replace(prompt, ids=prompt.ids[:length], grid_positions=positions)
 
 
-def _read(prefix: Prompt, backbone: PackedBackbone) -> tuple[Tensor, ...]:
-    """Return a prefix's keys, its values, and then the parts of its recurrent state, each stacked by layer.
+def _compute_entry(prefix: Prompt, backbone: PackedBackbone) -> _CacheEntry:
+    """Run the model on a prefix, and return its keys, its values and its recurrent state, each stacked by layer.
 
-    A prefix is read alone, so that its rounding cannot depend on the others.
+    The prefix runs alone, so that its rounding cannot depend on which other prompts are in the batch.
     """
     prefill = backbone.prefill([prefix])
-    # Under sequence parallelism, the states go on into the padding.
-    attention = [tuple(part[:, :, : len(prefix)] for part in pair) for pair in prefill.states.values()]
-    recurrent = [prompts[0][len(prefix)] for prompts in prefill.recurrent.values()]
-    return tuple(torch.stack(part) for layers in (attention, recurrent) for part in zip(*layers, strict=True))
+    length = len(prefix)
+    # Under sequence parallelism the keys and values continue into padding, which is cut off here.
+    attention_by_layer = [(keys[:, :, :length], values[:, :, :length]) for keys, values in prefill.states.values()]
+    recurrent_by_layer = [states_by_prompt[0][length] for states_by_prompt in prefill.recurrent.values()]
+
+    entry = [torch.stack(layer_tensors) for layer_tensors in zip(*attention_by_layer, strict=True)]
+    entry += [torch.stack(layer_tensors) for layer_tensors in zip(*recurrent_by_layer, strict=True)]
+    return tuple(entry)
+
+
+def _join_entries(
+    prefixes: tuple[Prompt, ...], entries: Sequence[_CacheEntry], backbone: PackedBackbone
+) -> PrefixCache:
+    """Concatenate several prefixes' stored states along the token axis into one `PrefixCache`."""
+    lengths = [len(prefix) for prefix in prefixes]
+    boundaries = accumulate(lengths, initial=0)
+    rows = tuple(np.arange(start, end) for start, end in pairwise(boundaries))
+
+    keys = torch.cat([entry[0] for entry in entries], dim=3)  # [layers, 1, heads, all prefixes' tokens, dim]
+    values = torch.cat([entry[1] for entry in entries], dim=3)
+    states: KVStates = {}
+    for position, layer in enumerate(backbone.family.attention_layers):
+        states[layer] = (keys[position], values[position])
+
+    recurrent: RecurrentStates = {}
+    for position, layer in enumerate(backbone.family.recurrent_layers):
+        recurrent[layer] = []
+        for length, entry in zip(lengths, entries, strict=True):
+            final_state = tuple(tensor[position] for tensor in entry[2:])
+            recurrent[layer].append({length: final_state})
+    return PrefixCache(prefixes, rows, states, recurrent)

@@ -1,15 +1,12 @@
-"""A teacher behind vLLM servers. It gives the log-probabilities of a few ids for each token, and no logits."""
+"""A served teacher, which runs on vLLM servers. It provides the logprobs of a few ids at each token, and no logits."""
 
-import base64
-import io
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property, partial
+from functools import cache, cached_property
 from itertools import chain, islice
 from multiprocessing.pool import ThreadPool
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,267 +15,292 @@ from opsd.config import LossSettings
 from opsd.errors import UserError, blame
 from opsd.models import Family
 from opsd.teacher.aligned_spans import ScoredSpans
+from opsd.teacher.logprob_requests import Query, TokenLogprobs, request_logprobs, request_total_probability
 from opsd.teacher.scoring import TeacherInput
 from opsd.types import REPORTED_TOP_K, Alignment, Completion, Prompt, TopK, Transcript
-from opsd.vllm import GENERATE, RequestInputs, Server, TryAgain, request_inputs, require_same_ids, transcript_inputs
+from opsd.vllm import RequestInputs, Server, request_inputs, transcript_inputs
 
-_AT_ONCE = 64  # requests of one rank
-_IDS_A_REQUEST = 20  # what a server allows by default
-_UNTOUCHED = "default"  # vLLM's label for the weights that it started with
-
-
-@dataclass(frozen=True)
-class Query:
-    prompt: Prompt
-    inputs: RequestInputs  # of the prompt and the completion
-    completion: Completion  # with any observations, as the teacher reads them
-    named: Tensor | None = None  # [tokens, k]: the student's likeliest ids, as the teacher numbers them
+_CONCURRENT_REQUESTS = 64  # for each rank
 
 
 @dataclass(frozen=True)
 class ServedTeacher:
-    """Requests and answers are in the teacher's ids. `scores_of` and `spans_of` lead from those to the student's."""
+    """A teacher that scores completions through vLLM servers. It has the same scoring methods as `Teacher`.
+
+    Requests and their results use the teacher's token ids. `scores_of` and `spans_of` convert results to the student's.
+
+    Attributes:
+        servers: The servers, which all have the same model.
+        family: The teacher's model family, with its tokenizer.
+        width: How many ids the loss uses, which is the size of the narrowest LM head. With another vocabulary, it is
+            the number of rows of the teacher's head that stand for tokens.
+        loss: The loss's settings, which decide the ids to ask for.
+        unshared_ids: The teacher's ids outside `shared_ids`, if they have enough probability that the other logprobs
+            must be renormalized without them.
+        bridge: The mapping from the student's token ids to this teacher's.
+        stop_ids: The teacher's ids that the loss counts as one stop token.
+    """
 
     servers: Sequence[Server]
     family: Family
-    width: int  # of the narrowest head. With another vocabulary, of the teacher's own head as far as it has tokens.
+    width: int
     loss: LossSettings
-    excess: Sequence[int] = ()  # its ids outside `shared_ids`, if they hold enough of its probability to be taken out
+    unshared_ids: Sequence[int] = ()
     bridge: Bridge = SAME_IDS
-    stop_ids: tuple[int, ...] = ()  # its ids that the loss counts as one
+    stop_ids: tuple[int, ...] = ()
 
     @property
     def shared_ids(self) -> Sequence[int]:
-        """Its ids that take part in the loss. With the student's vocabulary, they are in the student's order."""
+        """The teacher's ids that the loss uses. If it has the student's tokens, entry `i` is the student's id `i`."""
         renumbering = self.bridge.renumbering
         return renumbering.teacher_ids[: self.width] if renumbering else range(self.width)
 
     @property
-    def unknown_metrics(self) -> tuple[str, ...]:
-        """The loss's metrics that its few log-probabilities do not give, not even as a bound."""
+    def unavailable_metrics(self) -> tuple[str, ...]:
+        """The loss's metrics that cannot be computed, or even bounded, from this teacher's few logprobs."""
         if self.bridge.translation:
             return ("entropy/teacher", "kl/forward", "kl/reverse", "agreement/top1")
         return ("entropy/teacher",)
 
     @property
     def context_length(self) -> int:
-        """The most tokens that every server scores. A request also needs room for the one token that it samples."""
+        """The most tokens that the model and all of its servers can score."""
+        # A request also needs room for the one token that it must generate.
         limits = [server.max_length - 1 for server in self.servers if server.max_length]
         return min([self.family.context_length, *limits])
 
+    def loss_width(self, student_width: int) -> int:
+        """Return how many of the student's `student_width` logits have a target under this teacher."""
+        return self.bridge.width(student_width, self.width)
+
     def score(self, inputs: Sequence[TeacherInput]) -> TopK:
+        """Return the logprobs for every token of the inputs' completions, concatenated, in the teacher's ids."""
         (scores,) = self.score_each([inputs])
         assert scores is not None
         return scores
 
     def score_each(self, batches: Sequence[Sequence[TeacherInput]]) -> Generator[TopK | None, None, None]:
-        """Yield each batch's log-probabilities, or None for an empty one.
+        """Yield the result of `score` for each batch of inputs, or None for an empty batch.
 
-        All requests start at once, so the server reads on while the caller trains.
+        The requests of all batches are queued at once, so the servers keep scoring while the caller trains.
         """
-        # Daemon threads, so that neither an error nor a request to stop waits for the other requests.
-        with ThreadPool(_AT_ONCE) as pool:
-            answers = pool.imap(lambda each: self.ask(*each), self._queries(batches))
+        # `ThreadPool` has daemon threads, so neither an error nor a request to stop waits for the other requests.
+        with ThreadPool(_CONCURRENT_REQUESTS) as pool:
+            results = pool.imap(lambda assignment: self.score_query(*assignment), self._assign_queries(batches))
             for inputs in batches:
-                count = sum(len(teacher_input.completions) for teacher_input in inputs)
-                yield self.joined(list(islice(answers, count))) if count else None
+                completion_count = sum(len(teacher_input.completions) for teacher_input in inputs)
+                if completion_count:
+                    yield _concatenate(list(islice(results, completion_count)))
+                else:
+                    yield None
 
     def scores_of(self, parts: Sequence[Any], transcripts: Sequence[Transcript]) -> TopK:
-        """Join some completions' log-probabilities into what the loss reads. Each part has its transcript's loss ids.
+        """Concatenate several completions' logprobs for the loss, and convert their ids to the student's.
 
-        This is for a teacher of the student's vocabulary.
+        This is only for a teacher that has the student's tokens. For another vocabulary, use `spans_of`.
+
+        Args:
+            parts: A `TopK` over the loss ids of each completion.
+            transcripts: Unused. It keeps the signature the same as that of `Teacher.scores_of`.
         """
         assert not self.bridge.translation
-        scores = self.joined(parts)
-        student_ids = self._student_ids
+        scores = _concatenate(parts)
+        to_student_id = self._student_id_table
         return TopK(
-            ids=student_ids[scores.ids],
+            ids=to_student_id[scores.ids],
             logprobs=scores.logprobs,
-            support=student_ids[scores.support],
-            stop_class=tuple(student_ids[list(self.stop_ids)].tolist()),
+            support=to_student_id[scores.support],
+            stop_class=tuple(to_student_id[list(self.stop_ids)].tolist()),
             is_renumbered=bool(self.bridge.renumbering),
         )
 
     def spans_of(self, parts: Sequence[Any], transcripts: Sequence[Transcript]) -> ScoredSpans:
-        """Add up some completions' log-probabilities over their spans, for a teacher of another vocabulary."""
-        scores = self.joined(parts)
-        logprobs = scores.logprobs[:, 0]
+        """Sum several completions' logprobs over their aligned spans, for a teacher that has another vocabulary.
+
+        An aligned span is the shortest stretch of text that both tokenizers split off whole.
+
+        Args:
+            parts: A `TopK` over the loss ids of each completion.
+            transcripts: This teacher's transcript of each completion.
+        """
+        scores = _concatenate(parts)
+        logprobs = scores.logprobs[:, 0]  # [teacher tokens], of the completion's tokens
         if self.stop_ids:
+            # A stop token gets the probability of stopping with any stop id. Those are in the remaining columns.
             is_stop = torch.isin(scores.ids[:, 0], torch.tensor(self.stop_ids))
-            logprobs = scores.logprobs[:, 1:].logsumexp(-1).where(is_stop, logprobs)
+            stop_logprobs = scores.logprobs[:, 1:].logsumexp(-1)
+            logprobs = stop_logprobs.where(is_stop, logprobs)
         alignments = [transcript.alignment for transcript in transcripts if transcript.alignment is not None]
         return ScoredSpans.of(Alignment.joined(alignments), logprobs, self.bridge.stop_class)
 
-    def loss_width(self, student_width: int) -> int:
-        """Return how many rows of the student's head get a target from this teacher."""
-        return self.bridge.width(student_width, self.width)
+    def can_read(self, transcript: Transcript) -> bool:
+        """Return whether a request to vLLM can express all of a transcript's observations, so that it can be scored."""
+        return transcript_inputs(self.family, transcript) is not None
 
-    def joined(self, parts: Sequence[Any]) -> TopK:
-        return TopK(
-            ids=torch.cat([part.ids for part in parts]),
-            logprobs=torch.cat([part.logprobs for part in parts]),
-            support=torch.cat([part.support for part in parts]),
-        )
+    def make_query(
+        self, prompt: Prompt, completion: Completion | Transcript = (), student_top_k: Tensor | None = None
+    ) -> Query:
+        """Build the query that scores one completion. `student_top_k` is [tokens, k], in the student's ids."""
+        return self._build_query(prompt, self._prompt_inputs(prompt), Transcript.of(completion), student_top_k)
 
-    def ask(self, server: Server, query: Query) -> TopK:
-        """Score one completion: its own ids, the stop ids, the teacher's likeliest, and any that the query names."""
-        own_ids = torch.tensor(query.completion)[:, None]
-        stop_ids = torch.tensor(self.stop_ids, dtype=torch.long).expand(len(own_ids), -1)
-        student_top_k = own_ids[:, :0] if query.named is None else query.named
-        named = torch.cat([stop_ids, student_top_k], dim=1)
-        count = self._likeliest_count
-        # The stop ids may be among its likeliest, and need not be once the loss has shared their probability out.
-        asked = count + len(self.stop_ids) if count else 0
+    def score_query(self, server: Server, query: Query) -> TopK:
+        """Ask a server for all the logprobs that the loss and the report need for one completion.
+
+        The columns of the result are the completion's token, the stop ids, the teacher's likeliest other ids, and the
+        student's top-k ids if the query has them. All ids are the teacher's.
+        """
+        token_ids = torch.tensor(query.completion)[:, None]  # [tokens, 1]
+        stop_ids = torch.tensor(self.stop_ids, dtype=torch.long).expand(len(token_ids), -1)  # [tokens, stop ids]
+        student_top_k = token_ids[:, :0] if query.student_top_k is None else query.student_top_k  # [tokens, k or 0]
+        listed_ids = torch.cat([stop_ids, student_top_k], dim=1)
+
         with blame(query.prompt.origin):
-            rows, named_logprobs = self._request(server, query, asked, named if named.numel() else None)
-            # Some of its likeliest ids may be past the narrowest head, and then more are needed.
-            while (lacking := count - min(len(self._usable_ids(row, asked)) for row in rows)) > 0:
-                asked += lacking
-                rows, _ = self._request(server, query, asked)
-            excess_probability = self.probability_of(self.excess, server, query)
-        likeliest = torch.tensor([self._usable_ids(row, asked)[:count] for row in rows], dtype=torch.long)
-        stop_logprobs, student_top_logprobs = named_logprobs.split([len(self.stop_ids), student_top_k.shape[1]], dim=1)
-        logprobs = [_look_up(rows, own_ids), stop_logprobs, _look_up(rows, likeliest), student_top_logprobs]
+            rows, likeliest_ids, listed_logprobs = self._request_likeliest(server, query, listed_ids)
+            unshared_probability = request_total_probability(server, query, self.unshared_ids)  # [tokens]
+
+        stop_logprobs, student_top_logprobs = listed_logprobs.split([len(self.stop_ids), student_top_k.shape[1]], dim=1)
+        logprobs = torch.cat(
+            [_look_up(rows, token_ids), stop_logprobs, _look_up(rows, likeliest_ids), student_top_logprobs], dim=1
+        )
+        log_shared_probability = unshared_probability.neg().log1p()
+
         support = student_top_k
-        if self._own_top_k:
-            support = torch.cat([likeliest[:, : self._own_top_k], stop_ids], dim=1)
+        if self._teacher_top_k:
+            support = torch.cat([likeliest_ids[:, : self._teacher_top_k], stop_ids], dim=1)
         return TopK(
-            ids=torch.cat([own_ids, stop_ids, likeliest, student_top_k], dim=1),
-            logprobs=torch.cat(logprobs, dim=1) - excess_probability.neg().log1p()[:, None],
+            ids=torch.cat([token_ids, stop_ids, likeliest_ids, student_top_k], dim=1),
+            logprobs=logprobs - log_shared_probability[:, None],  # renormalized over `shared_ids`
             support=support,
         )
 
-    def _usable_ids(self, row: dict[int, float], count: int) -> list[int]:
-        """Of a token's likeliest `count` ids, list those that every head has, but for the stop ids."""
-        return [token for token in _ranked(row, count) if token in self._ordinary_ids]
+    def _request_likeliest(
+        self, server: Server, query: Query, listed_ids: Tensor
+    ) -> tuple[list[TokenLogprobs], Tensor, Tensor]:
+        """Request the teacher's likeliest ids, asking for more until every token has enough that the loss can use.
 
-    @cached_property
-    def _ordinary_ids(self) -> frozenset[int]:
-        return frozenset(self.shared_ids).difference(self.stop_ids)
+        Returns:
+            Each token's logprobs by id; the usable likeliest ids as [tokens, `_likeliest_count`]; and the logprobs of
+            `listed_ids`, in the same shape as those ids.
+        """
+        needed_count = self._likeliest_count
+        # Stop ids are scored separately, since the loss redistributes their probability. Any that are among the
+        # likeliest ids therefore do not count.
+        requested_count = needed_count + len(self.stop_ids) if needed_count else 0
+        listed_or_none = listed_ids if listed_ids.numel() else None
+        rows, listed_logprobs = request_logprobs(server, query, requested_count, listed_or_none)
 
-    @cached_property
-    def _teacher_ids(self) -> Tensor:
-        return torch.tensor(self.shared_ids)
+        # Ids beyond the narrowest LM head do not count either, and then more have to be requested.
+        while True:
+            usable_ids = [self._usable_ids(row, requested_count) for row in rows]
+            shortfall = needed_count - min(len(ids) for ids in usable_ids)
+            if shortfall <= 0:
+                break
+            requested_count += shortfall
+            rows, _ = request_logprobs(server, query, requested_count)
 
-    @cached_property
-    def _student_ids(self) -> Tensor:
-        """The student's id for each of the teacher's. The entries of those outside `shared_ids` are never read."""
-        student_ids = torch.zeros(max(self.shared_ids) + 1, dtype=torch.long)
-        student_ids[self._teacher_ids] = torch.arange(self.width)
-        return student_ids
+        likeliest_ids = torch.tensor([ids[:needed_count] for ids in usable_ids], dtype=torch.long)
+        return rows, likeliest_ids, listed_logprobs
 
-    def probability_of(self, ids: Sequence[int], server: Server, query: Query) -> Tensor:
-        """[tokens], of all of `ids` together."""
-        total = torch.zeros(len(query.completion))
-        for start in range(0, len(ids), _IDS_A_REQUEST):
-            named = torch.tensor(ids[start : start + _IDS_A_REQUEST]).expand(len(total), -1)
-            total += self._request(server, query, 0, named)[1].exp().sum(1)
-        return total
+    def _usable_ids(self, row: TokenLogprobs, count: int) -> list[int]:
+        """Return those of a token's `count` likeliest ids that every LM head has, in order and without stop ids."""
+        # The row also has the completion's token, however unlikely, so it must be cut to `count`.
+        likeliest_ids = sorted(row, key=row.__getitem__, reverse=True)[:count]
+        return [token for token in likeliest_ids if token in self._non_stop_ids]
 
-    def query(self, prompt: Prompt, completion: Completion | Transcript = (), named: Tensor | None = None) -> Query:
-        return self._query(prompt, self._prompt_inputs(prompt), Transcript.of(completion), named)
+    def _assign_queries(self, batches: Sequence[Sequence[TeacherInput]]) -> Iterator[tuple[Server, Query]]:
+        """Yield a query for each completion, with the server to send it to.
 
-    def can_read(self, transcript: Transcript) -> bool:
-        """Return whether a request can express all of an episode's observations."""
-        return transcript_inputs(self.family, transcript) is not None
+        Prompts go to the servers in turn. All completions of a prompt go to one server, which then computes it once.
+        """
+        cached_prompt_inputs = cache(self._prompt_inputs)
+        for input_index, teacher_input in enumerate(chain.from_iterable(batches)):
+            server = self.servers[input_index % len(self.servers)]
+            prompt = teacher_input.prompt
+            for index, completion in enumerate(teacher_input.completions):
+                student_top_k = teacher_input.student_top_k[index] if teacher_input.student_top_k else None
+                query = self._build_query(
+                    prompt, cached_prompt_inputs(prompt), Transcript.of(completion), student_top_k
+                )
+                yield server, query
 
     def _prompt_inputs(self, prompt: Prompt) -> RequestInputs:
+        """Convert a prompt to a request's inputs, or raise a `UserError` if vLLM would encode its media differently."""
         inputs = request_inputs(self.family, prompt)
         if inputs is None:
             raise UserError(f"{prompt.origin}: {cannot_be_served(self.servers[0].role)}")
         return inputs
 
-    def _query(
-        self, prompt: Prompt, prompt_inputs: RequestInputs, transcript: Transcript, named: Tensor | None
+    def _build_query(
+        self, prompt: Prompt, prompt_inputs: RequestInputs, transcript: Transcript, student_top_k: Tensor | None
     ) -> Query:
-        inputs = transcript_inputs(self.family, transcript)
-        if inputs is None:
+        """Build a completion's query from its prompt's request inputs, converting `student_top_k` to teacher ids.
+
+        Raises:
+            UserError: If vLLM would process the images of one of the transcript's observations differently.
+        """
+        completion_inputs = transcript_inputs(self.family, transcript)
+        if completion_inputs is None:
             role = self.servers[0].role
             raise UserError(
                 f"{prompt.origin}: {role}.url cannot score this episode, since vLLM would process the several images "
                 f"or the image budget of one of its observations otherwise. Set {role}.placement to sharded instead"
             )
-        # The student's likeliest ids mean nothing in another vocabulary. They are then meant for another teacher.
-        teacher_ids = None if named is None or self.bridge.translation else self._teacher_ids[named]
-        return Query(prompt, prompt_inputs + inputs, transcript.ids, teacher_ids)
+        # The student's top-k ids mean nothing in another vocabulary. They were then computed for another teacher.
+        top_k = None
+        if student_top_k is not None and not self.bridge.translation:
+            top_k = self._teacher_id_table[student_top_k]
+        return Query(prompt, prompt_inputs + completion_inputs, transcript.ids, top_k)
 
     @property
-    def _own_top_k(self) -> int:
+    def _teacher_top_k(self) -> int:
+        """The k of `loss.top_k` if the loss takes its top-k ids from this teacher, and otherwise 0."""
         if self.bridge.translation or self.loss.top_k_by != "teacher":
             return 0
-        return min(self.loss.top_k or 0, len(self._ordinary_ids))
+        return min(self.loss.top_k or 0, len(self._non_stop_ids))
 
     @property
     def _likeliest_count(self) -> int:
-        """How many of its likeliest ids the loss and the report read. Those of another vocabulary are of no use."""
-        return 0 if self.bridge.translation else max(REPORTED_TOP_K, self._own_top_k)
+        """How many of the teacher's likeliest ids the loss and the report need. Another vocabulary's are of no use."""
+        return 0 if self.bridge.translation else max(REPORTED_TOP_K, self._teacher_top_k)
 
-    def _queries(self, batches: Sequence[Sequence[TeacherInput]]) -> Iterator[tuple[Server, Query]]:
-        """Yield a query for each completion. Those of one prompt go to one server, which then reads it once."""
-        request_inputs_of = cache(self._prompt_inputs)
-        for number, teacher_input in enumerate(chain.from_iterable(batches)):
-            server = self.servers[number % len(self.servers)]
-            prompt = teacher_input.prompt
-            for index, completion in enumerate(teacher_input.completions):
-                named_ids = teacher_input.student_top_k[index] if teacher_input.student_top_k else None
-                yield server, self._query(prompt, request_inputs_of(prompt), Transcript.of(completion), named_ids)
+    @cached_property
+    def _non_stop_ids(self) -> frozenset[int]:
+        """The `shared_ids` that are not stop ids."""
+        return frozenset(self.shared_ids).difference(self.stop_ids)
 
-    def _request(
-        self, server: Server, query: Query, count: int, named: Tensor | None = None
-    ) -> tuple[list[dict[int, float]], Tensor]:
-        """For each token, the log-probabilities of itself and of the likeliest `count` ids; and those of `named`."""
-        parameters = {
-            "max_tokens": 1,
-            "temperature": 0,
-            "detokenize": False,
-            "prompt_logprobs": count,
-            "prompt_logprob_start": len(query.prompt) - 1,
-            "prompt_logprob_token_ids": None if named is None else named.tolist(),
-            "skip_reading_prefix_cache": False,
-        }
-        body = query.inputs.body(server, parameters)
-        return server.with_retries(partial(_scores, server, body, query, named))
+    @cached_property
+    def _teacher_id_table(self) -> Tensor:
+        """[width], the teacher's id for each of the student's."""
+        return torch.tensor(self.shared_ids)
+
+    @cached_property
+    def _student_id_table(self) -> Tensor:
+        """The student's id for each of the teacher's. The entries of ids outside `shared_ids` are never used."""
+        student_ids = torch.zeros(max(self.shared_ids) + 1, dtype=torch.long)
+        student_ids[self._teacher_id_table] = torch.arange(self.width)
+        return student_ids
 
 
 def cannot_be_served(role: str) -> str:
+    """Return the error message for a row whose media the server of this teacher would process differently."""
     return (
         f"{role}.url cannot score this row, since vLLM would process its video, its several images or its image "
         f"budget otherwise. Set {role}.placement to sharded instead"
     )
 
 
-def _look_up(rows: Sequence[dict[int, float]], ids: Tensor) -> Tensor:
-    return torch.tensor([[row[token] for token in row_ids] for row, row_ids in zip(rows, ids.tolist(), strict=True)])
+def _concatenate(parts: Sequence[TopK]) -> TopK:
+    """Concatenate the ids, logprobs and support of several completions along the token axis."""
+    return TopK(
+        ids=torch.cat([part.ids for part in parts]),
+        logprobs=torch.cat([part.logprobs for part in parts]),
+        support=torch.cat([part.support for part in parts]),
+    )
 
 
-def _scores(
-    server: Server, body: dict[str, Any], query: Query, named: Tensor | None
-) -> tuple[list[dict[int, float]], Tensor]:
-    answer, count = server.call_once(GENERATE, body), body["sampling_params"]["prompt_logprobs"]
-    require_same_ids(server, answer, query.inputs)
-    _require_initial_weights(server, answer)
-    try:
-        given = answer["prompt_logprobs"][len(query.prompt) :]
-        rows = [{int(token): float(each["logprob"]) for token, each in row.items()} for row in given]
-        stored = b"" if named is None else base64.b64decode(answer["prompt_token_id_logprobs"])
-        of_named = torch.tensor(np.load(io.BytesIO(stored)) if stored else [[]] * len(rows)).float()
-        is_whole = all(token in row and len(row) >= count for row, token in zip(rows, query.completion, strict=True))
-    except (AttributeError, KeyError, TypeError, ValueError):
-        is_whole = False
-    if not is_whole or (named is not None and of_named.shape != named.shape):
-        raise TryAgain("did not give a score for every token")
-    if not (np.isfinite([each for row in rows for each in row.values()]).all() and (of_named < 1).all()):
-        raise TryAgain("gave scores that are not finite")
-    return rows, of_named
-
-
-def _require_initial_weights(server: Server, answer: dict[str, Any]) -> None:
-    """Refuse a server that a run has sampled from. It still has the model's name, but that run's weights."""
-    for choice in answer.get("choices", ()):
-        if any(span["version"] != _UNTOUCHED for span in choice.get("weight_versions") or ()):
-            raise server.error("has had its weights replaced, as by a run that names it in rollout.url. Restart it")
-
-
-def _ranked(row: dict[int, float], count: int) -> list[int]:
-    """A row also has the sampled id, however unlikely."""
-    return sorted(row, key=row.__getitem__, reverse=True)[:count]
+def _look_up(rows: Sequence[TokenLogprobs], ids: Tensor) -> Tensor:
+    """Return the logprob of each of [tokens, n] `ids` from its token's row, as a tensor of the same shape."""
+    logprobs = []
+    for row, row_ids in zip(rows, ids.tolist(), strict=True):
+        logprobs.append([row[token] for token in row_ids])
+    return torch.tensor(logprobs)

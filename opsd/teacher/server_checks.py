@@ -1,4 +1,4 @@
-"""What a served teacher must pass before any weights load: the right tokenizer, the right model, and a trial."""
+"""The checks of a served teacher's tokenizer, model and logprob limits. They run before any weights are loaded."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,53 +9,76 @@ import torch
 from opsd.alignment import Bridge
 from opsd.config import LossSettings
 from opsd.models import TRIAL_VIEW, PretrainedModel, encode
+from opsd.teacher.logprob_requests import Query, request_total_probability
 from opsd.teacher.served import ServedTeacher
 from opsd.vllm import Server, at_once
 
-_TEXT = "The chart's 12 bars show 3,456.7 naïve\n\n  答案: \\boxed{x^2}"
+_TRIAL_TEXT = "The chart's 12 bars show 3,456.7 naïve\n\n  答案: \\boxed{x^2}"
 _TRIAL_TOKENS = 4
-_NEGLIGIBLE = 1e-5  # of a token's probability. A published head's rows of padding hold less.
+_NEGLIGIBLE_PROBABILITY = 1e-5  # the padding rows of published LM heads get less than this
 
 
 def connect(
     servers: Sequence[Server], teacher: PretrainedModel, bridge: Bridge, width: int, loss: LossSettings
 ) -> ServedTeacher:
-    """Check a teacher's servers, and find which of its ids the loss needs. `width` is that of the loss."""
-    at_once(partial(_require_teacher, teacher), servers)
+    """Check that the servers run the configured teacher and can score for this loss, and return the `ServedTeacher`.
+
+    Args:
+        servers: The teacher's vLLM servers.
+        teacher: The model that the settings name.
+        bridge: The mapping from the student's token ids to the teacher's.
+        width: How many of the student's logits the loss uses.
+        loss: The loss's settings.
+    """
+    at_once(partial(_require_same_model, teacher), servers)
+
     served = ServedTeacher(servers, teacher.family, width, loss, bridge=bridge)
-    if translation := bridge.translation:
+    translation = bridge.translation
+    if translation:
         served = replace(served, width=translation.token_map.teacher_width, stop_ids=translation.teacher_stop_ids)
     else:
-        stop_ids = tuple(served.shared_ids[number] for number in bridge.stop_class if number < width)
+        stop_ids = tuple(served.shared_ids[student_id] for student_id in bridge.stop_class if student_id < width)
         served = replace(served, stop_ids=stop_ids)
 
-    ids = teacher.tokenizer.encode(_TEXT, add_special_tokens=False)[:_TRIAL_TOKENS]
-    named = None
-    if loss.names_student_top_k and loss.top_k:
-        named = torch.arange(min(loss.top_k, served.width)).expand(len(ids), -1)
-    trial = served.query(replace(encode(teacher.family, TRIAL_VIEW), origin="A trial prompt"), tuple(ids), named)
-    at_once(lambda server: served.ask(server, trial), servers)  # it may allow fewer log-probabilities than are needed
-    excess = sorted(set(range(teacher.head_width)).difference(served.shared_ids))
-    if served.probability_of(excess, servers[0], trial).max() > _NEGLIGIBLE:
-        return replace(served, excess=excess)
+    # A server may allow fewer logprobs than the loss needs, so each one has to answer a real query.
+    query = _trial_query(served, teacher)
+    at_once(lambda server: served.score_query(server, query), servers)
+
+    # Renormalizing without the ids that the loss leaves out costs further requests, so it is done only if it matters.
+    unshared_ids = sorted(set(range(teacher.head_width)).difference(served.shared_ids))
+    if request_total_probability(servers[0], query, unshared_ids).max() > _NEGLIGIBLE_PROBABILITY:
+        return replace(served, unshared_ids=unshared_ids)
     return served
 
 
-def _require_teacher(teacher: PretrainedModel, server: Server) -> None:
-    """Refuse a server that has another tokenizer than the teacher, or another model's name."""
+def _trial_query(served: ServedTeacher, teacher: PretrainedModel) -> Query:
+    """Build a short query that asks a server for as many logprobs at each token as training will."""
+    loss = served.loss
+    ids = teacher.tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)[:_TRIAL_TOKENS]
+    student_top_k = None
+    if loss.names_student_top_k and loss.top_k:
+        student_top_k = torch.arange(min(loss.top_k, served.width)).expand(len(ids), -1)  # [tokens, k]
+    prompt = replace(encode(teacher.family, TRIAL_VIEW), origin="A trial prompt")
+    return served.make_query(prompt, tuple(ids), student_top_k)
+
+
+def _require_same_model(teacher: PretrainedModel, server: Server) -> None:
+    """Raise an error unless a server has the teacher's tokenizer and serves a model of the expected name."""
     tokenizer = teacher.tokenizer
-    ids = tokenizer.encode(_TEXT, add_special_tokens=False)
+    trial_ids = tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)
     all_ids = list(range(min(teacher.head_width, len(tokenizer))))
 
-    def splits_alike() -> bool:
-        return server.call("/tokenize", {"prompt": _TEXT, "add_special_tokens": False}).get("tokens") == ids
+    def encodes_alike() -> bool:
+        response = server.call("/tokenize", {"prompt": _TRIAL_TEXT, "add_special_tokens": False})
+        return response.get("tokens") == trial_ids
 
-    def spells_alike() -> bool:
-        text = server.call("/detokenize", {"tokens": all_ids}).get("prompt", "")
-        # Spaces aside, since versions of transformers put them around special tokens differently.
-        return "".join(text.split()) == "".join(tokenizer.decode(all_ids).split())
+    def decodes_alike() -> bool:
+        server_text = server.call("/detokenize", {"tokens": all_ids}).get("prompt", "")
+        local_text = tokenizer.decode(all_ids)
+        # Whitespace is ignored, since versions of transformers put it around special tokens differently.
+        return "".join(server_text.split()) == "".join(local_text.split())
 
-    if not (splits_alike() and spells_alike()):
+    if not (encodes_alike() and decodes_alike()):
         raise server.error(
             f"has another tokenizer than {teacher.role}.model, {teacher.name}. It is sent that model's ids, so they "
             "must agree"

@@ -25,7 +25,7 @@ SPANS = ScoredSpans.of(ALIGNMENT, -torch.tensor([5.0, 3, 2, 1, 6, 9, 4]), ())
     ("first_span", "shared"), [([-3.0, -1.0], [-6, -2]), ([0.0, 0.0], [-4, -4])], ids=["in proportion", "if sure"]
 )
 def test_a_spans_logprob_is_shared_as_the_students_is_and_a_partly_read_span_is_unread(first_span, shared):
-    scores = SPANS.shared_among(torch.arange(7), torch.tensor([*first_span, 0, -1, -1, -1, -1]))
+    scores = SPANS.split_among_tokens(torch.arange(7), torch.tensor([*first_span, 0, -1, -1, -1, -1]))
     assert scores.alignment.is_read.tolist() == [True, True, True, True, False, False, True]
     assert scores.logprobs[scores.alignment.is_read, 0].tolist() == pytest.approx([*shared, -2, -7, -4])
 

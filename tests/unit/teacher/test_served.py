@@ -130,7 +130,7 @@ def test_observations_go_with_one_marker_for_each_picture_or_are_refused(tmp_pat
     for observation in observations[:3]:
         transcript = transcript.with_observation(observation).with_turn(turn)
 
-    inputs = teacher.query(prompt, transcript).inputs
+    inputs = teacher.make_query(prompt, transcript).inputs
     text = "".join(read.text + family.tokenizer.decode(turn) for read in (prompt, *observations[:3]))
     assert list(inputs.token_ids) == family.tokenizer.encode(text)
     assert list(inputs.expanded_ids) == prompt.followed_by(transcript).ids.tolist()
