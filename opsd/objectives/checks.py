@@ -1,4 +1,4 @@
-"""Checks of values that lie on a GPU. Reading one would make the host wait, so they are read together at the end."""
+"""Checks of tensor values that do not make the host wait for the GPU each time."""
 
 from collections.abc import Callable
 
@@ -8,31 +8,33 @@ from torch import Tensor
 from opsd.errors import UserError
 
 
-class Checks:
-    """The checks of one micro-batch."""
+class DeferredChecks:
+    """The pending checks of one micro-batch. Their results are copied from the GPU together, with one wait."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Tensor, Callable[[], UserError]]] = []
+        self._pending: list[tuple[Tensor, Callable[[], UserError]]] = []
 
-    def require(self, is_fine: Tensor, error: Callable[[], UserError]) -> None:
-        """Raise `error()` unless the scalar `is_fine` is true: at once if it is on the host, and else in `settle`."""
-        if not _is_on_host(is_fine):
-            self._waiting.append((is_fine, error))
-        elif not is_fine:
-            raise error()
+    def require(self, is_valid: Tensor, make_error: Callable[[], UserError]) -> None:
+        """Raise `make_error()` unless the scalar `is_valid` is true. For a GPU tensor, that waits for `settle`."""
+        if not _is_on_host(is_valid):
+            self._pending.append((is_valid, make_error))
+        elif not is_valid:
+            raise make_error()
 
     def settle(self) -> None:
-        """Raise the error of the first check that has failed."""
-        waiting = self._waiting
-        self._waiting = []
-        if not waiting:
+        """Evaluate and clear the pending checks, and raise the error of the first one that failed."""
+        pending = self._pending
+        self._pending = []
+        if not pending:
             return
-        device = waiting[0][0].device
-        verdicts = torch.stack([is_fine.to(device) for is_fine, _ in waiting]).tolist()
-        for is_fine, (_, error) in zip(verdicts, waiting, strict=True):
-            if not is_fine:
-                raise error()
+        flags = [is_valid for is_valid, _ in pending]
+        device = flags[0].device
+        results = torch.stack([flag.to(device) for flag in flags]).tolist()
+        for has_passed, (_, make_error) in zip(results, pending, strict=True):
+            if not has_passed:
+                raise make_error()
 
 
 def _is_on_host(tensor: Tensor) -> bool:
+    """Return whether a tensor's value can be used without waiting for a GPU."""
     return tensor.is_cpu

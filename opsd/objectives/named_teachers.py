@@ -1,4 +1,4 @@
-"""An objective for one of several teachers. Settings name it by its import path, as they do a user's."""
+"""A KL objective for one of several teachers. Settings name it by its import path, as they would a user's objective."""
 
 from torch import Tensor
 
@@ -6,7 +6,17 @@ from opsd.plugins import TokenBatch
 
 
 def kl(batch: TokenBatch, teacher: str, reverse: bool = False, cap: float | None = None) -> Tensor:
-    """Return each token's forward or reverse KL from a teacher of `teachers`. A token above `cap` has no gradient."""
+    """Return each token's KL between a named teacher and the student, and log its mean as `custom/kl/TEACHER`.
+
+    With `S` and `T` for the student's and the teacher's distributions, the loss is `sum(T * log(T / S))`, or with
+    `reverse`, `sum(S * log(S / T))`.
+
+    Args:
+        batch: The tokens, with the models' logits.
+        teacher: The teacher's name under `teachers`.
+        reverse: Whether to use the reverse KL instead of the forward KL.
+        cap: The largest loss of a token. A token above it has no gradient. The logged value is not capped.
+    """
     student_logprobs = batch.student_logits.log_softmax(-1)
     teacher_logprobs = batch.teachers[teacher].log_softmax(-1)
     if reverse:

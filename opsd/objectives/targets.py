@@ -1,4 +1,8 @@
-"""Collates a micro-batch for the loss. Python works for each completion, and arrays do the work for each token."""
+"""The collation of a micro-batch into the student's input and the loss's per-token targets.
+
+The loss handles tokens in `Span`s, within which all tokens have the same objectives and teachers. Python code here runs
+once for each completion, and everything that is done for each token is left to arrays.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -17,188 +21,241 @@ from opsd.objectives.terms import Term
 from opsd.plugins import TEACHER, Reading, Sample, not_prepared
 from opsd.types import Example, Group, MicroBatch, PackedSequence, PrefixCache, Target, TopK
 
-TeacherOutput = LocalScores | TopK  # the latter from a served teacher
-ReadTeacher = Callable[[str, Sequence[Target]], TeacherOutput]  # from a role and completions
+TeacherOutput = LocalScores | TopK  # from a local teacher, or from a served one
+TeacherOutputGetter = Callable[[str, Sequence[Target]], TeacherOutput]  # takes a teacher's role and the targets
 
 
 @dataclass(frozen=True, eq=False)
 class Span:
-    """Tokens that have the same objectives and the same teachers. Each tensor and list has an entry for each."""
+    """The tokens of a micro-batch that have the same objectives and teachers. They may come from several samples.
+
+    Attributes:
+        samples: The sample that each token belongs to.
+        ids: [tokens], the sampled ids.
+        positions: [tokens], each token's index in its sample's `ids`.
+        weights: [tokens] for each objective, each token's weight in the loss.
+        old_logprobs: [tokens], the student's logprobs before the step's first update, if they are needed.
+        scored: Whether an objective uses the logits of the row's primary teacher, which the metrics compare with.
+        teacher: Returns a teacher's output for these tokens, by role.
+    """
 
     samples: Sequence[Sample]
     ids: Tensor
     positions: Tensor
-    weights: dict[str, Tensor]  # by objective
+    weights: dict[str, Tensor]
     old_logprobs: Tensor | None
-    scored: bool  # whether an objective reads the logits of the row's own teacher, which the metrics compare with
-    teacher: Callable[[str], TeacherOutput]  # by role
+    scored: bool
+    teacher: Callable[[str], TeacherOutput]
 
     def __len__(self) -> int:
+        """Return the number of tokens."""
         return len(self.samples)
 
     def __getitem__(self, tokens: slice) -> Self:
-        def teacher(role: str) -> TeacherOutput:
+        """Select a slice of the tokens. A teacher's output is sliced only when it is asked for."""
+
+        def sliced_teacher(role: str) -> TeacherOutput:
             return self.teacher(role)[tokens]
 
-        return replace(self._map(lambda tensor: tensor[tokens]), samples=self.samples[tokens], teacher=teacher)
+        sliced = self._map_tensors(lambda tensor: tensor[tokens])
+        return replace(sliced, samples=self.samples[tokens], teacher=sliced_teacher)
 
     def to(self, device: torch.device) -> Self:
-        """Send the tensors from the host without waiting, so that a GPU's queue stays full."""
+        """Copy the tensors to a device, without blocking, so that a GPU's queue stays full.
 
-        def send(tensor: Tensor) -> Tensor:
-            return tensor.to(device, non_blocking=True)
+        A served teacher's output is copied when it is first asked for. A local teacher's is on that device already.
+        """
 
         @cache
-        def teacher(role: str) -> TeacherOutput:
+        def teacher_on_device(role: str) -> TeacherOutput:
             output = self.teacher(role)
             return output.to(device) if isinstance(output, TopK) else output
 
-        return replace(self._map(send), teacher=teacher)
+        moved = self._map_tensors(lambda tensor: tensor.to(device, non_blocking=True))
+        return replace(moved, teacher=teacher_on_device)
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
-        weights = {name: change(tensor) for name, tensor in self.weights.items()}
-        old = None if self.old_logprobs is None else change(self.old_logprobs)
-        return replace(self, ids=change(self.ids), positions=change(self.positions), weights=weights, old_logprobs=old)
+    def _map_tensors(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """Return a copy with `function` applied to each of the per-token tensors."""
+        return replace(
+            self,
+            weights={name: function(weights) for name, weights in self.weights.items()},
+            old_logprobs=None if self.old_logprobs is None else function(self.old_logprobs),
+            ids=function(self.ids),
+            positions=function(self.positions),
+        )
 
 
 class TokenOrigin(NamedTuple):
-    """The tokens that a rank takes of one completion. They are neighbours in the loss's figures."""
+    """The source of a run of consecutive tokens in the loss's `TokenStats`: one sample, and the positions in it."""
 
     example: Example
     sample: Sample
-    scored: bool
-    positions: np.ndarray  # in `sample.ids`
+    scored: bool  # whether the divergence from the row's primary teacher is known for these tokens
+    positions: np.ndarray  # [tokens], the indices in `sample.ids`
 
 
 @dataclass(frozen=True, eq=False)
-class Targets:
-    """The tokens whose loss this rank takes."""
+class LossTargets:
+    """The tokens of a micro-batch whose loss this rank computes. All fields have them in the same order."""
 
     spans: Sequence[Span]
-    indices: Tensor  # of their hidden states among the packed sequence's
-    origins: Sequence[TokenOrigin]  # in the order of the tokens
+    indices: Tensor  # [tokens], the index of each token's hidden state in the backbone's output
+    origins: Sequence[TokenOrigin]
 
 
-class _Member(NamedTuple):
-    """A completion of a span, or a stretch of one in which no teacher's span begins or ends."""
+class _Stretch(NamedTuple):
+    """Consecutive tokens of one sample that have the same objectives and teachers. Usually it is the whole sample."""
 
     example: Example
     target: Target
-    start: int  # the index of the completion's first hidden state among the packed sequence's
-    tokens: slice  # among `sample.ids`
-    objectives: tuple[str, ...]  # that have a loss on these tokens
-    teachers: tuple[str, ...]  # the roles of those that have read these tokens
+    hidden_start: int  # the index of the sample's first hidden state in the backbone's output
+    tokens: slice  # of `sample.ids`
+    objectives: tuple[str, ...]  # those that have a loss on these tokens
+    teachers: tuple[str, ...]  # the roles of the teachers that can score these tokens
 
     @property
     def positions(self) -> np.ndarray:
+        """[tokens], the index of each token in `sample.ids`."""
         return np.arange(self.tokens.start, self.tokens.stop)
 
-    def among_tokens_of(self, role: str) -> slice:
-        """Return the place of these tokens among those that a teacher has read of the completion."""
-        first = self.target.teacher_span(role).start
-        return slice(self.tokens.start - first, self.tokens.stop - first)
+    @property
+    def hidden_indices(self) -> np.ndarray:
+        """[tokens], the index of each token's hidden state in the backbone's output, which includes observations."""
+        trajectory = self.target.trajectory
+        has_observations = len(self.target.sample.ids) != len(trajectory.ids)
+        loss_positions = np.flatnonzero(trajectory.loss_mask) if has_observations else np.arange(len(trajectory.ids))
+        return self.hidden_start + loss_positions[self.tokens]
+
+    def covers_teacher_span(self, role: str) -> bool:
+        """Return whether these tokens are exactly those that a teacher scores in this sample."""
+        return self.target.teacher_span(role) == self.tokens
+
+    def slice_of_teacher_span(self, role: str) -> slice:
+        """Return where these tokens lie within those that a teacher scores in this sample."""
+        span_start = self.target.teacher_span(role).start
+        return slice(self.tokens.start - span_start, self.tokens.stop - span_start)
 
 
 def collate(
     batch: MicroBatch,
     terms: Mapping[str, Term],
-    read_teacher: ReadTeacher,
+    read_teacher: TeacherOutputGetter,
     rank_tokens: slice = slice(None),
     prefix_cache: PrefixCache | None = None,
-) -> tuple[PackedSequence, Targets]:
-    """Pack a micro-batch for the student, and pick out the tokens that carry loss.
+) -> tuple[PackedSequence, LossTargets]:
+    """Pack a micro-batch into the student's input, and collect the tokens that carry loss with their weights.
 
-    `rank_tokens` is this rank's share of each span. An empty batch gives a dummy token, which has no loss.
+    Args:
+        batch: The groups to train on. An empty batch gives one dummy token, which has no loss.
+        terms: The run's terms, by the name of their objective.
+        read_teacher: Returns a teacher's output for some of the batch's targets. The loss calls it on demand.
+        rank_tokens: This rank's slice of each span's tokens, under sequence parallelism.
+        prefix_cache: The prompts' KV cache from sampling's prefill, if it is reused.
     """
     spans = []
-    indices = [np.empty(0, np.int64)]
+    hidden_indices = [np.empty(0, np.int64)]  # so that the list is never empty
     origins: list[TokenOrigin] = []
-    for members in _members_by_span(batch, terms):
-        span = _span(members, terms, read_teacher)
+    for stretches in _stretches_by_span(batch, terms):
+        span = _make_span(stretches, terms, read_teacher)
         spans.append(span[rank_tokens])
-        state_indices = [member.start + _loss_positions(member.target)[member.tokens] for member in members]
-        indices.append(np.concatenate(state_indices)[rank_tokens])
-        origins += _origins(members, span.scored, rank_tokens)
-    packed = pack([(group.student, group.completions) for group in batch], prefix_cache) if batch else dummy_sequence()
-    return packed, Targets(spans, torch.from_numpy(np.concatenate(indices)), origins)
+        span_indices = np.concatenate([stretch.hidden_indices for stretch in stretches])
+        hidden_indices.append(span_indices[rank_tokens])
+        origins += _token_origins(stretches, span.scored, rank_tokens)
+
+    student_inputs = [(group.student, group.completions) for group in batch]
+    packed = pack(student_inputs, prefix_cache) if batch else dummy_sequence()
+    return packed, LossTargets(spans, torch.from_numpy(np.concatenate(hidden_indices)), origins)
 
 
 def loss_ids(targets: Sequence[Target]) -> Tensor:
-    """Return the targets' ids that carry loss, end to end."""
-    return torch.from_numpy(np.fromiter(chain.from_iterable(target.sample.ids for target in targets), np.int64))
+    """Concatenate the ids that carry loss in all of the targets, as [loss ids]."""
+    ids = chain.from_iterable(target.sample.ids for target in targets)
+    return torch.from_numpy(np.fromiter(ids, np.int64))
 
 
-def _loss_positions(target: Target) -> np.ndarray:
-    """Return the index of each of a target's ids that carry loss, among all of its ids."""
-    trajectory = target.trajectory
-    if len(target.sample.ids) == len(trajectory.ids):
-        return np.arange(len(trajectory.ids))
-    return np.flatnonzero(trajectory.loss_mask)
-
-
-def _origins(members: Sequence[_Member], scored: bool, rank_tokens: slice) -> list[TokenOrigin]:
-    """Describe this rank's share of each member of a span."""
-    lengths = [len(member.positions) for member in members]
-    is_taken = np.zeros(sum(lengths), bool)
-    is_taken[rank_tokens] = True
-    origins = []
-    for member, member_is_taken in zip(members, np.split(is_taken, np.cumsum(lengths[:-1], dtype=int)), strict=True):
-        origins.append(TokenOrigin(member.example, member.target.sample, scored, member.positions[member_is_taken]))
-    return origins
-
-
-def _members_by_span(batch: MicroBatch, terms: Mapping[str, Term]) -> list[list[_Member]]:
-    """Sort the completions' tokens into those that the loss treats alike."""
-    members: dict[object, list[_Member]] = {}
-    start = 0
+def _stretches_by_span(batch: MicroBatch, terms: Mapping[str, Term]) -> list[list[_Stretch]]:
+    """Cut a micro-batch's samples into stretches, and collect those that the loss treats alike into one list each."""
+    stretches_by_key: dict[tuple[object, ...], list[_Stretch]] = {}
+    hidden_start = 0
     for group in batch:
         for target in group.targets:
-            for member in _members_of(group, target, start, terms):
-                # A teacher's outputs are joined whole, so a stretch that needs only a part of one stays by itself.
-                is_part = any(target.teacher_span(role) != member.tokens for role in member.teachers)
-                kind = (member.objectives, member.teachers, group.example.teacher_role, target.sample.is_reference)
-                members.setdefault((start, member.tokens.start) if is_part else kind, []).append(member)
-            start += len(target.trajectory.ids)
-    return list(members.values())
+            for stretch in _cut_into_stretches(group, target, hidden_start, terms):
+                key: tuple[object, ...]
+                if all(stretch.covers_teacher_span(role) for role in stretch.teachers):
+                    key = (stretch.objectives, stretch.teachers, group.example.teacher_role, target.sample.is_reference)
+                else:
+                    # A teacher's outputs can only be concatenated whole, so a stretch that needs part of one gets a
+                    # key that no other has.
+                    key = (hidden_start, stretch.tokens.start)
+                stretches_by_key.setdefault(key, []).append(stretch)
+            hidden_start += len(target.trajectory.ids)
+    return list(stretches_by_key.values())
 
 
-def _members_of(group: Group, target: Target, start: int, terms: Mapping[str, Term]) -> Iterator[_Member]:
-    """Cut a completion at the ends of its teachers' spans, and yield the stretches that have an objective."""
+def _cut_into_stretches(
+    group: Group, target: Target, hidden_start: int, terms: Mapping[str, Term]
+) -> Iterator[_Stretch]:
+    """Cut a sample wherever a teacher's span begins or ends, and yield the stretches that any objective trains on."""
     length = len(target.sample.ids)
-    trained = {name: trained_tokens(terms[name], target.spans, length) for name in target.weights}
-    read = {role: target.teacher_span(role) for role in group.teachers_of(target)}
-    cuts = {0, length}.union(*((span.start, span.stop) for span in read.values()))
-    cuts = cuts.union(*((span.start, span.stop) for span in trained.values()))
-    for first, stop in pairwise(sorted(cuts)):
-        objectives = tuple(name for name, span in trained.items() if span.start <= first < span.stop)
-        teachers = tuple(role for role, span in read.items() if span.start <= first < span.stop)
+    objective_spans = {name: trained_tokens(terms[name], target.spans, length) for name in target.weights}
+    teacher_spans = {role: target.teacher_span(role) for role in group.teachers_of(target)}
+
+    boundaries = {0, length}
+    for span in (*teacher_spans.values(), *objective_spans.values()):
+        boundaries.update((span.start, span.stop))
+
+    for start, stop in pairwise(sorted(boundaries)):
+        objectives = tuple(name for name, span in objective_spans.items() if span.start <= start < span.stop)
+        teachers = tuple(role for role, span in teacher_spans.items() if span.start <= start < span.stop)
         if objectives:
-            yield _Member(group.example, target, start, slice(first, stop), objectives, teachers)
+            yield _Stretch(group.example, target, hidden_start, slice(start, stop), objectives, teachers)
 
 
-def _span(members: Sequence[_Member], terms: Mapping[str, Term], read_teacher: ReadTeacher) -> Span:
-    first = members[0]
+def _make_span(stretches: Sequence[_Stretch], terms: Mapping[str, Term], read_teacher: TeacherOutputGetter) -> Span:
+    """Concatenate stretches of samples that have the same objectives and teachers into one `Span` for the loss."""
+    first = stretches[0]
 
-    def teacher(name: str) -> TeacherOutput:
-        role = first.example.resolve_role(name)
+    @cache
+    def teacher_output(requested_role: str) -> TeacherOutput:
+        role = first.example.resolve_role(requested_role)
         if role is None or role not in first.teachers:
             raise not_prepared(Reading("logits", role or TEACHER))
-        output = read_teacher(role, [member.target for member in members])
-        is_whole = first.target.teacher_span(role) == first.tokens
-        return output if is_whole else output[first.among_tokens_of(role)]
+        output = read_teacher(role, [stretch.target for stretch in stretches])
+        if first.covers_teacher_span(role):
+            return output
+        return output[first.slice_of_teacher_span(role)]  # such a stretch is alone in its span
 
-    weights = {
-        name: torch.cat([member.target.weights[name][member.tokens] for member in members]).float()
-        for name in first.objectives
-    }
-    old = [member.target.old_logprobs[member.tokens] for member in members if member.target.old_logprobs is not None]
-    ids = chain.from_iterable(member.target.sample.ids[member.tokens] for member in members)
+    weights = {}
+    for name in first.objectives:
+        weights[name] = torch.cat([stretch.target.weights[name][stretch.tokens] for stretch in stretches]).float()
+
+    samples: list[Sample] = []
+    old_logprobs = []
+    for stretch in stretches:
+        samples += [stretch.target.sample] * len(stretch.positions)
+        if stretch.target.old_logprobs is not None:
+            old_logprobs.append(stretch.target.old_logprobs[stretch.tokens])
+
+    ids = chain.from_iterable(stretch.target.sample.ids[stretch.tokens] for stretch in stretches)
     return Span(
-        samples=list(chain.from_iterable([member.target.sample] * len(member.positions) for member in members)),
+        samples=samples,
         ids=torch.from_numpy(np.fromiter(ids, np.int64)),
-        positions=torch.from_numpy(np.concatenate([member.positions for member in members])),
+        positions=torch.from_numpy(np.concatenate([stretch.positions for stretch in stretches])),
         weights=weights,
-        old_logprobs=torch.cat(old) if old else None,
+        old_logprobs=torch.cat(old_logprobs) if old_logprobs else None,
         scored=any(Reading("logits", TEACHER) in terms[name].reads for name in first.objectives),
-        teacher=cache(teacher),
+        teacher=teacher_output,
     )
+
+
+def _token_origins(stretches: Sequence[_Stretch], scored: bool, rank_tokens: slice) -> list[TokenOrigin]:
+    """Return a `TokenOrigin` for each stretch of a span, with only the tokens in this rank's slice of the span."""
+    lengths = [len(stretch.positions) for stretch in stretches]
+    is_local = np.zeros(sum(lengths), bool)  # [the span's tokens]
+    is_local[rank_tokens] = True
+    is_local_by_stretch = np.split(is_local, np.cumsum(lengths[:-1], dtype=int))
+
+    origins = []
+    for stretch, mask in zip(stretches, is_local_by_stretch, strict=True):
+        origins.append(TokenOrigin(stretch.example, stretch.target.sample, scored, stretch.positions[mask]))
+    return origins

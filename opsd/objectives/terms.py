@@ -1,4 +1,4 @@
-"""A term of a run's loss: an objective with its token weights, its mean and its needs, and one call of it."""
+"""A term of the loss: one objective, with its token weights, its reduction, and what it needs from a step."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opsd.config import Reduction
-from opsd.objectives.checks import Checks
+from opsd.objectives.checks import DeferredChecks
 from opsd.objectives.modules import ObjectiveModules
 from opsd.objectives.plugin_calls import TokenLosses, call_objective
 from opsd.plugins import STUDENT, Plugin, Reading, TokenBatch
@@ -15,57 +15,88 @@ from opsd.plugins import STUDENT, Plugin, Reading, TokenBatch
 
 @dataclass(frozen=True)
 class ServedObstacle:
-    """Why a teacher that gives a few log-probabilities for each token is not enough for an objective."""
+    """The reason why an objective cannot use a served teacher, which provides only a few logprobs for each token.
 
-    cause: str
-    remedy: str
+    Both fields are phrases of an error message.
+    """
+
+    cause: str  # what needs the whole vocabulary
+    remedy: str  # what the user can change instead of loading the teacher locally
 
 
 @dataclass(frozen=True)
 class Term:
-    """One objective of a run, with all that it needs from the step."""
+    """One objective of a run, with a description of everything that a step must prepare for it.
 
-    function: Callable[..., Tensor]  # from a `TokenBatch` to each token's loss; a `Plugin`, if it is the user's
-    # If so, it needs no autograd: it also takes the tokens' weights, and a tensor for the weighted sum's gradient.
+    Attributes:
+        function: Maps a `TokenBatch` to a loss for each token. A user's objective is a `Plugin`.
+        writes_gradient: Whether `function` computes its gradient without autograd. It then also takes the tokens'
+            weights, and a tensor to which it writes the weighted loss's gradient with respect to the logits.
+        reads: The values that it uses and that take work to provide, such as a teacher's logits or the advantages.
+        token_weights: The plug-in that weighs its tokens, if any.
+        reduction: How its token losses are combined: `token_mean`, `sample_mean` or `sum`.
+        is_divergence: Whether it is the divergence that the metrics and the report show.
+        scales_with_advantage: Whether it is proportional to the advantage, so a sample with none can be skipped.
+        trains_on_demonstration: Whether it trains on the reply that the row provides, instead of on the samples.
+        needs_old_logprobs: Whether it needs the old policy's logprobs in a step that has several updates.
+        served_obstacle: Why it cannot use a served teacher, or None if it can.
+        reads_logits: Whether it uses any model's logits. If not, it needs little memory and gets more tokens at once.
+        modules: The run's objective modules, which accumulate the gradients of its parameters.
+    """
+
+    function: Callable[..., Tensor]
     writes_gradient: bool = False
     reads: frozenset[Reading] = frozenset()
     token_weights: Plugin | None = None
     reduction: Reduction = "token_mean"
-    is_divergence: bool = False  # whether it is the divergence that the metrics and the report show
-    scales_with_advantage: bool = False  # if so, a sample of zero advantage needs no pass
-    trains_on_demonstration: bool = False  # on the row's own reply, in place of the samples
-    needs_old_logprobs: bool = True  # where a step has several updates
+    is_divergence: bool = False
+    scales_with_advantage: bool = False
+    trains_on_demonstration: bool = False
+    needs_old_logprobs: bool = True
     served_obstacle: ServedObstacle | None = None
-    reads_logits: bool = True  # of any model. If not, it needs little memory, and takes more tokens at once.
-    modules: ObjectiveModules = field(default_factory=ObjectiveModules)  # the run's, which sum its gradients in them
+    reads_logits: bool = True
+    modules: ObjectiveModules = field(default_factory=ObjectiveModules)
 
     @property
     def is_plugin(self) -> bool:
+        """Whether the objective is a user's, and not a built-in one."""
         return isinstance(self.function, Plugin)
 
     @property
     def teachers(self) -> set[str]:
-        """The roles whose logits or hidden states it is known to read."""
+        """The roles of the teachers whose logits or hidden states the objective is known to use."""
         return {reading.role for reading in self.reads if reading.what in ("logits", "hidden states")}
 
-    def run(self, batch: TokenBatch, weights: Tensor, checks: Checks | None = None) -> TokenLosses:
-        """Return each token's loss, and the gradients of their weighted sum.
+    def run(self, batch: TokenBatch, weights: Tensor, checks: DeferredChecks | None = None) -> TokenLosses:
+        """Call the objective, and return each token's loss with the gradients of their weighted sum.
 
-        A plug-in's values are checked before this returns, unless the caller gives `checks` and settles them.
+        Args:
+            batch: The tokens.
+            weights: [tokens], each token's weight in the loss.
+            checks: Collects the checks of a plug-in's values, for the caller to settle later. If it is None, they are
+                settled before this returns.
         """
         if self.writes_gradient:
             gradient = torch.empty_like(batch.student_logits)
-            return TokenLosses(self.function(batch, weights, gradient), gradient)
+            loss = self.function(batch, weights, gradient)
+            return TokenLosses(loss, gradient)
         if not isinstance(self.function, Plugin):
-            return self._differentiate(batch, weights)
-        plugin_checks = checks or Checks()
+            return self._run_with_autograd(batch, weights)
+
+        plugin_checks = checks or DeferredChecks()
         result = call_objective(self.function, self.modules, batch, weights, plugin_checks)
         if checks is None:
             plugin_checks.settle()
         return result
 
     @torch.enable_grad()
-    def _differentiate(self, batch: TokenBatch, weights: Tensor) -> TokenLosses:
-        logits = batch.student_logits.detach().requires_grad_()
-        loss = self.function(replace(batch, _logits=lambda role: logits if role == STUDENT else batch._logits(role)))
-        return TokenLosses(loss.detach(), torch.autograd.grad(loss, logits, weights)[0])
+    def _run_with_autograd(self, batch: TokenBatch, weights: Tensor) -> TokenLosses:
+        """Call a built-in objective, and differentiate its weighted sum with respect to the student's logits."""
+        student_logits = batch.student_logits.detach().requires_grad_()
+
+        def logits_with_gradient(role: str) -> Tensor:
+            return student_logits if role == STUDENT else batch._logits(role)
+
+        loss = self.function(replace(batch, _logits=logits_with_gradient))
+        (gradient,) = torch.autograd.grad(loss, student_logits, weights)
+        return TokenLosses(loss.detach(), gradient)

@@ -1,6 +1,6 @@
-"""Each token's share of the loss: a plug-in's weights, and the mean that an objective takes."""
+"""Two factors of a token's weight in the loss: a token-weight plug-in's result, and the objective's reduction."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,36 +11,61 @@ from opsd.plugins import Plugin, Sample
 
 
 def position_decay(samples: Sequence[Sample], *, rate: float = 0.99) -> list[Tensor]:
-    """Later tokens count for less, since a teacher is less sure after a long prefix that is not its own."""
+    """Weigh the token at position `t` of each sample by `rate ** t`, counting from 0.
+
+    Later tokens count for less, because a teacher is less reliable after a long prefix that it did not write itself.
+    """
     return [rate ** torch.arange(len(sample.ids), dtype=torch.float64) for sample in samples]
 
 
 @torch.no_grad()
 def call_token_weights(plugin: Plugin, samples: Sequence[Sample]) -> list[Tensor]:
-    """Call a token weights function, check its answer, and return [tokens] for each sample."""
+    """Call a token-weight function, and return its weights as float64 [tokens] on the CPU for each sample.
+
+    For each sample, the function may give one weight for each token, or one number for all of them.
+
+    Raises:
+        UserError: If the function fails, or if its weights have the wrong number or shape, or are not finite.
+    """
+    weights = []
     with plugin.blamed():
-        given: Any = plugin.target(samples)
-        weights = [torch.as_tensor(entry, dtype=torch.float64).cpu() for entry in given] if given is not None else []
+        returned: Any = plugin.target(samples)
+        if returned is not None:
+            weights = [torch.as_tensor(entry, dtype=torch.float64).cpu() for entry in returned]
     if len(weights) != len(samples):
         raise plugin.error(f"should return one entry for each of {len(samples)} samples, and returned {len(weights)}")
+
+    token_weights = []
     for sample, weight in zip(samples, weights, strict=True):
-        whose = f"a sample of row {sample.row['id']}, which has {len(sample.ids)} tokens"
-        if weight.shape not in ((), (len(sample.ids),)):
-            raise plugin.error(f"returned weights of shape {list(weight.shape)} for {whose}")
+        length = len(sample.ids)
+        description = f"a sample of row {sample.row['id']}, which has {length} tokens"
+        if weight.shape not in ((), (length,)):
+            raise plugin.error(f"returned weights of shape {list(weight.shape)} for {description}")
         if not weight.isfinite().all():
-            raise plugin.error(f"gave a weight that is NaN or infinite for {whose}")
-    # Copied, since a view would carry all of its base to the other ranks.
-    return [weight.detach().expand(len(sample.ids)).clone() for sample, weight in zip(samples, weights, strict=True)]
+            raise plugin.error(f"gave a weight that is NaN or infinite for {description}")
+        # The weights are copied, because sending a view to the other ranks would send the whole tensor behind it.
+        token_weights.append(weight.detach().expand(length).clone())
+    return token_weights
 
 
-def shares(reduction: Reduction, routed: Sequence[Sample], mini_batches: int) -> dict[int, float]:
-    """Return what a token of each sample counts for, by the sample's index.
+def reduction_factors(reduction: Reduction, token_counts: Mapping[int, int], mini_batch_count: int) -> dict[int, float]:
+    """Return the factor for each sample's token losses that makes their sum the objective's reduced loss.
 
-    `routed` has an objective's samples in one update, from all ranks.
+    - `token_mean`: 1 / (tokens of all samples), so that every token counts equally.
+    - `sample_mean`: 1 / (samples * tokens of this sample), so that every sample counts equally.
+    - `sum`: the number of mini-batches, since the weights are meant for the whole step and an update sees only a part.
+
+    Args:
+        reduction: One of those three.
+        token_counts: The trained tokens of each of the objective's samples in one update, over all ranks, by
+            `Sample.index`. The result has the same keys.
+        mini_batch_count: The number of mini-batches in the step.
     """
-    if reduction == "sum":  # the weights are of the whole step, of which each update sees a part
-        return {sample.index: mini_batches for sample in routed}
+    if not token_counts:
+        return {}
+    if reduction == "sum":
+        return dict.fromkeys(token_counts, mini_batch_count)
     if reduction == "sample_mean":
-        return {sample.index: 1 / (len(routed) * len(sample.ids)) for sample in routed}
-    tokens = sum(len(sample.ids) for sample in routed)
-    return {sample.index: 1 / tokens for sample in routed}
+        return {index: 1 / (len(token_counts) * count) for index, count in token_counts.items()}
+    total_tokens = sum(token_counts.values())
+    return dict.fromkeys(token_counts, 1 / total_tokens)

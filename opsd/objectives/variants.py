@@ -1,4 +1,4 @@
-"""The clipped and top-k divergences of one chunk of logits. Autograd takes their gradients."""
+"""The clipped and top-k variants of the divergence. Unlike the plain divergence, they rely on autograd."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from opsd.config import LossSettings
 
 
 class Variant(NamedTuple):
-    """The settings as plain values, which `torch.compile` can trace."""
+    """The `loss` settings of the same names, as plain values that `torch.compile` can trace."""
 
     beta: float
     clip: float | None
@@ -20,40 +20,75 @@ class Variant(NamedTuple):
 
     @classmethod
     def of(cls, settings: LossSettings) -> "Variant":
-        return cls._make(getattr(settings, name) for name in cls._fields)
+        """Copy the settings that define the variant."""
+        return cls(settings.beta, settings.clip, settings.top_k, settings.top_k_by, settings.top_k_tail)
 
 
 def variant_divergence(
-    student_logits: Tensor, teacher_logits: Tensor, settings: Variant, top: Tensor | None = None
+    student_logits: Tensor, teacher_logits: Tensor, variant: Variant, support: Tensor | None = None
 ) -> Tensor:
-    """`top` has the k ids, where they were chosen ahead, or more ids among which the teacher's k likeliest are."""
-    student, teacher = student_logits.log_softmax(-1), teacher_logits.log_softmax(-1)
-    if settings.top_k is not None and settings.top_k < student.shape[1]:
-        if top is None:
-            top = (student if settings.top_k_by == "student" else teacher).topk(settings.top_k).indices
-        elif top.shape[1] > settings.top_k:
-            top = top.gather(1, teacher.gather(1, top).topk(settings.top_k).indices)
-        cut = _with_tail if settings.top_k_tail else _renormalised
-        student, teacher = cut(student, top), cut(teacher, top)
-    terms = _terms(student, teacher, settings.beta)
-    return (terms if settings.clip is None else terms.clamp(max=settings.clip)).sum(-1)
+    """Return each token's generalized Jensen-Shannon divergence, restricted to the top k ids or clipped, as [tokens].
+
+    With `top_k`, both distributions are first reduced to the k likeliest ids of the model that `top_k_by` names. The
+    other ids are merged into one bucket if `top_k_tail` is set, and are otherwise dropped before renormalizing. With
+    `clip`, each id's term is capped before the sum:
+
+        loss = sum(min(term(id), clip) for id in ids)
+
+    Args:
+        student_logits: [tokens, vocab].
+        teacher_logits: [tokens, vocab].
+        variant: The settings.
+        support: [tokens, candidates], for a teacher that scored only some ids. It has either exactly the k ids to use,
+            or more, of which the teacher's k likeliest are used.
+    """
+    log_student = student_logits.log_softmax(-1)
+    log_teacher = teacher_logits.log_softmax(-1)
+
+    if variant.top_k is not None and variant.top_k < log_student.shape[1]:
+        if support is None:
+            top_ids = (log_student if variant.top_k_by == "student" else log_teacher).topk(variant.top_k).indices
+        elif support.shape[1] > variant.top_k:
+            best_columns = log_teacher.gather(1, support).topk(variant.top_k).indices
+            top_ids = support.gather(1, best_columns)
+        else:
+            top_ids = support
+        restrict = _top_ids_and_tail if variant.top_k_tail else _top_ids_renormalized
+        log_student = restrict(log_student, top_ids)
+        log_teacher = restrict(log_teacher, top_ids)
+
+    terms = _divergence_terms(log_student, log_teacher, variant.beta)
+    if variant.clip is not None:
+        terms = terms.clamp(max=variant.clip)
+    return terms.sum(-1)
 
 
-def _with_tail(log_probabilities: Tensor, top: Tensor) -> Tensor:
-    """The rest is summed, and not taken from one: that would round a small tail to zero."""
-    tail = log_probabilities.scatter(1, top, -torch.inf).logsumexp(-1, keepdim=True)
-    return torch.cat([log_probabilities.gather(1, top), tail], dim=1)
+def _top_ids_and_tail(logprobs: Tensor, top_ids: Tensor) -> Tensor:
+    """Reduce [tokens, vocab] logprobs to [tokens, k + 1]: those of `top_ids`, and that of all other ids together."""
+    # The tail is summed directly, because 1 minus the top ids' probability would round a small tail to zero.
+    tail = logprobs.scatter(1, top_ids, -torch.inf).logsumexp(-1, keepdim=True)
+    return torch.cat([logprobs.gather(1, top_ids), tail], dim=1)
 
 
-def _renormalised(log_probabilities: Tensor, top: Tensor) -> Tensor:
-    return log_probabilities.gather(1, top).log_softmax(-1)
+def _top_ids_renormalized(logprobs: Tensor, top_ids: Tensor) -> Tensor:
+    """Reduce [tokens, vocab] logprobs to [tokens, k]: those of `top_ids`, renormalized over just those ids."""
+    return logprobs.gather(1, top_ids).log_softmax(-1)
 
 
-def _terms(student: Tensor, teacher: Tensor, beta: float) -> Tensor:
-    """The signed term of each vocabulary entry, from log-probabilities."""
+def _divergence_terms(log_student: Tensor, log_teacher: Tensor, beta: float) -> Tensor:
+    """Return each id's term of the generalized Jensen-Shannon divergence, from [tokens, ids] logprobs.
+
+    With `S` and `T` for an id's two probabilities and `M = beta * T + (1 - beta) * S`, the term can be negative:
+
+        beta = 0:   T * log(T / S)
+        beta = 1:   S * log(S / T)
+        otherwise:  beta * T * log(T / M) + (1 - beta) * S * log(S / M)
+    """
     if beta == 0:
-        return teacher.exp() * (teacher - student)
+        return log_teacher.exp() * (log_teacher - log_student)
     if beta == 1:
-        return student.exp() * (student - teacher)
-    mixture = torch.logaddexp(teacher + math.log(beta), student + math.log(1 - beta))
-    return beta * teacher.exp() * (teacher - mixture) + (1 - beta) * student.exp() * (student - mixture)
+        return log_student.exp() * (log_student - log_teacher)
+    log_mixture = torch.logaddexp(log_teacher + math.log(beta), log_student + math.log(1 - beta))
+    teacher_terms = beta * log_teacher.exp() * (log_teacher - log_mixture)
+    student_terms = (1 - beta) * log_student.exp() * (log_student - log_mixture)
+    return teacher_terms + student_terms

@@ -97,7 +97,7 @@ def test_the_loss_and_all_gradients_are_those_of_autograd(monkeypatch, reads, wi
 @pytest.mark.parametrize(("reads", "chunks_with_products"), [("hidden", 0), ("logits too", 3)])
 def test_a_loss_on_hidden_states_alone_needs_no_backward_product_with_the_head(reads, chunks_with_products):
     with (
-        patch.object(chunked_loss, "product", wraps=chunked_loss.product) as into_hidden,
+        patch.object(chunked_loss, "linear_float32", wraps=chunked_loss.linear_float32) as into_hidden,
         patch.object(chunked_loss._HeadGradient, "add") as into_head,
     ):
         Case().chunked(Projected(reads), with_distil=False, reads_logits=False)

@@ -5,7 +5,7 @@ import torch
 
 from opsd.batching.packing import pack
 from opsd.models.layers.head import Head
-from opsd.objectives.divergence import METRICS, divergence
+from opsd.objectives.divergence import DIVERGENCE_METRICS, divergence
 from tests.support import checkpoints
 from tests.support.objectives import dense_divergence
 from tests.support.oracle import dense_metrics
@@ -35,7 +35,7 @@ def on_paper(beta, m1, m2, m3):
 def test_three_tokens_worked_out_on_paper(beta, expected):
     loss, _, metrics = divergence(torch.tensor([[0.2, 0.2, 0.6]]).log(), torch.tensor([[0.5, 0.25, 0.25]]).log(), beta)
     entropies = [-0.4 * log(0.2) - 0.6 * log(0.6), 1.5 * log(2)]
-    found = [each.item() for each in (loss, *map(metrics.get, METRICS))]
+    found = [each.item() for each in (loss, *map(metrics.get, DIVERGENCE_METRICS))]
     assert found == pytest.approx([expected, FORWARD, REVERSE, *entropies, 0], rel=1e-5)
 
 
@@ -167,7 +167,7 @@ def test_the_padding_blocks_and_pieces_of_a_gpu_change_nothing(monkeypatch, rout
     all_at_once = results(23)
     monkeypatch.setattr("opsd.objectives.logits._padding", lambda width, device: 5)
     monkeypatch.setattr("opsd.objectives.logits.block_tokens", lambda chunk_size, width, device: 4)
-    monkeypatch.setattr("opsd.objectives.sizes._for_each_thread", lambda logits, width: 3)
+    monkeypatch.setattr("opsd.objectives.sizes._tokens_for_all_threads", lambda logits, width: 3)
     torch.testing.assert_close(results(10), all_at_once, rtol=1e-4, atol=1e-5)
 
 
