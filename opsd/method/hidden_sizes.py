@@ -1,4 +1,4 @@
-"""Finds how wide a model's hidden states are, without its weights."""
+"""The sizes of the models' last hidden states, found without loading their weights."""
 
 from collections.abc import Callable
 
@@ -11,7 +11,7 @@ from opsd.types import Example
 
 
 class HiddenSizes:
-    """A model is looked at only once an objective reads its hidden states."""
+    """A lazy lookup of hidden sizes by role, so a teacher is opened only if an objective uses its hidden states."""
 
     def __init__(
         self, student: PretrainedModel, open_teacher: Callable[[str], PretrainedModel], config: Config
@@ -21,13 +21,17 @@ class HiddenSizes:
         self._config = config
         self._sizes: dict[str, int] = {}
 
-    def of(self, example: Example, role: str) -> int:
-        """Return the size of what a role's head reads. TEACHER stands for the example's own teacher."""
+    def look_up(self, example: Example, role: str) -> int:
+        """Return the input size of a model's LM head. The role `TEACHER` stands for the example's primary teacher."""
         column = self._config.data.teacher_column
-        if role == TEACHER and column and str(example.fields.get(column)) in self._config.teachers:
-            role = role_of(str(example.fields[column]))
+        if role == TEACHER and column:
+            teacher_name = str(example.fields.get(column))
+            if teacher_name in self._config.teachers:
+                role = role_of(teacher_name)
+
         if role not in self._sizes:
             pretrained = self._student if role == STUDENT else self._open_teacher(role)
-            # Not the config's `hidden_size`, since some models project their states before the head.
-            self._sizes[role] = pretrained.skeleton(torch.float32).get_output_embeddings().weight.shape[1]
+            # The config's `hidden_size` would be wrong for models that project their states before the head.
+            head = pretrained.skeleton(torch.float32).get_output_embeddings()
+            self._sizes[role] = head.weight.shape[1]
         return self._sizes[role]

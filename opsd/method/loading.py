@@ -1,4 +1,4 @@
-"""A run's method: its objectives, weights and contexts, loaded and tried, and the work that they need."""
+"""The loading of a run's `Method`, which tries each plug-in to find out what the steps must compute for it."""
 
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -13,36 +13,56 @@ from opsd.config import Config, TeacherSettings
 from opsd.data import Source
 from opsd.errors import UserError
 from opsd.method.hidden_sizes import HiddenSizes
-from opsd.method.module_trial import settle_modules, trying_modules
-from opsd.method.trial import Trial, first_good_example
+from opsd.method.module_trial import finalize_modules, modules_on_trial
+from opsd.method.trial import PluginTrial, first_good_example
 from opsd.models import PretrainedModel
 from opsd.objectives import ObjectiveModules, Term, load_terms, obstacle_to_logprobs
 from opsd.plugins import REFERENCE, TEACHER, Plugin, Reading, role_of
 from opsd.rollout import sample_seed
-from opsd.teacher import Context, TeacherViews
+from opsd.teacher import ContextPlugin, TeacherViews
+from opsd.types import Example
 
 
 @dataclass(frozen=True)
 class Method:
-    """What a run trains with, and what its steps must prepare for that."""
+    """What a run trains with, and what each step must compute for that.
+
+    Attributes:
+        terms: The terms of the loss, by the name of their objective.
+        modules: The objectives that are `nn.Module`s.
+        views: The rules for which teachers score each row, and what they are shown.
+        plugins: The users' objectives, the token-weight functions and the teacher contexts.
+        logprobs: The roles of the models under which plug-ins read whole samples' logprobs.
+        needs_entropy: Whether plug-ins read the student's entropy at each token of whole samples.
+        needs_rewards: Whether the reward functions must be called.
+        needs_correct: Whether the replies must be checked against the gold answers.
+        needs_demonstrations: Whether the replies that the rows provide are trained on.
+        seed: The run's seed.
+    """
 
     terms: Mapping[str, Term]
-    modules: ObjectiveModules  # the objectives that are modules
+    modules: ObjectiveModules
     views: TeacherViews
     plugins: Sequence[Plugin]
-    logprobs: frozenset[str]  # the models under which plug-ins read whole samples' log-probabilities
-    needs_entropy: bool  # the student's, at each token of whole samples
+    logprobs: frozenset[str]
+    needs_entropy: bool
     needs_rewards: bool
     needs_correct: bool
-    needs_demonstrations: bool  # whether rows' own replies are trained on
+    needs_demonstrations: bool
     seed: int
 
     def seed_plugins(self, step: int, stage: str, number: int = 0) -> None:
-        """Seed the global generators, so that a plug-in which draws random numbers resumes exactly too."""
-        if self.plugins:
-            seed = sample_seed(self.seed, step, stage, number, 0) % 2**32
-            for reseed in (random.seed, np.random.seed, torch.manual_seed):
-                reseed(seed)
+        """Seed the global generators of Python, NumPy and torch before plug-ins are called, if the run has any.
+
+        A plug-in that draws random numbers then gets the same ones after a resume. `stage` and `number` distinguish the
+        calls within one step.
+        """
+        if not self.plugins:
+            return
+        seed = sample_seed(self.seed, step, stage, number, 0) % 2**32
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
 
 
 def load_method(
@@ -52,18 +72,48 @@ def load_method(
     device: torch.device,
     open_teacher: Callable[[str], PretrainedModel],
 ) -> Method:
-    """Load the run's plug-ins, and try them on a row of `sources` to find what they read.
+    """Load a run's objectives, token weights and teacher contexts, and find out what each step must compute for them.
 
-    `open_teacher` opens the teacher of a role, if its hidden states are read.
+    Each plug-in is called on made-up samples of a real row, to see what it uses. No model weights are loaded.
+
+    Args:
+        config: The run's settings.
+        student: The student, for its tokenizer and the size of its LM head.
+        sources: The training data, from which the trial takes its row.
+        device: The device on which the loss runs.
+        open_teacher: Opens a teacher by role. It is called only if an objective uses that teacher's hidden states.
     """
     hidden_sizes = HiddenSizes(student, open_teacher, config)
-    with _seeded(config.seed, device):
-        return _load_and_try(config, student, sources, device, hidden_sizes)
+    with _seeded_for_modules(config.seed, device):
+        modules = ObjectiveModules()
+        terms = load_terms(config, modules)
+        make_trial = partial(
+            PluginTrial,
+            student=student,
+            config=config,
+            objectives=list(terms),
+            device=device,
+            hidden_size=hidden_sizes.look_up,
+        )
+
+        # The objectives and the token weights decide which teachers the run uses, and so which contexts it has.
+        terms, readings = _try_loss_plugins(terms, modules, sources, device, make_trial)
+        has_user_objectives = any(term.is_plugin for term in terms.values())
+        views = _teacher_views(config, {reading.role for reading in readings}, may_read_more=has_user_objectives)
+        for role, context in views.after_sampling.items():
+            example = first_good_example(sources, role, views.without_row_contexts().add)
+            if example:
+                readings |= make_trial(example).try_context(context, role)
+
+        return _build_method(config, terms, modules, views, readings)
 
 
 @contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Let the run's seed decide a module's initial weights, and leave torch's generators as they were."""
+def _seeded_for_modules(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed torch inside this context, so that the run's seed decides the objective modules' initial weights.
+
+    The generators' earlier states are restored afterwards.
+    """
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         module_seed = sample_seed(seed, 0, "modules", 0, 0) % 2**32
         torch.default_generator.manual_seed(module_seed)
@@ -72,104 +122,150 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
-def _load_and_try(
-    config: Config, student: PretrainedModel, sources: Sequence[Source], device: torch.device, hidden_sizes: HiddenSizes
+def _try_loss_plugins(
+    terms: Mapping[str, Term],
+    modules: ObjectiveModules,
+    sources: Sequence[Source],
+    device: torch.device,
+    make_trial: Callable[[Example], PluginTrial],
+) -> tuple[dict[str, Term], set[Reading]]:
+    """Call the users' objectives and the token-weight functions on made-up samples, to see what they use.
+
+    Returns:
+        The terms, with `reads` filled in for the users' objectives; and everything that any objective or token-weight
+        function uses.
+    """
+    tried_terms = dict(terms)
+    readings: set[Reading] = set()
+    plugin_names = [name for name, term in terms.items() if term.is_plugin]
+    weight_plugins = _weight_plugins(terms)
+
+    example = first_good_example(sources) if plugin_names or weight_plugins else None
+    if example:
+        trial = make_trial(example)
+        with modules_on_trial(modules, device):
+            for name in plugin_names:
+                tried_terms[name] = trial.try_objective(terms[name])
+            for plugin in weight_plugins:
+                readings |= trial.try_token_weights(plugin)
+        finalize_modules(modules, device)
+
+    for term in tried_terms.values():
+        readings |= term.reads
+    return tried_terms, readings
+
+
+def _weight_plugins(terms: Mapping[str, Term]) -> list[Plugin]:
+    """Return the terms' token-weight functions, each once."""
+    return list(dict.fromkeys(term.token_weights for term in terms.values() if term.token_weights))
+
+
+def _build_method(
+    config: Config, terms: Mapping[str, Term], modules: ObjectiveModules, views: TeacherViews, readings: set[Reading]
 ) -> Method:
-    modules = ObjectiveModules()
-    terms = load_terms(config, modules)
-    objective_plugins = {name: term.function for name, term in terms.items() if isinstance(term.function, Plugin)}
-    weight_plugins = list(dict.fromkeys(term.token_weights for term in terms.values() if term.token_weights))
-    trial_on = partial(
-        Trial, student=student, config=config, objectives=list(terms), device=device, hidden_size=hidden_sizes.of
-    )
+    """Derive what a step must compute from `readings`, the values that the objectives and plug-ins use.
 
-    reads: set[Reading] = set()
-    if (objective_plugins or weight_plugins) and (example := first_good_example(sources)):
-        trial = trial_on(example)
-        with trying_modules(modules, device):
-            terms |= {name: trial.of_objective(terms[name]) for name in objective_plugins}
-            reads = reads.union(*map(trial.of_token_weights, weight_plugins))
-        settle_modules(modules, device)
-    reads = reads.union(*(term.reads for term in terms.values()))
-    views = _teacher_views(config, {reading.role for reading in reads}, may_read_more=bool(objective_plugins))
-    for role, context in views.after_sampling.items():
-        if example := first_good_example(sources, role, views.without_row_contexts().add):
-            reads |= trial_on(example).of_context(context, role)
+    Raises:
+        UserError: If they use something that these settings cannot provide.
+    """
+    logprob_roles = frozenset(reading.role for reading in readings if reading.what == "logprobs")
+    require_servable(terms, logprob_roles, views, config)
+    used_values = {reading.what for reading in readings}
+    if "advantage" in used_values and config.rollout.why_no_advantages:
+        raise UserError(f"A plug-in that reads advantages {config.rollout.why_no_advantages}.")
 
-    logprobs = frozenset(reading.role for reading in reads if reading.what == "logprobs")
-    require_servable(terms, logprobs, views, config)
-    kinds = {reading.what for reading in reads}
-    if "advantage" in kinds and (problem := config.rollout.why_no_advantages):
-        raise UserError(f"A plug-in that reads advantages {problem}.")
-    reads_rewards = bool(kinds & {"reward", "advantage", "feedback"})
-    # A plug-in may read rewards on some calls only, so those that the settings name are always there for it.
-    may_read_rewards = bool(objective_plugins or weight_plugins or views.after_sampling)
-    trains_on_demonstrations = any(term.trains_on_demonstration for term in terms.values())
+    objective_plugins = [term.function for term in terms.values() if isinstance(term.function, Plugin)]
+    weight_plugins = _weight_plugins(terms)
     context_plugins = [context.plugin for context in views.contexts.values()]
+
+    # A plug-in may use rewards on some calls only, so any reward functions that the settings list are always called.
+    uses_rewards = bool(used_values & {"reward", "advantage", "feedback"})
+    may_use_rewards = bool(objective_plugins or weight_plugins or views.after_sampling)
+    trains_on_demonstrations = any(term.trains_on_demonstration for term in terms.values())
     return Method(
         terms=terms,
         modules=modules,
         views=views,
-        plugins=[*objective_plugins.values(), *weight_plugins, *context_plugins],
-        logprobs=logprobs,
-        needs_entropy="entropy" in kinds,
-        needs_rewards=reads_rewards or (may_read_rewards and bool(config.reward.lists_functions)),
-        needs_correct=config.loss.routing.depends_on_outcome or "correct" in kinds,
+        plugins=[*objective_plugins, *weight_plugins, *context_plugins],
+        logprobs=logprob_roles,
+        needs_entropy="entropy" in used_values,
+        needs_rewards=uses_rewards or (may_use_rewards and bool(config.reward.lists_functions)),
+        needs_correct=config.loss.routing.depends_on_outcome or "correct" in used_values,
         needs_demonstrations=trains_on_demonstrations or config.loss.off_policy_share > 0,
         seed=config.seed,
     )
 
 
-def require_servable(terms: Mapping[str, Term], logprobs: Collection[str], views: TeacherViews, config: Config) -> None:
-    """Refuse a loss that needs more of a served teacher than a few log-probabilities at a temperature of 1.
+def require_servable(
+    terms: Mapping[str, Term], logprob_roles: Collection[str], views: TeacherViews, config: Config
+) -> None:
+    """Raise a `UserError` if the loss needs more from a served teacher than a few logprobs at temperature 1.
 
-    `logprobs` names the teachers under which plug-ins read the sampled tokens' log-probabilities.
+    Args:
+        terms: The terms of the loss.
+        logprob_roles: The roles of the models under which plug-ins read the sampled tokens' logprobs.
+        views: The teachers that the run uses.
+        config: The run's settings.
     """
     for role, settings in views.teachers.items():
         if not settings.url:
             continue
-        names = {role, TEACHER} if role in views.choices else {role}
+        # A teacher that can be a row's primary one is also used through the alias `TEACHER`.
+        aliases = {role, TEACHER} if role in views.choices else {role}
         for name, term in terms.items():
-            if any(Reading("hidden states", read_role) in term.reads for read_role in names):
+            if any(Reading("hidden states", alias) in term.reads for alias in aliases):
                 raise UserError(
                     f"The objective {name} reads the hidden states of {role}, but {role}.url gives only a few "
                     f"log-probabilities for each token. Remove {role}.url, and set {role}.placement to sharded."
                 )
-        obstacles = [term.served_obstacle for term in terms.values() if term.teachers & names]
-        if not names.isdisjoint(logprobs):
+
+        obstacles = [term.served_obstacle for term in terms.values() if term.teachers & aliases]
+        if aliases.intersection(logprob_roles):
             obstacles.append(obstacle_to_logprobs(config))
-        if obstacle := next(filter(None, obstacles), None):
-            raise UserError(
-                f"{role}.url gives a few log-probabilities for each token, but {obstacle.cause} needs the whole "
-                f"vocabulary. {obstacle.remedy}, or remove {role}.url and set {role}.placement to sharded."
-            )
+        for obstacle in obstacles:
+            if obstacle:
+                raise UserError(
+                    f"{role}.url gives a few log-probabilities for each token, but {obstacle.cause} needs the whole "
+                    f"vocabulary. {obstacle.remedy}, or remove {role}.url and set {role}.placement to sharded."
+                )
 
 
 def views_of_own_teachers(config: Config) -> TeacherViews:
-    """Return the views that show each row to its own teacher, for a run whose objectives read none."""
+    """Return the rules that show each row to its primary teacher and no other, whatever the run's objectives use."""
     return _teacher_views(config, {TEACHER}, may_read_more=False)
 
 
-def _teacher_views(config: Config, read: set[str], may_read_more: bool) -> TeacherViews:
-    """Choose the teachers that rows are shown to, from the roles that are known to be read.
+def _teacher_views(config: Config, used_roles: set[str], may_read_more: bool) -> TeacherViews:
+    """Choose the teachers that rows are shown to, and load their contexts.
 
-    A user's objective may read a teacher for some tokens only, so with one, each teacher of the settings stands by.
+    Args:
+        config: The run's settings.
+        used_roles: The roles of the models that the objectives and plug-ins are known to use.
+        may_read_more: Whether the run has a user's objective. That may use a teacher for some tokens only, which its
+            trial can miss, so every teacher that the settings configure is then included.
     """
     column = config.data.teacher_column
-    named = [role_of(name) for name in config.teachers]
-    if may_read_more and not column:
-        read = read | set(named)
-    if may_read_more and (column or config.teacher != TeacherSettings()):
-        read = read | {TEACHER}
-    choices: tuple[str, ...] = ()
-    if TEACHER in read:
-        choices = (TEACHER, *named) if column else (TEACHER,)
-    others = tuple(role for role in dict.fromkeys([*named, REFERENCE]) if role in read)
-    teachers = {role: settings for role, settings in config.all_teachers.items() if role in (*choices, *others)}
-    contexts = {
-        role: Context.load(settings.context, role, config) for role, settings in teachers.items() if settings.context
-    }
-    views = TeacherViews(teachers, contexts, choices, others, column)
+    named_roles = [role_of(name) for name in config.teachers]
+    if may_read_more:
+        if not column:  # with a column, the named teachers are included below, as primary ones
+            used_roles = used_roles | set(named_roles)
+        if column or config.teacher != TeacherSettings():
+            used_roles = used_roles | {TEACHER}
+
+    primary_roles: tuple[str, ...] = ()
+    if TEACHER in used_roles:
+        primary_roles = (TEACHER, *named_roles) if column else (TEACHER,)
+    other_roles = tuple(role for role in dict.fromkeys([*named_roles, REFERENCE]) if role in used_roles)
+
+    teachers = {}
+    contexts = {}
+    for role, settings in config.all_teachers.items():
+        if role in primary_roles or role in other_roles:
+            teachers[role] = settings
+            if settings.context:
+                contexts[role] = ContextPlugin.load(settings.context, role, config)
+
+    views = TeacherViews(teachers, contexts, primary_roles, other_roles, column)
     for role in views.after_sampling:
         if teachers[role].shuffle_privilege:
             raise UserError(f"{role}.shuffle_privilege cannot go with a context that reads the samples.")

@@ -1,11 +1,11 @@
-"""What the trial does for the objectives that are modules: it gives lazy layers their shapes, and leaves no trace."""
+"""The trial of objectives that are `nn.Module`s, which gives lazy layers their shapes and changes nothing else."""
 
 import io
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
@@ -13,46 +13,62 @@ from opsd.distributed import universal
 from opsd.errors import as_user_error
 from opsd.objectives import ModuleSnapshot, ObjectiveModule, ObjectiveModules, has_trainable_parameters
 
-_INITIAL_STATE = "__opsd_initial_state__"  # an imported instance's attribute, with its `ModuleSnapshot`
+_INITIAL_STATE = "__opsd_initial_state__"  # the attribute in which an imported instance keeps its `ModuleSnapshot`
 
 
 @contextmanager
-def trying_modules(modules: ObjectiveModules, device: torch.device) -> Iterator[None]:
-    """Bring the modules that train to `device`, and undo whatever calls inside do to any module's tensors."""
+def modules_on_trial(modules: ObjectiveModules, device: torch.device) -> Iterator[None]:
+    """Prepare the objective modules for trial calls inside this context, and afterwards undo those calls' changes.
+
+    Trainable modules are moved to `device`, and stay there. A lazy layer keeps the initial values that it gets from
+    its first call.
+    """
     entries = modules.by_objective.values()
     snapshot = ModuleSnapshot()
+
+    def snapshot_layer(layer: nn.Module, _inputs: object) -> None:
+        snapshot.add(layer)
+
     with ExitStack() as cleanup:
         cleanup.callback(snapshot.restore)
         for entry in entries:
-            # An earlier run in this process may have trained the instance, and an import path stands for its file.
-            if entry.is_imported and (initial := vars(entry.module).get(_INITIAL_STATE)):
-                initial.restore()
+            # An earlier run in this process may have trained an imported instance, but its import path stands for the
+            # values that its file gives it.
+            if entry.is_imported and _INITIAL_STATE in vars(entry.module):
+                vars(entry.module)[_INITIAL_STATE].restore()
             if has_trainable_parameters(entry.module):
                 with entry.plugin.blamed():
                     entry.module.to(device)
+
         for entry in entries:
             snapshot.add(entry.module)
             for layer in entry.module.modules():
-                if isinstance(layer, LazyModuleMixin):  # its own hook runs first, and gives it its initial values
-                    cleanup.enter_context(layer.register_forward_pre_hook(lambda layer, _: snapshot.add(layer)))
+                # A lazy layer's built-in hook runs before this one, and initializes its tensors.
+                if isinstance(layer, LazyModuleMixin):
+                    cleanup.enter_context(layer.register_forward_pre_hook(snapshot_layer))
         yield
 
 
-def settle_modules(modules: ObjectiveModules, device: torch.device) -> None:
-    """Refuse a module that could not be trained or saved, and fix which parameters train."""
+def finalize_modules(modules: ObjectiveModules, device: torch.device) -> None:
+    """Fix which parameters train after the trial, and raise a `UserError` for a module that cannot be trained or saved.
+
+    An imported instance also keeps a snapshot of its initial state, from which a later run in this process starts.
+    """
     modules.settle()
     for entry in modules.by_objective.values():
         _require_shapes(entry)
-        if entry.saves_parameters:
-            _require_device(entry, device)
-            _require_loadable_state(entry)
-        if entry.is_imported and _INITIAL_STATE not in vars(entry.module) and entry.saves_parameters:
-            initial = ModuleSnapshot()
-            initial.add(entry.module)
-            vars(entry.module)[_INITIAL_STATE] = initial
+        if not entry.saves_parameters:
+            continue
+        _require_device(entry, device)
+        _require_loadable_state(entry)
+        if entry.is_imported and _INITIAL_STATE not in vars(entry.module):
+            initial_state = ModuleSnapshot()
+            initial_state.add(entry.module)
+            vars(entry.module)[_INITIAL_STATE] = initial_state
 
 
 def _require_shapes(entry: ObjectiveModule) -> None:
+    """Raise a `UserError` if a module has a lazy layer that the trial did not call, and that so has no shape yet."""
     for name, tensor in (*entry.module.named_parameters(), *entry.module.named_buffers()):
         if is_lazy(tensor):
             raise entry.plugin.error(
@@ -62,14 +78,15 @@ def _require_shapes(entry: ObjectiveModule) -> None:
 
 
 def _require_device(entry: ObjectiveModule, device: torch.device) -> None:
-    """Refuse a parameter that the module has made or moved elsewhere in its trial."""
+    """Raise a `UserError` if a module has created or moved a trainable parameter away from the training device."""
     for name, parameter in entry.module.named_parameters():
         if parameter.requires_grad and parameter.device != device:
             raise entry.plugin.error(f"has put its parameter `{name}` on {parameter.device}, and trains on {device}")
 
 
 def _require_loadable_state(entry: ObjectiveModule) -> None:
-    """Refuse extra state that a checkpoint could hold, but not give back."""
+    """Raise a `UserError` if a module's `state_dict` has extra state that could be saved but not loaded safely."""
     with entry.plugin.blamed(), as_user_error("its state_dict should hold only tensors, numbers, text and lists"):
         extra_state = [value for value in entry.module.state_dict().values() if not isinstance(value, Tensor)]
-        torch.load(io.BytesIO(universal.serialize(extra_state)), weights_only=True)
+        serialized = universal.serialize(extra_state)
+        torch.load(io.BytesIO(serialized), weights_only=True)
