@@ -1,4 +1,4 @@
-"""The stage that grades a step's trajectories, and routes each to its objectives."""
+"""The stage that grades a step's samples, and routes each of them to the objectives that train on it."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from opsd.config import Config
 from opsd.distributed import World
 from opsd.method import Method
 from opsd.models import Family, demonstration_ids
-from opsd.objectives import route
+from opsd.objectives import route_samples
 from opsd.plugins import STUDENT
 from opsd.rewards import Grader
 from opsd.step.prompt_loader import PromptBatch
@@ -17,6 +17,8 @@ from opsd.types import FinishReason, Grades, Replies, Rollout, Routed, Trajector
 
 @dataclass(frozen=True)
 class Grading:
+    """The grading stage of one step."""
+
     grader: Grader
     family: Family  # the student's
     method: Method
@@ -24,34 +26,40 @@ class Grading:
     world: World
 
     def grade(self, batch: PromptBatch, sampled: Sampled) -> list[Rollout]:
-        """Grade and route this rank's samples, and return those of all ranks in the batch's order."""
-        # The ranks of a sequence group must train on the same tokens, so only the first of them grades.
-        slots = list(batch.encoded) if self.world.sequence_group.rank == 0 else []
-        with self.world.interruptible():
-            local_rollouts = {slot: self._rollout(batch, slot, sampled) for slot in slots}
-        rollouts = self.world.merge_dp(local_rollouts)
-        return [rollouts[slot] for slot in range(len(batch.examples))]
+        """Grade and route this rank's samples, and return the rollouts of all ranks in the batch's order.
 
-    def _rollout(self, batch: PromptBatch, slot: int, sampled: Sampled) -> Rollout:
-        example = batch.encoded[slot].example
-        trajectories = sampled.trajectories.get(slot, ())
-        first_opening = trajectories[0].opening if trajectories else None
-        encoded = sampled.opened.get((slot, first_opening), batch.encoded[slot])
+        Every rank must call this.
+        """
+        # The ranks of a sequence-parallel group must train on the same tokens, so only the first of them grades.
+        example_indices = list(batch.encoded) if self.world.sequence_group.rank == 0 else []
+        with self.world.interruptible():
+            local_rollouts = {index: self._grade_example(batch, index, sampled) for index in example_indices}
+        rollouts = self.world.merge_dp(local_rollouts)
+        return [rollouts[index] for index in range(len(batch.examples))]
+
+    def _grade_example(self, batch: PromptBatch, example_index: int, sampled: Sampled) -> Rollout:
+        """Grade one example's samples, choose their objectives, and add its demonstration if any objective needs it."""
         method = self.method
-        replies = sampled.replies.get(slot, Replies([], []))
-        grades = Grades([], {}, [])
+        example = batch.encoded[example_index].example
+        trajectories = sampled.trajectories.get(example_index, ())
+        replies = sampled.replies.get(example_index, Replies(texts=[], ids=[]))
         if trajectories:
             grades = self.grader.grade(example, replies, batch.step, method.needs_correct, method.needs_rewards)
+        else:
+            grades = Grades(correct=[], rewards={}, totals=[])
 
         routing = self.config.routing_at(batch.step)
-        if slot in batch.off_policy:
+        if example_index in batch.off_policy:
             routed = Routed(samples=[], demonstration=routing.off_policy_route, outcomes=[], advantages=[])
         else:
-            routed = route(len(trajectories), grades, routing, method.terms)
+            routed = route_samples(len(trajectories), grades, routing, method.terms)
         demonstration = None
         if routed.demonstration:
             demonstration = Trajectory.unmasked(demonstration_ids(self.family, example), FinishReason.STOP_ID)
 
+        # Episodes can start from different prompts. The logged lengths are those of the first episode's.
+        first_opening = trajectories[0].opening if trajectories else None
+        encoded = sampled.opened.get((example_index, first_opening), batch.encoded[example_index])
         return Rollout(
             id=example.id,
             source=example.source,

@@ -21,27 +21,46 @@ from opsd.teacher import EMA, ServedTeacher, Teacher
 
 @dataclass(frozen=True)
 class Models:
+    """All of a run's loaded models. Teachers are keyed by role: `teacher` or `teachers.NAME`.
+
+    Attributes:
+        student: The module that the DDP or ZeRO engine trains.
+        rollout_engine: Samples from the student in this process.
+        vocabulary: The student's vocabulary, as the sampler uses it.
+        exported: The transformers or PEFT model that shares the student's weights, for saving them.
+        fingerprints: The hashes of the models' initial weights, by the setting that names each model.
+        width: How many logits the loss uses, which is the size of the narrowest LM head that it compares.
+        teachers: The teachers that run in this process. Only those that the run uses are loaded.
+        served: The teachers that run on vLLM servers.
+        teacher_engines: The rollout engines that sample from local teachers.
+        emas: The updaters of the teachers that follow the student.
+        streamed: Opens a context in which the student gathers its ZeRO-3 shards one module at a time.
+        large_weights: The weights that are gathered in that way.
+        fusion: The loss's compiled functions, which are kept for the whole run.
+    """
+
     student: Student
     rollout_engine: RolloutEngine
-    vocabulary: Vocabulary  # the student's
-    exported: Any  # the transformers or PEFT model over the student's weights
-    fingerprints: dict[str, str]  # of the models' initial weights, by setting
-    width: int  # of the narrowest head that a step reads
-    teachers: dict[str, Teacher]  # by role, the local ones that something reads
+    vocabulary: Vocabulary
+    exported: Any
+    fingerprints: dict[str, str]
+    width: int
+    teachers: dict[str, Teacher]
     served: Mapping[str, ServedTeacher]
     teacher_engines: dict[str, RolloutEngine]
     emas: list[EMA]
-    streamed: Callable[[], ExitStack]  # lets the student run on weights that are partitioned
-    large_weights: set[Tensor]  # those that it then fetches
-    fusion: Fusion = field(default_factory=Fusion)  # the loss's compiled functions, which last as long as the run
+    streamed: Callable[[], ExitStack]
+    large_weights: set[Tensor]
+    fusion: Fusion = field(default_factory=Fusion)
 
     @property
     def all_teachers(self) -> dict[str, Teacher | ServedTeacher]:
+        """The local and the served teachers, by role."""
         return {**self.teachers, **self.served}
 
     @property
     def families(self) -> dict[str, Family]:
-        """Each model's family by role, on the path that the model takes."""
+        """The family of the student and of each teacher, by role. It is the one that the model's backbone uses."""
         families = {STUDENT: self.student.network.family}
         families |= {role: teacher.backbone.family for role, teacher in self.teachers.items()}
         families |= {role: teacher.family for role, teacher in self.served.items()}
@@ -49,27 +68,37 @@ class Models:
 
     @property
     def bridges(self) -> dict[str, Bridge]:
-        """What leads from the student's ids to each model's, by role."""
-        return {STUDENT: SAME_IDS} | {role: teacher.bridge for role, teacher in self.all_teachers.items()}
+        """The mapping from the student's token ids to each model's, by role. The student's is the identity."""
+        teacher_bridges = {role: teacher.bridge for role, teacher in self.all_teachers.items()}
+        return {STUDENT: SAME_IDS} | teacher_bridges
 
     @property
     def backbones(self) -> list[Backbone]:
         """The student's backbone, then those of the local teachers."""
-        return [self.student.network, *(teacher.backbone for teacher in self.teachers.values())]
+        teacher_backbones = [teacher.backbone for teacher in self.teachers.values()]
+        return [self.student.network, *teacher_backbones]
+
+    def context_length(self, role: str) -> int:
+        """Return the most tokens that a model can score. A served teacher is also limited by its servers."""
+        if role in self.served:
+            return self.served[role].context_length
+        return self.families[role].context_length
 
     def release_images(self) -> None:
+        """Have every local model drop the image features that it has cached for this step."""
         for backbone in self.backbones:
             backbone.release_images()
 
     def divergence_meter(self, roles: Collection[str], config: Config, world: World) -> DivergenceMeter:
-        """Return what measures `eval/divergence` from the teachers of these roles."""
+        """Create the meter of `eval/divergence`, the student's held-out divergence from the teachers in `roles`."""
         student = self.student.network
         teachers = {role: teacher for role, teacher in self.all_teachers.items() if role in roles}
+        teacher_widths = [teacher.loss_width(self.width) for teacher in teachers.values()]
         return DivergenceMeter(
             student=student,
             family=student.family.with_template_kwargs(config.eval.chat_template_kwargs),
             teachers=teachers,
-            width=min([self.width, *(teacher.loss_width(self.width) for teacher in teachers.values())]),
+            width=min([self.width, *teacher_widths]),
             settings=config.loss,
             token_budget=config.train.token_budget,
             world=world,
@@ -77,6 +106,7 @@ class Models:
         )
 
     def drift_meter(self, retained: Retained, config: Config, world: World) -> DriftMeter:
+        """Create the meter of `eval/drift`, the KL from the initial student to the current one on `eval.retain`."""
         return DriftMeter(
             student=self.student.network,
             initial=self.teachers[retained.initial.role],
@@ -89,10 +119,14 @@ class Models:
 
     @contextmanager
     def student_at_own_pace(self, engine: Engine, gathered: bool) -> Iterator[None]:
-        """Let the student run without the engine's collective calls, so that ranks may make unlike passes.
+        """Let the student run outside the engine's lockstep, so that ranks can run different numbers of forward passes.
 
-        Under ZeRO-3 it is `gathered` whole, or else one module at a time. The latter's passes must lie in
-        `World.sync_errors`.
+        Every rank must enter this context.
+
+        Args:
+            engine: The DDP or ZeRO engine.
+            gathered: Under ZeRO-3, whether to gather all of the student's weights at once. Otherwise its large weights
+                are gathered one module at a time, and the forward passes must run inside `World.sync_errors`.
         """
         if gathered:
             with engine.gathered_parameters():

@@ -1,4 +1,4 @@
-"""The stages of one update: from weighted completions to micro-batches, their gradient, and new weights."""
+"""The stage that updates the weights: it plans the micro-batches, accumulates their gradient, and steps."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -26,124 +26,164 @@ from opsd.types import Group, MicroBatch, Target
 
 
 def plan_update(
-    groups: Sequence[Group], reuse: PrefillReuse, student: Capabilities, settings: TrainSettings, world: World
+    groups: Sequence[Group], prefill_reuse: PrefillReuse, student: Capabilities, settings: TrainSettings, world: World
 ) -> list[MicroBatch]:
-    """Divide this rank's groups into micro-batches. All ranks get as many, since each backward pass is collective."""
+    """Divide this rank's groups into the micro-batches of one update.
+
+    Every rank must call this. All ranks get the same number of micro-batches, some of which may be empty, because each
+    backward pass is a collective call. A micro-batch that reuses sampling's prefill comes first.
+    """
     if not student.packs_samples:
-        # One sample each, since ZeRO-3 needs as many forwards on every rank.
-        singles = [[group.part([index])] for group in groups for index in range(len(group.targets))]
-        count = max(1, *world.all_gather(len(singles)))
-        return singles + [[] for _ in range(count - len(singles))]
-    prefilled, remaining_groups = reuse.split(groups)
-    count = max(1, *world.all_gather(len(prefilled) + micro_batches_needed(remaining_groups, settings)))
+        # One sample in each micro-batch, since ZeRO-3 needs the same number of forward passes on every rank.
+        micro_batches: list[MicroBatch] = []
+        for group in groups:
+            for index in range(len(group.targets)):
+                micro_batches.append([group.part([index])])
+        count = max(1, *world.all_gather(len(micro_batches)))
+        while len(micro_batches) < count:
+            micro_batches.append([])
+        return micro_batches
+
+    prefilled, remaining_groups = prefill_reuse.split(groups)
+    local_count = len(prefilled) + micro_batches_needed(remaining_groups, settings)
+    count = max(1, *world.all_gather(local_count))
     return prefilled + plan_micro_batches(remaining_groups, settings, count - len(prefilled))
 
 
-class _Guards(NamedTuple):
-    """Contexts that tell all ranks of a failure, so that they can still save.
+class _ErrorGuards(NamedTuple):
+    """The context managers that raise one rank's error on all ranks, so that they can still save a checkpoint.
 
-    They lie only where no rank can be inside a collective call.
+    A guard is itself a collective call, so it can surround only code that makes no other. Elsewhere it is a
+    `nullcontext`.
     """
 
-    teachers: Guard
-    student: Guard  # around its forward and backward
-    network: Guard  # within that forward
-    loss: Guard
+    teachers: Guard  # around the teachers' forward passes
+    student: Guard  # around the student's forward and backward pass
+    network: Guard  # around the backbone, within that forward pass
+    loss: Guard  # around the loss, within that forward pass
 
 
 @dataclass(frozen=True)
 class Updater:
+    """The stage of one step that runs its updates."""
+
     models: Models
     engine: Engine
     objective_weights: ObjectiveWeights
     method: Method
-    sources: Sequence[str]  # the names of the training data's
+    source_names: Sequence[str]  # of the training files and datasets
     config: Config
     world: World
     meter: StepMeter
 
     def update(
-        self, batch: PromptBatch, micro_batches: list[MicroBatch], reuse: PrefillReuse, number: int
+        self, batch: PromptBatch, micro_batches: list[MicroBatch], prefill_reuse: PrefillReuse, update_index: int
     ) -> UpdateResult:
-        """Make the step's update `number`. A loss or a gradient that is not finite ends the run, and is not applied."""
-        totals, details = self._accumulate_gradient(batch, micro_batches, reuse, number)
+        """Accumulate the gradient over the micro-batches, and take one optimizer step.
+
+        Every rank must call this. `update_index` counts the updates within the step, from 0.
+
+        Raises:
+            UserError: If the loss or the gradient is not finite. The update is then not applied.
+        """
+        totals, details = self._accumulate_gradient(batch, micro_batches, prefill_reuse, update_index)
         _require_finite(totals.loss, "loss", batch)
+
         learning_rate = learning_rate_at(batch.step, batch.run_steps, self.config.train)
         with self.meter.phase("optimizer"):
-            objectives_norm = self.objective_weights.reduce_gradients()
-            _require_finite(objectives_norm, "gradient", batch)
-            grad_norm = self.engine.step(learning_rate, objectives_norm)
+            # The student's gradient and that of the objectives' parameters are clipped by their joint norm.
+            objectives_grad_norm = self.objective_weights.reduce_gradients()
+            _require_finite(objectives_grad_norm, "gradient", batch)
+            grad_norm = self.engine.step(learning_rate, objectives_grad_norm)
             _require_finite(grad_norm, "gradient", batch)
             self.objective_weights.step(learning_rate, grad_norm)
         return UpdateResult(totals, details, len(micro_batches), grad_norm, learning_rate)
 
     def _accumulate_gradient(
-        self, batch: PromptBatch, micro_batches: list[MicroBatch], reuse: PrefillReuse, number: int
+        self, batch: PromptBatch, micro_batches: list[MicroBatch], prefill_reuse: PrefillReuse, update_index: int
     ) -> tuple[LossTotals, TokenDetails | None]:
-        """Have the teachers score each micro-batch, and the student add to its gradient. The results are all ranks'."""
+        """Have the teachers score each micro-batch, then run the student's forward and backward pass on it.
+
+        Returns:
+            The sums of the losses and metrics over all ranks, and all ranks' per-token details if the report shows
+            this update.
+        """
         config = self.config
         world = self.world
-        is_first_epoch = number < len(batch.mini_batches)
-        explained = is_first_epoch and is_explained(batch.step, batch.run_steps, config.logging)
-        explained_groups = config.logging.explained_prompts if explained else 0
-        details = TokenDetails(explained_groups) if explained else None
-        fusion = self.models.fusion
-        loss = Loss(self.method.terms, config, self.models.width, batch.step, fusion, explained_groups)
-        sums = TokenSums(self.sources)
-        guards = self._guards(batch.step, is_first_update=number == 0)
-        teacher_phase = partial(self.meter.phase, "teacher")
-        teacher_passes = score_each(self.models.all_teachers, micro_batches, self._teachers_ahead, teacher_phase)
-        self.method.seed_plugins(batch.step, f"update {number}", world.rank)
 
-        for count, micro_batch in enumerate(micro_batches, start=1):
+        is_first_epoch = update_index < len(batch.mini_batches)
+        is_reported = is_first_epoch and is_explained(batch.step, batch.run_steps, config.logging)
+        explained_groups = config.logging.explained_prompts if is_reported else 0
+        details = TokenDetails(explained_groups) if is_reported else None
+
+        loss = Loss(self.method.terms, config, self.models.width, batch.step, self.models.fusion, explained_groups)
+        token_sums = TokenSums(self.source_names)
+        guards = self._error_guards(batch.step, is_first_update=update_index == 0)
+        teacher_phase = partial(self.meter.phase, "teacher")
+        all_teacher_outputs = score_each(self.models.all_teachers, micro_batches, self._teachers_to_run, teacher_phase)
+        self.method.seed_plugins(batch.step, f"update {update_index}", world.rank)
+
+        for number, micro_batch in enumerate(micro_batches, start=1):
             with teacher_phase(), guards.teachers():
-                states = next(teacher_passes)
+                teacher_outputs = next(all_teacher_outputs)
             with self.meter.phase("student"), guards.student():
                 rank_tokens = world.sequence_group.own_tokens
-                packed, targets = collate(micro_batch, loss.terms, states.of, rank_tokens, reuse.take())
-                is_last = count == len(micro_batches)
+                packed, targets = collate(
+                    micro_batch, loss.terms, teacher_outputs.of, rank_tokens, prefill_reuse.take()
+                )
+                is_last = number == len(micro_batches)
                 stats = self.engine.accumulate(
                     is_last, packed=packed, targets=targets, loss=loss, guards=(guards.network, guards.loss)
                 )
-                del packed  # it holds the prefill
-                sums.add(stats, targets.origins)
+                del packed  # frees the reused prefill
+                token_sums.add(stats, targets.origins)
                 if details:
                     details.add(stats, targets.origins)
+
         if details:
             details = TokenDetails.merged(world.all_gather(details))
-        return sums.over_ranks(world), details
+        return token_sums.sum_over_ranks(world), details
 
-    def _guards(self, step: int, is_first_update: bool) -> _Guards:
+    def _error_guards(self, step: int, is_first_update: bool) -> _ErrorGuards:
+        """Choose the context managers that share errors between ranks during an update, and that allow a stop.
+
+        A request to stop may interrupt only the step's first update, since no weight has changed until that ends.
+        """
         world = self.world
 
         @contextmanager
-        def around_loss() -> Iterator[None]:
+        def loss_guard() -> Iterator[None]:
             with world.sync_errors(), blame(f"In step {step}", ","):
                 yield
 
         if world.size == 1:
-            # `accelerate launch` gives a single process five seconds to stop, so a signal must cut its passes short.
-            around_passes = world.interruptible if is_first_update else world.sync_errors
-            return _Guards(teachers=around_passes, student=around_passes, network=nullcontext, loss=around_loss)
-        network_communicates = self.config.train.zero_stage == 3 or world.sequence_group.size > 1
-        return _Guards(
+            # `accelerate launch` gives a single process five seconds to stop, so a signal must cut its work short.
+            model_guard = world.interruptible if is_first_update else world.sync_errors
+            return _ErrorGuards(teachers=model_guard, student=model_guard, network=nullcontext, loss=loss_guard)
+
+        network_makes_collective_calls = self.config.train.zero_stage == 3 or world.sequence_group.size > 1
+        return _ErrorGuards(
             teachers=world.sampling if is_first_update and self.models.served else world.sync_errors,
             student=nullcontext,
-            network=nullcontext if network_communicates else world.sync_errors,
-            loss=around_loss,
+            network=nullcontext if network_makes_collective_calls else world.sync_errors,
+            loss=loss_guard,
         )
 
-    def _teachers_ahead(self, group: Group, target: Target) -> Collection[str]:
-        """List the teachers whose pass over this completion runs ahead of the student's."""
+    def _teachers_to_run(self, group: Group, target: Target) -> Collection[str]:
+        """Return the roles of the teachers that score a target before the student's forward pass.
+
+        These are the teachers that its objectives are known to use. Any other runs on demand, if a plug-in asks for it.
+        """
         terms = [self.method.terms[name] for name in target.weights]
-        # A sequence group's ranks call a plug-in on different tokens, so they could not agree on a late pass.
+        # The ranks of a sequence-parallel group call a plug-in on different tokens, so they could not agree on when to
+        # run a teacher on demand.
         if self.world.sequence_group.size > 1 and any(term.is_plugin for term in terms):
             return group.teachers_of(target)
         return {role for term in terms for role in term.teachers}
 
 
 def update_teachers(emas: Sequence[EMA], step: int, meter: StepMeter) -> None:
-    """Move the teachers that follow the student, if this step is their turn."""
+    """Move each EMA or live teacher towards the student's new weights, if its update is due at this step."""
     for ema in emas:
         if ema.is_due(step):
             with meter.phase("optimizer"):
@@ -151,9 +191,12 @@ def update_teachers(emas: Sequence[EMA], step: int, meter: StepMeter) -> None:
 
 
 def _require_finite(value: float, name: str, batch: PromptBatch) -> None:
-    if not math.isfinite(value):
-        raise UserError(
-            f"The {name} of step {batch.step} is not finite, so it was not applied and the run stops. "
-            "Check the models' weights, or lower train.learning_rate and start again in another output_dir. "
-            f"The step's rows: {', '.join(str(example.id) for example in batch.examples)}."
-        )
+    """Raise a `UserError` that lists the step's rows if `value`, its loss or gradient norm, is NaN or infinite."""
+    if math.isfinite(value):
+        return
+    row_ids = ", ".join(str(example.id) for example in batch.examples)
+    raise UserError(
+        f"The {name} of step {batch.step} is not finite, so it was not applied and the run stops. "
+        "Check the models' weights, or lower train.learning_rate and start again in another output_dir. "
+        f"The step's rows: {row_ids}."
+    )

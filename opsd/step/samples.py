@@ -1,4 +1,4 @@
-"""A step's samples as plug-ins see them. Every rank holds all of them, without their pixels."""
+"""A step's samples in the form that plug-ins see. Every rank has all of them, without their pixels."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -13,10 +13,10 @@ from opsd.objectives import Term
 from opsd.plugins import STUDENT, Reading, Sample, not_prepared
 from opsd.types import Example, Rollout, Target, Trajectory
 
-Readings = Mapping[Reading, Any]  # all that has been prepared for plug-ins to read of one sample
-Logprobs = dict[int, Tensor]  # [loss ids] for each sample, by its index in the step
+Readings = Mapping[Reading, Any]  # the values that plug-ins can read from one sample, such as its reward
+Logprobs = dict[int, Tensor]  # [loss ids] for each sample, by `Sample.index`
 
-_OF_A_DEMONSTRATION: Readings = {
+_DEMONSTRATION_READINGS: Readings = {
     Reading("reward"): 0.0,
     Reading("advantage"): 0.0,
     Reading("correct"): True,
@@ -26,76 +26,92 @@ _OF_A_DEMONSTRATION: Readings = {
 
 @dataclass(frozen=True)
 class StepSamples:
-    """Each example's samples in turn, followed by its demonstration if that is trained. Indices are `Sample.index`."""
+    """All ranks' samples of one step. Each tuple is indexed by `Sample.index`.
+
+    The order is example by example: first its samples, then its demonstration if that is trained on.
+    """
 
     all: tuple[Sample, ...]
     trajectories: tuple[Trajectory, ...]
     _readings: tuple[Readings, ...]
 
     @classmethod
-    def of(
+    def from_rollouts(
         cls, examples: Sequence[Example], rollouts: Sequence[Rollout], tokenizer: Any, teacher_names: Sequence[str]
     ) -> Self:
+        """Create a `Sample` for every trajectory and demonstration of the rollouts, numbered across the whole step."""
         samples: list[Sample] = []
         trajectories = []
         readings = []
-        for slot, (example, rollout) in enumerate(zip(examples, rollouts, strict=True)):
+        for example_index, (example, rollout) in enumerate(zip(examples, rollouts, strict=True)):
             row = as_row(example, example.student)
-            for member in _members(example, rollout):
+            for member in _group_members(example, rollout):
+                trajectory = member.trajectory
                 sample = Sample(
                     row=row,
                     index=len(samples),
-                    group=slot,
-                    ids=member.trajectory.loss_ids,
+                    group=example_index,
+                    ids=trajectory.loss_ids,
                     text=member.text,
                     is_reference=member.is_demonstration,
                     objectives=member.objectives,
                     tokenizer=tokenizer,
                     _teachers=teacher_names,
-                    _read=partial(_read, member.readings),
-                    opening=member.trajectory.opening.text if member.trajectory.opening else "",
-                    _turns=turns_of(member.trajectory),
+                    _read=partial(_look_up_reading, member.readings),
+                    opening=trajectory.opening.text if trajectory.opening else "",
+                    _turns=turns_of(trajectory),
                 )
                 samples.append(sample)
-                trajectories.append(member.trajectory)
+                trajectories.append(trajectory)
                 readings.append(member.readings)
         return cls(tuple(samples), tuple(trajectories), tuple(readings))
 
-    def targets_by_slot(self) -> dict[int, list[Target]]:
-        """Pair each sample with its trajectory, by the slot of its example. The targets have no weights yet."""
+    def targets_by_example(self) -> dict[int, list[Target]]:
+        """Return a `Target` for each sample, grouped by example index. The targets have no loss weights yet."""
         targets: dict[int, list[Target]] = {}
         for sample, trajectory in zip(self.all, self.trajectories, strict=True):
             targets.setdefault(sample.group, []).append(Target(trajectory, sample))
         return targets
 
     def routed_terms(self, terms: Mapping[str, Term]) -> dict[str, Term]:
-        """Keep the terms that any sample of the step is routed to."""
-        routed = {name for sample in self.all for name in sample.objectives}
-        return {name: term for name, term in terms.items() if name in routed}
+        """Return only the terms whose objective trains on at least one sample of this step."""
+        routed_names: set[str] = set()
+        for sample in self.all:
+            routed_names.update(sample.objectives)
+        return {name: term for name, term in terms.items() if name in routed_names}
 
     def with_logprobs(self, logprobs_by_role: Mapping[str, Logprobs]) -> Self:
-        """Return samples that also have their log-probabilities. They are None under a teacher that had no prompt."""
-        return self._with({Reading("logprobs", role): logprobs for role, logprobs in logprobs_by_role.items()})
+        """Return a copy from which plug-ins can also read each sample's logprobs under these models.
+
+        A sample's logprobs are None under a teacher that had no prompt for it.
+        """
+        new_values = {Reading("logprobs", role): logprobs for role, logprobs in logprobs_by_role.items()}
+        return self._with_readings(new_values)
 
     def with_entropy(self, entropy: Mapping[int, Tensor]) -> Self:
-        """Return samples that also have the student's entropy, if it was measured."""
-        return self._with({Reading("entropy", STUDENT): entropy} if entropy else {})
+        """Return a copy from which plug-ins can also read the student's entropy, unless `entropy` is empty."""
+        if not entropy:
+            return self
+        return self._with_readings({Reading("entropy", STUDENT): entropy})
 
-    def _with(self, measured: Mapping[Reading, Mapping[int, Tensor]]) -> Self:
-        if not measured:
+    def _with_readings(self, new_values: Mapping[Reading, Mapping[int, Tensor]]) -> Self:
+        """Return a copy whose samples offer plug-ins these further values, each of which is given by `Sample.index`."""
+        if not new_values:
             return self
         samples = []
         all_readings = []
         for sample, earlier_readings in zip(self.all, self._readings, strict=True):
             readings = dict(earlier_readings)
-            for reading, by_sample in measured.items():
-                readings[reading] = by_sample.get(sample.index)
-            samples.append(replace(sample, _read=partial(_read, readings)))
+            for reading, values_by_index in new_values.items():
+                readings[reading] = values_by_index.get(sample.index)
+            samples.append(replace(sample, _read=partial(_look_up_reading, readings)))
             all_readings.append(readings)
         return replace(self, all=tuple(samples), _readings=tuple(all_readings))
 
 
-class _Member(NamedTuple):
+class _GroupMember(NamedTuple):
+    """One sample or demonstration of a rollout, with its text, its objectives and its grades."""
+
     trajectory: Trajectory
     text: str
     objectives: Mapping[str, float]
@@ -103,9 +119,11 @@ class _Member(NamedTuple):
     is_demonstration: bool = False
 
 
-def _members(example: Example, rollout: Rollout) -> Iterator[_Member]:
+def _group_members(example: Example, rollout: Rollout) -> Iterator[_GroupMember]:
+    """Yield each of a rollout's samples with its grades, and then the demonstration if it is trained on."""
     grades = rollout.grades
     routed = rollout.routed
+    # A column is empty if the run did not compute it, and the samples then lack that reading.
     columns: dict[Reading, Sequence[Any]] = {
         Reading("reward"): grades.totals,
         Reading("advantage"): routed.advantages,
@@ -114,15 +132,21 @@ def _members(example: Example, rollout: Rollout) -> Iterator[_Member]:
     }
     for index, trajectory in enumerate(rollout.trajectories):
         readings = {reading: values[index] for reading, values in columns.items() if values}
-        yield _Member(trajectory, rollout.texts[index], routed.samples[index], readings)
+        yield _GroupMember(trajectory, rollout.texts[index], routed.samples[index], readings)
+
     if rollout.demonstration:
         assert example.demonstration is not None
         text = as_plain_message(example.demonstration).text
-        yield _Member(rollout.demonstration, text, routed.demonstration, _OF_A_DEMONSTRATION, is_demonstration=True)
+        yield _GroupMember(
+            rollout.demonstration, text, routed.demonstration, _DEMONSTRATION_READINGS, is_demonstration=True
+        )
 
 
-def _read(readings: Readings, _: Sample, reading: Reading) -> Any:
+def _look_up_reading(readings: Readings, _: Sample, reading: Reading) -> Any:
+    """Return the value that a plug-in asks a sample for, or raise a `UserError` if the step did not compute it."""
     if reading not in readings:
         raise not_prepared(reading)
     value = readings[reading]
-    return value.clone() if isinstance(value, Tensor) else value  # a plug-in may work in place
+    if isinstance(value, Tensor):
+        return value.clone()  # the plug-in may change it in place
+    return value

@@ -1,4 +1,4 @@
-"""The stage that samples the student's trajectories."""
+"""The stage that samples completions from the student, or has it play episodes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,20 +14,23 @@ from opsd.step.prompt_loader import PromptBatch, encode_example
 from opsd.step.weight_sync import WeightSync
 from opsd.types import EncodedExample, Observation, Prompt, Replies, Trajectory
 
-Opened = dict[tuple[int, Observation | None], EncodedExample]  # by slot, and by what `reset` added to the prompts
+# Encoded prompts by example index and opening. An opening is the observation that an environment's `reset` added.
+OpenedPrompts = dict[tuple[int, Observation | None], EncodedExample]
 
 
 @dataclass(frozen=True)
 class Sampled:
-    """This rank's samples, by the slot of their example. One that trains only on its demonstration has none."""
+    """This rank's samples, by example index. An example that trains only on its demonstration has no entry."""
 
     trajectories: dict[int, tuple[Trajectory, ...]] = field(default_factory=dict)
-    replies: dict[int, Replies] = field(default_factory=dict)  # the same, as graders read them
-    opened: Opened = field(default_factory=dict)  # the prompts that episodes began with
+    replies: dict[int, Replies] = field(default_factory=dict)  # the same samples, decoded for graders
+    opened: OpenedPrompts = field(default_factory=dict)  # the prompts that episodes started from
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """The sampling stage of one step."""
+
     models: Models
     engine: Engine
     weight_sync: WeightSync | None
@@ -35,69 +38,86 @@ class Sampling:
     config: Config
     world: World
 
-    def sample(self, batch: PromptBatch, reuse: PrefillReuse) -> Sampled:
-        """Sample a group for each of this rank's examples."""
+    def sample(self, batch: PromptBatch, prefill_reuse: PrefillReuse) -> Sampled:
+        """Sample a group of completions or episodes for each of this rank's on-policy examples.
+
+        Every rank must call this. With vLLM, it first sends the student's current weights to the servers.
+        """
         if not self.config.routing_at(batch.step).needs_samples:
             return Sampled()
-        slots = [slot for slot in batch.encoded if slot not in batch.off_policy]
+        example_indices = [index for index in batch.encoded if index not in batch.off_policy]
         rollout_engine = self.models.rollout_engine
         if self.weight_sync:
             self.weight_sync.send_weights()
             rollout_engine = self.weight_sync.engine
-        # With vLLM, the student itself reads only the few prompts that a request cannot express.
-        with self.models.student_at_own_pace(self.engine, gathered=not self.weight_sync), self.world.sampling():
+
+        # With vLLM, the local student samples only the few prompts that a request cannot express, so it is not worth
+        # gathering all of its weights at once.
+        gathers_all_weights = not self.weight_sync
+        with self.models.student_at_own_pace(self.engine, gathered=gathers_all_weights), self.world.sampling():
             if self.environments is None:
-                return self._complete(rollout_engine, batch, slots, reuse)
-            if self.world.sequence_group.rank > 0:  # tools act on the world, so an episode is played only once
+                return self._sample_completions(rollout_engine, batch, example_indices, prefill_reuse)
+            # Tools have side effects, so only the first rank of a sequence-parallel group plays each episode.
+            if self.world.sequence_group.rank > 0:
                 return Sampled()
             with rollout_engine.backbone.undivided():
-                return self._play(rollout_engine, self.environments, batch, slots, reuse)
+                return self._play_episodes(rollout_engine, self.environments, batch, example_indices, prefill_reuse)
 
-    def _complete(
-        self, engine: RolloutEngine, batch: PromptBatch, slots: Sequence[int], reuse: PrefillReuse
+    def _sample_completions(
+        self, engine: RolloutEngine, batch: PromptBatch, example_indices: Sequence[int], prefill_reuse: PrefillReuse
     ) -> Sampled:
-        examples = [batch.encoded[slot] for slot in slots]
-        prompts = [example.student for example in examples]
-        seeds = [self._seeds(batch, slot) for slot in slots]
-        groups = engine.sample(prompts, seeds, self.config.rollout, reuse.start(examples))
+        """Sample a group of single-turn completions for each of these examples, and decode them for the graders."""
+        encoded_examples = [batch.encoded[index] for index in example_indices]
+        prompts = [encoded.student for encoded in encoded_examples]
+        seeds = [self._sample_seeds(batch, index) for index in example_indices]
+        prefill = prefill_reuse.start(encoded_examples)
+        groups = engine.sample(prompts, seeds, self.config.rollout, prefill)
+
+        family = engine.backbone.family
         sampled = Sampled()
-        for slot, encoded, group in zip(slots, examples, groups, strict=True):
-            sampled.trajectories[slot] = group
-            sampled.replies[slot] = read_replies(
-                engine.backbone.family, encoded.example.student, encoded.student, group
-            )
+        for index, encoded, trajectories in zip(example_indices, encoded_examples, groups, strict=True):
+            sampled.trajectories[index] = trajectories
+            sampled.replies[index] = read_replies(family, encoded.example.student, encoded.student, trajectories)
         return sampled
 
-    def _play(
+    def _play_episodes(
         self,
         engine: RolloutEngine,
         environments: Environments,
         batch: PromptBatch,
-        slots: Sequence[int],
-        reuse: PrefillReuse,
+        example_indices: Sequence[int],
+        prefill_reuse: PrefillReuse,
     ) -> Sampled:
+        """Play a group of multi-turn episodes for each of these examples, and record the prompts they started from."""
         sampled = Sampled()
 
-        def prompt_for(index: int, opening: Observation | None) -> Prompt:
-            encoded = batch.encoded[slots[index]]
+        def prompt_for(position: int, opening: Observation | None) -> Prompt:
+            """Return the student's prompt for the example at `example_indices[position]`, with its opening added."""
+            index = example_indices[position]
+            encoded = batch.encoded[index]
             if opening:
                 encoded = encode_example(self.models.families, with_opening(encoded.example, opening))
-            sampled.opened[slots[index], opening] = encoded
+            sampled.opened[index, opening] = encoded
             return encoded.student
 
         settings = self.config.rollout
-        examples = [batch.encoded[slot].example for slot in slots]
-        seeds = [self._seeds(batch, slot) for slot in slots]
+        examples = [batch.encoded[index].example for index in example_indices]
+        seeds = [self._sample_seeds(batch, index) for index in example_indices]
         groups = begin_episodes(environments, engine.backbone.family, examples, seeds, prompt_for, settings)
-        prefill = reuse.start(list(sampled.opened.values()))
-        engine.play([episode for group in groups for episode in group], settings, prefill)
-        for slot, episodes, trajectories in zip(slots, groups, finish_episodes(groups), strict=True):
-            sampled.trajectories[slot] = trajectories
-            sampled.replies[slot] = replies_of(episodes, trajectories)
+
+        prefill = prefill_reuse.start(list(sampled.opened.values()))
+        all_episodes = [episode for group in groups for episode in group]
+        engine.play(all_episodes, settings, prefill)
+
+        for index, episodes, trajectories in zip(example_indices, groups, finish_episodes(groups), strict=True):
+            sampled.trajectories[index] = trajectories
+            sampled.replies[index] = replies_of(episodes, trajectories)
         return sampled
 
-    def _seeds(self, batch: PromptBatch, slot: int) -> list[int]:
-        identifier = batch.examples[slot].id
-        repeat = sum(earlier.id == identifier for earlier in batch.examples[:slot])
-        indices = range(self.config.rollout.samples_per_prompt)
-        return [sample_seed(self.config.seed, batch.step, identifier, repeat, index) for index in indices]
+    def _sample_seeds(self, batch: PromptBatch, example_index: int) -> list[int]:
+        """Return a seed for each of an example's samples. The seeds do not depend on which rank samples it."""
+        example_id = batch.examples[example_index].id
+        # A row can be drawn more than once in a step, and each occurrence needs different seeds.
+        occurrence = sum(earlier.id == example_id for earlier in batch.examples[:example_index])
+        sample_numbers = range(self.config.rollout.samples_per_prompt)
+        return [sample_seed(self.config.seed, batch.step, example_id, occurrence, number) for number in sample_numbers]

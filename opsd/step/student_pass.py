@@ -1,4 +1,4 @@
-"""The student's pass without gradient, and all that a step may want of it."""
+"""The student's forward pass without gradient, which computes logprobs, entropy and top-k ids before training."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -17,33 +17,8 @@ from opsd.types import Group, MicroBatch, Target, filter_targets, targets_of
 
 
 @dataclass(frozen=True)
-class StudentRequest:
-    """The samples for which each result of the student's pass is wanted, by their indices."""
-
-    policy_logprobs: Collection[int] = ()
-    with_entropy: bool = False  # beside `policy_logprobs`
-    sampler_log_ratios: Collection[int] = ()
-    sharing_logprobs: Collection[int] = ()
-    top_k: Collection[int] = ()
-
-    def includes(self, target: Target) -> bool:
-        index = target.sample.index
-        wanted = (self.policy_logprobs, self.sampler_log_ratios, self.sharing_logprobs, self.top_k)
-        return any(index in indices for indices in wanted)
-
-
-@dataclass(frozen=True)
-class StudentResult:
-    policy_logprobs: Logprobs = field(default_factory=dict)
-    entropy: dict[int, Tensor] = field(default_factory=dict)
-    sampler_log_ratios: Logprobs = field(default_factory=dict)
-    sharing_logprobs: Logprobs = field(default_factory=dict)
-    top_k: dict[int, Tensor] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class StudentPass:
-    """Every rank must enter it. Inside, each works at its own pace, as it does while sampling."""
+class PassResources:
+    """The objects that a forward pass without gradient needs, whether it is the student's or a teacher's."""
 
     models: Models
     engine: Engine
@@ -51,79 +26,179 @@ class StudentPass:
     world: World
     meter: StepMeter
 
-    @torch.no_grad()
-    def run(self, groups: Sequence[Group], request: StudentRequest, is_interruptible: bool) -> StudentResult:
-        guard = self.world.sampling if is_interruptible else self.world.sync_errors
-        result = StudentResult()
-        with self.meter.phase("student"), self.models.student_at_own_pace(self.engine, gathered=False), guard():
-            for batch in filter(None, micro_batches_of(filter_targets(groups, request.includes), self.config)):
-                self._read(self.hidden_states(batch), request, result)
-        return result
 
-    def hidden_states(self, batch: MicroBatch) -> dict[Target, Tensor]:
-        """Return [all ids, hidden] for each target. The student must be running at its own pace."""
-        hidden = self.models.student.network(packed=pack([(group.student, group.completions) for group in batch]))
-        targets = targets_of(batch)
-        return dict(zip(targets, hidden.split([len(target.trajectory.ids) for target in targets]), strict=True))
+@dataclass(frozen=True)
+class StudentRequest:
+    """The samples for which to compute each field of `StudentResult`, by `Sample.index`."""
 
-    def _read(self, hidden: Mapping[Target, Tensor], request: StudentRequest, result: StudentResult) -> None:
-        """Add to `result` what is wanted of one micro-batch."""
-        head = self.models.student.network.head
-        width = self.models.width
-        chunk_tokens = self.config.loss.chunk_size
+    policy_logprobs: Collection[int] = ()
+    with_entropy: bool = False  # whether the samples of `policy_logprobs` also get their entropy
+    sampler_log_ratios: Collection[int] = ()
+    alignment_logprobs: Collection[int] = ()
+    top_k: Collection[int] = ()
 
-        def among(indices: Collection[int]) -> list[Target]:
-            return [target for target in hidden if target.sample.index in indices]
-
-        def at_loss_ids(targets: Sequence[Target]) -> Tensor:
-            return torch.cat([target.trajectory.without_images.at_loss_ids(hidden[target]) for target in targets])
-
-        def logprobs_at_one(targets: Sequence[Target], head_width: int) -> Logprobs:
-            ids = loss_ids(targets)
-            logprobs = token_logprobs(at_loss_ids(targets), head, ids, torch.ones(len(ids)), head_width, chunk_tokens)
-            return by_sample(targets, logprobs)
-
-        if targets := among(request.policy_logprobs):
-            states = at_loss_ids(targets)
-            ids = loss_ids(targets)
-            temperatures = sampling_temperatures(targets, self.config)
-            if request.with_entropy:
-                logprobs, entropy = logprobs_and_entropy(states, head, ids, temperatures, width, chunk_tokens)
-                result.entropy.update(by_sample(targets, entropy))
-            else:
-                logprobs = token_logprobs(states, head, ids, temperatures, width, chunk_tokens)
-            result.policy_logprobs.update(by_sample(targets, logprobs))
-        if targets := among(request.sampler_log_ratios):
-            # vLLM reports them over the whole head, and at a temperature of 1.
-            student_logprobs = logprobs_at_one(targets, len(head.weight))
-            for target in targets:
-                index = target.sample.index
-                sampler_logprobs = torch.tensor(target.trajectory.sampler_logprobs)
-                log_ratios = student_logprobs[index][: len(sampler_logprobs)].double() - sampler_logprobs
-                result.sampler_log_ratios[index] = log_ratios
-        if targets := among(request.sharing_logprobs):
-            result.sharing_logprobs.update(logprobs_at_one(targets, width))
-        if targets := among(request.top_k):
-            assert self.config.loss.top_k
-            states = torch.cat([hidden[target] for target in targets])
-            top_ids = likeliest_ids(states, head, self.config.loss.top_k, width, chunk_tokens)
-            lengths = [len(target.trajectory.ids) for target in targets]
-            result.top_k.update(zip((target.sample.index for target in targets), top_ids.split(lengths), strict=True))
+    def includes(self, target: Target) -> bool:
+        """Return whether any result is requested for this target."""
+        index_sets = (self.policy_logprobs, self.sampler_log_ratios, self.alignment_logprobs, self.top_k)
+        return any(target.sample.index in indices for indices in index_sets)
 
 
-def micro_batches_of(groups: Sequence[Group], config: Config) -> list[MicroBatch]:
-    """Divide this rank's groups into as few micro-batches as hold them."""
-    return plan_micro_batches(groups, config.train, micro_batches_needed(groups, config.train))
+@dataclass(frozen=True)
+class StudentResult:
+    """The results of the student's forward pass, as CPU tensors by `Sample.index`.
+
+    Attributes:
+        policy_logprobs: [loss ids], at the temperature that the sample was drawn at.
+        entropy: [loss ids], at that same temperature.
+        sampler_log_ratios: [ids that vLLM sampled], the student's logprobs minus vLLM's, both at temperature 1.
+        alignment_logprobs: [loss ids], at temperature 1, for a served teacher that has another vocabulary.
+        top_k: [all ids, k], the student's likeliest ids.
+    """
+
+    policy_logprobs: Logprobs = field(default_factory=dict)
+    entropy: dict[int, Tensor] = field(default_factory=dict)
+    sampler_log_ratios: Logprobs = field(default_factory=dict)
+    alignment_logprobs: Logprobs = field(default_factory=dict)
+    top_k: dict[int, Tensor] = field(default_factory=dict)
+
+
+@torch.no_grad()
+def run_student_pass(
+    resources: PassResources, groups: Sequence[Group], request: StudentRequest, is_interruptible: bool
+) -> StudentResult:
+    """Run the student without gradient on the samples in `request`, and return the requested results.
+
+    Every rank must call this, even with an empty request. Within the call, ranks may run different numbers of
+    micro-batches.
+
+    Args:
+        resources: The models, and what running them takes.
+        groups: This rank's groups.
+        request: The samples for which to compute each kind of result.
+        is_interruptible: Whether a request to stop the run may cut the forward passes short.
+    """
+    models = resources.models
+    error_guard = resources.world.sampling if is_interruptible else resources.world.sync_errors
+    result = StudentResult()
+    with resources.meter.phase("student"), models.student_at_own_pace(resources.engine, gathered=False), error_guard():
+        requested_groups = filter_targets(groups, request.includes)
+        for micro_batch in fewest_micro_batches(requested_groups, resources.config):
+            if micro_batch:
+                hidden = student_hidden_states(models, micro_batch)
+                _add_results(resources, hidden, request, result)
+                del hidden  # before the next forward pass
+    return result
+
+
+def student_hidden_states(models: Models, micro_batch: MicroBatch) -> dict[Target, Tensor]:
+    """Run the student on a micro-batch, and return each target's last hidden states as [all ids, hidden].
+
+    The caller must be inside `Models.student_at_own_pace`.
+    """
+    packed = pack([(group.student, group.completions) for group in micro_batch])
+    hidden = models.student.network(packed=packed)  # [all targets' ids, hidden]
+    targets = targets_of(micro_batch)
+    lengths = [len(target.trajectory.ids) for target in targets]
+    return dict(zip(targets, hidden.split(lengths), strict=True))
+
+
+def _add_results(
+    resources: PassResources, hidden: Mapping[Target, Tensor], request: StudentRequest, result: StudentResult
+) -> None:
+    """Compute the requested results from one micro-batch's hidden states, and add them to `result`."""
+
+    def select(indices: Collection[int]) -> dict[Target, Tensor]:
+        return {target: states for target, states in hidden.items() if target.sample.index in indices}
+
+    if selected := select(request.policy_logprobs):
+        logprobs, entropy = _policy_logprobs(resources, selected, request.with_entropy)
+        result.policy_logprobs.update(logprobs)
+        result.entropy.update(entropy)
+    if selected := select(request.sampler_log_ratios):
+        result.sampler_log_ratios.update(_sampler_log_ratios(resources, selected))
+    if selected := select(request.alignment_logprobs):
+        result.alignment_logprobs.update(_logprobs_at_temperature_one(resources, selected, resources.models.width))
+    if selected := select(request.top_k):
+        result.top_k.update(_top_k_ids(resources, selected))
+
+
+def _policy_logprobs(
+    resources: PassResources, hidden: Mapping[Target, Tensor], with_entropy: bool
+) -> tuple[Logprobs, dict[int, Tensor]]:
+    """Return each target's logprobs at its sampling temperature, and also its entropy if `with_entropy` is set."""
+    head = resources.models.student.network.head
+    width = resources.models.width
+    chunk_size = resources.config.loss.chunk_size
+    targets = list(hidden)
+    states = _hidden_at_loss_ids(hidden)
+    ids = loss_ids(targets)
+    temperatures = sampling_temperatures(targets, resources.config)
+    if with_entropy:
+        logprobs, entropy = logprobs_and_entropy(states, head, ids, temperatures, width, chunk_size)
+        return split_by_sample(targets, logprobs), split_by_sample(targets, entropy)
+    logprobs = token_logprobs(states, head, ids, temperatures, width, chunk_size)
+    return split_by_sample(targets, logprobs), {}
+
+
+def _sampler_log_ratios(resources: PassResources, hidden: Mapping[Target, Tensor]) -> Logprobs:
+    """Return the student's logprobs minus vLLM's, in float64, for the tokens of each target that vLLM sampled."""
+    # vLLM reports logprobs over the whole LM head, and at a temperature of 1.
+    full_width = len(resources.models.student.network.head.weight)
+    student_logprobs = _logprobs_at_temperature_one(resources, hidden, full_width)
+    log_ratios = {}
+    for target in hidden:
+        index = target.sample.index
+        sampler_logprobs = torch.tensor(target.trajectory.sampler_logprobs)
+        # vLLM may have sampled only the first turns of an episode.
+        log_ratios[index] = student_logprobs[index][: len(sampler_logprobs)].double() - sampler_logprobs
+    return log_ratios
+
+
+def _logprobs_at_temperature_one(resources: PassResources, hidden: Mapping[Target, Tensor], width: int) -> Logprobs:
+    """Return the student's logprobs of each target's sampled ids, normalized over the first `width` logits."""
+    head = resources.models.student.network.head
+    targets = list(hidden)
+    ids = loss_ids(targets)
+    temperatures = torch.ones(len(ids))
+    states = _hidden_at_loss_ids(hidden)
+    logprobs = token_logprobs(states, head, ids, temperatures, width, resources.config.loss.chunk_size)
+    return split_by_sample(targets, logprobs)
+
+
+def _top_k_ids(resources: PassResources, hidden: Mapping[Target, Tensor]) -> dict[int, Tensor]:
+    """Return the student's `loss.top_k` likeliest ids at every token of each target, as [all ids, k]."""
+    settings = resources.config.loss
+    assert settings.top_k
+    head = resources.models.student.network.head
+    states = torch.cat(list(hidden.values()))
+    top_ids = likeliest_ids(states, head, settings.top_k, resources.models.width, settings.chunk_size)
+    sample_indices = [target.sample.index for target in hidden]
+    lengths = [len(target.trajectory.ids) for target in hidden]
+    return dict(zip(sample_indices, top_ids.split(lengths), strict=True))
+
+
+def _hidden_at_loss_ids(hidden: Mapping[Target, Tensor]) -> Tensor:
+    """Concatenate the targets' hidden states at the tokens that carry loss, as [loss ids, hidden]."""
+    return torch.cat([target.trajectory.without_images.at_loss_ids(states) for target, states in hidden.items()])
+
+
+def fewest_micro_batches(groups: Sequence[Group], config: Config) -> list[MicroBatch]:
+    """Divide this rank's groups into as few micro-batches as the settings allow."""
+    count = micro_batches_needed(groups, config.train)
+    return plan_micro_batches(groups, config.train, count)
 
 
 def sampling_temperatures(targets: Sequence[Target], config: Config) -> Tensor:
-    """Return the temperature that each loss id was drawn at."""
-    return torch.cat(
-        [torch.full([len(target.sample.ids)], policy_temperature(target.sample, config)) for target in targets]
-    )
+    """Return the temperature at which each of the targets' tokens was sampled, as [loss ids]."""
+    parts = []
+    for target in targets:
+        temperature = policy_temperature(target.sample, config)
+        parts.append(torch.full([len(target.sample.ids)], temperature))
+    return torch.cat(parts)
 
 
-def by_sample(targets: Sequence[Target], values: Tensor) -> Logprobs:
-    """Split a value for each loss id among the targets. They are copied, since a view would pickle all of its base."""
+def split_by_sample(targets: Sequence[Target], values: Tensor) -> Logprobs:
+    """Split the targets' concatenated [loss ids] values into one tensor for each `Sample.index`."""
     parts = values.split([len(target.sample.ids) for target in targets])
+    # The parts are copied, because pickling a view for another rank would include the whole of `values`.
     return {target.sample.index: part.clone() for target, part in zip(targets, parts, strict=True)}

@@ -1,97 +1,122 @@
-"""A teacher's pass for the plug-ins that read its log-probabilities of whole samples."""
+"""A teacher's forward pass before training, for the plug-ins that read its logprobs of whole samples."""
 
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 import torch
 
-from opsd.config import Config
-from opsd.distributed import Engine, World
 from opsd.objectives import TeacherOutput, loss_ids, teacher_logprobs, token_logprobs
-from opsd.step.loaded_models import Models
-from opsd.step.meter import StepMeter
 from opsd.step.samples import Logprobs
-from opsd.step.student_pass import StudentPass, StudentRequest, by_sample, micro_batches_of, sampling_temperatures
+from opsd.step.student_pass import (
+    PassResources,
+    StudentRequest,
+    fewest_micro_batches,
+    run_student_pass,
+    sampling_temperatures,
+    split_by_sample,
+    student_hidden_states,
+)
 from opsd.teacher import score_each
 from opsd.types import Group, MicroBatch, Target, TopK, filter_targets, targets_of
 
 
-@dataclass(frozen=True)
-class TeacherPass:
-    """Every rank must enter it. It gives the log-probabilities that the loss will find in the teacher's target."""
+@torch.no_grad()
+def run_teacher_pass(resources: PassResources, groups: Sequence[Group], role: str) -> Logprobs:
+    """Return a teacher's logprobs of the sampled ids, for each of this rank's samples that it has a prompt for.
 
-    student_pass: StudentPass
-    models: Models
-    engine: Engine
-    config: Config
-    world: World
-    meter: StepMeter
+    Every rank must call this. The logprobs come from the same target distribution that the loss uses.
 
-    @torch.no_grad()
-    def run(self, groups: Sequence[Group], role: str) -> Logprobs:
-        """Return the log-probabilities of the samples that `role` has a prompt for."""
-        # A target over other ids, or with a stop class, is completed from the student's distribution.
-        needs_student = not all(bridge.is_direct for bridge in self.models.bridges.values())
-        student = self.models.student_at_own_pace(self.engine, gathered=False) if needs_student else nullcontext()
-        teachers = self.models.all_teachers
-        batches = micro_batches_of(groups, self.config)
-        passes = score_each(teachers, batches, lambda *_: [role], partial(self.meter.phase, "teacher"))
-        logprobs: Logprobs = {}
-        with self.meter.phase("teacher"), student, self.world.sampling():
-            for batch, states in zip(batches, passes, strict=True):
-                for teacher_role, teacher in teachers.items():  # where rows choose a teacher, several answer
-                    scored = filter_targets(batch, partial(states.has, teacher_role))
-                    if not scored:
-                        continue
-                    output = states.of(teacher_role, targets_of(scored))
-                    if teacher.bridge.is_direct:
-                        logprobs |= self._direct_logprobs(scored, teacher_role, output)
-                    else:
-                        logprobs |= self._bridged_logprobs(scored, teacher_role, output)
-        return self._completed_by_student(groups, role, logprobs)
+    Args:
+        resources: The models, and what running them takes.
+        groups: This rank's groups.
+        role: The teacher's role. `TEACHER` stands for each row's primary teacher, which can differ between rows.
+    """
+    models = resources.models
+    teachers = models.all_teachers
+    # The target of a teacher with other ids or with merged stop tokens depends on the student's logits too.
+    needs_student = any(not bridge.is_direct for bridge in models.bridges.values())
+    student_context = models.student_at_own_pace(resources.engine, gathered=False) if needs_student else nullcontext()
+    teacher_phase = partial(resources.meter.phase, "teacher")
+    micro_batches = fewest_micro_batches(groups, resources.config)
+    all_outputs = score_each(teachers, micro_batches, lambda _group, _target: [role], teacher_phase)
 
-    def _direct_logprobs(self, batch: MicroBatch, role: str, output: TeacherOutput) -> Logprobs:
-        targets = _as_read_by(role, targets_of(batch))
-        if isinstance(output, TopK):
-            return by_sample(targets, output.logprobs[:, 0])
-        temperatures = sampling_temperatures(targets, self.config)
-        chunk_tokens = self.config.loss.chunk_size
-        ids = loss_ids(targets)
-        logprobs = token_logprobs(output.hidden, output.head, ids, temperatures, self.models.width, chunk_tokens)
-        return by_sample(targets, logprobs)
-
-    def _bridged_logprobs(self, batch: MicroBatch, role: str, output: TeacherOutput) -> Logprobs:
-        """Run the student too, and read the log-probabilities off the target that the two give together."""
-        parts = [
-            target.trajectory.without_images.at_loss_ids(hidden)[target.teacher_span(role)]
-            for target, hidden in self.student_pass.hidden_states(batch).items()
-        ]
-        head = self.models.student.network.head
-        targets = _as_read_by(role, targets_of(batch))
-        temperatures = sampling_temperatures(targets, self.config)
-        chunk_tokens = self.config.loss.chunk_size
-        ids = loss_ids(targets)
-        logprobs = teacher_logprobs(torch.cat(parts), head, output, ids, temperatures, self.models.width, chunk_tokens)
-        return by_sample(targets, logprobs)
-
-    def _completed_by_student(self, groups: Sequence[Group], role: str, logprobs: Logprobs) -> Logprobs:
-        """Give the tokens outside a teacher's span the student's own log-probabilities, which teach nothing."""
-        if not any(settings.span for settings in self.config.all_teachers.values()):
-            return logprobs
-        targets = [target for target in targets_of(groups) if target.sample.index in logprobs]
-        spans = {target.sample.index: target.spans[role] for target in targets if role in target.spans}
-        request = StudentRequest(policy_logprobs=spans.keys())
-        completed = self.student_pass.run(groups, request, is_interruptible=True).policy_logprobs
-        for index, span in spans.items():
-            completed[index][span] = logprobs[index]
-        return logprobs | completed
+    logprobs: Logprobs = {}
+    with teacher_phase(), student_context, resources.world.sampling():
+        for micro_batch, outputs in zip(micro_batches, all_outputs, strict=True):
+            for teacher_role, teacher in teachers.items():
+                scored_groups = filter_targets(micro_batch, partial(outputs.has, teacher_role))
+                if not scored_groups:
+                    continue
+                output = outputs.of(teacher_role, targets_of(scored_groups))
+                if teacher.bridge.is_direct:
+                    logprobs |= _direct_logprobs(resources, scored_groups, teacher_role, output)
+                else:
+                    logprobs |= _bridged_logprobs(resources, scored_groups, teacher_role, output)
+    return _fill_outside_spans(resources, groups, role, logprobs)
 
 
-def _as_read_by(role: str, targets: Sequence[Target]) -> list[Target]:
-    """Cut each target's sample to the ids that a teacher reads of it."""
-    return [
-        replace(target, sample=replace(target.sample, ids=target.sample.ids[target.teacher_span(role)]))
-        for target in targets
-    ]
+def _direct_logprobs(resources: PassResources, micro_batch: MicroBatch, role: str, output: TeacherOutput) -> Logprobs:
+    """Return the logprobs of the sampled ids from the output of a teacher that shares the student's ids and stops."""
+    targets = _cut_to_teacher_span(role, targets_of(micro_batch))
+    if isinstance(output, TopK):
+        return split_by_sample(targets, output.logprobs[:, 0])  # the first column is the sampled id's
+    temperatures = sampling_temperatures(targets, resources.config)
+    chunk_size = resources.config.loss.chunk_size
+    ids = loss_ids(targets)
+    logprobs = token_logprobs(output.hidden, output.head, ids, temperatures, resources.models.width, chunk_size)
+    return split_by_sample(targets, logprobs)
+
+
+def _bridged_logprobs(resources: PassResources, micro_batch: MicroBatch, role: str, output: TeacherOutput) -> Logprobs:
+    """Return the logprobs of the sampled ids under a teacher that has other token ids or other stop tokens.
+
+    Mapping such a teacher's distribution to the student's vocabulary needs the student's logits, so this runs the
+    student too.
+    """
+    models = resources.models
+    hidden_parts = []
+    for target, hidden in student_hidden_states(models, micro_batch).items():
+        loss_hidden = target.trajectory.without_images.at_loss_ids(hidden)
+        hidden_parts.append(loss_hidden[target.teacher_span(role)])
+    del hidden, loss_hidden  # an episode's observations need not stay in memory
+    student_hidden = torch.cat(hidden_parts)  # [scored tokens, hidden]
+
+    student_head = models.student.network.head
+    targets = _cut_to_teacher_span(role, targets_of(micro_batch))
+    temperatures = sampling_temperatures(targets, resources.config)
+    chunk_size = resources.config.loss.chunk_size
+    ids = loss_ids(targets)
+    logprobs = teacher_logprobs(student_hidden, student_head, output, ids, temperatures, models.width, chunk_size)
+    return split_by_sample(targets, logprobs)
+
+
+def _fill_outside_spans(resources: PassResources, groups: Sequence[Group], role: str, logprobs: Logprobs) -> Logprobs:
+    """Extend the logprobs of a teacher that scored only a span of each sample to the whole sample.
+
+    The tokens outside the span get the student's logprobs, so that teacher and student do not differ there. Every rank
+    must call this.
+    """
+    if not any(settings.span for settings in resources.config.all_teachers.values()):
+        return logprobs
+    spans = {}
+    for target in targets_of(groups):
+        if target.sample.index in logprobs and role in target.spans:
+            spans[target.sample.index] = target.spans[role]
+
+    request = StudentRequest(policy_logprobs=spans.keys())
+    filled_logprobs = run_student_pass(resources, groups, request, is_interruptible=True).policy_logprobs
+    for index, span in spans.items():
+        filled_logprobs[index][span] = logprobs[index]
+    return logprobs | filled_logprobs
+
+
+def _cut_to_teacher_span(role: str, targets: Sequence[Target]) -> list[Target]:
+    """Return copies of the targets whose `sample.ids` are only the ids that the teacher with this role scores."""
+    cut_targets = []
+    for target in targets:
+        span_ids = target.sample.ids[target.teacher_span(role)]
+        cut_sample = replace(target.sample, ids=span_ids)
+        cut_targets.append(replace(target, sample=cut_sample))
+    return cut_targets

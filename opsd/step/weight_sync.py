@@ -1,4 +1,4 @@
-"""Keeps the run's vLLM servers on the student's weights."""
+"""The synchronization of the vLLM servers' weights with the student's."""
 
 import shutil
 import uuid
@@ -23,24 +23,33 @@ from opsd.vllm import (
 
 
 class WeightSync:
-    """Sends the student's weights to the servers before each rollout. Its `engine` samples from them."""
+    """A sender of the student's weights to the vLLM servers, over NCCL or through files.
+
+    Attributes:
+        engine: The rollout engine that samples from those servers.
+    """
 
     def __init__(
         self, servers: Sequence[Server], models: Models, base: PretrainedModel, config: Config, world: World
     ) -> None:
+        """Choose between NCCL and files. Every rank must call this. `base` is the student's pretrained model."""
         self.engine = VllmEngine(servers, models.rollout_engine, models.vocabulary, base.head_width)
         self._model = models.exported
         self._base = base
         self._world = world
         self._folder = Path(config.output_dir, ".vllm")
-        over_nccl = world.run_on_main(partial(uses_nccl, config.rollout.weight_transfer, servers, world.device))
-        self._senders = [NcclSender(server, world.device) for server in servers] if over_nccl else []
+        is_over_nccl = world.run_on_main(partial(uses_nccl, config.rollout.weight_transfer, servers, world.device))
+        self._senders = [NcclSender(server, world.device) for server in servers] if is_over_nccl else []
 
     def send_weights(self) -> None:
-        """Bring the servers up to date. Every rank calls this, since under ZeRO-3 they gather a layer at a time."""
-        self.engine.version = self._world.run_on_main(self._send)
+        """Give the servers the student's current weights.
 
-    def _send(self) -> str:
+        The main rank sends them, but every rank must call this, because under ZeRO-3 each layer has to be gathered.
+        """
+        self.engine.version = self._world.run_on_main(self._update_servers)
+
+    def _update_servers(self) -> str:
+        """Pause the servers, replace their weights, and return the new version label that they report from then on."""
         servers = self.engine.servers
         version = uuid.uuid4().hex
         at_once(Server.require_model, servers)
@@ -48,22 +57,25 @@ class WeightSync:
             for server in servers:
                 pauses.enter_context(server.paused())
             if self._senders:
-                self._over_nccl()
+                self._send_over_nccl()
             else:
                 self._through_disk(servers)
             at_once(partial(Server.begin_version, version=version), servers)
         return version
 
-    def _over_nccl(self) -> None:
-        layers = partial(published_layers, plain_model(self._model), self._base, self._world.shards.whole)
-        for sender in self._senders:  # in turn, since two communicators on one GPU can wait for each other
-            sender.send(layers)
+    def _send_over_nccl(self) -> None:
+        """Send the student's weights to each server over NCCL, a layer at a time."""
+        iterate_layers = partial(published_layers, plain_model(self._model), self._base, self._world.shards.whole)
+        for sender in self._senders:  # one after another, since two communicators on one GPU can deadlock
+            sender.send(iterate_layers)
 
     def _through_disk(self, servers: Sequence[Server]) -> None:
+        """Save the student to a folder, have the servers load it, and delete the weight files again."""
         shutil.rmtree(self._folder, ignore_errors=True)
         write_model(self._model, self._base, self._folder, merge_lora=True, whole=self._world.shards.whole)
         try:
             at_once(partial(load_from_disk, folder=self._folder), servers)
-        finally:  # the rest stays, since the server now looks here for its processor too
+        finally:
+            # The other files stay, because from here on the servers load their processor from this folder too.
             for file in self._folder.glob("*.safetensors"):
                 file.unlink()

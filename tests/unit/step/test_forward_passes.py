@@ -11,9 +11,10 @@ from transformers import AutoProcessor
 from opsd.alignment import SAME_IDS
 from opsd.distributed import single_process_world
 from opsd.objectives import load_terms
-from opsd.step.forward_passes import ForwardPasses
+from opsd.step.forward_passes import run_forward_passes
 from opsd.step.meter import StepMeter
 from opsd.step.samples import StepSamples
+from opsd.step.student_pass import PassResources
 from opsd.types import FinishReason, Trajectory
 from tests.support.oracle import chat_inputs, completion_logits, load_plain
 from tests.support.parts import count_calls, make_config, make_groups, make_models
@@ -35,13 +36,15 @@ def test_one_pass_gives_all_that_is_wanted_of_the_student(student, rows, reads_e
     group = text_group.with_targets([replace(text_group.targets[0], trajectory=trajectory, sample=sample)])
     world = single_process_world()
     engine = SimpleNamespace(gathered_parameters=lambda but: nullcontext())
-    passes = ForwardPasses(models, engine, config, world, StepMeter(config, world, models.backbones))
+    resources = PassResources(models, engine, config, world, StepMeter(config, world, models.backbones))
     batch = SimpleNamespace(mini_batches=[range(1)])
     samples = StepSamples((sample,), (trajectory,), ({},))
 
     calls = count_calls(models.student.network)
     terms = load_terms(config)
-    measured = passes.before_training(batch, [group], samples, terms, ["student"], plugins_read_entropy=reads_entropy)
+    measured = run_forward_passes(
+        resources, batch, [group], samples, terms, ["student"], plugins_read_entropy=reads_entropy
+    )
     assert len(calls) == 1
 
     inputs = chat_inputs(AutoProcessor.from_pretrained(student), "Two and two?", images=[])
