@@ -1,4 +1,4 @@
-"""A `RolloutEngine` that asks vLLM servers, and trusts none of their answers unchecked."""
+"""The rollout engine that samples on vLLM servers, and validates every response."""
 
 import logging
 from collections.abc import Sequence
@@ -10,33 +10,43 @@ from opsd.errors import blame
 from opsd.models import Backbone
 from opsd.rollout.engine import RolloutEngine
 from opsd.rollout.episode import Episode
-from opsd.rollout.served_episodes import SampleRequest, ServedPlay
+from opsd.rollout.served_episodes import SampleRequest, ServedEpisodeLoop
 from opsd.rollout.vocabulary import Vocabulary
 from opsd.types import FinishReason, Prefill, Prompt, Trajectory
 from opsd.vllm import GENERATE, RequestInputs, Server, TryAgain, at_once, request_inputs, request_pool, require_same_ids
 
 log = logging.getLogger(__name__)
 
-# A request's samples share one upload of its images. A server refuses more of them than its --max-num-seqs.
-_SAMPLES_A_REQUEST = 8
-_MOST_BIASES = 1024  # vLLM's limit
+# The samples of a request share one upload of its images, but a server rejects more of them than its --max-num-seqs.
+_SAMPLES_PER_REQUEST = 8
+_MAX_LOGIT_BIASES = 1024  # vLLM's limit
 
 
 class VllmEngine:
+    """A `RolloutEngine` that sends its prompts to vLLM servers.
+
+    A prompt whose media vLLM would process differently from opsd falls back to a local engine.
+
+    Attributes:
+        servers: The servers, which take the prompts in turn.
+        version: The label of the student's current weights. A sample from any other version is rejected.
+    """
+
     def __init__(
         self, servers: Sequence[Server], local: RolloutEngine, vocabulary: Vocabulary, head_width: int
     ) -> None:
-        """`local` samples the prompts that a request cannot express."""
+        """Set up the engine, with `local` as the fallback. `head_width` is the number of rows of the LM head."""
         self.servers = servers
         self._local = local
         self._stop_ids = vocabulary.stop_ids
-        barred = [*vocabulary.placeholder_ids, *range(vocabulary.width, head_width)]
-        self._barred = [token for token in dict.fromkeys(barred) if token < head_width]
+        suppressed_ids = [*vocabulary.placeholder_ids, *range(vocabulary.width, head_width)]
+        self._suppressed_ids = [token for token in dict.fromkeys(suppressed_ids) if token < head_width]
         self._has_warned = False
-        self.version = ""  # of the weights that the servers must have
+        self.version = ""
 
     @property
     def backbone(self) -> Backbone:
+        """The local copy of the model that the servers run."""
         return self._local.backbone
 
     def sample(
@@ -46,51 +56,66 @@ class VllmEngine:
         settings: RolloutSettings,
         prefill: Prefill | None = None,
     ) -> list[tuple[Trajectory, ...]]:
-        inputs = [self._inputs(prompt) for prompt in prompts]
-        local_numbers = [number for number in range(len(prompts)) if inputs[number] is None]
-        local_prompts = [prompts[number] for number in local_numbers]
-        local_seeds = [seeds[number] for number in local_numbers]
-        local_groups = self._local.sample(local_prompts, local_seeds, settings, prefill)
-        groups = dict(zip(local_numbers, local_groups, strict=True))
+        """Sample a group of completions for each prompt, one per seed, by concurrent requests to the servers.
 
-        numbers = []  # of each request's prompt
+        Prompts that vLLM cannot reproduce are sampled first, by the local engine. Under sequence parallelism only the
+        first rank of a sequence group sends requests, and the other ranks get empty groups for those prompts.
+        """
+        inputs = [self._to_inputs(prompt) for prompt in prompts]
+        local_indices = [index for index in range(len(prompts)) if inputs[index] is None]
+        local_prompts = [prompts[index] for index in local_indices]
+        local_seeds = [seeds[index] for index in local_indices]
+        local_groups = self._local.sample(local_prompts, local_seeds, settings, prefill)
+        groups = dict(zip(local_indices, local_groups, strict=True))
+
         requests = []
-        for number, prompt_inputs in enumerate(inputs):
+        prompt_indices = []  # one for each request
+        for index, prompt_inputs in enumerate(inputs):
             # Of a sequence group, only the first rank's samples are used.
             if prompt_inputs is None or self.backbone.sequence_group.rank > 0:
                 continue
-            server = self._server_for(number)
-            for first in range(0, len(seeds[number]), _SAMPLES_A_REQUEST):
-                request_seeds = seeds[number][first : first + _SAMPLES_A_REQUEST]
-                numbers.append(number)
-                requests.append(SampleRequest(server, prompt_inputs, request_seeds, settings, prompts[number].origin))
-        for number, trajectories in zip(numbers, at_once(self._ask, requests), strict=True):
-            groups[number] = (*groups.get(number, ()), *trajectories)
-        return [groups.get(number, ()) for number in range(len(prompts))]
+            server = self._server_for(index)
+            for start in range(0, len(seeds[index]), _SAMPLES_PER_REQUEST):
+                request_seeds = seeds[index][start : start + _SAMPLES_PER_REQUEST]
+                prompt_indices.append(index)
+                requests.append(SampleRequest(server, prompt_inputs, request_seeds, settings, prompts[index].origin))
+
+        responses = at_once(self._send_request, requests)
+        for index, trajectories in zip(prompt_indices, responses, strict=True):
+            groups[index] = groups.get(index, ()) + tuple(trajectories)
+        return [groups.get(index, ()) for index in range(len(prompts))]
 
     def play(self, episodes: Sequence[Episode], settings: RolloutSettings, prefill: Prefill | None = None) -> None:
-        """Play episodes on the servers. The local engine takes each over from where a request cannot express it."""
-        prompts = dict.fromkeys(episode.prompt for episode in episodes)
-        servers = {prompt: self._server_for(number) for number, prompt in enumerate(prompts)}
-        inputs = {prompt: self._inputs(prompt) for prompt in prompts}
+        """Sample the turns of every episode on the servers, until it ends.
+
+        The local engine takes over an episode from the first prompt or observation that vLLM cannot reproduce.
+        """
+        distinct_prompts = dict.fromkeys(episode.prompt for episode in episodes)
+        server_by_prompt = {prompt: self._server_for(index) for index, prompt in enumerate(distinct_prompts)}
+        inputs_by_prompt = {prompt: self._to_inputs(prompt) for prompt in distinct_prompts}
+
         local_episodes = []
         with request_pool(len(episodes)) as pool:
-            served = ServedPlay(pool, self._ask, self._inputs, settings)
+            loop = ServedEpisodeLoop(pool, self._send_request, self._to_inputs, settings)
             for episode in episodes:
-                if prompt_inputs := inputs[episode.prompt]:
-                    served.begin(episode, servers[episode.prompt], prompt_inputs)
-                else:
+                prompt_inputs = inputs_by_prompt[episode.prompt]
+                if prompt_inputs is None:
                     local_episodes.append(episode)
-            local_episodes += served.finish()
+                else:
+                    loop.begin(episode, server_by_prompt[episode.prompt], prompt_inputs)
+            local_episodes += loop.finish()
         if local_episodes:
             self._local.play(local_episodes, settings, prefill)
 
-    def _server_for(self, prompt_number: int) -> Server:
-        """Choose a prompt's server. All of its samples go there, so that it is read once."""
-        return self.servers[prompt_number % len(self.servers)]
+    def _server_for(self, prompt_index: int) -> Server:
+        """Choose a prompt's server by round robin. All of its samples go there, so that it is prefilled only once."""
+        return self.servers[prompt_index % len(self.servers)]
 
-    def _inputs(self, prompt: Prompt) -> RequestInputs | None:
-        """State a prompt or an observation for a request. Warn of the first that cannot be."""
+    def _to_inputs(self, prompt: Prompt) -> RequestInputs | None:
+        """Convert a prompt or an observation to request inputs.
+
+        Returns None if vLLM would process its media differently from opsd, and warns the first time that this happens.
+        """
         inputs = request_inputs(self.backbone.family, prompt)
         if inputs is None and not self._has_warned:
             self._has_warned = True
@@ -100,17 +125,23 @@ class VllmEngine:
             )
         return inputs
 
-    def _ask(self, request: SampleRequest) -> list[Trajectory]:
-        """Return a sample for each of a request's seeds."""
+    def _send_request(self, request: SampleRequest) -> list[Trajectory]:
+        """Send a request to its server, with retries, and return one sample per seed. An error names the data row."""
         with blame(request.origin):
             trajectories = request.server.with_retries(partial(self._generate, request))
-        return trajectories if request.settings.temperature else trajectories * len(request.seeds)
+        if request.settings.temperature:
+            return trajectories
+        # Greedy samples are all equal, so only one was requested.
+        return trajectories * len(request.seeds)
 
-    def _parameters(self, seeds: Sequence[int], settings: RolloutSettings) -> dict[str, Any]:
-        """Each is stated, so that no generation config applies."""
+    def _sampling_params(self, seeds: Sequence[int], settings: RolloutSettings) -> dict[str, Any]:
+        """Translate the rollout settings to vLLM's `SamplingParams`.
+
+        Every parameter is set explicitly, so that the model's generation config does not apply.
+        """
         return {
-            "n": len(seeds) if settings.temperature else 1,  # it refuses several greedy samples
-            "seed": seeds[0] % 2**62,  # the others get the numbers that follow
+            "n": len(seeds) if settings.temperature else 1,  # vLLM rejects several greedy samples
+            "seed": seeds[0] % 2**62,  # vLLM seeds the other samples with the numbers that follow
             "temperature": settings.temperature,
             "top_k": settings.top_k or 0,
             "top_p": settings.top_p,
@@ -123,22 +154,30 @@ class VllmEngine:
             "detokenize": bool(settings.stop),
             "skip_special_tokens": False,
             "spaces_between_special_tokens": False,
-            "logit_bias": dict.fromkeys(self._barred[:_MOST_BIASES], -100),
+            "logit_bias": dict.fromkeys(self._suppressed_ids[:_MAX_LOGIT_BIASES], -100),
             "logprobs": 0,
         }
 
     def _generate(self, request: SampleRequest) -> list[Trajectory]:
+        """Make one attempt at a request, and return its validated samples. Raise `TryAgain` if any is missing."""
         server = request.server
-        parameters = self._parameters(request.seeds, request.settings)
-        answer = server.call_once(GENERATE, request.inputs.body(server, parameters))
-        require_same_ids(server, answer, request.inputs)
-        choices = sorted(answer.get("choices", ()), key=lambda choice: choice["index"])
-        if len(choices) != parameters["n"]:
-            raise TryAgain(f"gave {len(choices)} of {parameters['n']} samples")
+        sampling_params = self._sampling_params(request.seeds, request.settings)
+        response = server.call_once(GENERATE, request.inputs.body(server, sampling_params))
+        require_same_ids(server, response, request.inputs)
+
+        choices = sorted(response.get("choices", ()), key=lambda choice: choice["index"])
+        if len(choices) != sampling_params["n"]:
+            raise TryAgain(f"gave {len(choices)} of {sampling_params['n']} samples")
         return [self._checked(server, choice, request.settings) for choice in choices]
 
     def _checked(self, server: Server, choice: dict[str, Any], settings: RolloutSettings) -> Trajectory:
-        """Read one of a server's choices, and refuse it if the student could not have sampled it."""
+        """Validate one choice of a server's response, and convert it to a `Trajectory` with its logprobs.
+
+        Raises:
+            TryAgain: If the server aborted the sample, or its logprobs are incomplete.
+            UserError: If the student could not have sampled it: it was cut off early, came from stale weights, or has a
+                suppressed token.
+        """
         ids = tuple(choice["token_ids"] or ())
         reason = choice["finish_reason"]
         if reason not in ("stop", "length") or not ids:
@@ -147,13 +186,18 @@ class VllmEngine:
             raise server.error(
                 f"cut a sample at {len(ids)} tokens, short of rollout.max_new_tokens. Raise its --max-model-len"
             )
-        if {span["version"] for span in choice.get("weight_versions") or ()} != {self.version}:
+
+        weight_versions = {span["version"] for span in choice.get("weight_versions") or ()}
+        if weight_versions != {self.version}:
             raise server.error(
                 "sampled with stale weights: it has restarted since it was sent this step's, or another run uses it"
             )
-        if barred := set(ids).intersection(self._barred):
-            raise server.error(f"sampled id {min(barred)}, which is a placeholder or past the tokenizer")
+        forbidden_ids = set(ids).intersection(self._suppressed_ids)
+        if forbidden_ids:
+            raise server.error(f"sampled id {min(forbidden_ids)}, which is a placeholder or past the tokenizer")
+
         logprobs = tuple(entry["logprob"] for entry in choice["logprobs"]["content"])
         if len(logprobs) != len(ids):
             raise TryAgain(f"gave {len(logprobs)} log-probabilities for a sample of {len(ids)} tokens")
-        return Trajectory.unmasked(ids, FinishReason.of(ids, self._stop_ids, settings.max_new_tokens), logprobs)
+        finish_reason = FinishReason.of(ids, self._stop_ids, settings.max_new_tokens)
+        return Trajectory.unmasked(ids, finish_reason, logprobs)

@@ -1,4 +1,4 @@
-"""Which ids may be sampled, and which of them end a completion."""
+"""The token ids that may be sampled, and those that end a completion."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -9,14 +9,22 @@ from opsd.models import PretrainedModel, end_of_turn_ids
 
 @dataclass(frozen=True)
 class Vocabulary:
-    width: int  # ids from here up are past the tokenizer or one of the heads
+    """The limits on which tokens a model may sample, and its stop tokens.
+
+    Attributes:
+        width: Only ids below this are sampled. Higher ones are beyond the tokenizer, or beyond an LM head.
+        placeholder_ids: The ids that stand for media in a prompt, which are never sampled.
+        stop_ids: The ids that end a completion.
+    """
+
+    width: int
     placeholder_ids: tuple[int, ...]
     stop_ids: tuple[int, ...]
 
     @classmethod
     def of(cls, pretrained: PretrainedModel, model: Any) -> "Vocabulary":
-        """Return a model's own. `model` is the loaded one, or its skeleton."""
-        # A base model's EOS is often not the token with which its chat template ends a turn.
+        """Return the vocabulary of a single model. `model` is its transformers module, with or without weights."""
+        # A base model's EOS is often not the token with which its chat template ends a turn, so both are stop tokens.
         stop_ids = {*pretrained.eos_ids(model), *end_of_turn_ids(pretrained.family)}
         return cls(
             width=min(len(pretrained.tokenizer), pretrained.head_width),
@@ -25,9 +33,17 @@ class Vocabulary:
         )
 
     def with_teacher(self, teacher: "Vocabulary", bridge: Bridge, takes_stop_ids: bool) -> "Vocabulary":
-        """Bar the student's ids that a teacher could not read, and end a reply where that teacher would too."""
+        """Return the student's vocabulary without the tokens that a teacher could not score.
+
+        Args:
+            teacher: The teacher's vocabulary. Its placeholders are suppressed, and so are ids beyond its width if the
+                two models number their tokens alike.
+            bridge: The mapping between the student's and the teacher's token ids.
+            takes_stop_ids: Whether the teacher's stop tokens also end the student's completions.
+        """
+        teacher_stop_ids = teacher.stop_ids if takes_stop_ids else ()
         placeholder_ids = {*self.placeholder_ids, *bridge.as_students(teacher.placeholder_ids)}
-        stop_ids = {*self.stop_ids, *bridge.as_students(teacher.stop_ids if takes_stop_ids else ())}
+        stop_ids = {*self.stop_ids, *bridge.as_students(teacher_stop_ids)}
         return Vocabulary(
             width=min(self.width, teacher.width) if bridge.shares_ids else self.width,
             placeholder_ids=tuple(sorted(placeholder_ids)),

@@ -1,4 +1,4 @@
-"""Schedules episodes, which leave the batch between their turns and keep their place in the cache."""
+"""The scheduler for multi-turn episodes, which leave the batch between turns and keep their KV cache pages."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -12,94 +12,116 @@ from opsd.types import Prompt, RecurrentState
 
 
 class EpisodeScheduler(Scheduler):
-    """An episode whose turn has ended is paused, until it is resumed or finished.
+    """A `Scheduler` in which a sample whose turn has ended is paused, until it is resumed or finished.
 
-    It can be preempted meanwhile. It is then read again as a longer prompt, once it has its observation.
+    A paused episode has pages but no row. It can be preempted too, and is then prefilled again as a longer prompt once
+    it has its observation.
     """
 
     def __init__(
-        self, requests: Iterable[Request], cache: KVCache, recurrent: RecurrentCache, cap: int, headroom: int
+        self,
+        requests: Iterable[Request],
+        cache: KVCache,
+        recurrent: RecurrentCache,
+        max_new_tokens: int,
+        headroom: int,
     ) -> None:
-        super().__init__(requests, cache, recurrent, cap, headroom)
-        self._resumed: list[SampleState] = []  # they have read their observations, and wait for a row
-        self._preempted: dict[SampleState, Prompt] = {}  # they are paused, and followed these prompts
+        super().__init__(requests, cache, recurrent, max_new_tokens, headroom)
+        self._resumed: list[SampleState] = []  # their observations are prefilled, and they wait for a row
+        self._preempted: dict[SampleState, Prompt] = {}  # paused episodes that lost their pages, with their prompts
 
     @property
     def has_work(self) -> bool:
-        """Whether any episode is not paused."""
+        """Whether any episode is running or waiting to run. Paused episodes do not count."""
         return super().has_work or bool(self._resumed)
 
-    def next_requests(self) -> list[Request]:
-        """Give free rows to the episodes that were resumed, before any that has not begun."""
-        free_rows = self._recurrent.rows - len(self.rows)
-        returning = self._resumed[:free_rows]
-        if returning:
-            del self._resumed[:free_rows]
-            self._recurrent.store(len(self.rows), [self._recurrent.set_aside.pop(sample) for sample in returning])
-            self.rows += returning
-        return super().next_requests()
+    def schedule_prefill(self) -> list[Request]:
+        """Move resumed episodes into the free rows, and then admit new ones and return the requests to prefill next."""
+        num_free_rows = self._recurrent.rows - len(self.rows)
+        rejoining = self._resumed[:num_free_rows]
+        if rejoining:
+            del self._resumed[:num_free_rows]
+            states = [self._recurrent.paused_states.pop(sample) for sample in rejoining]
+            self._recurrent.store(len(self.rows), states)
+            self.rows += rejoining
+        return super().schedule_prefill()
 
-    def start(self, request: Request, states: Mapping[int, RecurrentState]) -> None:
-        """Queue a request's episodes for a row. One whose turn has already ended pauses from there, like any other."""
+    def add_prefilled(self, request: Request, states: Mapping[int, RecurrentState]) -> None:
+        """Queue the episodes of a prefilled request for a row. `states` are the recurrent states after its prompt.
+
+        An episode whose turn ended with its first token is queued too, so that it pauses like any other.
+        """
         self._ready += [(sample, request, states) for sample in request.samples]
 
     def pause_ended(self) -> list[SampleState]:
-        """Take the episodes whose turns have ended out of the batch, and return them."""
+        """Remove the episodes whose turns have ended from the batch, and return them. They keep their cached states."""
         ended_rows = [row for row, sample in enumerate(self.rows) if sample.has_ended]
         paused = [self.rows[row] for row in ended_rows]
-        # From the back, so that no row that has ended is moved first.
+        # Go backwards, since a removal moves the last row, which must not be one that is still to be removed.
         for row in reversed(ended_rows):
-            self._recurrent.set_aside[self.rows[row]] = self._recurrent.copy_of(row)
-            self._leave_batch(row)
+            self._recurrent.paused_states[self.rows[row]] = self._recurrent.copy_of(row)
+            self._remove_row(row)
         return paused
 
     def finish(self, sample: SampleState) -> None:
-        """Forget a paused episode."""
+        """Remove a paused episode that has no further turn, and free its pages unless a preemption already has."""
         if sample in self._preempted:
             del self._preempted[sample]
         else:
-            self._release(sample)
+            self._free_sample(sample)
 
-    def make_room(self, samples: Sequence[SampleState]) -> dict[SampleState, Request]:
-        """Give pages to paused episodes that have begun a new turn. Return those that are still in the cache.
+    def reserve_observation_pages(self, samples: Sequence[SampleState]) -> dict[SampleState, Request]:
+        """Reserve KV cache pages for the observations of episodes that have begun a new turn.
 
-        The others are queued as longer prompts.
+        The newest episodes are preempted until the pages suffice. Those of `samples` that are preempted, here or while
+        they were paused, go back to the waiting queue as longer prompts.
+
+        Returns:
+            The samples that are still in the cache, each with its request.
         """
         for sample in reversed(samples):
             if sample in self._preempted:
-                self._queue_again(sample, self._preempted.pop(sample))
+                self._requeue(sample, self._preempted.pop(sample))
         while True:
-            cached = [sample for sample in samples if sample in self._admitted]
-            tokens = np.array([len(sample.earlier) for sample in cached], dtype=np.int64)
-            if self._cache.pages_lacking(cached, tokens).sum() <= self._cache.free_pages:
-                self._cache.reserve(cached, tokens)
-                return {sample: self._admitted[sample] for sample in cached}
-            self.preempt_youngest()
+            still_cached = [sample for sample in samples if sample in self._admitted]
+            history_lengths = np.array([len(sample.history) for sample in still_cached], dtype=np.int64)
+            missing_pages = self._cache.missing_pages(still_cached, history_lengths).sum()
+            if missing_pages <= self._cache.num_free_pages:
+                self._cache.reserve(still_cached, history_lengths)
+                return {sample: self._admitted[sample] for sample in still_cached}
+            self.preempt_newest()
 
     def resume(self, samples: Sequence[SampleState]) -> None:
-        """Queue episodes for a row. Each has drawn a token from its observation's last position."""
+        """Queue paused episodes for a row, once their observations are prefilled and their first tokens drawn."""
         self._resumed += samples
 
-    def preempt_youngest(self) -> None:
-        self._preempt(next(reversed(self._admitted)))
+    def preempt_newest(self) -> None:
+        """Preempt the most recently admitted episode, whether it is running or paused, to free its pages."""
+        newest = next(reversed(self._admitted))
+        self._preempt(newest)
 
     @property
-    def _taken_rows(self) -> int:
-        """Recurrent states are large, so no more episodes have them at once than there are rows."""
+    def _num_occupied_rows(self) -> int:
+        """The number of episodes that count towards the maximum batch size.
+
+        With recurrent layers, paused episodes count too, since their states are large.
+        """
         return len(self._admitted) if self._recurrent.tensors else len(self.rows)
 
     def _preempt(self, sample: SampleState) -> None:
+        """Free an episode's pages, and queue it to be prefilled again. A paused one is queued after its observation."""
         if sample in self.rows:
             super()._preempt(sample)
             return
         if sample in self._resumed:
             self._resumed.remove(sample)
-        prompt = self._release(sample)
-        if sample.has_ended:
+        prompt = self._free_sample(sample)
+        if sample.has_ended:  # it is still waiting for its observation
             self._preempted[sample] = prompt
         else:
-            self._queue_again(sample, prompt)
+            self._requeue(sample, prompt)
 
-    def _release(self, sample: SampleState) -> Prompt:
-        self._recurrent.set_aside.pop(sample, None)
-        return super()._release(sample)
+    def _free_sample(self, sample: SampleState) -> Prompt:
+        """Free the pages and recurrent states of an episode that has no row, and return its request's prompt."""
+        self._recurrent.paused_states.pop(sample, None)
+        return super()._free_sample(sample)

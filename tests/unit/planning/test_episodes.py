@@ -29,7 +29,9 @@ def test_the_useful_cache_is_what_the_engine_takes_for_episodes_that_each_open_d
     planned = useful_cache(workload.student, config.rollout, 3, len(prompts[0]))
 
     def room(cache_tokens):
-        return engine._room(prompts, 12, config.rollout.model_copy(update={"max_cache_tokens": cache_tokens}), True)
+        return engine._cache_size(
+            prompts, 12, config.rollout.model_copy(update={"max_cache_tokens": cache_tokens}), True
+        )
 
     assert room(planned) == room(10**9) != room(planned - PAGE_SIZE)
 

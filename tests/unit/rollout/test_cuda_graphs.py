@@ -25,7 +25,7 @@ def test_the_cache_is_emptied_before_each_recording_for_which_the_pool_is_new_or
     assert events_of(16) == "replay"
     assert events_of(8) == "work record"
     assert events_of(32) == "work empty record"
-    graphs.keep_if_at("other addresses")
+    graphs.drop_if_moved("other addresses")
     assert events_of(8) == "work empty record"
 
 

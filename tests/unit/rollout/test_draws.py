@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from opsd.config import RolloutSettings
-from opsd.rollout.draw_backends import fastest_draws, tried_draws
+from opsd.rollout.draw_backends import select_draws, try_triton_draws
 from opsd.rollout.draws import TorchDraws
 from tests.support.draws import (
     DRAW_SETTINGS,
@@ -19,7 +19,7 @@ ON_EACH_DEVICE = pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", m
 
 def draws_of_a_run(device, dtype, width):
     """Return the draws that opsd chooses, which on a GPU must be Triton's."""
-    draws = fastest_draws(device, dtype, width)
+    draws = select_draws(device, dtype, width)
     assert (draws is TorchDraws) == (device.type == "cpu")
     return draws
 
@@ -64,7 +64,7 @@ def test_draws_follow_the_softmax(device, varied):
 
 
 def test_a_step_draws_the_same_however_far_ahead_its_noise_was_drawn(monkeypatch):
-    monkeypatch.setattr("opsd.rollout.draws._NUMBERS_AT_ONCE", 200)  # three steps' worth
+    monkeypatch.setattr("opsd.rollout.draws._NOISE_CHUNK_SIZE", 200)  # three steps' worth
     logits = torch.zeros(3, 40)
     draws = TorchDraws(torch.arange(3), torch.tensor([0, 4, 9]), 8, RolloutSettings())
     for step in range(8):
@@ -90,7 +90,7 @@ def without_a_compiler(keys, positions, steps, settings):
 )
 def test_kernels_that_fail_their_trial_are_not_used(monkeypatch, caplog, kernels, reason):
     monkeypatch.setattr("opsd.rollout.triton_draws.TritonDraws", kernels)
-    assert tried_draws(CPU, torch.bfloat16, 3000) is TorchDraws
+    assert try_triton_draws(CPU, torch.bfloat16, 3000) is TorchDraws
     assert caplog.text.count("without Triton's kernels") == 1
     assert reason in caplog.text
 
@@ -100,5 +100,5 @@ def test_kernels_that_pass_their_trial_are_used(monkeypatch, caplog):
         pass
 
     monkeypatch.setattr("opsd.rollout.triton_draws.TritonDraws", SoundDraws)
-    assert tried_draws(CPU, torch.bfloat16, 3000) is SoundDraws
+    assert try_triton_draws(CPU, torch.bfloat16, 3000) is SoundDraws
     assert not caplog.text

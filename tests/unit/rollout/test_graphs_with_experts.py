@@ -17,7 +17,7 @@ def test_graphs_are_chosen_by_the_gpu(tmp_path, monkeypatch, capability, has_gra
     backbone = make_models(folder, {"student.dtype": "bfloat16"}).student.network
     backbone.device = torch.device("cuda:0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    monkeypatch.setattr(backends, "_triton_attention", lambda _: TorchPagedAttention())
+    monkeypatch.setattr(backends, "_try_triton_attention", lambda _: TorchPagedAttention())
     monkeypatch.setattr(backends, "ModelRunner", lambda _, __, graphs: graphs)
     assert (backends.build_runner(backbone, True) is not None) == has_graphs
 

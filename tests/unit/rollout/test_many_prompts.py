@@ -86,10 +86,10 @@ def test_a_shared_page_is_freed_with_its_last_prompt():
     cache = KVCache(torch.zeros(1, 2, 5, 1, 2, 4))
     requests = [Request(prompt, [SampleState(0)]) for prompt in make_prompts(2, shared=1)]
     cache.add_prompts(requests, [np.array([0, 1, 2]), np.array([0, 1, 3, 4])], torch.zeros(1, 2, 1, 5, 4))
-    counts = [(cache.prompt_pages, cache.free_pages)]
+    counts = [(cache.num_prompt_pages, cache.num_free_pages)]
     for request in requests:
         cache.drop_prompt(request)
-        counts.append((cache.prompt_pages, cache.free_pages))
+        counts.append((cache.num_prompt_pages, cache.num_free_pages))
     assert counts == [(3, 2), (2, 3), (0, 5)]
 
 
@@ -100,7 +100,7 @@ def test_a_large_batch_goes_on_past_a_few_ended_samples_and_samples_the_same(eng
     plans_with_idle_rows = len(plans)
 
     plans.clear()
-    monkeypatch.setattr("opsd.rollout.native.engine._IDLE_SHARE", 0)
+    monkeypatch.setattr("opsd.rollout.native.engine._MAX_ENDED_FRACTION", 0)
     assert sampled_ids(engine, prompts, seeds_for(prompts), SETTINGS) == samples
     assert plans_with_idle_rows < len(plans)
 
@@ -111,7 +111,7 @@ def test_batches_of_prompts_start_within_a_small_cache(engine, monkeypatch, budg
     seeds = [range(number, number + number % 3) for number in range(12)]  # some prompts have no sample
     expected = sampled_ids(engine, prompts, seeds, SETTINGS)
 
-    starts = watch(monkeypatch, NativeEngine, "_start")
+    starts = watch(monkeypatch, NativeEngine, "_prefill")
     cramped = with_runner(replace(engine, headroom=1), page_size=4)
     assert sampled_ids(cramped, prompts, seeds, RolloutSettings(max_new_tokens=20, max_cache_tokens=budget)) == expected
     batch_sizes = [len(requests) for requests, *_ in starts]

@@ -56,5 +56,5 @@ def without_a_cache(*_):
 )
 def test_kernels_that_fail_their_trial_are_not_used(student, monkeypatch, caplog, kernels, warning):
     monkeypatch.setattr("opsd.rollout.native.triton_attention.TritonPagedAttention", kernels)
-    assert (backends._triton_attention(make_models(student).student.network) is None) == bool(warning)
+    assert (backends._try_triton_attention(make_models(student).student.network) is None) == bool(warning)
     assert warning in caplog.text if warning else "Triton" not in caplog.text
