@@ -1,4 +1,4 @@
-"""Reads from a function's bytecode what it uses, without running it."""
+"""Static inspection of a function's bytecode, to find what it uses without running it."""
 
 import dis
 import sys
@@ -8,8 +8,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 
-def enclosed_by(function: FunctionType) -> Iterator[Any]:
-    """List a function's defaults, and the values of its closure."""
+def captured_values(function: FunctionType) -> Iterator[Any]:
+    """Yield the values that a function carries with it: its default arguments, and the variables of its closure."""
     yield from function.__defaults__ or ()
     yield from (function.__kwdefaults__ or {}).values()
     for cell in function.__closure__ or ():
@@ -18,61 +18,79 @@ def enclosed_by(function: FunctionType) -> Iterator[Any]:
 
 
 def sets_a_global(function: FunctionType) -> bool:
-    return any(step.opname == "STORE_GLOBAL" for step in _steps_of(function.__code__))
+    """Return whether a function, or one that is nested in it, assigns to a global variable."""
+    return any(instruction.opname == "STORE_GLOBAL" for instruction in _instructions(function.__code__))
 
 
-def names_in(function: FunctionType, sought: Collection[str]) -> dict[str, Any]:
-    """Map the globals that a function reads, and the members of modules, to their values.
+def referenced_names(function: FunctionType, known_names: Collection[str]) -> dict[str, Any]:
+    """Map the globals, imports and module attributes that a function's bytecode refers to, to their current values.
 
-    A member goes by its module's own name, as in "numpy.random", and one that is assigned to ends in " =". One that a
-    module has imported by itself has that name only if it is among the `sought`.
+    A module attribute is listed under the module's real name, so `np.random` becomes "numpy.random". One that the
+    function assigns to gets the suffix " =", as in "sys.stdout =".
+
+    Args:
+        function: The function to inspect, together with the functions nested in it.
+        known_names: Dotted names to recognise by their values. A global from `from random import seed` is listed as
+            "random.seed" if that is among them, and otherwise as "seed".
     """
     names: dict[str, Any] = {}
-    imported: dict[str, tuple[str, Any]] = {}  # by the function itself, under their local names
+    local_aliases: dict[
+        str, tuple[str, Any]
+    ] = {}  # local variables that were assigned one of the names, as by `import`
+    # The dotted name and the value that the last instruction put on the stack. The name is empty for anything else.
     name = ""
     value = None
-    source = ""
-    for step in _steps_of(function.__code__):
-        if step.opname == "LOAD_GLOBAL":
-            value = function.__globals__.get(step.argval)
-            name = _public_name(value, sought) or step.argval
-        elif step.opname == "IMPORT_NAME":
-            source = name = step.argval
+    imported_module = ""
+    for instruction in _instructions(function.__code__):
+        opname = instruction.opname
+        argument = instruction.argval
+        if opname == "LOAD_GLOBAL":
+            value = function.__globals__.get(argument)
+            name = _canonical_name(value, known_names) or argument
+        elif opname == "IMPORT_NAME":
+            imported_module = argument
+            name = argument
             value = sys.modules.get(name)
-        elif step.opname == "IMPORT_FROM":
-            name = f"{source}.{step.argval}"
-            value = getattr(sys.modules.get(source), "__dict__", {}).get(step.argval)
-        elif step.opname in ("STORE_FAST", "STORE_DEREF") and name:
-            imported[step.argval] = (name, value)
+        elif opname == "IMPORT_FROM":
+            name = f"{imported_module}.{argument}"
+            value = module_attribute(imported_module, argument)
+        elif opname in ("STORE_FAST", "STORE_DEREF") and name:
+            local_aliases[argument] = (name, value)
             name = ""
-        elif step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.argval in imported:
-            name, value = imported[step.argval]
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and name and issubclass(type(value), ModuleType):
-            name = f"{name}.{step.argval}"
-            value = vars(value).get(step.argval)
-        elif step.opname == "STORE_ATTR" and name:
-            name = f"{name}.{step.argval} ="
-        elif step.opname != "EXTENDED_ARG":
+        elif opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and argument in local_aliases:
+            name, value = local_aliases[argument]
+        elif opname in ("LOAD_ATTR", "LOAD_METHOD") and name and issubclass(type(value), ModuleType):
+            name = f"{name}.{argument}"
+            value = vars(value).get(argument)
+        elif opname == "STORE_ATTR" and name:
+            name = f"{name}.{argument} ="
+        elif opname != "EXTENDED_ARG":
             name = ""
         if name:
             names[name] = value
     return names
 
 
-def _public_name(value: Any, sought: Collection[str]) -> str | None:
-    """Name a module, or one of the functions that are looked for."""
+def module_attribute(module_name: str, attribute: str) -> Any:
+    """Return an attribute of a module that is already imported, or None. This triggers no import, even a lazy one."""
+    module_dict = getattr(sys.modules.get(module_name), "__dict__", {})
+    return module_dict.get(attribute)
+
+
+def _canonical_name(value: Any, known_names: Collection[str]) -> str | None:
+    """Return the real name of a module, or the one of the dotted `known_names` that refers to `value`, or None."""
     if issubclass(type(value), ModuleType):
         return vars(value).get("__name__")
-    for name in sought:
-        module, _, member = name.rpartition(".")
-        if value is not None and getattr(sys.modules.get(module), "__dict__", {}).get(member) is value:
+    for name in known_names:
+        module_name, _, attribute = name.rpartition(".")
+        if value is not None and module_attribute(module_name, attribute) is value:
             return name
     return None
 
 
-def _steps_of(code: CodeType) -> Iterator[dis.Instruction]:
-    """List the instructions of a function, and of the functions inside it."""
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """Yield the bytecode instructions of a function, and then those of the functions nested in it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _steps_of(constant)
+            yield from _instructions(constant)

@@ -1,4 +1,4 @@
-"""Makes the instances of an environment, and keeps them for later episodes."""
+"""The creation and validation of an environment's instances, which later episodes reuse."""
 
 import inspect
 import threading
@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
-from opsd.episodes.calling import Caller, CallPool, Place, Request, is_async
-from opsd.episodes.jobs import Overdue
-from opsd.episodes.tools import Tool, describe_tool, has_method, tool_methods
+from opsd.episodes.calling import Caller, CallPool, CallThread, UserCall, is_async
+from opsd.episodes.jobs import CallTimeout
+from opsd.episodes.tools import ToolDescription, describe_tool, has_method, tool_method_names
 from opsd.errors import UserError
 from opsd.plugins import FAILURES, Plugin, place_of, what_happened
 
@@ -18,70 +18,94 @@ T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Seat:
-    """An instance and the threads that serve it. One episode after the other is played in it."""
+class PooledInstance:
+    """An instance of the user's environment, and the threads that call it. It is used by one episode at a time."""
 
     caller: Caller
-    instance: Any = None  # until its first episode, and in a run that has only tools
+    environment: Any = None  # None until it is first needed, and always in a run that has only tools
 
 
-class Factory:
-    """One environment of the settings. Two instances are made at once, to find its tools and its mistakes."""
+class EnvironmentFactory:
+    """One factory of `rollout.environment`, and what is known about the environments that it creates.
 
-    def __init__(self, plugin: Plugin, place: Place, seconds: float | None) -> None:
+    Attributes:
+        name: The factory's import path, for messages.
+        thread: The thread on which the factory and the environment's methods run.
+        tool_methods: The methods that the model can call as tools, by name.
+        has_step: Whether the environment has a `step` method.
+        has_reward: Whether it has a `get_reward` method.
+        has_async_methods: Whether any of its methods is async.
+    """
+
+    def __init__(self, plugin: Plugin, thread: CallThread, timeout: float | None) -> None:
+        """Wrap the user's factory. Raise a `UserError` if it is not callable, or is already an environment instance."""
         self.name = plugin.name
-        self.place = place
-        self.methods: dict[str, Tool] = {}  # its tools, by their attributes
+        self.thread = thread
+        self.tool_methods: dict[str, ToolDescription] = {}
         self.has_step = False
         self.has_reward = False
         self.has_async_methods = False
         self._plugin = plugin
-        self._seconds = seconds
-        self._seats: weakref.WeakSet[Seat] = weakref.WeakSet()
+        self._timeout = timeout
+        self._instances: weakref.WeakSet[PooledInstance] = weakref.WeakSet()
         self._lock = threading.Lock()
-        if not callable(plugin.target) or (not inspect.isclass(plugin.target) and has_method(plugin.target, "reset")):
+
+        is_environment_instance = not inspect.isclass(plugin.target) and has_method(plugin.target, "reset")
+        if not callable(plugin.target) or is_environment_instance:
             raise plugin.error(
                 f"is a {type(plugin.target).__name__} object. Each episode needs an instance of its own, so give "
                 "rollout.environment the class, or a function that makes one"
             )
 
-    def examine(self, pool: CallPool, seats: list[Seat]) -> None:
-        """Add the first two seats to `seats`, and learn from them what the environment offers."""
-        for _ in range(2):
-            seat = Seat(Caller(pool))
-            seats.append(seat)
-            seat.caller.start(partial(self.fill, seat)).result()
-        instance = seats[0].instance
-        self.has_step = has_method(instance, "step")
-        self.has_reward = has_method(instance, "get_reward")
-        self.has_async_methods = any(is_async(method) for _, method in inspect.getmembers(type(instance), callable))
-        for method in tool_methods(instance):
-            label = f"the environment {self.name} has no `step`, so its public methods are tools, but `{method}`"
-            self.methods[method] = describe_tool(getattr(instance, method), label)
+    def inspect_first_instances(self, call_pool: CallPool, instances: list[PooledInstance]) -> None:
+        """Create two environments, append them to `instances`, and record which methods and tools they have.
 
-    def fill(self, seat: Seat) -> None:
-        """Give a seat its instance, on the thread that will call it."""
-        instance = self.call(seat, "its factory", self._plugin.target, lambda made: made)
-        if not has_method(instance, "reset"):
-            raise self._plugin.error(f"makes a {type(instance).__name__}, which has no `reset` method")
+        It takes two to detect, at start-up, a factory that returns the same object every time.
+        """
+        for _ in range(2):
+            instance = PooledInstance(Caller(call_pool))
+            instances.append(instance)
+            instance.caller.start(partial(self.create_environment, instance)).result()
+
+        environment = instances[0].environment
+        self.has_step = has_method(environment, "step")
+        self.has_reward = has_method(environment, "get_reward")
+        methods = inspect.getmembers(type(environment), callable)
+        self.has_async_methods = any(is_async(method) for _, method in methods)
+        for name in tool_method_names(environment):
+            label = f"the environment {self.name} has no `step`, so its public methods are tools, but `{name}`"
+            self.tool_methods[name] = describe_tool(getattr(environment, name), label)
+
+    def create_environment(self, instance: PooledInstance) -> None:
+        """Call the user's factory, on the thread that will call the environment, and store the result in `instance`.
+
+        Raises a `UserError` if the result has no `reset`, or is an object that the factory has returned before.
+        """
+        environment = self.call(instance, "its factory", self._plugin.target, parse=lambda value: value)
+        if not has_method(environment, "reset"):
+            raise self._plugin.error(f"makes a {type(environment).__name__}, which has no `reset` method")
         with self._lock:
-            if any(other.instance is instance for other in self._seats):
+            if any(other.environment is environment for other in self._instances):
                 raise self._plugin.error(
                     "returned the same object twice. Episodes run at the same time, so each needs a new instance"
                 )
-            seat.instance = instance
-            self._seats.add(seat)
+            instance.environment = environment
+            self._instances.add(instance)
 
-    def call(self, seat: Seat, method: str, function: Callable[[], Any], read: Callable[[Any], T]) -> T:
-        """Call the factory or a method that is no tool, and `read` its result. Any failure is a `UserError`."""
+    def call(self, instance: PooledInstance, label: str, function: Callable[[], Any], parse: Callable[[Any], T]) -> T:
+        """Call the factory, `reset`, `step` or `get_reward` on an instance's threads, and return its parsed result.
+
+        Unlike a tool's failure, any error, timeout or invalid result here raises a `UserError`, which names the call by
+        `label`.
+        """
         try:
-            value = seat.caller.call(Request(f"{method} of {self.name}", function, self.place, self._seconds))
-        except Overdue:
-            limit = f"rollout.environment_timeout ({self._seconds:g} s)"
-            raise self._plugin.error(f"is broken: {method} did not return within {limit}") from None
+            value = instance.caller.call(UserCall(f"{label} of {self.name}", function, self.thread, self._timeout))
+        except CallTimeout:
+            limit = f"rollout.environment_timeout ({self._timeout:g} s)"
+            raise self._plugin.error(f"is broken: {label} did not return within {limit}") from None
         except FAILURES as error:
-            raise self._plugin.error(f"is broken: {method} {what_happened(error)}{place_of(error)}") from None
+            raise self._plugin.error(f"is broken: {label} {what_happened(error)}{place_of(error)}") from None
         try:
-            return read(value)
+            return parse(value)
         except UserError as error:
-            raise self._plugin.error(f"is broken: {method} returned {value!r:.200}, but {error}") from None
+            raise self._plugin.error(f"is broken: {label} returned {value!r:.200}, but {error}") from None

@@ -1,4 +1,4 @@
-"""Calls that one thread runs while another waits for them, and can interrupt them."""
+"""Synchronous calls that run on one thread, while another waits for them and interrupts them at a timeout."""
 
 import ctypes
 import signal
@@ -16,118 +16,149 @@ from opsd.plugins import FAILURES
 
 Task = Callable[[], Any]
 
-SECONDS_TO_UNWIND = 0.25  # for a call that has been interrupted, after which it counts as hanging
-_WAKE_UP = signal.SIGURG  # ignored by default, so one that arrives late does no harm
+SECONDS_TO_UNWIND = 0.25  # the time that an interrupted call gets to exit, after which it counts as hanging
+_WAKE_UP_SIGNAL = signal.SIGURG  # ignored by default, so one that arrives late does no harm
 
 
-class Overdue(BaseException):
-    """Ends a call at its time limit. It is no `Exception`, so that a loop of retries does not swallow it."""
+class CallTimeout(BaseException):
+    """Raised in a call of the user's code, and to its caller, when the call exceeds its timeout.
+
+    It is not an `Exception`, so that a retry loop in the user's code does not swallow it.
+    """
 
 
 class Job:
-    """One call of a plain function."""
+    """One call of a synchronous function. One thread calls `run`, and another calls `wait`.
+
+    Attributes:
+        started: Set when the function is about to be called.
+        outcome: The function's result or exception.
+    """
 
     def __init__(self, function: Task) -> None:
         self.started = threading.Event()
         self.outcome: Future[Any] = Future()
         self._function = function
         self._lock = threading.Lock()
-        self._running_on: int | None = None
+        self._thread_id: int | None = None  # set only while the call can be interrupted
 
     def run(self) -> None:
-        """Call the function on this thread. Ctrl-C and a request to stop are recorded, and raised here too."""
+        """Call the function on this thread, and store its result or exception in `outcome`.
+
+        Ctrl-C and a request to stop the run are stored too, and are also raised here.
+        """
         try:
-            with _woken_by_signal():
+            with _interruptible_by_signal():
                 value = self._call()
         except BaseException as error:
             self.outcome.set_exception(error)
-            if not isinstance(error, (*FAILURES, Overdue)):
+            if not isinstance(error, (*FAILURES, CallTimeout)):
                 raise
         else:
             self.outcome.set_result(value)
 
-    def wait(self, seconds: float | None) -> bool:
-        """Wait for the call, and return whether it ended in time. One that did not is interrupted."""
-        if wait([self.outcome], seconds).done:
+    def wait(self, timeout: float | None) -> bool:
+        """Wait up to `timeout` seconds for the call, and return whether it finished in time.
+
+        If it did not, it is interrupted and gets a moment to exit. It may still be running when this returns.
+        """
+        if wait([self.outcome], timeout).done:
             return True
         with self._lock:
-            if self._running_on is not None:
-                self._interrupt(self._running_on)
-                self._running_on = None
+            if self._thread_id is not None:
+                self._interrupt(self._thread_id)
+                self._thread_id = None
         wait([self.outcome], SECONDS_TO_UNWIND)
         return False
 
     def _call(self) -> Any:
+        """Call the function, and meanwhile publish this thread's id so that `wait` can interrupt it."""
         try:
-            self._running_on = threading.get_ident()
+            self._thread_id = threading.get_ident()
             self.started.set()
             return self._function()
         finally:
             with self._lock:
-                self._running_on = None
+                self._thread_id = None
 
-    def _interrupt(self, thread: int) -> None:
-        _interrupt_queries(thread)
-        raise_overdue_in(thread)
-        if thread == threading.main_thread().ident:
-            signal.pthread_kill(thread, _WAKE_UP)
+    def _interrupt(self, thread_id: int) -> None:
+        """Raise `CallTimeout` in a thread, and break it out of an SQLite query or the main thread's sleep or read."""
+        _interrupt_sqlite_queries(thread_id)
+        raise_timeout_in(thread_id)
+        if thread_id == threading.main_thread().ident:
+            signal.pthread_kill(thread_id, _WAKE_UP_SIGNAL)
 
 
-class Worker:
-    """A daemon thread that runs what it is given, in order. It starts with its first task.
+class WorkerThread:
+    """A daemon thread that runs submitted tasks in order. It starts with its first task.
 
-    It ends once its tasks are done and it has been closed or forgotten, as it is when a start-up fails.
+    It exits after its queued tasks once `close` is called, or once this object is garbage collected, as happens when a
+    run fails to start.
     """
 
     def __init__(self, name: str) -> None:
-        self._tasks: SimpleQueue[Task | None] = SimpleQueue()
-        self._thread = threading.Thread(target=_serve, args=(self._tasks,), name=name, daemon=True)
+        self._tasks: SimpleQueue[Task | None] = SimpleQueue()  # None makes the thread exit
+        self._thread = threading.Thread(target=_run_tasks, args=(self._tasks,), name=name, daemon=True)
         self.close = weakref.finalize(self, self._tasks.put, None)
         self.close.atexit = False
 
     def submit(self, task: Task) -> None:
+        """Queue a task, and start the thread if this is its first."""
         self._tasks.put(task)
         if self._thread.ident is None:
             self._thread.start()
 
 
-def _serve(tasks: SimpleQueue[Task | None]) -> None:
+def _run_tasks(tasks: SimpleQueue[Task | None]) -> None:
+    """Run the tasks of a queue one by one until it yields None. This is the body of a `WorkerThread`."""
     while task := tasks.get():
-        with suppress(BaseException):  # a task has already passed it on to the thread that waits
+        with suppress(BaseException):  # the task has already passed its error to the thread that waits for it
             task()
-        del task  # it refers to the worker, which could then never be forgotten
+        del task  # it refers to the `WorkerThread`, which could otherwise never be garbage collected
 
 
-def raise_overdue_in(thread: int) -> None:
-    """Raise `Overdue` in a thread when it next runs Python.
+def raise_timeout_in(thread_id: int) -> None:
+    """Raise `CallTimeout` in another thread, as soon as it next executes Python code.
 
-    Leaving a busy loop to itself is no choice, since it would compete with training for the interpreter from then on.
+    A timed-out busy loop cannot simply be left running, since it would compete with training for the GIL from then on.
     """
-    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(Overdue))
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread_id), ctypes.py_object(CallTimeout))
 
 
 @contextmanager
-def _woken_by_signal() -> Iterator[None]:
-    """Let a signal break into a sleep or a read. Python runs handlers on the main thread alone."""
+def _interruptible_by_signal() -> Iterator[None]:
+    """Let the wake-up signal break into a blocking sleep or read, so that a pending `CallTimeout` is raised.
+
+    This has an effect only on the main thread, since Python runs signal handlers nowhere else.
+    """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    # Entering the handler is enough, since the `Overdue` that is waiting is raised in it.
-    earlier = signal.signal(_WAKE_UP, lambda *_: None)
+    # The handler needs no body: the pending `CallTimeout` is raised as soon as it is entered.
+    previous_handler = signal.signal(_WAKE_UP_SIGNAL, lambda *_: None)
     try:
         yield
     finally:
-        signal.signal(_WAKE_UP, earlier)
+        signal.signal(_WAKE_UP_SIGNAL, previous_handler)
 
 
-def _interrupt_queries(thread: int) -> None:
-    """Abort the SQLite query that a thread is in. Models write endless ones, and no exception reaches into them."""
-    frame = sys._current_frames()[thread]
+def _interrupt_sqlite_queries(thread_id: int) -> None:
+    """Abort any SQLite query that a thread is running. Models write endless ones, and no exception can reach into them.
+
+    The connection is looked for in the thread's current frame: among its locals, and among the globals and the
+    attributes of `self` that its code names.
+    """
+    frame = sys._current_frames()[thread_id]
     names = frame.f_code.co_names
-    values = [*frame.f_locals.values(), *map(frame.f_globals.get, names)]
-    attributes = vars(frame.f_locals["self"]) if hasattr(frame.f_locals.get("self"), "__dict__") else {}
-    for value in (*values, *map(attributes.get, names)):
-        connection = value.connection if isinstance(value, sqlite3.Cursor) else value
+    candidates = list(frame.f_locals.values())
+    candidates += [frame.f_globals.get(name) for name in names]
+    instance = frame.f_locals.get("self")
+    if hasattr(instance, "__dict__"):
+        attributes = vars(instance)
+        candidates += [attributes.get(name) for name in names]
+
+    for candidate in candidates:
+        connection = candidate.connection if isinstance(candidate, sqlite3.Cursor) else candidate
         if isinstance(connection, sqlite3.Connection):
-            with suppress(sqlite3.ProgrammingError):  # it is closed
+            with suppress(sqlite3.ProgrammingError):  # the connection is closed
                 connection.interrupt()

@@ -1,4 +1,7 @@
-"""Tells which tools and environments need the main thread, on which TRL runs them all, one after the other."""
+"""The detection of tools and environments that work only on the main thread.
+
+TRL runs all of them there, one after the other, so code that was written for TRL may rely on it.
+"""
 
 import asyncio
 import inspect
@@ -13,14 +16,14 @@ from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any
 
-from opsd.episodes.bytecode import enclosed_by, names_in, sets_a_global
+from opsd.episodes.bytecode import captured_values, module_attribute, referenced_names, sets_a_global
 from opsd.plugins import definition_of
 
-_WRONG_THREAD = re.compile(
+_WRONG_THREAD_ERROR = re.compile(
     "signal only works in main thread|SQLite objects created in a thread|There is no current event loop in thread"
 )
 _ALARMS = {"signal.SIGALRM", "signal.alarm", "signal.setitimer"}
-# These change the whole process, so two calls at once would spoil each other's results.
+# These change the whole process, so two concurrent calls would spoil each other's results.
 _PROCESS_WIDE = {
     "contextlib.chdir",
     "contextlib.redirect_stderr",
@@ -33,105 +36,135 @@ _PROCESS_WIDE = {
     "sys.stdout =",
     "torch.manual_seed",
 }
-_CONNECT = "sqlite3.connect"
-_MAIN_LOOP = "asyncio.get_event_loop"
-_SOUGHT = {*_ALARMS, *_PROCESS_WIDE, _CONNECT, _MAIN_LOOP}
+_SQLITE_CONNECT = "sqlite3.connect"
+_GET_EVENT_LOOP = "asyncio.get_event_loop"
+_KNOWN_NAMES = {*_ALARMS, *_PROCESS_WIDE, _SQLITE_CONNECT, _GET_EVENT_LOOP}
 _SHARED_CONNECTION = "a shared SQLite connection"
-_MOST_ITEMS = 100  # of a collection that is searched. A longer one is data.
-_LIBRARY_DEPTH = 3  # how many calls deep a library's functions are read
+_MAX_COLLECTION_SIZE = 100  # a longer list, tuple or dict is taken for data, and is not searched
+_MAX_LIBRARY_DEPTH = 3  # how many calls deep the search follows a library's functions
 
 
-def why_main_thread(code: Any, is_read_by_rewards: bool = False) -> str | None:
-    """Return what a tool or a factory uses that needs the main thread, or None.
+def why_main_thread(code: Any, is_used_by_rewards: bool = False) -> str | None:
+    """Return the name of something that a tool or environment uses and that needs the main thread, or None.
 
-    It reads the code and runs none of it, since a call that fails halfway may hide the error, or have done harm.
-    Reward functions run on the main thread, so an environment that they read must open its connections there too.
+    This inspects the code and runs none of it, since a call that fails halfway may hide its error or have done harm.
+
+    Args:
+        code: The tool, or the environment's factory.
+        is_used_by_rewards: Whether the user's reward functions are passed this environment. They run on the main
+            thread, so it must open its SQLite connections there too.
     """
-    return next(_Search(code, is_read_by_rewards).reasons(), None)
+    reasons = _MainThreadSearch(code, is_used_by_rewards).reasons()
+    return next(reasons, None)
 
 
 def is_on_wrong_thread(outcome: Future[Any]) -> bool:
-    """Return whether a call has raised, or has caught and returned, Python's complaint about its thread."""
+    """Return whether a finished call failed with one of Python's errors about running on the wrong thread.
+
+    The error also counts if the call caught it and returned its text, by itself or as a value of a dict.
+    """
     error = outcome.exception()
     if error:
-        said = [error, error.__context__]
+        candidates = [error, error.__context__]
     else:
         result = outcome.result()
-        said = list(result.values()) if isinstance(result, dict) else [result]
-    return any(_WRONG_THREAD.search(str(item)) for item in said if isinstance(item, str | BaseException))
+        candidates = list(result.values()) if isinstance(result, dict) else [result]
+    messages = (str(candidate) for candidate in candidates if isinstance(candidate, str | BaseException))
+    return any(_WRONG_THREAD_ERROR.search(message) for message in messages)
 
 
-class _Search:
-    """Follows the names that code reads. Of libraries it reads plain functions alone, and only for alarms."""
+class _MainThreadSearch:
+    """A breadth-first search through everything that a piece of code refers to, for features that need the main thread.
 
-    def __init__(self, code: Any, is_read_by_rewards: bool) -> None:
-        self._is_read_by_rewards = is_read_by_rewards
-        self._package = _package_of(definition_of(code))  # it counts as the user's, even if it is installed
-        self._waiting = deque([(code, 0)])  # each with the number of library calls that lead to it
+    In libraries it follows only plain functions, and looks only for alarm signals.
+    """
+
+    def __init__(self, code: Any, is_used_by_rewards: bool) -> None:
+        self._is_used_by_rewards = is_used_by_rewards
+        self._user_package = _top_package(definition_of(code))  # counts as the user's code even if it is installed
+        self._queue = deque([(code, 0)])  # each object with its depth: the number of library calls that lead to it
 
     def reasons(self) -> Iterator[str]:
-        visited: dict[tuple[int, int], Any] = {}  # the objects stay alive, so that no id is used twice
-        while self._waiting:
-            value, depth = self._waiting.popleft()
-            if (id(value), depth) in visited or depth > _LIBRARY_DEPTH:
+        """Yield the name of each feature that needs the main thread, as the search finds it."""
+        visited: dict[tuple[int, int], Any] = {}  # keeps the objects alive, so that no id is used twice
+        while self._queue:
+            value, depth = self._queue.popleft()
+            if (id(value), depth) in visited or depth > _MAX_LIBRARY_DEPTH:
                 continue
             visited[id(value), depth] = value
             if type(value) is FunctionType:
-                yield from self._reasons_in_function(value, depth)
-            elif not depth:
-                yield from self._reasons_in_object(value)
+                yield from self._search_function(value, depth)
+            elif depth == 0:
+                yield from self._search_object(value)
 
-    def _reasons_in_function(self, function: FunctionType, depth: int) -> Iterator[str]:
-        names = names_in(function, _SOUGHT)
-        is_users = self._is_users(function)
+    def _search_function(self, function: FunctionType, depth: int) -> Iterator[str]:
+        """Yield the main-thread features that a function's bytecode names, and queue all that it refers to."""
+        names = referenced_names(function, _KNOWN_NAMES)
+        is_user_code = self._is_user_code(function)
         yield from sorted(names.keys() & _ALARMS)
-        if is_users:
-            yield from (name.removesuffix(" =") for name in sorted(names.keys() & _PROCESS_WIDE))
-            if _MAIN_LOOP in names and not inspect.iscoroutinefunction(function):
-                yield _MAIN_LOOP
-            if _CONNECT in names and (self._is_read_by_rewards or sets_a_global(function)):
+        if is_user_code:
+            for name in sorted(names.keys() & _PROCESS_WIDE):
+                yield name.removesuffix(" =")
+            if _GET_EVENT_LOOP in names and not inspect.iscoroutinefunction(function):
+                yield _GET_EVENT_LOOP
+            if _SQLITE_CONNECT in names and (self._is_used_by_rewards or sets_a_global(function)):
                 yield _SHARED_CONNECTION
-        self._waiting += [(value, depth if is_users else depth + 1) for value in names.values()]
-        # These come from whoever made the function, so a library's decorator leads back to the user's code.
-        self._waiting += [(value, depth) for value in enclosed_by(function)]
 
-    def _reasons_in_object(self, value: Any) -> Iterator[str]:
+        next_depth = depth if is_user_code else depth + 1
+        self._queue += [(value, next_depth) for value in names.values()]
+        # Captured values come from whoever made the function, so a library's decorator leads back to the user's code.
+        self._queue += [(value, depth) for value in captured_values(function)]
+
+    def _search_object(self, value: Any) -> Iterator[str]:
+        """Yield a reason if an object is tied to one thread, as an SQLite connection is, and queue its members."""
         if issubclass(type(value), sqlite3.Connection | sqlite3.Cursor):
             yield _SHARED_CONNECTION
         if issubclass(type(value), asyncio.AbstractEventLoop):
             yield "an event loop of its own"
+        # A wrapper such as `functools.cache` shares the connection that its function opens.
         wrapped = inspect.getattr_static(value, "__wrapped__", None)
-        if type(wrapped) is FunctionType and _CONNECT in names_in(wrapped, _SOUGHT):  # as under `functools.cache`
+        if type(wrapped) is FunctionType and _SQLITE_CONNECT in referenced_names(wrapped, _KNOWN_NAMES):
             yield _SHARED_CONNECTION
-        self._waiting += [(member, 0) for member in (wrapped, *self._members_of(value))]
+        self._queue.append((wrapped, 0))
+        self._queue += [(member, 0) for member in self._members_of(value)]
 
     def _members_of(self, value: Any) -> list[Any]:
-        """List what a partial, a method, a small collection, or a class or an instance of the user's consists of."""
-        kind = type(value)
-        if issubclass(kind, partial):
+        """Return the objects inside a partial, a method, a small collection, or a class or instance of the user's."""
+        value_type = type(value)
+        if issubclass(value_type, partial):
             return [value.func, *value.args, *value.keywords.values()]
-        if kind is MethodType:
+        if value_type is MethodType:
             return [value.__func__, value.__self__]
-        if kind in (staticmethod, classmethod):
+        if value_type in (staticmethod, classmethod):
             return [value.__func__]
-        if kind is property:
+        if value_type is property:
             return [value.fget]
-        if kind in (dict, list, tuple) and len(value) <= _MOST_ITEMS:
-            return list(value.values() if kind is dict else value)
-        if issubclass(kind, type):
-            return [*vars(value).values(), *value.__bases__] if self._is_users(value) else []
-        return [kind, *getattr(value, "__dict__", {}).values()] if self._is_users(kind) else []
+        if value_type in (dict, list, tuple) and len(value) <= _MAX_COLLECTION_SIZE:
+            return list(value.values() if value_type is dict else value)
 
-    def _is_users(self, definition: Any) -> bool:
-        package = _package_of(definition)
+        is_class = issubclass(value_type, type)
+        if not self._is_user_code(value if is_class else value_type):
+            return []
+        if is_class:
+            return [*vars(value).values(), *value.__bases__]
+        return [value_type, *getattr(value, "__dict__", {}).values()]
+
+    def _is_user_code(self, definition: Any) -> bool:
+        """Return whether a class or function is the user's, and not opsd's, Python's or an installed library's."""
+        package = _top_package(definition)
         if package == "opsd" or package in sys.stdlib_module_names:
             return False
-        file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__") or ""
-        return package == self._package or {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+        if package == self._user_package:
+            return True
+        package_file = module_attribute(package, "__file__") or ""
+        return {"site-packages", "dist-packages"}.isdisjoint(Path(package_file).parts)
 
 
-def _package_of(definition: Any) -> str:
-    """Return the top package of a class or a function. A decorator's wrapper belongs to the decorator's."""
+def _top_package(definition: Any) -> str:
+    """Return the top-level package in which a class or function is defined.
+
+    A decorator's wrapper belongs to the decorator's package, although it may copy the `__module__` of what it wraps.
+    """
     module = getattr(definition, "__module__", None)
     if type(definition) is FunctionType:
         module = definition.__globals__.get("__name__")

@@ -1,13 +1,18 @@
-"""Adds what an environment's `reset` returns to the prompts of a row."""
+"""The insertion of an episode's opening, which is what the environment's `reset` returned, into its prompts.
+
+A view is one model's version of an example: its messages and its media.
+"""
 
 from dataclasses import replace
 
 from opsd.types import Example, Message, Observation, Slot, View
 
+_Parts = tuple[str | Slot, ...]  # the content of a message: texts, and slots that stand for media
+
 
 def with_opening(example: Example, opening: Observation | None) -> Example:
-    """Return the example with the opening in every model's view."""
-    # Not by role, since the probe gives the student a second view under its own.
+    """Return the example with the observation from the environment's `reset` added to every model's prompt."""
+    # The views are updated by field and not by role, since `opsd probe` gives the student's role a second view.
     return replace(
         example,
         student=view_with_opening(example.student, example, opening),
@@ -17,37 +22,62 @@ def with_opening(example: Example, opening: Observation | None) -> Example:
 
 
 def view_with_opening(view: View, example: Example, opening: Observation | None) -> View:
-    """Return one of an example's views with the opening in its last message.
+    """Return one model's view of an example, with the observation from `reset` inserted into its last message.
 
-    It follows the student's words directly, as in TRL. A teacher's message often goes on after those, with a hint, and
-    the opening then comes before that. In one that lacks them, it comes last.
+    As in TRL, the opening directly follows the text of the student's prompt. A teacher's message often goes on after
+    that text, with a hint, and the opening then comes before the hint. In a message without that text, it comes last.
     """
     if opening is None:
         return view
-    *earlier, last = view.messages
-    students_words = next((part for part in reversed(example.student.messages[-1].parts) if isinstance(part, str)), "")
-    is_students = last == example.student.messages[-1]
-    before, after = _cut_behind(last.parts, "" if is_students else students_words)
-    added = [part for message in opening.messages for part in message.parts]
-    opened = replace(last, parts=_merged([*before, *added, *after]))
+    *earlier_messages, last_message = view.messages
+    student_message = example.student.messages[-1]
+    if last_message == student_message:
+        parts_before: _Parts = last_message.parts
+        parts_after: _Parts = ()
+    else:
+        parts_before, parts_after = _split_after(last_message.parts, _last_text(student_message))
 
-    earlier_images = len(view.images) - sum(slot.kind == "image" for slot in Message(last.role, after).slots)
-    images = (*view.images[:earlier_images], *opening.images, *view.images[earlier_images:])
-    texts = tuple(part for part in _merged(added) if isinstance(part, str))
-    return replace(view, messages=(*earlier, opened), images=images, opening_texts=texts)
+    opening_parts: list[str | Slot] = []
+    for message in opening.messages:
+        opening_parts += message.parts
+    new_message = replace(last_message, parts=_merge_texts([*parts_before, *opening_parts, *parts_after]))
+
+    # The images must stay in the order of their slots.
+    slots_after = Message(last_message.role, parts_after).slots
+    num_images_after = sum(slot.kind == "image" for slot in slots_after)
+    num_images_before = len(view.images) - num_images_after
+    images = (*view.images[:num_images_before], *opening.images, *view.images[num_images_before:])
+
+    opening_texts = tuple(part for part in _merge_texts(opening_parts) if isinstance(part, str))
+    return replace(view, messages=(*earlier_messages, new_message), images=images, opening_texts=opening_texts)
 
 
-def _cut_behind(parts: tuple[str | Slot, ...], words: str) -> tuple[tuple[str | Slot, ...], tuple[str | Slot, ...]]:
-    """Cut a message's parts behind the first place that has these words, or else at their end."""
+def _last_text(message: Message) -> str:
+    """Return the last part of a message that is text, or an empty string if it has only media."""
+    for part in reversed(message.parts):
+        if isinstance(part, str):
+            return part
+    return ""
+
+
+def _split_after(parts: _Parts, text: str) -> tuple[_Parts, _Parts]:
+    """Split a message's parts right after the first occurrence of `text`, or at the end if it is absent or blank."""
+    if not text.strip():
+        return parts, ()
     for index, part in enumerate(parts):
-        if words.strip() and isinstance(part, str) and words in part:
-            end = part.index(words) + len(words)
-            return (*parts[:index], part[:end]), (part[end:], *parts[index + 1 :])
+        if isinstance(part, str) and text in part:
+            end = part.index(text) + len(text)
+            parts_before = (*parts[:index], part[:end])
+            parts_after = (part[end:], *parts[index + 1 :])
+            return parts_before, parts_after
     return parts, ()
 
 
-def _merged(parts: list[str | Slot]) -> tuple[str | Slot, ...]:
-    """Join neighbouring texts, since a template may put something between two parts."""
+def _merge_texts(parts: list[str | Slot]) -> _Parts:
+    """Join adjacent text parts and drop empty ones, since a chat template may put a separator between two parts.
+
+    If nothing is left, the result is a single empty text.
+    """
     merged: list[str | Slot] = []
     for part in parts:
         if merged and isinstance(part, str) and isinstance(merged[-1], str):

@@ -110,14 +110,14 @@ def test_at_any_cap_on_tokens_an_episode_is_a_start_of_the_uncut_one_with_no_par
 def test_step_is_told_a_cut_turn_and_the_last_turn(model):
     settings = {"rollout.environment": Echo, "rollout.max_turns": 2, "rollout.max_turn_tokens": 3}
     played = Script(model, ["north", "up", "never said"], settings, turns=9)
-    assert played.episode.host.environment.replies == ["nor", "up"]
+    assert played.episode.executor.environment.replies == ["nor", "up"]
     assert played.family.tokenizer.decode(played.trajectory.ids).startswith("nor<|im_end|><|im_start|>user Heard")
     assert played.trajectory.finish_reason is FinishReason.TURNS
 
 
 def test_beside_tools_step_gets_the_turns_without_calls(model):
     played = Script(model, [CALL, "42"], {"rollout.environment": Echo, "rollout.tools": [double]}, turns=1)
-    assert played.episode.host.environment.replies == ["42"]
+    assert played.episode.executor.environment.replies == ["42"]
     assert played.trajectory.finish_reason is FinishReason.ENVIRONMENT
 
 
