@@ -1,6 +1,9 @@
-"""The client of vLLM's server, and the ways of sending it weights. Start at `server.py`.
+"""The HTTP client of a vLLM server, and the transfer of new weights to it.
 
-vLLM needs an older transformers than opsd does, so it is never imported.
+Start at `server.py`, the client itself. `prompts.py` turns prompts into requests, `server_info.py` queries a server's
+installation, and `weight_transfer.py` sends weights through a folder or over NCCL, with the bindings in `nccl.py`.
+
+vLLM needs an older transformers than opsd does, so it runs in another environment and is never imported.
 """
 
 from opsd.vllm.prompts import GENERATE, RequestInputs, request_inputs, require_same_ids, transcript_inputs

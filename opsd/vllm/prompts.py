@@ -1,4 +1,4 @@
-"""A prompt as a request states it, and the check that the server has read it as opsd does."""
+"""The conversion of prompts to vLLM requests, and the check that the server expands them to the same ids as opsd."""
 
 import base64
 import io
@@ -14,31 +14,39 @@ from opsd.models import Family, unprocessed
 from opsd.types import Prompt, Transcript
 from opsd.vllm.server import Server
 
-GENERATE = "/inference/v1/generate"
+GENERATE = "/inference/v1/generate"  # vLLM's route that takes and returns token ids
 
 
 @dataclass(frozen=True)
 class RequestInputs:
-    """Ids and pictures for a server to read.
+    """The token ids and images of a request to a vLLM server. `+` concatenates two of them.
 
-    The server expands each image's marker itself, and would do so again to ids that are expanded.
+    The server expands each image's placeholder token itself, and would expand ids that are already expanded again.
+
+    Attributes:
+        token_ids: The ids that are sent, with a single placeholder for each image.
+        image_urls: The images, as data URLs.
+        expanded_ids: The ids that opsd runs the model on, and that the server's expansion must therefore produce.
     """
 
-    token_ids: tuple[int, ...]  # with one marker for each image
+    token_ids: tuple[int, ...]
     image_urls: tuple[str, ...]
-    expanded_ids: tuple[int, ...]  # what the model reads, and so what the server must make of them
+    expanded_ids: tuple[int, ...]
 
     @classmethod
     def of_text(cls, ids: Sequence[int]) -> "RequestInputs":
-        return cls(tuple(ids), (), tuple(ids))
+        """Return the inputs for token ids without any images, which the server uses unchanged."""
+        return cls(token_ids=tuple(ids), image_urls=(), expanded_ids=tuple(ids))
 
-    def __add__(self, later: "RequestInputs") -> "RequestInputs":
+    def __add__(self, suffix: "RequestInputs") -> "RequestInputs":
         return RequestInputs(
-            self.token_ids + later.token_ids, self.image_urls + later.image_urls, self.expanded_ids + later.expanded_ids
+            token_ids=self.token_ids + suffix.token_ids,
+            image_urls=self.image_urls + suffix.image_urls,
+            expanded_ids=self.expanded_ids + suffix.expanded_ids,
         )
 
     def body(self, server: Server, sampling_parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """Write the request for `GENERATE`."""
+        """Build the JSON body that sends these inputs to the server's `GENERATE` route."""
         body = {
             "model": server.model_id,
             "token_ids": list(self.token_ids),
@@ -51,36 +59,54 @@ class RequestInputs:
 
 
 def request_inputs(family: Family, prompt: Prompt) -> RequestInputs | None:
-    """State a prompt or an observation for a request, or return None if vLLM would process it otherwise."""
+    """Convert a prompt or an observation to the inputs of a vLLM request.
+
+    Returns None if vLLM would process its media differently from opsd, as it would a video.
+    """
     view = prompt.view
     if not (view and view.media):
         return RequestInputs.of_text(prompt.ids.tolist())
     with blame(prompt.origin):
-        pictures = unprocessed(family, view)
-    if pictures is None:
+        images = unprocessed(family, view)
+    if images is None:
         return None
-    return RequestInputs(_unexpanded_ids(family, prompt), tuple(map(_data_url, pictures)), tuple(prompt.ids.tolist()))
+    return RequestInputs(
+        token_ids=_unexpanded_ids(family, prompt),
+        image_urls=tuple(_data_url(image) for image in images),
+        expanded_ids=tuple(prompt.ids.tolist()),
+    )
 
 
 def transcript_inputs(family: Family, transcript: Transcript) -> RequestInputs | None:
-    """State what follows a prompt, or return None if vLLM would process one of its observations otherwise."""
+    """Convert the turns and observations that follow a prompt to the inputs of a vLLM request.
+
+    Returns None if vLLM would process the media of any observation differently from opsd.
+    """
     inputs = RequestInputs.of_text(())
-    for start, observation in transcript.illustrated:
+    for start, observation in transcript.illustrated:  # the observations that have images
         observation_inputs = request_inputs(family, observation)
         if observation_inputs is None:
             return None
-        inputs += RequestInputs.of_text(transcript.ids[len(inputs.expanded_ids) : start]) + observation_inputs
-    return inputs + RequestInputs.of_text(transcript.ids[len(inputs.expanded_ids) :])
+        text_before = transcript.ids[len(inputs.expanded_ids) : start]
+        inputs += RequestInputs.of_text(text_before) + observation_inputs
+    remaining_text = transcript.ids[len(inputs.expanded_ids) :]
+    return inputs + RequestInputs.of_text(remaining_text)
 
 
-def require_same_ids(server: Server, answer: Mapping[str, Any], inputs: RequestInputs) -> None:
-    """Refuse an answer for which the server has read other ids than the model is trained on."""
-    served_ids = tuple(answer.get("prompt_token_ids") or ())
+def require_same_ids(server: Server, response: Mapping[str, Any], inputs: RequestInputs) -> None:
+    """Raise a `UserError` if a response shows that the server ran the model on other prompt ids than opsd does.
+
+    That happens when the server's image processor has other settings.
+    """
+    served_ids = tuple(response.get("prompt_token_ids") or ())
     expected_ids = inputs.expanded_ids
     if served_ids == expected_ids:
         return
-    common = min(len(served_ids), len(expected_ids))
-    first_difference = next((index for index in range(common) if served_ids[index] != expected_ids[index]), common)
+    first_difference = 0
+    for served_id, expected_id in zip(served_ids, expected_ids, strict=False):
+        if served_id != expected_id:
+            break
+        first_difference += 1
     raise server.error(
         f"reads this prompt as {len(served_ids)} ids, and opsd as {len(expected_ids)}; they part at id "
         f"{first_difference}. Give it {server.role}.processor's settings as --mm-processor-kwargs, or do without the "
@@ -89,21 +115,25 @@ def require_same_ids(server: Server, answer: Mapping[str, Any], inputs: RequestI
 
 
 def _unexpanded_ids(family: Family, prompt: Prompt) -> tuple[int, ...]:
-    """Return a prompt's ids with one marker for each image.
+    """Return a prompt's ids with a single placeholder for each image, by tokenizing its text again.
 
-    An observation is tokenized as it follows a turn, so its text alone can begin with other ids. An added token, as a
-    marker is, ends that difference.
+    An observation was tokenized as the continuation of a turn, so its text alone can begin with other ids. That
+    difference ends at the first added token, such as a placeholder, so the ids before it are taken from the prompt.
     """
-    added_ids = family.tokenizer.added_tokens_decoder
+    added_tokens = family.tokenizer.added_tokens_decoder
 
-    def is_text(token: int) -> bool:
-        return token not in added_ids
+    def is_ordinary(token: int) -> bool:
+        return token not in added_tokens
 
-    ids_of_text = family.tokenizer.encode(prompt.text, add_special_tokens=False)
-    return (*takewhile(is_text, prompt.ids.tolist()), *dropwhile(is_text, ids_of_text))
+    retokenized_ids = family.tokenizer.encode(prompt.text, add_special_tokens=False)
+    leading_ids = takewhile(is_ordinary, prompt.ids.tolist())
+    remaining_ids = dropwhile(is_ordinary, retokenized_ids)
+    return (*leading_ids, *remaining_ids)
 
 
-def _data_url(picture: Image.Image) -> str:
-    file = io.BytesIO()
-    picture.save(file, "PNG", compress_level=1)
-    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+def _data_url(image: Image.Image) -> str:
+    """Encode an image losslessly as a base64 PNG data URL, with the fastest compression."""
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1)
+    encoded = base64.b64encode(buffer.getvalue()).decode()
+    return f"data:image/png;base64,{encoded}"

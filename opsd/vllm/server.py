@@ -1,11 +1,11 @@
-"""One vLLM server's routes, with bounded retries and errors that name it."""
+"""The HTTP client of one vLLM server, with a bounded number of retries and with errors that name the server."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import httpx2
 
@@ -16,48 +16,76 @@ from opsd.plugins import STUDENT
 T = TypeVar("T")
 R = TypeVar("R")
 
-_MOST_AT_ONCE = 512
-_SECONDS_TO_CONNECT = 10
-_SECONDS_TO_CLEAN_UP = 30  # a server that hangs must not hold up the checkpoint of a run that is failing
+_MAX_CONCURRENT_REQUESTS = 512
+_CONNECT_TIMEOUT_SECONDS = 10
+_CLEANUP_TIMEOUT_SECONDS = 30  # a server that hangs must not delay the checkpoint of a run that is failing
 
 
 class TryAgain(Exception):
-    """Says what the server did, in words that follow its name."""
+    """A failure of a request that a retry may fix. Its message completes the sentence "The vLLM server at URL ..."."""
 
 
 class Server:
+    """The client of one vLLM server, which runs the student or a teacher.
+
+    Attributes:
+        url: The server's base URL.
+        role: The model that it runs: `student`, `teacher` or `teachers.NAME`.
+        model_id: The model's name as the server spells it, once `require_model` has run.
+        max_length: The server's `--max-model-len`, once `require_model` has run.
+    """
+
     def __init__(self, url: str, model: str, settings: RolloutSettings | TeacherSettings, role: str = STUDENT) -> None:
-        """`role` is the model that it serves."""
-        self.url, self.role, self._model, self._settings = url, role, model, settings
-        self._section = "rollout" if role == STUDENT else role
-        self.model_id = model  # as the server spells it
-        self.max_length: int | None = None  # its --max-model-len, which `require_model` reads
+        """Create a client for a server that should run `model`, with the `timeout` and `retries` of `settings`."""
+        self.url = url
+        self.role = role
+        self._model = model
+        self._settings = settings
+        self._section = "rollout" if role == STUDENT else role  # of the settings, for error messages
+        self.model_id = model
+        self.max_length: int | None = None
         self._client = httpx2.Client(
             base_url=url,
-            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),  # training outlasts a connection
-            trust_env=False,  # a cluster's proxy is for the internet
+            # Connections are not kept alive, since they would go stale while the model trains.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=0),
+            trust_env=False,  # a cluster's HTTP proxy is meant for the internet, and not for this server
         )
 
     def error(self, problem: str) -> UserError:
+        """Build a `UserError` that names this server and its setting. `problem` is the rest of the sentence."""
         return UserError(f"The vLLM server at {hide_url_credentials(self.url)} ({self._section}.url) {problem}.")
 
     def with_retries(self, attempt: Callable[[], T]) -> T:
-        for number in range(self._settings.retries + 1):
-            time.sleep(number and min(LONGEST_PAUSE, 2 ** (number - 1)))
+        """Call `attempt` and return its result, retrying with exponential backoff while it raises `TryAgain`.
+
+        When the retries are used up, the last problem is raised as a `UserError`.
+        """
+        num_attempts = self._settings.retries + 1
+        for num_failures in range(num_attempts):
+            backoff_seconds = min(LONGEST_PAUSE, 2 ** (num_failures - 1)) if num_failures else 0
+            time.sleep(backoff_seconds)
             try:
                 return attempt()
             except TryAgain as error:
                 problem = str(error)
-        raise self.error(f"{problem}. It was tried {self._settings.retries + 1} time(s) ({self._section}.retries)")
+        raise self.error(f"{problem}. It was tried {num_attempts} time(s) ({self._section}.retries)")
 
     def call(self, path: str, body: Any = None, method: str = "POST") -> Any:
+        """Send a request with a JSON body, retrying if it fails, and return the JSON response."""
         return self.with_retries(lambda: self.call_once(path, body, method))
 
     def call_once(self, path: str, body: Any = None, method: str = "POST") -> Any:
+        """Send a request without retries, and return the JSON response. Raise `TryAgain` if a retry might help."""
         return self._request(path, body, method, self._settings.timeout)
 
     def _request(self, path: str, body: Any, method: str, seconds: float) -> Any:
-        timeout = httpx2.Timeout(seconds, connect=min(seconds, _SECONDS_TO_CONNECT))
+        """Send one HTTP request with a timeout of `seconds`, and return its JSON object, which is empty for no body.
+
+        Raises:
+            TryAgain: If the server is unreachable, too slow, or fails in a way that may pass.
+            UserError: If it rejects the request, or lacks the route.
+        """
+        timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_TIMEOUT_SECONDS))
         try:
             response = self._client.request(method, path, json=body, timeout=timeout)
         except httpx2.ReadTimeout:
@@ -65,44 +93,61 @@ class Server:
         except httpx2.TransportError as error:
             raise TryAgain(f"cannot be reached ({first_line(error)})") from None
         try:
-            answer = response.json() if response.content else {}
+            payload = response.json() if response.content else {}
         except ValueError:
-            answer = None
-        if response.is_success and isinstance(answer, dict):
-            return answer
-        told = answer.get("error") if isinstance(answer, dict) else None
-        words = told.get("message") if isinstance(told, dict) else " ".join(response.text.split())[:300]
-        problem = f"answered {path} with {response.status_code}: {str(words).rstrip('.')}"
-        if response.status_code == 404 and not told:
+            payload = None
+        if not response.is_success or not isinstance(payload, dict):
+            self._raise_for_response(path, response, payload)
+        return payload
+
+    def _raise_for_response(self, path: str, response: httpx2.Response, payload: Any) -> NoReturn:
+        """Raise for a failed response: a `UserError` if a retry cannot help, and otherwise `TryAgain`.
+
+        `payload` is the response's parsed JSON, or None if it is not JSON.
+        """
+        vllm_error = payload.get("error") if isinstance(payload, dict) else None
+        if isinstance(vllm_error, dict):
+            message = str(vllm_error.get("message")).rstrip(".")
+        else:
+            body_on_one_line = " ".join(response.text.split())
+            message = body_on_one_line[:300].rstrip(".")
+        problem = f"answered {path} with {response.status_code}: {message}"
+
+        if response.status_code == 404 and not vllm_error:
             raise self.error(f"has no route {path}. Start it with scripts/serve_vllm.sh, which turns that on")
         if response.status_code in (400, 401, 403, 422):
-            too_many = "greater than max allowed" in problem
-            raise self.error(problem + ". Start it with a higher --max-logprobs, or lower loss.top_k" * too_many)
+            if "greater than max allowed" in problem:
+                problem += ". Start it with a higher --max-logprobs, or lower loss.top_k"
+            raise self.error(problem)
         raise TryAgain(problem)
 
     def require_model(self) -> None:
-        """Ahead of any request, since new weights would replace those of another user's model."""
+        """Raise a `UserError` unless the server runs the expected model, and record its `model_id` and `max_length`.
 
-        def attempt() -> dict[str, Any]:
+        Call this before any other request, since new weights would otherwise replace those of someone else's model.
+        """
+
+        def find_model_card() -> dict[str, Any]:
             cards = self.call_once("/v1/models", method="GET").get("data", ())
-            served: dict[str, dict[str, Any]] = {str(card["id"]): card for card in cards}
-            for name, card in served.items():
-                if Path(name).resolve() == Path(self._model).resolve():  # also for equal names on the hub
+            cards_by_name: dict[str, dict[str, Any]] = {str(card["id"]): card for card in cards}
+            for name, card in cards_by_name.items():
+                if Path(name).resolve() == Path(self._model).resolve():  # equal hub names also resolve alike
                     return card
+            served_names = ", ".join(cards_by_name) or "no model"
             raise TryAgain(
-                f"serves {', '.join(served) or 'no model'}, but {self.role}.model is {self._model}. If that is a copy "
+                f"serves {served_names}, but {self.role}.model is {self._model}. If that is a copy "
                 f"of the same model, start the server with --served-model-name {self._model}"
             )
 
-        card = self.with_retries(attempt)
+        card = self.with_retries(find_model_card)
         self.model_id = str(card["id"])
         self.max_length = card.get("max_model_len")
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Pause the server for a weight update, and resume it even if the update fails.
+        """Pause the server for a weight update, and resume it afterwards, even if the update fails.
 
-        vLLM fills its GPU with cache, and lends that memory to an update only while it is paused.
+        vLLM fills its GPU with KV cache, and makes that memory available to an update only while it is paused.
         """
         try:
             self.call("/pause")
@@ -113,33 +158,39 @@ class Server:
         self.call("/resume")
 
     def recover(self) -> None:
-        """Undo what a failed update or a killed job may have left behind: an open update, and a pause."""
-        self.close_open_update()  # first, since it gives back the cache that requests need
+        """Undo what a failed weight update or a killed job may have left on the server: an open update, and a pause."""
+        self.close_open_update()  # first, since it frees the memory that requests need for the KV cache
         self._post_ignoring_errors("/resume")
 
     def close_open_update(self) -> None:
-        """End an interrupted NCCL update, which would make the server refuse all later ones.
+        """End an interrupted NCCL weight update, which would make the server reject all later ones.
 
-        A server that has none answers with an error, which is ignored. Its workers are still asked first: vLLM reads
-        only the first worker's error, and takes those of the others for their answers to the calls that follow.
+        A server without an open update answers the call that ends one with an error. vLLM then consumes only its first
+        worker's error, and mistakes those of the other workers for their answers to later calls. So the workers are
+        asked first, and the call is skipped if they all report that none is open.
         """
-        answer = self._post_ignoring_errors("/collective_rpc", {"method": "has_incomplete_weight_update"})
-        if set(answer.get("results", ())) != {"False"}:
+        response = self._post_ignoring_errors("/collective_rpc", {"method": "has_incomplete_weight_update"})
+        if set(response.get("results", ())) != {"False"}:
             self._post_ignoring_errors("/finish_weight_update", {})
 
     def _post_ignoring_errors(self, path: str, body: Any = None) -> Any:
+        """Send one clean-up request with a short timeout, and return its response, or an empty dict if it fails."""
         with suppress(TryAgain, UserError):
-            return self._request(path, body, "POST", min(self._settings.timeout, _SECONDS_TO_CLEAN_UP))
+            return self._request(path, body, "POST", min(self._settings.timeout, _CLEANUP_TIMEOUT_SECONDS))
         return {}
 
     def begin_version(self, version: str) -> None:
-        """After new weights. What it has cached was computed with the old ones."""
+        """Clear the server's caches after a weight update, and label its new weights as `version`.
 
-        def reset_prefixes() -> None:
-            if not self.call_once("/reset_prefix_cache?reset_running_requests=true").get("success"):
+        The caches were computed with the old weights. The server reports the label with every sample.
+        """
+
+        def reset_prefix_cache() -> None:
+            response = self.call_once("/reset_prefix_cache?reset_running_requests=true")
+            if not response.get("success"):
                 raise TryAgain("cannot reset its prefix cache")
 
-        self.with_retries(reset_prefixes)
+        self.with_retries(reset_prefix_cache)
         self.call("/reset_encoder_cache")
         self.call("/reset_mm_cache")
         self.call("/update_weight_version", {"new_version": version})
@@ -148,18 +199,32 @@ class Server:
 def servers_for(
     settings: RolloutSettings | TeacherSettings, model: str, rank: int, role: str = STUDENT
 ) -> list[Server]:
-    """Each rank starts at another, so that few prompts still spread over all."""
+    """Return a client for each URL in `settings.url`, in an order that is rotated by `rank`.
+
+    Each rank thus starts at another server, so that the load is spread even when ranks have few prompts.
+    """
     urls = settings.url
-    return [Server(urls[(rank + number) % len(urls)], model, settings, role) for number in range(len(urls))]
+    rotated_urls = [urls[(rank + offset) % len(urls)] for offset in range(len(urls))]
+    return [Server(url, model, settings, role) for url in rotated_urls]
 
 
-def request_pool(requests: int) -> ThreadPool:
-    """Start threads for that many requests. Leaving the pool, on an error or a stop, does not wait for them."""
-    return ThreadPool(max(1, min(requests, _MOST_AT_ONCE)))
+def request_pool(num_requests: int) -> ThreadPool:
+    """Start a pool with one thread per concurrent request, up to a limit.
+
+    Leaving its `with` block, after an error or a request to stop, does not wait for the requests that still run.
+    """
+    return ThreadPool(max(1, min(num_requests, _MAX_CONCURRENT_REQUESTS)))
 
 
 def at_once(task: Callable[[T], R], items: Sequence[T]) -> list[R]:
-    """Run a task for each item at the same time. The first error is raised without waiting for the others."""
+    """Call `task` on all items concurrently, in threads, and return the results in the order of the items.
+
+    The first error is raised at once, without waiting for the other calls.
+    """
+
+    def run_indexed(index: int) -> tuple[int, R]:
+        return index, task(items[index])
+
     with request_pool(len(items)) as pool:
-        results = dict(pool.imap_unordered(lambda number: (number, task(items[number])), range(len(items))))
-    return [results[number] for number in range(len(items))]
+        results_by_index = dict(pool.imap_unordered(run_indexed, range(len(items))))
+    return [results_by_index[index] for index in range(len(items))]

@@ -1,4 +1,4 @@
-"""Two ways for new weights to reach a server: a folder that it reads, or a broadcast to its workers."""
+"""The two ways to send new weights to a vLLM server: a folder that it reads, or an NCCL broadcast to its workers."""
 
 import base64
 import logging
@@ -17,22 +17,28 @@ from opsd.vllm.server_info import served_nccl_version
 
 log = logging.getLogger(__name__)
 
-Layers = Callable[[], Iterable[Mapping[str, Tensor]]]  # gives the weights anew for each attempt
+# Yields a model's weights by name, one layer at a time. It is called again for each attempt at a transfer.
+LayerSource = Callable[[], Iterable[Mapping[str, Tensor]]]
 
 
 def uses_nccl(weight_transfer: str, servers: Sequence[Server], device: torch.device) -> bool:
-    """Return whether weights go over NCCL. Under `auto` that takes a GPU, and one version of NCCL everywhere."""
+    """Return whether weights are sent to the servers over NCCL, rather than through a folder.
+
+    `weight_transfer` is the setting. Under `auto`, NCCL needs a GPU and the same version of NCCL on every server. If
+    there is a GPU and NCCL is ruled out, this warns with the reason.
+    """
     if weight_transfer != "auto":
         return weight_transfer == "nccl"
     if device.type != "cuda":
         return False
-    obstacle = _obstacle_to_nccl(servers)
-    if obstacle:
-        log.warning(f"Weights go to vLLM through output_dir, which is slower than NCCL, since {obstacle}.")
-    return obstacle is None
+    reason = _why_no_nccl(servers)
+    if reason:
+        log.warning(f"Weights go to vLLM through output_dir, which is slower than NCCL, since {reason}.")
+    return reason is None
 
 
-def _obstacle_to_nccl(servers: Sequence[Server]) -> str | None:
+def _why_no_nccl(servers: Sequence[Server]) -> str | None:
+    """Return why NCCL cannot be used with these servers, or None if all of them have this process's NCCL version."""
     try:
         local_version = nccl_version()
     except NcclError as error:
@@ -48,7 +54,10 @@ def _obstacle_to_nccl(servers: Sequence[Server]) -> str | None:
 
 
 def require_same_nccl(server: Server) -> None:
-    """Refuse a server that shows another version of NCCL. NCCL refuses it too, but does not say why."""
+    """Raise a `UserError` if NCCL cannot be loaded here, or if the server reports another version of it.
+
+    NCCL would reject the connection too, but without an explanation. A server whose version is unknown passes.
+    """
     try:
         local_version = nccl_version()
     except NcclError as error:
@@ -62,28 +71,36 @@ def require_same_nccl(server: Server) -> None:
 
 
 def load_from_disk(server: Server, folder: Path) -> None:
+    """Make the server's workers reload their weights from a model folder, which they must see at the same path."""
     server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder.resolve())}})
 
 
 class NcclSender:
-    """Its communicator lasts for the run, unless a transfer fails. The next attempt then makes a new one."""
+    """The sender of weights to one vLLM server over NCCL.
+
+    It connects at the first transfer, and keeps the communicator for the run. After a failure it connects again.
+    """
 
     def __init__(self, server: Server, device: torch.device) -> None:
-        self._server, self._device = server, device
+        self._server = server
+        self._device = device
         self._communicator: Communicator | None = None
 
-    def send(self, layers: Layers) -> None:
-        self._server.with_retries(partial(self._attempt, layers))
+    def send(self, layers: LayerSource) -> None:
+        """Replace the server's weights with those that `layers()` yields, retrying the whole transfer if it fails."""
+        self._server.with_retries(partial(self._send_once, layers))
 
-    def _attempt(self, layers: Layers) -> None:
+    def _send_once(self, layers: LayerSource) -> None:
+        """Make one attempt at a weight update. On a failure, drop the communicator so that a retry connects anew."""
         try:
             communicator = self._communicator or self._connect()
             self._server.call_once("/start_weight_update")
             for weights in layers():
-                self._send(communicator, weights)
+                self._send_layer(communicator, weights)
             self._server.call_once("/finish_weight_update", {})
         except BaseException as error:
-            if self._communicator:  # or a broadcast would keep the GPU waiting, and nothing could be saved
+            # Without the abort, an unfinished broadcast would block the GPU, and no checkpoint could be saved.
+            if self._communicator:
                 self._communicator.abort()
             self._communicator = None
             if isinstance(error, NcclError | TryAgain):
@@ -91,27 +108,39 @@ class NcclSender:
             raise
 
     def _connect(self) -> Communicator:
+        """Create an NCCL communicator in which this process is rank 0, and the server's workers are the other ranks."""
         self._server.close_open_update()
-        size = 1 + self._server.call_once("/get_world_size", method="GET")["world_size"]
+        num_workers = self._server.call_once("/get_world_size", method="GET")["world_size"]
+        world_size = 1 + num_workers
         self._communicator = Communicator(self._device)
-        info = {"nccl_unique_id_b64": base64.b64encode(self._communicator.unique_id).decode(), "packed": False}
-        info |= {"rank_offset": 1, "world_size": size}
-        self._beside("/init_weight_transfer_engine", {"init_info": info}, partial(self._communicator.join, size))
+        init_info = {
+            "nccl_unique_id_b64": base64.b64encode(self._communicator.unique_id).decode(),
+            "packed": False,
+            "rank_offset": 1,
+            "world_size": world_size,
+        }
+        join = partial(self._communicator.join, world_size)
+        self._request_with_collective("/init_weight_transfer_engine", {"init_info": init_info}, join)
         return self._communicator
 
-    def _send(self, communicator: Communicator, weights: Mapping[str, Tensor]) -> None:
+    def _send_layer(self, communicator: Communicator, weights: Mapping[str, Tensor]) -> None:
+        """Announce the names, dtypes and shapes of some weights to the server, and broadcast them in that order."""
+
         def broadcast() -> None:
             for weight in weights.values():
                 communicator.broadcast(weight)
 
-        info = {
+        update_info = {
             "names": list(weights),
             "dtype_names": [str(weight.dtype).removeprefix("torch.") for weight in weights.values()],
             "shapes": [list(weight.shape) for weight in weights.values()],
         }
-        self._beside("/update_weights", {"update_info": info}, broadcast)
+        self._request_with_collective("/update_weights", {"update_info": update_info}, broadcast)
 
-    def _beside(self, path: str, body: object, own_part: Callable[[], None]) -> None:
-        """The server answers only once its workers have met this process in NCCL."""
-        tasks: list[Callable[[], object]] = [partial(self._server.call_once, path, body), own_part]
+    def _request_with_collective(self, path: str, body: object, collective: Callable[[], None]) -> None:
+        """Send an HTTP request and run this process's side of an NCCL operation at the same time.
+
+        In sequence they would deadlock, since the server responds only after its workers have completed the operation.
+        """
+        tasks: list[Callable[[], object]] = [partial(self._server.call_once, path, body), collective]
         at_once(lambda task: task(), tasks)
