@@ -1,4 +1,16 @@
-"""Ranks and their collective calls, the launcher's config, sequence parallelism, and the DDP and ZeRO engines."""
+"""Training on several ranks: their communication, the DDP and ZeRO engines, and where weights are stored.
+
+Start at `world.py`, whose `World` is a rank's handle on the others, and at `engine.py`, the training engine's protocol.
+
+- `ddp.py` and `zero.py` are the two engines. `optimizer.py` has their AdamW and its schedule, `masters.py` DDP's
+  float32 master weights, and `universal.py` the files that both save and resume from.
+- `replicated.py` optimizes the objectives' parameters, which stay outside the engine.
+- `stores.py` keeps weights on a device, offloads them or partitions them, and `shards.py` gathers partitioned ones.
+- `sequence_parallel.py` splits each sequence over a group of ranks.
+- `launcher.py` merges the settings of `accelerate launch` into the config. `gloo.py` and `torch_settings.py` set up the
+  process.
+- `faults.py` turns running out of memory and the loss of a rank into messages that say what to do.
+"""
 
 from opsd.distributed import universal
 from opsd.distributed.engine import (

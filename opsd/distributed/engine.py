@@ -1,4 +1,7 @@
-"""What a step asks of a training engine, and how one is chosen and set up."""
+"""The `Engine` protocol of training, and the choice and set-up of an engine and of its weights' storage.
+
+DeepSpeed is slow to import, so `zero.py` is imported only where a run needs it.
+"""
 
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import AbstractContextManager
@@ -11,55 +14,84 @@ from torch import Tensor, nn
 
 from opsd.config import TrainSettings
 from opsd.distributed.sequence_parallel import SequenceGroup
-from opsd.distributed.stores import Partitioned, WeightStore
+from opsd.distributed.stores import PartitionedStore, WeightStore
 from opsd.distributed.world import World
 
 
 class Engine(Protocol):
-    weights: dict[str, nn.Parameter]  # those that train
+    """The student together with its optimizer, under DDP or DeepSpeed's ZeRO.
+
+    Attributes:
+        weights: The student's trainable parameters, by name.
+        process_group: The group over which DeepSpeed reduces gradients, or None for the default group.
+        updates: The number of optimizer steps in the whole run, including those before a resume.
+    """
+
+    weights: dict[str, nn.Parameter]
     process_group: Any
-    updates: int  # that the optimizer has made in the whole run
+    updates: int
 
     def accumulate(self, last: bool, **inputs: Any) -> Any:
-        """One forward and backward, summed over ranks. Returns what the student gives beside its loss."""
+        """Run one micro-batch's forward and backward pass, and return the statistics that come with its loss.
+
+        The gradients are summed over micro-batches and ranks, and not averaged. `last` marks an update's final
+        micro-batch, and `inputs` are passed to the student.
+        """
 
     def step(self, learning_rate: float, outside_norm: float = 0.0) -> float:
-        """Returns the gradient's norm before clipping. If that is not finite, no weight has changed.
+        """Clip the accumulated gradients, take an optimizer step, and return the gradient norm before clipping.
 
-        `outside_norm` is that of the gradients which train outside the engine. It counts in the norm and the clipping.
+        `outside_norm` is the gradient norm of parameters that train outside the engine, and counts towards the total.
+        If the result is not finite, no weight has changed.
         """
 
     def gathered_parameters(self, but: Collection[Tensor] = ()) -> AbstractContextManager[None]:
-        """Inside, the student runs without the engine's collective calls, so each rank can work at its own pace."""
+        """Return a context in which every rank has all of the student's parameters, except those in `but`.
+
+        Inside it the student runs without the engine's collective calls, so each rank can work at its own pace.
+        """
 
     def gathered_state(self, name: str, key: str) -> Tensor:
-        """A weight's float32 master or one of its moments. Every rank must ask for the same."""
+        """Return the whole float32 master of the weight `name` if `key` is `MASTER`, and otherwise that Adam moment.
+
+        Every rank must call this with the same arguments.
+        """
 
     def optimizer_state(self) -> list[Tensor] | None:
-        """This rank's master weights and moments, which are all that a checkpoint reads. None if they are on disk."""
+        """Return this rank's master weights and Adam moments, or None if they are offloaded to disk.
+
+        They are not copies, and are all of the engine's state that goes into a checkpoint.
+        """
 
     def restore(self, folder: Path) -> None:
-        """Takes weights and moments from a universal checkpoint."""
+        """Load the weights, the Adam moments and the number of updates from a universal checkpoint."""
 
     def close(self) -> None:
-        """Lets go of the student, so that its memory can be freed."""
+        """Drop the engine's references to the student, so that its memory can be freed."""
 
 
 def borrow_weights(module: nn.Module, weights: Iterable[nn.Parameter]) -> None:
-    """Says that `module`'s forward reads weights which it does not own, so that ZeRO-3 gathers them for it."""
+    """Declare that `module`'s forward pass uses `weights` of another module, so that ZeRO-3 gathers them for it.
+
+    `ZeroEngine` registers them with DeepSpeed as external parameters.
+    """
     vars(module)["borrowed_weights"] = list(weights)
 
 
 def uses_deepspeed(settings: TrainSettings, ranks: int, has_launcher_options: bool) -> bool:
-    """On one rank ZeRO has nothing to partition, and only copies weights and gradients. So it must be asked for."""
-    is_asked_for = "zero_stage" in settings.model_fields_set or settings.offload_optimizer or has_launcher_options
-    return settings.zero_stage > 0 and (ranks > 1 or is_asked_for)
+    """Return whether a run trains under DeepSpeed's ZeRO, rather than under plain DDP.
+
+    On one rank ZeRO has nothing to partition, and only adds copies of weights and gradients. So there it is used only
+    if the settings or the launcher ask for it explicitly.
+    """
+    is_requested = "zero_stage" in settings.model_fields_set or settings.offload_optimizer or has_launcher_options
+    return settings.zero_stage > 0 and (ranks > 1 or is_requested)
 
 
 def build_engine(
     student: nn.Module, settings: TrainSettings, world: World, launcher_options: Mapping[str, Any]
 ) -> Engine:
-    # Imported here, so that stage 0 does not wait for DeepSpeed to import.
+    """Wrap the student in a `ZeroEngine` or a `DdpEngine`. `launcher_options` are the launcher's DeepSpeed options."""
     if not uses_deepspeed(settings, world.size, bool(launcher_options)):
         from opsd.distributed.ddp import DdpEngine
 
@@ -72,27 +104,35 @@ def build_engine(
 def student_store(
     settings: TrainSettings, world: World, launcher_options: Mapping[str, Any], dtype: torch.dtype
 ) -> WeightStore:
-    """Under ZeRO-3 the student is partitioned as it is read, in the way that its engine will expect."""
+    """Return the store that the student's weights are loaded into.
+
+    Under ZeRO-3 it partitions each weight as it is loaded, in the way that the engine will expect. Otherwise it puts
+    them whole on this rank's device.
+    """
     if settings.zero_stage < 3:
         return WeightStore(world.device)
     from opsd.distributed.zero import student_partitioner
 
-    return Partitioned(world, student_partitioner(settings, world, launcher_options, dtype))
+    return PartitionedStore(world, student_partitioner(settings, world, launcher_options, dtype))
 
 
 def sharded_store(world: World, on_host: bool) -> WeightStore:
-    """For a model without an engine. `on_host` keeps the shards in host memory."""
+    """Return a store that partitions a frozen model's weights over the ranks, in host memory if `on_host`."""
     from opsd.distributed.zero import frozen_partitioner
 
-    return Partitioned(world, frozen_partitioner(world, on_host))
+    return PartitionedStore(world, frozen_partitioner(world, on_host))
 
 
 def join_sequence_group(world: World, size: int) -> World:
-    """A group's ranks are neighbours, so that they share a node where they can."""
+    """Split the ranks into sequence-parallel groups of `size`, and return the world with this rank's group.
+
+    Every rank must call this. A group has consecutive ranks, so that they share a node where they can.
+    """
     if size == 1:
         return world
-    from opsd.distributed.zero import start_deepspeed  # slow to import
+    from opsd.distributed.zero import start_deepspeed
 
     start_deepspeed(world)
-    group, _ = torch.distributed.new_subgroups(size)
-    return replace(world, sequence_group=SequenceGroup(world.rank % size, size, group, world.device))
+    process_group, _ = torch.distributed.new_subgroups(size)
+    sequence_group = SequenceGroup(world.rank % size, size, process_group, world.device)
+    return replace(world, sequence_group=sequence_group)

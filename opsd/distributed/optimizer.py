@@ -1,4 +1,4 @@
-"""What both training engines use: the optimizer, its learning-rate schedule, and the size of gradients' buckets."""
+"""What both training engines share: AdamW, gradient clipping and the learning-rate schedule."""
 
 import math
 from collections.abc import Sequence
@@ -9,13 +9,14 @@ from torch import Tensor
 from opsd.config import TrainSettings
 from opsd.distributed.universal import MOMENTS
 
-# DeepSpeed's default of 5e8 elements would set aside gigabytes for even the smallest model.
+# The maximum number of elements in a bucket of gradients that ZeRO reduces at once, by device type.
+# DeepSpeed's default of 5e8 would reserve gigabytes for even the smallest model.
 # A CPU's allocator reuses blocks under 32 MB, and has the kernel clear each larger one anew.
 MAX_BUCKET = {"cuda": 200_000_000, "cpu": 4_000_000}
 
 
 def build_optimizer(weights: Sequence[Tensor], settings: TrainSettings) -> torch.optim.AdamW:
-    """Make AdamW over the weights. Biases and norms do not decay."""
+    """Build a fused AdamW over the weights, without weight decay on one-dimensional ones such as biases and norms."""
     groups = [
         {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": settings.weight_decay},
         {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
@@ -30,22 +31,25 @@ def build_optimizer(weights: Sequence[Tensor], settings: TrainSettings) -> torch
 
 
 def clipping_factor(norm: float, max_norm: float) -> float:
-    """Return what torch and DeepSpeed multiply a gradient of this norm by. A `max_norm` of 0 is no limit."""
-    return min(1.0, max_norm / (norm + 1e-6)) if max_norm else 1.0
+    """Return the factor by which torch and DeepSpeed scale a gradient of this norm. A `max_norm` of 0 is no limit."""
+    if not max_norm:
+        return 1.0
+    return min(1.0, max_norm / (norm + 1e-6))
 
 
 def state_tensors(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """List each master weight, followed by its moments."""
+    """Return each of an Adam optimizer's parameters, followed by its two moments, in one flat list."""
     tensors = []
     for master, state in optimizer.state.items():
-        tensors += [master, *(state[key] for key in MOMENTS)]
+        tensors.append(master)
+        tensors += [state[key] for key in MOMENTS]
     return tensors
 
 
 def learning_rate_at(step: int, steps: int, settings: TrainSettings) -> float:
-    """Return the learning rate of a step, counting from 1.
+    """Return the learning rate of a `step`, counted from 1, in a run of `steps`: a linear warm-up, then the schedule.
 
-    No step has a rate of zero: warm-up ends at the peak, and decay ends a step past the run.
+    No step has a rate of zero: the warm-up ends at the peak, and the decay would reach zero one step after the run.
     """
     if step <= settings.warmup_steps:
         return settings.learning_rate * step / settings.warmup_steps

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from opsd.distributed import masters
-from opsd.distributed.masters import Pair, move_gradients_to_masters, round_masters_into_weights
+from opsd.distributed.masters import MasterPair, copy_masters_to_weights, move_gradients_to_masters
 
 
 class KernelCount(TorchDispatchMode):
@@ -19,13 +19,13 @@ class KernelCount(TorchDispatchMode):
 
 
 def pairs_of(weights):
-    return [Pair(weight, weight.detach().float()) for weight in weights]
+    return [MasterPair(weight, weight.detach().float()) for weight in weights]
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True)
 def test_sums_of_small_large_and_absent_gradients_match_float64(monkeypatch, device):
-    monkeypatch.setattr(masters, "_SMALL_WEIGHT", 30)
-    monkeypatch.setattr(masters, "_BUCKET", 20)
+    monkeypatch.setattr(masters, "_SMALL_WEIGHT_ELEMENTS", 30)
+    monkeypatch.setattr(masters, "_BUCKET_ELEMENTS", 20)
     torch.manual_seed(0)
     weights = [torch.zeros(shape, dtype=torch.bfloat16, device=device) for shape in (3, (5, 5), (6, 7), (2, 3), 1, 7)]
     weights += [weights[3].clone().T, torch.zeros(4, device=device)]
@@ -43,7 +43,7 @@ def test_sums_of_small_large_and_absent_gradients_match_float64(monkeypatch, dev
         torch.testing.assert_close(master.grad, expected.float())
         master.copy_(master.grad)
         assert weight.grad is None
-    round_masters_into_weights(pairs)
+    copy_masters_to_weights(pairs)
     assert all(torch.equal(weight, master.to(weight.dtype)) for weight, master in pairs)
 
 
@@ -57,7 +57,7 @@ def test_many_small_weights_take_no_more_operations_than_a_few():
             with counter:
                 move_gradients_to_masters(pairs)
         with counter:
-            round_masters_into_weights(pairs)
+            copy_masters_to_weights(pairs)
         return counter.count
 
     assert operations(100) == operations(2)
