@@ -1,16 +1,21 @@
-"""Bytes on one device at one moment, by what they are for."""
+"""Memory breakdowns: the bytes on one device at one moment, by what they are used for."""
 
 from collections.abc import Iterable, Mapping
 
 PARTS = ("weights", "gradients", "optimizer", "teachers", "activations", "cache", "loss", "reserve")
-FLOAT = 4
+FLOAT32_BYTES = 4
 
-Parts = Mapping[str, float]
-
-
-def added(*parts: Parts) -> dict[str, float]:
-    return {name: sum(each.get(name, 0) for each in parts) for name in PARTS}
+Breakdown = Mapping[str, float]  # bytes by a name in `PARTS`. A missing name counts as 0.
 
 
-def largest(moments: Iterable[Parts]) -> Parts:
-    return max(moments, key=lambda parts: sum(parts.values()))
+def add_breakdowns(*breakdowns: Breakdown) -> dict[str, float]:
+    """Sum memory breakdowns part by part, for allocations that exist at the same time."""
+    totals = {}
+    for name in PARTS:
+        totals[name] = sum(breakdown.get(name, 0) for breakdown in breakdowns)
+    return totals
+
+
+def largest_breakdown(breakdowns: Iterable[Breakdown]) -> Breakdown:
+    """Return the memory breakdown with the largest total, which is the peak of moments that follow one another."""
+    return max(breakdowns, key=lambda breakdown: sum(breakdown.values()))

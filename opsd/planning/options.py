@@ -1,4 +1,4 @@
-"""The changes of settings that save memory and alter no result."""
+"""The changes of settings that save memory without changing a run's results, and what each costs in time."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -9,81 +9,131 @@ from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING
 from opsd.planning.workload import Workload
 from opsd.plugins import TEACHER
 
+# The candidate sizes of a micro-batch and of the KV cache, in tokens, from the largest down.
 _BUDGETS = [2**power for power in range(15, 7, -1)]
 _CACHES = [2**power for power in range(22, 9, -1)]
-_OVERHEAD_TOKENS = 512  # a micro-batch takes as long as so many more tokens would
+_OVERHEAD_TOKENS = 512  # the fixed time of a micro-batch, as the number of tokens that take as long
 
 
-class Change(NamedTuple):
+class SettingsChange(NamedTuple):
+    """New values for some settings, and the slowdown that they cause."""
+
     settings: Mapping[str, Any]  # by dotted key
-    cost: float  # roughly the share that it adds to a step. It is a guess, and only orders the changes.
+    cost: float  # roughly the fraction that it adds to a step's time. It is a guess, and only ranks the changes.
 
 
-def options(workload: Workload, config: Config, ranks: int) -> Iterator[list[Change]]:
-    """Each list has changes that exclude each other, from the one that saves least. No setting is `auto`."""
-    train, rollout = config.train, config.rollout
+def memory_saving_options(workload: Workload, config: Config, ranks: int) -> Iterator[list[SettingsChange]]:
+    """Yield each way to save memory under a config without `auto`, as a list of mutually exclusive changes.
+
+    A list is ordered from the change that saves least to the one that saves most, and may be empty.
+    """
+    train = config.train
+    rollout = config.rollout
     is_quantized = workload.student.is_quantized
-    yield _stages(train, ranks, is_quantized)
+
+    yield _zero_options(train, ranks, is_quantized)
     for role, teacher in workload.teachers.items():
-        yield _placements(config, role, ranks, teacher.is_quantized)
+        yield _teacher_placement_options(config, role, ranks, teacher.is_quantized)
     if rollout.engine == "native" and ranks > 1 and not is_quantized:
-        yield [Change({"rollout.engine": "vllm"}, 2)]  # dearest, since it needs GPUs of its own
+        yield [SettingsChange({"rollout.engine": "vllm"}, cost=2)]  # costly, since it needs GPUs of its own
     if workload.held_out_rows and config.eval.gather_weights and ranks > 1:
-        yield [Change({"eval.gather_weights": False}, 0.5)]
+        yield [SettingsChange({"eval.gather_weights": False}, cost=0.5)]
     if workload.held_out_rows and config.eval.teachers:
-        yield [Change({"eval.teachers": False}, 0.3)]
+        yield [SettingsChange({"eval.teachers": False}, cost=0.3)]
     if not train.activation_checkpointing:
-        yield [Change({CHECKPOINTING: True}, 0.3)]
-    yield _budgets(train, workload.longest_prompt, rollout.max_new_tokens)
-    used = min(rollout.cache_tokens, workload.longest_group * math.ceil(train.prompts_per_step / ranks))
-    # Half the cache that is used takes twice the decoding steps.
-    yield [Change({CACHE: each}, 0.2 * max(0.1, used / each - 1)) for each in _CACHES if each < rollout.cache_tokens]
+        yield [SettingsChange({CHECKPOINTING: True}, cost=0.3)]
+    yield _budget_options(train, workload.longest_prompt, rollout.max_new_tokens)
+    yield _cache_options(workload, config, ranks)
     if rollout.merge_weights is True:
-        yield [Change({MERGING: False}, 0.1)]
+        yield [SettingsChange({MERGING: False}, cost=0.1)]
     if workload.reuses_prefill(config):
-        yield [Change({"train.reuse_prompt_pass": False}, 0.1)]
+        yield [SettingsChange({"train.reuse_prompt_pass": False}, cost=0.1)]
     if config.loss.chunk_size > 64:
-        yield [Change({CHUNK: 64}, 0.05)]
-    yield _sequence_groups(workload, train, ranks)
+        yield [SettingsChange({CHUNK: 64}, cost=0.05)]
+    yield _sequence_parallel_options(workload, train, ranks)
 
 
-def _stages(train: TrainSettings, ranks: int, is_quantized: bool) -> list[Change]:
-    costs = {2: 0.02, 3: 0.15} if ranks > 1 else {}
-    if is_quantized:
-        costs.pop(3, None)
-    higher = [Change({"train.zero_stage": stage}, cost) for stage, cost in costs.items() if stage > train.zero_stage]
+def _zero_options(train: TrainSettings, ranks: int, is_quantized: bool) -> list[SettingsChange]:
+    """List the higher ZeRO stages that a run could use, and then the same with the optimizer offloaded to the host."""
+    cost_by_stage = {2: 0.02, 3: 0.15} if ranks > 1 else {}
+    if is_quantized:  # ZeRO-3 cannot partition quantized weights
+        cost_by_stage.pop(3, None)
+    higher_stages = []
+    for stage, cost in cost_by_stage.items():
+        if stage > train.zero_stage:
+            higher_stages.append(SettingsChange({"train.zero_stage": stage}, cost))
     if train.offload_optimizer:
-        return higher
-    with_zero = higher or [Change({} if train.zero_stage else {"train.zero_stage": 2}, 0)]
-    return higher + [Change({**each.settings, "train.offload_optimizer": True}, each.cost + 1) for each in with_zero]
+        return higher_stages
+
+    # Offloading needs ZeRO. If there is no higher stage, it goes with the current one, or with stage 2 instead of 0.
+    stages_for_offload = higher_stages
+    if not higher_stages:
+        stage_setting = {} if train.zero_stage else {"train.zero_stage": 2}
+        stages_for_offload = [SettingsChange(stage_setting, cost=0)]
+    with_offload = [
+        SettingsChange({**change.settings, "train.offload_optimizer": True}, change.cost + 1)
+        for change in stages_for_offload
+    ]
+    return higher_stages + with_offload
 
 
-def _placements(config: Config, role: str, ranks: int, is_quantized: bool) -> list[Change]:
-    settings = config.all_teachers[role]
-    if settings.url or settings.placement in ("cpu", "span"):
+def _teacher_placement_options(config: Config, role: str, ranks: int, is_quantized: bool) -> list[SettingsChange]:
+    """List the ways to shrink a teacher on the GPU: sharding it over the ranks, and then also offloading it."""
+    teacher = config.all_teachers[role]
+    if teacher.url or teacher.placement in ("cpu", "span"):
         return []
-    # The reference that the settings do not describe reads the student's prompt.
-    is_described = role == TEACHER or role.removeprefix("teachers.") in config.teachers
-    change: dict[str, Any] = {} if is_described else {f"{role}.context": "student"}
-    found = []
-    if ranks > 1 and settings.placement != "sharded" and not is_quantized:
-        change = change | {f"{role}.placement": "sharded"}
-        found.append(Change(change, 0.1))
-    if not settings.offload:
-        found.append(Change(change | {f"{role}.offload": True}, 0.6))
-    return found
+    settings: dict[str, Any] = {}
+    # The implicit reference model gets the student's prompt. Once it has any setting, that one must be given too.
+    is_configured = role == TEACHER or role.removeprefix("teachers.") in config.teachers
+    if not is_configured:
+        settings[f"{role}.context"] = "student"
+
+    changes = []
+    if ranks > 1 and teacher.placement != "sharded" and not is_quantized:
+        settings = settings | {f"{role}.placement": "sharded"}
+        changes.append(SettingsChange(settings, cost=0.1))
+    if not teacher.offload:
+        changes.append(SettingsChange(settings | {f"{role}.offload": True}, cost=0.6))
+    return changes
 
 
-def _budgets(train: TrainSettings, prompt: int, completion: int) -> list[Change]:
-    by_count = {"train.gradient_accumulation_steps": None} if train.gradient_accumulation_steps else {}
-    lower = [each for each in _BUDGETS if 2 * each > prompt + completion and (by_count or each < train.token_budget)]
-    return [Change({BUDGET: each, **by_count}, max(_OVERHEAD_TOKENS, prompt / 2) / each) for each in lower]
+def _budget_options(train: TrainSettings, prompt_tokens: int, completion_tokens: int) -> list[SettingsChange]:
+    """List the smaller token budgets of a micro-batch, down to about half of the longest sample.
+
+    If `gradient_accumulation_steps` sizes the micro-batches instead, every budget is a candidate, and unsets it.
+    """
+    has_fixed_count = bool(train.gradient_accumulation_steps)
+    unset_count = {"train.gradient_accumulation_steps": None} if has_fixed_count else {}
+    overhead_tokens = max(_OVERHEAD_TOKENS, prompt_tokens / 2)
+    changes = []
+    for budget in _BUDGETS:
+        is_large_enough = 2 * budget > prompt_tokens + completion_tokens
+        if is_large_enough and (has_fixed_count or budget < train.token_budget):
+            changes.append(SettingsChange({BUDGET: budget, **unset_count}, cost=overhead_tokens / budget))
+    return changes
 
 
-def _sequence_groups(workload: Workload, train: TrainSettings, ranks: int) -> list[Change]:
-    families = [each.family for each in (workload.student, *workload.teachers.values())]
+def _cache_options(workload: Workload, config: Config, ranks: int) -> list[SettingsChange]:
+    """List the smaller sizes of the KV cache. Halving the part of it that is in use doubles the decode steps."""
+    current_tokens = config.rollout.cache_tokens
+    groups_per_rank = math.ceil(config.train.prompts_per_step / ranks)
+    used_tokens = min(current_tokens, workload.longest_group * groups_per_rank)
+    changes = []
+    for tokens in _CACHES:
+        if tokens < current_tokens:
+            extra_decoding = used_tokens / tokens - 1
+            changes.append(SettingsChange({CACHE: tokens}, cost=0.2 * max(0.1, extra_decoding)))
+    return changes
+
+
+def _sequence_parallel_options(workload: Workload, train: TrainSettings, ranks: int) -> list[SettingsChange]:
+    """List the larger sequence-parallel sizes that divide both the ranks and every model's attention heads."""
+    families = [model.family for model in (workload.student, *workload.teachers.values())]
     if not all(family.capabilities.divides_sequences for family in families):
         return []
-    divided = [ranks, *(each.text_config.num_attention_heads for each in families)]
-    sizes = [size for size in (2, 4, 8) if size > train.sequence_parallel_size and not any(n % size for n in divided)]
-    return [Change({"train.sequence_parallel_size": size}, 0.4 * size) for size in sizes]
+    head_counts = [family.text_config.num_attention_heads for family in families]
+    changes = []
+    for size in (2, 4, 8):
+        if size > train.sequence_parallel_size and all(count % size == 0 for count in (ranks, *head_counts)):
+            changes.append(SettingsChange({"train.sequence_parallel_size": size}, cost=0.4 * size))
+    return changes

@@ -1,4 +1,4 @@
-"""What one rank holds in each phase of a step: its models' states, and the passes that overlap there."""
+"""One rank's memory in each phase of a step: its models' states, plus the temporary tensors that coexist there."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,220 +9,307 @@ import torch
 from opsd.config import Config, RolloutSettings
 from opsd.distributed import uses_deepspeed
 from opsd.evaluation import EVALUATED_AT_ONCE
-from opsd.planning.breakdown import FLOAT, Parts, added, largest
+from opsd.planning.breakdown import FLOAT32_BYTES, Breakdown, add_breakdowns, largest_breakdown
 from opsd.planning.cluster import Cluster
-from opsd.planning.pass_memory import Passes, kept_features, useful_cache
+from opsd.planning.pass_memory import PassMemory, image_feature_bytes, useful_cache_tokens
 from opsd.planning.profile import Profile
-from opsd.planning.states import HOST, student_state, teacher_weights
+from opsd.planning.states import HOST, student_state, teacher_weight_bytes
 from opsd.planning.workload import Workload
 from opsd.teacher import place_each
 
 
-class _Rollout(NamedTuple):
+class _RolloutSize(NamedTuple):
+    """One call of a rollout engine on one rank, as far as its memory is concerned."""
+
     model: Profile
     settings: RolloutSettings
     prompts: int
-    length: int  # of each prompt
+    prompt_length: int
 
 
-class Rank:
+class RankMemory:
+    """The estimate of one rank's memory, phase by phase.
+
+    Attributes:
+        device: The device of the rank's student.
+        teacher_weights: The bytes of the rank's teachers, by device, or under `HOST` for host memory.
+    """
+
     def __init__(self, workload: Workload, config: Config, cluster: Cluster, local_rank: int) -> None:
         self._workload = workload
         self._student = workload.student
         self._config = config
         self.device = cluster.node.students[local_rank]
-        self._places = place_each(config, workload.teachers, cluster.node, local_rank, cluster.ranks)
-        self._local = {role: workload.teachers[role] for role in self._places}
-        # The student's copies share its frozen tower.
-        others = [teacher for role, teacher in self._local.items() if role not in workload.copies]
-        self._with_towers = [self._student, *others]
+        # A teacher on a server has no placement.
+        self._placements = place_each(config, workload.teachers, cluster.node, local_rank, cluster.ranks)
+        self._local_teachers = {role: workload.teachers[role] for role in self._placements}
+        self._models_with_towers = [self._student]
+        for role, teacher in self._local_teachers.items():
+            if role not in workload.student_copies:  # those share the student's frozen vision tower
+                self._models_with_towers.append(teacher)
+
         is_zero = uses_deepspeed(config.train, cluster.ranks, cluster.has_launcher_options)
         self._state = student_state(self._student, config, cluster.ranks, self.device, is_zero)
-        self._passes = Passes(workload, config, cluster.ranks, self.device)
-        self.teachers = teacher_weights(workload, config, self._places, self.device, cluster.ranks)
+        self._passes = PassMemory(workload, config, cluster.ranks, self.device)
+        self.teacher_weights = teacher_weight_bytes(workload, config, self._placements, self.device, cluster.ranks)
 
-    def phases(self) -> Iterator[tuple[str, Parts]]:
-        """Yield what its own device holds in each phase, without the teachers' weights."""
-        if not self._workload.trains:
+    def phases(self) -> Iterator[tuple[str, Breakdown]]:
+        """Yield the name of each phase of a step, with its peak memory on the student's device.
+
+        The teachers' weights are left out, since several ranks may put theirs on one device.
+        """
+        workload = self._workload
+        if not workload.trains:
             weights = {"weights": self._student.weight_bytes}
-            yield "eval", added(weights, self._merged(in_rollout=False), self._evaluation())
+            yield "eval", add_breakdowns(weights, self._merged_weights(per_rollout=False), self._evaluation_peak())
             return
         state = self._state
         passes = self._passes
-        features = sum(kept_features(model, self._config.rollout, passes.prompts) for model in self._with_towers)
-        engine = {"weights": state.weights, "optimizer": state.optimizer, "gradients": state.buffers}
-        # Every rank has the objectives' modules whole, with two moments and a gradient for each weight.
-        module_bytes = FLOAT * self._workload.objective_weights
-        modules = {"weights": module_bytes, "optimizer": 2 * module_bytes, "gradients": module_bytes}
-        held = added(engine, modules, self._merged(in_rollout=False), {"activations": features})
-        yield "sample", added(held, self._sampling())
 
-        summed = {"gradients": state.summed * passes.fullest.has_others}
-        scoring = max((self._scoring(role) for role in self._beside), default=0)
-        yield "teacher", added(held, summed, {"activations": passes.reused_prefill, "teachers": scoring})
+        resident = self._resident_memory()
+        yield "sample", add_breakdowns(resident, self._sampling_peak())
 
-        # Each teacher's last hidden states, and the copy that the loss reads.
-        read = [teacher for role, teacher in self._local.items() if role in self._workload.step_teachers]
-        token_bytes = sum(2 * teacher.hidden * teacher.itemsize for teacher in read)
-        hidden = passes.fullest.completion_tokens * token_bytes
-        passing = added(held, {"weights": self._kept_gathered(), "teachers": hidden})
-        loss = {"activations": passes.training.kept, "loss": passes.loss(read)}
-        yield "loss", added(passing, summed, loss)
-        yield "backward", added(passing, largest(self._backward()))
-        yield "optimizer", added(held, {"gradients": state.summed + state.in_update})
-        if self._workload.held_out_rows or self._workload.retained_rows:
-            yield "eval", added(held, self._evaluation())
+        earlier_gradients = {"gradients": self._earlier_gradient_bytes()}
+        scoring_bytes = max((self._scoring_bytes(role) for role in self._teachers_on_device), default=0)
+        scoring = {"activations": passes.reused_prefill_bytes, "teachers": scoring_bytes}
+        yield "teacher", add_breakdowns(resident, earlier_gradients, scoring)
 
-    def useful_cache(self) -> int:
-        """Return the `rollout.max_cache_tokens` beyond which none of its rollouts gains."""
+        # Each teacher's last hidden states stay through the student's passes, with the copy that the loss uses.
+        step_teachers = [teacher for role, teacher in self._local_teachers.items() if role in workload.step_teachers]
+        hidden_bytes_per_token = sum(2 * teacher.hidden_size * teacher.itemsize for teacher in step_teachers)
+        hidden_bytes = passes.micro_batch.completion_tokens * hidden_bytes_per_token
+        training = add_breakdowns(resident, {"weights": self._gathered_bytes_in_training(), "teachers": hidden_bytes})
+        loss = {"activations": passes.training_cost.kept, "loss": passes.loss_bytes(step_teachers)}
+        yield "loss", add_breakdowns(training, earlier_gradients, loss)
+        yield "backward", add_breakdowns(training, largest_breakdown(self._backward_moments()))
+
+        yield "optimizer", add_breakdowns(resident, {"gradients": state.summed + state.in_update})
+        if workload.held_out_rows or workload.retained_rows:
+            yield "eval", add_breakdowns(resident, self._evaluation_peak())
+
+    def max_useful_cache(self) -> int:
+        """Return the `rollout.max_cache_tokens` beyond which no training or evaluation rollout gets faster."""
         rollouts = []
         if self._workload.trains and self._config.rollout.engine == "native":
             rollouts.append(self._training_rollout())
         if self._workload.held_out_rows:
             rollouts.append(self._held_out_rollout(None))
         if self._evaluates_teachers:
-            rollouts += [self._held_out_rollout(role) for role in self._local]
-        if self._workload.initial_student:
-            rollouts.append(self._retained_rollout(self._workload.initial_student))
-        return max((useful_cache(*rollout) for rollout in rollouts), default=0)
+            rollouts += [self._held_out_rollout(role) for role in self._local_teachers]
+        if self._workload.reference_role:
+            rollouts.append(self._retained_rollout(self._workload.reference_role))
+        return max((useful_cache_tokens(*rollout) for rollout in rollouts), default=0)
 
-    def work_elsewhere(self) -> Counter[torch.device]:
-        """Return the bytes of the passes of its teachers that compute on another GPU."""
-        work: Counter[torch.device] = Counter()
-        for role, place in self._places.items():
-            if place.device != self.device and place.device.type == self.device.type:
-                evaluating = sum(self._evaluating(role).values()) if self._evaluates_teachers else 0
-                work[place.device] = max(work[place.device], int(self._scoring(role)), int(evaluating))
-        return work
+    def activations_on_other_gpus(self) -> Counter[torch.device]:
+        """Return, by device, the peak temporary bytes of this rank's teachers that compute on another GPU."""
+        peaks: Counter[torch.device] = Counter()
+        for role, placement in self._placements.items():
+            device = placement.device
+            if device == self.device or device.type != self.device.type:
+                continue
+            eval_bytes = sum(self._held_out_sampling(role).values()) if self._evaluates_teachers else 0
+            peaks[device] = max(peaks[device], int(self._scoring_bytes(role)), int(eval_bytes))
+        return peaks
 
-    def on_host(self, ranks: int) -> float:
-        """Return the host's bytes for so many ranks like this one."""
+    def host_bytes(self, ranks: int) -> float:
+        """Return the peak host memory of a node that has `ranks` ranks like this one."""
         config = self._config
-        sides = (self._student, *self._workload.teachers.values())
-        pixels = 2 * self._passes.prompts * sum(image.tiles.nbytes for side in sides for image in side.prompt.images)
-        rows = self._workload.rows
-        limit = config.train.vision_cache_mb * 2**20
-        features = sum(min(limit, kept_features(model, config.rollout, rows)) for model in self._with_towers)
-        prefixes = sum(config.all_teachers[role].prefix_cache_mb * 2**20 for role in self._places)
-        # Loading holds a weight in two types. A save holds one's three states and a file; each rank takes another.
-        loading = max(2 * model.itemsize * model.largest_weight for model in (self._student, *self._local.values()))
-        saving = 4 * FLOAT * sum(self._student.trained_sizes[:ranks])
-        held = self._state.on_host + self.teachers[HOST] + pixels + features + prefixes
-        return ranks * held + max(ranks * loading, saving)
+        pixel_bytes_per_row = 0
+        for model in (self._student, *self._workload.teachers.values()):
+            pixel_bytes_per_row += sum(image.tiles.nbytes for image in model.prompt.images)
+        pixel_bytes = 2 * self._passes.prompts_per_step * pixel_bytes_per_row
+
+        vision_cache_limit = config.train.vision_cache_mb * 2**20
+        vision_cache_bytes = sum(
+            min(vision_cache_limit, image_feature_bytes(model, config.rollout, self._workload.train_rows))
+            for model in self._models_with_towers
+        )
+        prefix_cache_bytes = sum(config.all_teachers[role].prefix_cache_mb * 2**20 for role in self._placements)
+        offloaded_bytes = self._state.on_host + self.teacher_weights[HOST]
+        resident_bytes = offloaded_bytes + pixel_bytes + vision_cache_bytes + prefix_cache_bytes
+
+        # Loading has one weight in two dtypes. In a save, each rank has one weight's three states and one file.
+        local_models = (self._student, *self._local_teachers.values())
+        loading_bytes = max(2 * model.itemsize * model.largest_weight for model in local_models)
+        saving_bytes = 4 * FLOAT32_BYTES * sum(self._student.trained_sizes[:ranks])
+        return ranks * resident_bytes + max(ranks * loading_bytes, saving_bytes)
 
     @property
-    def _beside(self) -> list[str]:
-        """The teachers that compute on its device."""
-        return [role for role, place in self._places.items() if place.device == self.device]
+    def _teachers_on_device(self) -> list[str]:
+        """The roles of the teachers that compute on the student's device."""
+        return [role for role, placement in self._placements.items() if placement.device == self.device]
 
     @property
     def _evaluates_teachers(self) -> bool:
+        """Whether the teachers also answer the held-out rows."""
         return bool(self._workload.held_out_rows and self._config.eval.teachers)
 
-    def _training_rollout(self) -> _Rollout:
-        return _Rollout(self._student, self._config.rollout, self._passes.prompts, len(self._student.prompt))
+    def _resident_memory(self) -> Breakdown:
+        """Return the memory that stays on the student's device through all phases of a training step."""
+        state = self._state
+        engine = {"weights": state.weights, "optimizer": state.optimizer, "gradients": state.buffers}
+        # Every rank has the objectives' modules in full, with two moments and a gradient for each weight.
+        module_bytes = FLOAT32_BYTES * self._workload.objective_weights
+        modules = {"weights": module_bytes, "optimizer": 2 * module_bytes, "gradients": module_bytes}
+        feature_bytes = sum(
+            image_feature_bytes(model, self._config.rollout, self._passes.prompts_per_step)
+            for model in self._models_with_towers
+        )
+        return add_breakdowns(engine, modules, self._merged_weights(per_rollout=False), {"activations": feature_bytes})
 
-    def _held_out_rollout(self, role: str | None) -> _Rollout:
-        """A role of None is the student."""
+    def _earlier_gradient_bytes(self) -> float:
+        """Return the bytes of the gradients that an update's earlier micro-batches have accumulated, if it has any."""
+        return self._state.summed if self._passes.micro_batch.accumulates else 0
+
+    def _training_rollout(self) -> _RolloutSize:
+        """Return the size of the student's rollout in a training step."""
+        prompts = self._passes.prompts_per_step
+        return _RolloutSize(self._student, self._config.rollout, prompts, len(self._student.prompt))
+
+    def _held_out_rollout(self, role: str | None) -> _RolloutSize:
+        """Return the size of a rollout on the held-out rows, by the teacher `role`, or by the student for None."""
         config = self._config
-        student_length, teacher_length = self._workload.held_out_prompts
-        prompts = min(EVALUATED_AT_ONCE, self._passes.share(self._workload.held_out_rows))
+        student_length, teacher_length = self._workload.held_out_prompt_lengths
+        prompts = min(EVALUATED_AT_ONCE, self._passes.prompts_on_busiest_rank(self._workload.held_out_rows))
         samples = 1 if role else max(1, config.eval.samples)
         settings = config.eval_rollout.model_copy(update={"samples_per_prompt": samples})
         if role:
-            return _Rollout(self._local[role], settings, prompts, teacher_length)
-        return _Rollout(self._student, settings, prompts, student_length)
+            return _RolloutSize(self._local_teachers[role], settings, prompts, teacher_length)
+        return _RolloutSize(self._student, settings, prompts, student_length)
 
-    def _retained_rollout(self, role: str) -> _Rollout:
-        prompts = min(EVALUATED_AT_ONCE, self._passes.share(self._workload.retained_rows))
-        one_turn = {"samples_per_prompt": 1, "tools": (), "environment": None}
-        settings = self._config.eval_rollout.model_copy(update=one_turn)
-        return _Rollout(self._local[role], settings, prompts, self._workload.retained_prompt)
+    def _retained_rollout(self, role: str) -> _RolloutSize:
+        """Return the size of one rollout in which the reference model `role` answers the prompts of `eval.retain`."""
+        prompts = min(EVALUATED_AT_ONCE, self._passes.prompts_on_busiest_rank(self._workload.retained_rows))
+        single_turn = {"samples_per_prompt": 1, "tools": (), "environment": None}
+        settings = self._config.eval_rollout.model_copy(update=single_turn)
+        return _RolloutSize(self._local_teachers[role], settings, prompts, self._workload.retained_prompt_length)
 
-    def _sampling(self) -> Parts:
+    def _sampling_peak(self) -> Breakdown:
+        """Return the memory that the sampling phase of a training step adds to the resident memory."""
         passes = self._passes
-        if self._config.rollout.engine == "vllm":  # the student only checks the server's samples
-            return added(self._gathered(at_once=False), {"activations": passes.inference(self._student)})
-        decoding = passes.decoding(*self._training_rollout())
-        weights = added(self._gathered(at_once=True), self._merged(in_rollout=True))
-        return added(weights, decoding, {"activations": passes.reused_prefill})
+        if self._config.rollout.engine == "vllm":  # the student only scores the server's samples
+            scoring = {"activations": passes.inference_bytes(self._student)}
+            return add_breakdowns(self._gathered_weights(all_at_once=False), scoring)
+        sampling = passes.sampling_memory(*self._training_rollout())
+        weights = add_breakdowns(self._gathered_weights(all_at_once=True), self._merged_weights(per_rollout=True))
+        return add_breakdowns(weights, sampling, {"activations": passes.reused_prefill_bytes})
 
-    def _scoring(self, role: str) -> float:
-        return self._passes.inference(self._local[role]) + self._fetched(role)
+    def _scoring_bytes(self, role: str) -> float:
+        """Return the peak temporary bytes with which a teacher scores the fullest micro-batch."""
+        return self._passes.inference_bytes(self._local_teachers[role]) + self._streamed_weight_bytes(role)
 
-    def _backward(self) -> Iterator[Parts]:
-        """Yield the moments that can be its peak. Activations are freed as gradients are made, so that is an end."""
+    def _backward_moments(self) -> Iterator[Breakdown]:
+        """Yield the activations and gradients at each moment that can be the peak of the student's backward pass.
+
+        Activations are freed as gradients are created, so the peak is at the start or at the end.
+        """
         state = self._state
         student = self._student
-        cost = self._passes.training
-        head = student.itemsize * student.head * student.trains_head
-        yield {"activations": cost.peak, "gradients": state.summed * self._passes.fullest.has_others + head}
-        yield {"activations": cost.working, "gradients": state.summed + state.in_backward + head * student.is_tied}
-        if reused := self._passes.reused_prefill:  # a weight's gradient from the completions waits for the prompts'
-            waiting = student.itemsize * student.trained.total + state.summed * (self._config.train.zero_stage == 2)
-            yield {"activations": reused + cost.working, "gradients": waiting}
+        cost = self._passes.training_cost
+        head_gradient_bytes = student.itemsize * student.head if student.trains_head else 0
+        yield {"activations": cost.peak, "gradients": self._earlier_gradient_bytes() + head_gradient_bytes}
 
-    def _evaluation(self) -> Parts:
-        """The models answer one after the other."""
+        # The gradient of a tied head stays until the embedding's arrives, at the very end.
+        tied_gradient_bytes = head_gradient_bytes if student.has_tied_head else 0
+        yield {"activations": cost.working, "gradients": state.summed + state.in_backward + tied_gradient_bytes}
+
+        prefill_bytes = self._passes.reused_prefill_bytes
+        if prefill_bytes:
+            # Each weight's gradient from the completions stays until the prompts' backward pass has added to it.
+            gradient_bytes: float = student.itemsize * student.trained.total
+            if self._config.train.zero_stage == 2:
+                gradient_bytes += state.summed
+            yield {"activations": prefill_bytes + cost.working, "gradients": gradient_bytes}
+
+    def _evaluation_peak(self) -> Breakdown:
+        """Return the most memory that an evaluation adds. Its models sample and score one after the other."""
         workload = self._workload
-        moments: list[Parts] = []
+        moments: list[Breakdown] = []
         if workload.held_out_rows:
-            weights = added(self._gathered(self._config.eval.gather_weights), self._merged(in_rollout=True))
-            moments.append(added(weights, self._evaluating(None)))
+            gathered = self._gathered_weights(all_at_once=self._config.eval.gather_weights)
+            weights = add_breakdowns(gathered, self._merged_weights(per_rollout=True))
+            moments.append(add_breakdowns(weights, self._held_out_sampling(None)))
         for role in workload.scoring_teachers:
-            moments.append(self._comparing(role, self._held_out_rollout(None).prompts, workload.held_out_prompts))
-        if role_of_initial := workload.initial_student:
-            rollout = self._retained_rollout(role_of_initial)
-            moments.append(self._comparing(role_of_initial, rollout.prompts, (rollout.length, rollout.length)))
-            if role_of_initial in self._beside:
-                moments.append(added(self._passes.decoding(*rollout), {"teachers": self._fetched(role_of_initial)}))
+            prompts = self._held_out_rollout(None).prompts
+            moments.append(self._divergence_peak(role, prompts, *workload.held_out_prompt_lengths))
+
+        reference = workload.reference_role
+        if reference:
+            rollout = self._retained_rollout(reference)
+            length = rollout.prompt_length
+            moments.append(self._divergence_peak(reference, rollout.prompts, length, length))
+            if reference in self._teachers_on_device:
+                sampling = self._passes.sampling_memory(*rollout)
+                moments.append(add_breakdowns(sampling, {"teachers": self._streamed_weight_bytes(reference)}))
         if self._evaluates_teachers:
-            moments += [self._evaluating(role) for role in self._beside]
-        return largest(moments)
+            moments += [self._held_out_sampling(role) for role in self._teachers_on_device]
+        return largest_breakdown(moments)
 
-    def _comparing(self, role: str, prompts: int, lengths: tuple[int, int]) -> Parts:
-        """Return the peak of the student's and then a teacher's pass over the same replies. `lengths` are prompts'."""
-        student_length, teacher_length = lengths
-        moments: list[Parts] = [{"activations": self._passes.comparison(self._student, prompts, student_length)}]
-        if role in self._beside:
-            scoring = self._passes.comparison(self._local[role], prompts, teacher_length)
-            moments.append({"teachers": scoring + self._fetched(role)})
-        return added(self._gathered(at_once=False), largest(moments))
+    def _divergence_peak(self, role: str, prompts: int, student_length: int, teacher_length: int) -> Breakdown:
+        """Return the memory with which an evaluation has the student and then a teacher score the same replies.
 
-    def _evaluating(self, role: str | None) -> Parts:
+        `student_length` and `teacher_length` are the lengths of their prompts.
+        """
+        student_bytes = self._passes.eval_scoring_bytes(self._student, prompts, student_length)
+        moments: list[Breakdown] = [{"activations": student_bytes}]
+        if role in self._teachers_on_device:
+            teacher_bytes = self._passes.eval_scoring_bytes(self._local_teachers[role], prompts, teacher_length)
+            moments.append({"teachers": teacher_bytes + self._streamed_weight_bytes(role)})
+        return add_breakdowns(self._gathered_weights(all_at_once=False), largest_breakdown(moments))
+
+    def _held_out_sampling(self, role: str | None) -> Breakdown:
+        """Return the memory with which the teacher `role`, or the student if it is None, answers the held-out rows."""
         rollout = self._held_out_rollout(role)
-        fetched = self._fetched(role) if role else 0
-        features = kept_features(rollout.model, rollout.settings, rollout.prompts)
-        return added(self._passes.decoding(*rollout), {"teachers": fetched, "activations": features})
+        streamed_bytes = self._streamed_weight_bytes(role) if role else 0
+        feature_bytes = image_feature_bytes(rollout.model, rollout.settings, rollout.prompts)
+        sampling = self._passes.sampling_memory(*rollout)
+        return add_breakdowns(sampling, {"teachers": streamed_bytes, "activations": feature_bytes})
 
-    def _merged(self, in_rollout: bool) -> Parts:
-        """Return the copies of `rollout.merge_weights` that come with a rollout, or else those that always stay."""
+    def _merged_weights(self, per_rollout: bool) -> Breakdown:
+        """Return the memory of the weight copies that `rollout.merge_weights` makes, if they have the given lifetime.
+
+        Under CUDA graphs the copies stay for the whole run, and count if `per_rollout` is false. Otherwise they exist
+        only during a rollout, and count if it is true.
+        """
         rollout = self._config.rollout
         is_gpu = self.device.type == "cuda"
-        merges = not is_gpu if rollout.merge_weights == "auto" else rollout.merge_weights
-        stay = rollout.cuda_graphs and is_gpu  # a graph reads them where they are
-        if not merges or stay == in_rollout:
-            return {}
-        return {"weights": self._student.merged_bytes}
+        is_merging = not is_gpu if rollout.merge_weights == "auto" else rollout.merge_weights
+        are_copies_per_rollout = not (rollout.cuda_graphs and is_gpu)
+        if is_merging and are_copies_per_rollout == per_rollout:
+            return {"weights": self._student.merged_bytes}
+        return {}
 
-    def _kept_gathered(self) -> float:
-        """Sampling resets ZeRO-3's trace, so a step's first pass frees each weight as soon as it has read it."""
+    def _gathered_bytes_in_training(self) -> float:
+        """Return the bytes of the whole weights that ZeRO-3 keeps gathered in the student's forward and backward pass.
+
+        Sampling resets ZeRO-3's trace of the modules, so a step's first micro-batch frees each weight right after its
+        use. If that is the step's only one, fewer weights are gathered at once.
+        """
         config = self._config
         student = self._student
-        if self._passes.fullest.has_others or config.train.updates_per_step > 1 or config.rollout.engine == "vllm":
+        has_later_micro_batches = self._passes.micro_batch.accumulates or config.train.updates_per_step > 1
+        if has_later_micro_batches or config.rollout.engine == "vllm":
             return self._state.gathered
         return min(self._state.gathered, student.itemsize * (student.head + student.largest_unit))
 
-    def _gathered(self, at_once: bool) -> Parts:
-        """Return what ZeRO-3 adds for a pass outside the engine."""
+    def _gathered_weights(self, all_at_once: bool) -> Breakdown:
+        """Return the memory of the student's weights that ZeRO-3 gathers to sample or score without training.
+
+        The large weights are gathered either `all_at_once`, or one module at a time. Below stage 3 this is empty.
+        """
         if self._config.train.zero_stage < 3 or not self._workload.trains:
             return {}
         student = self._student
-        large = student.trained.large + student.frozen.large if at_once else 2 * student.largest_unit
-        return {"weights": student.itemsize * (student.trained.other + student.frozen.other + large)}
+        large_elements = student.trained.large + student.frozen.large if all_at_once else 2 * student.largest_unit
+        return {"weights": student.itemsize * (student.trained.other + student.frozen.other + large_elements)}
 
-    def _fetched(self, role: str) -> float:
-        """Return the bytes of a module's weights, and of the buffer that they arrive in."""
-        teacher = self._local[role]
-        place = self._places[role]
-        return 2 * teacher.itemsize * teacher.largest_unit * bool(place.is_sharded or place.homes)
+    def _streamed_weight_bytes(self, role: str) -> float:
+        """Return the bytes that a sharded or offloaded teacher fetches for its largest module, or 0 for any other.
+
+        They count twice, for the weights and for the buffer that they arrive in.
+        """
+        placement = self._placements[role]
+        if not (placement.is_sharded or placement.homes):
+            return 0
+        teacher = self._local_teachers[role]
+        return 2 * teacher.itemsize * teacher.largest_unit

@@ -1,4 +1,4 @@
-"""Finds the cheapest change of settings under which a run fits, by branch and bound."""
+"""The search, by branch and bound, for the cheapest change of settings under which a run fits in memory."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -7,51 +7,76 @@ from opsd.config import Config
 from opsd.planning.auto import settle_auto
 from opsd.planning.cluster import Cluster
 from opsd.planning.memory import estimate
-from opsd.planning.options import Change, options
+from opsd.planning.options import SettingsChange, memory_saving_options
 from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING, changed, open_settings
 from opsd.planning.workload import Workload
 
+_NO_CHANGE = SettingsChange({}, cost=0)
+
 
 class Suggestion(NamedTuple):
-    settings: Mapping[str, Any]
-    peak: float
+    """A change of settings that makes a run fit."""
+
+    settings: Mapping[str, Any]  # by dotted key
+    peak: float  # the bytes that the fullest device then needs
 
 
 def cheapest_change(workload: Workload, config: Config, cluster: Cluster) -> Suggestion | None:
-    """None if no settings would do. `config` may have `auto`, which is settled anew under each change."""
-    # What `auto` would have to give up has a cost too, so the search starts from ordinary values.
-    defaults = {
+    """Find the change of settings that makes a run fit in memory with the least slowdown, or None if there is none.
+
+    Settings that are `auto` stay `auto` in the suggestion, and its peak is that with their newly chosen values.
+    """
+    # Whatever `auto` would have to give up has a cost too, so the search starts those settings from ordinary values.
+    ordinary_values = {
         BUDGET: config.train.token_budget,
         CACHE: config.rollout.cache_tokens,
         CHECKPOINTING: False,
         MERGING: False,
         CHUNK: config.loss.chunk_size,
     }
-    auto = {key: defaults[key] for key in open_settings(config, cluster.has_gpus)}
-    start = changed(config, auto)
-    choices = [[Change({}, 0), *each] for each in options(workload, start, cluster.ranks) if each]
+    auto_values = {key: ordinary_values[key] for key in open_settings(config, cluster.has_gpus)}
+    best = _branch_and_bound(workload, changed(config, auto_values), cluster)
+    if best is None:
+        return None
 
-    def fits(changes: Sequence[Change]) -> bool:
-        return estimate(workload, changed(start, _joined(changes).settings), cluster).fits
+    settings = {key: value for key, value in best.settings.items() if key not in auto_values}
+    settled_config, _ = settle_auto(workload, changed(config, settings), cluster)
+    return Suggestion(settings, estimate(workload, settled_config, cluster).peak)
 
-    def extended(taken: list[Change], best: Change | None) -> Change | None:
-        if best and _joined(taken).cost >= best.cost:
+
+def _branch_and_bound(workload: Workload, config: Config, cluster: Cluster) -> SettingsChange | None:
+    """Return the cheapest combination of memory-saving options that makes a config without `auto` fit, or None."""
+    # Each decision is a list of alternatives, from no change to the one that saves most.
+    decisions = []
+    for alternatives in memory_saving_options(workload, config, cluster.ranks):
+        if alternatives:
+            decisions.append([_NO_CHANGE, *alternatives])
+
+    def fits(changes: Sequence[SettingsChange]) -> bool:
+        return estimate(workload, changed(config, _combine(changes).settings), cluster).fits
+
+    def search(decided: list[SettingsChange], best: SettingsChange | None) -> SettingsChange | None:
+        """Return the cheapest fitting combination that begins with `decided`, or `best` if none is cheaper."""
+        combined = _combine(decided)
+        if best is not None and combined.cost >= best.cost:
             return best
-        if fits(taken):
-            return _joined(taken)
-        # Each choice's last option saves most. If those do not fit, no others will.
-        if (rest := choices[len(taken) :]) and fits([*taken, *(each[-1] for each in rest)]):
-            for option in rest[0]:
-                best = extended([*taken, option], best)
+        if fits(decided):
+            return combined
+
+        undecided = decisions[len(decided) :]
+        # If the run does not fit with the largest saving of every remaining decision, it fits with none.
+        largest_savings = [alternatives[-1] for alternatives in undecided]
+        if undecided and fits(decided + largest_savings):
+            for alternative in undecided[0]:
+                best = search([*decided, alternative], best)
         return best
 
-    if not (found := extended([], None)):
-        return None
-    settings = {key: value for key, value in found.settings.items() if key not in auto}
-    settled, _ = settle_auto(workload, changed(config, settings), cluster)
-    return Suggestion(settings, estimate(workload, settled, cluster).peak)
+    return search([], None)
 
 
-def _joined(changes: Sequence[Change]) -> Change:
-    settings = {key: value for each in changes for key, value in each.settings.items()}
-    return Change(settings, sum(each.cost for each in changes))
+def _combine(changes: Sequence[SettingsChange]) -> SettingsChange:
+    """Merge several changes of settings into one, whose cost is the sum of theirs."""
+    settings: dict[str, Any] = {}
+    for change in changes:
+        settings.update(change.settings)
+    return SettingsChange(settings, sum(change.cost for change in changes))

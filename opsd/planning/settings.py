@@ -1,4 +1,4 @@
-"""The settings that a plan may choose, and which of them a config leaves to it."""
+"""The settings that may be `auto`, so that the planner chooses them, and helpers to change them in a config."""
 
 from collections.abc import Mapping, Sequence
 from operator import attrgetter
@@ -12,50 +12,59 @@ CACHE = "rollout.max_cache_tokens"
 MERGING = "rollout.merge_weights"
 CHUNK = "loss.chunk_tokens"
 
+# The values that take least memory, from which the planner starts.
 LEANEST: Mapping[str, Any] = {BUDGET: 256, CHECKPOINTING: True, CACHE: 1024, MERGING: False, CHUNK: 64}
-# For a run that cannot be planned. Checkpointing stays off, since not every model has it.
+# The values for a run that cannot be planned. Checkpointing stays off, since not every model supports it.
 UNPLANNED: Mapping[str, Any] = {BUDGET: 4096, CHECKPOINTING: False, CACHE: 65536, MERGING: False, CHUNK: 256}
 
 
 def with_gpu_defaults(config: Config) -> Config:
-    """Return the config as a GPU reads it, with `auto` for each of these settings that is not set."""
-    unset = [key for key in LEANEST if attrgetter(key)(config) is None]
+    """Return the config with `auto` for each plannable setting that is unset, which is their default on a GPU.
+
+    The micro-batch's token budget stays unset if `train.gradient_accumulation_steps` takes its place.
+    """
+    unset_keys = [key for key in LEANEST if attrgetter(key)(config) is None]
     if config.train.gradient_accumulation_steps is not None:
-        unset.remove(BUDGET)
-    return changed(config, dict.fromkeys(unset, "auto"))
+        unset_keys.remove(BUDGET)
+    return changed(config, dict.fromkeys(unset_keys, "auto"))
 
 
 def open_settings(config: Config, has_gpus: bool) -> list[str]:
-    """Return the keys that a plan must choose. Merging is `auto` by default, which must not make a CPU plan."""
+    """Return the dotted keys of the settings that are `auto`, whose values the planner must choose.
+
+    Without GPUs, `rollout.merge_weights` is left out: it is `auto` by default, which must not make every CPU run plan.
+    """
     keys = [key for key in LEANEST if has_gpus or key != MERGING]
     return [key for key in keys if attrgetter(key)(config) == "auto"]
 
 
 def for_evaluation(config: Config) -> Config:
-    """Return the config of a GPU job that trains nothing, in which only sampling's settings are left open."""
-    return changed(with_gpu_defaults(config), {CHECKPOINTING: False, CHUNK: config.loss.chunk_size})
+    """Return the config for a GPU job that only evaluates, in which only the settings of sampling can be `auto`."""
+    training_values = {CHECKPOINTING: False, CHUNK: config.loss.chunk_size}
+    return changed(with_gpu_defaults(config), training_values)
 
 
 def leanest_of(choices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Return, for each setting, the one of several ranks' values that takes least memory."""
+    """Combine the values that several ranks chose for the `auto` settings, taking the one that needs least memory."""
     leanest = {}
     for key in choices[0]:
         values = [choice[key] for choice in choices]
-        leanest[key] = max(values) if key == CHECKPOINTING else min(values)
+        leanest[key] = max(values) if key == CHECKPOINTING else min(values)  # only checkpointing saves when it is on
     return leanest
 
 
 def changed(config: Config, settings: Mapping[str, Any]) -> Config:
-    """Return a copy with other values, by dotted key.
+    """Return a copy of the config with new values for some settings, given by dotted key.
 
-    They are not validated: a search makes thousands of copies, and vLLM is suggested before its address is known.
+    The values are not validated: a search makes thousands of copies, and vLLM is suggested before its URL is known.
     """
     for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        if section.startswith("teachers."):
-            teacher = config.all_teachers[section].model_copy(update={name: value})
-            teachers = config.teachers | {section.removeprefix("teachers."): teacher}
+        section_name, _, name = key.rpartition(".")
+        if section_name.startswith("teachers."):
+            teacher = config.all_teachers[section_name].model_copy(update={name: value})
+            teachers = config.teachers | {section_name.removeprefix("teachers."): teacher}
             config = config.model_copy(update={"teachers": teachers})
         else:
-            config = config.model_copy(update={section: getattr(config, section).model_copy(update={name: value})})
+            section = getattr(config, section_name).model_copy(update={name: value})
+            config = config.model_copy(update={section_name: section})
     return config

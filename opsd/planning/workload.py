@@ -1,7 +1,8 @@
-"""What a plan knows of a run's models and rows. No setting that it may suggest changing alters any of this."""
+"""What the planner knows of a run's models and rows. None of it depends on a setting that the planner may change."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -15,141 +16,211 @@ from opsd.planning.profile import Profile
 from opsd.plugins import STUDENT
 from opsd.preprocessing import Inputs, Split
 from opsd.teacher import teacher_dtype, weights_identity
+from opsd.types import Prompt
 
-# Allowed for a row's own reply, where that is trained on. Rows are not measured by it.
+# The tokens allowed for a demonstration, which is a row's own reply that is trained on. Their lengths are not measured.
 _DEMONSTRATION_TOKENS = 1024
 
 
 @dataclass(frozen=True)
-class Lengths:
-    """Of the rows' prompts, in tokens. The budget counts a row's longest prompt, which is often a teacher's."""
+class PromptLengths:
+    """Statistics of the prompts' lengths, in tokens.
+
+    A micro-batch's budget counts each row's longest prompt of any model, which is often a teacher's.
+
+    Attributes:
+        mean_student: The mean length of the student's prompts.
+        mean_teacher: The mean length of the teachers' prompts.
+        shortest: The shortest of the lengths that the budget counts.
+        shortest_student: The length of the student's shortest prompt.
+        max_student_fraction: The largest fraction of a group's counted tokens that the student runs on.
+        max_prefill_fraction: The largest fraction of a group's counted tokens that is the student's prompt.
+    """
 
     mean_student: float
     mean_teacher: float
-    shortest: int  # as the budget counts it
+    shortest: int
     shortest_student: int
-    student_share: float  # the most that the student reads of a group's tokens
-    prefill_share: float  # the most that the student's prompt is of them
+    max_student_fraction: float
+    max_prefill_fraction: float
 
     @classmethod
     def of(cls, rows: Split, completion_tokens: int, group_tokens: int) -> Self:
-        student = rows.entries["student_length"].astype(np.int64)
-        teacher = rows.entries["teacher_length"].astype(np.int64)
-        counted = np.maximum(student, teacher)
+        """Summarise the prompt lengths of some rows.
+
+        `completion_tokens` is the most that one row's samples have together. `group_tokens` adds its demonstration.
+        """
+        student_lengths = rows.entries["student_length"].astype(np.int64)
+        teacher_lengths = rows.entries["teacher_length"].astype(np.int64)
+        counted_lengths = np.maximum(student_lengths, teacher_lengths)
+        student_fractions = (student_lengths + group_tokens) / (counted_lengths + group_tokens)
+        prefill_fractions = student_lengths / (counted_lengths + completion_tokens)
         return cls(
-            mean_student=float(student.mean()),
-            mean_teacher=float(teacher.mean()),
-            shortest=int(counted.min()),
-            shortest_student=int(student.min()),
-            student_share=float(((student + group_tokens) / (counted + group_tokens)).max()),
-            prefill_share=float((student / (counted + completion_tokens)).max()),
+            mean_student=float(student_lengths.mean()),
+            mean_teacher=float(teacher_lengths.mean()),
+            shortest=int(counted_lengths.min()),
+            shortest_student=int(student_lengths.min()),
+            max_student_fraction=float(student_fractions.max()),
+            max_prefill_fraction=float(prefill_fractions.max()),
         )
 
 
 @dataclass(frozen=True)
 class Workload:
+    """The profiles of a run's models, and the sizes of its data. A group is one row's prompt with all of its samples.
+
+    Attributes:
+        student: The student's profile.
+        teachers: Each teacher's profile, by role.
+        student_copies: The teachers that begin as the student or as its base model, and share its frozen weights.
+        identities: By role, a key that is equal for teachers which share all weights if they are placed alike.
+        bases: The same key, but for the base model without its adapter.
+        teachers_with_other_ids: The teachers whose logits the loss must map to the student's token ids.
+        lengths: Statistics of the prompts' lengths.
+        completion_tokens: The most tokens that one group's samples have together.
+        group_tokens: The same, plus an allowance for the row's demonstration if that is trained on.
+        prompts_per_group: The most distinct prompts that one row's samples have.
+        train_rows: The number of training rows.
+        held_out_rows: The number of rows to evaluate on.
+        held_out_prompt_lengths: The student's and the teachers' longest prompt among those.
+        scoring_teachers: The teachers from which the held-out divergence is measured.
+        step_teachers: The teachers that a training step may use. The others are only for evaluations.
+        retained_rows: The number of prompts in `eval.retain`.
+        retained_prompt_length: The length of the longest of those.
+        reference_role: The role of the teacher that is the initial student and answers those, if there are any.
+        teacher_is_student: Whether the teacher is the student itself, and gets the same prompt.
+        trains: False for a job that only evaluates.
+        objective_weights: The number of parameters that train in the objectives' modules.
+    """
+
     student: Profile
-    teachers: Mapping[str, Profile]  # by role
-    copies: frozenset[str]  # the teachers that begin as the student or its base, and share what does not train
-    identities: Mapping[str, object]  # equal for teachers that have one copy of their weights, if placed alike
-    bases: Mapping[str, object]  # the same, apart from their adapters
-    other_ids: Collection[str]  # the teachers whose logits the loss must map to the student's ids
-    lengths: Lengths
-    completion_tokens: int  # the most that one prompt's samples have together
-    group_tokens: int  # the same, with the row's own reply where that is trained on
-    group_prompts: int  # the most prompts that one row's samples follow
-    rows: int
+    teachers: Mapping[str, Profile]
+    student_copies: frozenset[str]
+    identities: Mapping[str, object]
+    bases: Mapping[str, object]
+    teachers_with_other_ids: Collection[str]
+    lengths: PromptLengths
+    completion_tokens: int
+    group_tokens: int
+    prompts_per_group: int
+    train_rows: int
     held_out_rows: int
-    held_out_prompts: tuple[int, int]  # the student's longest, and the teachers'
-    scoring_teachers: Collection[str]  # those from which the held-out divergence is measured
-    step_teachers: Collection[str]  # those that a step may read. The others serve evaluations alone.
-    retained_rows: int  # of `eval.retain`
-    retained_prompt: int  # the longest
-    initial_student: str | None  # the role of the teacher that answers those
+    held_out_prompt_lengths: tuple[int, int]
+    scoring_teachers: Collection[str]
+    step_teachers: Collection[str]
+    retained_rows: int
+    retained_prompt_length: int
+    reference_role: str | None
     teacher_is_student: bool
-    trains: bool  # or only answers the held-out rows
-    objective_weights: int = 0  # the parameters that train in the objectives' modules
+    trains: bool
+    objective_weights: int = 0
 
     @classmethod
     def of(cls, inputs: Inputs, config: Config, dtype: torch.dtype, trains: bool = True) -> Self:
+        """Profile a run's models on the meta device, and measure its rows. No weights are loaded.
+
+        Args:
+            inputs: The run's opened models and data.
+            config: The run's settings.
+            dtype: The student's dtype.
+            trains: False for a job that only evaluates.
+        """
         rollout = config.rollout
         train = inputs.data.train
         held_out = inputs.data.held_out
         retained = inputs.data.retained
-        splits = [split for split in (train, held_out, retained and retained.prompts) if split]
+        retained_prompts = retained.prompts if retained else None
+        splits = [split for split in (train, held_out, retained_prompts) if split]
 
-        def profile(role: str, side: PretrainedModel, side_dtype: torch.dtype, is_copy: bool) -> Profile:
-            # The initial student of `eval.retain` is shown what the student is.
-            examples = ((split.longest_for(reader), reader) for reader in (role, STUDENT) for split in splits)
-            example, reader = next((example, reader) for example, reader in examples if example)
-            with blame(example.origin):
-                prompt = encode(side.family, example.views[reader])
-            trained = config.student if is_copy else None
-            return Profile(side, side_dtype, prompt, rollout.max_new_tokens, trained, rollout.has_episodes)
+        def profile(role: str, model: PretrainedModel, model_dtype: torch.dtype, is_student: bool) -> Profile:
+            prompt = _encode_longest_prompt(splits, role, model)
+            student_settings = config.student if is_student else None
+            return Profile(model, model_dtype, prompt, rollout.max_new_tokens, student_settings, rollout.has_episodes)
 
-        student = profile(STUDENT, inputs.student, dtype, True)
+        student = profile(STUDENT, inputs.student, dtype, is_student=True)
         teachers: dict[str, Profile] = {}
         bases: dict[str, object] = {}
-        copies: set[str] = set()
+        student_copies: set[str] = set()
         identities: dict[str, object] = {}
-        for role, side in inputs.teachers.items():
+        for role, model in inputs.teachers.items():
             settings = config.all_teachers[role]
-            side_dtype = teacher_dtype(role, settings, dtype)
-            is_student = side.same_weights(inputs.student) and side_dtype == dtype
-            bases[role] = side.base_identity, side_dtype
+            model_dtype = teacher_dtype(role, settings, dtype)
+            is_student = model.same_weights(inputs.student) and model_dtype == dtype
+            bases[role] = (model.base_identity, model_dtype)
             if is_student or (student.has_adapter and bases[role] == (inputs.student.base_identity, dtype)):
-                copies.add(role)
-            teachers[role] = profile(role, side, side_dtype, is_student)
-            identities[role] = weights_identity(side, settings, side_dtype)
+                student_copies.add(role)
+            teachers[role] = profile(role, model, model_dtype, is_student)
+            identities[role] = weights_identity(model, settings, model_dtype)
+
         completion_tokens = rollout.samples_per_prompt * rollout.max_new_tokens
-        group_tokens = completion_tokens + _DEMONSTRATION_TOKENS * inputs.method.needs_demonstrations
+        group_tokens = completion_tokens
+        if inputs.method.needs_demonstrations:
+            group_tokens += _DEMONSTRATION_TOKENS
+        with_other_ids = [role for role, model in inputs.teachers.items() if not shares_ids(inputs.student, model)]
         return cls(
             student=student,
             teachers=teachers,
-            copies=frozenset(copies),
+            student_copies=frozenset(student_copies),
             identities=identities,
             bases=bases,
-            other_ids=[role for role, side in inputs.teachers.items() if not shares_ids(inputs.student, side)],
-            lengths=Lengths.of(splits[0], completion_tokens, group_tokens),
+            teachers_with_other_ids=with_other_ids,
+            lengths=PromptLengths.of(splits[0], completion_tokens, group_tokens),
             completion_tokens=completion_tokens,
             group_tokens=group_tokens,
-            group_prompts=prompts_of_a_row(rollout),
-            rows=len(train),
+            prompts_per_group=max_prompts_per_row(rollout),
+            train_rows=len(train),
             held_out_rows=len(held_out),
-            held_out_prompts=(_longest(held_out, "student_length"), _longest(held_out, "teacher_length")),
+            held_out_prompt_lengths=(_max_length(held_out, "student_length"), _max_length(held_out, "teacher_length")),
             scoring_teachers=inputs.data.scoring_teachers,
             step_teachers=[role for role in teachers if role not in inputs.evaluation_only],
             retained_rows=len(retained.prompts) if retained else 0,
-            retained_prompt=_longest(retained.prompts, "student_length") if retained else 0,
-            initial_student=retained.initial.role if retained else None,
+            retained_prompt_length=_max_length(retained.prompts, "student_length") if retained else 0,
+            reference_role=retained.initial.role if retained else None,
             teacher_is_student=inputs.data.teacher_is_student,
             trains=trains,
             objective_weights=sum(parameter.numel() for parameter in inputs.method.modules.parameters),
         )
 
     def reuses_prefill(self, config: Config) -> bool:
+        """Return whether training reuses the activations of sampling's prefill under this config."""
         keeps_prefill = self.student.family.capabilities.keeps_prefill
         return config.reuses_prefill(student_keeps_prefill=keeps_prefill, teacher_is_student=self.teacher_is_student)
 
     @property
     def longest_prompt(self) -> int:
-        """Of any model, which is what the token budget counts."""
+        """The length of the longest prompt of any model, which is what a micro-batch's token budget counts."""
         return max(len(model.prompt) for model in (self.student, *self.teachers.values()))
 
     @property
     def has_demonstrations(self) -> bool:
-        """Whether rows' own replies are trained on. Their lengths are not known."""
+        """Whether the rows' own replies are trained on. Their lengths are not known."""
         return self.group_tokens > self.completion_tokens
 
     @property
     def longest_group(self) -> int:
-        return self.group_prompts * self.longest_prompt + self.group_tokens
+        """The most tokens that one row can take: its prompts, all of its samples, and any demonstration."""
+        return self.prompts_per_group * self.longest_prompt + self.group_tokens
 
 
-def prompts_of_a_row(settings: RolloutSettings) -> int:
-    """Return the most prompts that one row's samples follow. An environment may open each episode differently."""
+def max_prompts_per_row(settings: RolloutSettings) -> int:
+    """Return the most distinct prompts that one row's samples can have.
+
+    That is 1, unless there is an environment, whose `reset` may add something different to each episode's prompt.
+    """
     return settings.samples_per_prompt if settings.environment else 1
 
 
-def _longest(rows: Split, column: str) -> int:
+def _encode_longest_prompt(splits: Sequence[Split], role: str, model: PretrainedModel) -> Prompt:
+    """Encode, for `model`, the longest prompt of its `role` in the first of the splits that has any.
+
+    A role without prompts, such as the reference model of `eval.retain`, gets the student's.
+    """
+    candidates = ((split.longest_for(view_role), view_role) for view_role, split in product((role, STUDENT), splits))
+    example, view_role = next((example, view_role) for example, view_role in candidates if example)
+    with blame(example.origin):
+        return encode(model.family, example.views[view_role])
+
+
+def _max_length(rows: Split, column: str) -> int:
+    """Return the largest value in a column of prompt lengths, or 0 if there are no rows."""
     return int(rows.entries[column].max(initial=0))

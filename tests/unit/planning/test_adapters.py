@@ -5,7 +5,7 @@ import torch
 
 from opsd.distributed import WeightStore, single_process_world
 from opsd.planning import Workload
-from opsd.planning.states import teacher_weights
+from opsd.planning.states import teacher_weight_bytes
 from opsd.preprocessing import open_inputs
 from opsd.setup import load_models
 from opsd.teacher import Placement
@@ -58,4 +58,4 @@ def test_the_planned_weights_are_those_that_are_loaded(tmp_path, student, teache
     assert len(models.teachers) == 2
     assert workload.student.weight_bytes == sum(of_student.values())
     assert workload.student.trained.total == sum(w.numel() for w in models.student.parameters() if w.requires_grad)
-    assert teacher_weights(workload, config, places, CPU, ranks=1)[CPU] == added
+    assert teacher_weight_bytes(workload, config, places, CPU, ranks=1)[CPU] == added

@@ -5,7 +5,7 @@ import torch
 
 from opsd.distributed import single_process_world
 from opsd.planning import changed, estimate, for_evaluation, with_gpu_defaults
-from opsd.planning.pass_memory import Passes
+from opsd.planning.pass_memory import PassMemory
 from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING, open_settings
 from opsd.preprocessing import open_inputs
 from opsd.types import Prompt
@@ -74,7 +74,7 @@ def test_one_long_teacher_prompt_does_not_hide_how_many_short_rows_fit(settings,
     rows = [{"prompt": "?" * 50, "teacher_prompt": "!" * length} for length in (50, 1900)]
     stated = {"data.train": write_rows(tmp_path / "rows.jsonl", rows), "rollout.max_new_tokens": 16, BUDGET: 4096}
     workload, config = traced(tmp_path, settings | stated)
-    fullest = Passes(workload, config, 1, CPU).fullest
+    fullest = PassMemory(workload, config, 1, CPU).micro_batch
     short_groups = 4096 // (len(workload.student.prompt) + 4 * 16)
     assert fullest.student_tokens == 4096
     assert fullest.completion_tokens >= short_groups * 4 * 16
@@ -101,8 +101,8 @@ def test_long_demonstrations_can_fill_a_micro_batch_and_need_another(settings, t
     values, _ = chosen_for(workload, config, 141)
     assert values[BUDGET] < 2 * (1500 + 2400)
 
-    fullest = Passes(workload, changed(config, values), 1, CPU).fullest
-    assert fullest.has_others
+    fullest = PassMemory(workload, changed(config, values), 1, CPU).micro_batch
+    assert fullest.accumulates
     assert fullest.student_tokens >= 2400 + 50
 
 
@@ -119,7 +119,9 @@ def test_a_prefill_of_many_short_prompts_has_room_for_their_recurrent_states(tmp
     states = [state for layer in recorded.values() for prompt in layer for state in prompt.values()]
     held = sum(part.nbytes for state in states for part in state)
 
-    planned = Passes(workload, config, 1, CPU).decoding(workload.student, config.rollout, len(prompts), length)
+    planned = PassMemory(workload, config, 1, CPU).sampling_memory(
+        workload.student, config.rollout, len(prompts), length
+    )
     assert planned["activations"] >= held
 
 

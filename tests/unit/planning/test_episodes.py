@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsd.planning.pass_memory import kept_features, useful_cache
+from opsd.planning.pass_memory import image_feature_bytes, useful_cache_tokens
 from opsd.rollout import PAGE_SIZE
 from tests.support import checkpoints
 from tests.support.checks.commands.planned_defaults import traced
@@ -26,7 +26,7 @@ def job(tmp_path_factory):
 def test_the_useful_cache_is_what_the_engine_takes_for_episodes_that_each_open_differently(job):
     workload, config, engine = job
     prompts = [workload.student.prompt] * 12
-    planned = useful_cache(workload.student, config.rollout, 3, len(prompts[0]))
+    planned = useful_cache_tokens(workload.student, config.rollout, 3, len(prompts[0]))
 
     def room(cache_tokens):
         return engine._cache_size(
@@ -40,4 +40,4 @@ def test_a_frozen_tower_has_room_for_episodes_that_are_all_images(job):
     workload, config, engine = job
     (image,) = observed_picture(engine.backbone.family).images
     token_bytes = engine.backbone.frozen_tower(image).nbytes / image.tokens
-    assert kept_features(workload.student, config.rollout, 3) == pytest.approx(3 * 4 * 100 * token_bytes)
+    assert image_feature_bytes(workload.student, config.rollout, 3) == pytest.approx(3 * 4 * 100 * token_bytes)

@@ -39,4 +39,4 @@ def test_flops_are_those_that_torch_counts(student, monkeypatch):
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         backbone(packed=pack([(prompt, [(5,) * 400] * 2)]))
     products = sum(count for op, count in counter.get_flop_counts()["Global"].items() if "attention" not in str(op))
-    assert profile.cost().of(1, 800).flops + profile.tower.flops == pytest.approx(products, rel=0.02)
+    assert profile.cost().of(1, 800).flops + profile.tower_cost.flops == pytest.approx(products, rel=0.02)

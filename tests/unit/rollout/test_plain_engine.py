@@ -8,7 +8,7 @@ import pytest
 
 from opsd.config import RolloutSettings
 from opsd.errors import UserError
-from opsd.planning.pass_memory import useful_cache
+from opsd.planning.pass_memory import useful_cache_tokens
 from tests.support import architectures, checkpoints
 from tests.support.checkpoints import MANY_STOP_IDS
 from tests.support.checks.models.plain_episodes import (
@@ -96,4 +96,4 @@ def test_a_picture_that_cross_attention_would_show_to_earlier_turns_is_refused(t
 def test_a_plan_counts_the_caches_of_all_episodes_and_otherwise_those_of_one_prompt(engine, environment, samples):
     profile = SimpleNamespace(family=engine.backbone.family, recurrent_state_tokens=0)
     settings = RolloutSettings(environment=environment, samples_per_prompt=3, max_new_tokens=90)
-    assert useful_cache(profile, settings, prompts=4, length=10) == samples * 100
+    assert useful_cache_tokens(profile, settings, prompts=4, prompt_length=10) == samples * 100
