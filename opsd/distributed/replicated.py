@@ -35,8 +35,8 @@ class ReplicatedOptimizer:
         self._optimizer = None
         if parameters:
             self._optimizer = build_optimizer(list(self._masters.values()), settings)
-            for parameter, master in self._masters.items():
-                self._optimizer.state[master] = self._states[parameter]
+            for parameter in parameters:
+                self._optimizer.state[self._masters[parameter]] = self._states[parameter]
 
     @property
     def parameters(self) -> list[Tensor]:

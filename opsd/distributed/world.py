@@ -246,8 +246,9 @@ def _node_topology(world_size: int, local_rank: int, launcher_local_size: int) -
         local_size = max(local_rank + 1, ranks_that_fit)
     if 0 < num_gpus < local_size:
         raise UserError(f"The launcher started {local_size} ranks on a node with {num_gpus} visible GPU(s).")
-    devices = tuple(torch.device("cuda", index) if num_gpus else torch.device("cpu") for index in range(local_size))
-    return Topology(num_gpus, devices)
+    if not num_gpus:
+        return Topology(num_gpus, (torch.device("cpu"),) * local_size)
+    return Topology(num_gpus, tuple(torch.device("cuda", index) for index in range(local_size)))
 
 
 def single_process_world() -> World:

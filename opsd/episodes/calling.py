@@ -203,6 +203,7 @@ class Caller:
             worker.close()
 
     def _raise_if_closed(self) -> None:
+        """Raise `CallerClosed` if `close` has been called, which ends the background work."""
         if self._is_closed:
             raise CallerClosed
 

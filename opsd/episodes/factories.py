@@ -85,7 +85,7 @@ class EnvironmentFactory:
         if not has_method(environment, "reset"):
             raise self._plugin.error(f"makes a {type(environment).__name__}, which has no `reset` method")
         with self._lock:
-            if any(other.environment is environment for other in self._instances):
+            if any(existing.environment is environment for existing in self._instances):
                 raise self._plugin.error(
                     "returned the same object twice. Episodes run at the same time, so each needs a new instance"
                 )

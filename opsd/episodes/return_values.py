@@ -90,7 +90,11 @@ def _content_parts(value: Any) -> list[Any]:
     if not isinstance(value, list | tuple):
         return []
     if any(_is_image(item) for item in value):
-        return [item if _is_image(item) or _is_text_part(item) else str(item) for item in value]
+        parts = []
+        for item in value:
+            is_content_part = _is_image(item) or _is_text_part(item)
+            parts.append(item if is_content_part else str(item))
+        return parts
     if isinstance(value, list) and all(_is_text_part(item) for item in value):
         return value
     return []

@@ -375,14 +375,14 @@ class Profile:
 
     def _count_weights(self, weights: Iterable[Tensor]) -> WeightCounts:
         """Add up the sizes of some weights, separately for the decoder's large matrices and for all others."""
-        large = 0
-        other = 0
+        large_elements = 0
+        other_elements = 0
         for weight in weights:
             if weight in self._large_weights:
-                large += self._size_of(weight)
+                large_elements += self._size_of(weight)
             else:
-                other += self._size_of(weight)
-        return WeightCounts(large, other)
+                other_elements += self._size_of(weight)
+        return WeightCounts(large_elements, other_elements)
 
     def _size_of(self, weight: Tensor) -> int:
         """Return a weight's size in elements of the model's dtype. A quantized weight is converted by its bytes."""

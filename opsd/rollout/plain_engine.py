@@ -71,20 +71,20 @@ class PlainEngine:
         return max(1, settings.cache_tokens // tokens_per_sample)
 
     def decode(
-        self, cache: TransformersCache, seen: SeenIds | None, seeds: Sequence[int], settings: RolloutSettings
+        self, cache: TransformersCache, seen_ids: SeenIds | None, seeds: Sequence[int], settings: RolloutSettings
     ) -> Iterator[_EndedSample]:
         """Decode one sample per seed in a batch, each continuing the single sequence that is in `cache`.
 
         Args:
             cache: A KV cache with one prefilled sequence.
-            seen: That sequence's ids for the repetition penalty, or None if there is no penalty.
+            seen_ids: That sequence's ids for the repetition penalty, or None if there is no penalty.
             seeds: One seed per sample.
             settings: The sampling settings.
 
         Yields:
             Each sample as it ends. Its row is still in the cache then, so the caller can copy it.
         """
-        samples = [SampleState(seed, seen=seen) for seed in seeds]
+        samples = [SampleState(seed, seen_ids=seen_ids) for seed in seeds]
         running = samples
         hidden = cache.hidden.expand(len(samples), -1)  # [running, hidden]
         rows = [0] * len(samples)  # each running sample's row in the cache, which at first has only the prompt
@@ -204,9 +204,9 @@ class _EpisodeLoop:
         """Sample one turn for each episode from their shared `cache`, and start its tools as soon as its turn ends."""
         first_episode = batch[0]  # all episodes of a batch have the same history
         seeds = [episode.turn_seed for episode in batch]
-        seen = initial_seen_ids(first_episode.prompt, self._settings, first_episode.transcript.ids)
+        seen_ids = initial_seen_ids(first_episode.prompt, self._settings, first_episode.transcript.ids)
         turn_settings = self._settings.for_turn(first_episode.turn_cap)
-        for ended in self._engine.decode(cache, seen, seeds, turn_settings):
+        for ended in self._engine.decode(cache, seen_ids, seeds, turn_settings):
             paused = _PausedEpisode(batch[ended.seed_index], last_id=ended.trajectory.ids[-1])
             if self._keeps_caches:
                 self._caches[paused] = cache if len(batch) == 1 else cache.copy_of(ended.row)

@@ -50,24 +50,26 @@ class RepetitionPenalty:
     It copies nothing from the device to the host, and touches only the logits of ids that were seen.
     """
 
-    def __init__(self, penalty: float, seen: Sequence[SeenIds], steps: int, width: int, device: torch.device) -> None:
+    def __init__(
+        self, penalty: float, seen_ids: Sequence[SeenIds], steps: int, width: int, device: torch.device
+    ) -> None:
         """Put each row's seen ids into a table on the device, with a free column for the token of each step.
 
         Args:
             penalty: The factor of the penalty.
-            seen: Each row's ids before step 0.
+            seen_ids: Each row's ids before step 0.
             steps: The number of decode steps to make room for.
             width: The number of logits in a row.
             device: The device of the logits.
         """
         self._penalty = penalty
-        self._initial_columns = max(len(row_seen.ids) for row_seen in seen)
-        table = np.full((len(seen), self._initial_columns), width, dtype=np.int32)  # padded with `width`
-        for row, row_seen in enumerate(seen):
+        self._initial_columns = max(len(row_seen.ids) for row_seen in seen_ids)
+        table = np.full((len(seen_ids), self._initial_columns), width, dtype=np.int32)  # padded with `width`
+        for row, row_seen in enumerate(seen_ids):
             table[row, : len(row_seen.ids)] = row_seen.ids
 
         ids = send(table, device)  # [rows, initial columns]
-        self._ids = torch.empty(len(seen), self._initial_columns + steps, dtype=torch.long, device=device)
+        self._ids = torch.empty(len(seen_ids), self._initial_columns + steps, dtype=torch.long, device=device)
         # Padding and ids without a logit are replaced by the row's smallest id, since a duplicate changes nothing.
         self._ids[:, : self._initial_columns] = ids.where(ids < width, ids.amin(1, keepdim=True))
 

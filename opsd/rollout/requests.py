@@ -26,8 +26,8 @@ class SampleState:
         turn_start: The number of tokens in the episode's earlier turns and observations.
         history: The earlier turns and observations, except those that a preemption has moved into the prompt.
         positions_saved: How many fewer positions than tokens `history` takes. Some models' images share positions.
-        seen: The ids that the repetition penalty applies to, or None if there is no penalty.
-        num_ids_in_seen: How many of the first `ids` have been added to `seen`.
+        seen_ids: The ids that the repetition penalty applies to, or None if there is no penalty.
+        num_ids_in_seen: How many of the first `ids` have been added to `seen_ids`.
     """
 
     seed: int
@@ -38,7 +38,7 @@ class SampleState:
     turn_start: int = 0
     history: Transcript = _EMPTY_TRANSCRIPT
     positions_saved: int = 0
-    seen: SeenIds | None = None
+    seen_ids: SeenIds | None = None
     num_ids_in_seen: int = 0
 
     @property
@@ -61,15 +61,15 @@ class SampleState:
 
     def update_seen(self) -> SeenIds:
         """Add the newly sampled ids to the set that the repetition penalty applies to, and return that set."""
-        assert self.seen is not None, "it was begun without a repetition penalty"
-        self.seen = self.seen.with_ids(self.ids[self.num_ids_in_seen :])
+        assert self.seen_ids is not None, "it was begun without a repetition penalty"
+        self.seen_ids = self.seen_ids.with_ids(self.ids[self.num_ids_in_seen :])
         self.num_ids_in_seen = len(self.ids)
-        return self.seen
+        return self.seen_ids
 
     def begin_turn(self, observation: Prompt, seed: int, cap: int) -> None:
         """Move the finished turn and its observation into the history, and start a turn of at most `cap` tokens."""
-        if self.seen is not None:
-            self.seen = self.update_seen().with_ids(observation.ids.tolist())
+        if self.seen_ids is not None:
+            self.seen_ids = self.update_seen().with_ids(observation.ids.tolist())
             self.num_ids_in_seen = 0
         self.history = self._tokens_after_prompt().with_observation(observation)
         self.positions_saved += len(observation) - observation.next_position

@@ -71,8 +71,8 @@ class Sampler:
 
         penalty = None
         if settings.repetition_penalty != 1:
-            seen = [sample.update_seen() for sample in samples]
-            penalty = RepetitionPenalty(settings.repetition_penalty, seen, steps, self._num_logits, device)
+            seen_ids = [sample.update_seen() for sample in samples]
+            penalty = RepetitionPenalty(settings.repetition_penalty, seen_ids, steps, self._num_logits, device)
 
         draws = None
         if settings.temperature:

@@ -48,9 +48,12 @@ def _filter_top_p(logits: Tensor, top_p: float) -> Tensor:
     target_mass = top_p * masses.sum(-1, keepdim=True)  # [rows, 1]
     high_cutoff, remaining_mass = _find_cutoff_digit(high_digits, masses, target_mass)
 
+    low_digits = levels & (_BASE - 1)
     # Only the tokens that share the cutoff's high digit count towards its low digit.
     masses.mul_(high_digits == high_cutoff)
-    low_cutoff, _ = _find_cutoff_digit(levels & (_BASE - 1), masses, remaining_mass)
+    low_cutoff, _ = _find_cutoff_digit(low_digits, masses, remaining_mass)
+    del low_digits  # it is twice the size of the logits
+
     cutoff = high_cutoff * _BASE + low_cutoff  # [rows, 1]
     return logits.masked_fill(levels > cutoff, -torch.inf)
 

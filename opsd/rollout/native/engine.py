@@ -76,8 +76,8 @@ class NativeEngine:
         max_new_tokens = settings.max_new_tokens
         groups = []
         for prompt, group_seeds in zip(prompts, seeds, strict=True):
-            seen = initial_seen_ids(prompt, settings)
-            groups.append([SampleState(seed, cap=max_new_tokens, seen=seen) for seed in group_seeds])
+            seen_ids = initial_seen_ids(prompt, settings)
+            groups.append([SampleState(seed, cap=max_new_tokens, seen_ids=seen_ids) for seed in group_seeds])
 
         # The ranks of a sequence group prefill together, so none may preempt a sample and prefill it again alone.
         can_preempt = self.backbone.sequence_group.size == 1
@@ -111,8 +111,8 @@ class NativeEngine:
         assert self.backbone.sequence_group.size == 1, "a sequence group's ranks would have to pause alike"
         episode_of: dict[SampleState, Episode] = {}
         for episode in episodes:
-            seen = initial_seen_ids(episode.prompt, settings)
-            episode_of[SampleState(episode.turn_seed, cap=episode.turn_cap, seen=seen)] = episode
+            seen_ids = initial_seen_ids(episode.prompt, settings)
+            episode_of[SampleState(episode.turn_seed, cap=episode.turn_cap, seen_ids=seen_ids)] = episode
         prompts = [episode.prompt for episode in episodes]
         requests = self._make_requests(prompts, [[sample] for sample in episode_of], prefill)
         num_pages, max_rows = self._cache_size(list(set(prompts)), len(episodes), settings, can_pause=True)
