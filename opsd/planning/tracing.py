@@ -88,7 +88,7 @@ class Trace(TorchDispatchMode):
     def _remembered(
         self, function: Any, args: Any, kwargs: Any, input_storages: Collection[torch.UntypedStorage]
     ) -> Any:
-        """Run an operator on meta tensors, or skip it if the same call has been seen, and allocate a result like then.
+        """Run an operator on meta tensors, and cache its result's layout so that an equal call only has to allocate.
 
         torch takes up to a millisecond to work out a shape, and layers and chunks repeat the same calls. Only a result
         that is a single tensor with a new storage of its own size is cached.
