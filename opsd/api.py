@@ -68,13 +68,13 @@ def train(config: str | os.PathLike[str] | Mapping[str, Any] | Config, **overrid
 
     # Heavy imports wait until the settings are known to be valid.
     from opsd.commands.train import run
-    from opsd.distributed import borrowed_world
+    from opsd.distributed import temporary_world
     from opsd.reporting import read_metrics
 
     if has_launcher(os.environ):
         stop_with_launcher()
     try:
-        with borrowed_world() as world, ExitStack() as cleanup:
+        with temporary_world() as world, ExitStack() as cleanup:
             cleanup.callback(gc.collect)  # an engine's hooks form cycles, which would hold on to the models' memory
             folder = run(settings, world, cleanup)
             metrics = world.run_on_main(lambda: read_metrics(folder))
@@ -116,12 +116,12 @@ def evaluate(
 
     # Heavy imports wait until the settings are known to be valid.
     from opsd.commands.evaluate import score_model
-    from opsd.distributed import borrowed_world
-    from opsd.reporting import restoring_messages
+    from opsd.distributed import temporary_world
+    from opsd.reporting import restore_logging_on_exit
 
     if has_launcher(os.environ):
         stop_with_launcher()
-    with borrowed_world() as world, restoring_messages(), ExitStack() as cleanup:
+    with temporary_world() as world, restore_logging_on_exit(), ExitStack() as cleanup:
         cleanup.callback(gc.collect)  # modules' hooks form cycles, which would hold on to the models' memory
         cleanup.callback(world.shards.close)
         model_name = None if model is None else os.fspath(model)

@@ -16,7 +16,7 @@ PARTIAL = ".partial"  # the suffix of a file or folder that is still being writt
 
 
 @contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
+def explaining_write_errors(folder: Path) -> Iterator[None]:
     """Turn an `OSError` inside the block into a `UserError` which says that `folder` cannot be written."""
     try:
         yield
@@ -64,13 +64,13 @@ def discard(folder: Path) -> None:
 
 
 @contextmanager
-def exclusive_use(lock: Path) -> Iterator[None]:
+def lock_file(lock: Path) -> Iterator[None]:
     """Lock the file `lock` for the block, or raise a `UserError` if another job has it locked.
 
     The kernel releases the lock however the process ends, so the file's existence means nothing. A file system that
     cannot lock gets a warning.
     """
-    with writing_to(lock.parent):
+    with explaining_write_errors(lock.parent):
         lock.parent.mkdir(parents=True, exist_ok=True)
         file = lock.open("a")
     with file:

@@ -66,7 +66,7 @@ def nearest(name: str, valid: Iterable[str]) -> str | None:
     return by_folded_name[matches[0]] if matches else None
 
 
-def nearest_hint(name: str, valid: Iterable[str]) -> str:
+def did_you_mean(name: str, valid: Iterable[str]) -> str:
     """Return " Did you mean X?" to append to an error about `name`, or "" if no valid name is close to it."""
     suggestion = nearest(name, valid)
     return f" Did you mean {suggestion}?" if suggestion else ""

@@ -14,7 +14,7 @@ from uuid import uuid4
 _SETTLING_NANOSECONDS = 2 * 10**9
 
 
-def users_cache() -> Path:
+def user_cache_dir() -> Path:
     """Return opsd's folder in the user's cache directory."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "opsd")
 
@@ -34,7 +34,7 @@ class FileDigests:
 
     def __init__(self, scope: str, digest_file: Callable[[Path], str] = digest_bytes) -> None:
         scope_digest = hashlib.sha256(os.fsencode(scope)).hexdigest()[:32]
-        self._cache_file = users_cache() / "digests" / f"{scope_digest}.json"
+        self._cache_file = user_cache_dir() / "digests" / f"{scope_digest}.json"
         self._digest_file = digest_file
         self._stored: dict[str, str] = {}  # from a file's stamp (size, change time, inode, path) to its digest
         self._requested: dict[str, str] = {}

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from opsd.atomic_io import exclusive_use
+from opsd.atomic_io import lock_file
 from opsd.config import Config, load_config
 from opsd.errors import UserError
 from scripts.study.jobs import RECIPE, Study
@@ -68,7 +68,7 @@ def main() -> None:
     try:
         recipe, study = load_config(RECIPE, overrides), Study(options.folder.resolve(), overrides)
         sets = divide(charts_in(options.data), {name: getattr(options, name) for name in SIZES})
-        with exclusive_use(study.folder / ".lock"):
+        with lock_file(study.folder / ".lock"):
             study.prepare(sets)
             for name, rows in sets.items():
                 print(f"{name}: {len(rows)} questions about {len({row['image'] for row in rows})} charts", flush=True)

@@ -15,7 +15,7 @@ The rest compare tokens by their bytes:
 """
 
 from opsd.alignment.bridges import SAME_IDS, Bridge
-from opsd.alignment.pairing import build_bridge, check_pair, shares_ids
+from opsd.alignment.pairing import build_bridge, check_tokenizer_pair, shares_ids
 from opsd.alignment.scores import LocalScores
 from opsd.alignment.spellings import scheme_of
 from opsd.alignment.text_spans import NO_TOKENS, DecodedReply

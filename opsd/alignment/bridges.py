@@ -65,7 +65,7 @@ class Bridge:
         """Whether the teacher's logits are the loss's target as they are, so that it needs no logits of the student."""
         return self.shares_ids and not self.stop_class
 
-    def read(self, student_ids: Completion) -> tuple[Completion, Alignment | None]:
+    def to_teacher_ids(self, student_ids: Completion) -> tuple[Completion, Alignment | None]:
         """Convert one turn from the student's ids to the teacher's.
 
         Returns:
@@ -82,7 +82,7 @@ class Bridge:
         """Return how many of the student's logits have a target under this teacher, given both LM heads' sizes."""
         return student_width if self.translation else min(student_width, teacher_width)
 
-    def as_students(self, teacher_ids: Completion) -> Completion:
+    def to_student_ids(self, teacher_ids: Completion) -> Completion:
         """Convert a set of the teacher's ids to the student's. With another vocabulary, the result is empty."""
         if self.translation:
             return ()

@@ -49,7 +49,7 @@ class _StopIds(NamedTuple):
         return set(self.end_of_turn) == set(other.end_of_turn) and set(self.eos) == set(other.eos)
 
 
-def check_pair(student: PretrainedModel, teacher: PretrainedModel) -> None:
+def check_tokenizer_pair(student: PretrainedModel, teacher: PretrainedModel) -> None:
     """Raise a `UserError` if a teacher's tokens cannot be aligned with the student's. No weights are needed.
 
     A teacher with another vocabulary passes if both tokenizers are byte-level or SentencePiece ones, and if both can
@@ -111,7 +111,7 @@ def build_bridge(student: LoadedModel, teacher: LoadedModel, merges_stop_ids: bo
 
     Args:
         student: The student, with its transformers model.
-        teacher: The same for a teacher that has passed `check_pair`.
+        teacher: The same for a teacher that has passed `check_tokenizer_pair`.
         merges_stop_ids: Whether the loss should count the two models' stop ids as one token if they differ. With
             another vocabulary it always does.
         device: The device on which the loss runs.
@@ -222,7 +222,7 @@ def _media_token_ids(student: PretrainedModel, last_teacher_id: int) -> set[int]
 
     They are its media placeholders, and its special tokens beyond the teacher's vocabulary that do not end a reply.
     """
-    if not student.family.takes:
+    if not student.family.modalities:
         return set()
     special_ids = {token_id for token_id, token in student.tokenizer.added_tokens_decoder.items() if token.special}
     stop_ids = {student.tokenizer.eos_token_id, *end_of_turn_ids(student.family)}

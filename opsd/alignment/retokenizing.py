@@ -148,7 +148,7 @@ def _verbatim_tokenizer(family: Family, scheme: Scheme) -> Any:
     # pre-tokenizer is edited inside an empty tokenizer, and the vocabulary is attached afterwards.
     backend = family.tokenizer.backend_tokenizer
     empty_tokenizer = Tokenizer(models.BPE())
-    with family.control_tokens.lifted():
+    with family.control_tokens.original_tokenizer():
         empty_tokenizer.pre_tokenizer = backend.pre_tokenizer
     definition = json.loads(empty_tokenizer.to_str(), object_hook=disable_prefix_space)
     tokenizer = Tokenizer.from_str(json.dumps(definition))

@@ -61,7 +61,7 @@ def pack(
 
         # An episode's observations can have images too.
         for transcript, input_length in zip(transcripts, segment.completions, strict=True):
-            for offset, observation in transcript.illustrated:
+            for offset, observation in transcript.image_observations:
                 images += observation.images
                 image_positions.append(observation.image_positions + start + offset)
             start += input_length

@@ -7,7 +7,7 @@ from pathlib import Path
 from opsd.chatting.decoder import Decoder
 from opsd.data import load_image, split_thought
 from opsd.errors import UserError
-from opsd.models import Family, encode, read_replies
+from opsd.models import Family, decode_replies, encode
 from opsd.types import FinishReason, ImageSlot, ImageSource, Message, Prompt, View
 
 _REPLACEMENT = "\ufffd"  # what a character decodes to while some of its bytes are still to come
@@ -40,7 +40,7 @@ class Conversation:
 
     def add_image(self, path: Path) -> None:
         """Attach an image to the next question. Raise a `UserError` if it is unreadable or the model is text-only."""
-        if "image" not in self._family.takes:
+        if "image" not in self._family.modalities:
             raise UserError(f"This is a text model, so it cannot be shown the image {path}.")
         path = path.expanduser()
         load_image(ImageSource(path))  # only to validate it
@@ -77,7 +77,7 @@ class Conversation:
         try:
             for trajectory in decoder.decode(prompt, min(tokens_left, self._max_new_tokens)):
                 previous_text = text
-                (text,) = read_replies(self._family, view, prompt, [trajectory]).texts
+                (text,) = decode_replies(self._family, view, prompt, [trajectory]).texts
                 # A token can change the text of the one before, as when the two form a thinking tag. So only text that
                 # has survived one more token is shown.
                 stable_text = _common_prefix(previous_text, text).rstrip(_REPLACEMENT)

@@ -29,7 +29,7 @@ class Decoder:
     @torch.no_grad()
     def decode(self, prompt: Prompt, max_new_tokens: int) -> Iterator[Trajectory]:
         """Yield the whole reply so far after each token. Its finish reason is LENGTH until it ends by itself."""
-        cache = TransformersCache(self._backbone.stock, prompt)
+        cache = TransformersCache(self._backbone.transformers_forward, prompt)
         hidden = cache.hidden  # [1, hidden], at the prompt's last token
         ids: Completion = ()
         while True:

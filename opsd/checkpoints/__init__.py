@@ -8,10 +8,10 @@ config and processor files with `base_files.py` and `processor_files.py`, and th
 """
 
 from opsd.checkpoints.copying import copy_checkpoint, publish_copy, read_manifest_on_all_ranks, saved_teachers
-from opsd.checkpoints.hugging_face import plain_model, write_model
+from opsd.checkpoints.hugging_face import unwrap_peft, write_model
 from opsd.checkpoints.manager import CheckpointManager
 from opsd.checkpoints.manifest import (
-    Damaged,
+    DamagedCheckpoint,
     Manifest,
     RunIdentity,
     is_checkpoint,
@@ -29,4 +29,4 @@ from opsd.checkpoints.objective_files import (
     read_saved_modules,
     write_final_modules,
 )
-from opsd.checkpoints.weight_files import published_layers
+from opsd.checkpoints.weight_files import merged_weights_by_layer

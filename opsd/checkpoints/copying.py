@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import torch
 
-from opsd.atomic_io import partial_path, writing_to
+from opsd.atomic_io import explaining_write_errors, partial_path
 from opsd.checkpoints.manager import commit, flush_files, write_files
 from opsd.checkpoints.manifest import Manifest, Seal, folder_name, read_manifest, read_verified, sync_damage
 from opsd.distributed import World, universal
@@ -16,7 +16,7 @@ _WEIGHTS_FOLDER = "zero"
 
 
 def read_manifest_on_all_ranks(folder: Path, world: World) -> Manifest:
-    """Read a manifest on every rank. If any finds it damaged or gone, all raise `Damaged`."""
+    """Read a manifest on every rank. If any finds it damaged or gone, all raise `DamagedCheckpoint`."""
     with sync_damage(world):
         return read_manifest(folder)
 
@@ -36,7 +36,7 @@ def copy_checkpoint(
     teacher that the copy keeps to the role whose saved weights it starts from, or to None for the student's.
     """
     seals: dict[str, Seal] = {}
-    with sync_damage(world), writing_to(target):
+    with sync_damage(world), explaining_write_errors(target):
         for name, expected in world.shard(list(manifest.files.items())):
             content = read_verified(source, name, expected)
             for file in _copies_of(name, content, teachers):
@@ -54,7 +54,7 @@ def publish_copy(copy: Path, manifest: Manifest, files: Mapping[str, bytes], roo
     Only the main rank calls it.
     """
     folder = root / folder_name(manifest.step)
-    with writing_to(root):
+    with explaining_write_errors(root):
         seals = write_files(copy, files)
         flush_files(copy, seals)
         root.mkdir(exist_ok=True)

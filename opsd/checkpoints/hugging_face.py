@@ -44,7 +44,7 @@ def write_model(
         card: A function from whether the folder has an adapter to the text of README.md.
     """
     partial = partial_path(folder)
-    transformers_model = plain_model(model)
+    transformers_model = unwrap_peft(model)
     with as_user_error(f"Cannot write the model to {folder}"), ExitStack() as cleanup:
         shutil.rmtree(partial, ignore_errors=True)
         cleanup.callback(shutil.rmtree, partial, ignore_errors=True)  # finds nothing, unless the writing fails
@@ -59,7 +59,7 @@ def write_model(
             for name, text in adapter_files.items():
                 (partial / name).write_text(text, encoding="utf-8")
 
-        with base.family.control_tokens.lifted():
+        with base.family.control_tokens.original_tokenizer():
             base.family.processor.save_pretrained(partial)
             try:
                 use_base_files(base, transformers_model, partial)
@@ -81,7 +81,7 @@ def write_model(
         publish(folder)
 
 
-def plain_model(model: Any) -> Any:
+def unwrap_peft(model: Any) -> Any:
     """Return the transformers model inside a PEFT model, whose layers keep their adapters, or else `model` itself."""
     return model.get_base_model() if hasattr(model, "peft_config") else model
 

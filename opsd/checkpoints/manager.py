@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from opsd.atomic_io import discard, flush, partial_path, publish, writing_to
+from opsd.atomic_io import discard, explaining_write_errors, flush, partial_path, publish
 from opsd.checkpoints.manifest import MANIFEST, Manifest, RunIdentity, Seal, folder_name, list_checkpoints, seal
 from opsd.config import TrainSettings
 from opsd.distributed import Engine, World, universal
@@ -65,7 +65,7 @@ class CheckpointManager:
             checkpoints = list_checkpoints(self.root)
             best_step = scores.best_step(checkpoints) if self.settings.keep_best else None
             old_steps = list(checkpoints)[: -self.settings.keep_checkpoints]
-            with writing_to(self.root):
+            with explaining_write_errors(self.root):
                 for step in old_steps:
                     if step != best_step:
                         discard(checkpoints[step])
@@ -80,7 +80,7 @@ class CheckpointManager:
         """
         names = list(self.engine.weights)
         updates = self.engine.updates
-        with self.world.sync_errors(), writing_to(folder):
+        with self.world.sync_errors(), explaining_write_errors(folder):
             main_rank_files = {**universal.optimizer_file(updates), **self.files, **files}
             seals = write_files(folder, main_rank_files if self.world.is_main else {})
 
@@ -94,14 +94,14 @@ class CheckpointManager:
                     if writer_rank == self.world.rank:
                         # It is copied, since saving a view would save all of its base.
                         states_to_write.setdefault(name, {})[key] = state.to("cpu", copy=True)
-            with self.world.sync_errors(), writing_to(folder):
+            with self.world.sync_errors(), explaining_write_errors(folder):
                 for name, states in states_to_write.items():
                     for role in self.teachers:
                         seals |= write_files(folder, universal.teacher_file(role, name, states.pop(role)))
                     for file in universal.weight_files(name, states, updates):
                         seals |= write_files(folder, file)
 
-        with self.world.sync_errors(), writing_to(folder):
+        with self.world.sync_errors(), explaining_write_errors(folder):
             flush_files(folder, seals)
         return seals
 
@@ -131,7 +131,7 @@ def commit(folder: Path, manifest: Manifest) -> None:
     for name in manifest.files:
         if not (partial / name).is_file():
             raise UserError(f"output_dir: rank 0 cannot see {partial / name}. All nodes must share the folder.")
-    with writing_to(folder):
+    with explaining_write_errors(folder):
         (partial / MANIFEST).write_text(manifest.sealed().model_dump_json(), encoding="utf-8")
         flush(partial / MANIFEST)
         publish(folder)

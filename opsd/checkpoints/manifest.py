@@ -22,7 +22,7 @@ MANIFEST = "checkpoint.json"
 Seal = tuple[int, int]  # a file's size and CRC-32
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     """The error for a checkpoint with a missing or changed file."""
 
     def __init__(self, folder: Path, problem: str) -> None:
@@ -110,24 +110,24 @@ def read_manifest(folder: Path) -> Manifest:
                 f"up to {FORMAT}. Upgrade opsd."
             )
         if "checksum" in document and document["checksum"] != _checksum(document):
-            raise Damaged(folder, f"{MANIFEST} has changed")
+            raise DamagedCheckpoint(folder, f"{MANIFEST} has changed")
         return Manifest.model_validate(document)
     except (ValueError, KeyError, TypeError):
-        raise Damaged(folder, f"{MANIFEST} is not valid") from None
+        raise DamagedCheckpoint(folder, f"{MANIFEST} is not valid") from None
 
 
 def read_verified(folder: Path, name: str, expected: Seal) -> bytes:
-    """Return the content of a checkpoint's file, or raise `Damaged` if its size or CRC-32 is not as `expected`."""
+    """Return a checkpoint file's content, or raise `DamagedCheckpoint` if its size or CRC-32 is not as `expected`."""
     content = _read_file(folder, name)
     if seal(content) == expected:
         return content
     expected_size, _ = expected
     problem = "has changed" if len(content) == expected_size else f"has {len(content)} bytes, not {expected_size}"
-    raise Damaged(folder, f"{name} {problem}")
+    raise DamagedCheckpoint(folder, f"{name} {problem}")
 
 
 def verify_files(folder: Path, files: Iterable[tuple[str, Seal]]) -> None:
-    """Raise `Damaged` unless each of a checkpoint's `files` has the size and CRC-32 given with its name."""
+    """Raise `DamagedCheckpoint` unless each of a checkpoint's `files` has the size and CRC-32 given with its name."""
     for name, expected in files:
         read_verified(folder, name, expected)
 
@@ -136,17 +136,17 @@ def verify_files(folder: Path, files: Iterable[tuple[str, Seal]]) -> None:
 def sync_damage(world: World) -> Iterator[None]:
     """Raise on every rank any error that one meets in the block, as `World.sync_errors` does.
 
-    Unlike there, `Damaged` keeps its type, so that all ranks can catch it and try another checkpoint.
+    Unlike there, `DamagedCheckpoint` keeps its type, so that all ranks can catch it and try another checkpoint.
     """
     local_damage = None
     with world.sync_errors():
         try:
             yield
-        except Damaged as damage:
+        except DamagedCheckpoint as damage:
             local_damage = (damage.folder, damage.problem)
     for rank_damage in world.all_gather(local_damage):
         if rank_damage:
-            raise Damaged(*rank_damage)
+            raise DamagedCheckpoint(*rank_damage)
 
 
 def latest_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
@@ -161,10 +161,10 @@ def latest_checkpoint(root: Path, world: World) -> tuple[Path, Manifest] | None:
             with sync_damage(world):
                 manifest = read_manifest(folder)
                 if manifest.step != step:
-                    raise Damaged(folder, f"{MANIFEST} is of step {manifest.step}")
+                    raise DamagedCheckpoint(folder, f"{MANIFEST} is of step {manifest.step}")
                 verify_files(folder, world.shard(list(manifest.files.items())))
             return folder, manifest
-        except Damaged as damage:
+        except DamagedCheckpoint as damage:
             log.warning(damage)
     if checkpoints:
         raise UserError(
@@ -179,10 +179,10 @@ def _checksum(document: dict[str, Any]) -> int:
 
 
 def _read_file(folder: Path, name: str) -> bytes:
-    """Return the bytes of a checkpoint's file. A missing file raises `Damaged`, and any other failure a `UserError`."""
+    """Return a checkpoint file's bytes. A missing file raises `DamagedCheckpoint`, and other failures `UserError`."""
     try:
         return (folder / name).read_bytes()
     except FileNotFoundError:
-        raise Damaged(folder, f"{name} is missing") from None
+        raise DamagedCheckpoint(folder, f"{name} is missing") from None
     except OSError as error:  # it may be temporary, so the checkpoint does not count as damaged
         raise UserError(f"Cannot read {folder / name}: {error.strerror}.") from None

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opsd.atomic_io import partial_path, publish, writing_to
+from opsd.atomic_io import explaining_write_errors, partial_path, publish
 from opsd.distributed import ReplicatedOptimizer, universal
 from opsd.errors import as_user_error
 from opsd.objectives import (
@@ -54,7 +54,7 @@ class SavedModule:
 
     def load_into(self, entry: ObjectiveModule) -> None:
         """Load the saved state into an objective's module. If it has parameters, later checkpoints keep them too."""
-        with entry.plugin.blamed():
+        with entry.plugin.reporting_failures():
             load_module_state(entry.module, self.state)
         entry.saves_parameters |= bool(self.shapes)
 
@@ -100,7 +100,7 @@ def write_final_modules(modules: ObjectiveModules, run_folder: Path) -> None:
         if state := module_state(entry.module, entry.saves_parameters):
             states[objective] = {name: _on_host(value) for name, value in state.items()}
     if states:
-        with writing_to(run_folder):
+        with explaining_write_errors(run_folder):
             partial_path(run_folder / OBJECTIVES_FILE).write_bytes(universal.serialize(states))
             publish(run_folder / OBJECTIVES_FILE)
 

@@ -19,7 +19,9 @@ Whole = Callable[[Tensor], Tensor]  # from a weight, which may be partitioned or
 _FILE_BYTES = 50 * 10**9  # as in transformers
 
 
-def published_layers(model: Any, base: PretrainedModel, whole: Whole = Tensor.detach) -> Iterator[dict[str, Tensor]]:
+def merged_weights_by_layer(
+    model: Any, base: PretrainedModel, whole: Whole = Tensor.detach
+) -> Iterator[dict[str, Tensor]]:
     """Yield each layer's weights with any LoRA merged in, under the names and shapes of the model's published files.
 
     `whole` returns all values of a weight that may be sharded or on disk. The tensors stay on their devices.
@@ -52,7 +54,7 @@ def write_weights(model: Any, base: PretrainedModel, whole: Whole, folder: Path)
         for name, offset in offsets.items():
             positions[name] = (path, offset)
 
-    for layer in published_layers(model, base, whole):
+    for layer in merged_weights_by_layer(model, base, whole):
         while layer:
             name, weight = layer.popitem()  # popped, so that each is freed once it is written
             path, offset = positions[name]

@@ -11,9 +11,9 @@ import torch
 from opsd.chatting import Conversation, Decoder, converse, print_reply
 from opsd.config import Config, StudentSettings
 from opsd.errors import UserError, first_line, is_out_of_memory
-from opsd.holders import open_student, trained_settings
+from opsd.holders import load_run_config, open_student
 from opsd.models import PretrainedModel
-from opsd.reporting import set_up_messages
+from opsd.reporting import set_up_console_logging
 from opsd.setup import load_for_inference, student_dtype
 
 
@@ -28,11 +28,11 @@ def chat(
     """Load `student.model`, and print its reply to `prompt`. If that is None, chat on standard input instead."""
     if prompt is not None and not prompt.strip() and not images:
         raise UserError("--prompt is empty.")
-    set_up_messages(is_main=True)
+    set_up_console_logging(is_main=True)
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     with _explaining_memory():
         with redirect_stdout(sys.stderr):
-            run_config = trained_settings(config.student.model)
+            run_config = load_run_config(config.student.model)
             pretrained = _open_as_trained(config, run_config)
             conversation = Conversation(pretrained.family, system, max_new_tokens)
             for image in images:

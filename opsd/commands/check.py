@@ -15,10 +15,10 @@ from opsd.data import DataOrder, image_budget_at
 from opsd.distributed import single_process_world
 from opsd.errors import UserError
 from opsd.method import Method
-from opsd.models import PretrainedModel, announce_paths, encode
+from opsd.models import PretrainedModel, encode, warn_of_plain_paths
 from opsd.plugins import Plugin
-from opsd.preprocessing import Dataset, Split, at_resolution, open_inputs
-from opsd.reporting import set_up_messages
+from opsd.preprocessing import Dataset, Split, open_inputs, with_image_budget
+from opsd.reporting import set_up_console_logging
 from opsd.setup import load_callbacks
 from opsd.types import Example
 
@@ -55,7 +55,7 @@ def check(config: Config) -> None:
     Raises:
         UserError: If any row is bad and `data.skip_bad_rows` is not set. All bad rows are listed first.
     """
-    set_up_messages(is_main=True)
+    set_up_console_logging(is_main=True)
     world = single_process_world()
     leaks = _LeakCounter()
     callbacks = load_callbacks(config)
@@ -68,19 +68,19 @@ def check(config: Config) -> None:
             list_bad_rows=True,
             inspect=leaks,
         )
-        announce_paths(inputs.sides, config.train)
+        warn_of_plain_paths(inputs.models, config.train)
         data = inputs.data
         _show_data_summary(data, config)
 
-        first_example = at_resolution(data.train[0], image_budget_at(1, config), config)
-        for model in inputs.sides:
+        first_example = with_image_budget(data.train[0], image_budget_at(1, config), config)
+        for model in inputs.models:
             if model.role in first_example.views:
                 _show_prompt(first_example, model)
             if context := inputs.method.views.after_sampling.get(model.role):
                 log.info(f"In training, the context {context.plugin.name} rewrites that prompt for each sample.")
         show_splits(first_example, inputs.student, inputs.teachers, config)
         if data.retained:
-            _show_prompt(data.retained.prompts.at_sharpest(0), inputs.student)
+            _show_prompt(data.retained.prompts.at_largest_image_budget(0), inputs.student)
         _show_plugins(inputs.method, callbacks)
 
     if leaks.count:

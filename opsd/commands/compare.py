@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opsd.errors import UserError, as_plain_text
-from opsd.reporting import COMPARISON_FILE, pools_of, read_result, table_of, write_comparison
+from opsd.reporting import COMPARISON_FILE, build_comparison_table, group_into_pools, read_evaluation, write_comparison
 
 
 def compare(
@@ -20,7 +20,7 @@ def compare(
         output: The page's path, or None to put it in the first run's folder.
         no_settings: Whether to leave the settings out of the printed table. The page keeps them.
     """
-    results = [read_result(path, step, source) for path in runs]
+    results = [read_evaluation(path, step, source) for path in runs]
     filters = []
     if source:
         filters.append(f"of the held-out set {source}")
@@ -29,9 +29,9 @@ def compare(
     if filters and not any(result.figures for result in results):
         raise UserError(f"No run has an evaluation {' '.join(filters)}. A run's metrics.jsonl lists those that it has.")
 
-    pools = pools_of(results)
-    table = table_of(pools)
-    printed_table = table_of(pools, with_settings=False) if no_settings else table
+    pools = group_into_pools(results)
+    table = build_comparison_table(pools)
+    printed_table = build_comparison_table(pools, with_settings=False) if no_settings else table
     print(printed_table.as_markdown(), flush=True)
 
     if output is None:

@@ -10,13 +10,13 @@ import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
 from opsd.errors import UserError, first_line
-from opsd.reporting import LOCAL_MODES, SAMPLES_TABLE, SECTIONS, project_name
+from opsd.reporting import PANEL_SECTIONS, SAMPLES_TABLE, WANDB_LOCAL_MODES, wandb_project_name
 
 
 def build_workspace(entity: str, project: str, name: str) -> Any:
     """Build a W&B workspace with opsd's plots and its table of samples. Nothing is sent to W&B."""
     sections = []
-    for title, plots in SECTIONS.items():
+    for title, plots in PANEL_SECTIONS.items():
         line_plots = [panels.LinePlot(title=plot.title, y=list(plot.lines)) for plot in plots]
         sections.append(_section(title, line_plots, columns=3))
         if title == "Samples":
@@ -46,13 +46,13 @@ def describe(workspace: Any) -> Iterator[str]:
 def dashboard(entity: str | None, project: str | None, name: str, dry_run: bool) -> None:
     """Save opsd's panels as a view of a W&B project, and print its address. With `dry_run`, only list the panels."""
     entity = entity or os.environ.get("WANDB_ENTITY")
-    project = project_name(project)
+    project = wandb_project_name(project)
     try:
         if dry_run:
             workspace = build_workspace(entity or "YOUR-DEFAULT-ENTITY", project, name)
             print("\n".join(describe(workspace)))
             return
-        if os.environ.get("WANDB_MODE") in LOCAL_MODES:
+        if os.environ.get("WANDB_MODE") in WANDB_LOCAL_MODES:
             raise UserError(f"WANDB_MODE is {os.environ['WANDB_MODE']}. Unset it to save the view, or add --dry-run.")
         if not wandb.login(prompt=False, verify=False):
             raise UserError("W&B is not logged in. Run `wandb login`, or add --dry-run.")

@@ -13,7 +13,7 @@ from opsd.evaluation import Evaluator
 from opsd.models import PretrainedModel
 from opsd.plugins import STUDENT
 from opsd.preprocessing import Dataset, Split, open_inputs, scratch_charts
-from opsd.reporting import set_up_messages
+from opsd.reporting import set_up_console_logging
 from opsd.setup import connect_teachers, load_models, place_teachers, resolve_auto_for_evaluation
 from opsd.step import Models
 
@@ -53,7 +53,7 @@ def eval_setup(
         loads_all_teachers: If false, keep only the teachers that the divergence and the drift need.
         initial_role: The role of the teacher that is the initial student, if the drift is to be measured.
     """
-    set_up_messages(world.is_main)
+    set_up_console_logging(world.is_main)
     set_cpu_threads(config.train.cpu_threads, world)
     with (
         explain_lost_rank(world.rank, config),

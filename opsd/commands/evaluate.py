@@ -6,13 +6,21 @@ from pathlib import Path
 
 import numpy as np
 
-from opsd.atomic_io import writing_to
+from opsd.atomic_io import explaining_write_errors
 from opsd.checkpoints import list_checkpoints
 from opsd.commands.eval_setup import EvalSetup, eval_setup, with_one_objective
 from opsd.config import Config, TeacherSettings
 from opsd.distributed import World, join_world, leave_world
 from opsd.errors import UserError
-from opsd.evaluation import Reply, pass_at, reply_metrics, sample_metrics, scores_of, student_metrics, write_predictions
+from opsd.evaluation import (
+    GradedReply,
+    pass_at,
+    reply_metrics,
+    sample_metrics,
+    scores_of,
+    student_metrics,
+    write_predictions,
+)
 from opsd.plugins import TEACHER, role_of
 from opsd.preprocessing import Split, initial_student_role
 from opsd.reporting import PREDICTIONS_FILE, describe_accuracy
@@ -54,7 +62,7 @@ def score_model(config: Config, model: str | None, world: World) -> tuple[dict[s
             several_sources = len(split.names) > 1
             metrics |= reply_metrics(replies, student_metrics, several_sources)
             path = Path(config.output_dir, PREDICTIONS_FILE)
-            with world.sync_errors(), writing_to(path.parent):
+            with world.sync_errors(), explaining_write_errors(path.parent):
                 if world.is_main:
                     write_predictions(path, replies, name, several_sources, config)
             _report_accuracy(replies, split.names, config.eval.samples)
@@ -116,17 +124,17 @@ def _with_scored_model(config: Config, model: str | None, initial_role: str | No
     return config.model_copy(update=changes)
 
 
-def _generate_replies(setup: EvalSetup, models: Models) -> list[Reply]:
+def _generate_replies(setup: EvalSetup, models: Models) -> list[GradedReply]:
     """Generate and grade the student's held-out replies, and add their divergences if a teacher can score them."""
     split = setup.split
-    example_at = split.without_row_contexts().at_sharpest
+    example_at = split.without_row_contexts().at_largest_image_budget
     replies = setup.evaluator.replies(
         models.rollout_engine, "student", example_at, len(split), setup.config.eval.samples
     )
     if not setup.data.scoring_teachers:
         return replies
     meter = models.divergence_meter(setup.data.scoring_teachers, setup.config, setup.world)
-    return meter.with_divergences(replies, split.at_sharpest)
+    return meter.with_divergences(replies, split.at_largest_image_budget)
 
 
 def _check_rows_are_unseen(folder: Path, held_out: Split, config: Config) -> None:
@@ -159,7 +167,7 @@ def _check_rows_are_unseen(folder: Path, held_out: Split, config: Config) -> Non
     )
 
 
-def _report_accuracy(replies: Sequence[Reply], sources: Sequence[str], samples: int) -> None:
+def _report_accuracy(replies: Sequence[GradedReply], sources: Sequence[str], samples: int) -> None:
     """Print the accuracy, overall and by source, and mean@k and pass@k if `samples` further replies were sampled."""
     graded = [reply for reply in replies if reply.score is not None]
     if not graded:

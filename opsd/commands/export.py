@@ -11,11 +11,11 @@ import torch
 from opsd.atomic_io import flush, partial_path, publish
 from opsd.checkpoints import is_checkpoint, list_checkpoints, read_manifest, write_model
 from opsd.errors import UserError, as_user_error
-from opsd.holders import MissingBase, open_model, trained_settings
+from opsd.holders import MissingBase, load_run_config, open_model
 from opsd.identity import adapter_files, read_identity, recorded_digests, require_recorded_bases
-from opsd.models import PretrainedModel, Reader, is_adapter, open_lazily, rounding_reader
+from opsd.models import PretrainedModel, WeightReader, is_adapter, open_lazily, rounding_reader
 from opsd.plugins import STUDENT
-from opsd.reporting import read_metrics, set_up_messages
+from opsd.reporting import read_metrics, set_up_console_logging
 from opsd.scores import HeldOutScores
 from opsd.sharing import HubRepository, ModelCard
 
@@ -42,7 +42,7 @@ def export(
         push_to_hub: The hub repository to upload to, if any.
         public: Whether that repository is public.
     """
-    set_up_messages(is_main=True)
+    set_up_console_logging(is_main=True)
     if public and push_to_hub is None:
         raise UserError("--public has no effect without --push-to-hub.")
     folder = _choose_model_folder(source, best)
@@ -93,7 +93,7 @@ def _open_source(folder: Path, base_model: str | None) -> PretrainedModel:
 
     Its run's processor settings are used, since they may say where the base model's files are cached.
     """
-    run_config = trained_settings(str(folder))
+    run_config = load_run_config(str(folder))
     processor = {}
     if run_config:
         processor = {key: value for key, value in run_config.student.processor.items() if key != "revision"}
@@ -119,7 +119,7 @@ def _copy_whole_model(final: Path, destination: Path) -> None:
         publish(destination)
 
 
-def _open_weights(trained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
+def _open_weights(trained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, WeightReader]:
     """Return the transformers or PEFT model to write, and a function that loads one of its weights on demand."""
     model, read = open_lazily(trained, dtype)
     read_base = rounding_reader(model, trained, read)

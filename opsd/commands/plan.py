@@ -15,18 +15,18 @@ from opsd.config import Config
 from opsd.distributed import Topology, single_process_world
 from opsd.errors import UserError
 from opsd.planning import (
-    PARTS,
+    MEMORY_PARTS,
     Cluster,
     Workload,
     cheapest_change,
     checkpoint_bytes,
+    choose_auto_values,
     estimate,
-    settle_auto,
     step_flops,
     with_gpu_defaults,
 )
 from opsd.preprocessing import open_inputs
-from opsd.reporting import set_up_messages
+from opsd.reporting import set_up_console_logging
 
 _GPUS_IN_A_NODE = 8
 
@@ -39,7 +39,7 @@ def plan(config: Config, gpus: int, gpu_memory: float, nodes: int | None, ranks:
     config = with_gpu_defaults(config)
     cluster = _build_cluster(config, gpus, gpu_memory, nodes, ranks)
     with redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as charts:  # standard output is the plan's alone
-        set_up_messages(is_main=True)
+        set_up_console_logging(is_main=True)
         inputs = open_inputs(config, single_process_world(), Path(charts), training_ranks=cluster.ranks)
         dtype = torch.bfloat16 if config.student.dtype == "auto" else getattr(torch, config.student.dtype)
         workload = Workload.of(inputs, config, dtype)
@@ -53,14 +53,14 @@ def summary(workload: Workload, config: Config, cluster: Cluster) -> dict[str, A
     Its `auto` has the values chosen for `auto` settings. If the run does not fit, its `suggestion` has the cheapest
     change of settings that does, or None.
     """
-    resolved_config, auto_values = settle_auto(workload, config, cluster)
+    resolved_config, auto_values = choose_auto_values(workload, config, cluster)
     memory = estimate(workload, resolved_config, cluster)
     flops = step_flops(workload, resolved_config)
     change = None if memory.fits else cheapest_change(workload, config, cluster)
 
     devices = []
     for device, peak in memory.devices.items():
-        parts = {name: _gb(peak.parts[name]) for name in PARTS}
+        parts = {name: _gb(peak.parts[name]) for name in MEMORY_PARTS}
         devices.append({"device": str(device), "phase": peak.phase, "peak_gb": _gb(peak.total), "parts_gb": parts})
     return {
         "fits": memory.fits,
@@ -109,7 +109,7 @@ def _device_table(devices: list[dict[str, Any]]) -> list[str]:
 
     Neighbouring devices with the same figures share a line, titled as in `cuda:0-3`.
     """
-    headings = "".join(f"  {name}" for name in (*PARTS, "total"))
+    headings = "".join(f"  {name}" for name in (*MEMORY_PARTS, "total"))
     lines = [f"{'GB at the peak':<15}{'phase':<10}{headings}"]
     for (phase, parts, total), equal_devices in groupby(devices, itemgetter("phase", "parts_gb", "peak_gb")):
         names = [device["device"] for device in equal_devices]

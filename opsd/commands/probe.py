@@ -17,7 +17,7 @@ import torch
 from PIL import Image
 
 from opsd.alignment import NO_TOKENS
-from opsd.atomic_io import replace_text, writing_to
+from opsd.atomic_io import explaining_write_errors, replace_text
 from opsd.batching import pack
 from opsd.commands.eval_setup import EvalSetup, eval_setup, limit_examples, with_one_objective
 from opsd.commands.probe_divergences import describe_divergence, divergence_verdict, mean_and_margin, measure_controls
@@ -25,11 +25,11 @@ from opsd.commands.probe_verdict import lead_at_cap, shows_answer, verdict
 from opsd.config import Config, RolloutSettings
 from opsd.data import load_image, load_video
 from opsd.distributed import join_world, leave_world
-from opsd.episodes import begin_episodes, finish_episodes, transcript_of, with_opening
+from opsd.episodes import begin_episodes, encode_trajectory, finish_episodes, with_opening
 from opsd.errors import UserError, blame
-from opsd.evaluation import Reply, Side, scores_of, write_predictions
+from opsd.evaluation import GradedReply, PromptSide, scores_of, write_predictions
 from opsd.models import encode, encode_views
-from opsd.objectives import divergences
+from opsd.objectives import forward_and_reverse_kl
 from opsd.reporting import describe_accuracy
 from opsd.rollout import sample_seed
 from opsd.step import Models
@@ -86,7 +86,7 @@ def probe(config: Config) -> None:
 class _Findings:
     """The probe's results, ready to be printed and saved."""
 
-    replies: Mapping[str, Sequence[Reply]]  # by condition, for those under which replies were generated
+    replies: Mapping[str, Sequence[GradedReply]]  # by condition, for those under which replies were generated
     heading: str  # of the table's column of results
     cells: Mapping[str, str]  # that column's text, by condition
     figures: Mapping[str, float | None]  # for probe.json
@@ -119,13 +119,15 @@ def _compare_by_divergence(setup: EvalSetup, models: Models, starting_kl: float)
     split = setup.split
     evaluator = setup.evaluator
     log.info("Scoring: student")
-    student_replies = evaluator.replies(models.rollout_engine, "student", split.at_sharpest, len(split))
+    student_replies = evaluator.replies(models.rollout_engine, "student", split.at_largest_image_budget, len(split))
     meter = models.divergence_meter(setup.teachers, setup.config, setup.world)
-    student_replies = meter.with_divergences(student_replies, split.at_sharpest)
+    student_replies = meter.with_divergences(student_replies, split.at_largest_image_budget)
 
     log.info("Scoring: teacher")
     roles = split.teacher_roles()
-    teacher_replies = evaluator.teachers_replies(models.teacher_engines, "teacher", split.at_sharpest, roles)
+    teacher_replies = evaluator.teachers_replies(
+        models.teacher_engines, "teacher", split.at_largest_image_budget, roles
+    )
 
     controls = measure_controls(setup, models, student_replies, _with_blank_media)
     figures: dict[str, float | None] = {}
@@ -165,7 +167,7 @@ def _report(setup: EvalSetup, findings: _Findings, forward_kl: float, reverse_kl
         "examples": len(split),
         "verdict": findings.verdict,
     }
-    with setup.world.sync_errors(), writing_to(folder):
+    with setup.world.sync_errors(), explaining_write_errors(folder):
         if setup.world.is_main:
             (folder / _REPLIES_FOLDER).mkdir(exist_ok=True)
             for condition in _CONDITIONS:
@@ -196,15 +198,15 @@ def _as_plain_distillation(config: Config) -> Config:
     return distillation.model_copy(update=changes)
 
 
-def _replies_by_condition(setup: EvalSetup, models: Models) -> Mapping[str, Sequence[Reply]]:
+def _replies_by_condition(setup: EvalSetup, models: Models) -> Mapping[str, Sequence[GradedReply]]:
     """Generate graded replies for the student, the teacher and each control that applies, by key of `_CONDITIONS`."""
     split = setup.split
     evaluator = setup.evaluator
     roles = split.teacher_roles()
     indices = range(len(split))
-    replies: dict[str, list[Reply]] = {}
+    replies: dict[str, list[GradedReply]] = {}
 
-    def generate(condition: str, side: Side, example_at: Callable[[int], Example]) -> None:
+    def generate(condition: str, side: PromptSide, example_at: Callable[[int], Example]) -> None:
         """Store in `replies` what the condition's model answers when it is shown the prompts of `side`."""
         log.info(f"Scoring: {_CONDITIONS[condition].lower()}")
         if condition.startswith("student"):
@@ -212,8 +214,8 @@ def _replies_by_condition(setup: EvalSetup, models: Models) -> Mapping[str, Sequ
         else:
             replies[condition] = evaluator.teachers_replies(models.teacher_engines, side, example_at, roles)
 
-    generate("student", "student", split.at_sharpest)
-    generate("teacher", "teacher", split.at_sharpest)
+    generate("student", "student", split.at_largest_image_budget)
+    generate("teacher", "teacher", split.at_largest_image_budget)
 
     # Without its privilege, a teacher may be the same as one of the two above, whose replies are then reused.
     eval_template_kwargs = evaluator.config.eval.chat_template_kwargs
@@ -222,18 +224,24 @@ def _replies_by_condition(setup: EvalSetup, models: Models) -> Mapping[str, Sequ
         setup.student.same_weights(teacher) and student_template_kwargs == teacher.family.template_kwargs
         for teacher in setup.teachers.values()
     )
-    examples = (split.at_sharpest(index) for index in indices)
+    examples = (split.at_largest_image_budget(index) for index in indices)
     if teachers_are_the_student:
         replies["teacher_without_privilege"] = replies["student"]
     elif not eval_template_kwargs and all(example.teacher == example.student for example in examples):
         replies["teacher_without_privilege"] = replies["teacher"]
     else:
-        generate("teacher_without_privilege", "student", split.at_sharpest)
+        generate("teacher_without_privilege", "student", split.at_largest_image_budget)
 
     if setup.data.lendable and len(split) > 1:
-        generate("teacher_with_shuffled_privilege", "teacher", split.shuffled(setup.teachers).at_sharpest)
+        generate(
+            "teacher_with_shuffled_privilege",
+            "teacher",
+            split.with_shuffled_privilege(setup.teachers).at_largest_image_budget,
+        )
     if any(split[index].student.media for index in indices):
-        generate("student_on_blank_image", "student", lambda index: _with_blank_media(split.at_sharpest(index)))
+        generate(
+            "student_on_blank_image", "student", lambda index: _with_blank_media(split.at_largest_image_budget(index))
+        )
     return replies
 
 
@@ -269,7 +277,7 @@ def _starting_kl(setup: EvalSetup, models: Models, config: Config) -> tuple[floa
     local_kls: list[tuple[float, float]] = []
     with world.sync_errors():
         for number in world.shard(range(count)):
-            example = setup.split.at_sharpest(number * len(setup.split) // count)
+            example = setup.split.at_largest_image_budget(number * len(setup.split) // count)
             trajectory = _one_sample(setup, models, example, rollout)
             local_kls += _token_kls(models, with_opening(example, trajectory.opening), trajectory, spans, config)
 
@@ -300,9 +308,9 @@ def _token_kls(
         span = spans.find([role], student_prompt, trajectory.loss_ids).get(role)
         if span == NO_TOKENS:
             return []
-        student_transcript = masked_to_span(transcript_of(student.family, example.student, trajectory), span)
+        student_transcript = masked_to_span(encode_trajectory(student.family, example.student, trajectory), span)
         trajectory = cut_to_span(trajectory, span)
-        teacher_transcript = transcript_of(teacher_family, example.teacher, trajectory, teacher.bridge)
+        teacher_transcript = encode_trajectory(teacher_family, example.teacher, trajectory, teacher.bridge)
     if len(teacher_prompt) + len(teacher_transcript) > teacher_family.context_length:
         return []
 
@@ -310,9 +318,9 @@ def _token_kls(
     student_hidden = student_transcript.at_loss_ids(student_hidden)  # [tokens, hidden]
     teacher_hidden = teacher.score([TeacherInput(teacher_prompt, [teacher_transcript])])
     teacher_hidden = teacher_transcript.at_loss_ids(teacher_hidden)  # [tokens, teacher_hidden]
-    scores = teacher.scores_of([teacher_hidden], [teacher_transcript])
+    scores = teacher.join_scores([teacher_hidden], [teacher_transcript])
     ids = torch.tensor(trajectory.loss_ids)  # [tokens]
-    token_kls = list(divergences(student_hidden, student.head, scores, ids, models.width, config.loss))
+    token_kls = list(forward_and_reverse_kl(student_hidden, student.head, scores, ids, models.width, config.loss))
     models.release_images()
     return token_kls
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from opsd.commands.eval_setup import EvalSetup
-from opsd.evaluation import Reply
+from opsd.evaluation import GradedReply
 from opsd.plugins import STUDENT
 from opsd.reporting import TokenSum, paired_token_lead
 from opsd.step import Models
@@ -21,7 +21,7 @@ _CANNOT_TELL = (
 
 
 def measure_controls(
-    setup: EvalSetup, models: Models, replies: Sequence[Reply], blanked: Callable[[Example], Example]
+    setup: EvalSetup, models: Models, replies: Sequence[GradedReply], blanked: Callable[[Example], Example]
 ) -> Divergences:
     """Measure the divergence from the student of the teacher and of each control that applies, on the same replies.
 
@@ -37,12 +37,12 @@ def measure_controls(
 
     def unprivileged(index: int) -> Example:
         """Return an example in which the teacher sees only the student's prompt."""
-        example = split.at_sharpest(index)
+        example = split.at_largest_image_budget(index)
         return replace(example, teacher=example.student)
 
     def against_blank_image(index: int) -> Example:
         """Return an example whose teacher is the student itself, shown blank media."""
-        example = split.at_sharpest(index)
+        example = split.at_largest_image_budget(index)
         return replace(example, teacher=blanked(example).student, teacher_role=STUDENT)
 
     means = {"teacher": {index: reply.divergence or 0.0 for index, reply in enumerate(replies)}}
@@ -50,7 +50,7 @@ def measure_controls(
         means["teacher_without_privilege"] = meter.measure(unprivileged, completions)
     if setup.data.lendable and len(split) > 1:
         means["teacher_with_shuffled_privilege"] = meter.measure(
-            split.shuffled(setup.teachers).at_sharpest, completions
+            split.with_shuffled_privilege(setup.teachers).at_largest_image_budget, completions
         )
     if any(split[index].student.media for index in range(len(split))):
         student = meter.student

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from opsd.config import Config
-from opsd.distributed import World, explain_lost_rank, join_world, leave_world, reconcile
+from opsd.distributed import World, explain_lost_rank, join_world, leave_world, merge_launcher_settings
 from opsd.reporting import (
     print_outcome,
     read_fork_origin,
     read_metrics,
     require_tensorboard,
-    restoring_messages,
-    set_up_messages,
+    restore_logging_on_exit,
+    set_up_console_logging,
     with_sweep_folder,
 )
 from opsd.resuming import (
@@ -44,10 +44,10 @@ def run(config: Config, world: World, cleanup: ExitStack) -> Path:
 
     Whatever frees the models is added to `cleanup`, for the caller to close.
     """
-    cleanup.enter_context(restoring_messages())
-    set_up_messages(world.is_main)
+    cleanup.enter_context(restore_logging_on_exit())
+    set_up_console_logging(world.is_main)
     config = with_sweep_folder(config)
-    config, launcher_options = reconcile(config, os.environ)
+    config, launcher_options = merge_launcher_settings(config, os.environ)
     with explain_lost_rank(world.rank, config):
         world.run_on_main(lambda: require_tensorboard(config))
         world.run_on_main(lambda: check_fork_folders(config))

@@ -21,7 +21,7 @@ from opsd.config.fields import (
     plugin_among,
 )
 from opsd.config.routes import DIVERGENCE, OBJECTIVES, PRESETS, Routing
-from opsd.errors import nearest_hint
+from opsd.errors import did_you_mean
 
 DEFAULT_CHUNK_TOKENS = 256
 
@@ -110,7 +110,7 @@ class LossSettings(Section):
         return self.chunk_tokens if isinstance(self.chunk_tokens, int) else DEFAULT_CHUNK_TOKENS
 
     @property
-    def names_student_top_k(self) -> bool:
+    def needs_student_top_k(self) -> bool:
         """Whether the divergence is over the student's top-k ids, which a teacher on a server must then be sent."""
         return bool(self.top_k) and self.top_k_by == "student" and DIVERGENCE in self.routing.objectives
 
@@ -152,7 +152,7 @@ class LossSettings(Section):
         known_names = [*OBJECTIVES, *self.objectives]
         for name in self.routing.objectives:
             if name not in known_names and not is_import_path(name):
-                hint = nearest_hint(name, [*known_names, *PRESETS])
+                hint = did_you_mean(name, [*known_names, *PRESETS])
                 yield (
                     f"loss.routing has {name}, which is no objective ({', '.join(known_names)}) and no import path "
                     f"such as module:function. The presets are {', '.join(PRESETS)}.{hint}"

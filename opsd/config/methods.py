@@ -26,7 +26,7 @@ from opsd.config.fields import (
 )
 
 DEFAULT_CACHE_TOKENS = 131072
-LONGEST_PAUSE = 30  # the most seconds to wait before a failed request to a server is retried
+MAX_RETRY_PAUSE = 30  # the most seconds to wait before a failed request to a server is retried
 
 
 class RolloutSettings(Section):

@@ -23,7 +23,7 @@ from opsd.config.fields import (
     as_list,
     plugin_among,
 )
-from opsd.errors import nearest_hint
+from opsd.errors import did_you_mean
 from opsd.plugins import TEACHER, role_of
 
 DEFAULT_EMA_RATE = 0.01
@@ -196,5 +196,5 @@ def span_problems(teachers: Mapping[str, TeacherSettings], has_episodes: bool) -
             if preferred_role == role:
                 yield f"{role}.fallback_for names that teacher itself"
             elif preferred_role not in roles_with_span:
-                hint = nearest_hint(name, names_with_span)
+                hint = did_you_mean(name, names_with_span)
                 yield f"{role}.fallback_for has {name}, which is no teacher with a `span`.{hint}"

@@ -53,7 +53,7 @@ def _trainer_keys(entry: dict[str, str], trainer: str) -> list[str]:
 
 
 @cache
-def by_their_key() -> dict[str, Counterpart]:
+def counterparts_by_key() -> dict[str, Counterpart]:
     """Return a mapping from each key of TRL, verl and ms-swift to the entry that has opsd's key for it."""
     index = {}
     for counterpart in counterparts():

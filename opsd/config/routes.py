@@ -13,8 +13,8 @@ from opsd.config.fields import Name, PositiveAmount, Section
 OBJECTIVES = ("distil", "grpo", "sft", "rlsd", "kl")
 # Validation needs these few facts about the built-in objectives. All other code gets them from an objective's `Term`.
 DIVERGENCE = "distil"  # the objective that `loss.beta`, `loss.top_k` and the like configure
-ON_DEMONSTRATION = "sft"  # the objective that trains on the row's own reply instead of on samples
-BY_ADVANTAGE = ("grpo", "rlsd")  # the objectives whose loss is zero where the advantage is zero
+DEMONSTRATION_OBJECTIVE = "sft"  # the objective that trains on the row's own reply instead of on samples
+ADVANTAGE_OBJECTIVES = ("grpo", "rlsd")  # the objectives whose loss is zero where the advantage is zero
 
 # A wrong sample's outcome is `wrong` if its group has a right sample, and `all_wrong` if it has none.
 OUTCOMES = ("right", "wrong", "all_wrong")
@@ -61,7 +61,7 @@ class Routing(Section):
             return dict.fromkeys(OUTCOMES, value)
         return value
 
-    def of(self, outcome: str) -> dict[str, float]:
+    def weights_for(self, outcome: str) -> dict[str, float]:
         """Return the weight of each objective that trains a sample with this outcome, one of `OUTCOMES`."""
         return getattr(self, outcome)
 
@@ -70,7 +70,7 @@ class Routing(Section):
         """Every objective that some outcome uses, with its largest weight. Built-in objectives come first."""
         largest_weights: dict[str, float] = {}
         for outcome in OUTCOMES:
-            for name, weight in self.of(outcome).items():
+            for name, weight in self.weights_for(outcome).items():
                 largest_weights[name] = max(weight, largest_weights.get(name, 0.0))
         built_in_weights = {name: largest_weights[name] for name in OBJECTIVES if name in largest_weights}
         return built_in_weights | largest_weights
@@ -96,7 +96,7 @@ class Routing(Section):
 
         Such a reply has no advantage, so the objectives that need one are left out, and so is `sft`.
         """
-        excluded = (*BY_ADVANTAGE, ON_DEMONSTRATION)
+        excluded = (*ADVANTAGE_OBJECTIVES, DEMONSTRATION_OBJECTIVE)
         return {name: weight for name, weight in self.objectives.items() if name not in excluded}
 
     @property
@@ -107,9 +107,9 @@ class Routing(Section):
     @property
     def needs_samples(self) -> bool:
         """Whether training has to sample from the student. Only a run that trains with `sft` alone does not."""
-        return self.depends_on_outcome or self.objectives.keys() != {ON_DEMONSTRATION}
+        return self.depends_on_outcome or self.objectives.keys() != {DEMONSTRATION_OBJECTIVE}
 
     @property
     def needs_advantages(self) -> bool:
         """Whether any outcome is routed to a built-in objective that uses advantages."""
-        return any(name in BY_ADVANTAGE for name in self.objectives)
+        return any(name in ADVANTAGE_OBJECTIVES for name in self.objectives)

@@ -12,10 +12,10 @@ from pydantic import BeforeValidator, Field, PrivateAttr, ValidationInfo, field_
 from opsd.config.data import DataSettings
 from opsd.config.fields import BUILTIN_REWARDS, NUMBER, Name, PluginSettings, Section, as_list, plugin_among
 from opsd.config.loss import LossSettings
-from opsd.config.methods import LONGEST_PAUSE, RewardCase, RewardSettings, RolloutSettings
+from opsd.config.methods import MAX_RETRY_PAUSE, RewardCase, RewardSettings, RolloutSettings
 from opsd.config.models import StudentSettings, TeacherSettings, span_problems
 from opsd.config.objects import replace_objects_with_names
-from opsd.config.routes import ON_DEMONSTRATION, Routing
+from opsd.config.routes import DEMONSTRATION_OBJECTIVE, Routing
 from opsd.config.secrets import hide_url_credentials
 from opsd.config.training import DEFAULT_STEPS, EvalSettings, LoggingSettings, TrainSettings
 from opsd.plugins import INITIAL_STUDENT, REFERENCE, STUDENT, TEACHER, role_of
@@ -236,7 +236,7 @@ class Config(Section):
         if self.rollout.engine == "vllm":
             clients.append(self.rollout)
         clients += [teacher for teacher in self.all_teachers.values() if teacher.url]
-        waits = [(client.retries + 1) * (client.timeout + LONGEST_PAUSE) for client in clients]
+        waits = [(client.retries + 1) * (client.timeout + MAX_RETRY_PAUSE) for client in clients]
         return max(waits, default=0)
 
     @property
@@ -275,7 +275,7 @@ class Config(Section):
     def routing_at(self, step: int) -> Routing:
         """Return the routing for `step`, counted from 1: `sft` during `train.sft_steps`, and then `loss.routing`."""
         if step <= self.train.sft_steps:
-            return Routing.model_validate(ON_DEMONSTRATION)
+            return Routing.model_validate(DEMONSTRATION_OBJECTIVE)
         return self.loss.routing
 
     def with_objective(self, name: str) -> Self:

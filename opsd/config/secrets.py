@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from opsd.plugins import names_variable
+from opsd.plugins import is_env_reference
 
 HIDDEN = "(hidden)"
 
@@ -113,7 +113,7 @@ def _hide_leaves(value: Any, hidden_types: tuple[type, ...]) -> Any:
     """
     if isinstance(value, list):
         return [_hide_leaves(item, hidden_types) for item in value]
-    if isinstance(value, dict) and not names_variable(value):
+    if isinstance(value, dict) and not is_env_reference(value):
         return {name: _hide_leaves(item, hidden_types) for name, item in value.items()}
     if type(value) in hidden_types and value != "":
         return HIDDEN
@@ -128,7 +128,7 @@ def _mask_credential(name: str, value: Any) -> Any:
     if _is_credential(name) and not isinstance(value, bool | None):
         return HIDDEN
     looks_generated = isinstance(value, str) and _GENERATED.fullmatch(value)
-    if _is_doubtful(name) and (looks_generated or names_variable(value)):
+    if _is_doubtful(name) and (looks_generated or is_env_reference(value)):
         return HIDDEN
     return value
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from opsd.config.keys import FIELDS, flatten, generic_key
-from opsd.config.other_trainers import by_their_key
+from opsd.config.other_trainers import counterparts_by_key
 from opsd.errors import nearest
 
 # The keys to suggest for one in the wrong section. Deeper ones, such as `name` and `path`, occur in too many places.
@@ -15,7 +15,7 @@ _PARENT_KEYS = {key.rpartition(".")[0] for key in FIELDS}
 
 def is_other_trainers_key(key: str) -> bool:
     """Return whether `key` is a setting of TRL, verl or ms-swift, and not one of opsd."""
-    return key not in FIELDS and key in by_their_key()
+    return key not in FIELDS and key in counterparts_by_key()
 
 
 def describe_unknown(key: str, value: Any = None) -> str:
@@ -84,7 +84,7 @@ def _find_other_trainers_key(key: str) -> str | None:
     This recognises their names when they are written under opsd's sections, as in `train.max_steps` or `rollout.n`.
     """
     parts = key.split(".")
-    counterparts = by_their_key()
+    counterparts = counterparts_by_key()
     for start in range(len(parts)):
         underscored_ending = "_".join(parts[start:])
         dotted_ending = ".".join(parts[start:])
@@ -101,7 +101,7 @@ def _find_other_trainers_key(key: str) -> str | None:
 
 def _suggest_counterpart(key: str) -> str:
     """Return the sentences that give opsd's setting for another trainer's `key`, or say that there is none."""
-    counterpart = by_their_key()[key]
+    counterpart = counterparts_by_key()[key]
     trainers = " and ".join(counterpart.trainers_with(key))
     if counterpart.opsd_key:
         return f" Did you mean {counterpart.opsd_key}? It stands for {key} of {trainers}. {counterpart.note}".rstrip()

@@ -19,14 +19,14 @@ and `questions.py` recognises equal questions. `writing.py` serves `opsd convert
 from opsd.data.charts import BUILTIN_CHARTS, SplitName, write_chart_task
 from opsd.data.chats.normal_form import as_chat, as_plain_message, parse_calls, with_calls_in_text, with_thought_in_text
 from opsd.data.chats.thoughts import (
-    CHANNELS,
-    HARMONY,
+    CONTROL_TOKEN_MARKS,
+    HARMONY_MARKS,
     KNOWN_MARKS,
-    SWITCHES,
-    THINK,
+    SWITCHABLE_MARKS,
+    THINK_MARKS,
     ThoughtMarks,
-    from_marks,
     split_thought,
+    to_think_tags,
 )
 from opsd.data.columns import describe_unread, unread_columns
 from opsd.data.held_out import choose_held_out
@@ -41,10 +41,10 @@ from opsd.data.messages import (
 )
 from opsd.data.names import plain_name
 from opsd.data.order import DataOrder, image_budget_at
-from opsd.data.questions import Question, question_in, repeat_keys
+from opsd.data.questions import Question, describe_question, repeat_keys
 from opsd.data.reply_files import read_reply_file
 from opsd.data.rows import as_row
 from opsd.data.source import Source
-from opsd.data.templates import Template, compile_template, question_of
+from opsd.data.templates import Template, compile_template, last_user_turn
 from opsd.data.video import Clip, frames_in, load_video
 from opsd.data.writing import as_native_json

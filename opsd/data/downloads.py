@@ -8,7 +8,7 @@ import httpx2
 
 from opsd.data.limits import MAX_DOWNLOAD_BYTES
 from opsd.errors import UserError, as_user_error
-from opsd.file_digests import users_cache
+from opsd.file_digests import user_cache_dir
 
 _TIMEOUT_SECONDS = 30
 
@@ -20,7 +20,7 @@ def refuse_url(url: str) -> Path:
 
 def download(url: str) -> Path:
     """Return the path of a URL's content in the user's cache, downloading it first if it is not there yet."""
-    cache = users_cache() / "media"
+    cache = user_cache_dir() / "media"
     path = cache / hashlib.sha256(url.encode()).hexdigest()
     if path.exists():
         return path

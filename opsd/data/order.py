@@ -66,7 +66,7 @@ class DataOrder:
         """Return how many examples the run has drawn by the end of `step`."""
         return min(step * self.per_step - self.shortfall, self.draws)
 
-    def rows_of(self, step: int) -> list[int]:
+    def indices_at(self, step: int) -> list[int]:
         """Return the indices of the examples that `step` trains on. Steps count from 1, and the last may be short.
 
         Sources are interleaved by a schedule in which draw k of a source is due at time (k + 1/2) / its share of the

@@ -10,7 +10,7 @@ from opsd.data.chats.normal_form import as_plain_message, parse_turns
 from opsd.data.columns import as_text
 from opsd.data.messages import split_at_markers
 from opsd.data.names import PROMPT_KEYS, plain_name
-from opsd.data.templates import question_of
+from opsd.data.templates import last_user_turn
 from opsd.errors import as_user_error
 from opsd.types import ColumnRole, Example, ImageSource
 
@@ -33,7 +33,7 @@ class Question:
     images: tuple[str, ...]
 
 
-def question_in(example: Example) -> Question:
+def describe_question(example: Example) -> Question:
     """Return an example's question, with a key that identifies it across runs. This reads the example's media files."""
     view = example.student
     words = _join_without_markers(_original_question_texts(example)).split()
@@ -46,7 +46,7 @@ def question_in(example: Example) -> Question:
                 digest.update(content)
 
     image_paths = tuple(str(image.path.absolute()) for image in view.images if isinstance(image.path, Path))
-    return Question(digest.hexdigest()[:16], question_of(view.messages).text, example.answers, image_paths)
+    return Question(digest.hexdigest()[:16], last_user_turn(view.messages).text, example.answers, image_paths)
 
 
 def scenario_of(example: Example) -> str:

@@ -28,7 +28,7 @@ from opsd.data.messages import (
     with_slots,
 )
 from opsd.data.options import Letter, format_options, question_lists_options
-from opsd.data.templates import Template, question_of
+from opsd.data.templates import Template, last_user_turn
 from opsd.errors import UserError
 from opsd.plugins import Row
 from opsd.types import ColumnRole, Example, ImageSlot, ImageSource, Message, VideoSlot, VideoSource, View
@@ -75,7 +75,7 @@ def build_examples(
 
 def as_row(example: Example, view: View) -> Row:
     """Return an example as the `Row` that plug-ins get, with the question of `view` and its images, loaded lazily."""
-    question = text_with_slots(question_of(view.messages).parts)
+    question = text_with_slots(last_user_turn(view.messages).parts)
     return Row(example.fields, question, lambda: [load_image(image) for image in view.images])
 
 
@@ -85,11 +85,11 @@ def _student_view(row: NativeRow, options: Sequence[str], settings: DataSettings
     videos = _video_sources(row.fields, "videos", settings) or ()
     messages = parse_turns(row.fields["prompt"], settings.media_markers)
     if template:
-        messages = template.ask(messages, row.fields, question_of(messages), row.roles)
+        messages = template.render_question(messages, row.fields, last_user_turn(messages), row.roles)
         if settings.media_markers:
             messages = with_markers_as_slots(messages)
         option_columns = [key for key, role in row.roles.items() if role == ColumnRole.OPTIONS]
-        if any(template.reads(column) for column in ["options", *option_columns]):
+        if any(template.uses_column(column) for column in ["options", *option_columns]):
             options = ()  # the template lists them in its own way
 
     view = _validated_view(_with_options(messages, options), "prompt", images, videos, settings, row.may_be_empty)
@@ -143,7 +143,7 @@ def _validated_view(
 
 def _with_options(messages: Sequence[Message], options: Sequence[str]) -> Sequence[Message]:
     """Append the lettered multiple-choice options to the last question, unless it already lists them."""
-    if not options or question_lists_options(options, question_of(messages).text):
+    if not options or question_lists_options(options, last_user_turn(messages).text):
         return messages
     return with_instruction(messages, format_options(options))
 

@@ -23,7 +23,7 @@ from opsd.data.readers.delimited import refuse_decimal_comma
 from opsd.data.relocation import MediaName
 from opsd.data.rows import build_examples
 from opsd.data.templates import compile_template
-from opsd.errors import UserError, blame, nearest_hint
+from opsd.errors import UserError, blame, did_you_mean
 from opsd.types import ColumnRole, Example
 
 
@@ -256,7 +256,7 @@ class Source:
                     return
 
         field, column = next(iter(missing.items()))
-        hint = nearest_hint(column, seen_columns)
+        hint = did_you_mean(column, seen_columns)
         raise UserError(f"data.columns.{field}: no row of {self.path} has `{column}`.{hint}")
 
 

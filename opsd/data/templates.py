@@ -33,11 +33,11 @@ class Template:
         except jinja2.TemplateSyntaxError as error:
             raise UserError(f"{setting}, line {error.lineno}: {error.message}") from None
 
-    def reads(self, column: str) -> bool:
+    def uses_column(self, column: str) -> bool:
         """Return whether the template uses `column`, in any spelling."""
         return any(plain_name(variable) == plain_name(column) for variable in self.variables)
 
-    def ask(
+    def render_question(
         self, messages: Sequence[Message], fields: Mapping[str, Any], question: Message, roles: Mapping[str, ColumnRole]
     ) -> tuple[Message, ...]:
         """Render the template for one row, and return `messages` with the result as the text of the last user turn.
@@ -75,7 +75,7 @@ def compile_template(source: str, setting: str) -> Template:
     return Template(source, setting)
 
 
-def question_of(messages: Sequence[Message]) -> Message:
+def last_user_turn(messages: Sequence[Message]) -> Message:
     """Return the last user turn of a prompt."""
     return messages[last_question_index(messages)]
 

@@ -15,25 +15,25 @@ Start at `world.py`, whose `World` is a rank's handle on the others, and at `eng
 from opsd.distributed import universal
 from opsd.distributed.engine import (
     Engine,
-    borrow_weights,
     build_engine,
+    declare_external_weights,
     join_sequence_group,
     sharded_store,
     student_store,
     uses_deepspeed,
 )
 from opsd.distributed.faults import explain_lost_rank, explain_memory
-from opsd.distributed.launcher import reconcile
-from opsd.distributed.optimizer import MAX_BUCKET, learning_rate_at
+from opsd.distributed.launcher import merge_launcher_settings
+from opsd.distributed.optimizer import MAX_BUCKET_ELEMENTS, learning_rate_at
 from opsd.distributed.replicated import ReplicatedOptimizer
-from opsd.distributed.sequence_parallel import ALONE, SequenceGroup
-from opsd.distributed.stores import Parked, WeightStore, placeholder
+from opsd.distributed.sequence_parallel import NO_SEQUENCE_PARALLELISM, SequenceGroup
+from opsd.distributed.stores import OffloadedStore, WeightStore, placeholder
 from opsd.distributed.world import (
     Topology,
     World,
-    borrowed_world,
     join_world,
     leave_world,
     set_cpu_threads,
     single_process_world,
+    temporary_world,
 )

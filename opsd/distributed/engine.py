@@ -70,7 +70,7 @@ class Engine(Protocol):
         """Drop the engine's references to the student, so that its memory can be freed."""
 
 
-def borrow_weights(module: nn.Module, weights: Iterable[nn.Parameter]) -> None:
+def declare_external_weights(module: nn.Module, weights: Iterable[nn.Parameter]) -> None:
     """Declare that `module`'s forward pass uses `weights` of another module, so that ZeRO-3 gathers them for it.
 
     `ZeroEngine` registers them with DeepSpeed as external parameters.

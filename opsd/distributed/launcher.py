@@ -43,7 +43,7 @@ _OPTIMIZER_OFFLOAD_KEY = "zero_optimization.offload_optimizer.device"
 _IGNORED_KEY_PREFIXES = ("train_batch_size", "train_micro_batch_size_per_gpu", "optimizer.", "scheduler.")
 
 
-def reconcile(config: Config, environment: Mapping[str, str]) -> tuple[Config, dict[str, Any]]:
+def merge_launcher_settings(config: Config, environment: Mapping[str, str]) -> tuple[Config, dict[str, Any]]:
     """Merge what `accelerate launch` was given, which it passes in environment variables, into the config.
 
     Returns:

@@ -12,7 +12,7 @@ from opsd.distributed.universal import MOMENTS
 # The maximum number of elements in a bucket of gradients that ZeRO reduces at once, by device type.
 # DeepSpeed's default of 5e8 would reserve gigabytes for even the smallest model.
 # A CPU's allocator reuses blocks under 32 MB, and has the kernel clear each larger one anew.
-MAX_BUCKET = {"cuda": 200_000_000, "cpu": 4_000_000}
+MAX_BUCKET_ELEMENTS = {"cuda": 200_000_000, "cpu": 4_000_000}
 
 
 def build_optimizer(weights: Sequence[Tensor], settings: TrainSettings) -> torch.optim.AdamW:

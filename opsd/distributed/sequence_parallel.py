@@ -63,7 +63,7 @@ class SequenceGroup:
     device: torch.device | None = None
 
     @property
-    def own_tokens(self) -> slice:
+    def local_token_slice(self) -> slice:
         """The slice of a sequence's completion tokens whose loss this rank computes.
 
         The ranks take them in turn, since their contiguous shards can have very different numbers of them.
@@ -119,7 +119,7 @@ class SequenceGroup:
             return hidden
         return self._all_gather(hidden)[order.to(hidden.device)]
 
-    def across_ranks(self, attention: Attention) -> Attention:
+    def wrap_attention(self, attention: Attention) -> Attention:
         """Wrap an attention function so that it works on a sequence which is split over the group's ranks.
 
         The wrapper takes this rank's tokens with all heads. Between two all-to-alls, it calls `attention` on all tokens
@@ -152,7 +152,9 @@ class SequenceGroup:
         repeats = self._key_head_repeats(key_heads)
         return self._all_gather(states)[::repeats]
 
-    def by_tiles(self, tower: Callable[[Sequence[EncodedImage]], Tensor], images: Sequence[EncodedImage]) -> Tensor:
+    def run_tower_by_tiles(
+        self, tower: Callable[[Sequence[EncodedImage]], Tensor], images: Sequence[EncodedImage]
+    ) -> Tensor:
         """Compute `tower(images)` with the images' tiles divided among the group's ranks.
 
         Every rank gets the vision tower's whole output, as [tiles, tokens, hidden] in the original order.
@@ -212,4 +214,4 @@ class SequenceGroup:
         return _SeqAllToAll.apply(self.process_group, outgoing, scatter_axis, gather_axis, 0).to(states.device)
 
 
-ALONE = SequenceGroup()  # the group of a rank without sequence parallelism
+NO_SEQUENCE_PARALLELISM = SequenceGroup()  # the group of a rank without sequence parallelism

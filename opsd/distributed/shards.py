@@ -125,11 +125,11 @@ def _gather(weight: Any) -> Tensor:
     trim_host_heap(shard)
     is_plain_shard = shard.dtype == weight.dtype and len(shard) == shard.ds_numel  # neither quantized nor on disk
     if weight.is_cpu and is_plain_shard:
-        return _by_broadcasts(weight)
-    return _by_deepspeed(weight)
+        return _gather_by_broadcasts(weight)
+    return _gather_by_deepspeed(weight)
 
 
-def _by_deepspeed(weight: Any) -> Tensor:
+def _gather_by_deepspeed(weight: Any) -> Tensor:
     """Gather a partitioned weight with DeepSpeed's all-gather, and then put the weight back as it was."""
     original_data = weight.data
     weight.all_gather_coalesced([weight]).wait()
@@ -139,7 +139,7 @@ def _by_deepspeed(weight: Any) -> Tensor:
     return gathered
 
 
-def _by_broadcasts(weight: Any) -> Tensor:
+def _gather_by_broadcasts(weight: Any) -> Tensor:
     """Gather a partitioned CPU weight with one broadcast per rank, since gloo's all-gather would need a second copy."""
     shards = weight.ds_tensor.new_empty(dist.get_world_size(), len(weight.ds_tensor))  # [ranks, shard elements]
     shards[dist.get_rank()] = weight.ds_tensor

@@ -62,7 +62,7 @@ class WeightStore:
         """Declare that `weight` will always equal `original`, so that a store which moved both may keep one copy."""
 
 
-class Parked(WeightStore):
+class OffloadedStore(WeightStore):
     """A store that offloads whole weights, evenly over the devices in `homes`: host memory, or several GPUs."""
 
     streams = True

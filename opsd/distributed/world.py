@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from opsd.distributed.gloo import gloo_interface
-from opsd.distributed.sequence_parallel import ALONE, SequenceGroup
+from opsd.distributed.sequence_parallel import NO_SEQUENCE_PARALLELISM, SequenceGroup
 from opsd.distributed.shards import OtherRankFailed, ShardGatherer
 from opsd.distributed.torch_settings import set_up_torch
 from opsd.errors import SharedError, SharedOutOfMemory, UserError, first_line, is_out_of_memory
@@ -63,7 +63,7 @@ class World:
     topology: Topology
     host_group: Any
     stop: StopRequest = field(default_factory=StopRequest)
-    sequence_group: SequenceGroup = ALONE
+    sequence_group: SequenceGroup = NO_SEQUENCE_PARALLELISM
     shards: ShardGatherer = field(default_factory=ShardGatherer)
 
     @property
@@ -292,7 +292,7 @@ def leave_world() -> None:
 
 
 @contextmanager
-def borrowed_world() -> Iterator[World]:
+def temporary_world() -> Iterator[World]:
     """Join the world for one run inside a user's program, which may go on to another run or to other work.
 
     The environment variables and torch's settings are restored afterwards, even if joining fails.

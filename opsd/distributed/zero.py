@@ -16,7 +16,7 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from opsd.config import TrainSettings, with_value
-from opsd.distributed.optimizer import MAX_BUCKET, build_optimizer, clipping_factor, state_tensors
+from opsd.distributed.optimizer import MAX_BUCKET_ELEMENTS, build_optimizer, clipping_factor, state_tensors
 from opsd.distributed.universal import MASTER, read_updates, trained_weights
 from opsd.distributed.world import World
 from opsd.errors import UserError
@@ -67,7 +67,7 @@ def student_partitioner(
 ) -> Any:
     """Return a `deepspeed.zero.Init` that partitions the student's weights as its ZeRO-3 engine will expect them."""
     start_deepspeed(world)
-    config = deepspeed_config(settings, dtype, MAX_BUCKET[world.device.type], launcher_options)
+    config = deepspeed_config(settings, dtype, MAX_BUCKET_ELEMENTS[world.device.type], launcher_options)
     with _config_errors_as_user_errors():
         return deepspeed.zero.Init(nn.Module(), config_dict_or_path=config, dtype=dtype)
 
@@ -105,7 +105,7 @@ class ZeroEngine:
         start_deepspeed(world)
         self.weights = trained_weights(student)
         weights = list(self.weights.values())
-        bucket_elements = min(MAX_BUCKET[world.device.type], sum(weight.numel() for weight in weights))
+        bucket_elements = min(MAX_BUCKET_ELEMENTS[world.device.type], sum(weight.numel() for weight in weights))
         config = deepspeed_config(settings, weights[0].dtype, bucket_elements, launcher_options)
         optimizer = build_optimizer(weights, settings)
         # The optimizer needed the shapes of the placeholders, but DeepSpeed expects a partitioned weight to be empty.
@@ -128,7 +128,7 @@ class ZeroEngine:
         if self._is_stage_3:
             world.shards.add(student.parameters())
             for module in student.modules():
-                for weight in getattr(module, "borrowed_weights", ()):  # see `borrow_weights`
+                for weight in getattr(module, "borrowed_weights", ()):  # see `declare_external_weights`
                     deepspeed.zero.register_external_parameter(module, weight)
 
     def accumulate(self, last: bool, **inputs: Any) -> Any:

@@ -17,4 +17,4 @@ detect code that works only on the main thread.
 from opsd.episodes.environments import Environments
 from opsd.episodes.openings import view_with_opening, with_opening
 from opsd.episodes.playing import begin_episodes, finish_episodes, replies_of
-from opsd.episodes.transcripts import transcript_of, turns_of
+from opsd.episodes.transcripts import encode_trajectory, turns_of

@@ -16,7 +16,7 @@ from opsd.episodes.factories import EnvironmentFactory, PooledInstance
 from opsd.episodes.main_thread import why_main_thread
 from opsd.episodes.reset_row import ResetRow
 from opsd.episodes.tools import describe_tool
-from opsd.errors import UserError, nearest_hint
+from opsd.errors import UserError, did_you_mean
 from opsd.plugins import Plugin, fingerprint, import_plugin
 from opsd.types import ColumnRole, Example, View
 
@@ -93,7 +93,7 @@ class Environments:
             self.close()
             raise
 
-    def offer(self, example: Example) -> Example:
+    def add_tools(self, example: Example) -> Example:
         """Return the example with the schemas of its tools added to every model's view of it.
 
         If it has an environment, its unused columns are also marked as used, since `reset` may take any of them.
@@ -123,7 +123,7 @@ class Environments:
         """
         return self._call_pool.loop.run(lambda: awaitable, timeout=None)
 
-    def hosts(self, examples: Sequence[Example]) -> list[EpisodeExecutor]:
+    def executors_for(self, examples: Sequence[Example]) -> list[EpisodeExecutor]:
         """Return an executor for one episode of each example, each with an environment instance to itself.
 
         The instances are reused from call to call, so the episodes of the previous call must have ended.
@@ -162,7 +162,7 @@ class Environments:
         if requested_name is None:
             raise UserError(f"the row has no `{_ENVIRONMENT_COLUMN}`, which should be one of {listed_names}")
         if str(requested_name) not in names:
-            hint = nearest_hint(str(requested_name), names)
+            hint = did_you_mean(str(requested_name), names)
             raise UserError(
                 f"`{_ENVIRONMENT_COLUMN}` is {requested_name!r:.100}, and rollout.environment has only {listed_names}."
                 f"{hint}"

@@ -16,7 +16,7 @@ from opsd.episodes.reset_row import ResetRow
 from opsd.episodes.return_values import parse_opening, parse_reward, parse_tool_result, parse_user_turn
 from opsd.episodes.tools import ToolDescription
 from opsd.errors import as_plain_text, blame
-from opsd.plugins import FAILURES, place_of, what_happened
+from opsd.plugins import PLUGIN_ERRORS, describe_failure, failure_location
 from opsd.types import Call, ImageSource, Message, Observation
 
 log = logging.getLogger(__name__)
@@ -148,13 +148,13 @@ class EpisodeExecutor:
             return _error_result(call, f"Tool {call.name} timed out after {limit}.")
         except SandboxError:  # the machine is at fault, so every call would fail
             raise
-        except FAILURES as error:
-            location = place_of(error)
+        except PLUGIN_ERRORS as error:
+            location = failure_location(error)
             kind = type(error).__name__ + location
-            self._log_first_failure(call, kind, f"{what_happened(error):.500}{location}")
+            self._log_first_failure(call, kind, f"{describe_failure(error):.500}{location}")
             if isinstance(error, Exception):
                 return _error_result(call, str(error))
-            return _error_result(call, f"Tool {what_happened(error)}")  # such as a call of `sys.exit`
+            return _error_result(call, f"Tool {describe_failure(error)}")  # such as a call of `sys.exit`
 
     def _invoke_tool(self, call: Call) -> Any:
         """Call a tool's function with the model's JSON arguments, and return its raw value.

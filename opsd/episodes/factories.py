@@ -12,7 +12,7 @@ from opsd.episodes.calling import Caller, CallPool, CallThread, UserCall, is_asy
 from opsd.episodes.jobs import CallTimeout
 from opsd.episodes.tools import ToolDescription, describe_tool, has_method, tool_method_names
 from opsd.errors import UserError
-from opsd.plugins import FAILURES, Plugin, place_of, what_happened
+from opsd.plugins import PLUGIN_ERRORS, Plugin, describe_failure, failure_location
 
 T = TypeVar("T")
 
@@ -103,8 +103,8 @@ class EnvironmentFactory:
         except CallTimeout:
             limit = f"rollout.environment_timeout ({self._timeout:g} s)"
             raise self._plugin.error(f"is broken: {label} did not return within {limit}") from None
-        except FAILURES as error:
-            raise self._plugin.error(f"is broken: {label} {what_happened(error)}{place_of(error)}") from None
+        except PLUGIN_ERRORS as error:
+            raise self._plugin.error(f"is broken: {label} {describe_failure(error)}{failure_location(error)}") from None
         try:
             return parse(value)
         except UserError as error:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from queue import SimpleQueue
 from typing import Any
 
-from opsd.plugins import FAILURES
+from opsd.plugins import PLUGIN_ERRORS
 
 Task = Callable[[], Any]
 
@@ -52,7 +52,7 @@ class Job:
                 value = self._call()
         except BaseException as error:
             self.outcome.set_exception(error)
-            if not isinstance(error, (*FAILURES, CallTimeout)):
+            if not isinstance(error, (*PLUGIN_ERRORS, CallTimeout)):
                 raise
         else:
             self.outcome.set_result(value)

@@ -10,7 +10,7 @@ from opsd.episodes.calling import PendingWork
 from opsd.episodes.environments import Environments
 from opsd.episodes.executors import EpisodeExecutor, ToolResults
 from opsd.errors import UserError, blame
-from opsd.models import Family, encode_observation, read_turn
+from opsd.models import Family, decode_turn, encode_observation
 from opsd.rollout import turn_seed
 from opsd.types import (
     EpisodeRecord,
@@ -78,7 +78,7 @@ class PlayedEpisode:
         Returns a future that is done when `observe` may be called, which is at once if there is nothing to run.
         """
         with blame(self.prompt.origin):
-            exchange = read_turn(self._family, self._view, self._last_input, turn, is_first=not self._exchanges)
+            exchange = decode_turn(self._family, self._view, self._last_input, turn, is_first=not self._exchanges)
         self._exchanges.append(exchange)
         self._sampler_logprobs += turn.sampler_logprobs or ()
         self.transcript = self.transcript.with_turn(turn.ids)
@@ -196,7 +196,7 @@ def begin_episodes(
         for seed in group_seeds:
             example_indices.append(index)
             episode_seeds.append(seed)
-    executors = environments.hosts([examples[index] for index in example_indices])
+    executors = environments.executors_for([examples[index] for index in example_indices])
     pending_resets = [executor.reset() for executor in executors]
 
     prompts: dict[tuple[int, Observation | None], Prompt] = {}

@@ -14,7 +14,7 @@ from opsd.plugins import Turn
 from opsd.types import Alignment, ImageSource, Trajectory, Transcript, View
 
 
-def transcript_of(family: Family, view: View, trajectory: Trajectory, bridge: Bridge = SAME_IDS) -> Transcript:
+def encode_trajectory(family: Family, view: View, trajectory: Trajectory, bridge: Bridge = SAME_IDS) -> Transcript:
     """Encode a student's completion or episode as the tokens that follow one model's prompt, so that it can score them.
 
     The sampled turns are mapped to that model's ids, and each observation is encoded anew with its chat template and
@@ -30,13 +30,13 @@ def transcript_of(family: Family, view: View, trajectory: Trajectory, bridge: Br
     if trajectory.episode is None:
         if bridge.shares_ids:
             return trajectory.without_images
-        ids, alignment = bridge.read(trajectory.ids)
+        ids, alignment = bridge.to_teacher_ids(trajectory.ids)
         return replace(Transcript.of(ids), alignment=alignment)
 
     transcript = Transcript.of(())
     alignments = []
     for exchange in trajectory.episode.exchanges:
-        ids, alignment = bridge.read(exchange.ids)
+        ids, alignment = bridge.to_teacher_ids(exchange.ids)
         transcript = transcript.with_turn(ids)
         if alignment is not None:
             alignments.append(alignment)

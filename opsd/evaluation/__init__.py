@@ -5,7 +5,15 @@ on those replies, and `drift.py` uses it to measure forgetting. `metrics.py` tur
 `predictions.py` writes them to a file.
 """
 
-from opsd.evaluation.accuracy import EVALUATED_AT_ONCE, Evaluator, Reply, Side, pass_at, sample_metrics, scores_of
+from opsd.evaluation.accuracy import (
+    EVAL_BATCH_SIZE,
+    Evaluator,
+    GradedReply,
+    PromptSide,
+    pass_at,
+    sample_metrics,
+    scores_of,
+)
 from opsd.evaluation.divergence import DivergenceMeter
 from opsd.evaluation.drift import DriftMeter
 from opsd.evaluation.metrics import reply_metrics, student_metrics, teacher_metrics

@@ -7,22 +7,22 @@ from statistics import fmean
 from typing import Literal
 
 from opsd.config import Config, RolloutSettings
-from opsd.data import Question, question_in
+from opsd.data import Question, describe_question
 from opsd.distributed import World
 from opsd.episodes import Environments, begin_episodes, finish_episodes, replies_of, view_with_opening
 from opsd.errors import blame
-from opsd.models import Family, encode, read_replies
+from opsd.models import Family, decode_replies, encode
 from opsd.rewards import Grader
 from opsd.rollout import RolloutEngine, sample_seed
 from opsd.types import Completion, Example, FinishReason, Observation, Prompt, Replies, Trajectory
 
-EVALUATED_AT_ONCE = 32  # examples in a batch, which bounds the images in memory
+EVAL_BATCH_SIZE = 32  # examples in a batch, which bounds the images in memory
 
-Side = Literal["student", "teacher"]  # which of an example's two prompts a model is shown
+PromptSide = Literal["student", "teacher"]  # which of an example's two prompts a model is shown
 
 
 @dataclass(frozen=True)
-class Reply:
+class GradedReply:
     """A model's graded greedy reply to one held-out example, with the grades of any further sampled replies."""
 
     id: str | int
@@ -49,8 +49,13 @@ class Evaluator:
     environments: Environments | None = None
 
     def replies(
-        self, engine: RolloutEngine, side: Side, example_at: Callable[[int], Example], count: int, samples: int = 0
-    ) -> list[Reply]:
+        self,
+        engine: RolloutEngine,
+        side: PromptSide,
+        example_at: Callable[[int], Example],
+        count: int,
+        samples: int = 0,
+    ) -> list[GradedReply]:
         """Generate and grade a greedy reply to each example. Every rank must call it, and gets all replies in order.
 
         Args:
@@ -65,8 +70,8 @@ class Evaluator:
             indices = []  # tools have side effects, so only one rank of a sequence group plays an episode
         local_replies = []
         with self.world.sampling():
-            for start in range(0, len(indices), EVALUATED_AT_ONCE):
-                batch_indices = indices[start : start + EVALUATED_AT_ONCE]
+            for start in range(0, len(indices), EVAL_BATCH_SIZE):
+                batch_indices = indices[start : start + EVAL_BATCH_SIZE]
                 local_replies += self._answer_batch(
                     engine, side, [example_at(index) for index in batch_indices], samples
                 )
@@ -76,23 +81,25 @@ class Evaluator:
     def teachers_replies(
         self,
         engines: Mapping[str, RolloutEngine],
-        side: Side,
+        side: PromptSide,
         example_at: Callable[[int], Example],
         roles: Sequence[str | None],
-    ) -> list[Reply]:
+    ) -> list[GradedReply]:
         """Have each example answered by its teacher, and return the graded replies in the examples' order.
 
         `roles` has each example's teacher. An example is left out if that role is not in `engines`. Every rank must
         call it.
         """
-        replies_by_index: dict[int, Reply] = {}
+        replies_by_index: dict[int, GradedReply] = {}
         for role, engine in engines.items():
             indices = [index for index, example_role in enumerate(roles) if example_role == role]
             replies = self.replies(engine, side, _restricted_to(indices, example_at), len(indices))
             replies_by_index.update(zip(indices, replies, strict=True))
         return [replies_by_index[index] for index in sorted(replies_by_index)]
 
-    def _answer_batch(self, engine: RolloutEngine, side: Side, batch: list[Example], samples: int) -> list[Reply]:
+    def _answer_batch(
+        self, engine: RolloutEngine, side: PromptSide, batch: list[Example], samples: int
+    ) -> list[GradedReply]:
         """Generate and grade the replies to one batch of examples, on this rank."""
         family = engine.backbone.family
         if side == "student":
@@ -115,11 +122,11 @@ class Evaluator:
 
         graded = []
         for example, (greedy_reply, replies), has_answer in zip(batch, generated, has_answers, strict=True):
-            graded.append(self._grade(_as_begun_by(side, example), greedy_reply, replies, has_answer))
+            graded.append(self._grade(_with_prefill_of(side, example), greedy_reply, replies, has_answer))
         return graded
 
     def _complete(
-        self, engine: RolloutEngine, family: Family, side: Side, batch: list[Example], seeds: list[list[int]]
+        self, engine: RolloutEngine, family: Family, side: PromptSide, batch: list[Example], seeds: list[list[int]]
     ) -> list[tuple[Trajectory, Replies]]:
         """Generate one completion for each seed: greedily for an example's first seed, and by sampling for the rest.
 
@@ -141,7 +148,7 @@ class Evaluator:
 
         generated = []
         for example, prompt, group in zip(batch, prompts, groups, strict=True):
-            replies = read_replies(family, getattr(example, side), prompt, group)
+            replies = decode_replies(family, getattr(example, side), prompt, group)
             generated.append((group[0], replies))
         return generated
 
@@ -150,7 +157,7 @@ class Evaluator:
         engine: RolloutEngine,
         environments: Environments,
         family: Family,
-        side: Side,
+        side: PromptSide,
         batch: list[Example],
         seeds: list[list[int]],
     ) -> list[tuple[Trajectory, Replies]]:
@@ -165,7 +172,7 @@ class Evaluator:
 
         rollout = self.config.eval_rollout
         groups = begin_episodes(environments, family, batch, seeds, prompt_for, rollout)
-        with engine.backbone.undivided():
+        with engine.backbone.without_sequence_parallelism():
             greedy_episodes = [group[0] for group in groups]
             sampled_episodes = [episode for group in groups for episode in group[1:]]
             engine.play(greedy_episodes, greedy(rollout))
@@ -175,13 +182,13 @@ class Evaluator:
             for episodes, trajectories in zip(groups, finish_episodes(groups), strict=True)
         ]
 
-    def _grade(self, example: Example, greedy_reply: Trajectory, replies: Replies, has_answer: bool) -> Reply:
+    def _grade(self, example: Example, greedy_reply: Trajectory, replies: Replies, has_answer: bool) -> GradedReply:
         """Grade one example's replies, of which the first is the greedy one."""
         with blame(example.origin):
-            question = question_in(example)
+            question = describe_question(example)
         grades = self.grader.grade(example, replies, 0, check=has_answer, rewards=False)
         fills_cap = len(greedy_reply.ids) >= self.config.eval_rollout.max_new_tokens
-        return Reply(
+        return GradedReply(
             id=example.id,
             source=example.source,
             text=replies.texts[0],
@@ -201,7 +208,7 @@ def _restricted_to(indices: Sequence[int], example_at: Callable[[int], Example])
     return lambda position: example_at(indices[position])
 
 
-def _as_begun_by(side: Side, example: Example) -> Example:
+def _with_prefill_of(side: PromptSide, example: Example) -> Example:
     """Return the example with the prefill of `side` in its student view, which is where graders look for it.
 
     A prefill is the text that a prompt has already put at the start of the reply.
@@ -210,7 +217,7 @@ def _as_begun_by(side: Side, example: Example) -> Example:
     return replace(example, student=replace(example.student, prefill=prefill))
 
 
-def _encode_prompt(family: Family, side: Side, example: Example, opening: Observation | None = None) -> Prompt:
+def _encode_prompt(family: Family, side: PromptSide, example: Example, opening: Observation | None = None) -> Prompt:
     """Encode the example's prompt for `side`, with any `opening` that an environment's `reset` has added."""
     with blame(example.origin):
         view = view_with_opening(getattr(example, side), example, opening)
@@ -223,12 +230,12 @@ def greedy(rollout: RolloutSettings) -> RolloutSettings:
     return rollout.model_copy(update={"samples_per_prompt": 1, "temperature": 0, "repetition_penalty": 1.0})
 
 
-def scores_of(replies: Iterable[Reply]) -> list[float]:
+def scores_of(replies: Iterable[GradedReply]) -> list[float]:
     """List the scores of the replies whose examples have answers."""
     return [reply.score for reply in replies if reply.score is not None]
 
 
-def sample_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+def sample_metrics(replies: Sequence[GradedReply]) -> dict[str, float]:
     """Return mean@k and pass@k over the k sampled replies of each example, or nothing if none were sampled."""
     sampled = [reply for reply in replies if reply.samples_correct]
     if not sampled:

@@ -14,12 +14,20 @@ from opsd.alignment import NO_TOKENS
 from opsd.batching import pack
 from opsd.config import LossSettings, TeacherSettings
 from opsd.distributed import World
-from opsd.episodes import transcript_of, with_opening
+from opsd.episodes import encode_trajectory, with_opening
 from opsd.errors import UserError, blame
-from opsd.evaluation.accuracy import EVALUATED_AT_ONCE, Reply
-from opsd.models import Backbone, Family, encode_views, needs_whole_prompt
+from opsd.evaluation.accuracy import EVAL_BATCH_SIZE, GradedReply
+from opsd.models import Backbone, Family, encode_views, server_would_encode_differently
 from opsd.objectives import likeliest_ids, token_divergences, token_logprobs
-from opsd.teacher import ServedTeacher, SpanFinder, Teacher, TeacherInput, at_teachers_ids, cut_to_span, masked_to_span
+from opsd.teacher import (
+    ServedTeacher,
+    SpanFinder,
+    Teacher,
+    TeacherInput,
+    align_top_k_to_teacher,
+    cut_to_span,
+    masked_to_span,
+)
 from opsd.types import Completion, Example, FinishReason, Prompt, TopK, Trajectory, Transcript
 
 log = logging.getLogger(__name__)
@@ -58,7 +66,9 @@ class DivergenceMeter:
     world: World
     teacher_settings: Mapping[str, TeacherSettings] = field(default_factory=dict)  # by role, for their spans
 
-    def with_divergences(self, replies: Sequence[Reply], example_at: Callable[[int], Example]) -> list[Reply]:
+    def with_divergences(
+        self, replies: Sequence[GradedReply], example_at: Callable[[int], Example]
+    ) -> list[GradedReply]:
         """Return the student's replies with `divergence` filled in, for each one that its teacher can score."""
         means = self.measure(example_at, [reply.episode or reply.ids for reply in replies])
         if not means and all(reply.score is None for reply in replies):
@@ -78,8 +88,8 @@ class DivergenceMeter:
         means: dict[int, float] = {}
         unscored_origins = []
         with self.world.sampling():
-            for start in range(0, len(numbers), EVALUATED_AT_ONCE):
-                examples = {number: example_at(number) for number in numbers[start : start + EVALUATED_AT_ONCE]}
+            for start in range(0, len(numbers), EVAL_BATCH_SIZE):
+                examples = {number: example_at(number) for number in numbers[start : start + EVAL_BATCH_SIZE]}
                 for role, teacher in self.teachers.items():
                     encoded_replies = []
                     for number, example in examples.items():
@@ -113,7 +123,7 @@ class DivergenceMeter:
         if isinstance(teacher, ServedTeacher):
             family = teacher.family
             context_length = teacher.context_length
-            if needs_whole_prompt(family, example.teacher):
+            if server_would_encode_differently(family, example.teacher):
                 return None
         else:
             family = teacher.backbone.family
@@ -126,9 +136,9 @@ class DivergenceMeter:
             span = spans.get(role)
             if span == NO_TOKENS:
                 return None
-            student_transcript = masked_to_span(transcript_of(self.family, example.student, reply), span)
-            teacher_transcript = transcript_of(family, example.teacher, cut_to_span(reply, span), teacher.bridge)
-        if isinstance(teacher, ServedTeacher) and not teacher.can_read(teacher_transcript):
+            student_transcript = masked_to_span(encode_trajectory(self.family, example.student, reply), span)
+            teacher_transcript = encode_trajectory(family, example.teacher, cut_to_span(reply, span), teacher.bridge)
+        if isinstance(teacher, ServedTeacher) and not teacher.can_score(teacher_transcript):
             return None
 
         student_prompt = replace(student_prompt, origin=example.origin)
@@ -159,9 +169,9 @@ class DivergenceMeter:
 
         if isinstance(teacher, ServedTeacher) and teacher.bridge.translation:
             student_logprobs = self._student_logprobs(hidden, ids, teacher.bridge.stop_class)
-            divergences = teacher.spans_of(sampled_outputs, transcripts).divergences(student_logprobs)
+            divergences = teacher.score_aligned_spans(sampled_outputs, transcripts).divergences(student_logprobs)
         else:
-            scores = teacher.scores_of(sampled_outputs, transcripts)
+            scores = teacher.join_scores(sampled_outputs, transcripts)
             divergences = token_divergences(hidden, head, scores, ids, self.width, self.settings)  # [sampled tokens]
 
         lengths = [sum(reply.student_transcript.loss_mask) for reply in batch]
@@ -212,7 +222,7 @@ class DivergenceMeter:
         top_ids_by_reply = top_ids.split([len(reply.student_transcript) for reply in batch])  # each [tokens, k]
         completed_inputs = []
         for teacher_input, reply, ids in zip(inputs, batch, top_ids_by_reply, strict=True):
-            aligned_ids = at_teachers_ids(ids, reply.student_transcript, reply.teacher_transcript)
+            aligned_ids = align_top_k_to_teacher(ids, reply.student_transcript, reply.teacher_transcript)
             completed_inputs.append(replace(teacher_input, student_top_k=[aligned_ids]))
         return completed_inputs
 

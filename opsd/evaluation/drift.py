@@ -7,7 +7,7 @@ from functools import cached_property
 from opsd.config import Config, LossSettings
 from opsd.distributed import World
 from opsd.errors import blame
-from opsd.evaluation.accuracy import EVALUATED_AT_ONCE, greedy
+from opsd.evaluation.accuracy import EVAL_BATCH_SIZE, greedy
 from opsd.evaluation.divergence import DivergenceMeter
 from opsd.evaluation.metrics import by_source, token_mean
 from opsd.models import Backbone, PretrainedModel, encode
@@ -77,8 +77,8 @@ class DriftMeter:
         numbers = self.world.shard(range(self.count))
         local_replies = []
         with self.world.sampling():
-            for start in range(0, len(numbers), EVALUATED_AT_ONCE):
-                examples = [self.example_at(number) for number in numbers[start : start + EVALUATED_AT_ONCE]]
+            for start in range(0, len(numbers), EVAL_BATCH_SIZE):
+                examples = [self.example_at(number) for number in numbers[start : start + EVAL_BATCH_SIZE]]
                 prompts = []
                 for example in examples:
                     with blame(example.origin):

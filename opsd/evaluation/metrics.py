@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import TypeVar
 
-from opsd.evaluation.accuracy import Reply, sample_metrics, scores_of
+from opsd.evaluation.accuracy import GradedReply, sample_metrics, scores_of
 from opsd.scores import ACCURACY, DIVERGENCE, TEACHER_ACCURACY
 
 T = TypeVar("T")
@@ -12,7 +12,7 @@ T = TypeVar("T")
 MeanAndLength = tuple[float, int]  # a reply's mean over its tokens, and their count
 
 
-def student_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+def student_metrics(replies: Sequence[GradedReply]) -> dict[str, float]:
     """Return the student's `eval/` metrics: accuracy, pass@k, divergence, turns and reward.
 
     Each is taken over the replies that have it, and is left out if none does.
@@ -26,7 +26,7 @@ def student_metrics(replies: Sequence[Reply]) -> dict[str, float]:
     return metrics | _episode_metrics(replies)
 
 
-def _episode_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+def _episode_metrics(replies: Sequence[GradedReply]) -> dict[str, float]:
     """Return the greedy episodes' mean number of turns, and the mean reward of those whose environment gave one."""
     episodes = [reply.episode.episode for reply in replies if reply.episode and reply.episode.episode]
     metrics = {}
@@ -37,13 +37,13 @@ def _episode_metrics(replies: Sequence[Reply]) -> dict[str, float]:
     return metrics
 
 
-def teacher_metrics(replies: Sequence[Reply]) -> dict[str, float]:
+def teacher_metrics(replies: Sequence[GradedReply]) -> dict[str, float]:
     """Return `eval/teacher_accuracy` over a teacher's graded replies, or nothing if none is graded."""
     scores = scores_of(replies)
     return {TEACHER_ACCURACY: fmean(scores)} if scores else {}
 
 
-def divergences_of(replies: Sequence[Reply]) -> list[MeanAndLength]:
+def divergences_of(replies: Sequence[GradedReply]) -> list[MeanAndLength]:
     """Return the mean divergence and the token count of each reply whose divergence was measured."""
     return [(reply.divergence, len(reply.ids)) for reply in replies if reply.divergence is not None]
 
@@ -56,7 +56,9 @@ def token_mean(replies: Sequence[MeanAndLength]) -> float:
 
 
 def reply_metrics(
-    replies: Sequence[Reply], measure: Callable[[Sequence[Reply]], Mapping[str, float]], several_sources: bool
+    replies: Sequence[GradedReply],
+    measure: Callable[[Sequence[GradedReply]], Mapping[str, float]],
+    several_sources: bool,
 ) -> dict[str, float]:
     """Apply `measure` to all replies, and if `several_sources` also to each source's, as `source/NAME/METRIC`."""
     return by_source(replies, [reply.source for reply in replies], measure, several_sources)

@@ -11,13 +11,15 @@ from typing import Any
 from opsd.atomic_io import replace_text
 from opsd.config import Config, recorded_settings
 from opsd.episode_records import episode_record
-from opsd.evaluation.accuracy import Reply
+from opsd.evaluation.accuracy import GradedReply
 from opsd.evaluation.metrics import student_metrics
 
 log = logging.getLogger(__name__)
 
 
-def write_predictions(path: Path, replies: Sequence[Reply], model: str, several_sources: bool, config: Config) -> None:
+def write_predictions(
+    path: Path, replies: Sequence[GradedReply], model: str, several_sources: bool, config: Config
+) -> None:
     """Write one JSON line for each reply, with the model's name and the settings that decided its score.
 
     An existing file at `path` is kept under a numbered name.
@@ -42,7 +44,7 @@ def _next_numbered_path(path: Path) -> Path:
     return path.with_stem(f"{path.stem}-{last_number + 1}")
 
 
-def verdict_record(reply: Reply, several_sources: bool) -> dict[str, Any]:
+def verdict_record(reply: GradedReply, several_sources: bool) -> dict[str, Any]:
     """Return a reply as a JSON record, with its grades and its question. What was not measured is left out."""
     record: dict[str, Any] = {"id": reply.id, "text": reply.text}
     if reply.score is not None:

@@ -11,5 +11,5 @@ adapter goes on training, and `run_settings.py` finds the settings that a model 
 from opsd.holders.lineage import MissingBase, open_model, trace_lineage
 from opsd.holders.opening import open_student, open_teacher
 from opsd.holders.peft_adapters import BASE_FILE
-from opsd.holders.run_settings import trained_settings
+from opsd.holders.run_settings import load_run_config
 from opsd.holders.students import ready_to_train

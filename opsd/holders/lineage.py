@@ -58,7 +58,7 @@ def open_model(
     lineage = trace_lineage(role, name, revision, processor_settings, moved_base, known)
     processor_location, trained_processor_settings = _trained_processor(lineage)
     settings = trained_processor_settings | dict(processor_settings)
-    pretrained = PretrainedModel.at(role, lineage.base, settings, template_kwargs, processor_location)
+    pretrained = PretrainedModel.open(role, lineage.base, settings, template_kwargs, processor_location)
     for holder in lineage.holders:
         with as_user_error(f"{role}.model: cannot load {holder.location.name}", UserError):
             pretrained = holder.applied_to(pretrained)
@@ -143,7 +143,7 @@ def _open_holder(location: Location) -> PeftAdapter | TrainingCheckpoint | None:
     """Open the checkpoint or the adapter at `location`, or return None if it is a whole model."""
     if not location.revision and is_checkpoint(Path(location.name)):
         return TrainingCheckpoint.open(location)
-    if location.holds_adapter():
+    if location.contains_adapter():
         return PeftAdapter.open(location)
     return None
 

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from opsd.alignment import check_pair
+from opsd.alignment import check_tokenizer_pair
 from opsd.config import Config, StudentSettings, TeacherSettings
 from opsd.holders.lineage import open_model
-from opsd.models import PretrainedModel, by_settings, check_quantization, with_quantization
+from opsd.models import PretrainedModel, check_quantization, choose_path_by_settings, with_quantization
 from opsd.plugins import STUDENT
 
 
@@ -17,7 +17,7 @@ def open_student(config: Config) -> PretrainedModel:
     student.check_weight_format()
     check_quantization(student, config)
     student.check_template_kwargs(config.eval.chat_template_kwargs, "eval.chat_template_kwargs")
-    return by_settings(student, config.train)
+    return choose_path_by_settings(student, config.train)
 
 
 def open_teacher(role: str, student: PretrainedModel, config: Config) -> PretrainedModel:
@@ -43,8 +43,8 @@ def open_teacher(role: str, student: PretrainedModel, config: Config) -> Pretrai
     if not settings.url:  # a server reads the weights itself, in any format that it knows
         teacher.check_weight_format()
         check_quantization(teacher, config)
-    check_pair(student, teacher)
-    return by_settings(teacher, config.train)
+    check_tokenizer_pair(student, teacher)
+    return choose_path_by_settings(teacher, config.train)
 
 
 def _inherit_student_settings(

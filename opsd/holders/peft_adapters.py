@@ -21,7 +21,7 @@ from opsd.models import (
     Family,
     Location,
     PretrainedModel,
-    Reader,
+    WeightReader,
     lora_layers,
     lora_targets,
     merging_reader,
@@ -178,7 +178,7 @@ class PeftLora:
         adapted.active_peft_config.target_modules = linear_layers
         return adapted
 
-    def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+    def merged(self, model: Any, family: Family, read: WeightReader) -> WeightReader:
         """Wrap `read`, which loads one of `model`'s weights, to return that weight with the adapter merged in."""
         return merging_reader(self.attach(model, family), read)
 
@@ -190,7 +190,7 @@ class OtherAdapter:
     holder: PeftAdapter
     base_name: str
 
-    def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+    def merged(self, model: Any, family: Family, read: WeightReader) -> WeightReader:
         """Load all of `model`'s weights with `read`, and have PEFT merge the adapter into them in place.
 
         The returned function, which stands in for `read`, then only has to return each weight.

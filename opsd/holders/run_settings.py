@@ -8,7 +8,7 @@ from opsd.errors import as_user_error
 from opsd.holders.lineage import newest_model_in
 
 
-def trained_settings(name: str) -> Config | None:
+def load_run_config(name: str) -> Config | None:
     """Return the settings of the run behind a run folder, its `final/` or a checkpoint, or None for any other model."""
     with as_user_error(f"Cannot load {name}"):
         folder = Path(newest_model_in(name)).expanduser().resolve()

@@ -20,7 +20,7 @@ from opsd.models import (
     Location,
     Lora,
     PretrainedModel,
-    Reader,
+    WeightReader,
     add_lora,
     lora_layers,
     lora_targets,
@@ -135,7 +135,7 @@ class TrainedWeights:
 
     holder: TrainingCheckpoint
 
-    def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+    def merged(self, model: Any, family: Family, read: WeightReader) -> WeightReader:
         """Wrap `read`, which loads one of `model`'s base weights, so that trained ones come from the checkpoint."""
         names = self.holder.stored_names(model, family)
 
@@ -169,7 +169,7 @@ class NewLora:
         self.holder.fill_adapters(model, family)
         return adapted
 
-    def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+    def merged(self, model: Any, family: Family, read: WeightReader) -> WeightReader:
         """Wrap `read`, which loads one of `model`'s weights, to return that weight with the adapter merged in."""
         return merging_reader(self.attach(model, family), read)
 
@@ -197,6 +197,6 @@ class ContinuedLora:
         self.holder.fill_adapters(model, family)
         return adapted
 
-    def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+    def merged(self, model: Any, family: Family, read: WeightReader) -> WeightReader:
         """Wrap `read`, which loads one of `model`'s weights, to return that weight with the adapter merged in."""
         return merging_reader(self.attach(model, family), read)

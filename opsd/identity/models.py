@@ -54,7 +54,7 @@ def holders_part(setting: str, holders: Sequence[Holder]) -> InputPart:
 def model_parts(model: PretrainedModel) -> list[InputPart]:
     """Return the parts of a run's identity for a model's weights, and its config, tokenizer and processor files."""
     setting = f"{model.role}.model"
-    with model.loading():
+    with model.loading_errors():
         weight_files = [Path(name) for name in weight_paths(model)]
         folder = weight_files[0].parent
         # transformers applies an adapter that is in the same folder as the weights.

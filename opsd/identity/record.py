@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from opsd.atomic_io import replace_text, writing_to
-from opsd.checkpoints import Damaged, RunIdentity, list_checkpoints, read_manifest
+from opsd.atomic_io import explaining_write_errors, replace_text
+from opsd.checkpoints import DamagedCheckpoint, RunIdentity, list_checkpoints, read_manifest
 from opsd.config import without_credentials
 from opsd.errors import as_user_error
 
@@ -16,7 +16,7 @@ def write_identity(run_folder: Path, identity: RunIdentity) -> None:
     Only checkpoints and config.yaml need those.
     """
     identity = identity.model_copy(update={"settings": without_credentials(identity.settings)})
-    with writing_to(run_folder):
+    with explaining_write_errors(run_folder):
         replace_text(run_folder / IDENTITY_FILE, identity.model_dump_json(indent=2))
 
 
@@ -32,6 +32,6 @@ def read_identity(run_folder: Path) -> RunIdentity | None:
     for checkpoint in reversed(list_checkpoints(run_folder / "checkpoints").values()):
         try:
             return read_manifest(checkpoint).run
-        except Damaged:
+        except DamagedCheckpoint:
             continue
     return None

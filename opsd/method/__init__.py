@@ -5,4 +5,4 @@ once on made-up samples and records it. `module_trial.py` and `hidden_sizes.py` 
 have parameters or use hidden states.
 """
 
-from opsd.method.loading import Method, load_method, views_of_own_teachers
+from opsd.method.loading import Method, load_method, primary_teacher_views

@@ -17,7 +17,7 @@ from opsd.method.module_trial import finalize_modules, modules_on_trial
 from opsd.method.trial import PluginTrial, first_good_example
 from opsd.models import PretrainedModel
 from opsd.objectives import ObjectiveModules, Term, load_terms, obstacle_to_logprobs
-from opsd.plugins import REFERENCE, TEACHER, Plugin, Reading, role_of
+from opsd.plugins import REFERENCE, TEACHER, Plugin, PluginInput, role_of
 from opsd.rollout import sample_seed
 from opsd.teacher import ContextPlugin, TeacherViews
 from opsd.types import Example
@@ -128,7 +128,7 @@ def _try_loss_plugins(
     sources: Sequence[Source],
     device: torch.device,
     make_trial: Callable[[Example], PluginTrial],
-) -> tuple[dict[str, Term], set[Reading]]:
+) -> tuple[dict[str, Term], set[PluginInput]]:
     """Call the users' objectives and the token-weight functions on made-up samples, to see what they use.
 
     Returns:
@@ -136,7 +136,7 @@ def _try_loss_plugins(
         function uses.
     """
     tried_terms = dict(terms)
-    readings: set[Reading] = set()
+    readings: set[PluginInput] = set()
     plugin_names = [name for name, term in terms.items() if term.is_plugin]
     weight_plugins = _weight_plugins(terms)
 
@@ -161,7 +161,11 @@ def _weight_plugins(terms: Mapping[str, Term]) -> list[Plugin]:
 
 
 def _build_method(
-    config: Config, terms: Mapping[str, Term], modules: ObjectiveModules, views: TeacherViews, readings: set[Reading]
+    config: Config,
+    terms: Mapping[str, Term],
+    modules: ObjectiveModules,
+    views: TeacherViews,
+    readings: set[PluginInput],
 ) -> Method:
     """Derive what a step must compute from `readings`, the values that the objectives and plug-ins use.
 
@@ -213,7 +217,7 @@ def require_servable(
         # A teacher that can be a row's primary one is also used through the alias `TEACHER`.
         aliases = {role, TEACHER} if role in views.choices else {role}
         for name, term in terms.items():
-            if any(Reading("hidden states", alias) in term.reads for alias in aliases):
+            if any(PluginInput("hidden states", alias) in term.reads for alias in aliases):
                 raise UserError(
                     f"The objective {name} reads the hidden states of {role}, but {role}.url gives only a few "
                     f"log-probabilities for each token. Remove {role}.url, and set {role}.placement to sharded."
@@ -230,7 +234,7 @@ def require_servable(
                 )
 
 
-def views_of_own_teachers(config: Config) -> TeacherViews:
+def primary_teacher_views(config: Config) -> TeacherViews:
     """Return the rules that show each row to its primary teacher and no other, whatever the run's objectives use."""
     return _teacher_views(config, {TEACHER}, may_read_more=False)
 

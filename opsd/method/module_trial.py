@@ -37,7 +37,7 @@ def modules_on_trial(modules: ObjectiveModules, device: torch.device) -> Iterato
             if entry.is_imported and _INITIAL_STATE in vars(entry.module):
                 vars(entry.module)[_INITIAL_STATE].restore()
             if has_trainable_parameters(entry.module):
-                with entry.plugin.blamed():
+                with entry.plugin.reporting_failures():
                     entry.module.to(device)
 
         for entry in entries:
@@ -86,7 +86,10 @@ def _require_device(entry: ObjectiveModule, device: torch.device) -> None:
 
 def _require_loadable_state(entry: ObjectiveModule) -> None:
     """Raise a `UserError` if a module's `state_dict` has extra state that could be saved but not loaded safely."""
-    with entry.plugin.blamed(), as_user_error("its state_dict should hold only tensors, numbers, text and lists"):
+    with (
+        entry.plugin.reporting_failures(),
+        as_user_error("its state_dict should hold only tensors, numbers, text and lists"),
+    ):
         extra_state = [value for value in entry.module.state_dict().values() if not isinstance(value, Tensor)]
         serialized = universal.serialize(extra_state)
         torch.load(io.BytesIO(serialized), weights_only=True)

@@ -16,7 +16,7 @@ from opsd.data import Source, as_row, load_image
 from opsd.errors import UserError
 from opsd.models import PretrainedModel
 from opsd.objectives import Term, TokenStats, call_token_weights
-from opsd.plugins import STUDENT, Plugin, Reading, Sample, TokenBatch, Turn
+from opsd.plugins import STUDENT, Plugin, PluginInput, Sample, TokenBatch, Turn
 from opsd.teacher import ContextPlugin
 from opsd.types import Example
 
@@ -52,7 +52,7 @@ class PluginTrial:
         self._hidden_size = hidden_size
         self._width = student.head_width
         self._device = device
-        self._readings: set[Reading] = set()  # what the plug-in on trial has used so far
+        self._readings: set[PluginInput] = set()  # what the plug-in on trial has used so far
         self._generator = torch.Generator().manual_seed(0)
 
         row = as_row(example, example.student)
@@ -86,11 +86,11 @@ class PluginTrial:
         token_count = len(ids)
 
         def random_logits(role: str) -> Tensor:
-            self._readings.add(Reading("logits", role))
+            self._readings.add(PluginInput("logits", role))
             return torch.randn(token_count, self._width, generator=self._generator).to(self._device)
 
         def random_hidden(role: str) -> Tensor:
-            self._readings.add(Reading("hidden states", role))
+            self._readings.add(PluginInput("hidden states", role))
             hidden_size = self._hidden_size(self._example, role)
             return torch.randn(token_count, hidden_size, generator=self._generator).to(self._device)
 
@@ -111,16 +111,16 @@ class PluginTrial:
             term.run(batch, torch.ones(token_count, device=self._device))
 
         reads_logits = any(reading.what == "logits" for reading in self._readings)
-        always_available = {Reading("logits", STUDENT), Reading("hidden states", STUDENT)}
+        always_available = {PluginInput("logits", STUDENT), PluginInput("hidden states", STUDENT)}
         return replace(term, reads=frozenset(self._readings - always_available), reads_logits=reads_logits)
 
-    def try_token_weights(self, plugin: Plugin) -> frozenset[Reading]:
+    def try_token_weights(self, plugin: Plugin) -> frozenset[PluginInput]:
         """Call a token-weight function on the made-up samples, and return the values that it used."""
         with self._recording():
             call_token_weights(plugin, self._samples)
         return frozenset(self._readings)
 
-    def try_context(self, context: ContextPlugin, role: str) -> frozenset[Reading]:
+    def try_context(self, context: ContextPlugin, role: str) -> frozenset[PluginInput]:
         """Call a teacher's context on each made-up group, and return the values that it used.
 
         Raises:
@@ -146,7 +146,7 @@ class PluginTrial:
         except UserError as error:
             raise UserError(f"In a trial on made-up samples, {error}") from None
 
-    def _make_up_reading(self, sample: Sample, reading: Reading) -> Any:
+    def _make_up_reading(self, sample: Sample, reading: PluginInput) -> Any:
         """Record that a plug-in asked a sample for a value, such as its reward, and return a plausible one."""
         self._readings.add(reading)
         reward = 0.0

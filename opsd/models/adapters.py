@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from opsd.config import LoraSettings, StudentSettings
-from opsd.models.loading.overlays import Reader
+from opsd.models.loading.overlays import WeightReader
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.trainable import add_lora, freeze_parts
 
@@ -64,7 +64,7 @@ def attach_frozen(model: Any, pretrained: PretrainedModel) -> Any:
     return model.requires_grad_(False)
 
 
-def merging_reader(peft_model: Any, read: Reader) -> Reader:
+def merging_reader(peft_model: Any, read: WeightReader) -> WeightReader:
     """Remove the LoRA layers from a PEFT model, and wrap `read` so that it adds each adapter to the weight it adapted.
 
     This merges one weight at a time, in float32. PEFT's own merge needs every weight in memory at once.

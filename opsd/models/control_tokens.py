@@ -58,7 +58,7 @@ class ControlTokens:
             self._backend.pre_tokenizer = pre_tokenizers.Sequence([step for step in steps if step is not None])
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
+    def original_tokenizer(self) -> Iterator[None]:
         """Temporarily restore the original normalizer and pre-tokenizer, so that the tokenizer can be saved."""
         normalizer = self._backend.normalizer
         pre_tokenizer = self._backend.pre_tokenizer

@@ -9,7 +9,7 @@ from PIL import Image
 
 from opsd.data import Clip, load_image, load_video, scaled_size
 from opsd.errors import UserError, as_user_error
-from opsd.models.chat.prompts import render
+from opsd.models.chat.prompts import render_prompt
 from opsd.models.chat.template import is_far_too_long, tokenize
 from opsd.models.families.base import Detail, Family
 from opsd.models.media import media_arguments
@@ -62,7 +62,7 @@ def _deduplicate_images(prompts: Sequence[Prompt]) -> list[Prompt]:
 def encode_media(family: Family, view: View, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()) -> Prompt:
     """Render and encode a view whose images and videos have already been decoded, as `pictures` and `clips`."""
     with _processor_errors():
-        text = render(family, view)
+        text = render_prompt(family, view)
     # Rows are measured before the run, so only what an environment added can be far too long.
     if view.opening_texts and is_far_too_long(family, text):
         raise UserError(f"what the environment's reset returned is past the model's context of {family.context_length}")
@@ -73,14 +73,16 @@ def encode_text(
     family: Family, view: View, text: str, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()
 ) -> Prompt:
     """Encode the already rendered `text` of a view with its decoded media, scaling images to `view.image_budget`."""
-    if pictures and "image" not in family.takes:  # rows are checked at the start, but `reset` can add an image later
+    if (
+        pictures and "image" not in family.modalities
+    ):  # rows are checked at the start, but `reset` can add an image later
         raise UserError(f"the prompt holds an image, and a model of type {family.config.model_type} takes no images")
     with _processor_errors():
         detail, _ = _choose_detail(family, _sizes_of(pictures), view.image_budget)
         return _run_processor(family, view, text, pictures, clips, detail)
 
 
-def needs_whole_prompt(family: Family, view: View) -> bool:
+def server_would_encode_differently(family: Family, view: View) -> bool:
     """Return whether a server that preprocesses each medium separately would encode this view differently than opsd.
 
     That is so for videos, whose frames the server would choose itself, and for several images if the model tiles an
@@ -91,14 +93,14 @@ def needs_whole_prompt(family: Family, view: View) -> bool:
     return len(view.images) > 1 and not family.tiles_images_singly
 
 
-def unprocessed(family: Family, view: View) -> list[Image.Image] | None:
+def images_for_server(family: Family, view: View) -> list[Image.Image] | None:
     """Load a view's images and scale them to its token budget, for a server that runs the processor itself.
 
     Returns:
         The images, or `None` if a processor that gets them one at a time, and without options, would not produce the
         same prompt as opsd.
     """
-    if needs_whole_prompt(family, view):
+    if server_would_encode_differently(family, view):
         return None
     pictures = [load_image(source) for source in view.images]
     with _processor_errors():
@@ -111,14 +113,14 @@ def unprocessed(family: Family, view: View) -> list[Image.Image] | None:
 def trial_prompt(family: Family) -> Prompt:
     """Encode a short question for testing a model, with a small image in the fewest tiles if it accepts images."""
     pictures = []
-    if family.takes:
+    if family.modalities:
         pictures.append(Image.radial_gradient("L").resize(_TRIAL_IMAGE_SIZE).convert("RGB"))
     slots = [ImageSlot() for _ in pictures]
     question = Message("user", (*slots, "How many?"))
     view = View((question,), ())
     with _processor_errors():
         coarsest = family.details([_TRIAL_IMAGE_SIZE])[-1]
-        return _run_processor(family, view, render(family, view), pictures, (), Detail(options=coarsest.options))
+        return _run_processor(family, view, render_prompt(family, view), pictures, (), Detail(options=coarsest.options))
 
 
 def _run_processor(
@@ -187,7 +189,7 @@ def image_lengths(family: Family, sizes: Sequence[Size], budget: int | None) -> 
 @lru_cache(maxsize=8)  # a row is measured once for each image budget
 def _count_text_tokens(family: Family, view: View) -> tuple[int, int]:
     """Render a view, and return the number of its text tokens and the number of its markers for media."""
-    text = render(family, view)
+    text = render_prompt(family, view)
     ids = tokenize(family, text)
     marker_count = family.count_markers(text, ids)
     return len(ids) - marker_count, marker_count

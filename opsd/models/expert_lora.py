@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from opsd.distributed import borrow_weights
+from opsd.distributed import declare_external_weights
 
 
 def expert_weights(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -30,7 +30,7 @@ def simplify_expert_adapters(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, ParamWrapper):
             module.__class__ = _simplified_subclass(module.__class__)
-            borrow_weights(module, module.parameters())
+            declare_external_weights(module, module.parameters())
 
 
 @cache

@@ -16,10 +16,10 @@ class HostCache:
         self.stored_bytes = 0
 
     def get(self, key: bytes) -> Entry | None:
-        """Return the cached tensors for `key`, or `None`. Only `keep` marks an entry as recently used."""
+        """Return the cached tensors for `key`, or `None`. Only `put` marks an entry as recently used."""
         return self._entries.get(key)
 
-    def keep(self, entries: dict[bytes, Entry]) -> None:
+    def put(self, entries: dict[bytes, Entry]) -> None:
         """Copy new entries to the host, mark all `entries` as just used, and evict the oldest until the cache fits.
 
         An entry that is larger than the whole capacity is skipped.

@@ -13,7 +13,7 @@ from opsd.models.chat.joins import write_observation
 from opsd.models.chat.template import TRIAL_VIEW, is_far_too_long, tokenize
 from opsd.models.encoding import encode_text
 from opsd.models.families.base import Family
-from opsd.types import FOR_EACH_TOKEN, Exchange, Prompt, View
+from opsd.types import PER_TOKEN_OUTPUTS, Exchange, Prompt, View
 
 _MAX_CACHED_CHARACTERS = 10_000
 _UNMERGEABLE_CHARACTER = "\x00"  # tokenizers merge it with no other character
@@ -88,7 +88,7 @@ def _encode_after(family: Family, view: View, left_context: str, text: str, pict
 
     inputs = dict(encoded.inputs)
     for name, value in encoded.inputs.items():
-        if FOR_EACH_TOKEN.fullmatch(name):
+        if PER_TOKEN_OUTPUTS.fullmatch(name):
             inputs[name] = value[:, start:]  # [1, tokens, ...]
     positions = None
     if encoded.grid_positions is not None:

@@ -47,17 +47,17 @@ def _find_units(module: nn.Module, unit_types: tuple[type[nn.Module], ...]) -> I
             yield from _find_units(child, unit_types)
 
 
-def weights_of(units: WeightsByModule) -> set[Tensor]:
+def weights_of_units(units: WeightsByModule) -> set[Tensor]:
     """Return the weights of all streamed modules as one set."""
     return {weight for weights in units.values() for weight in weights}
 
 
-def stream(units: WeightsByModule, store: WeightStore) -> ExitStack:
+def stream_weights(units: WeightsByModule, store: WeightStore) -> ExitStack:
     """Install hooks that fetch each module's weights from `store` before its forward, and release them after it.
 
     This supports only forward passes without gradient. Closing the returned stack removes the hooks.
     """
-    placeholders = {weight: weight.data for weight in weights_of(units) if weight in store}
+    placeholders = {weight: weight.data for weight in weights_of_units(units) if weight in store}
     hooks = ExitStack()
     if not placeholders:
         return hooks

@@ -12,7 +12,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from opsd.config import LoraSettings, StudentSettings
-from opsd.errors import UserError, as_user_error, nearest_hint
+from opsd.errors import UserError, as_user_error, did_you_mean
 from opsd.models.expert_lora import expert_weights, simplify_expert_adapters
 from opsd.models.families.base import Family
 from opsd.models.layers.quantized_linear import QuantizedLayer
@@ -81,7 +81,7 @@ def lora_targets(model: Any, family: Family, settings: LoraSettings) -> list[str
     for target in settings.target_modules:
         if not any(f".{name}".endswith(f".{target}") for name in candidates):
             last_components = {name.rpartition(".")[2] for name in candidates}
-            hint = nearest_hint(target, last_components)
+            hint = did_you_mean(target, last_components)
             raise UserError(f"student.lora.target_modules: no linear layer that trains is named {target}.{hint}")
     suffixes = tuple(f".{target}" for target in settings.target_modules)
     return [name for name in candidates if f".{name}".endswith(suffixes)]

@@ -26,7 +26,7 @@ Users' objectives:
 
 from opsd.objectives.built_in import obstacle_to_logprobs
 from opsd.objectives.divergence import DIVERGENCE_METRICS
-from opsd.objectives.fusion import Fusion
+from opsd.objectives.fusion import DivergenceKernels
 from opsd.objectives.loading import load_terms
 from opsd.objectives.loss import Loss, policy_temperature
 from opsd.objectives.module_state import (
@@ -39,7 +39,7 @@ from opsd.objectives.module_state import (
 )
 from opsd.objectives.modules import ObjectiveModule, ObjectiveModules, has_trainable_parameters
 from opsd.objectives.readouts import (
-    divergences,
+    forward_and_reverse_kl,
     likeliest_ids,
     logprobs_and_entropy,
     teacher_logprobs,

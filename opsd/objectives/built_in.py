@@ -9,12 +9,12 @@ from functools import partial
 
 from torch import Tensor
 
-from opsd.config import BY_ADVANTAGE, DIVERGENCE, ON_DEMONSTRATION, Config, LossSettings
+from opsd.config import ADVANTAGE_OBJECTIVES, DEMONSTRATION_OBJECTIVE, DIVERGENCE, Config, LossSettings
 from opsd.objectives.divergence import DIVERGENCE_METRICS
 from opsd.objectives.logits import likeliest_scored
 from opsd.objectives.stop_class import log_share_of_class
 from opsd.objectives.terms import ServedObstacle, Term
-from opsd.plugins import REFERENCE, TEACHER, Reading, TokenBatch, logprobs_at
+from opsd.plugins import REFERENCE, TEACHER, PluginInput, TokenBatch, logprobs_at
 
 
 def distil(batch: TokenBatch, config: Config) -> Tensor:
@@ -165,8 +165,8 @@ def built_in_terms(config: Config) -> dict[str, Term]:
     For a user's objective, a trial call at the start of the run finds out the same.
     """
     settings = config.loss
-    teacher_logits = Reading("logits", TEACHER)
-    advantage = Reading("advantage")
+    teacher_logits = PluginInput("logits", TEACHER)
+    advantage = PluginInput("advantage")
     is_plain = _is_plain(settings)
     # A divergence over the whole vocabulary needs no importance ratio, unless `loss.ratio_cap` gives it one.
     has_capped_ratio = settings.ratio_cap is not None
@@ -188,7 +188,7 @@ def built_in_terms(config: Config) -> dict[str, Term]:
         "kl": Term(
             partial(kl, config=config),
             writes_gradient=True,
-            reads=frozenset([Reading("logits", REFERENCE)]),
+            reads=frozenset([PluginInput("logits", REFERENCE)]),
             needs_old_logprobs=has_capped_ratio,
             served_obstacle=ServedObstacle("the objective kl", "Take it out of loss.routing"),
         ),
@@ -199,8 +199,8 @@ def built_in_terms(config: Config) -> dict[str, Term]:
         terms[name] = replace(
             term,
             is_divergence=name == DIVERGENCE,
-            scales_with_advantage=name in BY_ADVANTAGE,
-            trains_on_demonstration=name == ON_DEMONSTRATION,
+            scales_with_advantage=name in ADVANTAGE_OBJECTIVES,
+            trains_on_demonstration=name == DEMONSTRATION_OBJECTIVE,
         )
     return terms
 

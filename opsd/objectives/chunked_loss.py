@@ -16,13 +16,13 @@ from opsd.models import Head
 from opsd.objectives.logits import LogitsMaker, as_operand, linear_float32
 from opsd.objectives.loss import BlockGradients, Loss, StudentBlock
 from opsd.objectives.sizes import chunk_tokens, slices
-from opsd.objectives.targets import Span
+from opsd.objectives.targets import LossSpan
 from opsd.objectives.teacher_logits import TeacherLogits
 from opsd.objectives.token_stats import TokenStats
 from opsd.plugins import STUDENT, TEACHER
 
 
-def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) -> tuple[Tensor, TokenStats]:
+def token_loss(hidden: Tensor, head: Head, spans: Sequence[LossSpan], loss: Loss) -> tuple[Tensor, TokenStats]:
     """Compute a micro-batch's weighted loss from the student's hidden states, a chunk of tokens at a time.
 
     The gradients with respect to `hidden` and the head are computed here too. `backward` only hands them to autograd.
@@ -43,7 +43,7 @@ def token_loss(hidden: Tensor, head: Head, spans: Sequence[Span], loss: Loss) ->
         _process_chunks(hidden, head, spans, loss, stats, hidden_gradient, head_gradient)
         gradients = [hidden_gradient, *head_gradient.in_head_dtype()]
     stats.checks.settle()
-    total_loss = _KnownGradients.apply(hidden, head.weight, head.bias, stats, gradients)
+    total_loss = _PrecomputedGradients.apply(hidden, head.weight, head.bias, stats, gradients)
     return total_loss, stats
 
 
@@ -100,7 +100,7 @@ class _HeadGradient:
 def _process_chunks(
     hidden: Tensor,
     head: Head,
-    spans: Sequence[Span],
+    spans: Sequence[LossSpan],
     loss: Loss,
     stats: TokenStats,
     hidden_gradient: Tensor,
@@ -143,7 +143,7 @@ def _process_chunks(
         )
 
 
-def _split_into_chunks(spans: Sequence[Span], chunk_size: int) -> Iterator[tuple[slice, Span]]:
+def _split_into_chunks(spans: Sequence[LossSpan], chunk_size: int) -> Iterator[tuple[slice, LossSpan]]:
     """Cut each span into chunks, and yield each chunk's slice of all the spans' tokens with its part of the span."""
     span_start = 0
     for span in spans:
@@ -155,7 +155,7 @@ def _split_into_chunks(spans: Sequence[Span], chunk_size: int) -> Iterator[tuple
 def _process_block(
     student: StudentBlock,
     head: Head,
-    span: Span,
+    span: LossSpan,
     loss: Loss,
     teachers: TeacherLogits,
     stats: TokenStats,
@@ -219,7 +219,7 @@ def _backpropagate_chunk(
     return hidden_gradient
 
 
-class _KnownGradients(torch.autograd.Function):
+class _PrecomputedGradients(torch.autograd.Function):
     """An autograd node that connects the loss to the hidden states and the LM head, using precomputed gradients."""
 
     @staticmethod

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from opsd.config import LossSettings
-from opsd.models import Compiler, vary_rows
+from opsd.models import Compiler, mark_rows_dynamic
 from opsd.objectives.divergence import divergence
 from opsd.objectives.sizes import divergence_piece_tokens, piece_tokens, slices
 from opsd.objectives.variants import Variant, variant_divergence
@@ -25,7 +25,7 @@ _TRIAL_TOKENS = 320
 _TOLERANCE = 4e-3  # the rounding error of a bfloat16 gradient
 
 
-class Fusion:
+class DivergenceKernels:
     """A run's cache of compiled divergences. Each is compiled on first use, once for any number of tokens."""
 
     def __init__(self) -> None:
@@ -172,7 +172,8 @@ def _weighted_divergence(
 ) -> KernelOutputs:
     """Return each token's divergence and metrics, and write the weighted loss's gradient to `gradient` if it is given.
 
-    The arguments are those of `Fusion.divergence`. Once compiled, one sweep computes, weighs and casts the gradient.
+    The arguments are those of `DivergenceKernels.divergence`. Once compiled, one sweep computes, weighs and casts the
+    gradient.
     """
     if temperature != 1:
         student = student / temperature
@@ -207,7 +208,7 @@ def _run_in_pieces(function: Kernel, student: Tensor, *other_inputs: Tensor | No
 def _call_with_dynamic_length(compiled: Kernel, *inputs: Tensor | None) -> KernelOutputs:
     """Call a compiled kernel with the inputs' token axis marked as dynamic, so that a new length does not recompile."""
     tensors = [tensor for tensor in inputs if tensor is not None]
-    vary_rows(*tensors)
+    mark_rows_dynamic(*tensors)
     return compiled(*inputs)
 
 

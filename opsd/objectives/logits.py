@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from opsd.models import ALIGNMENT, Head, times_transposed, times_transposed_into
+from opsd.models import HEAD_ALIGNMENT, Head, times_transposed, times_transposed_into
 from opsd.objectives.sizes import block_tokens
 from opsd.objectives.stop_class import log_share_of_class, share_stop_class
 from opsd.types import REPORTED_TOP_K, TopK
@@ -53,7 +53,7 @@ class LogitsMaker:
         else:
             products = linear_float32(hidden, self.padded_weight(head))  # [tokens, padded width]
         # `finish` applies the head's bias, scale and soft cap in place.
-        return head.cut(self.width).finish(products[:, : self.width])
+        return head.truncate(self.width).to_logits_(products[:, : self.width])
 
     def empty_logits(self, role: str, tokens: int) -> Tensor:
         """Return an uninitialized [tokens, width] tensor with the same layout and lifetime as a result of `logits`."""
@@ -157,4 +157,4 @@ def linear_float32(inputs: Tensor, weight: Tensor) -> Tensor:
 
 def _padding(width: int, device: torch.device) -> int:
     """Return how many columns round `width` up to the multiple that CUDA's matrix kernels prefer, or 0 without CUDA."""
-    return -width % ALIGNMENT if device.type == "cuda" else 0
+    return -width % HEAD_ALIGNMENT if device.type == "cuda" else 0

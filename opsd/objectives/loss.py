@@ -11,14 +11,14 @@ from torch import Tensor
 from opsd.config import Config
 from opsd.errors import UserError
 from opsd.objectives.built_in import distil
-from opsd.objectives.fusion import Fusion
+from opsd.objectives.fusion import DivergenceKernels
 from opsd.objectives.logits import likeliest_scored
 from opsd.objectives.plugin_calls import TokenLosses
 from opsd.objectives.sizes import piece_tokens, slices
-from opsd.objectives.targets import Span
+from opsd.objectives.targets import LossSpan
 from opsd.objectives.terms import Term
 from opsd.objectives.token_stats import Probabilities, TokenStats
-from opsd.plugins import STUDENT, TEACHER, Sample, TokenBatch, sample_runs
+from opsd.plugins import STUDENT, TEACHER, Sample, TokenBatch, count_tokens_by_sample
 from opsd.types import REPORTED_TOP_K, TopK
 
 LogitsByRole = Callable[[str], Tensor]  # returns [tokens, vocab] for a model's role
@@ -70,11 +70,11 @@ class Loss:
     config: Config
     width: int
     step: int
-    fusion: Fusion = field(default_factory=Fusion)
+    fusion: DivergenceKernels = field(default_factory=DivergenceKernels)
     explained_groups: int = 0
 
     def write_gradient(
-        self, student: StudentBlock, teacher_logits: LogitsByRole, span: Span, stats: TokenStats, gradient: Tensor
+        self, student: StudentBlock, teacher_logits: LogitsByRole, span: LossSpan, stats: TokenStats, gradient: Tensor
     ) -> BlockGradients:
         """Evaluate the objectives on one block of tokens, and write their gradient with respect to the logits.
 
@@ -126,13 +126,13 @@ class Loss:
                 gradient.add_(result.logits_gradient)
         return block_gradients
 
-    def _objectives_without_logits(self, span: Span) -> list[str]:
+    def _objectives_without_logits(self, span: LossSpan) -> list[str]:
         """Return the names of a span's objectives that need no logits, and so can take a whole block in one call."""
         if self.config.loss.ratio_cap and span.old_logprobs is not None:
             return []  # every objective is then weighted by an importance ratio, which comes from the logits
         return [name for name in span.weights if not self.terms[name].reads_logits]
 
-    def _has_only_plain_divergence(self, span: Span) -> bool:
+    def _has_only_plain_divergence(self, span: LossSpan) -> bool:
         """Return whether a span needs nothing but the plain divergence: no other objective, and no importance ratio."""
         if len(span.weights) != 1 or span.old_logprobs is not None:
             return False
@@ -140,15 +140,15 @@ class Loss:
         term = self.terms[name]
         return term.is_divergence and term.writes_gradient
 
-    def _reported_pieces(self, span: Span, piece_size: int) -> Iterator[slice]:
+    def _reported_pieces(self, span: LossSpan, piece_size: int) -> Iterator[slice]:
         """Yield slices of at most `piece_size` that cover the span's tokens in the groups which the report shows."""
         start = 0
-        for sample, token_count in sample_runs(span.samples):
+        for sample, token_count in count_tokens_by_sample(span.samples):
             if sample.group < self.explained_groups:
                 yield from slices(start, start + token_count, piece_size)
             start += token_count
 
-    def _make_batch(self, hidden: Tensor, logits: LogitsByRole, span: Span, stats: TokenStats) -> TokenBatch:
+    def _make_batch(self, hidden: Tensor, logits: LogitsByRole, span: LossSpan, stats: TokenStats) -> TokenBatch:
         """Assemble the `TokenBatch` that an objective receives for a span's tokens."""
         config = self.config
         # A span has only samples or only demonstrations, so its first token speaks for all.
@@ -171,7 +171,9 @@ class Loss:
             _stop_class=teacher_output.stop_class if teacher_output else (),
         )
 
-    def _process_piece(self, batch: TokenBatch, span: Span, stats: TokenStats, gradient: Tensor) -> list[TokenLosses]:
+    def _process_piece(
+        self, batch: TokenBatch, span: LossSpan, stats: TokenStats, gradient: Tensor
+    ) -> list[TokenLosses]:
         """Call each of a span's objectives on one piece, and write the sum of their logit gradients to `gradient`.
 
         This also fills in the piece's `stats`, and returns each objective's losses and gradients.
@@ -199,7 +201,7 @@ class Loss:
         return results
 
     def _call_objective(
-        self, name: str, batch: TokenBatch, weights: Tensor, span: Span, stats: TokenStats
+        self, name: str, batch: TokenBatch, weights: Tensor, span: LossSpan, stats: TokenStats
     ) -> TokenLosses:
         """Call one objective, record its weighted losses in `stats`, and return its losses and gradients."""
         term = self.terms[name]
@@ -216,7 +218,7 @@ class Loss:
         if self.terms[name].is_divergence:
             stats.divergence[:] = loss
 
-    def _record_missing_metrics(self, batch: TokenBatch, span: Span, stats: TokenStats) -> None:
+    def _record_missing_metrics(self, batch: TokenBatch, span: LossSpan, stats: TokenStats) -> None:
         """Compute the metrics that `distil` would log, for tokens that are trained by other objectives only.
 
         Where the teacher has scored the tokens, that is the divergence and all of its metrics. Elsewhere it is only the
@@ -230,7 +232,7 @@ class Loss:
             entropy = -logprobs.exp().mul_(logprobs).sum(-1)
             stats.set_metric("entropy/student", entropy)
 
-    def _capped_importance_ratio(self, batch: TokenBatch, span: Span, stats: TokenStats) -> Tensor | None:
+    def _capped_importance_ratio(self, batch: TokenBatch, span: LossSpan, stats: TokenStats) -> Tensor | None:
         """Log each token's ratio of the current policy to the old one, and return it capped at `loss.ratio_cap`.
 
         That is SDPO's weight for every objective, which has no gradient. The result is None if the span has no old
@@ -260,7 +262,7 @@ def policy_temperature(sample: Sample, config: Config) -> float:
     return config.rollout.temperature or 1.0
 
 
-def _batch_for_plugin(batch: TokenBatch, span: Span, stats: TokenStats, weights: Tensor) -> TokenBatch:
+def _batch_for_plugin(batch: TokenBatch, span: LossSpan, stats: TokenStats, weights: Tensor) -> TokenBatch:
     """Adapt a batch for a user's objective.
 
     The new batch also offers the teachers' hidden states, logs metrics under `custom/`, and raises a `UserError` on a

@@ -119,7 +119,7 @@ def _weighted_gradients(
     """
     gradients = {}
     if loss.requires_grad and leaves:
-        with plugin.blamed():
+        with plugin.reporting_failures():
             leaf_gradients = torch.autograd.grad(loss, leaves, weights.to(loss), allow_unused=True)
         for leaf, gradient in zip(leaves, leaf_gradients, strict=True):
             if gradient is not None:

@@ -91,7 +91,7 @@ def likeliest_ids(hidden: Tensor, head: Head, count: int, width: int, chunk_size
 
 
 @torch.no_grad()
-def divergences(
+def forward_and_reverse_kl(
     hidden: Tensor, head: Head, teacher: TeacherOutput, ids: Tensor, width: int, settings: LossSettings
 ) -> list[tuple[float, float]]:
     """Return each token's forward KL(teacher || student) and reverse KL(student || teacher), at `loss.temperature`.

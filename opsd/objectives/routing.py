@@ -18,7 +18,7 @@ def route_samples(sample_count: int, grades: Grades, routing: Routing, terms: Ma
     weight that any of the samples' routes gives it.
     """
     outcomes = _outcomes(grades.correct) if routing.depends_on_outcome else []
-    routes = [routing.of(outcome) for outcome in outcomes]
+    routes = [routing.weights_for(outcome) for outcome in outcomes]
     if not routes:
         routes = [routing.right] * sample_count  # all outcomes have the same route
 

@@ -1,7 +1,7 @@
 """The collation of a micro-batch into the student's input and the loss's per-token targets.
 
-The loss handles tokens in `Span`s, within which all tokens have the same objectives and teachers. Python code here runs
-once for each completion, and everything that is done for each token is left to arrays.
+The loss handles tokens in `LossSpan`s, within which all tokens have the same objectives and teachers. Python code here
+runs once for each completion, and everything that is done for each token is left to arrays.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from opsd.alignment import LocalScores
 from opsd.batching import dummy_sequence, pack
 from opsd.objectives.routing import trained_tokens
 from opsd.objectives.terms import Term
-from opsd.plugins import TEACHER, Reading, Sample, not_prepared
+from opsd.plugins import TEACHER, PluginInput, Sample, unprepared_input_error
 from opsd.types import Example, Group, MicroBatch, PackedSequence, PrefixCache, Target, TopK
 
 TeacherOutput = LocalScores | TopK  # from a local teacher, or from a served one
@@ -26,7 +26,7 @@ TeacherOutputGetter = Callable[[str, Sequence[Target]], TeacherOutput]  # takes 
 
 
 @dataclass(frozen=True, eq=False)
-class Span:
+class LossSpan:
     """The tokens of a micro-batch that have the same objectives and teachers. They may come from several samples.
 
     Attributes:
@@ -98,7 +98,7 @@ class TokenOrigin(NamedTuple):
 class LossTargets:
     """The tokens of a micro-batch whose loss this rank computes. All fields have them in the same order."""
 
-    spans: Sequence[Span]
+    spans: Sequence[LossSpan]
     indices: Tensor  # [tokens], the index of each token's hidden state in the backbone's output
     origins: Sequence[TokenOrigin]
 
@@ -211,15 +211,15 @@ def _cut_into_stretches(
             yield _Stretch(group.example, target, hidden_start, slice(start, stop), objectives, teachers)
 
 
-def _make_span(stretches: Sequence[_Stretch], terms: Mapping[str, Term], read_teacher: TeacherOutputGetter) -> Span:
-    """Concatenate stretches of samples that have the same objectives and teachers into one `Span` for the loss."""
+def _make_span(stretches: Sequence[_Stretch], terms: Mapping[str, Term], read_teacher: TeacherOutputGetter) -> LossSpan:
+    """Concatenate stretches of samples that have the same objectives and teachers into one `LossSpan` for the loss."""
     first = stretches[0]
 
     @cache
     def teacher_output(requested_role: str) -> TeacherOutput:
         role = first.example.resolve_role(requested_role)
         if role is None or role not in first.teachers:
-            raise not_prepared(Reading("logits", role or TEACHER))
+            raise unprepared_input_error(PluginInput("logits", role or TEACHER))
         output = read_teacher(role, [stretch.target for stretch in stretches])
         if first.covers_teacher_span(role):
             return output
@@ -237,13 +237,13 @@ def _make_span(stretches: Sequence[_Stretch], terms: Mapping[str, Term], read_te
             old_logprobs.append(stretch.target.old_logprobs[stretch.tokens])
 
     ids = chain.from_iterable(stretch.target.sample.ids[stretch.tokens] for stretch in stretches)
-    return Span(
+    return LossSpan(
         samples=samples,
         ids=torch.from_numpy(np.fromiter(ids, np.int64)),
         positions=torch.from_numpy(np.concatenate([stretch.positions for stretch in stretches])),
         weights=weights,
         old_logprobs=torch.cat(old_logprobs) if old_logprobs else None,
-        scored=any(Reading("logits", TEACHER) in terms[name].reads for name in first.objectives),
+        scored=any(PluginInput("logits", TEACHER) in terms[name].reads for name in first.objectives),
         teacher=teacher_output,
     )
 

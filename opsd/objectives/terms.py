@@ -10,7 +10,7 @@ from opsd.config import Reduction
 from opsd.objectives.checks import DeferredChecks
 from opsd.objectives.modules import ObjectiveModules
 from opsd.objectives.plugin_calls import TokenLosses, call_objective
-from opsd.plugins import STUDENT, Plugin, Reading, TokenBatch
+from opsd.plugins import STUDENT, Plugin, PluginInput, TokenBatch
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Term:
 
     function: Callable[..., Tensor]
     writes_gradient: bool = False
-    reads: frozenset[Reading] = frozenset()
+    reads: frozenset[PluginInput] = frozenset()
     token_weights: Plugin | None = None
     reduction: Reduction = "token_mean"
     is_divergence: bool = False

@@ -28,7 +28,7 @@ def call_token_weights(plugin: Plugin, samples: Sequence[Sample]) -> list[Tensor
         UserError: If the function fails, or if its weights have the wrong number or shape, or are not finite.
     """
     weights = []
-    with plugin.blamed():
+    with plugin.reporting_failures():
         returned: Any = plugin.target(samples)
         if returned is not None:
             weights = [torch.as_tensor(entry, dtype=torch.float64).cpu() for entry in returned]

@@ -13,17 +13,17 @@ useful sizes in `sizes.py`. `search.py` finds the cheapest of the changes in `op
 `totals.py` has a checkpoint's size and a step's FLOPs.
 """
 
-from opsd.planning.auto import settle_auto
-from opsd.planning.breakdown import PARTS
+from opsd.planning.auto import choose_auto_values
+from opsd.planning.breakdown import MEMORY_PARTS
 from opsd.planning.cluster import Cluster
 from opsd.planning.memory import GPU_OVERHEAD, estimate
 from opsd.planning.search import cheapest_change
 from opsd.planning.settings import (
-    UNPLANNED,
-    changed,
-    for_evaluation,
-    leanest_of,
-    open_settings,
+    FALLBACK_SETTINGS,
+    auto_keys,
+    leanest_settings,
+    override_settings,
+    with_eval_defaults,
     with_gpu_defaults,
 )
 from opsd.planning.totals import checkpoint_bytes, step_flops

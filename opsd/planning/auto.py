@@ -14,7 +14,7 @@ from opsd.planning.cluster import Cluster
 from opsd.planning.memory import Plan, estimate
 from opsd.planning.phases import RankMemory
 from opsd.planning.profile import Profile
-from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, LEANEST, MERGING, changed, open_settings
+from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, LEANEST, MERGING, auto_keys, override_settings
 from opsd.planning.sizes import max_useful_budget, max_useful_chunk, min_efficient_budget
 from opsd.planning.workload import Workload
 
@@ -34,7 +34,7 @@ _MIN_CACHE_FRACTION_WITH_MERGED_LORA = 2 / 3
 _MAX_OVERFLOW_GROWTH = 1.02
 
 
-def settle_auto(workload: Workload, config: Config, cluster: Cluster) -> tuple[Config, dict[str, Any]]:
+def choose_auto_values(workload: Workload, config: Config, cluster: Cluster) -> tuple[Config, dict[str, Any]]:
     """Choose the fastest values that fit in memory for the settings that are `auto`.
 
     All start at the value that takes least memory, and are raised in the order of the time that they save. The result
@@ -60,7 +60,7 @@ def settle_auto(workload: Workload, config: Config, cluster: Cluster) -> tuple[C
         tuner.raise_to_largest(CHUNK, _up_to(chunks, fraction * chunks[-1]))
         tuner.raise_to_largest(BUDGET, _up_to(budgets, fraction * budgets[-1]))
     tuner.raise_to_largest(CACHE, caches)
-    return changed(config, tuner.values), tuner.values
+    return override_settings(config, tuner.values), tuner.values
 
 
 class _Tuner:
@@ -74,7 +74,7 @@ class _Tuner:
         self._config = config
         self._cluster = cluster
         self._overflow_limits: dict[str, float] = {}  # the bytes allowed to each phase that cannot fit anyway
-        self.values = {key: LEANEST[key] for key in open_settings(config, cluster.has_gpus)}
+        self.values = {key: LEANEST[key] for key in auto_keys(config, cluster.has_gpus)}
 
     def try_apply(self, changes: Mapping[str, Any]) -> bool:
         """Apply all of the changes if the run then fits in memory, and otherwise none. Return whether it fits."""
@@ -117,7 +117,7 @@ class _Tuner:
 
     def _estimate(self, changes: Mapping[str, Any]) -> Plan:
         """Estimate the run's memory under the current values with these changes, without applying them."""
-        config = changed(self._config, self._values_with(changes))
+        config = override_settings(self._config, self._values_with(changes))
         return estimate(self._workload, config, self._cluster)
 
     def _values_with(self, changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 
-PARTS = ("weights", "gradients", "optimizer", "teachers", "activations", "cache", "loss", "reserve")
+MEMORY_PARTS = ("weights", "gradients", "optimizer", "teachers", "activations", "cache", "loss", "reserve")
 FLOAT32_BYTES = 4
 
-Breakdown = Mapping[str, float]  # bytes by a name in `PARTS`. A missing name counts as 0.
+Breakdown = Mapping[str, float]  # bytes by a name in `MEMORY_PARTS`. A missing name counts as 0.
 
 
 def add_breakdowns(*breakdowns: Breakdown) -> dict[str, float]:
     """Sum memory breakdowns part by part, for allocations that exist at the same time."""
     totals = {}
-    for name in PARTS:
+    for name in MEMORY_PARTS:
         totals[name] = sum(breakdown.get(name, 0) for breakdown in breakdowns)
     return totals
 

@@ -13,7 +13,7 @@ from opsd.planning.phases import RankMemory
 from opsd.planning.workload import Workload
 
 # The fraction of the tensors' bytes that is added for the allocator's gaps, the CUDA graphs and the estimate's error.
-_RESERVE = 0.1
+_RESERVE_FRACTION = 0.1
 GPU_OVERHEAD = 2e9  # bytes for CUDA's context, the kernels' code, NCCL's buffers and cuBLAS's workspaces
 
 
@@ -95,7 +95,7 @@ def estimate(workload: Workload, config: Config, cluster: Cluster) -> Plan:
 
 def _with_reserve(phase: str, tensors: Breakdown, device: torch.device) -> Peak:
     """Return a phase's peak: its tensors, plus a safety margin in proportion to them and a GPU's fixed overhead."""
-    reserve = _RESERVE * sum(tensors.values())
+    reserve = _RESERVE_FRACTION * sum(tensors.values())
     if device.type == "cuda":
         reserve += GPU_OVERHEAD
     return Peak(phase, {**tensors, "reserve": reserve})

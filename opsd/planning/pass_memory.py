@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 
 from opsd.config import Config, RolloutSettings
-from opsd.models import ALIGNMENT, CHEAP_COPIES
+from opsd.models import CHEAP_COPY_ROWS, HEAD_ALIGNMENT
 from opsd.objectives import block_tokens, piece_tokens
 from opsd.planning.breakdown import FLOAT32_BYTES, Breakdown
 from opsd.planning.profile import Cost, Profile
 from opsd.planning.workload import Workload, max_prompts_per_row
-from opsd.rollout import MOST_ROWS, PAGE_SIZE
+from opsd.rollout import MAX_DECODE_BATCH_SIZE, PAGE_SIZE
 
 # The loss splits a chunk of tokens into blocks, and a block into pieces. These count copies that exist at once.
 _FUSED_COPIES = 2  # of a block's logits, in the compiled divergence
@@ -152,7 +152,7 @@ class PassMemory:
         bounds = self.micro_batch
         samples_per_prompt = self._config.rollout.samples_per_prompt
         # Attention copies one layer at a time, and only up to the number of tokens for which that is cheap.
-        copied_tokens = min(bounds.groups * CHEAP_COPIES, (samples_per_prompt - 1) * prompt_tokens)
+        copied_tokens = min(bounds.groups * CHEAP_COPY_ROWS, (samples_per_prompt - 1) * prompt_tokens)
         working = cost.working + copied_tokens * student.bytes_per_copied_token / self._sequence_ranks
 
         max_samples = min(bounds.groups, self._groups_per_update) * samples_per_prompt
@@ -227,7 +227,9 @@ class PassMemory:
             divergence_rows = max(_FUSED_COPIES * block, _UNFUSED_COPIES * piece)
             bytes_per_id += student.itemsize * chunk + FLOAT32_BYTES * divergence_rows
             # A head whose vocabulary is not aligned gets a padded copy.
-            persistent_bytes += sum(model.itemsize * model.head for model in models if model.vocabulary % ALIGNMENT)
+            persistent_bytes += sum(
+                model.itemsize * model.head for model in models if model.vocabulary % HEAD_ALIGNMENT
+            )
         else:
             # A CPU's pieces are negligible, but it multiplies by float32 copies of half-precision heads.
             persistent_bytes += sum(FLOAT32_BYTES * model.head for model in models if model.itemsize < FLOAT32_BYTES)
@@ -349,7 +351,7 @@ def _cache_tokens_for_all(model: Profile, settings: RolloutSettings, prompts: in
 def _decode_batch_size(model: Profile, settings: RolloutSettings, prompts: int) -> int:
     """Return how many samples are decoded together. The plain engine decodes the samples of one prompt at a time."""
     prompts_at_once = prompts if model.family.capabilities.packs_samples else 1
-    return min(MOST_ROWS, prompts_at_once * settings.samples_per_prompt)
+    return min(MAX_DECODE_BATCH_SIZE, prompts_at_once * settings.samples_per_prompt)
 
 
 def _repetition_penalty_bytes(model: Profile, settings: RolloutSettings, prompts: int, prompt_length: int) -> int:

@@ -8,14 +8,14 @@ import torch
 
 from opsd.config import Config, RolloutSettings
 from opsd.distributed import uses_deepspeed
-from opsd.evaluation import EVALUATED_AT_ONCE
+from opsd.evaluation import EVAL_BATCH_SIZE
 from opsd.planning.breakdown import FLOAT32_BYTES, Breakdown, add_breakdowns, largest_breakdown
 from opsd.planning.cluster import Cluster
 from opsd.planning.pass_memory import PassMemory, image_feature_bytes, useful_cache_tokens
 from opsd.planning.profile import Profile
 from opsd.planning.states import HOST, student_state, teacher_weight_bytes
 from opsd.planning.workload import Workload
-from opsd.teacher import place_each
+from opsd.teacher import choose_teacher_placements
 
 
 class _RolloutSize(NamedTuple):
@@ -41,7 +41,7 @@ class RankMemory:
         self._config = config
         self.device = cluster.node.students[local_rank]
         # A teacher on a server has no placement.
-        self._placements = place_each(config, workload.teachers, cluster.node, local_rank, cluster.ranks)
+        self._placements = choose_teacher_placements(config, workload.teachers, cluster.node, local_rank, cluster.ranks)
         self._local_teachers = {role: workload.teachers[role] for role in self._placements}
         self._models_with_towers = [self._student]
         for role, teacher in self._local_teachers.items():
@@ -170,7 +170,7 @@ class RankMemory:
         """Return the size of a rollout on the held-out rows, by the teacher `role`, or by the student for None."""
         config = self._config
         student_length, teacher_length = self._workload.held_out_prompt_lengths
-        prompts = min(EVALUATED_AT_ONCE, self._passes.prompts_on_busiest_rank(self._workload.held_out_rows))
+        prompts = min(EVAL_BATCH_SIZE, self._passes.prompts_on_busiest_rank(self._workload.held_out_rows))
         samples = 1 if role else max(1, config.eval.samples)
         settings = config.eval_rollout.model_copy(update={"samples_per_prompt": samples})
         if role:
@@ -179,7 +179,7 @@ class RankMemory:
 
     def _retained_rollout(self, role: str) -> _RolloutSize:
         """Return the size of one rollout in which the reference model `role` answers the prompts of `eval.retain`."""
-        prompts = min(EVALUATED_AT_ONCE, self._passes.prompts_on_busiest_rank(self._workload.retained_rows))
+        prompts = min(EVAL_BATCH_SIZE, self._passes.prompts_on_busiest_rank(self._workload.retained_rows))
         single_turn = {"samples_per_prompt": 1, "tools": (), "environment": None}
         settings = self._config.eval_rollout.model_copy(update=single_turn)
         return _RolloutSize(self._local_teachers[role], settings, prompts, self._workload.retained_prompt_length)
@@ -276,7 +276,7 @@ class RankMemory:
         is_merging = not is_gpu if rollout.merge_weights == "auto" else rollout.merge_weights
         are_copies_per_rollout = not (rollout.cuda_graphs and is_gpu)
         if is_merging and are_copies_per_rollout == per_rollout:
-            return {"weights": self._student.merged_bytes}
+            return {"weights": self._student.merged_weights_bytes}
         return {}
 
     def _gathered_bytes_in_training(self) -> float:

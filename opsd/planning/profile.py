@@ -21,13 +21,13 @@ from opsd.models import (
     enable_activation_checkpointing,
     freeze_student,
     is_quantized,
-    merged_bytes,
+    merged_weights_bytes,
     quantize_skeleton,
     streamed_units,
     trial_prompt,
-    weights_of,
+    weights_of_units,
 )
-from opsd.planning.tracing import META, Trace
+from opsd.planning.tracing import META, MetaTrace
 from opsd.types import PackedSequence, Prompt
 
 # The length of each of the two completions that are traced on the packed path. That path builds no attention masks, so
@@ -162,7 +162,7 @@ class Profile:
         self._model = self._build_on_meta()
         head = self.family.parts(self._model).head
         units = streamed_units(self.family, self._model)
-        self._large_weights = weights_of(units)
+        self._large_weights = weights_of_units(units)
         weights = list(self._model.parameters())
         tower_weights = set() if self._frozen_tower is None else set(self._frozen_tower.parameters())
         trained_weights = [weight for weight in weights if weight.requires_grad]
@@ -190,9 +190,9 @@ class Profile:
         self.recurrent_state_bytes = self.recurrent_state_tokens * self.kv_elements_per_token * torch.bfloat16.itemsize
 
     @cached_property
-    def merged_bytes(self) -> int:
+    def merged_weights_bytes(self) -> int:
         """The bytes of the weight copies that `rollout.merge_weights` makes for decoding."""
-        return merged_bytes(self.family, self._model)
+        return merged_weights_bytes(self.family, self._model)
 
     @property
     def _num_query_heads(self) -> int:
@@ -256,14 +256,14 @@ class Profile:
     @cached_property
     def _sample_observation(self) -> Prompt | None:
         """A prompt with a small image that stands in for observations, or None if the model can observe no images."""
-        may_observe_images = self._has_episodes and self.family.takes and self.family.capabilities.runs_parts
+        may_observe_images = self._has_episodes and self.family.modalities and self.family.capabilities.runs_parts
         return trial_prompt(self.family) if may_observe_images else None
 
     def _trace_frozen_tower(self, prompt: Prompt) -> Cost:
         """Measure the cost of the frozen vision tower on a prompt's images. It is zero if there is no such tower."""
         if self._frozen_tower is None:
             return _NO_COST
-        with self._explain_trace_errors(), Trace() as trace:
+        with self._explain_trace_errors(), MetaTrace() as trace:
             tower = FrozenTower(self._frozen_tower, 0)
             for image in prompt.images:
                 tower(image)
@@ -329,13 +329,13 @@ class Profile:
         A frozen vision tower and the weights' gradients are not counted.
         """
         tower = None if self._frozen_tower is None else FrozenTower(self._frozen_tower, 0)
-        with Trace():  # its counts are discarded. The tower caches its outputs for the forward pass below.
+        with MetaTrace():  # its counts are discarded. The tower caches its outputs for the forward pass below.
             backbone = build_backbone(self.family, model, tower)
             if tower is not None:
                 for image in packed.images:
                     tower(image)
 
-        with Trace() as trace, torch.set_grad_enabled(backward):
+        with MetaTrace() as trace, torch.set_grad_enabled(backward):
             hidden = backbone(packed=packed)
             kept_bytes = trace.live_bytes
             if hidden.requires_grad:
@@ -364,7 +364,7 @@ class Profile:
             with torch.device(META):
                 attach_frozen(model, self._pretrained)
         else:
-            with self._explain_trace_errors(), Trace():
+            with self._explain_trace_errors(), MetaTrace():
                 lora_targets = freeze_student(model, self._pretrained, self._student_settings)
             with torch.device(META):
                 adapt_student(model, self._pretrained, lora_targets, self._student_settings)

@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from opsd.config import Config
-from opsd.planning.auto import settle_auto
+from opsd.planning.auto import choose_auto_values
 from opsd.planning.cluster import Cluster
 from opsd.planning.memory import estimate
 from opsd.planning.options import SettingsChange, memory_saving_options
-from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING, changed, open_settings
+from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING, auto_keys, override_settings
 from opsd.planning.workload import Workload
 
 _NO_CHANGE = SettingsChange({}, cost=0)
@@ -34,13 +34,13 @@ def cheapest_change(workload: Workload, config: Config, cluster: Cluster) -> Sug
         MERGING: False,
         CHUNK: config.loss.chunk_size,
     }
-    auto_values = {key: ordinary_values[key] for key in open_settings(config, cluster.has_gpus)}
-    best = _branch_and_bound(workload, changed(config, auto_values), cluster)
+    auto_values = {key: ordinary_values[key] for key in auto_keys(config, cluster.has_gpus)}
+    best = _branch_and_bound(workload, override_settings(config, auto_values), cluster)
     if best is None:
         return None
 
     settings = {key: value for key, value in best.settings.items() if key not in auto_values}
-    settled_config, _ = settle_auto(workload, changed(config, settings), cluster)
+    settled_config, _ = choose_auto_values(workload, override_settings(config, settings), cluster)
     return Suggestion(settings, estimate(workload, settled_config, cluster).peak)
 
 
@@ -53,7 +53,7 @@ def _branch_and_bound(workload: Workload, config: Config, cluster: Cluster) -> S
             decisions.append([_NO_CHANGE, *alternatives])
 
     def fits(changes: Sequence[SettingsChange]) -> bool:
-        return estimate(workload, changed(config, _combine(changes).settings), cluster).fits
+        return estimate(workload, override_settings(config, _combine(changes).settings), cluster).fits
 
     def search(decided: list[SettingsChange], best: SettingsChange | None) -> SettingsChange | None:
         """Return the cheapest fitting combination that begins with `decided`, or `best` if none is cheaper."""

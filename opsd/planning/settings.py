@@ -15,7 +15,7 @@ CHUNK = "loss.chunk_tokens"
 # The values that take least memory, from which the planner starts.
 LEANEST: Mapping[str, Any] = {BUDGET: 256, CHECKPOINTING: True, CACHE: 1024, MERGING: False, CHUNK: 64}
 # The values for a run that cannot be planned. Checkpointing stays off, since not every model supports it.
-UNPLANNED: Mapping[str, Any] = {BUDGET: 4096, CHECKPOINTING: False, CACHE: 65536, MERGING: False, CHUNK: 256}
+FALLBACK_SETTINGS: Mapping[str, Any] = {BUDGET: 4096, CHECKPOINTING: False, CACHE: 65536, MERGING: False, CHUNK: 256}
 
 
 def with_gpu_defaults(config: Config) -> Config:
@@ -26,10 +26,10 @@ def with_gpu_defaults(config: Config) -> Config:
     unset_keys = [key for key in LEANEST if attrgetter(key)(config) is None]
     if config.train.gradient_accumulation_steps is not None:
         unset_keys.remove(BUDGET)
-    return changed(config, dict.fromkeys(unset_keys, "auto"))
+    return override_settings(config, dict.fromkeys(unset_keys, "auto"))
 
 
-def open_settings(config: Config, has_gpus: bool) -> list[str]:
+def auto_keys(config: Config, has_gpus: bool) -> list[str]:
     """Return the dotted keys of the settings that are `auto`, whose values the planner must choose.
 
     Without GPUs, `rollout.merge_weights` is left out: it is `auto` by default, which must not make every CPU run plan.
@@ -38,13 +38,13 @@ def open_settings(config: Config, has_gpus: bool) -> list[str]:
     return [key for key in keys if attrgetter(key)(config) == "auto"]
 
 
-def for_evaluation(config: Config) -> Config:
+def with_eval_defaults(config: Config) -> Config:
     """Return the config for a GPU job that only evaluates, in which only the settings of sampling can be `auto`."""
     training_values = {CHECKPOINTING: False, CHUNK: config.loss.chunk_size}
-    return changed(with_gpu_defaults(config), training_values)
+    return override_settings(with_gpu_defaults(config), training_values)
 
 
-def leanest_of(choices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+def leanest_settings(choices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     """Combine the values that several ranks chose for the `auto` settings, taking the one that needs least memory."""
     leanest = {}
     for key in choices[0]:
@@ -53,7 +53,7 @@ def leanest_of(choices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     return leanest
 
 
-def changed(config: Config, settings: Mapping[str, Any]) -> Config:
+def override_settings(config: Config, settings: Mapping[str, Any]) -> Config:
     """Return a copy of the config with new values for some settings, given by dotted key.
 
     The values are not validated: a search makes thousands of copies, and vLLM is suggested before its URL is known.

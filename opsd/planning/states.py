@@ -7,11 +7,11 @@ from typing import NamedTuple
 import torch
 
 from opsd.config import Config
-from opsd.distributed import MAX_BUCKET
+from opsd.distributed import MAX_BUCKET_ELEMENTS
 from opsd.planning.breakdown import FLOAT32_BYTES
 from opsd.planning.profile import Profile
 from opsd.planning.workload import Workload
-from opsd.teacher import Placement
+from opsd.teacher import TeacherPlacement
 
 HOST = "host"  # stands for host memory among the devices
 
@@ -54,7 +54,7 @@ def student_state(student: Profile, config: Config, ranks: int, device: torch.de
     if not is_zero:
         return _ddp_state(student, ranks)
     # The gradients that are in flight while they are reduced: the largest weight's, and two buckets.
-    in_flight_elements = student.trained_sizes[0] + 2 * min(MAX_BUCKET[device.type], student.trained.total)
+    in_flight_elements = student.trained_sizes[0] + 2 * min(MAX_BUCKET_ELEMENTS[device.type], student.trained.total)
     if config.train.zero_stage == 3:
         return _stage_3_state(student, ranks, in_flight_elements, config.train.offload_optimizer)
     if config.train.offload_optimizer:
@@ -150,7 +150,11 @@ def _unpartitioned_weight_bytes(student: Profile) -> int:
 
 
 def teacher_weight_bytes(
-    workload: Workload, config: Config, placements: Mapping[str, Placement], student_device: torch.device, ranks: int
+    workload: Workload,
+    config: Config,
+    placements: Mapping[str, TeacherPlacement],
+    student_device: torch.device,
+    ranks: int,
 ) -> Counter[torch.device | str]:
     """Return the bytes that one rank's teachers add to each device, or to `HOST`, counting shared weights once.
 
@@ -176,7 +180,7 @@ def _bytes_of_teacher(
     workload: Workload,
     config: Config,
     role: str,
-    placement: Placement,
+    placement: TeacherPlacement,
     student_device: torch.device,
     ranks: int,
     is_base_loaded: bool,

@@ -17,7 +17,7 @@ META = torch.device("meta")
 _MATRIX_PRODUCTS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution)
 
 
-class Trace(TorchDispatchMode):
+class MetaTrace(TorchDispatchMode):
     """A dispatch mode that records every allocation and release of a meta tensor, and counts FLOPs.
 
     Integer and boolean tensors that derive from a prompt stay on the CPU with their values, since models branch on ids
@@ -65,9 +65,9 @@ class Trace(TorchDispatchMode):
             if _is_meta(result) and not (result.is_floating_point() or result.is_complex()):
                 return function(*args, **kwargs | {"device": torch.device("cpu")})
         elif all(tensor.is_meta for tensor in inputs) and not function._schema.is_mutable:
-            result = self._remembered(function, args, kwargs, meta_storages)
+            result = self._run_cached(function, args, kwargs, meta_storages)
         else:
-            result = _on_meta(function, args, kwargs)
+            result = _run_on_meta(function, args, kwargs)
 
         output_storages = {tensor.untyped_storage() for tensor in _flatten_tensors(result) if tensor.is_meta}
         for storage in output_storages - meta_storages:
@@ -85,7 +85,7 @@ class Trace(TorchDispatchMode):
         self._events.append((storage_id, storage.nbytes()))
         weakref.finalize(storage, self._events.append, (storage_id, -storage.nbytes()))
 
-    def _remembered(
+    def _run_cached(
         self, function: Any, args: Any, kwargs: Any, input_storages: Collection[torch.UntypedStorage]
     ) -> Any:
         """Run an operator on meta tensors, and cache its result's layout so that an equal call only has to allocate.
@@ -97,7 +97,7 @@ class Trace(TorchDispatchMode):
         if key in self._output_layouts:
             shape, strides, dtype = self._output_layouts[key]
             return torch.empty_strided(shape, strides, dtype=dtype, device=META)
-        result = _on_meta(function, args, kwargs)
+        result = _run_on_meta(function, args, kwargs)
         has_new_storage = _is_meta(result) and result.untyped_storage() not in input_storages
         if has_new_storage and result.untyped_storage().nbytes() == result.nbytes:
             self._output_layouts[key] = (result.shape, result.stride(), result.dtype)
@@ -129,7 +129,7 @@ def _is_meta(value: Any) -> bool:
     return isinstance(value, Tensor) and value.is_meta
 
 
-def _on_meta(function: Any, args: Any, kwargs: Any) -> Any:
+def _run_on_meta(function: Any, args: Any, kwargs: Any) -> Any:
     """Run an operator that has a meta tensor among its inputs, working around the cases in which torch would raise.
 
     An operator that would need a meta tensor's values gets zeros, and inputs on the CPU are moved to the meta device.

@@ -15,7 +15,7 @@ from opsd.models import PretrainedModel, encode
 from opsd.planning.profile import Profile
 from opsd.plugins import STUDENT
 from opsd.preprocessing import Inputs, Split
-from opsd.teacher import teacher_dtype, weights_identity
+from opsd.teacher import teacher_dtype, weight_sharing_key
 from opsd.types import Prompt
 
 # The tokens allowed for a demonstration, which is a row's own reply that is trained on. Their lengths are not measured.
@@ -150,7 +150,7 @@ class Workload:
             if is_student or (student.has_adapter and bases[role] == (inputs.student.base_identity, dtype)):
                 student_copies.add(role)
             teachers[role] = profile(role, model, model_dtype, is_student)
-            identities[role] = weights_identity(model, settings, model_dtype)
+            identities[role] = weight_sharing_key(model, settings, model_dtype)
 
         completion_tokens = rollout.samples_per_prompt * rollout.max_new_tokens
         group_tokens = completion_tokens

@@ -8,33 +8,33 @@ environment variables, and `sources.py` to reload edited files. `contents.py` ha
 Python object. Nothing here imports torch.
 """
 
-from opsd.plugins.batch import Objective, TokenBatch, logprobs_at, sample_runs
+from opsd.plugins.batch import Objective, TokenBatch, count_tokens_by_sample, logprobs_at
 from opsd.plugins.callback import HOOKS, Callback, Event
 from opsd.plugins.contents import definition_of, object_contents
-from opsd.plugins.environment import names_variable, with_variables
+from opsd.plugins.environment import is_env_reference, resolve_env_references
 from opsd.plugins.loading import (
-    FAILURES,
+    PLUGIN_ERRORS,
     Plugin,
+    describe_failure,
+    failure_location,
     fingerprint,
     import_plugin,
     load_plugin,
     name_of,
-    place_of,
-    what_happened,
 )
 from opsd.plugins.samples import (
     INITIAL_STUDENT,
     REFERENCE,
     STUDENT,
     TEACHER,
-    Reading,
+    PluginInput,
     Row,
     Sample,
     TeacherContext,
     TeacherPrompt,
     TokenWeights,
     Turn,
-    not_prepared,
     role_of,
+    unprepared_input_error,
 )
 from opsd.plugins.sources import imported_sources

@@ -20,7 +20,7 @@ def logprobs_at(logits: Tensor, ids: Tensor) -> Tensor:
     return logprobs.gather(1, ids[:, None])[:, 0]
 
 
-def sample_runs(samples: Sequence[Sample]) -> list[tuple[Sample, int]]:
+def count_tokens_by_sample(samples: Sequence[Sample]) -> list[tuple[Sample, int]]:
     """Run-length encode a list that has each token's sample, into pairs of a sample and its number of tokens.
 
     `groupby` does the work, so no Python code runs for each token.
@@ -52,7 +52,7 @@ class TokenBatch:
     _hidden: Callable[[str], Tensor] = field(repr=False)  # from a model's role to its hidden states
     _log: Callable[[str, Any], None] = field(repr=False)
     _served: Any = field(default=None, repr=False)  # the `TopK` of the row's teacher, if that runs on a server
-    _fusion: Any = field(default=None, repr=False)  # the run's `Fusion`, for the built-in objectives
+    _fusion: Any = field(default=None, repr=False)  # the run's `DivergenceKernels`, for the built-in objectives
     _stop_class: tuple[int, ...] = ()  # the stop ids that count as one token under the row's teacher
 
     @cached_property
@@ -186,7 +186,7 @@ class TokenBatch:
     def _repeat_per_token(self, value_of: Callable[[Sample], Any]) -> list[Any]:
         """Compute `value_of` once for each sample, and repeat the result for each of the sample's tokens."""
         values = []
-        for sample, token_count in sample_runs(self.samples):
+        for sample, token_count in count_tokens_by_sample(self.samples):
             values += [value_of(sample)] * token_count
         return values
 

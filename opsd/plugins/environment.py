@@ -9,12 +9,12 @@ from opsd.errors import UserError
 FROM_ENV = "from_env"
 
 
-def names_variable(value: Any) -> bool:
+def is_env_reference(value: Any) -> bool:
     """Return whether `value` is `{from_env: NAME}`."""
     return isinstance(value, dict) and value.keys() == {FROM_ENV}
 
 
-def with_variables(arguments: Mapping[str, Any], setting: str, plugin: str) -> dict[str, Any]:
+def resolve_env_references(arguments: Mapping[str, Any], setting: str, plugin: str) -> dict[str, Any]:
     """Return a plug-in's arguments with each `{from_env: NAME}`, at any depth, replaced by that variable's value.
 
     `setting` and `plugin` name the plug-in in error messages.
@@ -24,7 +24,7 @@ def with_variables(arguments: Mapping[str, Any], setting: str, plugin: str) -> d
 
 def _resolve(value: Any, place: str) -> Any:
     """Replace each `{from_env: NAME}` in `value` by that variable's value. `place` starts any error message."""
-    if names_variable(value):
+    if is_env_reference(value):
         return _read_variable(value[FROM_ENV], place)
     if not _contains_variable(value):
         return value  # not a copy, since the plug-in must receive the very object that the caller passed
@@ -36,7 +36,7 @@ def _resolve(value: Any, place: str) -> Any:
 def _contains_variable(value: Any) -> bool:
     """Return whether `value` is a `{from_env: NAME}`, or has one nested in it."""
     if isinstance(value, dict):
-        return names_variable(value) or any(map(_contains_variable, value.values()))
+        return is_env_reference(value) or any(map(_contains_variable, value.values()))
     return isinstance(value, list | tuple) and any(map(_contains_variable, value))
 
 

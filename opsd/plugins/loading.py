@@ -14,13 +14,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from opsd.errors import UserError, is_out_of_memory, nearest, nearest_hint
+from opsd.errors import UserError, did_you_mean, is_out_of_memory, nearest
 from opsd.plugins.contents import definition_of
-from opsd.plugins.environment import with_variables
+from opsd.plugins.environment import resolve_env_references
 from opsd.plugins.sources import import_current
 
 # A user's code can raise anything. Ctrl-C and a request to stop are not its failures.
-FAILURES = (Exception, SystemExit, asyncio.CancelledError)
+PLUGIN_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 _TORCH_MODULE_FILE = "torch/nn/modules/module.py"  # its frames lie between opsd's and those of a module's `forward`
 _CONSTANTS = (bool, int, float, str, type(None))
 
@@ -36,11 +36,11 @@ class Plugin:
 
     def __call__(self, *arguments: Any) -> Any:
         """Call the user's code, and raise a `UserError` that names it if it fails."""
-        with self.blamed():
+        with self.reporting_failures():
             return self.target(*arguments)
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def reporting_failures(self) -> Iterator[None]:
         """Turn any failure inside the block into a `UserError` that names this plug-in.
 
         Out-of-memory errors pass through unchanged, since the run explains those itself.
@@ -49,10 +49,10 @@ class Plugin:
             yield
         except UserError as error:
             raise self.error(f"cannot go on: {error}") from None
-        except FAILURES as error:
+        except PLUGIN_ERRORS as error:
             if is_out_of_memory(error):
                 raise
-            raise self.error(what_happened(error) + place_of(error)) from None
+            raise self.error(describe_failure(error) + failure_location(error)) from None
 
     def error(self, problem: str) -> UserError:
         """Return a `UserError` that reads "the KIND NAME PROBLEM.", for a `problem` such as "has no hooks"."""
@@ -73,8 +73,8 @@ def load_plugin(
     """
     imported = import_plugin(name, setting, objects)
     if arguments is not None:
-        arguments = with_variables(arguments, setting, name)
-    with Plugin(kind, name, imported, "").blamed():
+        arguments = resolve_env_references(arguments, setting, name)
+    with Plugin(kind, name, imported, "").reporting_failures():
         if inspect.isclass(imported):
             target = imported(**(arguments or {}))
         elif arguments:
@@ -98,8 +98,8 @@ def import_plugin(path: str, setting: str, objects: Mapping[str, Any]) -> Any:
     try:
         return getattr(import_current(module), name)
     except SystemExit as error:
-        raise UserError(f"{setting}: cannot load {path}: it {what_happened(error)}") from None
-    except FAILURES as error:
+        raise UserError(f"{setting}: cannot load {path}: it {describe_failure(error)}") from None
+    except PLUGIN_ERRORS as error:
         hint = _typo_hint(module, name, error)
         message = f"{setting}: cannot load {path}: {type(error).__name__}: {error}"
         if hint:
@@ -114,7 +114,7 @@ def _typo_hint(module: str, name: str, error: BaseException) -> str:
         suggestion = nearest(module.removesuffix(".py"), local_modules)
         return f" Did you mean {suggestion}:{name}?" if suggestion else ""
     if isinstance(error, AttributeError) and module in sys.modules and error.name == name:
-        return nearest_hint(name, dir(sys.modules[module]))
+        return did_you_mean(name, dir(sys.modules[module]))
     return ""
 
 
@@ -128,7 +128,7 @@ def name_of(plugin_object: Any) -> str:
     return ":".join(re.sub(r"[^\w.]", "", part) for part in (module, definition.__name__))
 
 
-def what_happened(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     """Describe a failure of the user's code as a phrase, such as "raised KeyError: 'x'" or "called sys.exit(1)"."""
     if isinstance(error, SystemExit):
         exit_code = "" if error.code is None else repr(error.code)
@@ -186,7 +186,7 @@ def _code_content(value: Any, seen: set[int]) -> Any:
     return content
 
 
-def place_of(error: BaseException) -> str:
+def failure_location(error: BaseException) -> str:
     """Return " (FILE, line N)" for where the user's code failed, or "" if the traceback has none of that code.
 
     It stands in for a traceback. The line is the last one that ran in the first of the user's files to be entered.

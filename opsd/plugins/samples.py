@@ -8,7 +8,7 @@ from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
-from opsd.errors import UserError, nearest_hint
+from opsd.errors import UserError, did_you_mean
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -32,14 +32,14 @@ REFERENCE = role_of("reference")
 INITIAL_STUDENT = role_of("initial_student")  # measures `eval/drift` if `teachers.reference` is another model
 
 
-class Reading(NamedTuple):
+class PluginInput(NamedTuple):
     """A value that is costly to compute, such as a teacher's logits, and so is prepared only if a plug-in uses it."""
 
     what: Literal["logits", "hidden states", "logprobs", "entropy", "reward", "advantage", "correct", "feedback"]
     role: str = ""  # the model that it comes from, if any. TEACHER stands for the teacher that the row chooses.
 
 
-def not_prepared(reading: Reading) -> UserError:
+def unprepared_input_error(reading: PluginInput) -> UserError:
     """Return the error for a plug-in that asks for a value which it did not use in its trial call at start-up."""
     what = f"the {reading.what} of `{reading.role}`" if reading.role else f"`{reading.what}`"
     return UserError(
@@ -60,7 +60,7 @@ class NamedTeachers(Mapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         if name not in self:
-            hint = nearest_hint(str(name), self._names)
+            hint = did_you_mean(str(name), self._names)
             raise KeyError(f"`teachers` has no {name}.{hint}")
         return self._value_for_role(role_of(name))
 
@@ -148,7 +148,7 @@ class Sample:
     tokenizer: Any = field(repr=False)
     """The student's tokenizer."""
     _teachers: Sequence[str] = field(repr=False)  # the names in the setting `teachers`
-    _read: Callable[[Sample, Reading], Any] = field(repr=False)  # looks up a prepared value
+    _read: Callable[[Sample, PluginInput], Any] = field(repr=False)  # looks up a prepared value
     opening: str = ""
     """The text that an environment's `reset` added to the prompt."""
     _turns: Sequence[Turn] = field(default=(), repr=False)
@@ -163,22 +163,22 @@ class Sample:
     @property
     def reward(self) -> float:
         """The weighted sum of the scores of `reward.functions`. It is 0 for a demonstration."""
-        return self._read(self, Reading("reward"))
+        return self._read(self, PluginInput("reward"))
 
     @property
     def advantage(self) -> float:
         """The reward minus its group's mean, divided by the group's standard deviation."""
-        return self._read(self, Reading("advantage"))
+        return self._read(self, PluginInput("advantage"))
 
     @property
     def correct(self) -> bool:
         """Whether the answer check `data.answer_match` accepts the sample. A demonstration is always correct."""
-        return self._read(self, Reading("correct"))
+        return self._read(self, PluginInput("correct"))
 
     @property
     def feedback(self) -> str:
         """The text that the reward functions returned about the sample, or an empty string."""
-        return self._read(self, Reading("feedback"))
+        return self._read(self, PluginInput("feedback"))
 
     @property
     def logprobs(self) -> Tensor:
@@ -186,12 +186,12 @@ class Sample:
 
         The tensor is on the CPU, and has no gradient.
         """
-        return self._read(self, Reading("logprobs", STUDENT))
+        return self._read(self, PluginInput("logprobs", STUDENT))
 
     @property
     def entropy(self) -> Tensor:
         """The student's entropy at each token, in nats and at the temperature of `logprobs`. Shape `[tokens]`."""
-        return self._read(self, Reading("entropy", STUDENT))
+        return self._read(self, PluginInput("entropy", STUDENT))
 
     @property
     def teacher_logprobs(self) -> Tensor | MaybeNone:
@@ -199,7 +199,7 @@ class Sample:
 
         It is `None` if the teacher's context returned no prompt for this sample.
         """
-        return self._read(self, Reading("logprobs", TEACHER))
+        return self._read(self, PluginInput("logprobs", TEACHER))
 
     @property
     def teachers(self) -> Mapping[str, Tensor | MaybeNone]:
@@ -207,7 +207,7 @@ class Sample:
 
         Each has shape `[tokens]`, or is `None` if that teacher's context returned no prompt for this sample.
         """
-        return NamedTeachers(self._teachers, lambda role: self._read(self, Reading("logprobs", role)))
+        return NamedTeachers(self._teachers, lambda role: self._read(self, PluginInput("logprobs", role)))
 
 
 @dataclass(frozen=True)

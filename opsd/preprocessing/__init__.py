@@ -14,5 +14,5 @@ from opsd.preprocessing.dataset import Dataset, Retained
 from opsd.preprocessing.inputs import Inputs, open_inputs
 from opsd.preprocessing.retained import initial_student_role
 from opsd.preprocessing.scratch import scratch_charts
-from opsd.preprocessing.split import ENTRY, Split
-from opsd.preprocessing.truncation import at_resolution
+from opsd.preprocessing.split import EXAMPLE_RECORD, Split
+from opsd.preprocessing.truncation import with_image_budget

@@ -10,13 +10,13 @@ from opsd.config import Config, LossSettings, TeacherSettings
 from opsd.data import Source, Template, choose_held_out, describe_unread
 from opsd.errors import UserError
 from opsd.method import Method
-from opsd.models import TRIAL_VIEW, PretrainedModel, render, takes_tools
+from opsd.models import TRIAL_VIEW, PretrainedModel, render_prompt, takes_tools
 from opsd.plugins import STUDENT, TEACHER, role_of
 from opsd.preprocessing.held_out_rules import HeldOutRules, log_held_out_measures
 from opsd.preprocessing.repeats import warn_of_repeats
 from opsd.preprocessing.split import Split
 from opsd.preprocessing.validation import Findings, RowValidator
-from opsd.teacher import teachers_template
+from opsd.teacher import compile_teacher_template
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +86,7 @@ def build_dataset(
     config = validator.config
     teachers = {**validator.held_out_views.teachers, **validator.method.views.teachers}
     # Compile the templates first, so that no row is blamed for their syntax.
-    templates = [teachers_template(settings, role) for role, settings in teachers.items()]
+    templates = [compile_teacher_template(settings, role) for role, settings in teachers.items()]
 
     # Validate the rows.
     _log_row_counts(train_sources, eval_sources, config)
@@ -139,8 +139,8 @@ def build_dataset(
             validator.method, {*train_findings.used_roles, *scoring_teachers, *drift_roles}, config
         )
     if shuffled_roles := _shuffled_teachers(teachers, train_findings, len(train)):
-        train = train.shuffled(shuffled_roles)
-        held_out = held_out.shuffled(shuffled_roles)
+        train = train.with_shuffled_privilege(shuffled_roles)
+        held_out = held_out.with_shuffled_privilege(shuffled_roles)
 
     return Dataset(
         train=train,
@@ -199,7 +199,7 @@ def _report_unread_columns(
     selector_columns = (config.data.teacher_column, config.reward.column)
     columns = [column for column in unread_columns if column not in selector_columns]
     templates = [template for template in teacher_templates if template]
-    teacher_columns = [column for column in columns if any(template.reads(column) for template in templates)]
+    teacher_columns = [column for column in columns if any(template.uses_column(column) for template in templates)]
     unused_columns = [column for column in columns if column not in teacher_columns]
     if columns:
         level = logging.WARNING if unused_columns else logging.INFO
@@ -227,7 +227,7 @@ def _warn_of_template_limits(
 def _report_data_metrics(entries: np.ndarray, bad_row_count: int, config: Config) -> dict[str, int]:
     """Return the `data/` metrics, which count the skipped rows and the shortened examples, and log the latter.
 
-    `entries` are the `ENTRY` records of all examples. A metric is present only if its setting is on.
+    `entries` are the `EXAMPLE_RECORD` records of all examples. A metric is present only if its setting is on.
     """
     counts = {}
     if config.data.skip_bad_rows:
@@ -292,7 +292,7 @@ def _starts_as_student(role: str, findings: Findings, validator: RowValidator) -
     teacher = validator.models[role]
     if not student.same_weights(teacher) or not student.same_media_settings(teacher):
         return False
-    has_same_template = render(student.family, TRIAL_VIEW) == render(teacher.family, TRIAL_VIEW)
+    has_same_template = render_prompt(student.family, TRIAL_VIEW) == render_prompt(teacher.family, TRIAL_VIEW)
     if not has_same_template:
         return False
 

@@ -11,11 +11,11 @@ from opsd.config import Config
 from opsd.data import Source
 from opsd.distributed import World
 from opsd.errors import UserError, blame
-from opsd.method import Method, views_of_own_teachers
-from opsd.models import PretrainedModel, needs_whole_prompt
+from opsd.method import Method, primary_teacher_views
+from opsd.models import PretrainedModel, server_would_encode_differently
 from opsd.preprocessing.split import Split
 from opsd.rewards import Grader
-from opsd.teacher import TeacherViews, cannot_be_served
+from opsd.teacher import TeacherViews, unservable_row_message
 from opsd.types import Example
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ def held_out_views(
         needs_teacher = any(world.all_gather(_any_lacks_an_answer(sources, grader, world)))
     if needs_teacher and not trains_with_row_teachers:
         with world.sync_errors():
-            views = views_of_own_teachers(config)
+            views = primary_teacher_views(config)
     return views.for_held_out(bool(needs_teacher))
 
 
@@ -129,8 +129,8 @@ class HeldOutRules:
             return f"the row names none in `{config.data.teacher_column}`"
         if role in self.sample_dependent_roles:
             return f"{role}.context reads the student's graded samples"
-        if config.all_teachers[role].url and needs_whole_prompt(self.models[role].family, example.teacher):
-            return cannot_be_served(role)
+        if config.all_teachers[role].url and server_would_encode_differently(self.models[role].family, example.teacher):
+            return unservable_row_message(role)
         return None
 
 

@@ -14,7 +14,7 @@ from opsd.episodes import Environments
 from opsd.errors import UserError, blame
 from opsd.holders import open_student, open_teacher, ready_to_train
 from opsd.method import Method, load_method
-from opsd.models import Family, PretrainedModel, check_calls, check_joins
+from opsd.models import Family, PretrainedModel, check_calls_are_parsable, check_joins
 from opsd.plugins import STUDENT
 from opsd.preprocessing.dataset import Dataset, build_dataset
 from opsd.preprocessing.held_out_rules import HeldOutRules, held_out_views
@@ -49,7 +49,7 @@ class Inputs:
     environments: Environments | None
 
     @property
-    def sides(self) -> tuple[PretrainedModel, ...]:
+    def models(self) -> tuple[PretrainedModel, ...]:
         """All of the run's models: the student, and then the teachers."""
         return self.student, *self.teachers.values()
 
@@ -169,7 +169,7 @@ def _check_episode_templates(data: Dataset, models: Mapping[str, PretrainedModel
         for role, view in first_example.views.items():
             with blame(f"The {role} cannot read episodes"):
                 check_joins(models[role].family, view)
-                check_calls(models[role].family, view)
+                check_calls_are_parsable(models[role].family, view)
 
 
 def _check_sequence_parallel_size(size: int, ranks: int, models: Sequence[PretrainedModel]) -> None:

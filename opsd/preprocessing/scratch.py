@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from opsd.atomic_io import writing_to
+from opsd.atomic_io import explaining_write_errors
 from opsd.distributed import World
 
 
@@ -19,7 +19,7 @@ def scratch_charts(run_folder: Path, world: World) -> Iterator[Path]:
 
     def make_folder() -> Path:
         """Create a uniquely named hidden folder in the run folder."""
-        with writing_to(run_folder):
+        with explaining_write_errors(run_folder):
             run_folder.mkdir(parents=True, exist_ok=True)
             return Path(tempfile.mkdtemp(prefix=".charts-", dir=run_folder))
 

@@ -12,19 +12,19 @@ from typing import Any
 
 import numpy as np
 
-from opsd.atomic_io import writing_to
+from opsd.atomic_io import explaining_write_errors
 from opsd.config import Config, SourceSettings
 from opsd.data import BUILTIN_CHARTS, Source, SplitName, write_chart_task
 from opsd.distributed import World
 from opsd.episodes import Environments
 from opsd.errors import UserError
 from opsd.plugins import STUDENT
-from opsd.preprocessing.truncation import Truncation, apply_truncation, at_resolution
+from opsd.preprocessing.truncation import Truncation, apply_truncation, with_image_budget
 from opsd.teacher import TeacherViews, choose_donors
 from opsd.types import Example
 
 # The record that is kept for each example. Checkpoints store these, so the names and types must not change.
-ENTRY = np.dtype(
+EXAMPLE_RECORD = np.dtype(
     [
         ("source", "u2"),  # the index of its source
         ("row", "u4"),  # the index of its row in that source
@@ -45,7 +45,7 @@ class Split:
 
     Attributes:
         sources: The files and datasets that the examples come from.
-        entries: An `ENTRY` record for each example, in the order of the sources and their rows.
+        entries: An `EXAMPLE_RECORD` record for each example, in the order of the sources and their rows.
         views: Builds the teachers' prompts for an example.
         donors: Under `shuffle_privilege`, the index of the example whose privileged context each example gets.
         borrowers: The roles of the teachers that get the donor's context.
@@ -69,10 +69,10 @@ class Split:
         truncation = Truncation(*self.entries[index]["fit"].tolist())
         return apply_truncation(example, truncation)
 
-    def at_sharpest(self, index: int) -> Example:
+    def at_largest_image_budget(self, index: int) -> Example:
         """Return an example as evaluation uses it: with its images at the largest of `data.image_token_budgets`."""
         largest_budget = max(self.config.data.image_token_budgets, default=None)
-        return at_resolution(self[index], largest_budget, self.config)
+        return with_image_budget(self[index], largest_budget, self.config)
 
     def longest_for(self, role: str) -> Example | None:
         """Return the longest example that the model `role` has a prompt for, at its largest image budget, or `None`.
@@ -85,7 +85,7 @@ class Split:
         quick_split = self.without_row_contexts()
         for index in np.argsort(-lengths, kind="stable"):
             if role in quick_split[int(index)].views:
-                return self.at_sharpest(int(index))
+                return self.at_largest_image_budget(int(index))
         return None
 
     def without_row_contexts(self) -> "Split":
@@ -103,9 +103,9 @@ class Split:
         if self.views.column is None:
             role = next(iter(self.views.choices), None)
             return [role] * len(self)
-        return [self.views.own_teacher(self._read_example(index)) for index in range(len(self))]
+        return [self.views.primary_teacher_role(self._read_example(index)) for index in range(len(self))]
 
-    def shuffled(self, borrowers: Collection[str]) -> "Split":
+    def with_shuffled_privilege(self, borrowers: Collection[str]) -> "Split":
         """Return a copy in which the teachers `borrowers` get another example's privileged context, as a control.
 
         The order of the examples does not change.
@@ -142,8 +142,8 @@ class Split:
         entry = self.entries[index]
         return int(entry["student_length"]), int(entry["teacher_length"])
 
-    def is_as_written(self, entry: np.void) -> bool:
-        """Return whether the row of an `ENTRY` record, such as a checkpoint's, still exists with the same content."""
+    def is_row_unchanged(self, entry: np.void) -> bool:
+        """Return whether the row of an `EXAMPLE_RECORD`, such as a checkpoint's, still has the same content."""
         try:
             raw_row = self.sources[entry["source"]].raw_row(int(entry["row"]))
         except (UserError, IndexError):
@@ -214,7 +214,7 @@ def open_sources(
     for index, source in enumerate(sources):
         if source.path == BUILTIN_CHARTS:
             path = charts / f"{split}.jsonl"
-            with world.sync_errors(), writing_to(charts):
+            with world.sync_errors(), explaining_write_errors(charts):
                 if world.is_main:
                     write_chart_task(path, split, config.seed)
             location = {"path": str(path), "name": source.name or "charts", "media_root": str(charts)}
@@ -227,7 +227,7 @@ def open_sources(
                 f"data.{split}",
                 config.data,
                 dataset=config.objects.get(source.path),
-                offer_tools=environments.offer if environments else None,
+                offer_tools=environments.add_tools if environments else None,
                 has_environment=config.rollout.environment is not None,
             )
             for source in sources

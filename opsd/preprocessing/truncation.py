@@ -33,7 +33,7 @@ def apply_truncation(example: Example, truncation: Truncation) -> Example:
     return example.with_views(shorten) if any(truncation) else example
 
 
-def at_resolution(example: Example, budget: int | None, config: Config) -> Example:
+def with_image_budget(example: Example, budget: int | None, config: Config) -> Example:
     """Return an example whose images will be scaled down to at most `budget` tokens each.
 
     `budget` is one of `data.image_token_budgets`, or `None` to change nothing. A smaller budget that the example
@@ -155,7 +155,7 @@ class Truncator:
         """Return the tokens in a model's prompt, at whichever of `data.image_token_budgets` makes it longest."""
         lengths = []
         for budget in self.config.data.image_token_budgets or [None]:
-            view = at_resolution(example, budget, self.config).views[model.role]
+            view = with_image_budget(example, budget, self.config).views[model.role]
             image_sizes = [self.size_of(image) for image in view.images]
             video_shapes = [self.size_of(video) for video in view.videos]
             lengths.append(prompt_length(model.family, view, image_sizes, video_shapes))
@@ -165,7 +165,7 @@ class Truncator:
         """Raise a `UserError` if a model cannot take its prompt's media, or fit an image into the smallest budget."""
         view = example.views[model.role]
         for kind, media in (("image", view.images), ("video", view.videos)):
-            if media and kind not in model.family.takes:
+            if media and kind not in model.family.modalities:
                 advice = f"; a row's `teacher_{kind}s: []` shows it none" if model.role != STUDENT else ""
                 raise UserError(
                     f"the {model.role}'s model, of type {model.family.config.model_type}, takes no {kind}s{advice}"
@@ -174,7 +174,7 @@ class Truncator:
         budgets = self.config.data.image_token_budgets
         if not view.images or not budgets:
             return
-        budget = at_resolution(example, min(budgets), self.config).views[model.role].image_budget
+        budget = with_image_budget(example, min(budgets), self.config).views[model.role].image_budget
         sizes = [self.size_of(image) for image in view.images]
         needed_tokens = max(image_lengths(model.family, sizes, budget))
         if budget and needed_tokens > budget:

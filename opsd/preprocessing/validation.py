@@ -14,14 +14,14 @@ from opsd.distributed import World
 from opsd.errors import UserError, blame
 from opsd.file_digests import FileDigests
 from opsd.method import Method
-from opsd.models import Family, PretrainedModel, demonstration_ids, needs_whole_prompt, omits_thought
+from opsd.models import Family, PretrainedModel, demonstration_ids, omits_thought, server_would_encode_differently
 from opsd.plugins import STUDENT, TEACHER
 from opsd.preprocessing.media_digests import media_digest
 from opsd.preprocessing.media_measurer import MediaMeasurer
-from opsd.preprocessing.split import ENTRY, Split, row_digest, short_hash
+from opsd.preprocessing.split import EXAMPLE_RECORD, Split, row_digest, short_hash
 from opsd.preprocessing.truncation import Truncation, Truncator
 from opsd.rewards import Grader
-from opsd.teacher import TeacherViews, cannot_be_served, overridden_settings
+from opsd.teacher import TeacherViews, overridden_settings, unservable_row_message
 from opsd.types import Example
 
 _CHUNK_ROWS = 64  # the media of this many rows are decoded in parallel
@@ -32,7 +32,7 @@ class Findings:
     """What validation found in some rows.
 
     Attributes:
-        entries: The `ENTRY` records of the valid examples, in chunks.
+        entries: The `EXAMPLE_RECORD` records of the valid examples, in chunks.
         links: Pairs of an example's index and a key, in chunks of shape `[links, 2]`. `choose_held_out` keeps the
             examples that share a key together. Empty in a run that holds out no rows.
         repeat_keys: Each example's two keys for finding duplicates. Empty in a run that holds out no rows.
@@ -89,7 +89,7 @@ class _ParsedRow(NamedTuple):
 
 
 class _ExampleCheck(NamedTuple):
-    """What validating one example gives, in the order of the corresponding fields of `ENTRY`."""
+    """What validating one example gives, in the order of the corresponding fields of `EXAMPLE_RECORD`."""
 
     truncation: Truncation
     student_length: int
@@ -125,7 +125,7 @@ class RowValidator:
         Every rank must call this. Each validates a share of the rows, and all get the combined result. `held_out` says
         whether the rows are for evaluation or for training.
         """
-        findings = Findings(entries=[np.empty(0, ENTRY)], links=[np.empty((0, 2), np.int64)])
+        findings = Findings(entries=[np.empty(0, EXAMPLE_RECORD)], links=[np.empty((0, 2), np.int64)])
         for source_index, source in enumerate(sources):
             for rank_findings in self.world.all_gather(self._scan_shard(source_index, source, held_out)):
                 findings.extend(rank_findings)
@@ -178,7 +178,7 @@ class RowValidator:
                         self._record_example(example, findings, held_out)
                         example_index += 1
 
-                findings.entries.append(np.array(entries, ENTRY))
+                findings.entries.append(np.array(entries, EXAMPLE_RECORD))
                 findings.links.append(np.array(links, np.int64).reshape(-1, 2))
                 if findings.bad_rows and self.stop_at_bad_row:
                     break
@@ -205,7 +205,7 @@ class RowValidator:
 
         findings.used_roles |= views.keys()
         findings.privileged |= {role for role, view in views.items() if view != example.student}
-        findings.lendable |= self._views(held_out).with_rows_privilege(example)
+        findings.lendable |= self._views(held_out).roles_with_row_privilege(example)
         findings.unread_columns |= unread_columns(example.roles)
         findings.has_tools |= bool(example.student.tools)
         if self.method.needs_demonstrations and not held_out:
@@ -256,8 +256,8 @@ class RowValidator:
             truncation, student_length, teacher_length = truncator.measure(example)
             for role, view in example.views.items():
                 is_on_server = role != STUDENT and self.config.all_teachers[role].url
-                if is_on_server and needs_whole_prompt(self.models[role].family, view):
-                    raise UserError(cannot_be_served(role))
+                if is_on_server and server_would_encode_differently(self.models[role].family, view):
+                    raise UserError(unservable_row_message(role))
             if method.needs_demonstrations:
                 self._require_demonstration(example, student_length, teacher_length)
         return _ExampleCheck(truncation, student_length, teacher_length, self._could_be_graded_if_held_out(example))

@@ -33,7 +33,7 @@ class _Printer(logging.Handler):
         print(prefix + message, file=sys.stdout, flush=True)
 
 
-def set_up_messages(is_main: bool) -> None:
+def set_up_console_logging(is_main: bool) -> None:
     """Send opsd's log messages to the console, and silence transformers' own warnings and progress bars.
 
     On a rank that is not the main one, only records with the attribute `any_rank` are printed.
@@ -52,8 +52,8 @@ def set_up_messages(is_main: bool) -> None:
 
 
 @contextmanager
-def restoring_messages() -> Iterator[None]:
-    """Restore the logging settings that `set_up_messages` changes on exit, for a caller whose process continues."""
+def restore_logging_on_exit() -> Iterator[None]:
+    """Undo on exit what `set_up_console_logging` changes, for a caller whose process continues."""
     import transformers
 
     logger = logging.getLogger("opsd")

@@ -128,7 +128,7 @@ def _diagnose_routes(steps: Sequence[StepMetrics], config: Config) -> dict[str, 
     warnings: dict[str, str] = {}
     for outcome in OUTCOMES:
         can_occur = outcome != "wrong" or config.rollout.samples_per_prompt > 1
-        if can_occur and config.loss.routing.of(outcome) and _mean(steps, f"route/{outcome}") == 0:
+        if can_occur and config.loss.routing.weights_for(outcome) and _mean(steps, f"route/{outcome}") == 0:
             warnings[outcome] = (
                 f"The route `{outcome}` has had no tokens for {ROUTE_WINDOW} steps. Look at rollouts.jsonl, check "
                 "data.answer_match and reward.extract, or raise rollout.samples_per_prompt."

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from opsd.atomic_io import flush, replace_text, writing_to
+from opsd.atomic_io import explaining_write_errors, flush, replace_text
 from opsd.config import Config, hide_secrets
 from opsd.episode_records import episode_record
 from opsd.errors import UserError
@@ -60,7 +60,7 @@ class FileLogger(Callback):
                 "The settings seem to hold a secret. The report and W&B hide it, but config.yaml and the checkpoints "
                 "keep it. A plug-in's argument can be given as {from_env: VARIABLE} instead."
             )
-        with writing_to(folder):
+        with explaining_write_errors(folder):
             replace_text(folder / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
             (folder / METRICS_FILE).touch()
             if skipped:
@@ -68,7 +68,7 @@ class FileLogger(Callback):
 
     def on_step_end(self, event: Event) -> None:
         """Append the step's metrics, after writing its rollouts and its explained samples if they are due."""
-        with writing_to(event.output_dir):
+        with explaining_write_errors(event.output_dir):
             if self._rollouts_every and event.step % self._rollouts_every == 0:
                 append_records(event.output_dir / ROLLOUTS_FILE, event.rollouts)
             if event.explanation:
@@ -78,7 +78,7 @@ class FileLogger(Callback):
     def on_evaluate(self, event: Event) -> None:
         """Write the evaluation's verdicts, and then append its metrics, whose line marks it as done."""
         if event.verdicts:
-            with writing_to(event.output_dir):
+            with explaining_write_errors(event.output_dir):
                 write_verdicts(event.output_dir, event.step, event.verdicts)
         self._append_metrics(event)
 
@@ -92,7 +92,7 @@ class FileLogger(Callback):
 
     def _append_metrics(self, event: Event) -> None:
         """Append the event's step and metrics to metrics.jsonl."""
-        with writing_to(event.output_dir):
+        with explaining_write_errors(event.output_dir):
             append_records(event.output_dir / METRICS_FILE, [{"step": event.step, **event.metrics}])
 
 
@@ -100,12 +100,12 @@ class TensorBoardLogger(Callback):
     """The callback that mirrors metrics.jsonl in a TensorBoard event file."""
 
     def __init__(self, folder: Path, history: Sequence[Record]) -> None:
-        with writing_to(folder):
+        with explaining_write_errors(folder):
             self._file = EventFile(folder, history)
 
     def on_step_end(self, event: Event) -> None:
         """Append the event's metrics to the event file."""
-        with writing_to(event.output_dir):
+        with explaining_write_errors(event.output_dir):
             self._file.add({"step": event.step, **event.metrics})
 
     on_evaluate = on_step_end
@@ -189,7 +189,7 @@ def flush_records(folder: Path) -> None:
 
     Call it before saving a checkpoint, or a power cut could keep the checkpoint and lose the lines of its steps.
     """
-    with writing_to(folder):
+    with explaining_write_errors(folder):
         for path in folder.glob("*.jsonl"):
             flush(path)
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from opsd.config import OBJECTIVES, OUTCOMES
 
 # The parts of a step that are timed, as the metrics `time/<phase>`.
-PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
-POSITIONS = ("1", "2-4", "5-16", "17-64", "65-256", "257-end")  # spans of a completion's tokens
+STEP_PHASES = ("data", "sample", "reward", "teacher", "student", "optimizer")
+POSITION_SPANS = ("1", "2-4", "5-16", "17-64", "65-256", "257-end")  # spans of a completion's tokens
 SAMPLES_TABLE = "samples"
-# The prefixes of metrics whose names depend on the settings or on plug-ins, and so cannot be listed in `SECTIONS`.
+# The prefixes of metrics whose names depend on settings or plug-ins, and so cannot be listed in `PANEL_SECTIONS`.
 _FURTHER_PREFIXES = (
     "alignment/",
     "custom/",
@@ -40,13 +40,13 @@ def _lines_by_name(prefix: str, names: tuple[str, ...]) -> dict[str, str]:
 def _lines_by_position(metric: str) -> dict[str, str]:
     """Return a panel's lines for a metric that is logged for each span of token positions."""
     lines = {}
-    for span in POSITIONS:
+    for span in POSITION_SPANS:
         noun = "tokens" if "-" in span else "token"
         lines[f"position/{span}/{metric}"] = f"{noun} {span}"
     return lines
 
 
-SECTIONS: dict[str, list[Panel]] = {
+PANEL_SECTIONS: dict[str, list[Panel]] = {
     "Teacher and student": [
         Panel("KL divergence", {"kl/forward": "teacher‖student", "kl/reverse": "student‖teacher"}),
         Panel("Log-ratio of the samples", {"alignment/log_ratio": "student less teacher"}),
@@ -111,16 +111,16 @@ SECTIONS: dict[str, list[Panel]] = {
     ],
     "Speed and memory": [
         Panel("Seconds a step", {"time/step": "step"}),
-        Panel("Seconds by phase", _lines_by_name("time", PHASES)),
+        Panel("Seconds by phase", _lines_by_name("time", STEP_PHASES)),
         Panel("Peak memory (GB)", {"memory/peak_gb": "peak"}),
     ],
 }
 
 
 def further_panels(metrics: Iterable[str]) -> list[Panel]:
-    """Return a panel for each logged metric whose name depends on settings or plug-ins and is not in `SECTIONS`."""
+    """Return a panel for each logged metric that settings or plug-ins name, and that is not in `PANEL_SECTIONS`."""
     plotted_metrics: set[str] = set()
-    for section in SECTIONS.values():
+    for section in PANEL_SECTIONS.values():
         for panel in section:
             plotted_metrics.update(panel.lines)
 

@@ -20,7 +20,7 @@ MAX_STEPS = 24  # how many steps' files are kept, besides the first and the newe
 SampleRecord = dict[str, Any]
 
 
-def is_explained(step: int, steps: int, settings: LoggingSettings) -> bool:
+def is_explained_step(step: int, steps: int, settings: LoggingSettings) -> bool:
     """Return whether a step's samples are recorded token by token for the report.
 
     That holds for the first step, for the last of the run's `steps`, and for steps at an interval that starts at

@@ -32,7 +32,7 @@ OBSERVED_PICTURE_SIDE = 320
 HEAVIEST_TOKEN_IDS = 100  # how many of the ids with the most loss are recorded
 
 
-def describe_step(
+def build_samples_record(
     step: int,
     examples: Sequence[Example],
     rollouts: Sequence[Rollout],

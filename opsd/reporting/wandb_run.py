@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 # How long an unreachable server may hold up the start or the end of a job.
 TIMEOUT_SECONDS = 60
-LOCAL_MODES = ("offline", "dryrun", "disabled")
+WANDB_LOCAL_MODES = ("offline", "dryrun", "disabled")
 _SAMPLES_KEY = "samples"  # under which a step's `SampleRecord` is buffered among its metrics
 _TRIAL_WRITE_BYTES = 2**16  # W&B's service writes in blocks of half this
 
@@ -73,7 +73,7 @@ class WandbRun:
             if self._run is not None:
                 self._first_step = self._run.step
                 return
-        if mode not in LOCAL_MODES:
+        if mode not in WANDB_LOCAL_MODES:
             with self._warn_on_failure("cannot go online", "Logging offline"):
                 if _logged_in():
                     self._run = _start_run(session, self._config, "online", run_id)
@@ -171,7 +171,7 @@ def with_sweep_folder(config: Config) -> Config:
     return config.model_copy(update={"output_dir": str(folder / run_id)})
 
 
-def project_name(configured_name: str | None) -> str:
+def wandb_project_name(configured_name: str | None) -> str:
     """Return the W&B project to use: the configured one, or else `WANDB_PROJECT`, or else "opsd"."""
     return configured_name or os.environ.get("WANDB_PROJECT", "opsd")
 
@@ -213,7 +213,7 @@ def _start_run(session: WandbSession, config: Config, mode: Any, run_id: str) ->
         # Each job's offline folder holds the whole run so far, so it replaces the one before.
         resume="allow" if mode == "online" else None,
         dir=config.output_dir,
-        project=project_name(config.logging.project),
+        project=wandb_project_name(config.logging.project),
         name=config.logging.run_name or os.environ.get("WANDB_NAME", Path(config.output_dir).name),
         config=hide_secrets(config.resolved()),
         settings=wandb.Settings(

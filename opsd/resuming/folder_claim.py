@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from opsd.atomic_io import PARTIAL, exclusive_use, writing_to
+from opsd.atomic_io import PARTIAL, explaining_write_errors, lock_file
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import UserError
@@ -34,12 +34,12 @@ def claim_output_dir(config: Config, world: World) -> Iterator[ExitStack]:
 def _claim(folder: Path, locks: ExitStack, undo: ExitStack) -> None:
     """Lock `folder` until `locks` is closed, and add to `undo` the removal of whatever start-up may create there."""
     lock = folder / _LOCK_FILE
-    with writing_to(folder):
+    with explaining_write_errors(folder):
         for new_folder in [*reversed(folder.parents), folder]:
             if not new_folder.exists():
                 undo.callback(_remove_if_empty, new_folder)
         had_lock = lock.exists()
-    locks.enter_context(exclusive_use(lock))
+    locks.enter_context(lock_file(lock))
     if not had_lock:
         undo.callback(lock.unlink, missing_ok=True)
     if not (folder / CHARTS_FOLDER).exists():

@@ -11,9 +11,9 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from opsd.atomic_io import PARTIAL, flush, replace_text, writing_to
+from opsd.atomic_io import PARTIAL, explaining_write_errors, flush, replace_text
 from opsd.checkpoints import (
-    Damaged,
+    DamagedCheckpoint,
     Manifest,
     RunIdentity,
     copy_checkpoint,
@@ -80,7 +80,7 @@ def begin_fork(start: ResumePoint, identity: RunIdentity, files: Mapping[str, by
     assert start.parent and start.manifest
     folder = Path(config.output_dir)
     staging = folder / STAGING_FOLDER
-    with writing_to(folder):
+    with explaining_write_errors(folder):
         write_fork_origin(folder, start.parent.origin)
         if not any(is_evaluation(line) for line in start.history):
             rewind_verdicts(staging, -1)  # the fork keeps none of its parent's scores, so it keeps no verdicts
@@ -136,7 +136,7 @@ def _copy_newest_intact(source: ForkSource, staging: Path, config: Config, world
             validate_fork_settings(manifest, config)
             teachers = _teacher_weight_sources(manifest, config)
             return checkpoint, copy_checkpoint(checkpoint, manifest, staging / _STAGED_CHECKPOINT, teachers, world)
-        except Damaged as damage:
+        except DamagedCheckpoint as damage:
             still_exists = world.run_on_main(checkpoint.exists)
             if source.checkpoint:
                 problem = str(damage) if still_exists else f"{checkpoint} was deleted while it was being copied."

@@ -90,7 +90,7 @@ class JobInputs:
             self.data = without_lost_rows(inputs.data, original_splits, config)
             self.splits = original_splits
 
-        self.parts = [self._mark_if_scoring(template_part(model), model.role) for model in inputs.sides]
+        self.parts = [self._mark_if_scoring(template_part(model), model.role) for model in inputs.models]
         for setting, split in self.splits.items():
             self.parts += data_parts(setting, split, self._first_row_with_other_media(setting, split))
         if self.data.retained:

@@ -14,7 +14,7 @@ from numpy.lib.recfunctions import require_fields
 
 from opsd.config import Config
 from opsd.errors import as_user_error
-from opsd.preprocessing import ENTRY, Dataset, Split
+from opsd.preprocessing import EXAMPLE_RECORD, Dataset, Split
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def stored_entries(checkpoint: Path | None) -> dict[str, np.ndarray]:
     if checkpoint is None or not (checkpoint / ROWS_FILE).exists():
         return {}
     with as_user_error(f"Cannot read {checkpoint / ROWS_FILE}"), np.load(checkpoint / ROWS_FILE) as file:
-        return {setting: require_fields(entries, ENTRY) for setting, entries in file.items()}
+        return {setting: require_fields(entries, EXAMPLE_RECORD) for setting, entries in file.items()}
 
 
 def restore_original_splits(data: Dataset, stored: Mapping[str, np.ndarray], config: Config) -> dict[str, Split] | None:
@@ -59,7 +59,7 @@ def restore_original_splits(data: Dataset, stored: Mapping[str, np.ndarray], con
         good_entries = _good_entries(data, setting, config)
         is_good = _is_among(entries, good_entries)  # [examples]
         lost_entries = entries[~is_good]
-        if not all(split.is_as_written(entry) for entry in lost_entries):
+        if not all(split.is_row_unchanged(entry) for entry in lost_entries):
             return None  # a row was edited or removed
         if _is_among(lost_entries, good_entries, ["source", "row"]).any():
             return None  # a row is still good, but gives other examples
@@ -102,8 +102,8 @@ def without_lost_rows(data: Dataset, original_splits: Mapping[str, Split], confi
     )
 
     if data.train.donors is not None:  # the run shuffles privilege among its rows, which must be done anew
-        train = train.shuffled(data.train.borrowers)
-        held_out = held_out.shuffled(data.train.borrowers)
+        train = train.with_shuffled_privilege(data.train.borrowers)
+        held_out = held_out.with_shuffled_privilege(data.train.borrowers)
     return replace(data, train=train, held_out=held_out)
 
 

@@ -11,8 +11,15 @@ from pathlib import Path
 
 import yaml
 
-from opsd.atomic_io import PARTIAL, replace_text, writing_to
-from opsd.checkpoints import OBJECTIVES_FILE, Damaged, Manifest, latest_checkpoint, list_checkpoints, read_manifest
+from opsd.atomic_io import PARTIAL, explaining_write_errors, replace_text
+from opsd.checkpoints import (
+    OBJECTIVES_FILE,
+    DamagedCheckpoint,
+    Manifest,
+    latest_checkpoint,
+    list_checkpoints,
+    read_manifest,
+)
 from opsd.config import Config, build_config, generic_key, load_config
 from opsd.data import DataOrder
 from opsd.distributed import World
@@ -197,7 +204,7 @@ def rewind_folder(config: Config, start: ResumePoint) -> None:
     it.
     """
     folder = Path(config.output_dir)
-    with writing_to(folder):
+    with explaining_write_errors(folder):
         for leftover in (folder / "checkpoints").glob(f"step-*{PARTIAL}"):
             shutil.rmtree(leftover)
         shutil.rmtree(folder / STAGING_FOLDER, ignore_errors=True)
@@ -258,7 +265,7 @@ def _last_job_config(config: Config) -> Config:
 def _final_checkpoint_config(folder: Path) -> Config | None:
     """Return the settings in the checkpoint of a run's last logged step, or None if that is missing or damaged."""
     last_step = max((line["step"] for line in read_metrics(folder)), default=0)
-    with suppress(Damaged):
+    with suppress(DamagedCheckpoint):
         if checkpoint := list_checkpoints(folder / "checkpoints").get(last_step):
             return build_config(read_manifest(checkpoint).run.settings, {})
     return None

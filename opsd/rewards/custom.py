@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from opsd.data import as_plain_message
 from opsd.errors import UserError
-from opsd.plugins import FAILURES, fingerprint, import_plugin, what_happened, with_variables
+from opsd.plugins import PLUGIN_ERRORS, describe_failure, fingerprint, import_plugin, resolve_env_references
 from opsd.rewards.event_loop import CoroutineRunner, run_coroutine
 from opsd.rewards.time_limit import TimeLimit
 from opsd.types import EpisodeRecord, Example, Replies
@@ -97,8 +97,8 @@ class CustomReward:
             if inspect.iscoroutine(values):
                 values = self._run_async(values)
             return list(values) if isinstance(values, Iterator) else values
-        except FAILURES as error:
-            raise UserError(f"the reward {self._name} {what_happened(error)}") from None
+        except PLUGIN_ERRORS as error:
+            raise UserError(f"the reward {self._name} {describe_failure(error)}") from None
 
     def _build_arguments(self, example: Example, replies: Replies, step: int) -> dict[str, Any]:
         """Build the keyword arguments that TRL would pass to a reward function, as lists with one item a reply.
@@ -162,11 +162,11 @@ def _build_function(plugin: Any, arguments: Mapping[str, Any] | None, setting: s
     and is called to make the function. `setting` and `name` are for error messages.
     """
     if arguments is not None:
-        arguments = with_variables(arguments, setting, name)
+        arguments = resolve_env_references(arguments, setting, name)
     try:
         function = plugin if arguments is None else plugin(**arguments)
-    except FAILURES as error:
-        raise UserError(f"{setting}: cannot load {name}: it {what_happened(error)}") from None
+    except PLUGIN_ERRORS as error:
+        raise UserError(f"{setting}: cannot load {name}: it {describe_failure(error)}") from None
     if not callable(function):
         raise UserError(f"{setting}: {name} is a {type(function).__name__}, not a function.")
     return function

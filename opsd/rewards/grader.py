@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from opsd.config import BUILTIN_REWARDS, ENVIRONMENT_REWARD, Config, DataSettings, RewardCase
-from opsd.errors import UserError, blame, nearest_hint
+from opsd.errors import UserError, blame, did_you_mean
 from opsd.rewards.actions import gold_actions, makes_gold_calls
 from opsd.rewards.answers import extract, extract_gold_answer, final_answer, without_unit
 from opsd.rewards.benchmarks import anls, chartqa, vqa
@@ -224,7 +224,7 @@ class Grader:
         value = example.fields.get(column)
         if value is None:
             raise UserError(
-                f"the row has no `{column}`, which reward.column reads.{nearest_hint(column, example.fields)}"
+                f"the row has no `{column}`, which reward.column reads.{did_you_mean(column, example.fields)}"
             )
         return self._cases.get(str(value).strip().casefold(), self._default_case)
 

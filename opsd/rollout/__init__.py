@@ -18,7 +18,7 @@ The first two share the code that turns a hidden state into a token:
 
 from opsd.rollout.engine import RolloutEngine, build_rollout_engine
 from opsd.rollout.native.paged_attention import PAGE_SIZE
-from opsd.rollout.native.runner import MOST_ROWS
+from opsd.rollout.native.runner import MAX_DECODE_BATCH_SIZE
 from opsd.rollout.noise import sample_seed, turn_seed
 from opsd.rollout.vllm_engine import VllmEngine
 from opsd.rollout.vocabulary import Vocabulary

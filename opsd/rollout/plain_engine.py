@@ -114,7 +114,7 @@ class PlainEngine:
 
     def _sample_batch(self, prompt: Prompt, seeds: Sequence[int], settings: RolloutSettings) -> list[Trajectory]:
         """Prefill a prompt, decode one completion per seed, and return the completions in the order of the seeds."""
-        cache = TransformersCache(self.backbone.stock, prompt)
+        cache = TransformersCache(self.backbone.transformers_forward, prompt)
         ended_samples = self.decode(cache, initial_seen_ids(prompt, settings), seeds, settings)
         trajectories = {ended.seed_index: ended.trajectory for ended in ended_samples}
         return [trajectories[index] for index in range(len(seeds))]
@@ -179,7 +179,7 @@ class _EpisodeLoop:
         """Reserve cache space for a batch of new episodes, prefill their prompt, and sample their first turns."""
         self._num_active += len(batch)
         self._reserved_tokens += sum(self._tokens_to_reserve(episode) for episode in batch)
-        cache = TransformersCache(self._engine.backbone.stock, batch[0].prompt)
+        cache = TransformersCache(self._engine.backbone.transformers_forward, batch[0].prompt)
         self._sample_turns(batch, cache)
 
     def _resume(self, paused: _PausedEpisode) -> None:
@@ -197,7 +197,7 @@ class _EpisodeLoop:
         else:
             # A transformers model accepts images only in its first forward pass, so the history is prefilled again.
             del cache  # so that the old and the new cache are not in memory together
-            cache = TransformersCache(self._engine.backbone.stock, episode.prompt, episode.transcript)
+            cache = TransformersCache(self._engine.backbone.transformers_forward, episode.prompt, episode.transcript)
         self._sample_turns([episode], cache)
 
     def _sample_turns(self, batch: Sequence[Episode], cache: TransformersCache) -> None:

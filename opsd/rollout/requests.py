@@ -47,7 +47,7 @@ class SampleState:
         return self.turn_start + len(self.ids)
 
     @property
-    def cached(self) -> int:
+    def num_cached_tokens(self) -> int:
         """The number of tokens after the prompt that are in the KV cache.
 
         The last sampled token is not among them, since it is the input of the next decode step.
@@ -57,7 +57,7 @@ class SampleState:
     @property
     def next_offset(self) -> int:
         """The position of the next input token, counted from the end of the request's prompt."""
-        return self.cached - self.positions_saved
+        return self.num_cached_tokens - self.positions_saved
 
     def update_seen(self) -> SeenIds:
         """Add the newly sampled ids to the set that the repetition penalty applies to, and return that set."""

@@ -4,8 +4,8 @@
 then an id. The kernels compute the same noise as `waiting_times` in `noise.py`, so a seed draws the same tokens as in
 plain torch.
 
-In all kernels, `coldness` is 1 / temperature, and `floors` has each row's lowest logit that top-k and top-p allow, or
-is None if they allow all. A mass is an unnormalised probability.
+In all kernels, `floors` has each row's lowest logit that top-k and top-p allow, or is None if they allow all.
+A mass is an unnormalised probability.
 """
 
 import torch
@@ -41,22 +41,34 @@ class TritonDraws:
         size = block_size(width)
         num_blocks = triton.cdiv(width, size)
         blocks_per_tile = min(size, max(1, _TILE // size))
-        coldness = 1 / self._settings.temperature
+        inverse_temperature = 1 / self._settings.temperature
 
         # Each block's largest logit, and its mass relative to that logit. A row has at most `size` blocks.
         maxes = logits.new_empty(num_rows, size, dtype=torch.float32)
         sums = torch.empty_like(maxes)
         tokens = logits.new_empty(num_rows, dtype=torch.int64)
         with torch.cuda.device_of(logits):
-            floors = self._floors(logits, coldness)
+            floors = self._floors(logits, inverse_temperature)
             grid = (num_rows, triton.cdiv(num_blocks, blocks_per_tile))
-            weigh_blocks[grid](logits, floors, maxes, sums, width, coldness, BLOCK=size, BLOCKS=blocks_per_tile)
+            weigh_blocks[grid](
+                logits, floors, maxes, sums, width, inverse_temperature, BLOCK=size, BLOCKS=blocks_per_tile
+            )
             race[(num_rows,)](
-                logits, floors, maxes, sums, self._keys, self._positions, tokens, step, width, coldness, BLOCK=size
+                logits,
+                floors,
+                maxes,
+                sums,
+                self._keys,
+                self._positions,
+                tokens,
+                step,
+                width,
+                inverse_temperature,
+                BLOCK=size,
             )
         return tokens
 
-    def _floors(self, logits: Tensor, coldness: float) -> Tensor | None:
+    def _floors(self, logits: Tensor, inverse_temperature: float) -> Tensor | None:
         """Return the lowest logit that top-k and top-p keep in each row of [rows, width], or None if both are off."""
         settings = self._settings
         if settings.top_k is not None:
@@ -65,7 +77,7 @@ class TritonDraws:
             return None
         num_rows, width = logits.shape
         floors = logits.new_empty(num_rows, dtype=torch.float32)
-        find_nucleus[(num_rows,)](logits, floors, width, coldness, settings.top_p, TILE=_TILE, num_warps=8)
+        find_nucleus[(num_rows,)](logits, floors, width, inverse_temperature, settings.top_p, TILE=_TILE, num_warps=8)
         return floors
 
 
@@ -100,7 +112,7 @@ def weigh_blocks(
     maxes: tl.tensor,
     sums: tl.tensor,
     width: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temperature: tl.tensor,
     BLOCK: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
@@ -115,7 +127,7 @@ def weigh_blocks(
     block_maxes = tl.maximum(tl.max(values, 1), _LOWEST_MAX)  # [BLOCKS]
     offsets = tl.program_id(0) * BLOCK + blocks
     tl.store(maxes + offsets, block_maxes)
-    tl.store(sums + offsets, tl.sum(tl.exp((values - block_maxes[:, None]) * coldness), 1))
+    tl.store(sums + offsets, tl.sum(tl.exp((values - block_maxes[:, None]) * inverse_temperature), 1))
 
 
 @triton.jit(do_not_specialize=["step"])
@@ -129,7 +141,7 @@ def race(
     tokens: tl.tensor,
     step: tl.tensor,
     width: tl.tensor,
-    coldness: tl.tensor,
+    inverse_temperature: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     """Draw one row's token and store it in `tokens`: first a block of ids, and then an id within that block.
@@ -145,11 +157,13 @@ def race(
     is_block = lanes * BLOCK < width
     block_maxes = tl.load(maxes + row * BLOCK + lanes, is_block, _LOWEST_MAX)
     row_max = tl.max(block_maxes, 0)
-    block_masses = tl.load(sums + row * BLOCK + lanes, is_block, 0.0) * tl.exp((block_maxes - row_max) * coldness)
+    block_masses = tl.load(sums + row * BLOCK + lanes, is_block, 0.0) * tl.exp(
+        (block_maxes - row_max) * inverse_temperature
+    )
     block = tl.argmax(block_masses / _waiting_times(key, position, BLOCK + lanes), 0)
 
     block_logits = _load_logits(logits, floors, block * BLOCK + lanes, width)
-    masses = tl.exp((block_logits - row_max) * coldness)
+    masses = tl.exp((block_logits - row_max) * inverse_temperature)
     index_in_block = tl.argmax(masses / _waiting_times(key, position, lanes), 0)
     # A logit that is NaN or +inf makes the total NaN, and a row without any finite logit makes it 0.
     is_valid = tl.sum(block_masses, 0) > 0
@@ -158,7 +172,12 @@ def race(
 
 @triton.jit
 def find_nucleus(
-    logits: tl.tensor, floors: tl.tensor, width: tl.tensor, coldness: tl.tensor, top_p: tl.tensor, TILE: tl.constexpr
+    logits: tl.tensor,
+    floors: tl.tensor,
+    width: tl.tensor,
+    inverse_temperature: tl.tensor,
+    top_p: tl.tensor,
+    TILE: tl.constexpr,
 ) -> None:
     """Store one row's top-p threshold in `floors`: the highest logit such that those at or above it have `top_p` mass.
 
@@ -174,13 +193,15 @@ def find_nucleus(
     row_max = tl.max(lane_maxes, 0)
 
     # Ids that are 32 nats below the maximum have no mass that float32 could add to the total.
-    total_mass, low, _ = _split_row(logits, width, row_max - 32 / coldness, row_max, coldness, TILE)
+    total_mass, low, _ = _split_row(
+        logits, width, row_max - 32 / inverse_temperature, row_max, inverse_temperature, TILE
+    )
     low = tl.minimum(low, row_max)
     high = row_max
     while low < high:
         middle = (low + high) / 2
         middle = tl.where(middle < high, middle, low)  # two neighbouring floats have none between them
-        mass_above, next_above, next_below = _split_row(logits, width, middle, row_max, coldness, TILE)
+        mass_above, next_above, next_below = _split_row(logits, width, middle, row_max, inverse_temperature, TILE)
         is_enough = mass_above >= top_p * total_mass
         low = tl.where(is_enough, next_above, low)
         high = tl.where(is_enough, high, next_below)
@@ -189,7 +210,12 @@ def find_nucleus(
 
 @triton.jit
 def _split_row(
-    logits: tl.tensor, width: tl.tensor, level: tl.tensor, row_max: tl.tensor, coldness: tl.tensor, TILE: tl.constexpr
+    logits: tl.tensor,
+    width: tl.tensor,
+    level: tl.tensor,
+    row_max: tl.tensor,
+    inverse_temperature: tl.tensor,
+    TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Split this program's row of logits at `level`, for one iteration of the top-p bisection.
 
@@ -205,7 +231,7 @@ def _split_row(
     while start < width:
         values = _load_logits(logits, None, start + lanes, width)
         is_above = values > level
-        mass += tl.where(is_above, tl.exp((values - row_max) * coldness), 0.0)
+        mass += tl.where(is_above, tl.exp((values - row_max) * inverse_temperature), 0.0)
         lowest_above = tl.minimum(lowest_above, tl.where(is_above, values, float("inf")))
         highest_below = tl.maximum(highest_below, tl.where(values <= level, values, -float("inf")))
         start += TILE

@@ -13,7 +13,16 @@ from opsd.rollout.episode import Episode
 from opsd.rollout.served_episodes import SampleRequest, ServedEpisodeLoop
 from opsd.rollout.vocabulary import Vocabulary
 from opsd.types import FinishReason, Prefill, Prompt, Trajectory
-from opsd.vllm import GENERATE, RequestInputs, Server, TryAgain, at_once, request_inputs, request_pool, require_same_ids
+from opsd.vllm import (
+    GENERATE_ROUTE,
+    RequestInputs,
+    RetryableError,
+    Server,
+    map_concurrently,
+    request_inputs,
+    request_pool,
+    require_same_ids,
+)
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +89,7 @@ class VllmEngine:
                 prompt_indices.append(index)
                 requests.append(SampleRequest(server, prompt_inputs, request_seeds, settings, prompts[index].origin))
 
-        responses = at_once(self._send_request, requests)
+        responses = map_concurrently(self._send_request, requests)
         for index, trajectories in zip(prompt_indices, responses, strict=True):
             groups[index] = groups.get(index, ()) + tuple(trajectories)
         return [groups.get(index, ()) for index in range(len(prompts))]
@@ -159,29 +168,29 @@ class VllmEngine:
         }
 
     def _generate(self, request: SampleRequest) -> list[Trajectory]:
-        """Make one attempt at a request, and return its validated samples. Raise `TryAgain` if any is missing."""
+        """Make one attempt at a request, and return its validated samples. Raise `RetryableError` if any is missing."""
         server = request.server
         sampling_params = self._sampling_params(request.seeds, request.settings)
-        response = server.call_once(GENERATE, request.inputs.body(server, sampling_params))
+        response = server.call_once(GENERATE_ROUTE, request.inputs.body(server, sampling_params))
         require_same_ids(server, response, request.inputs)
 
         choices = sorted(response.get("choices", ()), key=lambda choice: choice["index"])
         if len(choices) != sampling_params["n"]:
-            raise TryAgain(f"gave {len(choices)} of {sampling_params['n']} samples")
-        return [self._checked(server, choice, request.settings) for choice in choices]
+            raise RetryableError(f"gave {len(choices)} of {sampling_params['n']} samples")
+        return [self._validate_choice(server, choice, request.settings) for choice in choices]
 
-    def _checked(self, server: Server, choice: dict[str, Any], settings: RolloutSettings) -> Trajectory:
+    def _validate_choice(self, server: Server, choice: dict[str, Any], settings: RolloutSettings) -> Trajectory:
         """Validate one choice of a server's response, and convert it to a `Trajectory` with its logprobs.
 
         Raises:
-            TryAgain: If the server aborted the sample, or its logprobs are incomplete.
+            RetryableError: If the server aborted the sample, or its logprobs are incomplete.
             UserError: If the student could not have sampled it: it was cut off early, came from stale weights, or has a
                 suppressed token.
         """
         ids = tuple(choice["token_ids"] or ())
         reason = choice["finish_reason"]
         if reason not in ("stop", "length") or not ids:
-            raise TryAgain(f"gave up on a sample ({reason})")
+            raise RetryableError(f"gave up on a sample ({reason})")
         if reason == "length" and len(ids) < settings.max_new_tokens:
             raise server.error(
                 f"cut a sample at {len(ids)} tokens, short of rollout.max_new_tokens. Raise its --max-model-len"
@@ -198,6 +207,6 @@ class VllmEngine:
 
         logprobs = tuple(entry["logprob"] for entry in choice["logprobs"]["content"])
         if len(logprobs) != len(ids):
-            raise TryAgain(f"gave {len(logprobs)} log-probabilities for a sample of {len(ids)} tokens")
+            raise RetryableError(f"gave {len(logprobs)} log-probabilities for a sample of {len(ids)} tokens")
         finish_reason = FinishReason.of(ids, self._stop_ids, settings.max_new_tokens)
         return Trajectory.unmasked(ids, finish_reason, logprobs)

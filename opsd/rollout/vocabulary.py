@@ -42,8 +42,8 @@ class Vocabulary:
             takes_stop_ids: Whether the teacher's stop tokens also end the student's completions.
         """
         teacher_stop_ids = teacher.stop_ids if takes_stop_ids else ()
-        placeholder_ids = {*self.placeholder_ids, *bridge.as_students(teacher.placeholder_ids)}
-        stop_ids = {*self.stop_ids, *bridge.as_students(teacher_stop_ids)}
+        placeholder_ids = {*self.placeholder_ids, *bridge.to_student_ids(teacher.placeholder_ids)}
+        stop_ids = {*self.stop_ids, *bridge.to_student_ids(teacher_stop_ids)}
         return Vocabulary(
             width=min(self.width, teacher.width) if bridge.shares_ids else self.width,
             placeholder_ids=tuple(sorted(placeholder_ids)),

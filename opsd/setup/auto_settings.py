@@ -8,15 +8,15 @@ from opsd.config import Config
 from opsd.distributed import World
 from opsd.errors import UserError, as_user_error
 from opsd.planning import (
-    UNPLANNED,
+    FALLBACK_SETTINGS,
     Cluster,
     Workload,
-    changed,
+    auto_keys,
+    choose_auto_values,
     estimate,
-    for_evaluation,
-    leanest_of,
-    open_settings,
-    settle_auto,
+    leanest_settings,
+    override_settings,
+    with_eval_defaults,
     with_gpu_defaults,
 )
 from opsd.preprocessing import Inputs
@@ -34,7 +34,7 @@ def with_device_defaults(config: Config, world: World) -> Config:
 def needs_plan(config: Config, world: World) -> bool:
     """Return whether any setting is `auto` on this job's devices, so that the memory planner has to run."""
     config = with_device_defaults(config, world)
-    return bool(open_settings(config, _has_gpus(world)))
+    return bool(auto_keys(config, _has_gpus(world)))
 
 
 def resolve_auto_settings(
@@ -62,7 +62,7 @@ def resolve_auto_for_evaluation(config: Config, inputs: Inputs, world: World) ->
     """
     if not _has_gpus(world):
         return config
-    config = for_evaluation(config)
+    config = with_eval_defaults(config)
     if not needs_plan(config, world):
         return config
     cluster = Cluster(world.topology, world.size, memory_to_plan_for(world).available)
@@ -80,16 +80,16 @@ def _plan_auto_settings(config: Config, inputs: Inputs, world: World, cluster: C
             # The trace runs any model's own code on tensors without values, which can fail in any way.
             with as_user_error("The run cannot be planned"):
                 workload = Workload.of(inputs, config, student_dtype(config, world.device), trains)
-                planned_config, values = settle_auto(workload, config, cluster)
+                planned_config, values = choose_auto_values(workload, config, cluster)
                 peak = estimate(workload, planned_config, cluster).peak
         except UserError as error:
             log.warning(f"{error}\nIt takes lean values instead. Raise them if there is room.")
-            values = {key: UNPLANNED[key] for key in open_settings(config, cluster.has_gpus)}
+            values = {key: FALLBACK_SETTINGS[key] for key in auto_keys(config, cluster.has_gpus)}
     # Nodes can differ in their free GPUs, and ranks with other values would make other collective calls.
-    chosen_values = leanest_of(world.all_gather(values))
+    chosen_values = leanest_settings(world.all_gather(values))
     peaks = [rank_peak for rank_peak in world.all_gather(peak) if rank_peak is not None]
     _log_plan(chosen_values, max(peaks, default=None), cluster)
-    return changed(config, chosen_values)
+    return override_settings(config, chosen_values)
 
 
 def _log_plan(chosen_values: Mapping[str, Any], peak: float | None, cluster: Cluster) -> None:

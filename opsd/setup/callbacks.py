@@ -9,7 +9,7 @@ import torch
 
 from opsd.config import Config
 from opsd.distributed import universal
-from opsd.errors import UserError, nearest_hint
+from opsd.errors import UserError, did_you_mean
 from opsd.plugins import HOOKS, Callback, Plugin, load_plugin
 
 
@@ -37,7 +37,7 @@ def callback_state(plugin: Plugin) -> bytes | None:
     """
     if not _overrides(plugin, "state_dict"):
         return None
-    with plugin.blamed():
+    with plugin.reporting_failures():
         state = universal.serialize(plugin.target.state_dict())
     unsafe_types = torch.serialization.get_unsafe_globals_in_checkpoint(io.BytesIO(state))
     if unsafe_types:
@@ -61,7 +61,7 @@ def _check_hooks(plugin: Plugin) -> None:
     for hook in hooks:
         if hook not in HOOKS:
             error = plugin.error(f"has {hook}, which is no hook")
-            raise UserError(f"{error}{nearest_hint(hook, HOOKS)}")
+            raise UserError(f"{error}{did_you_mean(hook, HOOKS)}")
         try:
             inspect.signature(getattr(plugin.target, hook)).bind(None)
         except TypeError:

@@ -9,7 +9,7 @@ import torch
 
 from opsd.alignment import build_bridge
 from opsd.config import Config
-from opsd.distributed import ALONE, SequenceGroup, WeightStore
+from opsd.distributed import NO_SEQUENCE_PARALLELISM, SequenceGroup, WeightStore
 from opsd.identity import require_recorded_bases
 from opsd.models import (
     Backbone,
@@ -18,16 +18,16 @@ from opsd.models import (
     PackedBackbone,
     PretrainedModel,
     adapt_student,
-    announce_paths,
     attach_frozen,
     build_backbone,
-    by_trial,
+    choose_path_by_trial,
     enable_activation_checkpointing,
     freeze_student,
     load_into,
-    stream,
+    stream_weights,
     streamed_units,
-    weights_of,
+    warn_of_plain_paths,
+    weights_of_units,
 )
 from opsd.objectives import Student
 from opsd.plugins import STUDENT
@@ -43,7 +43,7 @@ def load_models(
     teachers: Mapping[str, PretrainedModel],
     stores: Mapping[str, WeightStore],
     served: Mapping[str, ServedTeacher] = MappingProxyType({}),
-    sequence_group: SequenceGroup = ALONE,
+    sequence_group: SequenceGroup = NO_SEQUENCE_PARALLELISM,
     saved: Collection[str] = (),
     trains: bool = True,
     evaluation_only: Collection[str] = (),
@@ -70,8 +70,8 @@ def load_models(
     store = stores[STUDENT]
     model, fingerprint = load_into(store, student, student_dtype(config, store.device))
     units = streamed_units(student.family, model)
-    with stream(units, store):
-        student = by_trial(student, model)
+    with stream_weights(units, store):
+        student = choose_path_by_trial(student, model)
     if trains:
         lora_targets = freeze_student(model, student, config.student, saved)
     else:
@@ -80,7 +80,7 @@ def load_models(
 
     # Frozen teachers are copied before the student gets its adapters, and those that follow the student after.
     loader = TeacherLoader(config, LoadedModel(student, model, store, fingerprint), local_teachers, stores)
-    announce_paths([student, *loader.pretrained.values()], config.train)
+    warn_of_plain_paths([student, *loader.pretrained.values()], config.train)
     torch.manual_seed(config.seed)
     exported = adapt_student(model, student, lora_targets, config.student) if trains else attach_frozen(model, student)
     loader.copy_student()
@@ -90,7 +90,7 @@ def load_models(
     # Build the backbones, and the bridges from the student's tokens to each local teacher's.
     towers = FrozenTowers(model, student, config)
     units = streamed_units(student.family, model)
-    with stream(units, store):
+    with stream_weights(units, store):
         learner = Student(build_backbone(student.family, model, towers.student, sequence_group))
     teacher_models = {pretrained.role: (pretrained, loaded) for pretrained, loaded in loader.loaded}
     for role in served:
@@ -128,8 +128,8 @@ def load_models(
         served=served,
         teacher_engines=teacher_engines,
         emas=emas,
-        streamed=partial(stream, units, store),
-        large_weights=weights_of(units),
+        streamed=partial(stream_weights, units, store),
+        large_weights=weights_of_units(units),
     )
 
 

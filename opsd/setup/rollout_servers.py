@@ -7,7 +7,7 @@ from opsd.config import Config, RolloutSettings
 from opsd.distributed import World
 from opsd.holders import trace_lineage
 from opsd.plugins import STUDENT
-from opsd.vllm import Server, at_once, require_same_nccl, require_stop_strings, servers_for
+from opsd.vllm import Server, map_concurrently, require_same_nccl, require_stop_strings, servers_for
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +23,9 @@ def find_servers(config: Config, world: World) -> list[Server]:
         return []
     with world.sync_errors():
         servers = servers_for(config.rollout, served_model(config), world.dp_rank)
-        at_once(Server.require_model, servers)
+        map_concurrently(Server.require_model, servers)
     prepare = partial(_prepare_server, settings=config.rollout)
-    world.run_on_main(lambda: at_once(prepare, servers))
+    world.run_on_main(lambda: map_concurrently(prepare, servers))
     return servers
 
 

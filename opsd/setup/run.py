@@ -23,7 +23,7 @@ from opsd.distributed import (
 from opsd.errors import SharedError
 from opsd.identity import sampled_weights_part
 from opsd.models import PretrainedModel
-from opsd.planning import changed
+from opsd.planning import override_settings
 from opsd.plugins import STUDENT, Plugin
 from opsd.preprocessing import open_inputs
 from opsd.resuming import (
@@ -47,7 +47,7 @@ from opsd.setup.model_loading import load_models, student_dtype
 from opsd.setup.rollout_servers import find_servers
 from opsd.setup.teacher_lead import require_measurable_lead
 from opsd.setup.teacher_placement import connect_teachers, place_teachers
-from opsd.step import Models, ObjectiveWeights, Pipeline, PromptLoader, WeightSync
+from opsd.step import Models, ObjectiveTrainer, Pipeline, PromptLoader, WeightSync
 from opsd.version import VERSION
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
     if data.teacher_is_student:
         # Such a teacher must give a loss of exactly zero, but forward passes with and without gradient compile to
         # kernels that round differently.
-        config = changed(config, {"train.compile": False})
+        config = override_settings(config, {"train.compile": False})
 
     # Place and load the models.
     world = join_sequence_group(world, config.train.sequence_parallel_size)
@@ -155,7 +155,7 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
             engine.restore(start.checkpoint)
             for ema in models.emas:
                 ema.restore(start.checkpoint)
-        objective_weights = ObjectiveWeights(modules, config.train, world)
+        objective_weights = ObjectiveTrainer(modules, config.train, world)
         with world.sync_errors():
             objective_weights.restore(saved_modules)
     if start.checkpoint and not start.parent:
@@ -166,7 +166,7 @@ def build_run(config: Config, world: World, launcher_options: Mapping[str, Any],
         return RunIdentity(
             settings=stated.resolved(),
             fingerprints=job.fingerprints(),
-            revisions={model.role: model.source_revision for model in inputs.sides if model.source_revision},
+            revisions={model.role: model.source_revision for model in inputs.models if model.source_revision},
             base_model=student.source,
             dtype=str(models.student.network.dtype).removeprefix("torch."),
             wandb_id=start.wandb_id,

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from opsd.config import Config
 from opsd.errors import UserError
-from opsd.evaluation import Reply, scores_of
+from opsd.evaluation import GradedReply, scores_of
 from opsd.preprocessing import Split
 from opsd.reporting import paired_lead
 
@@ -49,7 +49,9 @@ def _obstacle_to_measuring(config: Config, held_out: Split) -> str | None:
     return None
 
 
-def require_lead(config: Config, student_replies: Sequence[Reply], teacher_replies: Sequence[Reply]) -> None:
+def require_lead(
+    config: Config, student_replies: Sequence[GradedReply], teacher_replies: Sequence[GradedReply]
+) -> None:
     """Raise a `UserError` unless the teacher's accuracy exceeds the student's by `train.min_teacher_lead`.
 
     The two sequences of replies are to the same questions, in the same order. The measured lead decides, and not its
@@ -79,7 +81,9 @@ def require_lead(config: Config, student_replies: Sequence[Reply], teacher_repli
     )
 
 
-def _advice(student_replies: Sequence[Reply], teacher_replies: Sequence[Reply], required_lead: float) -> str:
+def _advice(
+    student_replies: Sequence[GradedReply], teacher_replies: Sequence[GradedReply], required_lead: float
+) -> str:
     """Return advice for a teacher that does not lead enough, based on the likeliest cause that the replies show."""
     student_error_rate = fmean(1 - score for score in scores_of(student_replies))
     if student_error_rate < required_lead:

@@ -18,14 +18,14 @@ from opsd.models import (
     PretrainedModel,
     attach_frozen,
     build_backbone,
-    by_trial,
+    choose_path_by_trial,
     frozen_copy,
     load_into,
-    stream,
+    stream_weights,
     streamed_units,
 )
 from opsd.objectives import Student
-from opsd.teacher import EMA, Teacher, teacher_dtype, weights_identity
+from opsd.teacher import EMA, Teacher, teacher_dtype, weight_sharing_key
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class LoadedModel:
 
     def streaming(self) -> ExitStack:
         """Make each layer fetch its offloaded or sharded weights for its forward pass, until the result is closed."""
-        return stream(streamed_units(self.pretrained.family, self.model), self.store)
+        return stream_weights(streamed_units(self.pretrained.family, self.model), self.store)
 
 
 @dataclass(eq=False)
@@ -120,7 +120,7 @@ class TeacherLoader:
             if weights.head is None:
                 head = backbone.head.map(torch.Tensor.detach)
                 if bridges[role].shares_ids:
-                    head = head.cut(self._student.pretrained.head_width)
+                    head = head.truncate(self._student.pretrained.head_width)
                 # The loss applies the teacher's head on the student's device.
                 weights.head = head.map(lambda tensor: tensor.to(self._student.store.device))
                 if settings.update_rate:
@@ -165,7 +165,7 @@ class TeacherLoader:
         if precedent is None:
             assert weights.loaded
             with weights.loaded.streaming():
-                return by_trial(teacher, weights.loaded.model)
+                return choose_path_by_trial(teacher, weights.loaded.model)
         family = precedent.family
         if family.capabilities.packs_samples:
             return teacher
@@ -193,7 +193,7 @@ def _shared_weights(
     for role, teacher in teachers.items():
         settings = config.all_teachers[role]
         dtype = teacher_dtype(role, settings, student_dtype)
-        identity = (weights_identity(teacher, settings, dtype), stores[role])
+        identity = (weight_sharing_key(teacher, settings, dtype), stores[role])
         by_role[role] = by_identity.setdefault(identity, _SharedWeights(role, stores[role], dtype))
     return by_role
 

@@ -7,11 +7,11 @@ import torch
 
 from opsd.alignment import Bridge, build_bridge
 from opsd.config import Config
-from opsd.distributed import Parked, WeightStore, World, sharded_store
+from opsd.distributed import OffloadedStore, WeightStore, World, sharded_store
 from opsd.errors import UserError
 from opsd.models import PretrainedModel
 from opsd.plugins import TEACHER
-from opsd.teacher import Placement, ServedTeacher, connect, place_each
+from opsd.teacher import ServedTeacher, TeacherPlacement, choose_teacher_placements, connect_served_teacher
 from opsd.vllm import servers_for
 
 log = logging.getLogger(__name__)
@@ -24,7 +24,7 @@ def place_teachers(config: Config, roles: Collection[str], world: World) -> dict
     then share their weights.
     """
     with world.sync_errors():
-        placements = place_each(config, roles, world.topology, world.local_rank, world.size)
+        placements = choose_teacher_placements(config, roles, world.topology, world.local_rank, world.size)
 
     descriptions = []
     for role in roles:
@@ -67,7 +67,7 @@ def connect_teachers(
         for role in served_roles:
             require_servable_ids(config, role, bridges[role])
             servers = servers_for(config.all_teachers[role], teachers[role].source, world.dp_rank, role)
-            served[role] = connect(servers, teachers[role], bridges[role], width, config.loss)
+            served[role] = connect_served_teacher(servers, teachers[role], bridges[role], width, config.loss)
     return served
 
 
@@ -86,10 +86,10 @@ def require_servable_ids(config: Config, role: str, bridge: Bridge) -> None:
         )
 
 
-def _build_store(placement: Placement, world: World) -> WeightStore:
+def _build_store(placement: TeacherPlacement, world: World) -> WeightStore:
     """Build the store for a placement: sharded over the ranks, offloaded to other devices, or whole on one device."""
     if placement.is_sharded:
         return sharded_store(world, on_host=bool(placement.homes))
     if placement.homes:
-        return Parked(placement.device, placement.homes)
+        return OffloadedStore(placement.device, placement.homes)
     return WeightStore(placement.device)

@@ -68,7 +68,7 @@ class ModelCard:
         """Return the card's front matter, from which the hub takes its library, task, tags and base model."""
         metadata: dict[str, Any] = {
             "library_name": "peft" if is_adapter else "transformers",
-            "pipeline_tag": "image-text-to-text" if self.base.family.takes else "text-generation",
+            "pipeline_tag": "image-text-to-text" if self.base.family.modalities else "text-generation",
             "tags": ["opsd", "lora"] if is_adapter else ["opsd"],
         }
         if self.base.revision:  # the hub refuses a base that is not one of its own models

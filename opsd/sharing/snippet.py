@@ -22,7 +22,7 @@ def loading_snippet(
     The code runs as it stands: anywhere if the model is in a hub `repository`, and otherwise in the model's folder.
     """
     model_class = family.model_class.__name__
-    is_multimodal = bool(family.takes)
+    is_multimodal = bool(family.modalities)
     processor_class = "AutoProcessor" if is_multimodal else "AutoTokenizer"
     processor = "processor" if is_multimodal else "tokenizer"
     content = [{"type": "text", "text": _QUESTION}] if is_multimodal else _QUESTION

@@ -19,7 +19,7 @@ Start at `train_step` in `pipeline.py`. It calls the stages in this order:
 """
 
 from opsd.step.loaded_models import Models
-from opsd.step.objective_weights import ObjectiveWeights
+from opsd.step.objective_weights import ObjectiveTrainer
 from opsd.step.pipeline import Pipeline, StepOutput, train_step
 from opsd.step.prompt_loader import PromptLoader
 from opsd.step.weight_sync import WeightSync

@@ -172,7 +172,7 @@ def _find_needs(
 
 def _needs_student_top_k(resources: PassResources) -> bool:
     """Return whether the loss takes its top-k ids from the student, and a served teacher has to be told them."""
-    return bool(resources.models.served) and resources.config.loss.names_student_top_k
+    return bool(resources.models.served) and resources.config.loss.needs_student_top_k
 
 
 def _student_request(

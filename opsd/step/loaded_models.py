@@ -12,7 +12,7 @@ from opsd.config import Config
 from opsd.distributed import Engine, World
 from opsd.evaluation import DivergenceMeter, DriftMeter
 from opsd.models import Backbone, Family
-from opsd.objectives import Fusion, Student
+from opsd.objectives import DivergenceKernels, Student
 from opsd.plugins import STUDENT
 from opsd.preprocessing import Retained
 from opsd.rollout import RolloutEngine, Vocabulary
@@ -51,7 +51,7 @@ class Models:
     emas: list[EMA]
     streamed: Callable[[], ExitStack]
     large_weights: set[Tensor]
-    fusion: Fusion = field(default_factory=Fusion)
+    fusion: DivergenceKernels = field(default_factory=DivergenceKernels)
 
     @property
     def all_teachers(self) -> dict[str, Teacher | ServedTeacher]:
@@ -111,14 +111,14 @@ class Models:
             student=self.student.network,
             initial=self.teachers[retained.initial.role],
             pretrained=retained.initial,
-            example_at=retained.prompts.at_sharpest,
+            example_at=retained.prompts.at_largest_image_budget,
             count=len(retained.prompts),
             config=config,
             world=world,
         )
 
     @contextmanager
-    def student_at_own_pace(self, engine: Engine, gathered: bool) -> Iterator[None]:
+    def student_outside_lockstep(self, engine: Engine, gathered: bool) -> Iterator[None]:
         """Let the student run outside the engine's lockstep, so that ranks can run different numbers of forward passes.
 
         Every rank must enter this context.

@@ -1,6 +1,6 @@
 """The loss's metrics: means over a step's tokens, overall, for each data source, and for each range of positions.
 
-The sums behind them are kept in buckets: one for each source, followed by one for each range in `POSITIONS`. Every
+The sums behind them are kept in buckets: one for each source, followed by one for each range in `POSITION_SPANS`. Every
 token is therefore in two buckets, one of each kind.
 """
 
@@ -17,10 +17,10 @@ from torch import Tensor
 from opsd.config import Routing
 from opsd.distributed import World
 from opsd.objectives import DIVERGENCE_METRICS, Term, TokenOrigin, TokenStats
-from opsd.reporting import POSITIONS, TokenDetails
+from opsd.reporting import POSITION_SPANS, TokenDetails
 
-# The last position of each range in `POSITIONS` but the open-ended one, counting from 1.
-_POSITION_RANGE_ENDS = [int(label.rpartition("-")[2]) for label in POSITIONS[:-1]]
+# The last position of each range in `POSITION_SPANS` but the open-ended one, counting from 1.
+_POSITION_RANGE_ENDS = [int(label.rpartition("-")[2]) for label in POSITION_SPANS[:-1]]
 
 Sums = dict[str, np.ndarray]
 
@@ -35,7 +35,7 @@ class LossTotals:
     @property
     def loss(self) -> float:
         """The update's total loss."""
-        position_buckets = slice(-len(POSITIONS), None)  # together they have each token once
+        position_buckets = slice(-len(POSITION_SPANS), None)  # together they have each token once
         totals = {name: bucket_sums[position_buckets].sum() for name, bucket_sums in self.sums.items()}
         return _total_loss(totals)
 
@@ -115,7 +115,7 @@ class TokenSums:
 
         positions = np.concatenate([origin.positions for origin in origins]) + 1  # [tokens], counting from 1
         token_ranges = np.searchsorted(_POSITION_RANGE_ENDS, positions)
-        is_in_range = token_ranges[:, None] == np.arange(len(POSITIONS))
+        is_in_range = token_ranges[:, None] == np.arange(len(POSITION_SPANS))
         return np.hstack([is_from_source, is_in_range])
 
 
@@ -180,7 +180,7 @@ def _source_metrics(sums: Sums, source_names: Sequence[str], step_tokens: float)
 def _position_metrics(sums: Sums, first_bucket: int) -> dict[str, float]:
     """Return the mean forward and reverse KL for each range of positions within a completion."""
     metrics = {}
-    for bucket, label in enumerate(POSITIONS, start=first_bucket):
+    for bucket, label in enumerate(POSITION_SPANS, start=first_bucket):
         range_sums = _sum_buckets(sums, bucket, bucket + 1)
         for name, mean in _token_means(range_sums).items():
             if name.startswith("kl/"):

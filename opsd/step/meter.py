@@ -11,7 +11,7 @@ import torch
 from opsd.config import Config
 from opsd.distributed import World, explain_memory
 from opsd.models import Backbone
-from opsd.reporting import PHASES
+from opsd.reporting import STEP_PHASES
 
 
 class StepMeter:
@@ -22,7 +22,7 @@ class StepMeter:
         self._world = world
         self._gpus = {backbone.device for backbone in backbones if backbone.device.type == "cuda"}
         self._start = time.perf_counter()
-        self._seconds = dict.fromkeys(PHASES, 0.0)
+        self._seconds = dict.fromkeys(STEP_PHASES, 0.0)
         for gpu in self._gpus:
             torch.cuda.reset_peak_memory_stats(gpu)
 

@@ -9,7 +9,7 @@ from opsd.distributed import ReplicatedOptimizer, World
 from opsd.objectives import ModuleSnapshot, ObjectiveModules, share_buffers
 
 
-class ObjectiveWeights:
+class ObjectiveTrainer:
     """The parameters and the optimizer of the objectives that are modules. Each rank has an identical, whole copy.
 
     Every rank must call the same methods, except for `files`. In a run without such objectives, they do nothing.
@@ -62,7 +62,7 @@ class ObjectiveWeights:
             share_buffers(entry.module, self._world)
 
     @contextmanager
-    def whole_step(self) -> Iterator[None]:
+    def rollback_on_error(self) -> Iterator[None]:
         """Roll the modules back if the step inside this context fails or is stopped.
 
         Their state is then that of the previous step, which can still be saved as a checkpoint.

@@ -14,14 +14,14 @@ from opsd.errors import UserError, blame
 from opsd.method import Method
 from opsd.models import Capabilities
 from opsd.objectives import Guard, Loss, collate
-from opsd.reporting import TokenDetails, is_explained
+from opsd.reporting import TokenDetails, is_explained_step
 from opsd.step.loaded_models import Models
 from opsd.step.loss_metrics import LossTotals, TokenSums, UpdateResult
 from opsd.step.meter import StepMeter
-from opsd.step.objective_weights import ObjectiveWeights
+from opsd.step.objective_weights import ObjectiveTrainer
 from opsd.step.prefill_reuse import PrefillReuse
 from opsd.step.prompt_loader import PromptBatch
-from opsd.teacher import EMA, score_each
+from opsd.teacher import EMA, score_batches
 from opsd.types import Group, MicroBatch, Target
 
 
@@ -69,7 +69,7 @@ class Updater:
 
     models: Models
     engine: Engine
-    objective_weights: ObjectiveWeights
+    objective_weights: ObjectiveTrainer
     method: Method
     source_names: Sequence[str]  # of the training files and datasets
     config: Config
@@ -112,7 +112,7 @@ class Updater:
         world = self.world
 
         is_first_epoch = update_index < len(batch.mini_batches)
-        is_reported = is_first_epoch and is_explained(batch.step, batch.run_steps, config.logging)
+        is_reported = is_first_epoch and is_explained_step(batch.step, batch.run_steps, config.logging)
         explained_groups = config.logging.explained_prompts if is_reported else 0
         details = TokenDetails(explained_groups) if is_reported else None
 
@@ -120,14 +120,16 @@ class Updater:
         token_sums = TokenSums(self.source_names)
         guards = self._error_guards(batch.step, is_first_update=update_index == 0)
         teacher_phase = partial(self.meter.phase, "teacher")
-        all_teacher_outputs = score_each(self.models.all_teachers, micro_batches, self._teachers_to_run, teacher_phase)
+        all_teacher_outputs = score_batches(
+            self.models.all_teachers, micro_batches, self._teachers_to_run, teacher_phase
+        )
         self.method.seed_plugins(batch.step, f"update {update_index}", world.rank)
 
         for number, micro_batch in enumerate(micro_batches, start=1):
             with teacher_phase(), guards.teachers():
                 teacher_outputs = next(all_teacher_outputs)
             with self.meter.phase("student"), guards.student():
-                rank_tokens = world.sequence_group.own_tokens
+                rank_tokens = world.sequence_group.local_token_slice
                 packed, targets = collate(
                     micro_batch, loss.terms, teacher_outputs.of, rank_tokens, prefill_reuse.take()
                 )

@@ -16,7 +16,7 @@ from opsd.step.grading import Grading
 from opsd.step.loaded_models import Models
 from opsd.step.loss_metrics import UpdateResult, loss_metrics
 from opsd.step.meter import StepMeter
-from opsd.step.objective_weights import ObjectiveWeights
+from opsd.step.objective_weights import ObjectiveTrainer
 from opsd.step.optimization import Updater, plan_update, update_teachers
 from opsd.step.prefill_reuse import PrefillReuse
 from opsd.step.prompt_loader import PromptBatch, PromptLoader
@@ -55,7 +55,7 @@ class Pipeline:
     loader: PromptLoader
     models: Models
     engine: Engine
-    objective_weights: ObjectiveWeights
+    objective_weights: ObjectiveTrainer
     method: Method
     grader: Grader
     environments: Environments | None

@@ -17,7 +17,7 @@ from opsd.distributed import World
 from opsd.errors import blame
 from opsd.models import Family, encode_views
 from opsd.plugins import STUDENT
-from opsd.preprocessing import Split, at_resolution
+from opsd.preprocessing import Split, with_image_budget
 from opsd.types import EncodedExample, Example
 
 _DEFAULT_GPU_WORKERS = 4
@@ -80,10 +80,10 @@ class PromptLoader:
 
     def _start_loading(self, step: int) -> Callable[[], PromptBatch]:
         """Draw a step's rows, start to encode this rank's share, and return a function that waits for the batch."""
-        rows = self._order.rows_of(step)
+        rows = self._order.indices_at(step)
         image_budget = image_budget_at(step, self._config)
         split_without_contexts = self._split.without_row_contexts()
-        examples = [at_resolution(split_without_contexts[row], image_budget, self._config) for row in rows]
+        examples = [with_image_budget(split_without_contexts[row], image_budget, self._config) for row in rows]
 
         mini_batches = _mini_batch_ranges(len(rows), self._config.train.mini_batches)
         costs = [self._estimate_flops(row, example) for row, example in zip(rows, examples, strict=True)]
@@ -94,7 +94,7 @@ class PromptLoader:
             reported_count = self._config.logging.explained_prompts if self._world.is_main else 0
             for index, row in enumerate(rows):
                 if index in local_indices or index < reported_count:
-                    examples[index] = at_resolution(self._split[row], image_budget, self._config)
+                    examples[index] = with_image_budget(self._split[row], image_budget, self._config)
         off_policy = _off_policy_indices(step, len(rows), self._config)
 
         pending = {index: self._start_encoding(examples[index]) for index in local_indices}

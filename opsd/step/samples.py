@@ -10,17 +10,17 @@ from torch import Tensor
 from opsd.data import as_plain_message, as_row
 from opsd.episodes import turns_of
 from opsd.objectives import Term
-from opsd.plugins import STUDENT, Reading, Sample, not_prepared
+from opsd.plugins import STUDENT, PluginInput, Sample, unprepared_input_error
 from opsd.types import Example, Rollout, Target, Trajectory
 
-Readings = Mapping[Reading, Any]  # the values that plug-ins can read from one sample, such as its reward
+Readings = Mapping[PluginInput, Any]  # the values that plug-ins can read from one sample, such as its reward
 Logprobs = dict[int, Tensor]  # [loss ids] for each sample, by `Sample.index`
 
 _DEMONSTRATION_READINGS: Readings = {
-    Reading("reward"): 0.0,
-    Reading("advantage"): 0.0,
-    Reading("correct"): True,
-    Reading("feedback"): "",
+    PluginInput("reward"): 0.0,
+    PluginInput("advantage"): 0.0,
+    PluginInput("correct"): True,
+    PluginInput("feedback"): "",
 }
 
 
@@ -85,16 +85,16 @@ class StepSamples:
 
         A sample's logprobs are None under a teacher that had no prompt for it.
         """
-        new_values = {Reading("logprobs", role): logprobs for role, logprobs in logprobs_by_role.items()}
+        new_values = {PluginInput("logprobs", role): logprobs for role, logprobs in logprobs_by_role.items()}
         return self._with_readings(new_values)
 
     def with_entropy(self, entropy: Mapping[int, Tensor]) -> Self:
         """Return a copy from which plug-ins can also read the student's entropy, unless `entropy` is empty."""
         if not entropy:
             return self
-        return self._with_readings({Reading("entropy", STUDENT): entropy})
+        return self._with_readings({PluginInput("entropy", STUDENT): entropy})
 
-    def _with_readings(self, new_values: Mapping[Reading, Mapping[int, Tensor]]) -> Self:
+    def _with_readings(self, new_values: Mapping[PluginInput, Mapping[int, Tensor]]) -> Self:
         """Return a copy whose samples offer plug-ins these further values, each of which is given by `Sample.index`."""
         if not new_values:
             return self
@@ -124,11 +124,11 @@ def _group_members(example: Example, rollout: Rollout) -> Iterator[_GroupMember]
     grades = rollout.grades
     routed = rollout.routed
     # A column is empty if the run did not compute it, and the samples then lack that reading.
-    columns: dict[Reading, Sequence[Any]] = {
-        Reading("reward"): grades.totals,
-        Reading("advantage"): routed.advantages,
-        Reading("correct"): grades.correct,
-        Reading("feedback"): grades.feedback or [""] * len(grades.totals),
+    columns: dict[PluginInput, Sequence[Any]] = {
+        PluginInput("reward"): grades.totals,
+        PluginInput("advantage"): routed.advantages,
+        PluginInput("correct"): grades.correct,
+        PluginInput("feedback"): grades.feedback or [""] * len(grades.totals),
     }
     for index, trajectory in enumerate(rollout.trajectories):
         readings = {reading: values[index] for reading, values in columns.items() if values}
@@ -142,10 +142,10 @@ def _group_members(example: Example, rollout: Rollout) -> Iterator[_GroupMember]
         )
 
 
-def _look_up_reading(readings: Readings, _: Sample, reading: Reading) -> Any:
+def _look_up_reading(readings: Readings, _: Sample, reading: PluginInput) -> Any:
     """Return the value that a plug-in asks a sample for, or raise a `UserError` if the step did not compute it."""
     if reading not in readings:
-        raise not_prepared(reading)
+        raise unprepared_input_error(reading)
     value = readings[reading]
     if isinstance(value, Tensor):
         return value.clone()  # the plug-in may change it in place

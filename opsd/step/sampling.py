@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from opsd.config import Config
 from opsd.distributed import Engine, World
 from opsd.episodes import Environments, begin_episodes, finish_episodes, replies_of, with_opening
-from opsd.models import read_replies
+from opsd.models import decode_replies
 from opsd.rollout import RolloutEngine, sample_seed
 from opsd.step.loaded_models import Models
 from opsd.step.prefill_reuse import PrefillReuse
@@ -54,13 +54,13 @@ class Sampling:
         # With vLLM, the local student samples only the few prompts that a request cannot express, so it is not worth
         # gathering all of its weights at once.
         gathers_all_weights = not self.weight_sync
-        with self.models.student_at_own_pace(self.engine, gathered=gathers_all_weights), self.world.sampling():
+        with self.models.student_outside_lockstep(self.engine, gathered=gathers_all_weights), self.world.sampling():
             if self.environments is None:
                 return self._sample_completions(rollout_engine, batch, example_indices, prefill_reuse)
             # Tools have side effects, so only the first rank of a sequence-parallel group plays each episode.
             if self.world.sequence_group.rank > 0:
                 return Sampled()
-            with rollout_engine.backbone.undivided():
+            with rollout_engine.backbone.without_sequence_parallelism():
                 return self._play_episodes(rollout_engine, self.environments, batch, example_indices, prefill_reuse)
 
     def _sample_completions(
@@ -77,7 +77,7 @@ class Sampling:
         sampled = Sampled()
         for index, encoded, trajectories in zip(example_indices, encoded_examples, groups, strict=True):
             sampled.trajectories[index] = trajectories
-            sampled.replies[index] = read_replies(family, encoded.example.student, encoded.student, trajectories)
+            sampled.replies[index] = decode_replies(family, encoded.example.student, encoded.student, trajectories)
         return sampled
 
     def _play_episodes(

@@ -80,7 +80,11 @@ def run_student_pass(
     models = resources.models
     error_guard = resources.world.sampling if is_interruptible else resources.world.sync_errors
     result = StudentResult()
-    with resources.meter.phase("student"), models.student_at_own_pace(resources.engine, gathered=False), error_guard():
+    with (
+        resources.meter.phase("student"),
+        models.student_outside_lockstep(resources.engine, gathered=False),
+        error_guard(),
+    ):
         requested_groups = filter_targets(groups, request.includes)
         for micro_batch in fewest_micro_batches(requested_groups, resources.config):
             if micro_batch:
@@ -93,7 +97,7 @@ def run_student_pass(
 def student_hidden_states(models: Models, micro_batch: MicroBatch) -> dict[Target, Tensor]:
     """Run the student on a micro-batch, and return each target's last hidden states as [all ids, hidden].
 
-    The caller must be inside `Models.student_at_own_pace`.
+    The caller must be inside `Models.student_outside_lockstep`.
     """
     packed = pack([(group.student, group.completions) for group in micro_batch])
     hidden = models.student.network(packed=packed)  # [all targets' ids, hidden]

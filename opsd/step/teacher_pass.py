@@ -18,7 +18,7 @@ from opsd.step.student_pass import (
     split_by_sample,
     student_hidden_states,
 )
-from opsd.teacher import score_each
+from opsd.teacher import score_batches
 from opsd.types import Group, MicroBatch, Target, TopK, filter_targets, targets_of
 
 
@@ -37,10 +37,12 @@ def run_teacher_pass(resources: PassResources, groups: Sequence[Group], role: st
     teachers = models.all_teachers
     # The target of a teacher with other ids or with merged stop tokens depends on the student's logits too.
     needs_student = any(not bridge.is_direct for bridge in models.bridges.values())
-    student_context = models.student_at_own_pace(resources.engine, gathered=False) if needs_student else nullcontext()
+    student_context = (
+        models.student_outside_lockstep(resources.engine, gathered=False) if needs_student else nullcontext()
+    )
     teacher_phase = partial(resources.meter.phase, "teacher")
     micro_batches = fewest_micro_batches(groups, resources.config)
-    all_outputs = score_each(teachers, micro_batches, lambda _group, _target: [role], teacher_phase)
+    all_outputs = score_batches(teachers, micro_batches, lambda _group, _target: [role], teacher_phase)
 
     logprobs: Logprobs = {}
     with teacher_phase(), student_context, resources.world.sampling():

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from opsd.alignment import NO_TOKENS
 from opsd.config import Config
 from opsd.distributed import World
-from opsd.episodes import transcript_of, with_opening
+from opsd.episodes import encode_trajectory, with_opening
 from opsd.errors import blame
 from opsd.method import Method
 from opsd.plugins import STUDENT, TEACHER
@@ -174,7 +174,7 @@ class GroupBuilder:
                 assert prompt.view is not None
                 trajectory = cut_to_span(target.trajectory, span)
                 with blame(f"{prompt.origin}: an observation, as the {role} reads it"):
-                    transcript = transcript_of(families[role], prompt.view, trajectory, bridges[role])
+                    transcript = encode_trajectory(families[role], prompt.view, trajectory, bridges[role])
 
                 if role != STUDENT and len(prompt) + len(transcript) > self.models.context_length(role):
                     del prompts[role][index]

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from opsd.checkpoints import plain_model, published_layers, write_model
+from opsd.checkpoints import merged_weights_by_layer, unwrap_peft, write_model
 from opsd.config import Config
 from opsd.distributed import World
 from opsd.models import PretrainedModel
@@ -16,8 +16,8 @@ from opsd.step.loaded_models import Models
 from opsd.vllm import (
     NcclSender,
     Server,
-    at_once,
     load_from_disk,
+    map_concurrently,
     uses_nccl,
 )
 
@@ -52,29 +52,31 @@ class WeightSync:
         """Pause the servers, replace their weights, and return the new version label that they report from then on."""
         servers = self.engine.servers
         version = uuid.uuid4().hex
-        at_once(Server.require_model, servers)
+        map_concurrently(Server.require_model, servers)
         with ExitStack() as pauses:
             for server in servers:
                 pauses.enter_context(server.paused())
             if self._senders:
                 self._send_over_nccl()
             else:
-                self._through_disk(servers)
-            at_once(partial(Server.begin_version, version=version), servers)
+                self._send_through_disk(servers)
+            map_concurrently(partial(Server.begin_version, version=version), servers)
         return version
 
     def _send_over_nccl(self) -> None:
         """Send the student's weights to each server over NCCL, a layer at a time."""
-        iterate_layers = partial(published_layers, plain_model(self._model), self._base, self._world.shards.whole)
+        iterate_layers = partial(
+            merged_weights_by_layer, unwrap_peft(self._model), self._base, self._world.shards.whole
+        )
         for sender in self._senders:  # one after another, since two communicators on one GPU can deadlock
             sender.send(iterate_layers)
 
-    def _through_disk(self, servers: Sequence[Server]) -> None:
+    def _send_through_disk(self, servers: Sequence[Server]) -> None:
         """Save the student to a folder, have the servers load it, and delete the weight files again."""
         shutil.rmtree(self._folder, ignore_errors=True)
         write_model(self._model, self._base, self._folder, merge_lora=True, whole=self._world.shards.whole)
         try:
-            at_once(partial(load_from_disk, folder=self._folder), servers)
+            map_concurrently(partial(load_from_disk, folder=self._folder), servers)
         finally:
             # The other files stay, because from here on the servers load their processor from this folder too.
             for file in self._folder.glob("*.safetensors"):

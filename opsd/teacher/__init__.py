@@ -23,12 +23,12 @@ Its weights.
 
 from opsd.teacher.context import ContextPlugin
 from opsd.teacher.ema import EMA
-from opsd.teacher.micro_batches import score_each
-from opsd.teacher.placement import Placement, place_each, teacher_dtype, weights_identity
-from opsd.teacher.privilege import overridden_settings, teachers_template
-from opsd.teacher.scoring import Teacher, TeacherInput, at_teachers_ids
-from opsd.teacher.served import ServedTeacher, cannot_be_served
-from opsd.teacher.server_checks import connect
+from opsd.teacher.micro_batches import score_batches
+from opsd.teacher.placement import TeacherPlacement, choose_teacher_placements, teacher_dtype, weight_sharing_key
+from opsd.teacher.privilege import compile_teacher_template, overridden_settings
+from opsd.teacher.scoring import Teacher, TeacherInput, align_top_k_to_teacher
+from opsd.teacher.served import ServedTeacher, unservable_row_message
+from opsd.teacher.server_checks import connect_served_teacher
 from opsd.teacher.shuffling import choose_donors
 from opsd.teacher.spans import SpanFinder, cut_to_span, masked_to_span
 from opsd.teacher.views import TeacherViews

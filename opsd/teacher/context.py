@@ -36,7 +36,7 @@ class ContextPlugin:
         """Load a teacher's context, and find out from its signature whether it takes the samples."""
         objects = {**config.objects, **BUILT_IN_CONTEXTS}
         plugin = load_plugin("context", settings.name, settings.arguments, f"{role}.context", objects)
-        with plugin.blamed():
+        with plugin.reporting_failures():
             parameters = inspect.signature(plugin.target).parameters
 
         required_count = 0
@@ -100,6 +100,6 @@ class ContextPlugin:
         if not isinstance(image, Image.Image):
             raise self.plugin.error(f"should give PIL images or paths, and gave a {type(image).__name__}")
         file = io.BytesIO()
-        with self.plugin.blamed():
+        with self.plugin.reporting_failures():
             image.save(file, "PNG", compress_level=0)
         return ImageSource(file.getvalue())

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from opsd.types import Completion, Prompt
-from opsd.vllm import GENERATE, RequestInputs, Server, TryAgain, require_same_ids
+from opsd.vllm import GENERATE_ROUTE, RequestInputs, RetryableError, Server, require_same_ids
 
 _MAX_IDS_PER_REQUEST = 20  # what a server allows by default
 _INITIAL_WEIGHTS_VERSION = "default"  # vLLM's label for the weights that it started with
@@ -81,9 +81,9 @@ def _request_once(
     """Send one scoring request, and return the logprobs in its response as `request_logprobs` does.
 
     Raises:
-        TryAgain: If the response is malformed, lacks a logprob that was asked for, or has one that is not finite.
+        RetryableError: If the response is malformed, lacks a logprob that was asked for, or has one that is not finite.
     """
-    response = server.call_once(GENERATE, body)
+    response = server.call_once(GENERATE_ROUTE, body)
     top_count = body["sampling_params"]["prompt_logprobs"]
     require_same_ids(server, response, query.inputs)
     _require_initial_weights(server, response)
@@ -95,12 +95,12 @@ def _request_once(
     except (AttributeError, KeyError, TypeError, ValueError):
         is_complete = False
     if not is_complete or (listed_ids is not None and listed_logprobs.shape != listed_ids.shape):
-        raise TryAgain("did not give a score for every token")
+        raise RetryableError("did not give a score for every token")
 
     top_logprobs = [logprob for row in rows for logprob in row.values()]
     # A listed id may have a logprob of minus infinity. The comparison rejects NaN and plus infinity.
     if not (np.isfinite(top_logprobs).all() and (listed_logprobs < 1).all()):
-        raise TryAgain("gave scores that are not finite")
+        raise RetryableError("gave scores that are not finite")
     return rows, listed_logprobs
 
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from opsd.alignment import LocalScores
-from opsd.plugins import STUDENT, TEACHER, Reading, not_prepared
-from opsd.teacher.scoring import Teacher, TeacherInput, at_teachers_ids
+from opsd.plugins import STUDENT, TEACHER, PluginInput, unprepared_input_error
+from opsd.teacher.scoring import Teacher, TeacherInput, align_top_k_to_teacher
 from opsd.teacher.served import ServedTeacher
 from opsd.teacher.spans import masked_to_span
 from opsd.types import Group, MicroBatch, Prompt, Target, TopK, Transcript
@@ -65,12 +65,12 @@ class TeacherOutputs:
             UserError: If `role` is None because the row has no teacher, or if the teacher has no prompt for a target.
         """
         if role is None:
-            raise not_prepared(Reading("logits", TEACHER))
+            raise unprepared_input_error(PluginInput("logits", TEACHER))
         unscored_targets = {target for target in targets if not self.has(role, target)}
         if unscored_targets:
             job = _make_job(self._batch, role, lambda _, target: target in unscored_targets)
             if len(job.targets) < len(unscored_targets):
-                raise not_prepared(Reading("logits", role))
+                raise unprepared_input_error(PluginInput("logits", role))
             with self._timer():
                 self.add(role, job, self._teachers[role].score(job.inputs))
 
@@ -79,13 +79,13 @@ class TeacherOutputs:
         teacher = self._teachers[role]
         if isinstance(teacher, ServedTeacher) and teacher.bridge.translation:
             # Aligned spans are split among tokens here, while they are whole. The loss's chunks would cut through them.
-            aligned_spans = teacher.spans_of(parts, transcripts)
+            aligned_spans = teacher.score_aligned_spans(parts, transcripts)
             ids, student_logprobs = _student_ids_and_logprobs(role, targets)
             return aligned_spans.split_among_tokens(ids, student_logprobs)
-        return teacher.scores_of(parts, transcripts)
+        return teacher.join_scores(parts, transcripts)
 
 
-def score_each(
+def score_batches(
     teachers: Teachers, batches: Sequence[MicroBatch], select_roles: RoleSelector, timer: Timer
 ) -> Iterator[TeacherOutputs]:
     """Run the teachers on each micro-batch in turn, and yield their outputs.
@@ -107,7 +107,7 @@ def score_each(
         jobs[role] = [_make_job(batch, role, partial(is_selected, role)) for batch in batches]
     output_streams = {}
     for role, teacher in teachers.items():
-        output_streams[role] = teacher.score_each([job.inputs for job in jobs[role]])
+        output_streams[role] = teacher.score_batches([job.inputs for job in jobs[role]])
 
     for batch_index, batch in enumerate(batches):
         outputs = TeacherOutputs(teachers, batch, timer)
@@ -150,7 +150,7 @@ def _student_top_k_for_teacher(group: Group, role: str, targets: Sequence[Target
             continue
         student_transcript = masked_to_span(group.transcript(STUDENT, target), target.spans.get(role))
         teacher_transcript = group.transcript(role, target)
-        top_k.append(at_teachers_ids(target.student_top_k, student_transcript, teacher_transcript))
+        top_k.append(align_top_k_to_teacher(target.student_top_k, student_transcript, teacher_transcript))
     return top_k
 
 

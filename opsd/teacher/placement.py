@@ -12,7 +12,7 @@ from opsd.models import PretrainedModel
 
 
 @dataclass(frozen=True)
-class Placement:
+class TeacherPlacement:
     """The place where one rank keeps and runs a teacher.
 
     Attributes:
@@ -40,14 +40,14 @@ def teacher_dtype(role: str, settings: TeacherSettings, student_dtype: torch.dty
     return dtype
 
 
-def weights_identity(teacher: PretrainedModel, settings: TeacherSettings, dtype: torch.dtype) -> tuple[object, ...]:
+def weight_sharing_key(teacher: PretrainedModel, settings: TeacherSettings, dtype: torch.dtype) -> tuple[object, ...]:
     """Return a key that is equal for teachers which can share one copy of their weights, given the same placement."""
     return teacher.base_identity, teacher.adapter, dtype, settings.update_rate, settings.update_every
 
 
-def place_each(
+def choose_teacher_placements(
     config: Config, roles: Collection[str], topology: Topology, local_rank: int, ranks: int
-) -> dict[str, Placement]:
+) -> dict[str, TeacherPlacement]:
     """Choose this rank's placement for each teacher in `roles`, by role. Served teachers are left out.
 
     Args:
@@ -63,7 +63,7 @@ def place_each(
         settings = _settings_to_place_by(local_teachers[role], local_teachers.values())
         if settings.placement == "sharded":
             reason = f"sharded over {ranks} ranks" if ranks > 1 else "colocated, as there is one rank"
-            placement = Placement(topology.students[local_rank], reason, is_sharded=ranks > 1)
+            placement = TeacherPlacement(topology.students[local_rank], reason, is_sharded=ranks > 1)
         else:
             placement = place_teacher(settings.placement, topology, local_rank, config.train.zero_stage, role)
         if settings.offload:
@@ -87,13 +87,13 @@ def _settings_to_place_by(teacher: TeacherSettings, all_teachers: Collection[Tea
 
 def place_teacher(
     setting: str, topology: Topology, local_rank: int, zero_stage: int, role: str = "teacher"
-) -> Placement:
+) -> TeacherPlacement:
     """Resolve a teacher's `placement` setting, which must not be `sharded`, to this rank's devices."""
     student_device = topology.students[local_rank]
     if setting == "cpu":
-        return Placement(torch.device("cpu"), "as set")
+        return TeacherPlacement(torch.device("cpu"), "as set")
     if setting == "colocate":
-        return Placement(student_device, "colocated")
+        return TeacherPlacement(student_device, "colocated")
     if setting == "complement":
         return _place_away_from_student(topology, local_rank)
     if setting == "span":
@@ -106,25 +106,27 @@ def place_teacher(
         raise UserError(f"{role}.placement is {setting}, but this node has {topology.gpus} visible GPU(s).")
     device = torch.device("cuda", index)
     if device != student_device:
-        return Placement(device, "as set")
+        return TeacherPlacement(device, "as set")
     complement = _place_away_from_student(topology, local_rank)
-    return Placement(complement.device, f"{setting} holds this rank's student, so its complement: {complement.reason}")
+    return TeacherPlacement(
+        complement.device, f"{setting} holds this rank's student, so its complement: {complement.reason}"
+    )
 
 
-def _place_automatically(topology: Topology, local_rank: int, zero_stage: int) -> Placement:
+def _place_automatically(topology: Topology, local_rank: int, zero_stage: int) -> TeacherPlacement:
     """Place a teacher on a GPU without a student if the run has one and does not use ZeRO, else beside the student."""
     student_device = topology.students[local_rank]
     if topology.gpus <= 1:
-        return Placement(student_device, "colocated, as there is one device")
+        return TeacherPlacement(student_device, "colocated, as there is one device")
     if zero_stage:
-        return Placement(student_device, "colocated under ZeRO")
+        return TeacherPlacement(student_device, "colocated under ZeRO")
     if topology.gpus > len(topology.students):
         return _place_away_from_student(topology, local_rank)
     # Another rank's GPU would not help, since this process and that rank's would only take turns on it.
-    return Placement(student_device, "colocated, as no GPU is free")
+    return TeacherPlacement(student_device, "colocated, as no GPU is free")
 
 
-def _place_across_free_gpus(topology: Topology, local_rank: int, role: str) -> Placement:
+def _place_across_free_gpus(topology: Topology, local_rank: int, role: str) -> TeacherPlacement:
     """Spread a teacher's weights over this rank's equal share of the GPUs that have no student.
 
     The first of those GPUs runs the forward passes.
@@ -143,18 +145,18 @@ def _place_across_free_gpus(topology: Topology, local_rank: int, role: str) -> P
     gpus = tuple(free_gpus[local_rank::rank_count][:gpus_per_rank])
     gpu_names = ", ".join(str(gpu) for gpu in gpus)
     homes = gpus if len(gpus) > 1 else ()
-    return Placement(gpus[0], f"its weights span {gpu_names}", homes)
+    return TeacherPlacement(gpus[0], f"its weights span {gpu_names}", homes)
 
 
-def _place_away_from_student(topology: Topology, local_rank: int) -> Placement:
+def _place_away_from_student(topology: Topology, local_rank: int) -> TeacherPlacement:
     """Place a teacher on a GPU that has no student, or else on the next rank's GPU, or else beside its own student."""
     free_gpus = _free_gpus(topology)
     if free_gpus:
-        return Placement(free_gpus[local_rank % len(free_gpus)], "a GPU that holds no student")
+        return TeacherPlacement(free_gpus[local_rank % len(free_gpus)], "a GPU that holds no student")
     next_rank_device = topology.students[(local_rank + 1) % len(topology.students)]
     if next_rank_device == topology.students[local_rank]:
-        return Placement(next_rank_device, "colocated, as there is no other device")
-    return Placement(next_rank_device, "the next rank's GPU")
+        return TeacherPlacement(next_rank_device, "colocated, as there is no other device")
+    return TeacherPlacement(next_rank_device, "the next rank's GPU")
 
 
 def _free_gpus(topology: Topology) -> list[torch.device]:

@@ -37,7 +37,7 @@ def cached_prefixes(prompts: Sequence[Prompt], backbone: PackedBackbone, store: 
             entries.append(_compute_entry(prefix, backbone))
         else:
             entries.append(tuple(tensor.to(backbone.device) for tensor in stored_entry))
-    store.keep(dict(zip(prefixes, entries, strict=True)))
+    store.put(dict(zip(prefixes, entries, strict=True)))
     return _join_entries(tuple(prefixes.values()), entries, backbone)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from opsd.config import TeacherSettings
-from opsd.data import Template, compile_template, question_of, with_extra_image, with_slots, with_system_prompt
+from opsd.data import Template, compile_template, last_user_turn, with_extra_image, with_slots, with_system_prompt
 from opsd.errors import UserError, blame
 from opsd.plugins import TEACHER
 from opsd.teacher.context import ContextPlugin
@@ -31,9 +31,11 @@ def add_privilege(
     images = view.images
 
     with blame(example.origin):
-        template = teachers_template(settings, role)
+        template = compile_teacher_template(settings, role)
         if template and "teacher_prompt" not in row_fields:
-            messages = template.ask(messages, example.fields, question_of(example.student.messages), example.roles)
+            messages = template.render_question(
+                messages, example.fields, last_user_turn(example.student.messages), example.roles
+            )
 
         if settings.crop is not None and images and "teacher_images" not in row_fields:
             box = _validated_bbox(example, settings.bbox_scale, role)
@@ -73,7 +75,7 @@ def uses_teacher_columns(settings: TeacherSettings, role: str) -> bool:
     return not _has_privilege_settings(settings)
 
 
-def teachers_template(settings: TeacherSettings, role: str) -> Template | None:
+def compile_teacher_template(settings: TeacherSettings, role: str) -> Template | None:
     """Compile a teacher's `prompt_template`, or return None if it has none."""
     if not settings.prompt_template:
         return None

@@ -30,7 +30,7 @@ class TeacherInput:
         return len(self.prompt) + sum(len(completion) for completion in self.completions)
 
 
-def at_teachers_ids(top_ids: Tensor, student: Transcript, teacher: Transcript) -> Tensor:
+def align_top_k_to_teacher(top_ids: Tensor, student: Transcript, teacher: Transcript) -> Tensor:
     """Rearrange the student's top-k ids so that their rows line up with the teacher's transcript of the same sample.
 
     The transcripts can differ in the lengths of their observations, or because the teacher scores only a span. Only the
@@ -74,9 +74,9 @@ class Teacher:
 
     def score(self, inputs: Sequence[TeacherInput]) -> Tensor:
         """Return the hidden states that predict each completion token, as [tokens, hidden] on the student's device."""
-        return self._hidden(inputs).to(self.head.weight.device)
+        return self._compute_hidden_states(inputs).to(self.head.weight.device)
 
-    def score_each(self, batches: Sequence[Sequence[TeacherInput]]) -> Generator[Tensor | None, None, None]:
+    def score_batches(self, batches: Sequence[Sequence[TeacherInput]]) -> Generator[Tensor | None, None, None]:
         """Yield the result of `score` for each batch of inputs, or None for an empty batch.
 
         A teacher on a separate device scores the next batch in a background thread while the caller trains on this one.
@@ -88,7 +88,7 @@ class Teacher:
 
         with ThreadPoolExecutor(1) as pool:
             # This generator is lazy: each `next` submits one more batch.
-            futures = (pool.submit(self._hidden, inputs) if inputs else None for inputs in batches)
+            futures = (pool.submit(self._compute_hidden_states, inputs) if inputs else None for inputs in batches)
             future = next(futures, None)
             for _ in batches:
                 # The copy is queued before the next batch starts, or it would wait for that batch's kernels.
@@ -96,7 +96,7 @@ class Teacher:
                 future = next(futures, None)
                 yield hidden
 
-    def scores_of(self, parts: Sequence[Any], transcripts: Sequence[Transcript]) -> LocalScores:
+    def join_scores(self, parts: Sequence[Any], transcripts: Sequence[Transcript]) -> LocalScores:
         """Concatenate several completions' hidden states into the `LocalScores` that the loss uses.
 
         Args:
@@ -121,10 +121,10 @@ class Teacher:
         return is_on_other_device and self.backbone.sequence_group.size == 1
 
     @torch.no_grad()
-    def _hidden(self, inputs: Sequence[TeacherInput]) -> Tensor:
+    def _compute_hidden_states(self, inputs: Sequence[TeacherInput]) -> Tensor:
         """Return [completion tokens, hidden] on the teacher's device, in as many forward passes as its budget needs."""
         with self.lock:
-            return torch.cat([self._read(batch) for batch in self._split_by_token_budget(inputs)])
+            return torch.cat([self._run_forward_pass(batch) for batch in self._split_by_token_budget(inputs)])
 
     def _split_by_token_budget(self, inputs: Sequence[TeacherInput]) -> Iterator[list[TeacherInput]]:
         """Yield consecutive batches of the inputs that each fit `token_budget`. An oversized input is yielded alone."""
@@ -139,7 +139,7 @@ class Teacher:
             batch_tokens += teacher_input.tokens
         yield batch
 
-    def _read(self, inputs: Sequence[TeacherInput]) -> Tensor:
+    def _run_forward_pass(self, inputs: Sequence[TeacherInput]) -> Tensor:
         """Run one forward pass over the packed inputs, starting from cached image prefixes if there are any."""
         prefix_cache = None
         if self.prefixes and isinstance(self.backbone, PackedBackbone):

@@ -27,7 +27,8 @@ _CONCURRENT_REQUESTS = 64  # for each rank
 class ServedTeacher:
     """A teacher that scores completions through vLLM servers. It has the same scoring methods as `Teacher`.
 
-    Requests and their results use the teacher's token ids. `scores_of` and `spans_of` convert results to the student's.
+    Requests and their results use the teacher's token ids. `join_scores` and `score_aligned_spans`
+    convert results to the student's.
 
     Attributes:
         servers: The servers, which all have the same model.
@@ -75,11 +76,11 @@ class ServedTeacher:
 
     def score(self, inputs: Sequence[TeacherInput]) -> TopK:
         """Return the logprobs for every token of the inputs' completions, concatenated, in the teacher's ids."""
-        (scores,) = self.score_each([inputs])
+        (scores,) = self.score_batches([inputs])
         assert scores is not None
         return scores
 
-    def score_each(self, batches: Sequence[Sequence[TeacherInput]]) -> Generator[TopK | None, None, None]:
+    def score_batches(self, batches: Sequence[Sequence[TeacherInput]]) -> Generator[TopK | None, None, None]:
         """Yield the result of `score` for each batch of inputs, or None for an empty batch.
 
         The requests of all batches are queued at once, so the servers keep scoring while the caller trains.
@@ -94,14 +95,14 @@ class ServedTeacher:
                 else:
                     yield None
 
-    def scores_of(self, parts: Sequence[Any], transcripts: Sequence[Transcript]) -> TopK:
+    def join_scores(self, parts: Sequence[Any], transcripts: Sequence[Transcript]) -> TopK:
         """Concatenate several completions' logprobs for the loss, and convert their ids to the student's.
 
-        This is only for a teacher that has the student's tokens. For another vocabulary, use `spans_of`.
+        This is only for a teacher that has the student's tokens. For another vocabulary, use `score_aligned_spans`.
 
         Args:
             parts: A `TopK` over the loss ids of each completion.
-            transcripts: Unused. It keeps the signature the same as that of `Teacher.scores_of`.
+            transcripts: Unused. It keeps the signature the same as that of `Teacher.join_scores`.
         """
         assert not self.bridge.translation
         scores = _concatenate(parts)
@@ -114,7 +115,7 @@ class ServedTeacher:
             is_renumbered=bool(self.bridge.renumbering),
         )
 
-    def spans_of(self, parts: Sequence[Any], transcripts: Sequence[Transcript]) -> ScoredSpans:
+    def score_aligned_spans(self, parts: Sequence[Any], transcripts: Sequence[Transcript]) -> ScoredSpans:
         """Sum several completions' logprobs over their aligned spans, for a teacher that has another vocabulary.
 
         An aligned span is the shortest stretch of text that both tokenizers split off whole.
@@ -133,7 +134,7 @@ class ServedTeacher:
         alignments = [transcript.alignment for transcript in transcripts if transcript.alignment is not None]
         return ScoredSpans.of(Alignment.joined(alignments), logprobs, self.bridge.stop_class)
 
-    def can_read(self, transcript: Transcript) -> bool:
+    def can_score(self, transcript: Transcript) -> bool:
         """Return whether a request to vLLM can express all of a transcript's observations, so that it can be scored."""
         return transcript_inputs(self.family, transcript) is not None
 
@@ -227,7 +228,7 @@ class ServedTeacher:
         """Convert a prompt to a request's inputs, or raise a `UserError` if vLLM would encode its media differently."""
         inputs = request_inputs(self.family, prompt)
         if inputs is None:
-            raise UserError(f"{prompt.origin}: {cannot_be_served(self.servers[0].role)}")
+            raise UserError(f"{prompt.origin}: {unservable_row_message(self.servers[0].role)}")
         return inputs
 
     def _build_query(
@@ -281,7 +282,7 @@ class ServedTeacher:
         return student_ids
 
 
-def cannot_be_served(role: str) -> str:
+def unservable_row_message(role: str) -> str:
     """Return the error message for a row whose media the server of this teacher would process differently."""
     return (
         f"{role}.url cannot score this row, since vLLM would process its video, its several images or its image "

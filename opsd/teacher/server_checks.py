@@ -11,14 +11,14 @@ from opsd.config import LossSettings
 from opsd.models import TRIAL_VIEW, PretrainedModel, encode
 from opsd.teacher.logprob_requests import Query, request_total_probability
 from opsd.teacher.served import ServedTeacher
-from opsd.vllm import Server, at_once
+from opsd.vllm import Server, map_concurrently
 
 _TRIAL_TEXT = "The chart's 12 bars show 3,456.7 naïve\n\n  答案: \\boxed{x^2}"
 _TRIAL_TOKENS = 4
 _NEGLIGIBLE_PROBABILITY = 1e-5  # the padding rows of published LM heads get less than this
 
 
-def connect(
+def connect_served_teacher(
     servers: Sequence[Server], teacher: PretrainedModel, bridge: Bridge, width: int, loss: LossSettings
 ) -> ServedTeacher:
     """Check that the servers run the configured teacher and can score for this loss, and return the `ServedTeacher`.
@@ -30,7 +30,7 @@ def connect(
         width: How many of the student's logits the loss uses.
         loss: The loss's settings.
     """
-    at_once(partial(_require_same_model, teacher), servers)
+    map_concurrently(partial(_require_same_model, teacher), servers)
 
     served = ServedTeacher(servers, teacher.family, width, loss, bridge=bridge)
     translation = bridge.translation
@@ -42,7 +42,7 @@ def connect(
 
     # A server may allow fewer logprobs than the loss needs, so each one has to answer a real query.
     query = _trial_query(served, teacher)
-    at_once(lambda server: served.score_query(server, query), servers)
+    map_concurrently(lambda server: served.score_query(server, query), servers)
 
     # Renormalizing without the ids that the loss leaves out costs further requests, so it is done only if it matters.
     unshared_ids = sorted(set(range(teacher.head_width)).difference(served.shared_ids))
@@ -56,7 +56,7 @@ def _trial_query(served: ServedTeacher, teacher: PretrainedModel) -> Query:
     loss = served.loss
     ids = teacher.tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False)[:_TRIAL_TOKENS]
     student_top_k = None
-    if loss.names_student_top_k and loss.top_k:
+    if loss.needs_student_top_k and loss.top_k:
         student_top_k = torch.arange(min(loss.top_k, served.width)).expand(len(ids), -1)  # [tokens, k]
     prompt = replace(encode(teacher.family, TRIAL_VIEW), origin="A trial prompt")
     return served.make_query(prompt, tuple(ids), student_top_k)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opsd.config import TeacherSettings
-from opsd.data import plain_name, question_of, with_slots
+from opsd.data import last_user_turn, plain_name, with_slots
 from opsd.plugins import TEACHER
 from opsd.teacher.context import ContextPlugin
 from opsd.teacher.privilege import add_privilege, uses_teacher_columns
@@ -46,8 +46,8 @@ def with_privilege_of(
 
     if context or ("teacher_prompt" in donor.fields and uses_teacher_columns(settings, role)):
         # The teacher's prompt is free text, so the donor's question in it is replaced by this example's.
-        donor_question = question_of(donor.student.messages).text
-        question = question_of(student_view.messages).text
+        donor_question = last_user_turn(donor.student.messages).text
+        question = last_user_turn(student_view.messages).text
         messages = tuple(_replace_text(message, donor_question, question) for message in donor_teacher_view.messages)
     else:
         # Any template is filled from the donor's columns, except for those that the student is shown.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from opsd.config import TeacherSettings
-from opsd.errors import UserError, blame, nearest_hint
+from opsd.errors import UserError, blame, did_you_mean
 from opsd.plugins import STUDENT, TEACHER, role_of
 from opsd.teacher.context import ContextPlugin
 from opsd.teacher.privilege import add_privilege, with_fixed_privilege
@@ -67,12 +67,12 @@ class TeacherViews:
                 privileged = add_privilege(example, settings, role, context)
             return with_fixed_privilege(privileged.teacher, example.student, settings)
 
-        primary_role = self.own_teacher(example)
+        primary_role = self.primary_teacher_role(example)
         other_views = {role: view_for(role) for role in self.others if role != primary_role}
         primary_view = view_for(primary_role) if primary_role else example.student
         return replace(example, teacher=primary_view, teacher_role=primary_role, others=other_views)
 
-    def with_rows_privilege(self, example: Example) -> set[str]:
+    def roles_with_row_privilege(self, example: Example) -> set[str]:
         """Return the roles of the teachers whose view of an example has privilege that comes from the row.
 
         A system prompt or a response prefix does not count. It is the same for every row, so no shuffle changes it.
@@ -86,7 +86,7 @@ class TeacherViews:
                 roles.add(role)
         return roles
 
-    def own_teacher(self, example: Example) -> str | None:
+    def primary_teacher_role(self, example: Example) -> str | None:
         """Return the role of an example's primary teacher, or None if it has none.
 
         Raises:
@@ -104,7 +104,7 @@ class TeacherViews:
         roles_by_name = {role.removeprefix(role_prefix): role for role in self.choices}
         with blame(example.origin):
             if name is None:
-                hint = nearest_hint(self.column, example.fields)
+                hint = did_you_mean(self.column, example.fields)
                 raise UserError(f"the row has no `{self.column}`, which data.teacher_column reads.{hint}")
             if str(name) not in roles_by_name:
                 known_names = ", ".join(known_name for known_name in roles_by_name if known_name != TEACHER)

@@ -70,7 +70,7 @@ class Callbacks:
             if not serialized:
                 continue
             if plugin := self._plugins.get(key):
-                with plugin.blamed():
+                with plugin.reporting_failures():
                     plugin.target.load_state_dict(torch.load(io.BytesIO(serialized), weights_only=True))
             else:
                 name = key.rpartition(" ")[0]
@@ -92,7 +92,7 @@ class Callbacks:
         """
         for key, plugin in self._plugins.items():
             event_copy = replace(event, metrics=dict(event.metrics))
-            with plugin.blamed():
+            with plugin.reporting_failures():
                 call_hook = getattr(plugin.target, hook, lambda _: None)
                 call_hook(event_copy)
                 added = {name: float(value) for name, value in event_copy.metrics.items() if name not in event.metrics}

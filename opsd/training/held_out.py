@@ -7,7 +7,7 @@ from opsd.distributed import explain_memory
 from opsd.evaluation import (
     DriftMeter,
     Evaluator,
-    Reply,
+    GradedReply,
     reply_metrics,
     student_metrics,
     teacher_metrics,
@@ -25,8 +25,8 @@ class HeldOutResult:
 
     metrics: dict[str, float] = field(default_factory=dict)
     verdicts: Sequence[Record] = ()  # of the student's replies to all questions
-    teacher_replies: Sequence[Reply] = ()  # empty if no teacher was measured
-    paired_student_replies: Sequence[Reply] = ()  # to the questions of `teacher_replies`, in their order
+    teacher_replies: Sequence[GradedReply] = ()  # empty if no teacher was measured
+    paired_student_replies: Sequence[GradedReply] = ()  # to the questions of `teacher_replies`, in their order
 
 
 def evaluate_held_out(pipeline: Pipeline, with_teachers: bool) -> HeldOutResult:
@@ -42,16 +42,16 @@ def evaluate_held_out(pipeline: Pipeline, with_teachers: bool) -> HeldOutResult:
         return HeldOutResult()
     evaluator = Evaluator(pipeline.grader, config, pipeline.world, pipeline.environments)
     samples = config.eval.samples if config.eval_rollout.temperature else 0
-    teacher_replies: dict[int, Reply] = {}
+    teacher_replies: dict[int, GradedReply] = {}
     with explain_memory("eval", config):
-        with models.student_at_own_pace(pipeline.engine, gathered=config.eval.gather_weights):
+        with models.student_outside_lockstep(pipeline.engine, gathered=config.eval.gather_weights):
             # A context changes only a teacher's view, and may take long over its images.
-            example_at = split.without_row_contexts().at_sharpest
+            example_at = split.without_row_contexts().at_largest_image_budget
             replies = evaluator.replies(models.rollout_engine, "student", example_at, len(split), samples)
         if roles := pipeline.data.scoring_teachers:
-            with models.student_at_own_pace(pipeline.engine, gathered=False):
+            with models.student_outside_lockstep(pipeline.engine, gathered=False):
                 meter = models.divergence_meter(roles, config, pipeline.world)
-                replies = meter.with_divergences(replies, split.at_sharpest)
+                replies = meter.with_divergences(replies, split.at_largest_image_budget)
         if with_teachers and config.eval.teachers:
             teacher_replies = _ask_teachers(evaluator, split, models.teacher_engines, replies)
 
@@ -68,13 +68,19 @@ def evaluate_held_out(pipeline: Pipeline, with_teachers: bool) -> HeldOutResult:
 
 def measure_drift(meter: DriftMeter, pipeline: Pipeline) -> dict[str, float]:
     """Return `eval/drift`, the KL from the initial student to the current one. Every rank must call it."""
-    with explain_memory("eval", pipeline.config), pipeline.models.student_at_own_pace(pipeline.engine, gathered=False):
+    with (
+        explain_memory("eval", pipeline.config),
+        pipeline.models.student_outside_lockstep(pipeline.engine, gathered=False),
+    ):
         return meter.metrics()
 
 
 def _ask_teachers(
-    evaluator: Evaluator, split: Split, teacher_engines: Mapping[str, RolloutEngine], student_replies: Sequence[Reply]
-) -> dict[int, Reply]:
+    evaluator: Evaluator,
+    split: Split,
+    teacher_engines: Mapping[str, RolloutEngine],
+    student_replies: Sequence[GradedReply],
+) -> dict[int, GradedReply]:
     """Have each question that has a gold answer answered by its teacher, and return the replies by question index.
 
     A served teacher is left out, as is one whose context needs the student's samples.
@@ -88,5 +94,5 @@ def _ask_teachers(
     # A question without a gold answer has no score, and gets no teacher.
     roles = [None if reply.score is None else role for role, reply in zip(row_roles, student_replies, strict=True)]
     asked_indices = [index for index, role in enumerate(roles) if role in engines]
-    replies = evaluator.teachers_replies(engines, "teacher", split.at_sharpest, roles)
+    replies = evaluator.teachers_replies(engines, "teacher", split.at_largest_image_budget, roles)
     return dict(zip(asked_indices, replies, strict=True))

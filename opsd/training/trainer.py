@@ -11,7 +11,7 @@ from opsd.errors import SharedError, UserError
 from opsd.identity import write_identity
 from opsd.plugins import Event
 from opsd.reporting import (
-    describe_step,
+    build_samples_record,
     flush_records,
     read_metrics,
     rollout_records,
@@ -104,7 +104,7 @@ class Trainer:
         self._should_stop = self._world.run_on_main(self._restore_callbacks)
         self._after_step()
         while self._step < self._steps and not self._stop_early_if_due():
-            with self._pipeline.objective_weights.whole_step():
+            with self._pipeline.objective_weights.rollback_on_error():
                 output = train_step(self._pipeline, self._step + 1)
             self._step += 1
             self._snapshot.take()
@@ -197,7 +197,7 @@ class Trainer:
                 if output.details and self._world.is_main:
                     explained_examples = output.examples[: config.logging.explained_prompts]
                     tokenizer = self._run.base.tokenizer
-                    explanation = describe_step(
+                    explanation = build_samples_record(
                         self._step, explained_examples, output.rollouts, output.details, tokenizer
                     )
         finally:

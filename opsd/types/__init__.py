@@ -31,7 +31,15 @@ from opsd.types.examples import (
     View,
 )
 from opsd.types.groups import REPORTED_TOP_K, Group, MicroBatch, Target, TopK, filter_targets, targets_of
-from opsd.types.prompts import FOR_EACH_TOKEN, Completion, EncodedExample, EncodedImage, ImagePrefix, Prompt, Transcript
+from opsd.types.prompts import (
+    PER_TOKEN_OUTPUTS,
+    Completion,
+    EncodedExample,
+    EncodedImage,
+    ImagePrefix,
+    Prompt,
+    Transcript,
+)
 from opsd.types.sequences import (
     Attention,
     KVStates,

@@ -22,7 +22,7 @@ Completion = tuple[int, ...]  # the ids that follow a prompt, including the stop
 Rows = TypeVar("Rows", bound=Any)  # a tensor or a `TopK`, with one row for each id
 
 # Matches the names of the processor outputs that have one entry for each token.
-FOR_EACH_TOKEN = re.compile("(cross_)?attention_mask|.*token_type_ids")
+PER_TOKEN_OUTPUTS = re.compile("(cross_)?attention_mask|.*token_type_ids")
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,7 +111,7 @@ class Prompt:
 
         transcript = Transcript.of(completion)
         images = list(self.images)
-        for _, observation in transcript.illustrated:
+        for _, observation in transcript.image_observations:
             images.extend(observation.images)
         images.sort(key=lambda image: image.is_video)  # videos go last
 
@@ -167,14 +167,14 @@ class Transcript:
     Attributes:
         ids: The token ids, in this model's vocabulary.
         loss_mask: For each id, True if it was sampled and False if it belongs to an observation.
-        illustrated: The observations that contain images, each with the index in `ids` at which it starts. Text-only
-            observations need nothing beyond their ids.
+        image_observations: The observations that contain images, each with the index in `ids` at which it starts.
+            Text-only observations need nothing beyond their ids.
         alignment: Set for a teacher whose sampled tokens do not match the student's one to one.
     """
 
     ids: Completion
     loss_mask: tuple[bool, ...]
-    illustrated: tuple[tuple[int, Prompt], ...] = ()
+    image_observations: tuple[tuple[int, Prompt], ...] = ()
     alignment: Alignment | None = None
 
     @classmethod
@@ -189,17 +189,17 @@ class Transcript:
 
     def with_turn(self, ids: Completion) -> Transcript:
         """Return a transcript that continues with a sampled turn, whose ids carry loss."""
-        return Transcript(self.ids + ids, self.loss_mask + (True,) * len(ids), self.illustrated)
+        return Transcript(self.ids + ids, self.loss_mask + (True,) * len(ids), self.image_observations)
 
     def with_observation(self, observation: Prompt) -> Transcript:
         """Return a transcript that continues with an encoded observation, whose ids carry no loss."""
-        illustrated = self.illustrated
+        image_observations = self.image_observations
         if observation.images:
             start = len(self.ids)
-            illustrated = (*illustrated, (start, observation))
+            image_observations = (*image_observations, (start, observation))
         ids = self.ids + tuple(observation.ids.tolist())
         loss_mask = self.loss_mask + (False,) * len(observation)
-        return Transcript(ids, loss_mask, illustrated)
+        return Transcript(ids, loss_mask, image_observations)
 
     @property
     def loss_positions(self) -> list[int]:
@@ -223,7 +223,7 @@ class Transcript:
         if prompt.grid_positions is None:
             return positions
         positions = positions.repeat(len(prompt.grid_positions), 1)
-        for start, observation in self.illustrated:
+        for start, observation in self.image_observations:
             assert observation.grid_positions is not None
             end = start + len(observation)
             positions[:, start:end] = positions[0, start] + observation.grid_positions
@@ -242,7 +242,7 @@ def join_processor_outputs(prompt: Prompt, transcript: Transcript) -> dict[str, 
 
     # Each piece comes with the index of its first token in the whole sequence.
     pieces = [(0, prompt)]
-    for start, observation in transcript.illustrated:
+    for start, observation in transcript.image_observations:
         pieces.append((len(prompt) + start, observation))
     outputs_by_name: dict[str, list[tuple[int, Tensor]]] = {}
     for start, piece in pieces:
@@ -253,7 +253,7 @@ def join_processor_outputs(prompt: Prompt, transcript: Transcript) -> dict[str, 
     joined_outputs = {}
     for name, outputs in outputs_by_name.items():
         tensors = [tensor for _, tensor in outputs]
-        if FOR_EACH_TOKEN.fullmatch(name):
+        if PER_TOKEN_OUTPUTS.fullmatch(name):
             # Prompts and observations end in text, so the last token's value is the right one for all other text.
             token_values = tensors[0][:, [-1] * total_length]  # [1, total length, ...]
             for start, tensor in outputs:

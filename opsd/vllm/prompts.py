@@ -10,11 +10,11 @@ from typing import Any
 from PIL import Image
 
 from opsd.errors import blame
-from opsd.models import Family, unprocessed
+from opsd.models import Family, images_for_server
 from opsd.types import Prompt, Transcript
 from opsd.vllm.server import Server
 
-GENERATE = "/inference/v1/generate"  # vLLM's route that takes and returns token ids
+GENERATE_ROUTE = "/inference/v1/generate"  # vLLM's route that takes and returns token ids
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class RequestInputs:
         )
 
     def body(self, server: Server, sampling_parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """Build the JSON body that sends these inputs to the server's `GENERATE` route."""
+        """Build the JSON body that sends these inputs to the server's `GENERATE_ROUTE` route."""
         body = {
             "model": server.model_id,
             "token_ids": list(self.token_ids),
@@ -67,7 +67,7 @@ def request_inputs(family: Family, prompt: Prompt) -> RequestInputs | None:
     if not (view and view.media):
         return RequestInputs.of_text(prompt.ids.tolist())
     with blame(prompt.origin):
-        images = unprocessed(family, view)
+        images = images_for_server(family, view)
     if images is None:
         return None
     return RequestInputs(
@@ -83,7 +83,7 @@ def transcript_inputs(family: Family, transcript: Transcript) -> RequestInputs |
     Returns None if vLLM would process the media of any observation differently from opsd.
     """
     inputs = RequestInputs.of_text(())
-    for start, observation in transcript.illustrated:  # the observations that have images
+    for start, observation in transcript.image_observations:  # the observations that have images
         observation_inputs = request_inputs(family, observation)
         if observation_inputs is None:
             return None

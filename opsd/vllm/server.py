@@ -9,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import httpx2
 
-from opsd.config import LONGEST_PAUSE, RolloutSettings, TeacherSettings, hide_url_credentials
+from opsd.config import MAX_RETRY_PAUSE, RolloutSettings, TeacherSettings, hide_url_credentials
 from opsd.errors import UserError, first_line
 from opsd.plugins import STUDENT
 
@@ -21,7 +21,7 @@ _CONNECT_TIMEOUT_SECONDS = 10
 _CLEANUP_TIMEOUT_SECONDS = 30  # a server that hangs must not delay the checkpoint of a run that is failing
 
 
-class TryAgain(Exception):
+class RetryableError(Exception):
     """A failure of a request that a retry may fix. Its message completes the sentence "The vLLM server at URL ..."."""
 
 
@@ -56,17 +56,17 @@ class Server:
         return UserError(f"The vLLM server at {hide_url_credentials(self.url)} ({self._section}.url) {problem}.")
 
     def with_retries(self, attempt: Callable[[], T]) -> T:
-        """Call `attempt` and return its result, retrying with exponential backoff while it raises `TryAgain`.
+        """Call `attempt` and return its result, retrying with exponential backoff while it raises `RetryableError`.
 
         When the retries are used up, the last problem is raised as a `UserError`.
         """
         num_attempts = self._settings.retries + 1
         for num_failures in range(num_attempts):
-            backoff_seconds = min(LONGEST_PAUSE, 2 ** (num_failures - 1)) if num_failures else 0
+            backoff_seconds = min(MAX_RETRY_PAUSE, 2 ** (num_failures - 1)) if num_failures else 0
             time.sleep(backoff_seconds)
             try:
                 return attempt()
-            except TryAgain as error:
+            except RetryableError as error:
                 problem = str(error)
         raise self.error(f"{problem}. It was tried {num_attempts} time(s) ({self._section}.retries)")
 
@@ -75,23 +75,23 @@ class Server:
         return self.with_retries(lambda: self.call_once(path, body, method))
 
     def call_once(self, path: str, body: Any = None, method: str = "POST") -> Any:
-        """Send a request without retries, and return the JSON response. Raise `TryAgain` if a retry might help."""
+        """Send a request once, and return the JSON response. Raise `RetryableError` if a retry might help."""
         return self._request(path, body, method, self._settings.timeout)
 
     def _request(self, path: str, body: Any, method: str, seconds: float) -> Any:
         """Send one HTTP request with a timeout of `seconds`, and return its JSON object, which is empty for no body.
 
         Raises:
-            TryAgain: If the server is unreachable, too slow, or fails in a way that may pass.
+            RetryableError: If the server is unreachable, too slow, or fails in a way that may pass.
             UserError: If it rejects the request, or lacks the route.
         """
         timeout = httpx2.Timeout(seconds, connect=min(seconds, _CONNECT_TIMEOUT_SECONDS))
         try:
             response = self._client.request(method, path, json=body, timeout=timeout)
         except httpx2.ReadTimeout:
-            raise TryAgain(f"gave no answer to {path} in {seconds:g} s ({self._section}.timeout)") from None
+            raise RetryableError(f"gave no answer to {path} in {seconds:g} s ({self._section}.timeout)") from None
         except httpx2.TransportError as error:
-            raise TryAgain(f"cannot be reached ({first_line(error)})") from None
+            raise RetryableError(f"cannot be reached ({first_line(error)})") from None
         try:
             payload = response.json() if response.content else {}
         except ValueError:
@@ -101,7 +101,7 @@ class Server:
         return payload
 
     def _raise_for_response(self, path: str, response: httpx2.Response, payload: Any) -> NoReturn:
-        """Raise for a failed response: a `UserError` if a retry cannot help, and otherwise `TryAgain`.
+        """Raise for a failed response: a `UserError` if a retry cannot help, and otherwise `RetryableError`.
 
         `payload` is the response's parsed JSON, or None if it is not JSON.
         """
@@ -119,7 +119,7 @@ class Server:
             if "greater than max allowed" in problem:
                 problem += ". Start it with a higher --max-logprobs, or lower loss.top_k"
             raise self.error(problem)
-        raise TryAgain(problem)
+        raise RetryableError(problem)
 
     def require_model(self) -> None:
         """Raise a `UserError` unless the server runs the expected model, and record its `model_id` and `max_length`.
@@ -134,7 +134,7 @@ class Server:
                 if Path(name).resolve() == Path(self._model).resolve():  # equal hub names also resolve alike
                     return card
             served_names = ", ".join(cards_by_name) or "no model"
-            raise TryAgain(
+            raise RetryableError(
                 f"serves {served_names}, but {self.role}.model is {self._model}. If that is a copy "
                 f"of the same model, start the server with --served-model-name {self._model}"
             )
@@ -175,7 +175,7 @@ class Server:
 
     def _post_ignoring_errors(self, path: str, body: Any = None) -> Any:
         """Send one clean-up request with a short timeout, and return its response, or an empty dict if it fails."""
-        with suppress(TryAgain, UserError):
+        with suppress(RetryableError, UserError):
             return self._request(path, body, "POST", min(self._settings.timeout, _CLEANUP_TIMEOUT_SECONDS))
         return {}
 
@@ -188,7 +188,7 @@ class Server:
         def reset_prefix_cache() -> None:
             response = self.call_once("/reset_prefix_cache?reset_running_requests=true")
             if not response.get("success"):
-                raise TryAgain("cannot reset its prefix cache")
+                raise RetryableError("cannot reset its prefix cache")
 
         self.with_retries(reset_prefix_cache)
         self.call("/reset_encoder_cache")
@@ -216,7 +216,7 @@ def request_pool(num_requests: int) -> ThreadPool:
     return ThreadPool(max(1, min(num_requests, _MAX_CONCURRENT_REQUESTS)))
 
 
-def at_once(task: Callable[[T], R], items: Sequence[T]) -> list[R]:
+def map_concurrently(task: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """Call `task` on all items concurrently, in threads, and return the results in the order of the items.
 
     The first error is raised at once, without waiting for the other calls.

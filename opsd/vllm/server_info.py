@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opsd.errors import UserError
-from opsd.vllm.server import Server, TryAgain
+from opsd.vllm.server import RetryableError, Server
 
 _DEFAULT_MAX_STOP_STRINGS = 4  # vLLM's limit, unless VLLM_MAX_STOP_STRINGS raises it
 _NCCL_PACKAGE = re.compile(r"^nvidia[-_]nccl[-_]cu\d+==(\d+\.\d+\.\d+)", re.MULTILINE)
@@ -41,6 +41,6 @@ def _server_info(server: Server) -> dict[str, Any]:
     """Return the server's `/server_info`, or an empty dict if that route fails, as it does without pip or uv."""
     try:
         info: dict[str, Any] = server.call_once("/server_info", method="GET")
-    except (TryAgain, UserError):
+    except (RetryableError, UserError):
         return {}
     return info

@@ -12,7 +12,7 @@ from torch import Tensor
 from opsd.config import hide_url_credentials
 from opsd.errors import UserError
 from opsd.vllm.nccl import Communicator, NcclError, nccl_version
-from opsd.vllm.server import Server, TryAgain, at_once
+from opsd.vllm.server import RetryableError, Server, map_concurrently
 from opsd.vllm.server_info import served_nccl_version
 
 log = logging.getLogger(__name__)
@@ -103,8 +103,8 @@ class NcclSender:
             if self._communicator:
                 self._communicator.abort()
             self._communicator = None
-            if isinstance(error, NcclError | TryAgain):
-                raise TryAgain(f"took no weights over NCCL (rollout.weight_transfer): {error}") from None
+            if isinstance(error, NcclError | RetryableError):
+                raise RetryableError(f"took no weights over NCCL (rollout.weight_transfer): {error}") from None
             raise
 
     def _connect(self) -> Communicator:
@@ -143,4 +143,4 @@ class NcclSender:
         In sequence they would deadlock, since the server responds only after its workers have completed the operation.
         """
         tasks: list[Callable[[], object]] = [partial(self._server.call_once, path, body), collective]
-        at_once(lambda task: task(), tasks)
+        map_concurrently(lambda task: task(), tasks)

@@ -58,7 +58,7 @@ def _time_bridge(folder: Path) -> float:
     """Time all that a run does at its start for a teacher of another vocabulary."""
     import torch
 
-    from opsd.alignment import build_bridge, check_pair
+    from opsd.alignment import build_bridge, check_tokenizer_pair
     from opsd.holders import open_model
 
     sides = []
@@ -68,6 +68,6 @@ def _time_bridge(folder: Path) -> float:
         sides.append((pretrained, pretrained.skeleton(torch.float32)))
     student, teacher = sides
     start = time.perf_counter()
-    check_pair(student[0], teacher[0])
+    check_tokenizer_pair(student[0], teacher[0])
     build_bridge(student, teacher, merges_stop_ids=True, device=torch.device("cpu"))
     return time.perf_counter() - start

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from opsd.atomic_io import replace_text, writing_to
+from opsd.atomic_io import explaining_write_errors, replace_text
 from opsd.errors import UserError
-from opsd.reporting import PREDICTIONS_FILE, read_result
+from opsd.reporting import PREDICTIONS_FILE, read_evaluation
 from scripts.study.splits import Row
 
 RECIPE = "smolvlm_chartqa.yaml"
@@ -31,7 +31,7 @@ class Study:
         """Results are kept by their names alone, so a folder is tied to its first data and arguments."""
         texts = {self.rows(name): "".join(json.dumps(row) + "\n" for row in rows) for name, rows in sets.items()}
         for path, text in (texts | {self.folder / "overrides.json": json.dumps(self.overrides)}).items():
-            with writing_to(self.folder):
+            with explaining_write_errors(self.folder):
                 path.parent.mkdir(parents=True, exist_ok=True)
                 if not path.exists():
                     replace_text(path, text)
@@ -60,7 +60,7 @@ class Study:
         """Returns the accuracy."""
         result = self.folder / rows / name / PREDICTIONS_FILE
         self._make(result, "eval", {"data.eval": self.rows(rows), "checkpoint": model})
-        return read_result(result, step=None, source=None).figures["accuracy"]
+        return read_evaluation(result, step=None, source=None).figures["accuracy"]
 
     def compare(self, rows: str, names: Sequence[str], title: str) -> str:
         """Returns the table, and leaves it and its page in the study's folder."""

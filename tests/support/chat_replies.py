@@ -5,7 +5,7 @@ from transformers import AutoProcessor, GenerationConfig
 
 from opsd.commands.chat import chat
 from opsd.config import load_config
-from opsd.reporting import restoring_messages
+from opsd.reporting import restore_logging_on_exit
 from tests.support.oracle import chat_inputs, load_plain
 
 TOKENS = 24
@@ -14,7 +14,7 @@ TOKENS = 24
 def printed_reply(capsys, model, prompt, images=(), settings=(), temperature=0.0):
     capsys.readouterr()
     config = load_config(None, [f"--student.model={model}", *settings], needs_run=False)
-    with restoring_messages():
+    with restore_logging_on_exit():
         chat(config, prompt, images, None, TOKENS, temperature)
     return capsys.readouterr().out
 

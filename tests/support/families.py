@@ -44,7 +44,7 @@ UNLIKE_LLAVA = ("qwen3_vl_moe", "qwen3_5", "gemma3")
 @pytest.fixture(scope="module", params=BUILDERS)
 def family(request, tmp_path_factory):
     (build, tower), folder = BUILDERS[request.param], tmp_path_factory.mktemp(request.param)
-    takes = FAMILIES.get(request.param, GenericVision).takes
+    modalities = FAMILIES.get(request.param, GenericVision).modalities
     student, teacher = (
         build(folder / "student", stop_ids=MANY_STOP_IDS),
         build(folder / "teacher", seed=1, stop_ids=MANY_STOP_IDS),
@@ -54,9 +54,9 @@ def family(request, tmp_path_factory):
         build=build,
         student=student,
         teacher=teacher,
-        rows=write_rows_for(takes, folder),
+        rows=write_rows_for(modalities, folder),
         tower=tower,
-        takes=takes,
+        modalities=modalities,
     )
 
 

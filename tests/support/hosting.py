@@ -34,7 +34,7 @@ def example(**columns):
 
 def begin(environments, count=1, **columns):
     """Return hosts whose environments have been reset."""
-    hosts = environments.hosts([example(**columns)] * count)
+    hosts = environments.executors_for([example(**columns)] * count)
     for pending in [host.reset() for host in hosts]:
         pending.result()
     return hosts

@@ -10,9 +10,9 @@ from PIL import Image
 
 from opsd.data import as_png
 from opsd.holders import open_model
-from opsd.models import encode, encode_observation, read_turn
+from opsd.models import decode_turn, encode, encode_observation
 from opsd.models.chat.dialect import dialect_of
-from opsd.models.chat.targets import write_reply
+from opsd.models.chat.targets import render_reply
 from opsd.models.chat.template import tokenize
 from opsd.types import Call, Exchange, FinishReason, ImageSlot, ImageSource, Message, Observation, Trajectory, View
 from tests.support.checkpoints import SPECIAL_TOKENS, byte_tokenizer
@@ -71,7 +71,7 @@ def join_after(family, sampled, observation, calls=(), view=VIEW, room=None):
 def turn_of(family, sampled, view=VIEW):
     """Read a first turn that was sampled as this text."""
     turn = Trajectory.unmasked(tuple(tokenize(family, sampled)), FinishReason.STOP_ID)
-    return read_turn(family, view, encode(family, view), turn, is_first=True)
+    return decode_turn(family, view, encode(family, view), turn, is_first=True)
 
 
 def calls_for(family):
@@ -95,7 +95,7 @@ def assert_joins_match_the_whole_chat(family, with_images=False):
 
 
 def _as_sampled(family, reply):
-    return _PAST_THE_END.sub(r"\1", write_reply(family, VIEW, reply))
+    return _PAST_THE_END.sub(r"\1", render_reply(family, VIEW, reply))
 
 
 def _assert_join_matches(family, reply, observation, is_cut=False):

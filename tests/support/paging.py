@@ -32,10 +32,10 @@ def assert_attends_as_a_list_does(attention, shape, device, dtype, rounds=6, pad
         draw.shuffle(rows)
         steps = size + 1 if number == 1 else 2  # the first of these finds pages that are still empty
         samples = [sample for sample, _ in rows]
-        cache.reserve(samples, np.array([sample.cached + steps for sample in samples]))
+        cache.reserve(samples, np.array([sample.num_cached_tokens + steps for sample in samples]))
         attention.load(cache.pool, cache.layout(rows, steps), heads)
         for step in range(steps):
-            attention.go_to(step)
+            attention.select_step(step)
             # These are views, whose rows lie further apart than their size.
             query = noise(len(rows) + padding, heads + 1, dim)[:, 1:]
             new = noise(len(rows) + padding, 2, 2, key_heads, dim)

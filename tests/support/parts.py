@@ -13,7 +13,7 @@ from opsd.holders import open_student, open_teacher
 from opsd.models.encoding import encode
 from opsd.objectives import Loss, collate, load_terms
 from opsd.setup.model_loading import load_models
-from opsd.teacher import TeacherInput, score_each
+from opsd.teacher import TeacherInput, score_batches
 from opsd.types import FinishReason, Group, Target, Trajectory
 from tests.support.spans import make_sample
 
@@ -53,7 +53,7 @@ def student_loss(models, groups, settings=None):
         return replace(target, weights=dict.fromkeys(terms, torch.ones(len(target.sample.ids))))
 
     batch = [group.with_targets([weighted(target) for target in group.targets]) for group in groups]
-    (states,) = score_each(models.teachers, [batch], lambda *_: ["teacher"], nullcontext)
+    (states,) = score_batches(models.teachers, [batch], lambda *_: ["teacher"], nullcontext)
     packed, targets = collate(batch, terms, states.of)
     return models.student(packed=packed, targets=targets, loss=Loss(terms, config, models.width, 1))
 

@@ -12,7 +12,7 @@ import opsd
 from opsd.commands.parser import build_parser
 from opsd.config.keys import FIELDS, generic_key
 from opsd.config.loading import build_config, load_config
-from opsd.config.other_trainers import by_their_key
+from opsd.config.other_trainers import counterparts_by_key
 from scripts import draw_speed, write_settings
 from tests.support.files import REPOSITORY
 from tests.support.how_to import example_of
@@ -68,7 +68,7 @@ def test_every_example_command_parses_and_its_settings_load():
 def test_every_setting_that_a_page_names_exists():
     sections = "|".join({key.partition(".")[0] for key in FIELDS if "." in key})
     by_page = {path: set(re.findall(rf"`((?:{sections})\.[a-z_.]+)[`:]", text)) for path, text in PAGES.items()}
-    by_page[REPOSITORY / "docs/switching.md"] -= by_their_key().keys()
+    by_page[REPOSITORY / "docs/switching.md"] -= counterparts_by_key().keys()
     named = set().union(*by_page.values())
     files = {key for key in named if key.endswith((".py", ".sh", ".sbatch", ".json", ".jsonl", ".pt"))}
     assert len(named) > 100 and {generic_key(key) for key in named - files} - FIELDS.keys() == set()

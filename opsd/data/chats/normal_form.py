@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from opsd.data.chats.calls import are_calls, read_calls
-from opsd.data.chats.thoughts import CHANNELS, split_thought, with_think_tags
+from opsd.data.chats.thoughts import CONTROL_TOKEN_MARKS, split_thought, with_think_tags
 from opsd.data.chats.turns import Turn
 from opsd.data.columns import parse_cell
 from opsd.data.messages import split_at_markers
@@ -22,7 +22,7 @@ def parse_turns(turns: Sequence[Turn], markers: bool) -> tuple[Message, ...]:
 
 def parse_reply(text: str) -> Message:
     """Convert a reply's text, such as a row's answer, into an assistant's `Message` with its thought split off."""
-    return _parse_turn({"role": "assistant", "content": with_think_tags(text, CHANNELS)}, markers=False)
+    return _parse_turn({"role": "assistant", "content": with_think_tags(text, CONTROL_TOKEN_MARKS)}, markers=False)
 
 
 def parse_calls(text: str) -> tuple[Call, ...]:

@@ -33,15 +33,17 @@ class ThoughtMarks:
         return self.closing.strip()
 
 
-THINK = ThoughtMarks("<think>\n", "\n</think>\n\n")
+THINK_MARKS = ThoughtMarks("<think>\n", "\n</think>\n\n")
 _GEMMA = ThoughtMarks("<|channel>thought\n", "\n<channel|>")
 # gpt-oss's format.
-HARMONY = ThoughtMarks("<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>")
+HARMONY_MARKS = ThoughtMarks(
+    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+)
 
 # These marks are control tokens, which nobody writes as ordinary text, so they are safe to rewrite in any data.
-CHANNELS = (HARMONY, _GEMMA)
+CONTROL_TOKEN_MARKS = (HARMONY_MARKS, _GEMMA)
 # A chat template can open these marks in the prompt, or close them there to turn thinking off.
-SWITCHES = (
+SWITCHABLE_MARKS = (
     _GEMMA,
     ThoughtMarks("[THINK]", "[/THINK]"),  # Mistral
     ThoughtMarks("<seed:think>", "</seed:think>"),
@@ -49,9 +51,9 @@ SWITCHES = (
     ThoughtMarks("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
     ThoughtMarks("<|inner_prefix|>", "<|inner_suffix|>"),  # Apertus
     ThoughtMarks("◁think▷", "◁/think▷"),  # Kimi-VL
-    THINK,
+    THINK_MARKS,
 )
-KNOWN_MARKS = (HARMONY, *SWITCHES)
+KNOWN_MARKS = (HARMONY_MARKS, *SWITCHABLE_MARKS)
 
 _HARMONY_START = re.compile(r"\s*+(?:<\|start\|>assistant)?\s*+(?:to=[^\s<]++\s*+)?<\|channel\|>")
 _HARMONY_END = re.compile(r"<\|(?:end|return|call)\|>")
@@ -81,21 +83,21 @@ def with_think_tags(reply: str, candidates: Sequence[ThoughtMarks] = KNOWN_MARKS
     The reply is rewritten only if it begins with the opening mark of one of the `candidates`.
     """
     for marks in candidates:
-        opens_in_harmony = marks == HARMONY and _HARMONY_START.match(reply)
+        opens_in_harmony = marks == HARMONY_MARKS and _HARMONY_START.match(reply)
         if opens_in_harmony or reply.lstrip().startswith(marks.opener):
-            return from_marks(reply, marks)
+            return to_think_tags(reply, marks)
     return reply
 
 
-def from_marks(reply: str, marks: ThoughtMarks) -> str:
+def to_think_tags(reply: str, marks: ThoughtMarks) -> str:
     """Return a reply with `<think>` tags in place of the `marks` that its model writes around thoughts."""
-    if marks.opener == HARMONY.opener:
+    if marks.opener == HARMONY_MARKS.opener:
         return _from_harmony(reply)
 
     leading_text, *opened_sections = reply.split(marks.opener)
     rewritten = leading_text.removeprefix(marks.before_text) if leading_text.strip() else ""
     # A model may close a thought that it never opened.
-    if any(marks.closer == switch.closer for switch in SWITCHES):
+    if any(marks.closer == switch.closer for switch in SWITCHABLE_MARKS):
         rewritten = rewritten.replace(marks.closer, "</think>")
 
     for section in opened_sections:

@@ -9,7 +9,7 @@ from typing import Any
 
 from opsd.data.chats.entries import is_entry, read_entries, unknown_role_error
 from opsd.data.chats.pieces import CallsPiece, MediaPiece, Piece, ResultPiece, TextPiece, ThoughtPiece
-from opsd.data.chats.thoughts import CHANNELS, split_thought, with_think_tags
+from opsd.data.chats.thoughts import CONTROL_TOKEN_MARKS, split_thought, with_think_tags
 from opsd.data.columns import parse_cell
 from opsd.errors import UserError
 
@@ -201,7 +201,7 @@ def _turn_content(draft: _DraftTurn, chat: Chat, markers: bool) -> str | list[di
 
     text = "\n".join(string for string in bare_strings if string)
     if draft.role == "assistant":
-        return with_think_tags(text, CHANNELS)
+        return with_think_tags(text, CONTROL_TOKEN_MARKS)
     if markers and draft.role != "tool":
         return _extract_inline_media(text, chat)
     return text

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from opsd.distributed import ALONE, SequenceGroup
+from opsd.distributed import NO_SEQUENCE_PARALLELISM, SequenceGroup
 from opsd.models.backbones.frozen_tower import FrozenTower
 from opsd.models.families.base import Capabilities, Family
 from opsd.models.layers.head import Head
@@ -47,10 +47,10 @@ class Backbone(nn.Module, ABC):
         """Run the model on a packed sequence, and return the states at its `logits_indices`: [indices, hidden]."""
 
     @contextmanager
-    def undivided(self) -> Iterator[None]:
+    def without_sequence_parallelism(self) -> Iterator[None]:
         """Temporarily turn off sequence parallelism, so that this rank can run whole sequences without the others."""
         group = self.sequence_group
-        self.sequence_group = ALONE
+        self.sequence_group = NO_SEQUENCE_PARALLELISM
         try:
             yield
         finally:

@@ -97,7 +97,7 @@ class FrozenTower:
 
     def release(self) -> None:
         """Move all features that are on the device to the host cache, which keeps as many as fit."""
-        self.store.keep({digest: (features,) for digest, features in self._on_device.items()})
+        self.store.put({digest: (features,) for digest, features in self._on_device.items()})
         self._on_device.clear()
 
 

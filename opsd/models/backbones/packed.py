@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opsd.batching import pack
-from opsd.distributed import ALONE, SequenceGroup
+from opsd.distributed import NO_SEQUENCE_PARALLELISM, SequenceGroup
 from opsd.models.backbones.base import Backbone
 from opsd.models.backbones.frozen_tower import FrozenTower
 from opsd.models.families.base import Parts
@@ -53,7 +53,7 @@ class PackedBackbone(Backbone):
         family: PackedFamily,
         parts: Parts,
         frozen_tower: FrozenTower | None,
-        sequence_group: SequenceGroup = ALONE,
+        sequence_group: SequenceGroup = NO_SEQUENCE_PARALLELISM,
     ) -> None:
         """Wrap a model's parts, and patch its decoder in place to use opsd's attention and recurrence.
 
@@ -104,7 +104,7 @@ class PackedBackbone(Backbone):
         kv_states, recurrent_states, hidden = self._run_packed(packed, record=True)
         return Prefill(tuple(prompts), rows, kv_states, recurrent_states, hidden)
 
-    def read_on(
+    def extend_sequences(
         self, pieces: Sequence[Transcript], positions: Tensor, *, attention: Attention, recurrence: Recurrence
     ) -> Tensor:
         """Extend several cached sequences by a piece each, such as an observation, in one forward pass.
@@ -122,7 +122,7 @@ class PackedBackbone(Backbone):
         images: list[EncodedImage] = []
         positions_by_observation = []
         for piece_start, piece in zip(bounds, pieces, strict=False):
-            for offset, observation in piece.illustrated:
+            for offset, observation in piece.image_observations:
                 images += observation.images
                 positions_by_observation.append(observation.image_positions + piece_start + offset)
 
@@ -148,7 +148,7 @@ class PackedBackbone(Backbone):
         return is_streamed(self.decoder)
 
     @property
-    def experts_wait_for_host(self) -> bool:
+    def experts_sync_with_host(self) -> bool:
         """Whether the MoE layers synchronize with the host in each forward pass, which a CUDA graph cannot capture.
 
         Without a grouped matrix kernel, torch copies each expert's number of tokens to the host.
@@ -156,7 +156,9 @@ class PackedBackbone(Backbone):
         has_experts = bool(getattr(self.family.text_config, "num_experts_per_tok", 0))
         return has_experts and not _has_grouped_kernel(self.device, self.dtype)
 
-    def stock_step(self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence) -> Tensor:
+    def transformers_step(
+        self, ids: Tensor, positions: Tensor, *, attention: Attention, recurrence: Recurrence
+    ) -> Tensor:
         """Run one decoding step through transformers' own layers, from `ids` of [rows] to states of [rows, hidden].
 
         This is the `DecodingStep` for models that cannot use the lean one. The rows pass as one sequence of tokens.
@@ -202,7 +204,7 @@ class PackedBackbone(Backbone):
         recurrence = PackedRecurrence(shard.segments, cache, record)
         positions = shard.positions.to(self.device).unsqueeze(-2)  # [1, tokens] or [axes, 1, tokens]
         logits_indices = shard.logits_indices.to(self.device)
-        parallel_attention = self.sequence_group.across_ranks(attention)
+        parallel_attention = self.sequence_group.wrap_attention(attention)
         hidden = self._run_decoder(
             embeddings[None], positions, parallel_attention, recurrence, logits_indices, **decoder_arguments
         )[0]
@@ -246,7 +248,7 @@ class PackedBackbone(Backbone):
 
         image_by_digest = {image.digest: image for image in images}
         distinct_images = list(image_by_digest.values())
-        features = self.sequence_group.by_tiles(self._run_tower, distinct_images)  # [tiles, patches, width]
+        features = self.sequence_group.run_tower_by_tiles(self._run_tower, distinct_images)  # [tiles, patches, width]
         if len(distinct_images) < len(images):
             tile_counts = [len(image.tiles) for image in distinct_images]
             features_by_digest = dict(zip(image_by_digest, features.split(tile_counts), strict=True))

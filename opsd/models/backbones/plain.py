@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from opsd.batching import dummy_sequence
-from opsd.distributed import ALONE, SequenceGroup, borrow_weights
+from opsd.distributed import NO_SEQUENCE_PARALLELISM, SequenceGroup, declare_external_weights
 from opsd.models.backbones.base import Backbone
 from opsd.models.backbones.transformers_forward import TransformersForward
 from opsd.models.families.base import Family
@@ -21,15 +21,15 @@ from opsd.types import PackedSequence
 class PlainBackbone(Backbone):
     """A backbone for any transformers model, which calls the model's own forward once for each sample."""
 
-    def __init__(self, family: Family, model: Any, sequence_group: SequenceGroup = ALONE) -> None:
+    def __init__(self, family: Family, model: Any, sequence_group: SequenceGroup = NO_SEQUENCE_PARALLELISM) -> None:
         """Wrap a model, and register its weights so that ZeRO-3 gathers the same ones on every rank.
 
         The ranks of a `sequence_group` divide only the loss. Each of them runs the whole forward pass.
         """
-        stock = TransformersForward(model)
+        transformers_forward = TransformersForward(model)
         parts = family.parts(model)
-        super().__init__(family, stock.measure_head(), sequence_group)
-        self.stock = stock
+        super().__init__(family, transformers_forward.measure_head(), sequence_group)
+        self.transformers_forward = transformers_forward
         # These are never called. They are registered first, so that they determine the weights' names.
         self.tower, self.projector, self.decoder = parts.as_weights()
 
@@ -45,9 +45,9 @@ class PlainBackbone(Backbone):
             layer for layer in text_layers if set(layer.parameters()).isdisjoint(self._conditional_weights)
         )
         for layer in self.layers:
-            borrow_weights(layer, layer.parameters())
+            declare_external_weights(layer, layer.parameters())
         layer_weights = set(self.layers.parameters())
-        borrow_weights(self, (weight for weight in weights if weight not in layer_weights))
+        declare_external_weights(self, (weight for weight in weights if weight not in layer_weights))
 
     def forward(self, *, packed: PackedSequence) -> Tensor:
         """Run the model on each sample of a packed sequence in turn, and return the hidden states: [indices, hidden].
@@ -61,8 +61,10 @@ class PlainBackbone(Backbone):
         def add_zero(_module: nn.Module, _inputs: Any, embeddings: Tensor) -> Tensor:
             return embeddings + zero
 
-        with self.stock.model.get_input_embeddings().register_forward_hook(add_zero):
-            hidden = torch.cat([self.stock.hidden(prompt, completion) for prompt, completion in packed.samples])
+        with self.transformers_forward.model.get_input_embeddings().register_forward_hook(add_zero):
+            hidden = torch.cat(
+                [self.transformers_forward.hidden(prompt, completion) for prompt, completion in packed.samples]
+            )
             return hidden + zero
 
     @torch.enable_grad()
@@ -77,11 +79,14 @@ class PlainBackbone(Backbone):
         def record_call(layer: nn.Module, _inputs: Any) -> None:
             called_layers[layer] = None
 
-        hooks = [layer.register_forward_pre_hook(record_call) for layer in _transformer_layers(self.stock.model)]
+        hooks = [
+            layer.register_forward_pre_hook(record_call)
+            for layer in _transformer_layers(self.transformers_forward.model)
+        ]
         # No tensors are saved for a backward pass, or every streamed weight would stay in memory.
         with torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda nothing: nothing):
             prompt, completion = dummy_sequence().samples[0]
-            hidden = self.stock.hidden(prompt, completion)
+            hidden = self.transformers_forward.hidden(prompt, completion)
         for hook in hooks:
             hook.remove()
         return list(called_layers), _autograd_leaves(hidden)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from opsd.batching import pack
 from opsd.config import TrainSettings
-from opsd.distributed import ALONE, SequenceGroup
+from opsd.distributed import NO_SEQUENCE_PARALLELISM, SequenceGroup
 from opsd.errors import UserError, as_user_error, is_out_of_memory
 from opsd.models.backbones.base import Backbone
 from opsd.models.backbones.frozen_tower import FrozenTower
@@ -35,7 +35,7 @@ _FLOAT32_TOLERANCE = 3e-3
 _BFLOAT16_TOLERANCE = 0.15
 
 
-def by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> PretrainedModel:
+def choose_path_by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> PretrainedModel:
     """Return `pretrained`, moved to the plain path if the training settings require that. No weights are needed."""
     capabilities = pretrained.family.capabilities
     if not capabilities.packs_samples:
@@ -48,7 +48,7 @@ def by_settings(pretrained: PretrainedModel, settings: TrainSettings) -> Pretrai
 
 
 @torch.no_grad()
-def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
+def choose_path_by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
     """Test a loaded model on a short prompt, and move it to the plain path unless the packed one reproduces its logits.
 
     The logits are compared in float32, since rounding to bfloat16 or int8 changes them as much as a small fault would.
@@ -93,7 +93,7 @@ def by_trial(pretrained: PretrainedModel, model: Any) -> PretrainedModel:
         return pretrained.on_plain_path(reason, can_branch, can_resume)
 
 
-def announce_paths(models: Sequence[PretrainedModel], settings: TrainSettings) -> None:
+def warn_of_plain_paths(models: Sequence[PretrainedModel], settings: TrainSettings) -> None:
     """Warn about the models that run on the slower plain path, with one message for each distinct reason."""
     reason_by_role = {model.role: model.family.why_plain for model in models if model.family.why_plain}
     roles_by_reason: dict[str, list[str]] = {}
@@ -110,7 +110,10 @@ def announce_paths(models: Sequence[PretrainedModel], settings: TrainSettings) -
 
 
 def build_backbone(
-    family: Family, model: Any, frozen_tower: FrozenTower | None, sequence_group: SequenceGroup = ALONE
+    family: Family,
+    model: Any,
+    frozen_tower: FrozenTower | None,
+    sequence_group: SequenceGroup = NO_SEQUENCE_PARALLELISM,
 ) -> Backbone:
     """Wrap a loaded model in a `PackedBackbone` if its family is on the packed path, and otherwise in a plain one."""
     if isinstance(family, PackedFamily) and family.capabilities.packs_samples:

@@ -45,7 +45,7 @@ class TransformersForward:
         # The last id predicts nothing, so it is dropped. With images it stays, since it may end an observation, whose
         # per-token inputs need all of its ids.
         continuation = transcript
-        if not transcript.illustrated:
+        if not transcript.image_observations:
             continuation = Transcript(transcript.ids[:-1], transcript.loss_mask[:-1])
         with _forward_errors(prompt):
             states, _ = self.call(**self.inputs(prompt, continuation), use_cache=False)  # [1, all tokens, hidden]
@@ -112,7 +112,7 @@ class TransformersForward:
         largest_logit = float(logits[1])
         is_capped = largest_logit < scale * float(probe[1]) / 2
         head = Head(self._head.weight, bias=None, scale=scale, cap=largest_logit if is_capped else None)
-        if logits.shape != probe.shape or not torch.allclose(head.finish(probe), logits, rtol=1e-5, atol=1e-5):
+        if logits.shape != probe.shape or not torch.allclose(head.to_logits_(probe), logits, rtol=1e-5, atol=1e-5):
             raise UserError("it changes its head's output by more than a scale and a soft cap")
         return replace(head, bias=self._head.bias)
 
@@ -218,7 +218,7 @@ def _reject_cross_attended_observations(prompt: Prompt, transcript: Transcript) 
     In such a model, text before the first image attends to all images. So a later image would change the turns that
     were already sampled.
     """
-    if any("cross_attention_mask" in observation.inputs for _, observation in transcript.illustrated):
+    if any("cross_attention_mask" in observation.inputs for _, observation in transcript.image_observations):
         raise UserError(
             f"{prompt.origin}: an observation has an image, which this model cannot be trained on. Its cross-attention "
             "would show that image to the turns before it. Answer with text, or take another model."

@@ -11,7 +11,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from opsd.distributed import placeholder
 from opsd.models.families.base import Family
 from opsd.models.layers.quantized_linear import quantized_layers, without_rounding
-from opsd.models.streaming import WeightsByModule, streamed_units, weights_of
+from opsd.models.streaming import WeightsByModule, streamed_units, weights_of_units
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def in_float32(family: Family, model: Any) -> Iterator[None]:
     All other tensors, of which only the LM head is large, stay upcast throughout. 8-bit layers stop rounding their
     inputs, which would hide a small error just as bfloat16 does. Afterwards, every weight has its original storage.
 
-    If the model's weights are streamed, `stream` must already be active.
+    If the model's weights are streamed, `stream_weights` must already be active.
     """
     tensors = (*model.parameters(), *model.buffers())
     originals = {tensor: tensor.data for tensor in tensors if tensor.dtype == torch.bfloat16}
@@ -44,13 +44,13 @@ def in_float32(family: Family, model: Any) -> Iterator[None]:
         cleanup.callback(_restore_data, originals)
         for layer in quantized_layers(model):
             cleanup.enter_context(without_rounding(layer))
-        for tensor in originals.keys() - weights_of(units):
+        for tensor in originals.keys() - weights_of_units(units):
             tensor.data = tensor.data.float()
 
         for unit in units:
             # Models cast their inputs to a weight's dtype, so a weight must look like float32 even between forwards.
             release_unit(unit)
-            # The hook from `stream` runs between these two. It must find the weight as it left it, to fetch its values.
+            # The hook of `stream_weights` runs between these two. To fetch the weight, it must find it as it left it.
             cleanup.enter_context(unit.register_forward_pre_hook(restore_unit, prepend=True))
             cleanup.enter_context(unit.register_forward_pre_hook(upcast_unit))
             cleanup.enter_context(unit.register_forward_hook(release_unit))

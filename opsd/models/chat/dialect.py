@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
-from opsd.data import CHANNELS, KNOWN_MARKS, THINK, ThoughtMarks
+from opsd.data import CONTROL_TOKEN_MARKS, KNOWN_MARKS, THINK_MARKS, ThoughtMarks
 from opsd.errors import UserError
 from opsd.models.chat.switch import without_empty_thought, without_switch
 from opsd.models.chat.template import TRIAL_VIEW, call_template, template_source
@@ -69,12 +69,12 @@ class Dialect:
     writes_lone_results: bool = False
     results_as_text: bool = False
     thought_key: str | None = None
-    marks: ThoughtMarks = THINK
+    marks: ThoughtMarks = THINK_MARKS
 
     @property
     def keeps_thoughts_as_text(self) -> bool:
         """Whether the model has no native form for a thought, which is then put before the text in <think> tags."""
-        return self.thought_key is None and self.marks == THINK
+        return self.thought_key is None and self.marks == THINK_MARKS
 
     def turns(self, family: Family, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """Convert messages to dictionaries for the chat template, with the keys and value types that it expects."""
@@ -183,9 +183,9 @@ def _guess_thought_marks(family: Family) -> ThoughtMarks:
         if marks.opener in source:
             return marks
         first_tag = marks.opener.partition(">")[0] + ">"
-        if marks in CHANNELS and family.control_tokens.occur_in(first_tag):
+        if marks in CONTROL_TOKEN_MARKS and family.control_tokens.occur_in(first_tag):
             return marks
-    return THINK
+    return THINK_MARKS
 
 
 def _renders_all(family: Family, dialect: Dialect, messages: Sequence[Message], *markers: str) -> bool:

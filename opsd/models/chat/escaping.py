@@ -81,7 +81,7 @@ def _structural_tags(family: Family) -> set[str]:
         if token.special or token_id in family.control_tokens.ids or is_structural_markup:
             tags.add(text)
 
-    if family.takes:
+    if family.modalities:
         # A processor searches the text for its media markers, which need not be tokens.
         markers = [getattr(family.processor, f"{kind}_token", None) for kind in ("image", "video", "audio")]
         tags |= {str(marker) for marker in markers if marker}

@@ -63,7 +63,7 @@ def write_observation(family: Family, view: View, exchange: Exchange) -> str:
     """
     observation = exchange.observation
     assert observation is not None
-    if observation.images and "image" not in family.takes:
+    if observation.images and "image" not in family.modalities:
         raise UserError("the observation holds an image, and the model takes no images")
 
     messages = [escape_message_tags(family, message) for message in observation.messages]

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from opsd.data import THINK, ThoughtMarks
+from opsd.data import THINK_MARKS, ThoughtMarks
 from opsd.models.chat.dialect import dialect_of
 from opsd.models.chat.fitting import render_chat
 from opsd.models.chat.switch import without_switch
@@ -10,7 +10,7 @@ from opsd.models.families.base import Family
 from opsd.types import Message, View
 
 
-def render(family: Family, view: View) -> str:
+def render_prompt(family: Family, view: View) -> str:
     """Render a view as the prompt that the model continues, including any prefilled start of the reply."""
     if not view.prefill:
         return generation_prompt(family, view)
@@ -37,7 +37,7 @@ def to_model_marks(text: str, marks: ThoughtMarks) -> str:
 
     The text may begin or end inside the thought, so either tag may be absent.
     """
-    if marks.opener == THINK.opener:
+    if marks.opener == THINK_MARKS.opener:
         return text
     thought, closer, rest = text.partition("</think>")
     if thought.lstrip().startswith("<think>"):

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from opsd.data import THINK, from_marks
+from opsd.data import THINK_MARKS, to_think_tags
 from opsd.errors import UserError
 from opsd.models.chat.call_formats import KNOWN_FORMATS, TAGGED_JSON, CallFormat
 from opsd.models.chat.call_parsing import ReplySpan, SpanKind, split_reply
 from opsd.models.chat.dialect import dialect_of
 from opsd.models.chat.prompts import generation_prompt, to_model_marks
 from opsd.models.chat.switch import Thinking, switch_of
-from opsd.models.chat.targets import write_reply
+from opsd.models.chat.targets import render_reply
 from opsd.models.chat.template import TRIAL_VIEW, tokenize
 from opsd.models.families.base import Family
 from opsd.types import Call, Completion, Message, Prompt, Replies, Trajectory, View
@@ -28,7 +28,7 @@ _TRIAL_FUNCTION = {"name": _TRIAL_CALL.name, "description": "A tool.", "paramete
 _TRIAL_TOOLS = json.dumps([{"type": "function", "function": _TRIAL_FUNCTION}])
 
 
-def read_replies(family: Family, view: View, prompt: Prompt, trajectories: Sequence[Trajectory]) -> Replies:
+def decode_replies(family: Family, view: View, prompt: Prompt, trajectories: Sequence[Trajectory]) -> Replies:
     """Decode the sampled ids of one prompt's trajectories into the texts that are graded and logged.
 
     Each text includes the start of the reply that the prompt contained, such as a prefill. Control tokens are removed,
@@ -74,7 +74,7 @@ def call_format_of(family: Family) -> CallFormat | None:
 
     view = replace(TRIAL_VIEW, tools=_TRIAL_TOOLS)
     try:
-        rendered_call = write_reply(family, view, Message("assistant", ("",), calls=(_TRIAL_CALL,)))
+        rendered_call = render_reply(family, view, Message("assistant", ("",), calls=(_TRIAL_CALL,)))
     except UserError:
         return None
     reply_start = start_of_reply(family, "", generation_prompt(family, view))
@@ -119,12 +119,12 @@ def _decode_reply(family: Family, reply_start: str, completion: Completion, call
     """Decode a completion after `reply_start`, with <think> tags and with no control tokens but `call_tokens`."""
     control_tokens = family.control_tokens
     marks = dialect_of(family).marks
-    if marks.opener == THINK.opener:
+    if marks.opener == THINK_MARKS.opener:
         ids = [token_id for token_id in completion if token_id in call_tokens or token_id not in control_tokens.ids]
         return reply_start + family.tokenizer.decode(ids)
 
     # The model's marks may be control tokens, so they must be converted before control tokens are removed.
-    reply = from_marks(reply_start + family.tokenizer.decode(list(completion)), marks)
+    reply = to_think_tags(reply_start + family.tokenizer.decode(list(completion)), marks)
     return control_tokens.removed_from(reply, call_tokens.values())
 
 

@@ -7,7 +7,7 @@ from opsd.models.families.base import Family
 from opsd.types import Exchange, Message, Prompt, Trajectory, View
 
 
-def read_turn(family: Family, view: View, preceding_input: Prompt, turn: Trajectory, is_first: bool) -> Exchange:
+def decode_turn(family: Family, view: View, preceding_input: Prompt, turn: Trajectory, is_first: bool) -> Exchange:
     """Decode one sampled turn of an episode, and parse it into a message with a thought, text and tool calls.
 
     Args:
@@ -17,7 +17,7 @@ def read_turn(family: Family, view: View, preceding_input: Prompt, turn: Traject
         turn: The sampled ids.
         is_first: Whether this is the episode's first turn, the only one that continues `view.prefill`.
     """
-    check_calls(family, view)
+    check_calls_are_parsable(family, view)
     prefill = view.prefill if is_first else ""
     reply_start = start_of_reply(family, prefill, preceding_input.text)
     spans = decode_spans(family, view.tools, reply_start, turn.ids)
@@ -31,7 +31,7 @@ def read_turn(family: Family, view: View, preceding_input: Prompt, turn: Traject
     return Exchange(turn.ids, turn.finish_reason, full_text, reply)
 
 
-def check_calls(family: Family, view: View) -> None:
+def check_calls_are_parsable(family: Family, view: View) -> None:
     """Raise a `UserError` if a chat offers tools, but opsd cannot parse the format in which the model calls them."""
     if view.tools and call_format_of(family) is None:
         raise UserError(

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from opsd.data import HARMONY, SWITCHES
+from opsd.data import HARMONY_MARKS, SWITCHABLE_MARKS
 
 
 class Thinking(Enum):
@@ -23,11 +23,11 @@ class Switch:
     text: str = ""
 
 
-_OPENERS = "|".join(re.escape(marks.opener) for marks in SWITCHES)
-_CLOSERS = "|".join(re.escape(marks.closer) for marks in SWITCHES)
+_OPENERS = "|".join(re.escape(marks.opener) for marks in SWITCHABLE_MARKS)
+_CLOSERS = "|".join(re.escape(marks.closer) for marks in SWITCHABLE_MARKS)
 _EMPTY_THOUGHT = rf"(?:(?:{_OPENERS})\s*)?(?:{_CLOSERS})\s*"  # DeepSeek and GLM write the closing tag alone
-_ENDS_OPENED = re.compile(rf"(?:{_OPENERS}|{re.escape(HARMONY.opener)})\s*\Z")
-_ENDS_CLOSED = re.compile(rf"(?:{_EMPTY_THOUGHT}|{re.escape(HARMONY.before_text)})\Z")
+_ENDS_OPENED = re.compile(rf"(?:{_OPENERS}|{re.escape(HARMONY_MARKS.opener)})\s*\Z")
+_ENDS_CLOSED = re.compile(rf"(?:{_EMPTY_THOUGHT}|{re.escape(HARMONY_MARKS.before_text)})\Z")
 _STARTS_EMPTY = re.compile(rf"\s*(?:{_EMPTY_THOUGHT}|(?:{_OPENERS})\s*)")  # Nemotron Nano 2 writes the opening alone
 _LONGEST_SWITCH = 200  # characters
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import lru_cache
 from os.path import commonprefix
 
-from opsd.data import HARMONY, split_thought, with_calls_in_text
+from opsd.data import HARMONY_MARKS, split_thought, with_calls_in_text
 from opsd.errors import UserError
 from opsd.models.chat.dialect import dialect_of
 from opsd.models.chat.fitting import render_chat
@@ -30,14 +30,14 @@ def demonstration_ids(family: Family, example: Example) -> Completion:
     The EOS is appended if the chat template does not end the reply with an added token.
     """
     assert example.demonstration is not None
-    ids = tokenize(family, write_reply(family, example.student, example.demonstration))
+    ids = tokenize(family, render_reply(family, example.student, example.demonstration))
     has_stop_token = end_of_turn(family) and ids and ids[-1] in family.tokenizer.added_tokens_decoder
     if not has_stop_token:
         ids.append(family.tokenizer.eos_token_id)
     return tuple(ids)
 
 
-def write_reply(family: Family, view: View, reply: Message) -> str:
+def render_reply(family: Family, view: View, reply: Message) -> str:
     """Render `reply` as the text that the model would generate after the prompt of `view`, up to the end of its turn.
 
     Raises:
@@ -107,7 +107,7 @@ def _prepend_thought(family: Family, rendered: str, reply: Message, thinking: Th
     thought = family.control_tokens.escape(reply.thought or "")
 
     if thinking is Thinking.OFF:
-        return body.removeprefix(HARMONY.before_text)  # gpt-oss's prompt already ends with this
+        return body.removeprefix(HARMONY_MARKS.before_text)  # gpt-oss's prompt already ends with this
     if thinking is Thinking.OPENED:
         return thought.strip() + marks.closing + body
     if reply.thought is None:

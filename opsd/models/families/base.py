@@ -90,7 +90,7 @@ class Family(ABC):
     A family needs only the model's config and processor, so that data can be validated before any weights load.
 
     Attributes:
-        takes: The kinds of media that the model accepts besides text: "image", "video", or none.
+        modalities: The kinds of media that the model accepts besides text: "image", "video", or none.
         fixed_processor_settings: Each setting that the processor ignores, with the one to use instead.
         tiles_images_singly: Whether an image is tiled the same way alone as beside other images.
         template_kwargs: The user's keyword arguments for the chat template.
@@ -100,7 +100,7 @@ class Family(ABC):
         cache_resumes: Whether one sample can be copied out of that cache, and then be fed several ids at once.
     """
 
-    takes: tuple[str, ...] = ("image",)
+    modalities: tuple[str, ...] = ("image",)
     fixed_processor_settings: ClassVar[Mapping[str, str]] = {}
     tiles_images_singly: ClassVar[bool] = True
 
@@ -147,7 +147,7 @@ class Family(ABC):
     @property
     def model_class(self) -> Any:
         """The transformers auto class that loads this model."""
-        return AutoModelForImageTextToText if self.takes else AutoModelForCausalLM
+        return AutoModelForImageTextToText if self.modalities else AutoModelForCausalLM
 
     @property
     def context_length(self) -> int:
@@ -158,7 +158,7 @@ class Family(ABC):
     @property
     def placeholder_ids(self) -> tuple[int, ...]:
         """The ids of the tokens that stand for media, with the image token first. They are never sampled."""
-        return tuple(getattr(self.config, f"{kind}_token_id") for kind in self.takes)
+        return tuple(getattr(self.config, f"{kind}_token_id") for kind in self.modalities)
 
     @property
     def feature_ids(self) -> tuple[int, ...]:
@@ -171,7 +171,7 @@ class Family(ABC):
 
     def find_control_tokens(self) -> None:
         """Set `self.control_tokens`. Call this once, after the subclass's `__init__` has finished."""
-        parts = (ImageSlot(), "?") if self.takes else ("?",)
+        parts = (ImageSlot(), "?") if self.modalities else ("?",)
         rendered_question = self.apply_chat_template(self.to_turns([Message("user", parts)]))
         self.control_tokens = ControlTokens(self.tokenizer, rendered_question, self.placeholder_ids)
 
@@ -185,7 +185,7 @@ class Family(ABC):
         The content is a list of typed parts for a multimodal model, and a plain string for a text model.
         """
         turns = as_chat(messages)
-        if self.takes:
+        if self.modalities:
             return turns
         return [turn | {"content": message.text} for message, turn in zip(messages, turns, strict=True)]
 
@@ -199,7 +199,7 @@ class Family(ABC):
 
     def model_inputs(self, encoded: Encoded) -> dict[str, Tensor]:
         """Select the processor's outputs that transformers' forward needs besides the ids. A text model needs none."""
-        if not self.takes:
+        if not self.modalities:
             return {}
         names = encoded.keys() - {"input_ids", "labels"}
         return {name: encoded[name] for name in names if isinstance(encoded[name], Tensor)}

@@ -24,7 +24,7 @@ _AUDIO_NAME = re.compile("audio|speech")
 class GenericText(Family):
     """The family of a causal language model for which opsd has no specific code."""
 
-    takes: tuple[str, ...] = ()
+    modalities: tuple[str, ...] = ()
 
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)
@@ -44,11 +44,11 @@ class GenericText(Family):
 class GenericVision(GenericText):
     """The family of an image-text-to-text model for which opsd has no specific code."""
 
-    takes: tuple[str, ...] = ("image",)
+    modalities: tuple[str, ...] = ("image",)
 
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)
-        self.takes = ("image", "video") if getattr(processor, "video_processor", None) else ("image",)
+        self.modalities = ("image", "video") if getattr(processor, "video_processor", None) else ("image",)
 
     @property
     def placeholder_ids(self) -> tuple[int, ...]:
@@ -71,7 +71,7 @@ class GenericVision(GenericText):
 
     def count_markers(self, text: str, ids: list[int]) -> int:
         """Count the image and video markers in a rendered `text`, and not its ids: a marker need not be a token."""
-        markers = {getattr(self.processor, f"{kind}_token", None) for kind in self.takes}
+        markers = {getattr(self.processor, f"{kind}_token", None) for kind in self.modalities}
         return sum(text.count(str(marker)) for marker in markers if marker)
 
     def apply_chat_template(self, turns: list[dict[str, Any]], **options: Any) -> str:

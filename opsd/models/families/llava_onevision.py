@@ -66,7 +66,7 @@ class LlavaOnevision(PackedFamily):
 
     model_types = ("llava_onevision",)
     tiles_images_singly = False
-    takes = ("image", "video")
+    modalities = ("image", "video")
 
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)

@@ -27,7 +27,7 @@ class PackedFamily(Family):
 
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)
-        if self.takes and processor.image_token_id != config.image_token_id:
+        if self.modalities and processor.image_token_id != config.image_token_id:
             raise UserError(
                 f"its tokenizer gives the image token id {processor.image_token_id}, "
                 f"but its config says {config.image_token_id}"

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from opsd.distributed import borrow_weights
+from opsd.distributed import declare_external_weights
 from opsd.models.families.packed import PackedFamily
 from opsd.models.families.qwen3_vl import Qwen3VL
 from opsd.models.families.text import Text
@@ -58,7 +58,7 @@ class Hybrid(PackedFamily):
             is_patched = type(net).__module__ == __name__
             if not is_patched:
                 net.__class__ = _subclass_with_recurrence(net.__class__)
-            borrow_weights(net, net.conv1d.parameters())  # the scan uses them without calling `conv1d`
+            declare_external_weights(net, net.conv1d.parameters())  # the scan uses them without calling `conv1d`
 
 
 class Qwen35(Hybrid, Qwen3VL):

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers.video_utils import VideoMetadata
 from transformers.vision_utils import get_vision_interpolation_indices_and_weights, get_vision_position_ids
 
-from opsd.distributed import borrow_weights
+from opsd.distributed import declare_external_weights
 from opsd.models.families.base import Parts
 from opsd.models.families.qwen_vl import QwenVL
 from opsd.types import EncodedImage, VideoShape
@@ -29,7 +29,7 @@ class PatchEmbedding(nn.Module):
     def __init__(self, convolution: nn.Conv3d) -> None:
         super().__init__()
         self.proj = convolution
-        borrow_weights(self, convolution.parameters())
+        declare_external_weights(self, convolution.parameters())
 
     def forward(self, patches: Tensor) -> Tensor:
         """Embed flattened patches of [patches, pixel values] as [patches, width]."""

@@ -54,7 +54,7 @@ class QwenVL(PackedFamily):
 
     model_types: ClassVar[tuple[str, ...]] = ("qwen2_vl", "qwen2_5_vl")
     decoder_types: ClassVar[tuple[str, ...]] = ("qwen2_vl_text", "qwen2_5_vl_text")
-    takes = ("image", "video")
+    modalities = ("image", "video")
 
     def __init__(self, config: Any, processor: Any) -> None:
         super().__init__(config, processor)

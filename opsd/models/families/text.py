@@ -10,7 +10,7 @@ class Text(PackedFamily):
     """The family of the text-only decoders that the packed path supports, such as Llama and Qwen3."""
 
     model_types = PackedFamily.decoder_types
-    takes = ()
+    modalities = ()
 
     def parts(self, model: Any) -> Parts:
         """Return the model's decoder and LM head. It has no vision tower and no projector."""

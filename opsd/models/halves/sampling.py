@@ -101,7 +101,7 @@ class LeanDecoding:
 
 
 @torch.no_grad()
-def merged_bytes(family: Family, model: Any) -> int:
+def merged_weights_bytes(family: Family, model: Any) -> int:
     """Return the GPU memory, in bytes, of the fused weight copies that `rollout.merge_weights` creates.
 
     `model` may be on the meta device. The result is 0 for a model that has no lean decoding step.

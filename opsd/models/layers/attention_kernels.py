@@ -110,7 +110,7 @@ def merge_attention(first: Attended, second: Attended) -> Attended:
     return output.to(first_output.dtype), torch.logaddexp(first_lse, second_lse)
 
 
-def joined(parts: Sequence[Tensor]) -> Tensor:
+def concat_tokens(parts: Sequence[Tensor]) -> Tensor:
     """Concatenate tensors of [1, heads, tokens, ...] along the tokens. A single tensor is returned without a copy.
 
     The tokens stay the outer axis in memory, as they are in the decoder's layers.
@@ -135,7 +135,7 @@ class CpuFlash:
             output, lse = merge_attention(*results) if len(results) > 1 else results[0]
             outputs.append(output)
             lses.append(lse)
-        return joined(outputs), joined(lses)
+        return concat_tokens(outputs), concat_tokens(lses)
 
     def backward(
         self,
@@ -163,7 +163,7 @@ class CpuFlash:
                 key_grads.append(dk)
                 value_grads.append(dv)
             query_grads.append(reduce(Tensor.add_, query_grads_by_block))
-        return joined(query_grads), joined(key_grads), joined(value_grads)
+        return concat_tokens(query_grads), concat_tokens(key_grads), concat_tokens(value_grads)
 
     def _key_blocks(
         self, queries: Tensor, keys: Tensor, values: Tensor, causal: bool
@@ -202,7 +202,7 @@ class Blockwise:
                 output = scores.softmax(-1) @ _upcast(values[0, :, None])  # [key heads, group, block, dim]
                 outputs.append(output.flatten(0, 1)[None])
                 lses.append(scores.logsumexp(-1).flatten(0, 1)[None])
-        return joined(outputs).to(q.dtype), joined(lses)
+        return concat_tokens(outputs).to(q.dtype), concat_tokens(lses)
 
     def backward(
         self,

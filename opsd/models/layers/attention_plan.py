@@ -18,7 +18,7 @@ from opsd.types import Segment
 # From this length on, a prefix that several prompts share is not copied.
 LONG_PREFIX = 512
 # A prompt is copied for each of its completions if that adds no more rows than this, or than the completions have.
-CHEAP_COPIES = 2048
+CHEAP_COPY_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def _segment_spans(
     completion_lengths = [length for length in segment.completions if length]
     long_prefix_length = segment.prefix_length if segment.prefix_length >= LONG_PREFIX else 0
     extra_rows_if_copied = (len(rows_of_prompt) - long_prefix_length) * (len(completion_lengths) - 1)
-    copies_prompt = extra_rows_if_copied <= max(CHEAP_COPIES, sum(completion_lengths))
+    copies_prompt = extra_rows_if_copied <= max(CHEAP_COPY_ROWS, sum(completion_lengths))
     shared_length = long_prefix_length if copies_prompt else len(rows_of_prompt)
 
     completion_spans = []

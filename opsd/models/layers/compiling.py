@@ -35,8 +35,8 @@ class Compiler:
     def compile(self, function: Function) -> Function:
         """Wrap `function` so that it compiles at its first call, and runs eagerly if compilation fails.
 
-        All sizes are static, except those that the caller marks with `vary_rows`. Each wrapper has Dynamo's limit of
-        eight variants to itself. It accepts only positional arguments.
+        All sizes are static, except those that the caller marks with `mark_rows_dynamic`. Each wrapper has
+        Dynamo's limit of eight variants to itself. It accepts only positional arguments.
         """
         entry = _with_fresh_code_object(function)
         compile_and_run = torch.compile(entry, backend=_inductor, fullgraph=True, dynamic=False)
@@ -86,7 +86,7 @@ class Compiler:
         self.fail(first_line(cause))
 
 
-def vary_rows(*tensors: Tensor) -> None:
+def mark_rows_dynamic(*tensors: Tensor) -> None:
     """Mark the first axis of each tensor as dynamic, so that one compilation serves all lengths.
 
     Dynamo still specializes on a length of 0 or 1, and Inductor tunes its kernels for the first length that it sees.
@@ -107,7 +107,7 @@ def compile_for_any_rows(compiler: Compiler, function: Function) -> Function:
         tensors = [argument for argument in arguments if argument is not None]
         if len(tensors[0]) < 2:  # Dynamo would compile this case separately, and it is too rare to be worth that
             return function(weights, *arguments)
-        vary_rows(*tensors)
+        mark_rows_dynamic(*tensors)
         return compiled(weights, *arguments)
 
     return cast(Function, call)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from opsd.models.layers.attention_kernels import Attended, Gradients, Sequences, joined
+from opsd.models.layers.attention_kernels import Attended, Gradients, Sequences, concat_tokens
 
 aten = torch.ops.aten
 
@@ -122,7 +122,7 @@ class CudaEfficient:
         for tensors, batch in zip(tensors_by_batch, batches, strict=True):
             gradients.append(self._backward_batch(tensors, batch, scale))
         query_grads, key_grads, value_grads = zip(*gradients, strict=True)
-        return joined(query_grads), joined(key_grads), joined(value_grads)
+        return concat_tokens(query_grads), concat_tokens(key_grads), concat_tokens(value_grads)
 
     def _backward_batch(self, tensors: tuple[Tensor, ...], sequences: Sequences, scale: float) -> Gradients:
         """Run the backward kernel once on a batch of spans, and return the gradients of its `q`, `k` and `v`.

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
 from opsd.models.layers.attention_backends import backend_for
-from opsd.models.layers.attention_kernels import Gradients, Sequences, joined, merge_attention
+from opsd.models.layers.attention_kernels import Gradients, Sequences, concat_tokens, merge_attention
 from opsd.models.layers.attention_plan import AttentionPlan, KernelCall
 
 
@@ -202,4 +202,4 @@ class _PlannedAttention(torch.autograd.Function):
 def _concat_keys_and_values(parts: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """Concatenate the first half of `parts` into keys and the second into values, each [1, key heads, keys, dim]."""
     half = len(parts) // 2
-    return joined(parts[:half]), joined(parts[half:])
+    return concat_tokens(parts[:half]), concat_tokens(parts[half:])

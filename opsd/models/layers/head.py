@@ -9,7 +9,7 @@ from torch import Tensor
 from opsd.models.layers.cpu_matmul import times_transposed
 
 # A GPU's fastest matrix kernels need sizes that are a multiple of this, which a vocabulary's size seldom is.
-ALIGNMENT = 8
+HEAD_ALIGNMENT = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +35,7 @@ class Head:
         bias = None if self.bias is None else transform(self.bias)
         return replace(self, weight=weight, bias=bias)
 
-    def cut(self, width: int) -> Self:
+    def truncate(self, width: int) -> Self:
         """Return a view of this head that produces only the first `width` logits."""
         return self.map(lambda tensor: tensor[:width])
 
@@ -45,12 +45,12 @@ class Head:
         `width` limits the result to the first entries of the vocabulary, and defaults to all of them.
         """
         width = width or len(self.weight)
-        aligned_width = width + -width % ALIGNMENT  # rounded up, for the faster kernels
+        aligned_width = width + -width % HEAD_ALIGNMENT  # rounded up, for the faster kernels
         weight = self.weight[:aligned_width]
         products = times_transposed(hidden.to(weight.device), weight)[..., :width].float()
-        return self.cut(width).finish(products)
+        return self.truncate(width).to_logits_(products)
 
-    def finish(self, products: Tensor) -> Tensor:
+    def to_logits_(self, products: Tensor) -> Tensor:
         """Turn `products`, the [..., vocab] result of `hidden @ weight.T`, into logits in place, and return it."""
         if self.bias is not None:
             products += self.bias

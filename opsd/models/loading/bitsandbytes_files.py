@@ -13,13 +13,13 @@ from opsd.distributed import placeholder
 from opsd.errors import UserError
 from opsd.models.layers.quantized_linear import transpose_if_conv1d
 from opsd.models.layers.quantized_weight import Format, QuantizedWeight
-from opsd.models.loading.overlays import Reader
+from opsd.models.loading.overlays import WeightReader
 
 # The attribute of the model in which `replace_bitsandbytes_layers` leaves the quantized weights.
 _STORED_WEIGHTS_ATTRIBUTE = "stored_weights"
 
 
-def replace_bitsandbytes_layers(model: Any, dtype: torch.dtype) -> tuple[Any, Reader]:
+def replace_bitsandbytes_layers(model: Any, dtype: torch.dtype) -> tuple[Any, WeightReader]:
     """Replace a model's bitsandbytes layers in place with ordinary linear layers whose weights are placeholders.
 
     The quantized weights stay attached to the model until `pop_stored_weights` collects them.

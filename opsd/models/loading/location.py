@@ -42,7 +42,7 @@ class Location:
         )
         return Path(path) if path else None
 
-    def holds_adapter(self) -> bool:
+    def contains_adapter(self) -> bool:
         """Return whether this location contains a PEFT adapter, whose base model is stored elsewhere."""
         if self.hub_arguments:
             return self.file(ADAPTER_CONFIG) is not None

@@ -10,7 +10,7 @@ from opsd.models.families.base import Family
 from opsd.models.loading.location import Location
 
 # Maps a parameter of a lazily opened model, which may be only a placeholder, to its values on the CPU.
-Reader = Callable[[Tensor], Tensor]
+WeightReader = Callable[[Tensor], Tensor]
 
 
 class Holder(Protocol):
@@ -36,7 +36,7 @@ class Holder(Protocol):
 class Overlay(Protocol):
     """The weights of an adapter or a checkpoint, matched to the parameters of their base model."""
 
-    def merged(self, model: Any, family: Family, read: Reader) -> Reader:
+    def merged(self, model: Any, family: Family, read: WeightReader) -> WeightReader:
         """Wrap `read` in a reader that returns each weight of `model` with this overlay merged in."""
 
 

@@ -74,7 +74,7 @@ class PretrainedModel:
     has_plain_template: bool = False
 
     @classmethod
-    def at(
+    def open(
         cls,
         role: str,
         location: Location,
@@ -97,7 +97,7 @@ class PretrainedModel:
             drop_kernel_requests(config)
             family_class = family_of(config)
 
-            is_multimodal = bool(family_class.takes)
+            is_multimodal = bool(family_class.modalities)
             processor = load_processor(role, location, processor_location, config, is_multimodal, processor_settings)
             lacks_template = not processor.chat_template
             if lacks_template:
@@ -181,7 +181,7 @@ class PretrainedModel:
             return self
         return replace(self, overlays=(*self.overlays, self.adapter), adapter=None)
 
-    def loading(self) -> AbstractContextManager[None]:
+    def loading_errors(self) -> AbstractContextManager[None]:
         """Return a context manager that turns errors into a `UserError` saying that this model cannot be loaded."""
         return as_user_error(f"{self.role}.model: cannot load {self.name}")
 
@@ -190,7 +190,7 @@ class PretrainedModel:
 
         Only the config is inspected, so no weights are downloaded.
         """
-        with self.loading():
+        with self.loading_errors():
             check_can_dequantize(self.family.config)
 
     def load_model(self, dtype: torch.dtype, device: torch.device) -> Any:
@@ -203,7 +203,7 @@ class PretrainedModel:
         vars(config).pop("fusion_config", None)  # only `from_pretrained` fuses layers, so `skeleton` would differ
         request_dequantizing(config)
 
-        with self.loading():
+        with self.loading_errors():
             model, loading_info = self.family.model_class.from_pretrained(
                 self.name,
                 config=config,
@@ -224,7 +224,7 @@ class PretrainedModel:
 
     def skeleton(self, dtype: torch.dtype) -> Any:
         """Build the model from its config alone, with its weights on the meta device and its buffers on the CPU."""
-        with self.loading():
+        with self.loading_errors():
             with torch.device("meta"):
                 model = self.family.model_class.from_config(copy.deepcopy(self.family.config), dtype=dtype)
 

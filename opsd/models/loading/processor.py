@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 from transformers import AutoProcessor, AutoTokenizer
 
-from opsd.errors import UserError, nearest_hint
+from opsd.errors import UserError, did_you_mean
 from opsd.models.encoding import encode_media
 from opsd.models.families.base import Family
 from opsd.models.loading.location import Location
@@ -72,7 +72,7 @@ def load_processor(
 
 def media_processors(family: Family) -> list[Any]:
     """Return the model's image processor and video processor, for the kinds of media that it accepts."""
-    return [getattr(family.processor, f"{kind}_processor") for kind in family.takes]
+    return [getattr(family.processor, f"{kind}_processor") for kind in family.modalities]
 
 
 def check_processor_settings(role: str, family: Family, settings: Mapping[str, Any]) -> None:
@@ -89,7 +89,7 @@ def check_processor_settings(role: str, family: Family, settings: Mapping[str, A
         if alternative:
             raise UserError(f"{role}.processor.{key} has no effect on this model. Use {alternative}.")
         if key not in known_keys and not hasattr(family.tokenizer, key):
-            raise UserError(f"Unknown setting {role}.processor.{key}.{nearest_hint(key, known_keys)}")
+            raise UserError(f"Unknown setting {role}.processor.{key}.{did_you_mean(key, known_keys)}")
 
 
 def match_processor_to_config(role: str, family: Family) -> None:
@@ -112,7 +112,7 @@ def check_processor_runs(role: str, family: Family, settings: Mapping[str, Any])
 
     A processor validates most of its settings only when it processes an image.
     """
-    pictures = [Image.new("RGB", (64, 48))] if family.takes else []
+    pictures = [Image.new("RGB", (64, 48))] if family.modalities else []
     slots = [ImageSlot() for _ in pictures]
     question = Message("user", (*slots, "?"))
     try:

@@ -17,7 +17,7 @@ from opsd.models.layers.cpu_matmul import is_plain_linear
 from opsd.models.layers.quantized_linear import make_quantized, transpose_if_conv1d
 from opsd.models.layers.quantized_weight import FORMATS, QuantizedWeight
 from opsd.models.loading.bitsandbytes_files import pop_stored_weights
-from opsd.models.loading.overlays import Reader
+from opsd.models.loading.overlays import WeightReader
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.loading.quantized_checkpoints import bitsandbytes_format, quantization_config_of, require_bitsandbytes
 from opsd.plugins import STUDENT
@@ -144,7 +144,7 @@ def quantize_skeleton(model: Any, pretrained: PretrainedModel) -> None:
             make_quantized(layer, QuantizedWeight.of(transpose_if_conv1d(layer, weight), format))
 
 
-def rounding_reader(model: Any, pretrained: PretrainedModel, read: Reader) -> Reader:
+def rounding_reader(model: Any, pretrained: PretrainedModel, read: WeightReader) -> WeightReader:
     """Wrap `read` so that it quantizes and then dequantizes each weight that loading would quantize.
 
     The weights of the lazily opened `model` then read as the values that the quantized model computes with.

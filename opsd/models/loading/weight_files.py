@@ -17,7 +17,7 @@ from transformers.utils.loading_report import LoadStateDictInfo
 from opsd.distributed import placeholder
 from opsd.errors import UserError, as_user_error
 from opsd.models.loading.bitsandbytes_files import replace_bitsandbytes_layers
-from opsd.models.loading.overlays import Reader
+from opsd.models.loading.overlays import WeightReader
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.loading.quantized_checkpoints import bitsandbytes_format, quantization_config_of
 
@@ -33,7 +33,7 @@ def weight_paths(pretrained: PretrainedModel) -> list[str]:
     return paths
 
 
-def open_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
+def open_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, WeightReader]:
     """Open a model on the CPU without loading its weights.
 
     Returns:
@@ -47,7 +47,7 @@ def open_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, R
     return model, read
 
 
-def open_base_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, Reader]:
+def open_base_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[Any, WeightReader]:
     """Open a base model on the CPU without loading its weights, and without its overlays.
 
     Some models are loaded completely all the same: quantized and pickled files cannot be read one weight at a time,
@@ -57,20 +57,20 @@ def open_base_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[A
         The model, whose weights may be placeholders, and a function that reads the values of one weight.
     """
     pretrained.check_weight_format()
-    with pretrained.loading():
+    with pretrained.loading_errors():
         paths = weight_paths(pretrained)
         has_adapter = find_adapter_config_file(pretrained.name, **pretrained.hub_arguments) is not None
 
     if bitsandbytes_format(pretrained.family.config):
         model = pretrained.load_model(dtype, _CPU)
-        with pretrained.loading():
+        with pretrained.loading_errors():
             return replace_bitsandbytes_layers(model, dtype)
     if has_adapter or quantization_config_of(pretrained.family.config) or not paths[0].endswith(".safetensors"):
         return pretrained.load_model(dtype, _CPU), Tensor.detach
 
-    with pretrained.loading():
+    with pretrained.loading_errors():
         model = pretrained.skeleton(dtype)
-        files = _Files(model, paths)
+        files = _WeightFiles(model, paths)
         name_by_weight = _install_placeholders(model, files, dtype)
         loading_info = _loading_info(model, files, name_by_weight)
         pretrained.check_loaded(model, loading_info.to_dict())
@@ -88,7 +88,7 @@ def open_base_lazily(pretrained: PretrainedModel, dtype: torch.dtype) -> tuple[A
     return model, read
 
 
-class _Files:
+class _WeightFiles:
     """A model's safetensors files, indexed by the names that its weights have in the loaded model.
 
     transformers renames and converts stored tensors while it loads them. Several tensors can form one weight, as the
@@ -165,7 +165,7 @@ class _Files:
         return {name: result[0] if isinstance(result, list) else result for name, result in results.items()}
 
 
-def _install_placeholders(model: Any, files: _Files, dtype: torch.dtype) -> dict[Tensor, str]:
+def _install_placeholders(model: Any, files: _WeightFiles, dtype: torch.dtype) -> dict[Tensor, str]:
     """Replace each meta parameter of `model` with a CPU placeholder, and map the new parameters to their stored names.
 
     A placeholder has the weight's shape and dtype, but takes no memory.
@@ -188,7 +188,7 @@ def _install_placeholders(model: Any, files: _Files, dtype: torch.dtype) -> dict
     return name_by_weight
 
 
-def _group_tied_names(aliases: list[str], files: _Files) -> dict[str, list[str]]:
+def _group_tied_names(aliases: list[str], files: _WeightFiles) -> dict[str, list[str]]:
     """Decide which names of one tied parameter really share their values.
 
     An LM head that the config ties to the embeddings is untied if the files store different values for it.
@@ -206,7 +206,7 @@ def _group_tied_names(aliases: list[str], files: _Files) -> dict[str, list[str]]
     return groups
 
 
-def _loading_info(model: Any, files: _Files, name_by_weight: dict[Tensor, str]) -> Any:
+def _loading_info(model: Any, files: _WeightFiles, name_by_weight: dict[Tensor, str]) -> Any:
     """Build the report of missing, unexpected and mismatched weights that `from_pretrained` would return."""
     parameters = {name: weight for weight, name in name_by_weight.items()}
     persistent_buffers = {name: buffer for name, buffer in model.named_buffers() if name in model.state_dict()}

@@ -14,7 +14,7 @@ from opsd.models.layers.cpu_matmul import speed_up_linear_layers
 from opsd.models.loading.pretrained import PretrainedModel
 from opsd.models.loading.quantizing import Quantizer, check_nothing_is_merged, is_quantized
 from opsd.models.loading.weight_files import open_lazily
-from opsd.models.streaming import streamed_units, weights_of
+from opsd.models.streaming import streamed_units, weights_of_units
 
 # About this many elements of each weight enter its fingerprint. Hashing all of a 7B teacher would slow every start.
 _SAMPLED_ELEMENTS = 1024
@@ -35,7 +35,7 @@ def load_into(store: WeightStore, pretrained: PretrainedModel, dtype: torch.dtyp
 
     check_nothing_is_merged(pretrained)
     model, read = open_lazily(pretrained, dtype)
-    streamed_weights = weights_of(streamed_units(pretrained.family, model)) if store.streams else set()
+    streamed_weights = weights_of_units(streamed_units(pretrained.family, model)) if store.streams else set()
     quantizer = Quantizer(model, pretrained, store.device)
 
     digests = []
@@ -72,7 +72,7 @@ def frozen_copy(model: Any, family: Family, source: WeightStore, store: WeightSt
     model_copy = copy.deepcopy(model, memo).to(store.device)
     del memo  # `deepcopy` has added every copied buffer to it
 
-    large_weights = weights_of(streamed_units(family, model))
+    large_weights = weights_of_units(streamed_units(family, model))
     for weight, weight_copy in copy_by_weight.items():
         value = source.whole(weight)
         can_share_on_device = not weight.requires_grad and weight not in source and value.device == store.device

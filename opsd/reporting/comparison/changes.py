@@ -14,8 +14,8 @@ from opsd.reporting.records import Record
 from opsd.reporting.samples import MAX_PICTURES, thumbnail
 from opsd.types import ImageSource
 
-MOST_SHOWN = 50  # how many of a pool's gains, and of its losses, the page shows
-MOST_SHOWN_BY_DIVERGENCE = 10  # fewer, since nearly every reply's divergence changes
+MAX_SHOWN = 50  # how many of a pool's gains, and of its losses, the page shows
+MAX_SHOWN_BY_DIVERGENCE = 10  # fewer, since nearly every reply's divergence changes
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Changes:
     @property
     def max_shown(self) -> int:
         """How many of the gains, and of the losses, the page shows."""
-        return MOST_SHOWN if self.figure == ACCURACY else MOST_SHOWN_BY_DIVERGENCE
+        return MAX_SHOWN if self.figure == ACCURACY else MAX_SHOWN_BY_DIVERGENCE
 
 
 def changes_from(baseline: Pool, pool: Pool) -> list[Changes]:

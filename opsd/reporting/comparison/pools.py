@@ -166,7 +166,7 @@ def can_be_paired(result: EvaluationResult) -> bool:
     return bool(result.verdicts) and all("key" in verdict for verdict in result.verdicts)
 
 
-def pools_of(results: Sequence[EvaluationResult]) -> list[Pool]:
+def group_into_pools(results: Sequence[EvaluationResult]) -> list[Pool]:
     """Group results that differ only in their seed into pools, keeping the order given.
 
     A second run with the same seed gets a pool of its own, since it must differ in something that the settings do not

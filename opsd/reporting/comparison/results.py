@@ -69,7 +69,7 @@ class EvaluationResult:
         return sum(values) if values else None
 
 
-def read_result(path: Path, step: int | None, source: str | None) -> EvaluationResult:
+def read_evaluation(path: Path, step: int | None, source: str | None) -> EvaluationResult:
     """Read one evaluation for a comparison.
 
     Args:

@@ -54,7 +54,7 @@ class Table:
         return f"{table}\n\n{bullets}" if bullets else table
 
 
-def table_of(pools: Sequence[Pool], with_settings: bool = True) -> Table:
+def build_comparison_table(pools: Sequence[Pool], with_settings: bool = True) -> Table:
     """Build the comparison's table, with a row for each result and one more for each pool of several seeds.
 
     Differences are taken from the first pool. With `with_settings`, each setting in which the runs differ gets a

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import NamedTuple
 
-from opsd.reporting.panels import SECTIONS, Panel, further_panels
+from opsd.reporting.panels import PANEL_SECTIONS, Panel, further_panels
 from opsd.reporting.run_record import RunRecord
 
 # The size of a chart, and the edges of its plot area, in SVG coordinates.
@@ -17,7 +17,7 @@ RIGHT = 350
 TOP = 10
 BOTTOM = 168
 
-MOST_POINTS = 300  # a longer line is averaged down to this many
+MAX_POINTS = 300  # a longer line is averaged down to this many
 _MAX_DOTS = 20  # a line with no more points than this gets a dot at each
 
 Point = tuple[float, float]
@@ -64,7 +64,7 @@ def charts_by_section(runs: Sequence[RunRecord], colours: Sequence[int]) -> dict
     for run in runs:
         for line in run.lines:
             metric_names.update(line)
-    panels_by_section = SECTIONS | {"Further metrics": further_panels(sorted(metric_names))}
+    panels_by_section = PANEL_SECTIONS | {"Further metrics": further_panels(sorted(metric_names))}
 
     sections = {}
     for section_title, panels in panels_by_section.items():
@@ -141,8 +141,8 @@ def _lay_out_chart(title: str, all_series: Sequence[Series], last_step: int, is_
 
 
 def _downsample(points: Sequence[Point]) -> list[Point]:
-    """Reduce a line to at most `MOST_POINTS` points by averaging neighbours, so that a long run's page stays small."""
-    bucket_size = math.ceil(len(points) / MOST_POINTS)
+    """Reduce a line to at most `MAX_POINTS` points by averaging neighbours, so that a long run's page stays small."""
+    bucket_size = math.ceil(len(points) / MAX_POINTS)
     means = []
     for start in range(0, len(points), bucket_size):
         bucket = points[start : start + bucket_size]

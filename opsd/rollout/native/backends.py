@@ -29,7 +29,7 @@ def build_runner(backbone: PackedBackbone, wants_graphs: bool) -> ModelRunner:
 
     # Dynamic RoPE copies the positions to the host in every step, which a graph cannot record.
     has_dynamic_rope = backbone.family.text_config.rope_parameters.get("rope_type") == "dynamic"
-    can_record = not has_dynamic_rope and not backbone.experts_wait_for_host
+    can_record = not has_dynamic_rope and not backbone.experts_sync_with_host
     graphs = CudaGraphs(backbone.device) if wants_graphs and can_record else None
     return ModelRunner(backbone, triton_attention, graphs)
 
@@ -79,7 +79,7 @@ def agrees_with_torch(attention: PagedAttention, backbone: PackedBackbone) -> bo
     outputs = []
     for implementation in (attention, TorchPagedAttention(page_size)):
         implementation.load(pool.to(implementation.dtype, copy=True), _trial_layout(page_size), heads)
-        implementation.go_to(0)
+        implementation.select_step(0)
         outputs.append(implementation(1, query, key, value, dim**-0.5))
         implementation.unload()
     return torch.allclose(outputs[0], outputs[1], atol=0.02, rtol=0.02)

@@ -18,7 +18,7 @@ from opsd.rollout.native.episode_scheduler import EpisodeScheduler
 from opsd.rollout.native.kv_cache import KVCache
 from opsd.rollout.native.observations import ObservationPrefiller, UncachedTokens
 from opsd.rollout.native.pending_calls import GRACE_SECONDS, PendingCalls
-from opsd.rollout.native.runner import MOST_ROWS, ModelRunner
+from opsd.rollout.native.runner import MAX_DECODE_BATCH_SIZE, ModelRunner
 from opsd.rollout.native.scheduler import MAX_PLANNED_STEPS, Scheduler
 from opsd.rollout.repetition import initial_seen_ids
 from opsd.rollout.requests import Request, SampleState
@@ -90,7 +90,7 @@ class NativeEngine:
             scheduler = Scheduler(requests, kv_cache, recurrent, max_new_tokens, headroom)
             while scheduler.has_work:
                 self._admit_requests(scheduler, kv_cache, settings)
-                if scheduler.rows:
+                if scheduler.running:
                     self._decode(scheduler, settings, MAX_PLANNED_STEPS)
                     scheduler.retire_ended()
 
@@ -131,7 +131,7 @@ class NativeEngine:
 
             while scheduler.has_work or pending_calls:
                 resumable = {}
-                is_join_due = not pending_calls.steps_to_join or not scheduler.rows
+                is_join_due = not pending_calls.steps_to_join or not scheduler.running
                 if pending_calls and is_join_due:
                     joined = pending_calls.join(is_idle=not scheduler.has_work)
                     resumable = {sample: episode_of[sample] for sample in joined}
@@ -139,12 +139,12 @@ class NativeEngine:
 
                 self._admit_requests(scheduler, kv_cache, settings)
                 # Episodes whose tools are slow must not keep the waiting ones out of a small cache.
-                while scheduler.has_work and not scheduler.rows and not resumable:
+                while scheduler.has_work and not scheduler.running and not resumable:
                     scheduler.preempt_newest()
                     self._admit_requests(scheduler, kv_cache, settings)
                 end_turns(scheduler.pause_ended())  # a turn can end with its first token, which the prefill draws
 
-                if scheduler.rows:
+                if scheduler.running:
                     # Keys past a turn's end are overwritten later, but an update of a recurrent state cannot be undone.
                     has_recurrent_states = bool(recurrent.tensors)
                     steps = self._decode(
@@ -167,7 +167,7 @@ class NativeEngine:
         if can_pause:
             state_tokens *= 2  # a paused episode has a second copy of its states
         rows_in_budget = settings.cache_tokens // max(1, 2 * state_tokens)
-        max_rows = max(1, min(num_samples, MOST_ROWS, rows_in_budget))
+        max_rows = max(1, min(num_samples, MAX_DECODE_BATCH_SIZE, rows_in_budget))
 
         # A paused episode keeps its pages without a row. With recurrent states, only `max_rows` are admitted at once.
         samples_with_pages = num_samples if can_pause and not state_tokens else max_rows
@@ -233,8 +233,8 @@ class NativeEngine:
         for request in requests:
             samples += request.samples
         prompt_index_by_sample = np.repeat(prompt_indices, [len(request.samples) for request in requests])
-        for start in range(0, len(samples), MOST_ROWS):
-            batch = slice(start, start + MOST_ROWS)
+        for start in range(0, len(samples), MAX_DECODE_BATCH_SIZE):
+            batch = slice(start, start + MAX_DECODE_BATCH_SIZE)
             batch_indices = send(prompt_index_by_sample[batch], prefill.hidden.device)
             hidden = prefill.hidden.index_select(0, batch_indices)  # [samples, hidden]
             self._draw_first_tokens(samples[batch], hidden, settings)
@@ -320,7 +320,7 @@ class NativeEngine:
         burst = 1 if stop_at_first_end else self.burst
         layout, positions = scheduler.schedule_decode(burst, max_steps)
         self.runner.load(layout, positions)
-        running = scheduler.rows
+        running = scheduler.running
         max_ended = 0 if stop_at_first_end else len(running) * _MAX_ENDED_FRACTION
         num_steps = len(layout.slots)
         plan = self.sampler.plan(running, num_steps, settings)

@@ -37,13 +37,13 @@ class EpisodeScheduler(Scheduler):
 
     def schedule_prefill(self) -> list[Request]:
         """Move resumed episodes into the free rows, and then admit new ones and return the requests to prefill next."""
-        num_free_rows = self._recurrent.rows - len(self.rows)
+        num_free_rows = self._recurrent.rows - len(self.running)
         rejoining = self._resumed[:num_free_rows]
         if rejoining:
             del self._resumed[:num_free_rows]
             states = [self._recurrent.paused_states.pop(sample) for sample in rejoining]
-            self._recurrent.store(len(self.rows), states)
-            self.rows += rejoining
+            self._recurrent.store(len(self.running), states)
+            self.running += rejoining
         return super().schedule_prefill()
 
     def add_prefilled(self, request: Request, states: Mapping[int, RecurrentState]) -> None:
@@ -55,11 +55,11 @@ class EpisodeScheduler(Scheduler):
 
     def pause_ended(self) -> list[SampleState]:
         """Remove the episodes whose turns have ended from the batch, and return them. They keep their cached states."""
-        ended_rows = [row for row, sample in enumerate(self.rows) if sample.has_ended]
-        paused = [self.rows[row] for row in ended_rows]
+        ended_rows = [row for row, sample in enumerate(self.running) if sample.has_ended]
+        paused = [self.running[row] for row in ended_rows]
         # Go backwards, since a removal moves the last row, which must not be one that is still to be removed.
         for row in reversed(ended_rows):
-            self._recurrent.paused_states[self.rows[row]] = self._recurrent.copy_of(row)
+            self._recurrent.paused_states[self.running[row]] = self._recurrent.copy_of(row)
             self._remove_row(row)
         return paused
 
@@ -106,11 +106,11 @@ class EpisodeScheduler(Scheduler):
 
         With recurrent layers, paused episodes count too, since their states are large.
         """
-        return len(self._admitted) if self._recurrent.tensors else len(self.rows)
+        return len(self._admitted) if self._recurrent.tensors else len(self.running)
 
     def _preempt(self, sample: SampleState) -> None:
         """Free an episode's pages, and queue it to be prefilled again. A paused one is queued after its observation."""
-        if sample in self.rows:
+        if sample in self.running:
             super()._preempt(sample)
             return
         if sample in self._resumed:

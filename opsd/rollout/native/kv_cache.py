@@ -170,7 +170,7 @@ class KVCache:
         """
         page_size = self.page_size
         step_offsets = np.arange(steps)[:, None]  # [steps, 1]
-        cached_tokens = np.array([sample.cached for sample, _ in rows])  # [rows]
+        cached_tokens = np.array([sample.num_cached_tokens for sample, _ in rows])  # [rows]
 
         # Each row attends to two runs of pages: its prompt's, and then its sample's, which gain a token in each step.
         runs = []

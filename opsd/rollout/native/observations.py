@@ -12,7 +12,7 @@ from torch import Tensor
 from opsd.models import ContinuedRecurrence, GatheredAttention, PackedBackbone, plan_continuations
 from opsd.rollout.native.kv_cache import KVCache
 from opsd.rollout.native.recurrent_cache import RecurrentCache
-from opsd.rollout.native.runner import MOST_ROWS
+from opsd.rollout.native.runner import MAX_DECODE_BATCH_SIZE
 from opsd.rollout.requests import Request, SampleState
 from opsd.rollout.transfer import send
 from opsd.types import Prompt, Transcript
@@ -64,7 +64,7 @@ class ObservationPrefiller:
             samples_per_request = Counter(requests[sample] for sample in samples)
             attention = _CachedAttention(self.backbone, self.kv_cache, samples, lengths, samples_per_request)
             recurrence = ContinuedRecurrence(lengths, [self.recurrent.paused_states[sample] for sample in samples])
-            hidden = self.backbone.read_on(
+            hidden = self.backbone.extend_sequences(
                 new_tokens, torch.cat(positions, -1), attention=attention, recurrence=recurrence
             )
             yield samples, hidden
@@ -91,7 +91,7 @@ class ObservationPrefiller:
             for sample in samples:
                 num_tokens += len(uncached[sample].tokens)
                 num_keys += len(sample.history)
-                is_full = num_tokens > self.token_budget or num_keys > max_keys or len(batch) == MOST_ROWS
+                is_full = num_tokens > self.token_budget or num_keys > max_keys or len(batch) == MAX_DECODE_BATCH_SIZE
                 if batch and is_full:
                     yield batch
                     batch = []

@@ -19,7 +19,7 @@ PAGE_SIZE = 64
 class PagedAttention(Protocol):
     """Attention for one new token per row, over a paged KV cache.
 
-    Call `load` with a page table, then `go_to` before each decode step, and then the object itself in each layer.
+    Call `load` with a page table, then `select_step` before each decode step, and then the object itself in each layer.
     """
 
     page_size: int
@@ -28,7 +28,7 @@ class PagedAttention(Protocol):
     def load(self, pool: Tensor, layout: PageLayout, heads: int) -> None:
         """Prepare to run the steps of a page table over `pool`, a `KVCache`'s tensor, with `heads` query heads."""
 
-    def go_to(self, step: int) -> None:
+    def select_step(self, step: int) -> None:
         """Select the step of the loaded page table that the following calls compute."""
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
@@ -81,7 +81,7 @@ class TorchPagedAttention:
         filled_by_row = filled_by_split[:, layout.splits] * is_split  # [steps, rows, max splits]
         self._filled = self._send(filled_by_row[..., None])
 
-    def go_to(self, step: int) -> None:
+    def select_step(self, step: int) -> None:
         """Select a step of the loaded page table: where it writes its keys and values, and which slots it masks."""
         self._key_write_index = torch.add(self._key_slots[step], self._dims, alpha=self.page_size)
         self._value_write_index = self._value_slots[step].view(-1)

@@ -16,7 +16,7 @@ from opsd.rollout.native.recurrent_cache import RecurrentCache
 from opsd.rollout.transfer import send
 
 # The maximum decode batch size. More rows would not make a GPU faster, and each has logits for the whole vocabulary.
-MOST_ROWS = 512
+MAX_DECODE_BATCH_SIZE = 512
 
 
 class ModelRunner:
@@ -31,7 +31,7 @@ class ModelRunner:
         self.graphs = graphs
         self.decoding = LeanDecoding(backbone.decoder, backbone.compiler, backbone.merges_weights)
         # The input ids and positions of the CUDA graphs, which need them at a fixed address.
-        self._graph_inputs = torch.zeros(2, MOST_ROWS, dtype=torch.long, device=backbone.device)
+        self._graph_inputs = torch.zeros(2, MAX_DECODE_BATCH_SIZE, dtype=torch.long, device=backbone.device)
 
     @contextmanager
     def caches(self, pages: int, rows: int) -> Iterator[tuple[KVCache, RecurrentCache]]:
@@ -76,7 +76,7 @@ class ModelRunner:
 
     def step(self, ids: Tensor, step: int) -> Tensor:
         """Run one step of the loaded page table on [rows] input ids, and return the [rows, hidden] hidden states."""
-        self.attention.go_to(step)
+        self.attention.select_step(step)
         decode = partial(self._decode, attention=self.attention, recurrence=self._recurrent)
         if self._active_graphs is None:
             return decode(ids.to(self._backbone.device), self._positions + step)
@@ -96,7 +96,7 @@ class ModelRunner:
         """Return opsd's optimised decode step if the model can use it, and otherwise the plain transformers step."""
         # Streamed weights are fetched only by a module's own forward pass.
         if is_streamed or not self._backbone.has_lean_step:
-            return self._backbone.stock_step
+            return self._backbone.transformers_step
         uses_graphs = self._active_graphs is not None and not self._active_graphs.have_failed
         lean_step = self.decoding.step(keeps_addresses=uses_graphs)  # None if it failed its trial
-        return lean_step or self._backbone.stock_step
+        return lean_step or self._backbone.transformers_step

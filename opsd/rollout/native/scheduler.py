@@ -42,12 +42,12 @@ class Scheduler:
         # Each ready sample, with its request and the recurrent states at the end of its prompt.
         self._ready: deque[tuple[SampleState, Request, Mapping[int, RecurrentState]]] = deque()
         self._admitted: dict[SampleState, Request] = {}  # the samples that may have pages, oldest first
-        self.rows: list[SampleState] = []  # the running samples, in the order of the batch
+        self.running: list[SampleState] = []  # the running samples, in the order of the batch
 
     @property
     def has_work(self) -> bool:
         """Whether any sample is waiting, ready or running."""
-        return bool(self._waiting or self._ready or self.rows)
+        return bool(self._waiting or self._ready or self.running)
 
     def schedule_prefill(self) -> list[Request]:
         """Admit the ready samples that fit, and return the next waiting requests that fit too.
@@ -83,34 +83,34 @@ class Scheduler:
             The page table, and the position of each row's input token at its first step.
         """
         steps_to_reserve = max(min_steps, _LOOKAHEAD_STEPS)
-        if self._spare_pages(self.rows, steps_to_reserve) < 0:
+        if self._spare_pages(self.running, steps_to_reserve) < 0:
             steps_to_reserve = min_steps
-            while self._spare_pages(self.rows, min_steps) < 0:
+            while self._spare_pages(self.running, min_steps) < 0:
                 # The last running sample is never preempted, so that decoding always makes progress.
-                newest = next(sample for sample in reversed(self._admitted) if self.rows != [sample])
+                newest = next(sample for sample in reversed(self._admitted) if self.running != [sample])
                 self._preempt(newest)
 
-        cached_tokens, tokens_left = self._token_counts(self.rows)
-        capacities = self._cache.reserve(self.rows, cached_tokens + tokens_left.clip(max=steps_to_reserve))
+        cached_tokens, tokens_left = self._token_counts(self.running)
+        capacities = self._cache.reserve(self.running, cached_tokens + tokens_left.clip(max=steps_to_reserve))
         steps_within_pages = int((capacities - cached_tokens).min())
-        steps_within_limits = min(sample.cap - len(sample.ids) for sample in self.rows)
+        steps_within_limits = min(sample.cap - len(sample.ids) for sample in self.running)
         steps = min(max_steps, steps_within_pages, steps_within_limits)
 
-        batch = [(sample, self._admitted[sample]) for sample in self.rows]
+        batch = [(sample, self._admitted[sample]) for sample in self.running]
         positions = [request.prompt.next_position + sample.next_offset for sample, request in batch]
         return self._cache.layout(batch, steps), positions
 
     def retire_ended(self) -> None:
         """Remove the samples that have ended from the batch, and free their pages."""
         # Go backwards, since a removal moves the last row, which must not be one that is still to be removed.
-        for row in reversed(range(len(self.rows))):
-            if self.rows[row].has_ended:
+        for row in reversed(range(len(self.running))):
+            if self.running[row].has_ended:
                 sample = self._remove_row(row)
                 self._free_sample(sample)
 
     def _admit_ready(self, spare_pages: int) -> int:
         """Move prefilled samples into the batch while rows and `spare_pages` last, and return the pages still spare."""
-        first_new_row = len(self.rows)
+        first_new_row = len(self.running)
         new_states = []
         while self._ready:
             sample, request, states = self._ready[0]
@@ -120,7 +120,7 @@ class Scheduler:
             spare_pages -= pages
             self._ready.popleft()
             self._admitted[sample] = request
-            self.rows.append(sample)
+            self.running.append(sample)
             new_states.append(states)
         if new_states:
             self._recurrent.store(first_new_row, new_states)
@@ -171,7 +171,7 @@ class Scheduler:
     @property
     def _num_occupied_rows(self) -> int:
         """The number of samples that count towards the maximum batch size."""
-        return len(self.rows)
+        return len(self.running)
 
     def _pages_to_admit(self, tokens_left: int) -> int:
         """Return the free pages needed to admit a sample: enough for the headroom, or for `tokens_left` if fewer."""
@@ -179,7 +179,7 @@ class Scheduler:
 
     def _token_counts(self, samples: Sequence[SampleState]) -> tuple[np.ndarray, np.ndarray]:
         """Return each sample's number of cached tokens after its prompt, and how many more it may generate."""
-        cached_tokens = np.array([sample.cached for sample in samples], dtype=np.int64)
+        cached_tokens = np.array([sample.num_cached_tokens for sample in samples], dtype=np.int64)
         lengths = np.array([sample.length for sample in samples], dtype=np.int64)
         return cached_tokens, self._max_new_tokens - lengths
 
@@ -194,7 +194,7 @@ class Scheduler:
 
     def _preempt(self, sample: SampleState) -> None:
         """Remove a running sample from the batch, free its pages, and queue it to be prefilled again."""
-        self._remove_row(self.rows.index(sample))
+        self._remove_row(self.running.index(sample))
         prompt = self._free_sample(sample)
         self._requeue(sample, prompt)
 
@@ -205,11 +205,11 @@ class Scheduler:
 
     def _remove_row(self, row: int) -> SampleState:
         """Remove a row's sample from the batch and return it. The last row moves into the gap, with its states."""
-        sample = self.rows[row]
-        last_sample = self.rows.pop()
+        sample = self.running[row]
+        last_sample = self.running.pop()
         if last_sample is not sample:
-            self.rows[row] = last_sample
-            self._recurrent.move(len(self.rows), row)
+            self.running[row] = last_sample
+            self._recurrent.move(len(self.running), row)
         return sample
 
     def _free_sample(self, sample: SampleState) -> Prompt:

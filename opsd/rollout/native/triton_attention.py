@@ -72,7 +72,7 @@ class TritonPagedAttention:
         addresses = [tensor.data_ptr() for tensor in self._buffers]
         self._directory.copy_(send(numbers + addresses, pool.device))
 
-    def go_to(self, step: int) -> None:
+    def select_step(self, step: int) -> None:
         """Select the step of the loaded page table that the kernels compute next."""
         self._directory[STEP.value].fill_(step)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from opsd.models.layers.attention_kernels import Attended, AttentionBackend, Gradients, Sequences, joined
+from opsd.models.layers.attention_kernels import Attended, AttentionBackend, Gradients, Sequences, concat_tokens
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class OneAtATime:
         for stretch, (queries, keys, values) in zip(_apart(sequences), sequences.split([q], [k, v]), strict=True):
             results.append(self.backend.forward(queries, keys, values, stretch, scale))
         outputs, lses = zip(*results, strict=True)
-        return joined(outputs), joined(lses)
+        return concat_tokens(outputs), concat_tokens(lses)
 
     def backward(
         self,
@@ -37,7 +37,7 @@ class OneAtATime:
             gradient, queries, outputs, lses, keys, values = parts
             results.append(self.backend.backward(gradient, queries, keys, values, outputs, lses, stretch, scale))
         for_queries, for_keys, for_values = zip(*results, strict=True)
-        return joined(for_queries), joined(for_keys), joined(for_values)
+        return concat_tokens(for_queries), concat_tokens(for_keys), concat_tokens(for_values)
 
 
 def _apart(sequences: Sequences) -> Iterator[Sequences]:

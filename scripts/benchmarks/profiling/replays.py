@@ -7,7 +7,7 @@ from itertools import count
 from typing import Any, Self
 from unittest.mock import Mock, patch
 
-from opsd.planning import changed
+from opsd.planning import override_settings
 from opsd.rollout.episode import Episode
 from opsd.rollout.native.engine import NativeEngine
 from opsd.step import Pipeline, StepOutput, train_step
@@ -72,7 +72,7 @@ Repeat = Callable[[Pipeline, Recording], Seconds]
 
 def with_settings(pipeline: Pipeline, settings: dict[str, Any]) -> Pipeline:
     """Change settings that a step reads as it goes. Those that the models were built with stay as they are."""
-    return replace(pipeline, config=changed(pipeline.config, settings))
+    return replace(pipeline, config=override_settings(pipeline.config, settings))
 
 
 def native_engine(pipeline: Pipeline) -> NativeEngine:
@@ -130,7 +130,7 @@ def sample(pipeline: Pipeline, recording: Recording) -> float:
     prompts = [recording.batch.encoded[slot].student for slot in slots]
     seeds = [range(slot * size, (slot + 1) * size) for slot in slots]
     start = now()
-    with pipeline.models.student_at_own_pace(pipeline.engine, gathered=True):
+    with pipeline.models.student_outside_lockstep(pipeline.engine, gathered=True):
         pipeline.models.rollout_engine.sample(prompts, seeds, settings)
     return now() - start
 

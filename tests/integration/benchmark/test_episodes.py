@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from opsd.distributed import borrowed_world
+from opsd.distributed import temporary_world
 from scripts.benchmarks import agent
 from scripts.benchmarks.catalogue import BENCHMARKS
 from scripts.benchmarks.processes import MeasurementFailed
@@ -25,7 +25,7 @@ def test_a_step_has_the_stated_lengths_and_sleeps_and_its_replay_has_the_same_tu
     workload = replace(workload, student=model, teacher=model, prompts=1, samples=2, steps=1, tool=agent.SLOW_TOOL)
     slept = []
     monkeypatch.setattr(agent, "time", Mock(sleep=slept.append))
-    with borrowed_world() as world:
+    with temporary_world() as world:
         pipeline = open_pipeline(workload.settings(tmp_path / "run", workload.write_rows(tmp_path)), world)
         timing, output = take_forced_steps(pipeline, workload)
         slept_in_the_step = sorted(slept)

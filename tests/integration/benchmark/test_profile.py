@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from opsd.batching import pack
-from opsd.distributed import borrowed_world
+from opsd.distributed import temporary_world
 from opsd.models.layers.attention_kernels import Blockwise, Sequences
 from opsd.step import train_step
 from opsd.types import Prompt
@@ -47,7 +47,7 @@ def profile_of_a_tiny_run(folder, monkeypatch, settings):
         teacher=teacher,
         overrides=settings,
     )
-    with borrowed_world() as world:
+    with temporary_world() as world:
         pipeline = open_pipeline(workload.settings(folder / "run", workload.write_rows(folder)), world)
         output = train_step(pipeline, 1)
         return "\n".join(profile(pipeline, 1, output, Targets(flops_share=0.4, bandwidth_share=0.6)))

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from opsd.atomic_io import exclusive_use
-from opsd.checkpoints.manifest import Damaged, read_manifest, verify_files
+from opsd.atomic_io import lock_file
+from opsd.checkpoints.manifest import DamagedCheckpoint, read_manifest, verify_files
 from opsd.errors import UserError
 from tests.support.checks.checkpoints.resumes import (
     assert_ends_close,
@@ -152,7 +152,7 @@ def cut_short(path):
 def test_each_kind_of_damage_is_named(killed, file, damage, cause):
     checkpoint = killed / "checkpoints/step-000002"
     damage(checkpoint / file)
-    with pytest.raises(Damaged, match=cause):
+    with pytest.raises(DamagedCheckpoint, match=cause):
         verify_files(checkpoint, read_manifest(checkpoint).files.items())
 
 
@@ -249,13 +249,13 @@ def test_more_epochs_skip_no_row_after_a_short_last_step(tmp_path, minimal):
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path, killed, settings):
-    with exclusive_use(killed / ".lock"):
+    with lock_file(killed / ".lock"):
         refused_untouched(tmp_path, settings, "in use by another job")
 
 
 def try_the_lock_after_each_step():
     def wrapper(pipeline, take, step):
-        with pytest.raises(UserError, match="in use"), exclusive_use(Path(pipeline.config.output_dir, ".lock")):
+        with pytest.raises(UserError, match="in use"), lock_file(Path(pipeline.config.output_dir, ".lock")):
             pass
         return take()
 

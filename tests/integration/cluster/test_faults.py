@@ -89,7 +89,7 @@ def test_out_of_memory_names_the_setting(tmp_path, base, target, cuda, settings,
         (
             2,
             {"train.zero_stage": 2, "teacher.placement": "sharded"},
-            "opsd.teacher.scoring.Teacher._read",
+            "opsd.teacher.scoring.Teacher._run_forward_pass",
             "in the teacher's pass",
         ),
         (2, {"train.zero_stage": 3}, LOSS, "in the student's pass"),

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from opsd.commands.export import export
-from opsd.reporting import restoring_messages
+from opsd.reporting import restore_logging_on_exit
 from tests.support import checkpoints
 from tests.support.chat_replies import greedy_reply, printed_reply
 from tests.support.files import edited_json, write_picture, write_rows
@@ -54,7 +54,7 @@ def test_a_run_replies_with_its_template_keywords_and_stops_where_its_samples_di
         "train.learning_rate": 0.01,
     }
     run = train(tmp_path, settings).succeeded().folder
-    with restoring_messages():
+    with restore_logging_on_exit():
         export(run, tmp_path / "merged", best=False, merge_lora=True, base_model=None)
     expected = greedy_reply(tmp_path / "merged", "Two?", stop_ids=stop_ids, template_kwargs=keywords)
     assert expected != greedy_reply(tmp_path / "merged", "Two?", stop_ids=checkpoints.EOS, template_kwargs=keywords)

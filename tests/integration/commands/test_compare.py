@@ -8,7 +8,7 @@ from statistics import fmean
 import pytest
 
 from opsd.commands.compare import compare
-from opsd.reporting.comparison.changes import MOST_SHOWN, MOST_SHOWN_BY_DIVERGENCE
+from opsd.reporting.comparison.changes import MAX_SHOWN, MAX_SHOWN_BY_DIVERGENCE
 from tests.support import checkpoints
 from tests.support.browser import MARKUP, opened
 from tests.support.comparisons import cells_of, write_run, write_unanswered_run
@@ -145,19 +145,19 @@ def test_opsd_eval_gives_the_questions_of_training(browser, runs, settings, tmp_
 def test_markup_shows_as_text_beside_the_picture_and_a_long_list_is_cut_with_a_word(browser, tmp_path):
     images = [str(tmp_path / write_picture(tmp_path / "a.png", 80, 56)), str(tmp_path / "gone.png")]
     texts = {"question": MARKUP, "text": MARKUP, "answers": [MARKUP], "id": MARKUP, "images": images}
-    first = write_run(tmp_path / "<b>a", dict.fromkeys(range(MOST_SHOWN + 3), 0), **texts)
-    second = write_run(tmp_path / "b", dict.fromkeys(range(MOST_SHOWN + 3), 0.6), {"data.instruction": MARKUP}, **texts)
+    first = write_run(tmp_path / "<b>a", dict.fromkeys(range(MAX_SHOWN + 3), 0), **texts)
+    second = write_run(tmp_path / "b", dict.fromkeys(range(MAX_SHOWN + 3), 0.6), {"data.instruction": MARKUP}, **texts)
     compare([first, second], None, None, None)
     with opened(browser, first / "comparison.html") as page:
         assert page.locator("script").count() == 0 and MARKUP in page.inner_text("#results .warning")
-        assert page.locator("details").count() == MOST_SHOWN and "3 more were gained" in page.inner_text("#changes")
+        assert page.locator("details").count() == MAX_SHOWN and "3 more were gained" in page.inner_text("#changes")
         (change := page.locator("details").first).locator("summary").click()
         assert change.locator(".prompt").all_inner_texts() == [MARKUP] * 3 and "wrong → 60%" in change.inner_text()
         assert change.locator("img").evaluate_all("all => all.map(each => each.naturalWidth)") == [80]
 
 
 def test_the_page_plots_gain_against_drift_and_opens_the_replies_that_changed_most(browser, tmp_path):
-    count = MOST_SHOWN_BY_DIVERGENCE + 2
+    count = MAX_SHOWN_BY_DIVERGENCE + 2
     first = write_unanswered_run(tmp_path / "<b>a", [(0.9, 5)] * count, drift=0.1, text=MARKUP)
     replies = [(0.8 - number / 100, 7) for number in range(count)]
     second = write_unanswered_run(tmp_path / "b", replies, {"train.learning_rate": 0.1}, drift=0.3)

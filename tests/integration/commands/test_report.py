@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from opsd.reporting.page.curves import MOST_POINTS
+from opsd.reporting.page.curves import MAX_POINTS
 from opsd.reporting.page.report import write_report
 from opsd.reporting.sample_files import read_samples
 from tests.support.browser import MARKUP, opened
@@ -105,7 +105,7 @@ def test_a_running_job_with_a_half_written_line_and_a_warning(browser, copied):
     with opened(browser, write_report([copied])) as page:
         assert "not finished, at step 5001" in page.inner_text(".summary")
         assert "Step 5. 90% of completions repeat" in page.inner_text(".summary")
-        assert max(page.locator("polyline").evaluate_all("all => all.map(each => each.points.length)")) <= MOST_POINTS
+        assert max(page.locator("polyline").evaluate_all("all => all.map(each => each.points.length)")) <= MAX_POINTS
 
 
 def test_a_job_that_has_logged_nothing_and_a_released_run(browser, copied, tmp_path):

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from opsd.commands.export import export
 from opsd.errors import UserError
-from opsd.reporting import restoring_messages
+from opsd.reporting import restore_logging_on_exit
 from tests.support import checkpoints
 from tests.support.cards import run_snippet
 from tests.support.files import write_rows
@@ -38,7 +38,7 @@ def run(tmp_path_factory):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with stand_in_hub(monkeypatch, tmp_path / "home") as hub, restoring_messages():
+    with stand_in_hub(monkeypatch, tmp_path / "home") as hub, restore_logging_on_exit():
         yield hub
 
 
@@ -62,7 +62,7 @@ def test_the_card_of_final_names_its_origins_and_loads_the_trained_weights(run, 
 
 
 def test_an_exported_vision_models_card_loads_it_and_has_no_other_steps_scores(tmp_path, unbroken, monkeypatch):
-    with restoring_messages():
+    with restore_logging_on_exit():
         export(unbroken.folder / "checkpoints/step-000004", tmp_path / "out", False, False, None)
     card = ModelCard.load(tmp_path / "out/README.md")
     assert (card.data.library_name, card.data.pipeline_tag) == ("transformers", "image-text-to-text")

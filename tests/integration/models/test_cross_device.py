@@ -44,7 +44,7 @@ def test_a_teacher_elsewhere_starts_on_the_next_batch_before_it_is_asked(student
     batches = [teacher_inputs(batch) for batch in (groups[:2], groups[2:3], [], groups[3:])]
     expected = [models.teachers["teacher"].score(batch) if batch else None for batch in batches]
     models.teachers["teacher"].backbone.register_forward_hook(lambda *_: passes.release())
-    scores = models.teachers["teacher"].score_each(batches)
+    scores = models.teachers["teacher"].score_batches(batches)
     first = next(scores)
     assert passes.acquire(timeout=60) and passes.acquire(timeout=60) and not passes.acquire(blocking=False)
     torch.testing.assert_close([first, *scores], expected, rtol=0, atol=0)

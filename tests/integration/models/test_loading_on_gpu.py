@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers.utils.import_utils import is_flash_linear_attention_available
 
-from opsd.distributed import Parked, WeightStore
+from opsd.distributed import OffloadedStore, WeightStore
 from opsd.holders import open_model
-from opsd.models import by_trial, load_into, stream, streamed_units
+from opsd.models import choose_path_by_trial, load_into, stream_weights, streamed_units
 from opsd.models.layers import delta_rule as delta_rules
 from tests.support import checkpoints, quantized
 from tests.support.families import BUILDERS, UNLIKE_LLAVA
@@ -33,14 +33,14 @@ def fetches_no_kernel(monkeypatch):
 def test_logits_are_the_oracles_and_bfloat16_passes_its_trial(tmp_path, device, name, streamed):
     folder = BUILDERS[name][0](tmp_path)
     pretrained = open_model("student", folder, {})
-    store = Parked(device, [CPU]) if streamed else WeightStore(device)
+    store = OffloadedStore(device, [CPU]) if streamed else WeightStore(device)
     model, _ = load_into(store, pretrained, torch.float32)
-    with stream(streamed_units(pretrained.family, model), store):
+    with stream_weights(streamed_units(pretrained.family, model), store):
         found = model(IDS.to(device), use_cache=False).logits
     torch.testing.assert_close(found.cpu().double(), load_plain(folder)(IDS, use_cache=False).logits, rtol=0, atol=1e-3)
     model, _ = load_into(store, pretrained, torch.bfloat16)
-    with stream(streamed_units(pretrained.family, model), store):
-        assert by_trial(pretrained, model).family.why_plain == pretrained.family.why_plain
+    with stream_weights(streamed_units(pretrained.family, model), store):
+        assert choose_path_by_trial(pretrained, model).family.why_plain == pretrained.family.why_plain
 
 
 @pytest.mark.parametrize("build", [quantized.fp8, quantized.mxfp4])

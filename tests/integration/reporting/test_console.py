@@ -1,13 +1,13 @@
 import logging
 import sys
 
-from opsd.reporting.console import set_up_messages
+from opsd.reporting.console import set_up_console_logging
 from tests.support.files import write_rows
 from tests.support.ranks import run_ranks, write_config
 
 
 def speak_as_another_rank():
-    set_up_messages(is_main=False)
+    set_up_console_logging(is_main=False)
     logging.getLogger("opsd.any").warning("All ranks know.")
     logging.getLogger("opsd.any").warning("Only this one knows.", extra={"any_rank": True})
     sys.exit()

@@ -9,7 +9,7 @@ from transformers import AutoProcessor
 
 from opsd.commands.compare import compare
 from opsd.episode_records import episode_record
-from opsd.reporting import TokenDetails, describe_step, write_report
+from opsd.reporting import TokenDetails, build_samples_record, write_report
 from opsd.reporting.sample_files import read_samples, write_samples
 from opsd.types import Call, FinishReason
 from tests.support.browser import MARKUP, opened
@@ -103,7 +103,9 @@ def marked_up_episode():
 def test_calls_are_marked_and_markup_shows_as_text(browser, played, rows, tmp_path):
     folder = shutil.copytree(played.folder, tmp_path / "copy", ignore=shutil.ignore_patterns("checkpoints", "wandb"))
     rollouts = [rollout_of(marked_up_episode())]
-    write_samples(folder, describe_step(1, read_examples(rows)[:1], rollouts, TokenDetails(1), TOKENIZER), every=1)
+    write_samples(
+        folder, build_samples_record(1, read_examples(rows)[:1], rollouts, TokenDetails(1), TOKENIZER), every=1
+    )
     with opened(browser, write_report([folder])) as page:
         assert page.title() == "copy · opsd" and page.locator("script").count() == 2
         assert page.locator(".call b").all_text_contents() == ["Call succeeded", "Call failed", "Call not run"]

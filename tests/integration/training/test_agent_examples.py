@@ -31,7 +31,7 @@ def test_zooming_enlarges_the_part_that_was_asked_for(open_environments, tmp_pat
     chart.paste("red", (20, 0, 40, 10))
     chart.save(tmp_path / "chart.png")
     rows = read_examples(write_rows(tmp_path / "rows.jsonl", [{"prompt": "How high?", "image": "chart.png"}]))
-    (host,) = open_environments(environment="examples.zoom:Chart").hosts(rows)
+    (host,) = open_environments(environment="examples.zoom:Chart").executors_for(rows)
     host.reset().result()
     (image,) = host.call([call("zoom", left=50, top=0, right=100, bottom=50)]).result().observation.images
     assert load_image(image).getcolors() == [(40 * 20, (255, 0, 0))]

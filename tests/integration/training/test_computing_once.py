@@ -37,13 +37,13 @@ def test_a_teacher_that_changes_keeps_no_prefix_and_says_so(tmp_path, resumable)
 def let_the_teacher_work_ahead(folder):
     """As on a device of its own. Each of its passes in a step notes its thread."""
 
-    def hidden(teacher, groups, read=Teacher._hidden):
+    def hidden(teacher, groups, read=Teacher._compute_hidden_states):
         if not any(frame.name == "with_divergences" for frame in traceback.extract_stack()):
             with (folder / "threads.jsonl").open("a") as file:
                 print(json.dumps(threading.current_thread() is threading.main_thread()), file=file)
         return read(teacher, groups)
 
-    Teacher.works_ahead, Teacher._hidden = True, hidden
+    Teacher.works_ahead, Teacher._compute_hidden_states = True, hidden
 
 
 def test_workers_and_a_teacher_that_works_ahead_change_no_bit(tmp_path, resumable, unbroken):

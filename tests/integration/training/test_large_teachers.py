@@ -98,7 +98,7 @@ def test_a_sharded_ema_resumes_on_one_rank_in_host_memory(tmp_path, text_run):
 def break_the_files_of_rank_1():
     from opsd.models.loading import weight_files
 
-    read = weight_files._Files.read
+    read = weight_files._WeightFiles.read
     calls = itertools.count()
 
     def failing(files, name):
@@ -106,7 +106,7 @@ def break_the_files_of_rank_1():
             raise OSError("Stale file handle")
         return read(files, name)
 
-    weight_files._Files.read = failing
+    weight_files._WeightFiles.read = failing
 
 
 def test_one_rank_that_cannot_read_the_teacher_ends_all(tmp_path, base, teacher):

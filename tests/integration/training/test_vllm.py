@@ -211,13 +211,13 @@ def test_an_importance_weight_is_the_ratio_up_to_its_cap(tmp_path, sampling, nat
 
 
 def send_only_the_first_weights():
-    send = WeightSync._through_disk
+    send = WeightSync._send_through_disk
 
     def send_once(*arguments):
         send(*arguments)
-        WeightSync._through_disk = lambda *_: None
+        WeightSync._send_through_disk = lambda *_: None
 
-    WeightSync._through_disk = send_once
+    WeightSync._send_through_disk = send_once
 
 
 def test_stale_weights_stop_the_run_at_its_last_whole_step_from_which_it_resumes(tmp_path, sampling, native_run):

@@ -44,7 +44,7 @@ def with_a_fuller_second_node():
     from opsd.planning import memory
 
     if os.environ["RANK"] == "1":
-        memory._RESERVE = 1e9
+        memory._RESERVE_FRACTION = 1e9
 
 
 def test_nodes_that_differ_all_take_the_leanest_values(tmp_path, base):

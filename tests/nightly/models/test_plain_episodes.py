@@ -34,7 +34,7 @@ def test_episodes_are_played_and_trained_on_as_by_the_models_own_code(tmp_path, 
     family = engine.backbone.family
     assert family.cache_resumes == (name not in ("mamba", "minimax"))
     assert_plays_as_naively(engine)
-    if family.takes and family.tiles_images_singly:
+    if family.modalities and family.tiles_images_singly:
         assert_trains_on_pictures_as_the_processor_shows_them(checkpoint, engine.backbone)
 
 

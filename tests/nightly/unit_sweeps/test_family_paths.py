@@ -16,7 +16,7 @@ from tests.support.checks.models.path_agreement import (
 from tests.support.families import BUILDERS
 from tests.support.files import write_rows_for
 
-TEXT_TYPES = {name for name, family_class in FAMILIES.items() if not family_class.takes}
+TEXT_TYPES = {name for name, family_class in FAMILIES.items() if not family_class.modalities}
 TRAINED_IN_UNIT_TESTS = [("qwen3_5", "all weights"), ("llava_onevision", "LoRA")]
 
 

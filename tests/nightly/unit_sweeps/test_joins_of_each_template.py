@@ -4,7 +4,7 @@ import pytest
 
 from opsd.errors import UserError
 from opsd.holders import open_model
-from opsd.models.chat.sampled_turns import check_calls
+from opsd.models.chat.sampled_turns import check_calls_are_parsable
 from opsd.types import ImageSlot
 from tests.support import checkpoints
 from tests.support.chat_templates import TEMPLATES, published_template
@@ -37,7 +37,7 @@ def test_a_template_that_trl_ships_joins_turns_and_has_its_calls_read(name, tmp_
     assert_text_forges_nothing(family)
     if name.startswith(UNREAD_CALLS):
         with pytest.raises(UserError, match="response_template"):
-            check_calls(family, VIEW)
+            check_calls_are_parsable(family, VIEW)
     else:
         assert_calls_are_read_back(family)
 
@@ -45,7 +45,7 @@ def test_a_template_that_trl_ships_joins_turns_and_has_its_calls_read(name, tmp_
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_a_published_model_joins_turns_and_has_its_calls_read(name, tmp_path):
     family = open_model("student", without_weights(name, tmp_path), {}).family
-    assert_joins_match_the_whole_chat(family, with_images=bool(family.takes))
+    assert_joins_match_the_whole_chat(family, with_images=bool(family.modalities))
     assert_text_forges_nothing(family)
     assert_calls_are_read_back(family)
 

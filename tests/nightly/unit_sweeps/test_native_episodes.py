@@ -36,7 +36,7 @@ def test_turns_equal_the_naive_ones_whenever_slow_tools_answer(name, tmp_path, m
     monkeypatch.setattr(pending_calls, "wait", answering_wait)
     state_tokens = player.engine.backbone.family.recurrent_state_tokens
     for _ in range(10):
-        monkeypatch.setattr(native_engine, "MOST_ROWS", rng.choice([1, 3, 512]))
+        monkeypatch.setattr(native_engine, "MAX_DECODE_BATCH_SIZE", rng.choice([1, 3, 512]))
         choices = {"page_size": [2, 5, 64], "burst": [1, 3, 8], "headroom": [1, 256], "prefill_tokens": [1, 500]}
         engine = with_runner(player.engine, **{key: rng.choice(values) for key, values in choices.items()})
         budget = rng.randrange(1, 1000 + 20 * state_tokens)

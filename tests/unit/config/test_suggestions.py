@@ -6,8 +6,8 @@ import pytest
 
 from opsd.config import load_config
 from opsd.config.keys import FIELDS
-from opsd.config.other_trainers import by_their_key, counterparts
-from opsd.errors import UserError, nearest_hint
+from opsd.config.other_trainers import counterparts, counterparts_by_key
+from opsd.errors import UserError, did_you_mean
 
 
 def refusal(*arguments, config="opsd.yaml"):
@@ -42,7 +42,7 @@ def test_a_far_name_gets_no_guess(key):
 
 
 def test_nor_does_a_far_column_or_hook():
-    assert nearest_hint("caption", ["question", "image"]) == "" and "Tipp" in nearest_hint("tip", ["Tipp"])
+    assert did_you_mean("caption", ["question", "image"]) == "" and "Tipp" in did_you_mean("tip", ["Tipp"])
 
 
 def test_each_key_of_the_table_names_its_counterpart():
@@ -81,5 +81,5 @@ def test_trl_has_the_keys_that_the_table_gives_it():
         for kind in (*kinds, gkd.GKDConfig, gold.GOLDConfig, sdpo.SDPOConfig)
         for each in dataclasses.fields(kind)
     }
-    listed = {key for key, each in by_their_key().items() if key in each.keys_by_trainer["TRL"]}
+    listed = {key for key, each in counterparts_by_key().items() if key in each.keys_by_trainer["TRL"]}
     assert listed - known == {"reward_funcs", "tools", "environment_factory"}  # the trainer's own arguments

@@ -7,7 +7,7 @@ from tests.support.parts import make_config
 
 def drawn(settings, rows=10):
     order = DataOrder.from_config(make_config(settings), rows if isinstance(rows, list) else [rows])
-    return [order.rows_of(step) for step in range(1, order.steps + 1)]
+    return [order.indices_at(step) for step in range(1, order.steps + 1)]
 
 
 def test_each_epoch_is_a_new_permutation_and_the_last_step_is_short():

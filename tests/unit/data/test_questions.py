@@ -5,7 +5,7 @@ import shutil
 import datasets
 import pytest
 
-from opsd.data import question_in
+from opsd.data import describe_question
 from tests.support.files import write_picture, write_rows
 from tests.support.parts import read_examples
 
@@ -20,7 +20,7 @@ def key(tmp_path):
 
     def of(changes=None, **settings):
         row = {name: value for name, value in (ROW | (changes or {})).items() if value is not None}
-        return question_in(read_examples(write_rows(tmp_path / "rows.jsonl", [row]), **settings)[0]).key
+        return describe_question(read_examples(write_rows(tmp_path / "rows.jsonl", [row]), **settings)[0]).key
 
     return of
 
@@ -43,7 +43,7 @@ def test_how_a_row_is_stored_or_asked_does_not_matter(key, changes, settings):
 def test_nor_does_an_embedded_image(key, tmp_path):
     row = ROW | {"image": {"bytes": (tmp_path / "a.png").read_bytes(), "path": None}}
     datasets.Dataset.from_list([row]).to_parquet(tmp_path / "rows.parquet")
-    assert question_in(read_examples(tmp_path / "rows.parquet")[0]).key == key()
+    assert describe_question(read_examples(tmp_path / "rows.parquet")[0]).key == key()
 
 
 def test_another_question_image_video_answer_or_option_does(key):
@@ -56,4 +56,4 @@ def test_another_question_image_video_answer_or_option_does(key):
 
 def test_the_key_that_runs_have_stored_stays(tmp_path):
     (example,) = read_examples(write_rows(tmp_path / "rows.jsonl", [{"question": "2 + 2?", "answer": 4}]))
-    assert question_in(example).key == "3e6faf2e71d7707a"
+    assert describe_question(example).key == "3e6faf2e71d7707a"

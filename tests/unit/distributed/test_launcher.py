@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from opsd.distributed.launcher import reconcile
+from opsd.distributed.launcher import merge_launcher_settings
 from opsd.errors import UserError
 from tests.support.parts import make_config
 
@@ -18,7 +18,7 @@ def settle(tmp_path):
         if file is not None:
             (tmp_path / "ds.json").write_text(json.dumps(file))
             environment["ACCELERATE_DEEPSPEED_CONFIG_FILE"] = str(tmp_path / "ds.json")
-        return reconcile(make_config(settings), environment)
+        return merge_launcher_settings(make_config(settings), environment)
 
     return run
 

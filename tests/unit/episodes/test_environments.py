@@ -52,12 +52,12 @@ def clock() -> str:
 def test_a_row_chooses_its_environment_whose_instances_are_made_once(open_environments):
     environments = open_environments(tools=[clock], environment={"tens": partial(Counter, 10), "echo": lambda: Echo()})
     rows = [example(environment="tens"), example(environment="echo", turns=1), example(environment="tens")]
-    offered = [json.loads(environments.offer(row).teacher.tools) for row in rows[:2]]
+    offered = [json.loads(environments.add_tools(row).teacher.tools) for row in rows[:2]]
     assert [[tool["function"]["name"] for tool in tools] for tools in offered] == [["clock", "down", "up"], ["clock"]]
 
     instances = []
     for _ in range(2):
-        first, echo, second = environments.hosts(rows)
+        first, echo, second = environments.executors_for(rows)
         assert [host.reset().result() for host in (first, echo, second)] == [None] * 3
         assert [answer(first, "up"), answer(second, "down"), answer(first, "clock")] == ["10", "-10", "noon"]
         assert answer(echo, "up") == "{'error': 'Tool up not found.'}"
@@ -68,9 +68,9 @@ def test_a_row_chooses_its_environment_whose_instances_are_made_once(open_enviro
     assert first.environment.row == {}
 
     with pytest.raises(UserError, match=r"`environment` is 'tenz'.*Did you mean tens"):
-        environments.offer(example(environment="tenz"))
+        environments.add_tools(example(environment="tenz"))
     with pytest.raises(UserError, match="the row has no `environment`, which should be one of tens, echo"):
-        environments.offer(example())
+        environments.add_tools(example())
 
 
 def test_reset_gets_a_copy_of_the_columns_that_it_names_with_images_opened(open_environments, tmp_path):
@@ -79,9 +79,9 @@ def test_reset_gets_a_copy_of_the_columns_that_it_names_with_images_opened(open_
     (row,) = read_examples(write_rows(tmp_path / "rows.jsonl", [written]))
     environments = open_environments(environment=Counter)
     assert list(unread_columns(row.roles)) == ["board", "environment"]
-    assert not unread_columns(environments.offer(row).roles)
+    assert not unread_columns(environments.add_tools(row).roles)
 
-    first, second = environments.hosts([row, row])
+    first, second = environments.executors_for([row, row])
     first.reset().result()
     first.environment.row["board"][0][0] = 1
     first.environment.row["image"].paste("blue", (0, 0, 5, 4))
@@ -94,7 +94,7 @@ def test_reset_gets_a_copy_of_the_columns_that_it_names_with_images_opened(open_
         async def reset(self, board, size=3):
             return f"{board} {size}"
 
-    (host,) = open_environments(environment=Choosy).hosts([row])
+    (host,) = open_environments(environment=Choosy).executors_for([row])
     assert host.reset().result().text == "[[0]] 3"
 
 
@@ -102,7 +102,7 @@ def test_reset_gets_a_column_as_it_was_written_though_opsd_reads_it_too(open_env
     written = {"prompt": "Pick one.", "options": ["cat", "dog"], "answer": "dog", "hint": None}
     data = make_config({"data.train": str(write_rows(tmp_path / "rows.jsonl", [written]))}).data
     rows = Source(data.train[0], "data.train", data, has_environment=True).examples(0)
-    (host,) = open_environments(environment=Counter).hosts(rows)
+    (host,) = open_environments(environment=Counter).executors_for(rows)
     host.reset().result()
     assert host.environment.row == written | {"id": 1}
 
@@ -128,7 +128,7 @@ def broken(method, behaviour):
 )
 def test_a_broken_environment_is_named_with_its_row(open_environments, method, behaviour, problem):
     environments = open_environments(environment=broken(method, behaviour), environment_timeout=0.5)
-    (host,) = environments.hosts([example()])
+    (host,) = environments.executors_for([example()])
     with pytest.raises(UserError, match=f"^rows.jsonl, line 1: the environment .*:Broken is broken: {problem}"):
         host.reset().result()
         host.step("Hello.").result()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opsd.data import Source, question_in, repeat_keys
+from opsd.data import Source, describe_question, repeat_keys
 from opsd.episodes import with_opening
 from opsd.errors import UserError
 from opsd.types import Example, ImageSlot, ImageSource, Message, Observation, View
@@ -62,6 +62,6 @@ def test_only_an_environments_row_may_lack_a_prompt(tmp_path, row):
 @pytest.mark.parametrize("column", ["secret", "answer", "id"])
 def test_games_with_one_prompt_are_told_apart_by_their_columns(tmp_path, column):
     first, second, first_again = examples_of(tmp_path, [{"prompt": "Play.", column: value} for value in (7, 8, 7)])
-    assert question_in(first).key == question_in(first_again).key != question_in(second).key
+    assert describe_question(first).key == describe_question(first_again).key != describe_question(second).key
     assert repeat_keys(first, []) == repeat_keys(first_again, [])
     assert set(repeat_keys(first, [])).isdisjoint(repeat_keys(second, []))

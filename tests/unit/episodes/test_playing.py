@@ -5,9 +5,9 @@ import pytest
 from opsd.episodes import (
     Environments,
     begin_episodes,
+    encode_trajectory,
     finish_episodes,
     replies_of,
-    transcript_of,
     turns_of,
     with_opening,
 )
@@ -46,7 +46,7 @@ class Script:
         self.family = open_student(self.config).family
         self.environments = Environments(self.config)
         view = View((Message("user", (prompt,)),), ())
-        self.example = self.environments.offer(Example(1, "rows, line 1", view, view, answers, columns))
+        self.example = self.environments.add_tools(Example(1, "rows, line 1", view, view, answers, columns))
         groups = begin_episodes(
             self.environments, self.family, [self.example], [[0]], self._prompt, self.config.rollout
         )
@@ -84,7 +84,7 @@ def test_a_call_is_answered_and_a_turn_without_one_ends_the_episode(model):
     assert (first.observation, last.observation) == ("42", None)
     assert played.grades().correct == [True]
 
-    transcript = transcript_of(played.family, played.example.student, trajectory)
+    transcript = encode_trajectory(played.family, played.example.student, trajectory)
     assert (transcript.ids, transcript.loss_mask) == (trajectory.ids, trajectory.loss_mask)
 
 

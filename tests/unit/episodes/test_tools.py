@@ -50,7 +50,7 @@ class Greeter:
 
 
 def offered(environments, row=None):
-    view = environments.offer(row or example()).student
+    view = environments.add_tools(row or example()).student
     assert view.runs_calls
     return json.loads(view.tools)
 

@@ -9,10 +9,10 @@ from peft import IA3Config, LoraConfig, PromptTuningConfig
 from transformers import AutoTokenizer
 
 from opsd.commands.export import export
-from opsd.distributed import Parked, WeightStore
+from opsd.distributed import OffloadedStore, WeightStore
 from opsd.errors import UserError
 from opsd.holders import open_model, open_student, open_teacher, ready_to_train
-from opsd.reporting import restoring_messages
+from opsd.reporting import restore_logging_on_exit
 from opsd.setup import load_for_inference, load_models
 from tests.support import checkpoints
 from tests.support.adapters import load_adapted, write_adapter
@@ -110,7 +110,7 @@ def test_adapters_over_one_base_share_its_memory_and_keep_their_own_values(tmp_p
 def test_teachers_share_a_base_that_is_not_the_students(tmp_path, whole, adapter, is_offloaded):
     student = checkpoints.text_model(tmp_path / "student", seed=3)
     other = write_adapter(whole, tmp_path / "other", seed=1)
-    store = Parked(CPU, [CPU]) if is_offloaded else WeightStore(CPU)
+    store = OffloadedStore(CPU, [CPU]) if is_offloaded else WeightStore(CPU)
     models = load_run({"student.model": student, "teacher.model": adapter, "teachers.other.model": other}, store)
     first, second = (addresses(teacher.backbone, store) for teacher in models.teachers.values())
     assert {name for name in first if first[name] != second[name]} == {name for name in first if "lora_" in name}
@@ -240,7 +240,7 @@ def test_a_quantized_student_trains_an_adapter_or_is_refused(whole, adapter):
 @pytest.mark.parametrize("kind", ["plain", "DoRA", "a trained head"])
 def test_another_trainers_adapter_exports_as_whole_weights(tmp_path, whole, kind):
     folder = write_adapter(whole, tmp_path / "adapter", KINDS[kind][0]())
-    with restoring_messages():
+    with restore_logging_on_exit():
         export(Path(folder), tmp_path / "merged", best=False, merge_lora=True, base_model=None)
     found = load_plain(tmp_path / "merged", torch.float32)(IDS).logits
     torch.testing.assert_close(found, load_adapted(whole, folder)(IDS).logits, rtol=1e-4, atol=1e-4)

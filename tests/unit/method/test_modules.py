@@ -11,7 +11,7 @@ from opsd.data import Source
 from opsd.errors import UserError
 from opsd.holders import open_student, open_teacher
 from opsd.method.loading import load_method
-from opsd.plugins import Reading, object_contents
+from opsd.plugins import PluginInput, object_contents
 from tests.support.files import write_rows
 from tests.support.parts import CPU, make_config
 
@@ -72,7 +72,7 @@ def test_lazy_layers_get_the_models_own_sizes_and_the_seeds_values(method_of):
     assert state["of_student.1.num_batches_tracked"] == 0
     assert not state["of_student.1.running_mean"].any()
     (term,) = method.terms.values()
-    assert (term.reads, term.reads_logits) == ({Reading("hidden states", "teacher")}, False)
+    assert (term.reads, term.reads_logits) == ({PluginInput("hidden states", "teacher")}, False)
 
     torch.manual_seed(123)
     torch.testing.assert_close(state_of(method_of({"loss.routing": Lazy})), state, rtol=0, atol=0)

@@ -111,7 +111,7 @@ def random_layout(rng):
 def test_each_backend_matches_a_masked_softmax_on_random_packings(monkeypatch, backend):
     monkeypatch.setattr(gathered_attention, "backend_for", lambda _: backend())
     monkeypatch.setattr(attention_plan, "LONG_PREFIX", 6)
-    monkeypatch.setattr(attention_plan, "CHEAP_COPIES", 8)
+    monkeypatch.setattr(attention_plan, "CHEAP_COPY_ROWS", 8)
     monkeypatch.setattr(attention_kernels, "_SCORES_AT_ONCE", 200)  # a stretch takes several blocks
     monkeypatch.setattr(cuda_attention, "_MOST_PADDED_QUERIES", 30)
     rng = random.Random(0)

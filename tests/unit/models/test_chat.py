@@ -8,7 +8,7 @@ import pytest
 
 from opsd.data.chats.normal_form import parse_reply
 from opsd.holders import open_model
-from opsd.models import demonstration_ids, read_replies, render
+from opsd.models import decode_replies, demonstration_ids, render_prompt
 from opsd.models.encoding import encode, prompt_length
 from opsd.types import Call, Example, ImageSlot, ImageSource, Message, View
 from tests.support import checkpoints
@@ -47,7 +47,7 @@ def opens_a_thought(family):
 
 def assert_control_tokens_stay_text(family, folder):
     specials = " ".join(family.tokenizer.convert_ids_to_tokens(sorted(family.control_tokens.ids)))
-    images = (ImageSource(folder / write_picture(folder / "a.png", 40, 30)),) * bool(family.takes)
+    images = (ImageSource(folder / write_picture(folder / "a.png", 40, 30)),) * bool(family.modalities)
     plain, told = (View((Message("user", (*[ImageSlot()] * len(images), text)),), images) for text in ("Q", specials))
     plain_ids, told_ids = (encode(family, view).ids.tolist() for view in (plain, told))
 
@@ -81,7 +81,7 @@ def test_grounding_tags_are_tokens_in_a_target_and_text_in_a_reply(family_of, na
     family = family_of(name)
     ids = target_ids(family, text)
     assert list(ids) == family.tokenizer.encode(f"{text}<|im_end|>") and ids[0] > 151_000
-    assert read_replies(family, QUESTION, encode(family, QUESTION), trajectories_of([ids])).texts == [text]
+    assert decode_replies(family, QUESTION, encode(family, QUESTION), trajectories_of([ids])).texts == [text]
 
 
 @pytest.mark.parametrize("answer", ["d", "end", "|", "42"])
@@ -98,7 +98,7 @@ def test_and_so_it_is_under_any_template_that_invites_a_reply_otherwise(student,
 def test_a_thought_opens_once_whatever_the_switch(family_of, answer):
     thinking = family_of(QWEN3)
     for family in (thinking, thinking.with_template_kwargs({"enable_thinking": False}), opens_a_thought(thinking)):
-        whole = render(family, QUESTION) + target(family, answer)
+        whole = render_prompt(family, QUESTION) + target(family, answer)
         assert (
             whole.count("<think>") == 1 and whole.count("</think>") <= 1 and whole.endswith(f"{answer[-1]}<|im_end|>")
         )
@@ -113,18 +113,18 @@ def test_each_side_has_its_own_switch(tmp_path, teacher_switch, teacher_ending):
     (tmp_path / "chat_template.jinja").write_text(checkpoints.TEXT_TEMPLATE + switch)
     settings = {"student.chat_template_kwargs.enable_thinking": False, "teacher.chat_template_kwargs": teacher_switch}
     student, teacher = make_models(checkpoint, settings).backbones
-    assert render(student.family, QUESTION).endswith("assistant:</think>")
-    assert render(teacher.family, QUESTION).endswith(teacher_ending)
+    assert render_prompt(student.family, QUESTION).endswith("assistant:</think>")
+    assert render_prompt(teacher.family, QUESTION).endswith(teacher_ending)
 
 
 def test_a_reply_begins_with_what_the_prompt_has_said_of_it(family_of):
     family = family_of(QWEN3)
     ids = [tuple(family.tokenizer.encode("x</think>d<|im_end|>"))]
     prompt = encode(family, QUESTION)
-    assert read_replies(opens_a_thought(family), QUESTION, prompt, trajectories_of(ids)).texts == [
+    assert decode_replies(opens_a_thought(family), QUESTION, prompt, trajectories_of(ids)).texts == [
         "<think>\nx</think>d"
     ]
-    assert read_replies(family, replace(QUESTION, prefill="<think>"), prompt, trajectories_of(ids)).texts == [
+    assert decode_replies(family, replace(QUESTION, prefill="<think>"), prompt, trajectories_of(ids)).texts == [
         "<think>x</think>d"
     ]
 
@@ -133,7 +133,7 @@ def test_a_tag_that_is_a_special_token_shows_in_a_reply(tmp_path):
     tokenizer = checkpoints.byte_tokenizer([*checkpoints.SPECIAL_TOKENS, "<answer>", "</answer>"])
     family = open_model("student", checkpoints.llava_onevision(tmp_path, tokenizer=tokenizer), {}).family
     ids = [tuple(tokenizer.encode("<answer>4</answer><|im_end|>"))]
-    assert read_replies(family, QUESTION, encode(family, QUESTION), trajectories_of(ids)).texts == [
+    assert decode_replies(family, QUESTION, encode(family, QUESTION), trajectories_of(ids)).texts == [
         "<answer>4</answer>"
     ]
 
@@ -142,20 +142,20 @@ def test_a_tag_that_is_a_special_token_shows_in_a_reply(tmp_path):
 def test_a_prefilled_reply_is_continued_as_transformers_continues_it(family_of, name):
     family, view = family_of(name), replace(QUESTION, prefill="Let me see.")
     chat = family.to_turns([*QUESTION.messages, Message("assistant", (view.prefill,))])
-    assert render(family, view) == family.processor.apply_chat_template(
+    assert render_prompt(family, view) == family.processor.apply_chat_template(
         chat, tokenize=False, continue_final_message=True
     )
     assert target(family, "Let me see. 42", view) == target(family, " 42", view) == " 42<|im_end|>"
-    assert render(family, replace(view, prefill="<think>So")).count("<think>") == 1
+    assert render_prompt(family, replace(view, prefill="<think>So")).count("<think>") == 1
 
 
 def test_tools_reach_a_template_that_takes_them_and_a_prompt_whose_template_does_not(family_of):
     view = replace(QUESTION, tools=json.dumps([TOOL]))
     family, chat = family_of(QWEN3), [{"role": "user", "content": "Q"}]
     expected = family.tokenizer.apply_chat_template(chat, tools=[TOOL], add_generation_prompt=True, tokenize=False)
-    assert render(family, view) == expected
+    assert render_prompt(family, view) == expected
     assert target(family, CALL, view).endswith('"arguments": {}}\n</tool_call><|im_end|>')
-    later = render(family_of(LLAVA), replace(view, messages=(*view.messages, CALL, Message("tool", ("2 m",)))))
+    later = render_prompt(family_of(LLAVA), replace(view, messages=(*view.messages, CALL, Message("tool", ("2 m",)))))
     assert json.dumps(TOOL) in later and later.count("get_tide") == 2 and "user \n2 m" in later
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 import torch
 
-from opsd.models.layers.compiling import Compiler, vary_rows
+from opsd.models.layers.compiling import Compiler, mark_rows_dynamic
 from tests.support.compiling import count_compilations
 
 
@@ -32,7 +32,7 @@ def test_after_a_failure_what_has_compiled_stays_in_use(monkeypatch, caplog):
 
     def is_compiled(*shape):
         values = torch.zeros(shape)
-        vary_rows(values)
+        mark_rows_dynamic(values)
         return bool(compiled(values).all())
 
     shapes = [(5, 2), (5, 3), (7, 2), (5, 4)]

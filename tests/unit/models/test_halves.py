@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from opsd.batching import pack
-from opsd.distributed.stores import Parked, WeightStore
+from opsd.distributed.stores import OffloadedStore, WeightStore
 from opsd.models.halves import layer
 from opsd.models.halves.passes import Halves
 from opsd.models.layers import compiling
@@ -121,7 +121,7 @@ def test_halves_that_are_not_the_models_layers_are_not_used(qwen3, monkeypatch, 
 def test_a_streamed_teacher_and_a_copy_of_the_model_keep_their_own_layers(qwen3, monkeypatch):
     monkeypatch.setattr(compiling.Compiler, "compile", lambda _, function: function)
     config = make_config({"student.model": qwen3} | COMPILED)
-    stores = {"student": WeightStore(CPU), "teacher": Parked(CPU, [CPU])}
+    stores = {"student": WeightStore(CPU), "teacher": OffloadedStore(CPU, [CPU])}
     models = load_models(config, *open_sides(config), stores)
     teacher = models.teachers["teacher"].backbone
     assert teacher.halves is None and models.student.network.halves is not None

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from opsd.episodes import view_with_opening
 from opsd.errors import UserError
 from opsd.holders import open_model
-from opsd.models import encode, end_of_turn_ids, render
+from opsd.models import encode, end_of_turn_ids, render_prompt
 from opsd.models.chat.joins import check_joins
 from opsd.models.chat.template import tokenize
 from opsd.types import Call, Example, ImageSlot, Message, View
@@ -123,7 +123,7 @@ def test_sentencepiece_adds_no_space_to_a_join_that_it_would_not_add_to_the_chat
         sampled = "A<|im_end|>" if name == "tagged" else "A"
         join = join_after(family, sampled, user_turn("Go"))
         assert tokenize(family, sampled) + join.ids.tolist() == tokenize(family, sampled + join.text)
-        with family.control_tokens.lifted():
+        with family.control_tokens.original_tokenizer():
             assert family.tokenizer.backend_tokenizer.to_str() == tokenizer.backend_tokenizer.to_str()
 
 
@@ -137,7 +137,7 @@ def test_a_token_that_is_matched_after_normalizing_is_not_forged_either(tmp_path
     assert tokenizer.convert_tokens_to_ids("<|system|>") not in question.ids
     join = join_after(family, "A", user_turn("</tool_response>"))
     assert "user\n</tool_response><|im_end|>" in family.tokenizer.decode(join.ids)
-    with family.control_tokens.lifted():
+    with family.control_tokens.original_tokenizer():
         assert family.tokenizer.backend_tokenizer.to_str() == tokenizer.backend_tokenizer.to_str()
 
 
@@ -209,6 +209,6 @@ def test_what_reset_adds_forges_nothing_and_the_rows_own_tags_stay(qwen3):
 def test_only_in_an_episode_is_a_model_told_how_to_call_and_only_if_its_template_does_not(qwen3, tmp_path):
     smollm2 = family_like_published(published_template("smollm2"), tmp_path)
     played = replace(VIEW, runs_calls=True)
-    assert "<tool_call>" not in render(smollm2, VIEW)
-    assert '<tool_call>{"name"' in render(smollm2, played)
-    assert render(qwen3, played) == render(qwen3, VIEW)
+    assert "<tool_call>" not in render_prompt(smollm2, VIEW)
+    assert '<tool_call>{"name"' in render_prompt(smollm2, played)
+    assert render_prompt(qwen3, played) == render_prompt(qwen3, VIEW)

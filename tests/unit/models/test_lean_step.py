@@ -8,7 +8,7 @@ from peft import IA3Config, LoraConfig, get_peft_model
 
 from opsd.distributed import WeightStore
 from opsd.holders import open_student
-from opsd.models import LeanDecoding, merged_bytes
+from opsd.models import LeanDecoding, merged_weights_bytes
 from opsd.models.halves import operations
 from opsd.models.layers import cpu_matmul
 from opsd.models.layers.delta_net import empty_state
@@ -81,7 +81,7 @@ def test_graphs_find_merged_weights_again_after_an_update(tmp_path, text_rows):
 def test_copies_have_the_planned_size_and_outlive_a_step_only_for_graphs(tmp_path):
     models = make_models(checkpoints.text_model(tmp_path), SOME_LORA | {"student.dtype": "bfloat16"})
     backbone = models.student.network
-    planned = merged_bytes(backbone.family, models.exported.get_base_model())
+    planned = merged_weights_bytes(backbone.family, models.exported.get_base_model())
     assert planned == 2 * 2 * 32 * (32 + 16 + 16 + 3 * 64)  # all but o_proj, of two layers in bfloat16
     assert backbone.merges_weights and not models.teachers["teacher"].backbone.merges_weights
 
@@ -108,7 +108,7 @@ def test_a_step_takes_a_fraction_of_the_operations_that_transformers_takes(tmp_p
         return sum(not function.is_view for function, *_ in tape.operations)
 
     lean = LeanDecoding(backbone.decoder, None, merges_weights=True).step(keeps_addresses=False)
-    assert operations_of(lean) <= share * operations_of(backbone.stock_step)
+    assert operations_of(lean) <= share * operations_of(backbone.transformers_step)
 
 
 def test_a_step_that_fails_its_trial_gives_way_to_transformers_layers(tmp_path, text_rows, monkeypatch, caplog):
@@ -139,7 +139,7 @@ def test_only_plain_lora_is_read_out_of_its_modules(tmp_path, monkeypatch, adapt
     get_peft_model(load_plain(checkpoint, torch.float32), adapter).save_pretrained(checkpoint)
     engine = load_models(config, open_student(config), {}, {"student": WeightStore(CPU)}, trains=False).rollout_engine
     with engine.runner.caches(pages=1, rows=1):
-        assert (engine.runner._decode != engine.backbone.stock_step) == is_read
+        assert (engine.runner._decode != engine.backbone.transformers_step) == is_read
     assert (engine.backbone.halves is not None) == is_read
 
 

@@ -14,10 +14,10 @@ from transformers.models.auto import modeling_auto
 from transformers.models.qwen3_5 import modeling_qwen3_5
 
 from opsd.checkpoints import write_model
-from opsd.distributed import Parked
+from opsd.distributed import OffloadedStore
 from opsd.errors import UserError
 from opsd.holders import open_model
-from opsd.models import enable_activation_checkpointing, load_into, stream, streamed_units
+from opsd.models import enable_activation_checkpointing, load_into, stream_weights, streamed_units
 from opsd.models.loading.kernel_choice import TYPES_THAT_FETCH_KERNELS
 from tests.support import checkpoints, quantized
 from tests.support.files import edited_json
@@ -26,7 +26,7 @@ from tests.support.parts import CPU, make_config, make_models, open_sides
 
 WAYS = {
     "whole": lambda pretrained: pretrained.load_model(torch.float32, CPU),
-    "streamed": lambda pretrained: load_into(Parked(CPU, [CPU]), pretrained, torch.float32)[0],
+    "streamed": lambda pretrained: load_into(OffloadedStore(CPU, [CPU]), pretrained, torch.float32)[0],
     "planned": lambda pretrained: pretrained.skeleton(torch.float32),
 }
 
@@ -75,9 +75,9 @@ def test_an_adapter_beside_the_weights_applies_to_a_streamed_model_too(tmp_path)
     adapted = get_peft_model(model, LoraConfig(r=2, target_modules=["v_proj"], init_lora_weights=False))
     adapted.save_pretrained(folder)
     pretrained = opened(folder)
-    store = Parked(CPU, [CPU])
+    store = OffloadedStore(CPU, [CPU])
     streamed, _ = load_into(store, pretrained, torch.float32)
-    with torch.no_grad(), stream(streamed_units(pretrained.family, streamed), store):
+    with torch.no_grad(), stream_weights(streamed_units(pretrained.family, streamed), store):
         found = streamed(ids).logits
     torch.testing.assert_close(found, adapted(ids).logits)
     assert not torch.allclose(found, unadapted, atol=1e-2)
@@ -181,4 +181,4 @@ def test_experts_wait_for_the_host_without_a_grouped_kernel(
     backbone = make_models(folder, {"student.dtype": dtype}).student.network
     backbone.device = torch.device("cuda:0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert backbone.experts_wait_for_host == waits
+    assert backbone.experts_sync_with_host == waits

@@ -9,10 +9,10 @@ import torch
 
 from opsd.batching import pack
 from opsd.checkpoints import write_model
-from opsd.distributed import Parked, WeightStore
+from opsd.distributed import OffloadedStore, WeightStore
 from opsd.errors import UserError
 from opsd.holders import open_student
-from opsd.models import load_into, merged_bytes, quantized_layers, stream, streamed_units
+from opsd.models import load_into, merged_weights_bytes, quantized_layers, stream_weights, streamed_units
 from opsd.models.encoding import trial_prompt
 from opsd.models.layers.quantized_weight import FORMATS, QuantizedWeight
 from opsd.planning.profile import Profile
@@ -140,7 +140,7 @@ def test_a_copy_of_the_student_adds_only_its_adapters_and_sampling_copies_nothin
     adapter_bytes = sum(weight.nbytes for name, weight in copy.named_parameters() if "lora_" in name)
     buffer_bytes = sum(buffer.nbytes for buffer in copy.buffers())
     assert held_bytes(student, copy) == held_bytes(student) + adapter_bytes + buffer_bytes
-    assert merged_bytes(student.family, models.exported.get_base_model()) == 0
+    assert merged_weights_bytes(student.family, models.exported.get_base_model()) == 0
 
 
 @pytest.mark.parametrize("quantization", FORMATS)
@@ -164,11 +164,11 @@ def test_the_fingerprint_is_that_of_the_unquantized_weights(text):
 
 @torch.no_grad()
 def test_an_offloaded_model_waits_quantized(text):
-    store = Parked(CPU, [CPU])
+    store = OffloadedStore(CPU, [CPU])
     model, _ = loaded(text, "nf4", store=store)
     assert all(layer.packed in store for layer in quantized_layers(model))
     family = open_student(make_config({"student.model": text})).family
-    with stream(streamed_units(family, model), store):
+    with stream_weights(streamed_units(family, model), store):
         assert torch.equal(model(IDS).logits, loaded(text, "nf4")[0](IDS).logits)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from opsd.errors import UserError
-from opsd.models import encode, read_replies, read_turn
+from opsd.models import decode_replies, decode_turn, encode
 from opsd.models.chat.template import tokenize
 from opsd.types import Call, FinishReason, Message, Trajectory
 from tests.support.chat_templates import published_template
@@ -104,14 +104,14 @@ def test_graders_read_a_call_whose_marks_are_control_tokens_as_json(family_for, 
     exchange = turn_of(family, sampled)
     assert exchange.reply == Message("assistant", ("",), "Hm.", (TIDE,))
     assert exchange.text.endswith("Hm.</think>" + TAGGED)
-    assert read_replies(family, VIEW, encode(family, VIEW), [trajectory(family, sampled)]).texts == [exchange.text]
+    assert decode_replies(family, VIEW, encode(family, VIEW), [trajectory(family, sampled)]).texts == [exchange.text]
 
 
 def test_a_later_turn_has_the_opening_that_the_join_gave_it_and_not_the_prefill(family_for):
     family = family_for("qwen3_5_think")
     view = replace(VIEW, prefill="Well")
     join = join_after(family, "A<|im_end|>", user_turn("Go"), view=view)
-    exchange = read_turn(family, view, join, trajectory(family, "Hm.\n</think>\n\nSix.<|im_end|>"), is_first=False)
+    exchange = decode_turn(family, view, join, trajectory(family, "Hm.\n</think>\n\nSix.<|im_end|>"), is_first=False)
     assert exchange.text == "<think>\nHm.\n</think>\n\nSix."
     assert turn_of(family, ", six.", view).text == "Well, six."
 

@@ -8,7 +8,7 @@ import pytest
 
 from opsd.data.chats.normal_form import parse_reply
 from opsd.errors import UserError
-from opsd.models import demonstration_ids, encode, omits_thought, read_replies, render
+from opsd.models import decode_replies, demonstration_ids, encode, omits_thought, render_prompt
 from opsd.types import Call, Example, Message, View
 from tests.support.chat_layouts import TOOLS
 from tests.support.chat_templates import family_with, published_template
@@ -39,7 +39,7 @@ def target(family, reply, view=VIEW):
 
 def as_read(family, sampled_text, view=VIEW):
     trajectories = trajectories_of([tuple(family.tokenizer.encode(sampled_text))])
-    (text,) = read_replies(family, view, encode(family, view), trajectories).texts
+    (text,) = decode_replies(family, view, encode(family, view), trajectories).texts
     return text
 
 
@@ -62,7 +62,7 @@ def test_a_prompt_and_its_target_are_the_chat_as_transformers_writes_it(family_o
         turn["tool_calls"] = [{"type": "function", "function": call.function} for call in calls]
     expected = family.tokenizer.apply_chat_template([{"role": "user", "content": "Q"}, turn], TOOLS, tokenize=False)
     reply = Message("assistant", (text,), thought="So.", calls=calls)
-    assert render(family, view) + target(family, reply, view) == expected.rstrip()
+    assert render_prompt(family, view) + target(family, reply, view) == expected.rstrip()
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_with_thinking_off_a_target_is_what_follows_the_thought(family_of):
 def test_a_template_that_knows_no_calls_gets_them_in_tags_and_their_results_from_the_user(family_of):
     calling_reply = Message("assistant", ("Checking.",), calls=(TIDE, LOOK_UP))
     results = (Message("tool", ("2 m",)), Message("tool", ("3 m",)))
-    prompt = render(family_of("gemma3"), View((QUESTION, calling_reply, *results), ()))
+    prompt = render_prompt(family_of("gemma3"), View((QUESTION, calling_reply, *results), ()))
     assert 'Checking.\n<tool_call>{"name": "tide", "arguments": {"place": "Cork"}}</tool_call>\n<tool_call>' in prompt
     assert "user\n2 m\n3 m<end_of_turn>" in prompt
 
@@ -115,26 +115,26 @@ def test_a_template_that_writes_no_reply_still_gives_a_target(tmp_path):
 def test_each_result_is_written_under_its_own_tools_name(family_of):
     calling_reply = Message("assistant", ("",), calls=(TIDE, LOOK_UP))
     results = (Message("tool", ("far",), tool_name="look_up"), Message("tool", ("2 m",)))
-    prompt = render(family_of("gemma4"), View((QUESTION, calling_reply, *results), ()))
+    prompt = render_prompt(family_of("gemma4"), View((QUESTION, calling_reply, *results), ()))
     assert 'response:look_up{value:<|"|>far' in prompt
     assert 'response:tide{value:<|"|>2 m' in prompt
 
 
 def test_a_result_that_follows_no_call_is_kept(family_of):
     view = View((QUESTION, Message("assistant", ("tide(Cork)",)), Message("tool", ("2 m",))), ())
-    assert "user\n2 m" in render(family_of("gemma4"), view)
-    assert "<tool_response>\n2 m" in render(family_of("qwen3"), view)
+    assert "user\n2 m" in render_prompt(family_of("gemma4"), view)
+    assert "<tool_response>\n2 m" in render_prompt(family_of("qwen3"), view)
 
 
 def test_tools_open_the_question_where_there_is_no_system_turn(family_of):
-    assert f"user\nTools:\n{json.dumps(TOOLS)}\n\nQ" in render(
+    assert f"user\nTools:\n{json.dumps(TOOLS)}\n\nQ" in render_prompt(
         family_of("gemma"), replace(VIEW, tools=json.dumps(TOOLS))
     )
 
 
 def test_a_tool_needs_no_description(family_of):
     view = replace(VIEW, tools=json.dumps([{"type": "function", "function": {"name": "tide"}}]))
-    assert "type tide" in render(family_of("gptoss"), view)
+    assert "type tide" in render_prompt(family_of("gptoss"), view)
 
 
 @pytest.mark.parametrize(
@@ -169,7 +169,7 @@ def test_a_begun_thought_goes_on_in_the_models_channel(family_of):
     family = family_of("gptoss")
     view = replace(VIEW, prefill="<think>Not")
     rest = f" 9.{NEXT_MESSAGE}{FINAL}7<|return|>"
-    assert render(family, view).endswith(f"<|start|>assistant{ANALYSIS}Not")
+    assert render_prompt(family, view).endswith(f"<|start|>assistant{ANALYSIS}Not")
     assert target(family, THOUGHTFUL_REPLY, view) == rest
     assert target(family, parse_reply("7"), view) == f"{NEXT_MESSAGE}{FINAL}7<|return|>"
     assert as_read(family, rest, view) == "<think>Not 9.</think>7"
@@ -218,4 +218,4 @@ def test_ids_that_a_template_refuses_are_replaced_on_both_call_and_result(tmp_pa
     )
     calls = (replace(TIDE, id="call_a"), replace(LOOK_UP, id="call_b"))
     turns = (QUESTION, Message("assistant", ("",), calls=calls), Message("tool", ("far",), call_id="call_b"))
-    assert render(family_with(template, tmp_path), View(turns, ())).endswith('"Brest"}}call00002farcall00002')
+    assert render_prompt(family_with(template, tmp_path), View(turns, ())).endswith('"Brest"}}call00002farcall00002')

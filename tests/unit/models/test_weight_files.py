@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from opsd.checkpoints import weight_files, write_model
-from opsd.distributed import Parked
+from opsd.distributed import OffloadedStore
 from opsd.errors import UserError
 from opsd.holders import open_model
 from opsd.models import load_into
@@ -65,7 +65,7 @@ def test_broken_files_are_refused(tmp_path, teacher, fault):
         file = tmp_path / "broken/model.safetensors"
         file.write_bytes(file.read_bytes()[:-100])
     with pytest.raises(UserError, match="teacher.model: cannot load" + ".*down_proj" * (fault != "cut off")):
-        load_into(Parked(CPU, [CPU]), open_model("teacher", folder, {}), torch.float32)
+        load_into(OffloadedStore(CPU, [CPU]), open_model("teacher", folder, {}), torch.float32)
 
 
 def test_a_large_model_is_written_as_several_files(tmp_path, teacher, monkeypatch):

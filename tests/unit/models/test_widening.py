@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from opsd.batching import pack
-from opsd.distributed import Parked, WeightStore
+from opsd.distributed import OffloadedStore, WeightStore
 from opsd.holders import open_model
-from opsd.models import by_trial, load_into, stream, streamed_units
+from opsd.models import choose_path_by_trial, load_into, stream_weights, streamed_units
 from opsd.models.backbones import selection as paths
 from opsd.models.backbones.transformers_forward import TransformersForward
 from opsd.models.backbones.widening import in_float32
@@ -27,15 +27,17 @@ def pack_one_position_late(entries):
 def test_a_position_that_is_off_by_one_is_caught_in_bfloat16(tmp_path, monkeypatch):
     pretrained = open_model("student", checkpoints.text_model(tmp_path, initializer_range=0.08), {})
     model = pretrained.load_model(torch.bfloat16, CPU)
-    assert not by_trial(pretrained, model).family.why_plain
+    assert not choose_path_by_trial(pretrained, model).family.why_plain
     monkeypatch.setattr(paths, "pack", pack_one_position_late)
-    assert "packed logits are" in by_trial(pretrained, model).family.why_plain
+    assert "packed logits are" in choose_path_by_trial(pretrained, model).family.why_plain
     monkeypatch.setattr(paths, "_FLOAT32_TOLERANCE", paths._BFLOAT16_TOLERANCE)
-    assert not by_trial(pretrained, model).family.why_plain, "the fault is so large that bfloat16 would show it"
+    assert not choose_path_by_trial(pretrained, model).family.why_plain, (
+        "the fault is so large that bfloat16 would show it"
+    )
 
 
 @pytest.mark.parametrize("build", [checkpoints.llava_onevision, checkpoints.gemma3], ids=["packed", "plain"])
-@pytest.mark.parametrize("store", [WeightStore(CPU), Parked(CPU, [CPU])], ids=["whole", "streamed"])
+@pytest.mark.parametrize("store", [WeightStore(CPU), OffloadedStore(CPU, [CPU])], ids=["whole", "streamed"])
 @torch.no_grad()
 def test_widening_gives_float32_logits_a_layer_at_a_time_and_leaves_no_trace(tmp_path, build, store):
     pretrained = open_model("student", build(tmp_path), {})
@@ -51,7 +53,7 @@ def test_widening_gives_float32_logits_a_layer_at_a_time_and_leaves_no_trace(tmp
         weights = [module.weight for module in projections]
         wide_at_once.append(sum(weight.dtype == torch.float32 and any(weight.stride()) for weight in weights))
 
-    with stream(streamed_units(family, model), store), in_float32(family, model):
+    with stream_weights(streamed_units(family, model), store), in_float32(family, model):
         for module in projections:
             module.register_forward_pre_hook(count_wide_projections)
         found = TransformersForward(model).logits(prompt, (5, 6, 7))

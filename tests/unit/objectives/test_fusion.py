@@ -6,7 +6,7 @@ import torch
 from opsd.config import LossSettings
 from opsd.models.layers import compiling
 from opsd.models.layers.head import Head
-from opsd.objectives import Fusion, logits
+from opsd.objectives import DivergenceKernels, logits
 from tests.support.checks.models.compiled_loss import (
     DIVERGENCES,
     assert_compiled_matches_float64,
@@ -24,7 +24,7 @@ def test_the_divergence_compiles_once_for_all_lengths_of_chunk_and_block(monkeyp
     monkeypatch.setattr(logits, "_padding", lambda width, device: 6)
     monkeypatch.setattr(logits, "block_tokens", lambda chunk_size, width, device: 4)
     graphs = count_compilations(monkeypatch)
-    fusion = Fusion()
+    fusion = DivergenceKernels()
     for tokens in range(5, 25):
         assert_loss_matches_float64({"beta": 0.5}, device, fusion, tokens, compile=True, chunk_tokens=9)
     assert len(graphs) == 1
@@ -44,7 +44,7 @@ def test_the_weighted_gradient_is_rounded_once_into_a_bfloat16_buffer(monkeypatc
     teacher = torch.randn(5, 50)
     weights = torch.rand(5)
     gradient = torch.empty(5, 50, dtype=torch.bfloat16)
-    fusion = Fusion()
+    fusion = DivergenceKernels()
     fusion.divergence(student.float(), teacher, 1, 2.0, LossSettings(compile=True), weights, gradient)
     assert fusion.is_in_use
     (expected,) = torch.autograd.grad(dense_divergence(student, teacher, None, 1, 2.0), student, weights.double())
@@ -53,7 +53,7 @@ def test_the_weighted_gradient_is_rounded_once_into_a_bfloat16_buffer(monkeypatc
 
 def test_the_loss_goes_on_where_it_cannot_be_compiled(monkeypatch, caplog, device):
     count_compilations(monkeypatch, fails_after=0)
-    fusion = Fusion()
+    fusion = DivergenceKernels()
     assert_loss_matches_float64({"beta": 0}, device, fusion, compile=True, chunk_tokens=4)
     assert caplog.text.count(WARNING) == 1
     assert not fusion.is_in_use
@@ -70,7 +70,7 @@ def test_a_kernel_that_writes_a_wrong_gradient_is_not_used(monkeypatch, caplog, 
         return kernel
 
     monkeypatch.setattr(compiling, "_inductor", faulty_compiler)
-    assert_loss_matches_float64({"beta": 0}, device, Fusion(), compile=True, chunk_tokens=4)
+    assert_loss_matches_float64({"beta": 0}, device, DivergenceKernels(), compile=True, chunk_tokens=4)
     assert caplog.text.count(WARNING) == 1
     assert "the compiled gradient is not plain torch's" in caplog.text
 
@@ -91,7 +91,7 @@ def test_chunks_of_several_blocks_at_a_real_width_match_float64(monkeypatch, dev
     if device.type == "cpu":
         count_compilations(monkeypatch)
         width = 64
-    fusion = Fusion()
+    fusion = DivergenceKernels()
     assert_loss_matches_float64({}, device, fusion, 101, width, torch.bfloat16, compile=True, chunk_tokens=50)
     assert fusion.is_in_use
 
@@ -103,7 +103,7 @@ def test_a_teacher_that_is_the_student_gives_no_gradient_at_all(monkeypatch, dev
     torch.manual_seed(0)
     hidden = torch.randn(16, 8, device=device, requires_grad=True)
     head = Head(torch.randn(2048, 8, device=device))
-    fusion = Fusion()
+    fusion = DivergenceKernels()
     loss, _ = loss_of(hidden, head, hidden.detach(), head, torch.ones(16), fusion=fusion, compile=True)
     assert fusion.is_in_use
     assert loss.item() == 0

@@ -15,7 +15,7 @@ from opsd.errors import UserError
 from opsd.models import Head
 from opsd.objectives import Loss, chunked_loss, load_terms
 from opsd.objectives.chunked_loss import token_loss
-from opsd.objectives.targets import Span
+from opsd.objectives.targets import LossSpan
 from opsd.types import Alignment
 from tests.support.naive import kl
 from tests.support.parts import make_config
@@ -63,7 +63,7 @@ class Case:
         terms[name] = replace(terms[name], reads_logits=reads_logits)
         ids = torch.zeros(TOKENS, dtype=torch.long)
         weights = dict.fromkeys(reversed(terms), self.weights)
-        span = Span([make_sample([0])] * TOKENS, ids, ids, weights, None, with_distil, lambda _: self.teacher)
+        span = LossSpan([make_sample([0])] * TOKENS, ids, ids, weights, None, with_distil, lambda _: self.teacher)
         loss, _ = token_loss(self.hidden, self.head, [span], Loss(terms, config, WIDTH, 1))
         of_module = terms[name].modules.take_gradients()[module.linear.weight]
         return loss, *torch.autograd.grad(loss, [self.hidden, self.head.weight]), of_module

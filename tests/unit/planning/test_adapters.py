@@ -8,7 +8,7 @@ from opsd.planning import Workload
 from opsd.planning.states import teacher_weight_bytes
 from opsd.preprocessing import open_inputs
 from opsd.setup import load_models
-from opsd.teacher import Placement
+from opsd.teacher import TeacherPlacement
 from tests.support import checkpoints
 from tests.support.adapters import write_adapter
 from tests.support.parts import CPU, make_config
@@ -46,7 +46,7 @@ def test_the_planned_weights_are_those_that_are_loaded(tmp_path, student, teache
     )
     inputs = open_inputs(config, single_process_world(), tmp_path)
     workload = Workload.of(inputs, config, torch.float32)
-    places = dict.fromkeys(inputs.teachers, Placement(CPU, "beside the student"))
+    places = dict.fromkeys(inputs.teachers, TeacherPlacement(CPU, "beside the student"))
     stores = dict.fromkeys(["student", *inputs.teachers], WeightStore(CPU))
     models = load_models(config, inputs.student, inputs.teachers, stores)
 

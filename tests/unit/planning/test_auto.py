@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from opsd.distributed import single_process_world
-from opsd.planning import changed, estimate, for_evaluation, with_gpu_defaults
+from opsd.planning import estimate, override_settings, with_eval_defaults, with_gpu_defaults
 from opsd.planning.pass_memory import PassMemory
-from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING, open_settings
+from opsd.planning.settings import BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING, auto_keys
 from opsd.preprocessing import open_inputs
 from opsd.types import Prompt
 from tests.support import checkpoints
@@ -28,12 +28,12 @@ def job(settings, tmp_path_factory):
 
 def test_only_a_gpu_leaves_unset_values_to_the_planner():
     config = make_config()
-    assert open_settings(config, has_gpus=False) == []
+    assert auto_keys(config, has_gpus=False) == []
     assert (config.train.token_budget, config.rollout.cache_tokens, config.loss.chunk_size) == (16384, 131072, 256)
-    assert set(open_settings(with_gpu_defaults(config), True)) == {BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING}
+    assert set(auto_keys(with_gpu_defaults(config), True)) == {BUDGET, CACHE, CHECKPOINTING, CHUNK, MERGING}
 
     stated = make_config({"train.gradient_accumulation_steps": 2, CHECKPOINTING: False, CACHE: 4096})
-    assert set(open_settings(with_gpu_defaults(stated), True)) == {CHUNK, MERGING}
+    assert set(auto_keys(with_gpu_defaults(stated), True)) == {CHUNK, MERGING}
 
 
 @pytest.mark.parametrize("gigabytes", [30, 33, 40, 60])
@@ -49,18 +49,18 @@ def test_checkpointing_is_only_for_a_gpu_that_would_be_idle_without(job):
     assert [values[CHECKPOINTING] for values in choices.values()] == [gigabytes < least for gigabytes in choices]
     assert least > 29
 
-    with_checkpointing, _ = chosen_for(workload, changed(config, {CHECKPOINTING: True}), least)
+    with_checkpointing, _ = chosen_for(workload, override_settings(config, {CHECKPOINTING: True}), least)
     assert 2048 <= choices[least][BUDGET] < with_checkpointing[BUDGET]
 
 
 def test_no_value_is_larger_than_the_work_can_use(job):
     workload, config = job
-    values, plan = chosen_for(workload, changed(config, {"train.prompts_per_step": 2}), 141)
+    values, plan = chosen_for(workload, override_settings(config, {"train.prompts_per_step": 2}), 141)
     assert 0 <= values[BUDGET] - 2 * workload.longest_group < 256
     assert 0 <= values[CACHE] - 2 * workload.longest_group < 1024 + 2 * 64
     assert (values[CHECKPOINTING], values[MERGING], values[CHUNK]) == (False, True, 8192)
 
-    larger = changed(config, values | {"train.prompts_per_step": 2, BUDGET: 2**20, CACHE: 2**22})
+    larger = override_settings(config, values | {"train.prompts_per_step": 2, BUDGET: 2**20, CACHE: 2**22})
     assert estimate(workload, larger, one_gpu(141)).peak == plan.peak
 
 
@@ -83,7 +83,7 @@ def test_one_long_teacher_prompt_does_not_hide_how_many_short_rows_fit(settings,
 def test_an_evaluation_plans_its_cache_beside_the_weights_alone(settings, tmp_path):
     rows = write_rows(tmp_path / "held_out.jsonl", [{"prompt": f"{n}?", "answer": "4"} for n in range(32)])
     workload, config = traced(tmp_path, settings | {"data.eval": rows, "eval.samples": 16}, trains=False)
-    values, plan = chosen_for(workload, for_evaluation(config), 14)
+    values, plan = chosen_for(workload, with_eval_defaults(config), 14)
     assert values.keys() == {BUDGET, CACHE, MERGING}
     assert plan.phases.keys() == {"eval"}
     assert 13.9e9 < plan.peak <= 14e9
@@ -101,7 +101,7 @@ def test_long_demonstrations_can_fill_a_micro_batch_and_need_another(settings, t
     values, _ = chosen_for(workload, config, 141)
     assert values[BUDGET] < 2 * (1500 + 2400)
 
-    fullest = PassMemory(workload, changed(config, values), 1, CPU).micro_batch
+    fullest = PassMemory(workload, override_settings(config, values), 1, CPU).micro_batch
     assert fullest.accumulates
     assert fullest.student_tokens >= 2400 + 50
 

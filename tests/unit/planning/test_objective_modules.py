@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opsd.distributed import Topology, single_process_world
-from opsd.planning import Cluster, Workload, checkpoint_bytes, estimate, settle_auto
+from opsd.planning import Cluster, Workload, checkpoint_bytes, choose_auto_values, estimate
 from opsd.preprocessing import open_inputs
 from tests.support.parts import make_config
 
@@ -25,7 +25,7 @@ def test_a_modules_weights_count_in_each_ranks_peak_and_in_a_checkpoint(student,
         settings = {"student.model": student, "data.train": [{"prompt": "Why?"}], "train.zero_stage": 3}
         config = make_config(settings | {"loss.routing": module})
         workload = Workload.of(open_inputs(config, single_process_world(), tmp_path), config, torch.float32)
-        settled, _ = settle_auto(workload, config, cluster)
+        settled, _ = choose_auto_values(workload, config, cluster)
         figures.append((estimate(workload, settled, cluster).peak, checkpoint_bytes(workload, config)))
     (frozen_peak, frozen_checkpoint), (peak, checkpoint) = figures
     assert peak - frozen_peak == pytest.approx(16 * PARAMETERS, rel=0.15)  # a plan adds a margin

@@ -14,7 +14,7 @@ from opsd.commands.compare import compare
 from opsd.config import build_config
 from opsd.data import Question
 from opsd.errors import UserError
-from opsd.evaluation import Reply, write_predictions
+from opsd.evaluation import GradedReply, write_predictions
 from opsd.reporting.intervals import wilson_interval
 from tests.support.comparisons import cells_of, write_run
 from tests.support.files import FIXTURES, read_rows, write_rows
@@ -228,7 +228,7 @@ def test_scores_under_other_settings_are_marked_even_without_the_settings_column
 def write_scored(run, settings):
     """Write what `opsd eval` would, for the run's model under `settings`."""
     question = Question(key="k1", text="Question 1?", answers=("4",), images=())
-    reply = Reply(1, "odd", "Reply 1", True, [], 1.0, [], question, False)
+    reply = GradedReply(1, "odd", "Reply 1", True, [], 1.0, [], question, False)
     write_predictions(run / "predictions.jsonl", [reply], str(run / "final"), False, make_config(settings))
     return run / "predictions.jsonl"
 

@@ -11,7 +11,7 @@ import pytest
 from opsd.commands.compare import compare
 from opsd.errors import UserError
 from opsd.plugins import Event
-from opsd.reporting import pools_of, print_outcome, read_result, write_report
+from opsd.reporting import group_into_pools, print_outcome, read_evaluation, write_report
 from opsd.reporting.comparison.changes import changes_from
 from opsd.reporting.intervals import TokenSum, paired_token_lead, t_quantile
 from opsd.reporting.loggers import ConsoleLogger
@@ -39,7 +39,7 @@ def table(tmp_path, capsys, monkeypatch):
 
 
 def pools(*runs, step=None):
-    return pools_of([read_result(run, step, None) for run in runs])
+    return group_into_pools([read_evaluation(run, step, None) for run in runs])
 
 
 def fork(folder, parent, settings=None, seed=0, step=1):
@@ -243,7 +243,7 @@ def test_a_forks_curves_start_where_it_left_a_parent_that_is_drawn_too(tmp_path)
     stranger = write_unanswered_run(tmp_path / "b", REPLIES)
     forked = fork(tmp_path / "c", parent, step=2)
     for first, counts in ((parent, [2, 1]), (stranger, [2, 2])):
-        runs = [read_result(folder, None, None).run for folder in (first, forked)]
+        runs = [read_evaluation(folder, None, None).run for folder in (first, forked)]
         (chart,) = charts_by_section(runs, [0, 1])["Evaluation"]
         assert [len(line.points) for line in chart.lines] == counts
 

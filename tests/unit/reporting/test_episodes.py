@@ -13,7 +13,7 @@ from PIL import Image
 from opsd.episode_records import episode_as_text, episode_record
 from opsd.errors import UserError
 from opsd.objectives import TokenOrigin
-from opsd.reporting import TokenDetails, describe_step, rollout_records
+from opsd.reporting import TokenDetails, build_samples_record, rollout_records
 from opsd.reporting.verdict_files import read_verdicts
 from opsd.types import Call, Example, FinishReason, Message, Trajectory, View
 from tests.support.files import write_rows
@@ -42,7 +42,7 @@ def describe(*rollouts):
         )
         sample = SimpleNamespace(index=index, group=group, ids=trajectory.loss_ids)
         details.add(stats, [TokenOrigin(EXAMPLE, sample, True, np.arange(count))])
-    return describe_step(1, [EXAMPLE] * len(rollouts), rollouts, details, TOKENIZER)
+    return build_samples_record(1, [EXAMPLE] * len(rollouts), rollouts, details, TOKENIZER)
 
 
 def test_a_line_has_every_id_its_mask_and_the_turns():

@@ -6,7 +6,7 @@ import pytest
 from opsd.config.training import LoggingSettings
 from opsd.errors import UserError
 from opsd.reporting import samples
-from opsd.reporting.sample_files import MAX_STEPS, is_explained, read_samples, rewind_samples, write_samples
+from opsd.reporting.sample_files import MAX_STEPS, is_explained_step, read_samples, rewind_samples, write_samples
 from tests.support import checkpoints
 from tests.support.tokenizer_pairs import sentencepiece_tokenizer
 
@@ -37,7 +37,7 @@ def test_a_stray_byte_of_a_sentencepiece_vocabulary_leaves_the_text_before_it():
 def test_a_long_run_keeps_a_bounded_even_spread_of_steps(tmp_path, every, steps):
     settings = LoggingSettings(rollouts_every=every)
     for step in range(1, steps + 1):
-        if is_explained(step, steps, settings):
+        if is_explained_step(step, steps, settings):
             write_samples(tmp_path, {"step": step}, every)
             assert len(list(tmp_path.glob("samples/*"))) <= MAX_STEPS + 2
     first, *between, last = [record["step"] for record in read_samples(tmp_path)]

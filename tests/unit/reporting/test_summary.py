@@ -6,7 +6,7 @@ import pytest
 import transformers
 
 from opsd.plugins import Event
-from opsd.reporting import print_outcome, restoring_messages, set_up_messages, write_report
+from opsd.reporting import print_outcome, restore_logging_on_exit, set_up_console_logging, write_report
 from opsd.reporting.loggers import ConsoleLogger
 from tests.support.comparisons import write_run
 from tests.support.files import read_rows, write_rows
@@ -80,7 +80,7 @@ def test_a_caller_gets_its_logging_back():
         )
 
     before = state()
-    with restoring_messages():
-        set_up_messages(is_main=True)
+    with restore_logging_on_exit():
+        set_up_console_logging(is_main=True)
         assert state() != before
     assert state() == before

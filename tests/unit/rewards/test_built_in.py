@@ -11,7 +11,7 @@ from PIL import Image
 
 from opsd.errors import UserError
 from opsd.holders import open_student
-from opsd.models import read_replies
+from opsd.models import decode_replies
 from opsd.models.encoding import encode
 from opsd.rewards.grader import Grader
 from opsd.rewards.mathematics import checker
@@ -302,7 +302,7 @@ def test_qwen2_5_vl_clicks_in_pixels_of_the_image_that_it_was_shown(tmp_path):
         config = make_config(settings | {"reward.click_scale": scale})
         family = open_student(config).family
         ids = [tuple(family.tokenizer.encode(text)) for text in ("(119,49)", "(340,140)")]
-        replies = read_replies(family, example.student, encode(family, example.student), trajectories_of(ids))
+        replies = decode_replies(family, example.student, encode(family, example.student), trajectories_of(ids))
         Grader(config).require_gradable(example, check=True, rewards=True)
         assert (
             replies.image_size == (70, 140)

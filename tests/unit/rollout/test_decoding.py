@@ -52,7 +52,7 @@ def test_the_decoder_is_fed_only_samples_that_go_on(models, groups, monkeypatch)
 
 def test_a_waiting_sample_takes_the_place_of_one_that_has_ended(models, groups, expected, monkeypatch):
     steps = watch(monkeypatch, ModelRunner, "step")
-    monkeypatch.setattr(native_engine, "MOST_ROWS", 4)
+    monkeypatch.setattr(native_engine, "MAX_DECODE_BATCH_SIZE", 4)
     assert sample(models.rollout_engine, groups) == expected
     fed = [len(ids) for ids, _ in steps]
     assert fed == sorted(fed, reverse=True) and fed[0] == 4 and sum(fed) == sum(lengths_of(expected)) - 21

@@ -31,5 +31,5 @@ def test_no_recording_is_tried_that_fails(tmp_path, device, dtype):
     settings = RolloutSettings(samples_per_prompt=2, min_new_tokens=4, max_new_tokens=4)
     models.rollout_engine.sample([prompt], [[0, 1]], settings)
     graphs = models.rollout_engine.runner.graphs
-    assert (graphs is None) == models.student.network.experts_wait_for_host
+    assert (graphs is None) == models.student.network.experts_sync_with_host
     assert graphs is None or not graphs.have_failed

@@ -49,7 +49,7 @@ def test_turns_after_images_equal_the_naive_ones(name, tmp_path, monkeypatch):
 
 def test_episodes_take_turns_at_fewer_rows_and_in_the_least_cache(player, expected, monkeypatch):
     assert turns_of(player.play(max_cache_tokens=1)) == expected
-    monkeypatch.setattr(native_engine, "MOST_ROWS", 2)
+    monkeypatch.setattr(native_engine, "MAX_DECODE_BATCH_SIZE", 2)
     steps = watch(monkeypatch, ModelRunner, "step")
     assert turns_of(player.play()) == expected
     assert max(len(ids) for ids, _ in steps) == 2

@@ -38,7 +38,7 @@ def test_the_others_go_on_while_one_waits_and_no_id_is_read_twice(engine):
         return slow_tool if episode is episodes[0] else None
 
     episodes = make_episodes(family, on_turn)
-    calls = count_calls(engine.backbone.stock.model)
+    calls = count_calls(engine.backbone.transformers_forward.model)
     engine.play(episodes, SETTINGS)
     shapes = [keywords["input_ids"].shape for _, keywords in calls]
     prompt_ids = len(episodes[0].prompt) + len(episodes[3].prompt)

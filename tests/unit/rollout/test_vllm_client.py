@@ -19,7 +19,7 @@ from opsd.rollout import VllmEngine
 from opsd.setup.rollout_servers import find_servers
 from opsd.step import WeightSync
 from opsd.types import FinishReason, Trajectory
-from opsd.vllm import NcclSender, Server, at_once, nccl, server, uses_nccl, weight_transfer
+from opsd.vllm import NcclSender, Server, map_concurrently, nccl, server, uses_nccl, weight_transfer
 from tests.support import checkpoints
 from tests.support.files import write_rows_for
 from tests.support.parts import ids_of, make_config, make_groups, make_models
@@ -30,7 +30,7 @@ from tests.support.scripted_episodes import ScriptedEpisode, play_naively, promp
 def scripted(monkeypatch):
     """Makes a `Server` whose answers come from `answer(path, body)`, as a status and a body."""
     started = []
-    monkeypatch.setattr(server, "LONGEST_PAUSE", 0)
+    monkeypatch.setattr(server, "MAX_RETRY_PAUSE", 0)
     # Each client would read the system's certificates, which is slow, and these servers speak plain HTTP.
     monkeypatch.setattr("ssl.SSLContext.load_verify_locations", lambda *_, **__: None)
 
@@ -105,7 +105,7 @@ def test_a_cache_that_is_not_reset_is_an_error(scripted):
 def test_the_first_error_does_not_wait_for_the_other_requests():
     released = threading.Event()
     with pytest.raises(ZeroDivisionError):
-        at_once(lambda number: released.wait() if number else 1 / number, [1, 0, 2])
+        map_concurrently(lambda number: released.wait() if number else 1 / number, [1, 0, 2])
     released.set()
 
 
@@ -372,8 +372,8 @@ def connect(monkeypatch, tmp_path):
     communicator = SimpleNamespace(unique_id=b"id", join=lambda _: None, broadcast=lambda _: None, abort=lambda: None)
     monkeypatch.setattr(weight_transfer, "Communicator", lambda _: communicator)
     monkeypatch.setattr(weight_transfer, "nccl_version", lambda: "2.30.7")
-    monkeypatch.setattr("opsd.step.weight_sync.plain_model", lambda model: model)
-    monkeypatch.setattr("opsd.step.weight_sync.published_layers", lambda *_: [{"a": torch.ones(1)}])
+    monkeypatch.setattr("opsd.step.weight_sync.unwrap_peft", lambda model: model)
+    monkeypatch.setattr("opsd.step.weight_sync.merged_weights_by_layer", lambda *_: [{"a": torch.ones(1)}])
     monkeypatch.setattr("opsd.step.weight_sync.write_model", lambda *_, **__: None)
     monkeypatch.setattr("opsd.setup.rollout_servers.served_model", lambda config: config.student.model)
     world = SimpleNamespace(

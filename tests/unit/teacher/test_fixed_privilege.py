@@ -4,9 +4,9 @@ import pytest
 
 from opsd.distributed import single_process_world
 from opsd.errors import UserError
-from opsd.evaluation.accuracy import _as_begun_by
+from opsd.evaluation.accuracy import _with_prefill_of
 from opsd.holders import open_model
-from opsd.models import demonstration_ids, encode, read_replies, render
+from opsd.models import decode_replies, demonstration_ids, encode, render_prompt
 from opsd.preprocessing import open_inputs
 from opsd.teacher import overridden_settings
 from opsd.types import Message, Replies, View
@@ -73,7 +73,10 @@ def test_a_system_prompt_counts_in_the_length_and_outlasts_dropped_turns(inputs_
 def test_a_template_that_drops_system_turns_gets_the_text_in_the_question(model):
     template = "{% for m in messages if m.role != 'system' %}[{{ m.role }}]{{ m.content }}{% endfor %}"
     family = open_model("teacher", model, {"chat_template": template}).family
-    assert render(family, View((Message("system", ("Think.",)), Message("user", ("Q",))), ())) == "[user]Think.\n\nQ"
+    assert (
+        render_prompt(family, View((Message("system", ("Think.",)), Message("user", ("Q",))), ()))
+        == "[user]Think.\n\nQ"
+    )
 
 
 @pytest.mark.parametrize(("setting", "teachers_start"), [(None, "<d>"), ("", ""), ("So", "So")])
@@ -100,7 +103,7 @@ def test_graders_read_the_start_and_sft_trains_what_follows_it(inputs_of):
     sampled = trajectories_of([family.tokenizer.encode(" 7")])
 
     assert prompt.text.endswith("assistant It is")
-    assert read_replies(family, earlier.student, prompt, sampled).texts == ["It is 7"]
+    assert decode_replies(family, earlier.student, prompt, sampled).texts == ["It is 7"]
     targets = [family.tokenizer.decode(demonstration_ids(family, example)) for example in (earlier, last)]
     assert targets == [" 4<|im_end|>", " 5<|im_end|>"]
 
@@ -116,5 +119,5 @@ def test_a_teachers_held_out_reply_is_graded_after_its_own_start(inputs_of):
     inputs = inputs_of([{"prompt": "Q", "answer": "cats"}], settings)
     replies = Replies(["I spy cats"], [(1,)], None)
     for side, is_right in (("teacher", True), ("student", False)):
-        example = _as_begun_by(side, inputs.data.train[0])
+        example = _with_prefill_of(side, inputs.data.train[0])
         assert inputs.grader.grade(example, replies, 0, check=True, rewards=False).correct == [is_right]

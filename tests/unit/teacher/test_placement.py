@@ -4,7 +4,7 @@ import torch
 from opsd.distributed.world import Topology, World
 from opsd.errors import UserError
 from opsd.setup import place_teachers
-from opsd.teacher.placement import place_each, place_teacher
+from opsd.teacher.placement import choose_teacher_placements, place_teacher
 from tests.support.parts import make_config
 
 
@@ -75,5 +75,7 @@ def test_spanning_needs_a_free_gpu_for_each_rank():
 def test_a_second_view_joins_shards_in_host_memory_and_a_served_teacher_has_no_place():
     teachers = {"view": {"model": "large"}, "far": {"model": "large", "url": "127.0.0.1:1"}}
     config = make_config({"teacher": {"model": "large", "placement": "sharded", "offload": True}, "teachers": teachers})
-    ours, view = place_each(config, ["teacher", "teachers.view", "teachers.far"], topology(2, 2), 1, 4).values()
+    ours, view = choose_teacher_placements(
+        config, ["teacher", "teachers.view", "teachers.far"], topology(2, 2), 1, 4
+    ).values()
     assert ours == view and (ours.device.index, ours.homes, ours.is_sharded) == (1, (torch.device("cpu"),), True)

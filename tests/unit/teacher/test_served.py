@@ -96,7 +96,7 @@ def test_a_renumbered_teacher_with_a_stop_class_gives_the_dense_top_k(top_k_by):
     student = LOGITS[20:26, :36]
     transcript = Transcript.of(teacher_ids[list(ids)].tolist())
     named = [student.topk(6).indices] if top_k_by == "student" else None
-    scores = teacher.scores_of(
+    scores = teacher.join_scores(
         [teacher.score([TeacherInput(teacher_input().prompt, [transcript], named)])], [transcript]
     )
     completed = complete_distribution(scores, student)
@@ -114,7 +114,7 @@ def test_a_renumbered_teacher_with_a_stop_class_gives_the_dense_top_k(top_k_by):
 def test_later_batches_are_requested_before_they_are_asked_for_and_groups_take_servers_in_turn():
     servers = [StandIn(), StandIn()]
     teacher = ServedTeacher(servers, None, 40, LossSettings(sampled_token=True))
-    scores = teacher.score_each([[teacher_input((3,))], [], [teacher_input((4,), (5, 6))]])
+    scores = teacher.score_batches([[teacher_input((3,))], [], [teacher_input((4,), (5, 6))]])
     assert next(scores).ids[:, 0].tolist() == [3]
     assert all(servers[1].asked.acquire(timeout=30) for _ in range(2))
     assert next(scores) is None and next(scores).ids[:, 0].tolist() == [4, 5, 6]
@@ -137,7 +137,7 @@ def test_observations_go_with_one_marker_for_each_picture_or_are_refused(tmp_pat
     assert len(set(inputs.image_urls)) == 3
 
     with_a_pair = transcript.with_observation(observations[3])
-    assert teacher.can_read(transcript) and not teacher.can_read(with_a_pair)
+    assert teacher.can_score(transcript) and not teacher.can_score(with_a_pair)
     with pytest.raises(UserError, match=r"teacher\.url cannot score this episode.*placement to sharded"):
         teacher.score([TeacherInput(prompt, [with_a_pair])])
 
@@ -154,7 +154,7 @@ def test_observations_go_with_one_marker_for_each_picture_or_are_refused(tmp_pat
     ],
 )
 def test_a_bad_answer_is_never_trained_on(monkeypatch, change, words):
-    monkeypatch.setattr(server, "LONGEST_PAUSE", 0)
+    monkeypatch.setattr(server, "MAX_RETRY_PAUSE", 0)
     teacher = ServedTeacher([StandIn(lambda answer: answer | change)], None, 40, LossSettings(sampled_token=True))
     with pytest.raises(UserError, match=rf"\(teacher.url\) .*{words}"):
         teacher.score([teacher_input((3,))])

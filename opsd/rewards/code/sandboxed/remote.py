@@ -124,8 +124,10 @@ class BriefRepr(reprlib.Repr):
     def __init__(self) -> None:
         super().__init__()
         self.maxlevel = 3
-        self.maxlist = self.maxtuple = self.maxdict = self.maxset = self.maxfrozenset = 40  # items
-        self.maxstring = self.maxlong = self.maxother = 300  # characters
+        for limit in ("maxlist", "maxtuple", "maxdict", "maxset", "maxfrozenset"):
+            setattr(self, limit, 40)  # items
+        for limit in ("maxstring", "maxlong", "maxother"):
+            setattr(self, limit, 300)  # characters
 
     def repr_Remote(self, remote: Remote, level: int) -> str:
         """Show a proxy by its name alone. `reprlib` finds this method by the name of the value's class."""

@@ -3,7 +3,7 @@
 import torch
 from safetensors.torch import load_file
 
-from opsd.checkpoints import plain_model, published_layers, write_model
+from opsd.checkpoints import merged_weights_by_layer, unwrap_peft, write_model
 from opsd.holders import open_student
 from tests.support.families import BUILDERS
 from tests.support.parts import make_config, make_models
@@ -23,5 +23,7 @@ def assert_sent_weights_are_those_of_a_written_folder(folder, family_name, train
         weight.data += 0.01 * weight.requires_grad
 
     write_model(exported, base, folder / "written", merge_lora=True)
-    sent = {name: weight for layer in published_layers(plain_model(exported), base) for name, weight in layer.items()}
+    sent = {
+        name: weight for layer in merged_weights_by_layer(unwrap_peft(exported), base) for name, weight in layer.items()
+    }
     torch.testing.assert_close(sent, load_file(folder / "written/model.safetensors"))

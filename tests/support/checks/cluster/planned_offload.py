@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from opsd.config import TrainSettings
-from opsd.distributed import MAX_BUCKET, build_engine, join_world
+from opsd.distributed import MAX_BUCKET_ELEMENTS, build_engine, join_world
 from opsd.planning.states import student_state
 from tests.support.peaks import MallocPeak
 from tests.support.ranks import run_ranks
@@ -41,7 +41,7 @@ def accumulate(engine, row):
 
 
 def measure(folder, settings, dtype):
-    MAX_BUCKET["cpu"] = WIDTH * WIDTH
+    MAX_BUCKET_ELEMENTS["cpu"] = WIDTH * WIDTH
     world = join_world()
     row = torch.ones(1, WIDTH, dtype=dtype)
     since_start = MallocPeak()

@@ -21,7 +21,7 @@ THREE_STEPS = {"train.steps": 3, "train.save_every": 2, "train.zero_stage": 3, "
 SAMPLER = "opsd.rollout.sampler.Sampler.choose"
 STUDENT_LAYER = "a layer of the student's, in training"
 LOSS = "opsd.objectives.loss.Loss.write_gradient"
-BACKWARD = "opsd.objectives.chunked_loss._KnownGradients.backward"
+BACKWARD = "opsd.objectives.chunked_loss._PrecomputedGradients.backward"
 
 
 @dataclass(frozen=True)

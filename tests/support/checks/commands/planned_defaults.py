@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from opsd.distributed import Topology, single_process_world
-from opsd.planning import Cluster, Workload, estimate, settle_auto, with_gpu_defaults
+from opsd.planning import Cluster, Workload, choose_auto_values, estimate, with_gpu_defaults
 from opsd.preprocessing import open_inputs
 from tests.support.files import write_picture, write_rows
 from tests.support.parts import make_config
@@ -49,7 +49,7 @@ def traced(folder, settings, trains=True):
 
 def chosen_for(workload, config, gigabytes):
     """Return the planner's values for one GPU of that size, and the plan with them."""
-    settled, values = settle_auto(workload, config, one_gpu(gigabytes))
+    settled, values = choose_auto_values(workload, config, one_gpu(gigabytes))
     return values, estimate(workload, settled, one_gpu(gigabytes))
 
 

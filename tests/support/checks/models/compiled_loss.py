@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from opsd.models.layers.head import Head
-from opsd.objectives import Fusion
+from opsd.objectives import DivergenceKernels
 from tests.support.objectives import dense_divergence
 from tests.support.oracle import dense_metrics
 from tests.support.spans import loss_of
@@ -47,7 +47,7 @@ def assert_loss_matches_float64(divergence, device, fusion, tokens=11, width=50,
 
 def assert_compiled_matches_float64(divergence, device, **options):
     """Check chunks of 7 and 4 tokens, then of 7 and 1, and that the compiled functions gave the results."""
-    fusion = Fusion()
+    fusion = DivergenceKernels()
     for tokens in (11, 8):
         assert_loss_matches_float64(divergence, device, fusion, tokens, compile=True, chunk_tokens=7, **options)
     assert fusion.is_in_use

@@ -138,7 +138,7 @@ def watch_preemptions(monkeypatch):
     preempt = EpisodeScheduler._preempt
 
     def watched(scheduler, sample):
-        states.add("decoding" if sample in scheduler.rows else "paused" if sample.has_ended else "answered")
+        states.add("decoding" if sample in scheduler.running else "paused" if sample.has_ended else "answered")
         preempt(scheduler, sample)
 
     monkeypatch.setattr(EpisodeScheduler, "_preempt", watched)
@@ -151,7 +151,7 @@ def assert_episodes_equal_the_naive_ones(player, monkeypatch, rounds=2, **settin
     monkeypatch.setattr("opsd.rollout.native.runner.KVCache", lambda pool: KVCache(pool.fill_(torch.nan)))
     naive = player.play_naively(**settings)
     expected = turns_of(naive)
-    assert any(episode.transcript.illustrated for episode in naive) == bool(player.observation(1).images)
+    assert any(episode.transcript.image_observations for episode in naive) == bool(player.observation(1).images)
     assert turns_of(player.play(**settings)) == expected
     recorded = with_runner(player.engine, counting_runner(player.engine.backbone), burst=8)
     assert turns_of(player.play(recorded, **settings)) == expected

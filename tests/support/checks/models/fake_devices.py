@@ -62,7 +62,7 @@ def fake_run(monkeypatch, rows, settings, teacher_device):
     monkeypatch.setattr("opsd.models.layers.attention_backends.first_that_works", lambda kinds, *_: kinds[0]())
     monkeypatch.setattr("opsd.models.loading.weights.weights_fingerprint", lambda _: "")
     for module in (model_loading, teacher_loading):
-        monkeypatch.setattr(module, "by_trial", lambda pretrained, _: pretrained)
+        monkeypatch.setattr(module, "choose_path_by_trial", lambda pretrained, _: pretrained)
     monkeypatch.setattr(LeanDecoding, "_run_trials", lambda *_: True)
     monkeypatch.setattr(teacher_loading, "frozen_copy", lambda *given: move(twin, given[-1].device))
     monkeypatch.setattr("opsd.models.backbones.frozen_tower.same_weights", lambda *_: config.teacher.model == "self")

@@ -76,7 +76,7 @@ def assert_barred_ids_are_never_sampled(family):
     models = make_models(family.student)
     opened = models.student.network.family
     barred = [*opened.placeholder_ids, *range(len(opened.tokenizer), HEAD_WIDTH)]
-    assert not family.takes or opened.config.image_token_id in barred
+    assert not family.modalities or opened.config.image_token_id in barred
 
     sampler = models.rollout_engine.sampler
     head = replace(sampler.head, bias=torch.zeros(HEAD_WIDTH).index_fill(0, torch.tensor(barred), 1e4))

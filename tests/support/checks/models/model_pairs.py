@@ -36,7 +36,7 @@ def build_pair(folder, student_type, teacher_type=None, media=None):
     return Pair(
         student=build_student(folder / "student", stop_ids=MANY_STOP_IDS),
         teacher=build_teacher(folder / "teacher", seed=1, stop_ids=MANY_STOP_IDS),
-        rows=write_rows_for(media or FAMILIES.get(student_type, GenericVision).takes, folder),
+        rows=write_rows_for(media or FAMILIES.get(student_type, GenericVision).modalities, folder),
         tower=tower,
     )
 

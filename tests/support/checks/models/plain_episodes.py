@@ -27,7 +27,7 @@ def plain_engine(checkpoint):
 
 def make_episodes(family, on_turn=lambda episode: None):
     """Make three episodes for each of two prompts. They have pictures if the model takes any."""
-    if family.takes:
+    if family.modalities:
         prompts = [prompt_of(family, 3, "What is this?"), prompt_of(family, "Guess.")]
         scripts = [*TEXT_SCRIPTS[:2], IMAGE_SCRIPTS[0], *IMAGE_SCRIPTS[1:], TEXT_SCRIPTS[0]]
     else:

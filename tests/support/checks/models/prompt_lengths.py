@@ -30,7 +30,7 @@ def assert_lengths_are_predicted_and_budgets_kept(family):
     for _ in range(40):
         sizes = [(rng.randint(9, 260), rng.randint(9, 260)) for _ in range(rng.choice([0, 1, 1, 2]))]
         shape = VideoShape(rng.randint(1, 5), rng.randint(15, 160), rng.randint(15, 160), rng.choice([0.1, 1.5]))
-        shapes = [shape] * ("video" in family.takes)
+        shapes = [shape] * ("video" in family.modalities)
         messages = (Message("user", (*[VideoSlot()] * len(shapes), *[ImageSlot()] * len(sizes), "Why?")),)
         pictures = [Image.new("RGB", size[::-1]) for size in sizes]
         clips = [Clip([Image.new("RGB", (width, height))] * frames, fps) for frames, height, width, fps in shapes]

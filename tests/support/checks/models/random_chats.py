@@ -6,7 +6,7 @@ import re
 
 from opsd.data import as_native_json
 from opsd.errors import UserError
-from opsd.models import demonstration_ids, render
+from opsd.models import demonstration_ids, render_prompt
 from tests.support.chat_layouts import TOOLS, Reply, openai_functions, random_chat
 from tests.support.files import write_rows
 from tests.support.parts import read_examples
@@ -45,7 +45,7 @@ def count_refusals(cases, family):
     refusals = 0
     for earlier_turns, reply, example in cases:
         try:
-            prompt = render(family, example.student)
+            prompt = render_prompt(family, example.student)
             target = family.tokenizer.decode(demonstration_ids(family, example))
         except UserError as error:
             _assert_true_cause(str(error), [*earlier_turns, reply])

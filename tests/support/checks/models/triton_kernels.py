@@ -82,7 +82,7 @@ def assert_draws_compile_for_hopper(dtype, has_floors):
         kernels.append(triton_draws.find_nucleus)
     else:
         constants["floors"] = None
-    types = {"logits": f"*{dtype}", "step": "i32", "width": "i32", "coldness": "fp32", "top_p": "fp32"}
+    types = {"logits": f"*{dtype}", "step": "i32", "width": "i32", "inverse_temperature": "fp32", "top_p": "fp32"}
     types |= dict.fromkeys(["keys", "positions", "tokens"], "*i64")
     for kernel in kernels:
         assert "ld.global.b16" not in _compile_for_hopper(kernel, constants, types, "*fp32"), "only wide loads"

@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file
 
 from opsd.checkpoints import write_model
-from opsd.distributed import Parked
+from opsd.distributed import OffloadedStore
 from opsd.holders import open_model
 from opsd.models import load_into, weights_fingerprint
 from tests.support.families import BUILDERS
@@ -14,7 +14,7 @@ from tests.support.parts import CPU
 def assert_loads_as_transformers_does(checkpoint, dtype=torch.float32):
     pretrained = open_model("teacher", checkpoint, {})
     expected = pretrained.load_model(dtype, CPU)
-    store = Parked(CPU, [CPU])
+    store = OffloadedStore(CPU, [CPU])
     model, fingerprint = load_into(store, pretrained, dtype)
     assert any(weight in store and weight.isnan().all() for weight in model.parameters())
     found = {name: store.whole(weight) for name, weight in model.named_parameters()}

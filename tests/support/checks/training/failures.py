@@ -17,12 +17,12 @@ def _forbid_optimizer_steps():
 
 
 def _poison_one_ranks_gradient():
-    from opsd.objectives.chunked_loss import _KnownGradients
+    from opsd.objectives.chunked_loss import _PrecomputedGradients
 
     _forbid_optimizer_steps()
-    backward = _KnownGradients.backward
+    backward = _PrecomputedGradients.backward
     if os.environ["RANK"] == "1":
-        _KnownGradients.backward = staticmethod(lambda ctx, loss: backward(ctx, loss * torch.inf))
+        _PrecomputedGradients.backward = staticmethod(lambda ctx, loss: backward(ctx, loss * torch.inf))
 
 
 def check_a_non_finite_loss_is_refused(folder, base, stage):

@@ -36,7 +36,7 @@ def require_only_a_share():
 def gather_as_a_gpu_does():
     from opsd.distributed import shards
 
-    shards._by_broadcasts = shards._by_deepspeed
+    shards._gather_by_broadcasts = shards._gather_by_deepspeed
 
 
 def record_replies(folder):

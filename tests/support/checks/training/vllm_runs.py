@@ -153,14 +153,14 @@ def assert_server_loads_final(url, final_model, initial_model):
 
 
 def shift_the_servers_logprobs():
-    checked = VllmEngine._checked
+    checked = VllmEngine._validate_choice
 
     def shifted(*arguments):
         trajectory = checked(*arguments)
         logprobs = tuple(logprob - LOGPROB_SHIFT for logprob in trajectory.sampler_logprobs)
         return replace(trajectory, sampler_logprobs=logprobs)
 
-    VllmEngine._checked = shifted
+    VllmEngine._validate_choice = shifted
 
 
 def assert_importance_weight(folder, settings, native_step, cap, weight):
