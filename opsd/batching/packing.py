@@ -21,12 +21,12 @@ def pack(
 
     Each entry is laid out as `[prompt, completion 1, ..., completion G]`, so its prompt is processed once. The prompt's
     last position predicts the first token of every completion. A completion's last token predicts nothing, so it is
-    left out of the input.
+    left out of the input. A prefix that several prompts share is included only once.
 
     Args:
         entries: Each prompt with its completions. For a prompt without any, the hidden state at its end is requested.
         cache: Prompts whose keys and values already exist. A prefix that it has is left out of the input, and of a
-            prompt that it has whole, only the last token remains. A prefix that several entries share is included once.
+            prompt that it has whole, only the last token remains.
 
     Returns:
         The sequence, whose `logits_indices` give the position that predicts each completion token, in order.
