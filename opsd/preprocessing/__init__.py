@@ -1,9 +1,9 @@
 """The start-up checks that run before any weights load: plug-ins are tried, and every row is validated and measured.
 
-Start with `open_inputs` in `inputs.py`, which every command with a config calls.
+Start with `open_inputs` in `inputs.py`, which is called to train, evaluate, probe, check or plan a run.
 
-- `validation.py` checks each row against the models, with `truncation.py` for prompts that are too long and
-  `media_digests.py` for media files.
+- `validation.py` checks each row against the models, with `truncation.py` for prompts that are too long,
+  `media_measurer.py` to decode images and videos, and `media_digests.py` to hash their files.
 - `split.py` has `Split`, the compact index of validated examples that training and evaluation read from.
 - `dataset.py` divides the examples into training and held-out ones, and reports what it found. `held_out_rules.py`
   decides how held-out examples are measured, and `repeats.py` finds those that are also trained on.

@@ -44,7 +44,7 @@ class Dataset:
         counts: The `data/` metrics: how many rows were skipped or shortened.
         used_roles: The models that have a prompt for at least one example.
         privileged: The teachers whose prompt differs from the student's for at least one example.
-        lendable: Those of them whose privileged context comes from the rows, so that swapping it between rows is a
+        lendable: The privileged teachers whose context comes from the rows, so that swapping it between rows is a
             meaningful control.
         teacher_is_student: Whether the teacher has the student's weights and prompts, so that the loss is zero.
         scoring_teachers: The teachers from which `eval/divergence` is measured.
@@ -227,7 +227,7 @@ def _warn_of_template_limits(
 def _report_data_metrics(entries: np.ndarray, bad_row_count: int, config: Config) -> dict[str, int]:
     """Return the `data/` metrics, which count the skipped rows and the shortened examples, and log the latter.
 
-    `entries` are the `EXAMPLE_RECORD` records of all examples. A metric is present only if its setting is on.
+    `entries` has every example's `EXAMPLE_RECORD`. A metric is present only if its setting is on.
     """
     counts = {}
     if config.data.skip_bad_rows:

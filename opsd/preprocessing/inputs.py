@@ -1,4 +1,4 @@
-"""The start-up that all commands with a config share: everything that is opened and checked before any weights load."""
+"""The start-up that training, evaluation, checks and plans share: all that is opened before any weights load."""
 
 import logging
 import math

@@ -45,7 +45,7 @@ class Split:
 
     Attributes:
         sources: The files and datasets that the examples come from.
-        entries: An `EXAMPLE_RECORD` record for each example, in the order of the sources and their rows.
+        entries: An `EXAMPLE_RECORD` for each example, in the order of the sources and their rows.
         views: Builds the teachers' prompts for an example.
         donors: Under `shuffle_privilege`, the index of the example whose privileged context each example gets.
         borrowers: The roles of the teachers that get the donor's context.

@@ -17,7 +17,7 @@ class Truncation(NamedTuple):
     """How an example is shortened each time that it is read. All zeros leave it as it is."""
 
     dropped_exchanges: int = 0  # how many of the oldest questions, with their replies, every prompt loses
-    student_budget: int = 0  # the most tokens for each of the student's images
+    student_budget: int = 0  # the most tokens for each of the student's images, or 0 for no limit
     teacher_budget: int = 0  # the same for every teacher
 
 
@@ -100,7 +100,7 @@ class Truncator:
     def _drop_turns(self, example: Example, truncation: Truncation, models: Sequence[PretrainedModel]) -> Truncation:
         """Return `truncation` with the fewest old exchanges dropped that make every prompt fit.
 
-        If no number is enough, all but the last exchange are dropped.
+        An exchange is a question with its replies. If no number is enough, all but the last one are dropped.
         """
 
         def all_fit(dropped_exchanges: int) -> bool:

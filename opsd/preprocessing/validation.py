@@ -32,7 +32,7 @@ class Findings:
     """What validation found in some rows.
 
     Attributes:
-        entries: The `EXAMPLE_RECORD` records of the valid examples, in chunks.
+        entries: The `EXAMPLE_RECORD` of each valid example, in chunks.
         links: Pairs of an example's index and a key, in chunks of shape `[links, 2]`. `choose_held_out` keeps the
             examples that share a key together. Empty in a run that holds out no rows.
         repeat_keys: Each example's two keys for finding duplicates. Empty in a run that holds out no rows.
