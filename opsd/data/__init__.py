@@ -5,15 +5,15 @@ these stages:
 
 1. `readers/` opens a file or dataset as rows, each a dictionary of columns.
 2. `layouts.py` rewrites a row of any known layout as a native row, which has opsd's own fields (`prompt`, `answer`,
-`images` and so on). `names.py` lists the column names that it recognises, and `columns.py` records what each column was
-used for. `chats/`, `answer_columns.py`, `options.py`, `media_columns.py`, `grounding.py` and `code_sets.py` each handle
-one kind of column.
+   `images` and so on). `names.py` lists the column names that it recognises, and `columns.py` records what each column
+   was used for. `chats/`, `answer_columns.py`, `options.py`, `media_columns.py`, `grounding.py` and `code_sets.py` each
+   handle one kind of column.
 3. `locating.py` finds the row's media files, with `media_search.py`, `relocation.py` and `downloads.py`.
 4. `rows.py` builds the student's and the teacher's messages, with `messages.py` and `templates.py`.
 
 `images.py` and `video.py` decode media. `order.py` decides each step's rows, `held_out.py` splits off a held-out share,
-and `questions.py` recognises equal questions. `writing.py` serves `opsd convert`, and `reply_files.py` `opsd grade`.
-`charts.py` is the built-in task.
+and `questions.py` recognises equal questions. `writing.py` writes rows for `opsd convert`, and `reply_files.py` reads
+the input of `opsd grade`. `charts.py` is the built-in task.
 """
 
 from opsd.data.charts import BUILTIN_CHARTS, SplitName, write_chart_task

@@ -45,7 +45,7 @@ class RowEnding:
 def consume_ending(row: Columns, prompt: Sequence[Turn], last_turn: Turn | None, is_table: bool) -> RowEnding:
     """Find a row's gold answer and its own reply, and consume the columns that hold them.
 
-    A reply that says more than the answer is also stored as the field `response`, for a teacher's template.
+    A reply that is not simply the answer is also stored as the field `response`, for a teacher's template.
 
     Args:
         prompt: The turns of the row's prompt, which a completion may repeat.

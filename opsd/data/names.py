@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-# Within a tuple, an earlier name takes priority.
+# If a row has several columns for its answer or its system prompt, the name that is listed first takes priority.
 CONVERSATION_KEYS = ("messages", "conversations", "conversation", "texts")
 CHAT_ONLY_KEYS = ("chosen", "contents")  # these are the prompt only if they hold a chat
 QUESTION_KEYS = ("problem", "question", "query", "instruction")

@@ -79,7 +79,8 @@ class Options:
     def answer_as_letters(self, answer: Any, field: str, column: str, tally: Callable[[], Counter[str]]) -> Any:
         """Convert a gold answer into the letter of its option, or a list of answers into a list of letters.
 
-        A withheld answer becomes `[]`. A worked reply, or several letters such as `AC`, is returned unchanged.
+        A withheld answer becomes `[]`. A worked reply, or several letters such as `AC`, is returned unchanged unless it
+        can be read as one of the options.
 
         Args:
             field: The standard name of the answer's column. One such as `answer_index` demands that reading.

@@ -41,7 +41,8 @@ class DataOrder:
     def from_config(cls, config: Config, sizes: Sequence[int], step: int = 0, drawn: int = 0) -> "DataOrder":
         """Return the order of a run whose training sources have `sizes` examples each.
 
-        A resumed or forked run passes the number of steps that are done as `step`, and the examples that they drew.
+        A resumed or forked run passes the number of steps that are done as `step`, and the number of examples that they
+        drew as `drawn`.
         """
         train = config.train
         shortfall = step * train.prompts_per_step - drawn

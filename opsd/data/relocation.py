@@ -123,10 +123,11 @@ class Relocation:
         return self._is_other_folder(match.root, match.name_parts[dropped - 1 : -1])
 
     def _check_other_folder(self, root: str, named_folders: Parts) -> bool:
-        """Return whether the local folder `root` cannot be the first of a name's folders under a new name.
+        """Return whether the local folder `root` is another folder than `named_folders[0]`, which it would replace.
 
-        It cannot if `named_folders` exist beside it, or if the two names differ by their split, as `train` and `val`
-        do. The user's `data.media_root` is always trusted.
+        `named_folders` are a media name's folders from the replaced one on. `root` counts as the same folder renamed,
+        unless that path exists beside it, or the two names differ by their split, as `train` and `val` do. The user's
+        `data.media_root` is always trusted.
         """
         folder = Path(root)
         if folder == self._folders.media_root or folder.name == named_folders[0]:

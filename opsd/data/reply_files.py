@@ -110,7 +110,9 @@ def _read_answers(row: Mapping[str, Any]) -> tuple[tuple[str, ...], tuple[str, .
     # Each row stands alone here, so the tally of the file's other rows is empty.
     letters = options.answer_as_letters(raw_answer, "answer", "answer", tally=Counter)
     answers = options.with_texts(_answer_texts(letters))
-    return answers, options.texts if isinstance(letters, Letter) else ()
+    if isinstance(letters, Letter):
+        return answers, options.texts
+    return answers, ()
 
 
 def _as_list(value: Any) -> list[Any]:
