@@ -16,7 +16,7 @@ class SourceSettings(Section):
     path: Name
     """The source is this file, folder, glob pattern (`part-*.jsonl`) or dataset name on the Hub."""
     name: Name | None = None
-    """The source has this name in metrics. `null` uses the file's name."""
+    """The source has this name in metrics. `null` uses the file's name without its suffix."""
     weight: PositiveAmount | None = None
     """The source gets this share of a [blend of sources](data.md), relative to the other weights."""
     split: Name | None = None
@@ -27,7 +27,7 @@ class SourceSettings(Section):
     columns: dict[Name, Name | None] = Field(default={})
     """These entries override those of `data.columns` for this source."""
     defaults: dict[Name, JsonValue] = Field(default={})
-    """A row that lacks one of these columns gets the value here, as in `{data_source: gsm8k}`."""
+    """A row that lacks one of these columns, or leaves it empty, gets the value here, as in `{data_source: gsm8k}`."""
     prompt_template: Name | None = None
     """This replaces `data.prompt_template` for this source."""
     media_root: Name | None = None
@@ -94,7 +94,8 @@ class DataSettings(Section):
     """This share of `data.train` is held out, instead of `data.eval`. Setting one of the two on the command line unsets
     the other in the file."""
     media_root: Name | None = None
-    """Relative paths of images and videos are looked up in this folder first, and then in the data file's folder."""
+    """Relative paths of images and videos are looked up in this folder first, and then
+    [in and around the data file's folder](data_formats.md#finding-media)."""
     columns: dict[Name, Name | None] = Field(default={})
     """This [maps opsd's fields to your columns](data_formats.md), as in `{prompt: Frage}`. Mapping a field to `null`
     turns it off."""

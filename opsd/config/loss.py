@@ -77,7 +77,8 @@ class LossSettings(Section):
     top_k_tail: bool = True
     """All other tokens count as one extra bucket. `false` renormalises both models over the k tokens instead."""
     sampled_token: bool = False
-    """The divergence is estimated from the two models' logprobs of the sampled token alone."""
+    """The gradient of the reverse KL is estimated from the two models' logprobs of the sampled token alone, whatever
+    `loss.beta` is."""
     sampled_token_clamp: PositiveAmount | None = None
     """The log-ratio in that estimate is clamped to plus or minus this value."""
     merge_stop_ids: bool = True

@@ -58,7 +58,7 @@ class RolloutSettings(Section):
     max_turns: PositiveCount | None = None
     """The student takes at most this many turns in an episode. With `null`, only `max_new_tokens` limits it."""
     max_turn_tokens: PositiveCount | None = None
-    """A turn of an episode is cut off after this many tokens, and the episode continues."""
+    """A turn of an episode is cut off after this many tokens, and is then answered like any other."""
     tool_timeout: Timeout | None = 60
     """A tool call may take this many seconds, after which the model gets an error as its result. `null` sets no
     limit."""
@@ -96,7 +96,8 @@ class RolloutSettings(Section):
     retries: Retries = 3
     """A failed request is retried this many times."""
     max_logprob_gap: PositiveAmount = 0.2
-    """The run stops if a step's mean gap between the servers' logprobs and the student's exceeds this."""
+    """The run stops if a step's mean absolute difference between the servers' logprobs and the student's exceeds
+    this."""
     importance_cap: Annotated[float, Field(ge=1), NUMBER] | None = None
     """Each token's loss is multiplied by the ratio of the student's probability to the server's, capped at this
     value."""
@@ -113,7 +114,7 @@ class RolloutSettings(Section):
 
     @model_validator(mode="after")
     def _validate_episodes(self) -> Self:
-        """Reject turn limits without episodes, an empty mapping of environments, and turns too short to end."""
+        """Reject turn limits without episodes, an empty mapping of environments, and a turn limit below the minimum."""
         for key in ("max_turns", "max_turn_tokens"):
             if getattr(self, key) and not self.has_episodes:
                 raise ValueError(f"rollout.{key} needs rollout.tools or rollout.environment")

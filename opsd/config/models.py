@@ -79,7 +79,7 @@ class TeacherSettings(Section):
     revision: Name | None = None
     """This branch, tag or commit is loaded from the Hub. For `self`, `null` means the student's commit."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})
-    """These arguments are passed to the teacher's chat template. For `self`, they are merged over
+    """These arguments are passed to the teacher's chat template. For `self`, `live` and `ema`, they are merged over
     `student.chat_template_kwargs`."""
     placement: str = "auto"
     """This [chooses the teacher's device](scale.md): `colocate` (the student's), `sharded` (split over the ranks),
@@ -98,7 +98,8 @@ class TeacherSettings(Section):
     """`nf4` or `int8` stores the teacher's decoder in [4 or 8 bits](quantization.md). For `self`, `live` and `ema`,
     `null` uses the student's format."""
     processor: dict[str, Any] = Field(default={})
-    """These arguments are passed to the teacher's processor. For `self`, they are merged over `student.processor`."""
+    """These arguments are passed to the teacher's processor. For `self`, `live` and `ema`, they are merged over
+    `student.processor`."""
     prompt_template: Name | None = None
     """This Jinja template builds the teacher's question from the row's fields, which is how it gets
     [privileged context](privileged_context.md)."""

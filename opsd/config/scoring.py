@@ -12,10 +12,12 @@ from opsd.config.secrets import hide_secrets, without_credentials
 from opsd.plugins import TEACHER, role_of
 from opsd.scores import ACCURACY, DIVERGENCE, DRIFT
 
-_GRADING_KEYS = ("extract", "format", "click_scale", "bbox_scale", "column")  # of `reward`
-# Of `data`.
+# The keys of `reward` that affect grading.
+_GRADING_KEYS = ("extract", "format", "click_scale", "bbox_scale", "column")
+# The keys of `data` that affect the prompts.
 _PROMPT_KEYS = ("instruction", "response_prefix", "prompt_template", "video_fps", "max_frames", "overlong")
-_EPISODE_KEYS = ("tools", "environment", "max_turns", "max_turn_tokens")  # of `rollout`
+# The keys of `rollout` that affect episodes.
+_EPISODE_KEYS = ("tools", "environment", "max_turns", "max_turn_tokens")
 # The keys of `loss` that define the divergence.
 DIVERGENCE_SETTINGS = (
     "beta",

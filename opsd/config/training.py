@@ -133,7 +133,8 @@ class TrainSettings(Section):
     Without a C compiler, opsd warns and runs them unfused."""
     reuse_prompt_pass: bool = True
     """Training reuses the activations from sampling's prefill of the first micro-batch's prompts. They stay in memory
-    alongside the KV cache and the teacher's forward pass. ZeRO-3 never keeps them."""
+    alongside the KV cache and the teacher's forward pass. They are never kept under ZeRO-3, with vLLM's samples, or
+    with several updates a step."""
     vision_cache_mb: Count = 2048
     """Each rank caches a frozen vision tower's outputs between steps, in this many MB of host memory for each tower."""
     vision_cache_dir: Name | None = None
@@ -205,6 +206,7 @@ class LoggingSettings(Section):
     run_name: Name | None = None
     """The run has this name in W&B. `null` uses `$WANDB_NAME`, or else the run folder's name."""
     rollouts_every: Count = 10
-    """Samples are written to `rollouts.jsonl` and `samples/` once in this many steps. `0` writes neither."""
+    """Samples are written to `rollouts.jsonl` once in this many steps. Those in `samples/` start at this interval,
+    which doubles as the run grows. `0` writes neither."""
     explained_prompts: Annotated[int, Field(ge=0, le=64), NUMBER] = 4
     """The [HTML report](report.md) and W&B's table show this many of a step's prompts, up to 64. `0` records none."""
