@@ -18,7 +18,8 @@ class SourceSettings(Section):
     name: Name | None = None
     """The source has this name in metrics. `null` uses the file's name without its suffix."""
     weight: PositiveAmount | None = None
-    """The source gets this share of a [blend of sources](data.md), relative to the other weights."""
+    """The source gets this share of a [blend of sources](data.md#mix-several-sources), relative to the other
+    weights."""
     split: Name | None = None
     """This split is read. `null` picks `train`, or for `data.eval` `validation` and then `test`, or else the only
     split."""
@@ -85,22 +86,23 @@ class DataSettings(Section):
     """The rows to train and evaluate on, and how they become prompts."""
 
     train: Sources
-    """The training rows come from a [file or dataset](data.md), from `builtin:charts`, from a mapping of the keys
-    below, or from a list of these. A list of rows can replace a file."""
+    """The training rows come from a [file or dataset](data_formats.md#files-and-datasets), from `builtin:charts`, from
+    a mapping of the keys below, or from a list of these. A list of rows can replace a file."""
     eval: Sources = ()
     """The held-out rows are given in the same forms as `data.train`. Rows with gold answers give an accuracy, and any
-    row can give a [divergence from the teacher](evaluation.md)."""
+    row can give a [divergence from the teacher](evaluation.md#evaluate-without-answers)."""
     eval_fraction: Annotated[float, Field(gt=0, lt=1), NUMBER] | None = None
-    """This share of `data.train` is held out, instead of `data.eval`. Setting one of the two on the command line unsets
-    the other in the file."""
+    """This share of `data.train` is [held out](data.md#hold-out-rows-for-evaluation), instead of `data.eval`. Setting
+    one of the two on the command line unsets the other in the file."""
     media_root: Name | None = None
     """Relative paths of images and videos are looked up in this folder first, and then
     [in and around the data file's folder](data_formats.md#finding-media)."""
     columns: dict[Name, Name | None] = Field(default={})
-    """This [maps opsd's fields to your columns](data_formats.md), as in `{prompt: Frage}`. Mapping a field to `null`
-    turns it off."""
+    """This [maps opsd's fields to your columns](data_formats.md#recognised-columns), as in `{prompt: Frage}`. Mapping a
+    field to `null` turns it off."""
     prompt_template: Name | None = None
-    """This [Jinja template](data.md) builds the student's question from the row's columns."""
+    """This [Jinja template](data.md#build-the-prompt-from-several-columns) builds the student's question from the row's
+    columns."""
     media_markers: bool = True
     """`<image>`, `<video>` and `<img>` in a prompt mark where media go. `false` keeps them as plain text."""
     turns: Literal["last", "all"] = "last"
@@ -109,11 +111,13 @@ class DataSettings(Section):
     """This line, such as `Answer briefly.`, is appended to the last question in the student's and the teacher's
     prompts."""
     response_prefix: Name | None = None
-    """Every reply is prefilled with this text, such as `<description>`, and the model continues it."""
+    """Every reply is [prefilled with this text](data.md#start-every-reply-with-the-same-text), such as `<description>`,
+    and the model continues it."""
     shuffle: bool = True
     """The rows are reshuffled for each epoch. `false` keeps the file's order."""
     skip_bad_rows: bool = False
-    """Rows that fail validation are skipped and counted, instead of stopping the run."""
+    """[Rows that fail validation](data.md#handle-bad-rows-and-long-prompts) are skipped and counted, instead of
+    stopping the run."""
     allow_urls: bool = False
     """Images and videos that rows give by URL are downloaded."""
     video_fps: PositiveAmount = 2.0
@@ -123,14 +127,17 @@ class DataSettings(Section):
     max_prompt_tokens: PositiveCount | None = None
     """No student or teacher prompt may be longer than this. The models' context lengths always apply too."""
     overlong: tuple[Literal["drop_turns", "shrink_images"], ...] = ()
-    """A prompt that is too long is shortened by these methods, in the order listed: any of `drop_turns` and
-    `shrink_images`."""
+    """A prompt that is too long is [shortened](data.md#handle-bad-rows-and-long-prompts) by these methods, in the order
+    listed: any of `drop_turns` and `shrink_images`."""
     image_token_budgets: tuple[PositiveCount, ...] = ()
-    """Each step draws one of these numbers, and scales each of the student's images to at most that many tokens."""
+    """Each step draws one of these numbers, and
+    [scales each of the student's images](privileged_context.md#show-the-teacher-a-sharper-image) to at most that many
+    tokens."""
     answer_match: RewardName = "exact"
     """This [built-in grader](graders.md) or reward function decides whether a reply is right."""
     teacher_column: Name | None = None
-    """This column [chooses each row's teacher](methods.md). Its values are keys of `teachers`, or `teacher`."""
+    """This column [chooses each row's teacher](methods.md#use-several-teachers). Its values are keys of `teachers`, or
+    `teacher`."""
     workers: Count | None = None
     """This many threads decode and tile the next step's images during the current step. `null` means 4 with a GPU, and
     0 on a CPU."""

@@ -52,20 +52,22 @@ class LossSettings(Section):
     """The objectives (terms of the loss) that train each sample, and the divergence that `distil` minimises."""
 
     routing: Routing = Routing.model_validate("opsd")
-    """This [chooses each sample's objectives](methods.md). It is a preset (`opsd`, `dyme` or `distil_on_wrong`), a
-    mapping of the three keys below, or the same objectives for every sample. An objective is `distil`, `grpo`, `sft`,
-    `rlsd`, `kl`, an [import path](plugins.md), or a key of `loss.objectives`."""
+    """This [chooses each sample's objectives](methods.md#combine-objectives). It is a preset (`opsd`, `dyme` or
+    `distil_on_wrong`), a mapping of the three keys below, or the same objectives for every sample. An objective is
+    `distil`, `grpo`, `sft`, `rlsd`, `kl`, an [import path](plugins.md#write-an-objective), or a key of
+    `loss.objectives`."""
     objectives: dict[Name, ObjectiveSettings] = Field(default={})
     """This gives objectives short names and settings of their own. Each NAME maps to an import path, or to the keys
     below."""
     token_weights: TokenWeightsSettings = None
-    """This function [weights each token's loss](plugins.md) in every objective. It is `position_decay`, an import path,
-    or a mapping of the two keys below."""
+    """This function [weights each token's loss](plugins.md#weight-tokens-or-samples) in every objective. It is
+    `position_decay`, an import path, or a mapping of the two keys below."""
     reduction: Reduction = "token_mean"
     """`token_mean` averages an objective over all tokens, `sample_mean` averages within each sample and then over
     samples, and `sum` adds the tokens up."""
     beta: Share = 0.5
-    """`0` gives the forward KL, `1` the reverse KL, and a value between them the [generalized JSD](methods.md)."""
+    """`0` gives the forward KL, `1` the reverse KL, and a value between them the
+    [generalized JSD](methods.md#choose-the-divergence)."""
     temperature: PositiveAmount = 1.0
     """Both models' logits are divided by this before the divergence is computed."""
     clip: PositiveAmount | None = None
@@ -83,12 +85,13 @@ class LossSettings(Section):
     """The log-ratio in that estimate is clamped to plus or minus this value."""
     merge_stop_ids: bool = True
     """If the student and a teacher with the same vocabulary have different stop tokens, these
-    [count as one token](tokenizers.md)."""
+    [count as one token](tokenizers.md#stopping)."""
     off_policy_share: Share = 0.0
-    """This share of each step's prompts is [distilled on the row's own reply](methods.md) instead of on samples."""
+    """This share of each step's prompts is [distilled on the row's own reply](methods.md#train-on-demonstrations)
+    instead of on samples."""
     ratio_clip: Annotated[tuple[Decay, Amount], BeforeValidator(_as_pair)] = (0.2, 0.2)
-    """With [several updates a step](methods.md), PPO's importance ratio is clipped this far below and above 1. A single
-    number sets both."""
+    """With [several updates a step](methods.md#make-several-updates-from-one-batch), PPO's importance ratio is clipped
+    this far below and above 1. A single number sets both."""
     ratio_cap: Annotated[float, Field(ge=1), NUMBER] | None = None
     """Instead of PPO's clipping, each sampled token's loss is multiplied by its importance ratio, capped at this
     value."""
@@ -100,7 +103,7 @@ class LossSettings(Section):
     """The teacher's factor on the advantage is clipped to within this distance of 1."""
     chunk_tokens: CountOrAuto | None = None
     """The loss processes this many tokens at a time. More is faster and uses more memory. `null` means
-    [`auto`](planning.md) on a GPU, and 256 on a CPU."""
+    [`auto`](planning.md#auto) on a GPU, and 256 on a CPU."""
     compile: bool | Literal["auto"] = "auto"
     """The divergence's element-wise operations are fused with `torch.compile`, which slows the first steps. `auto`
     compiles on a GPU only. Without a C compiler, opsd warns and runs them unfused."""

@@ -51,10 +51,10 @@ class RolloutSettings(Section):
     """Any of these strings ends a turn, also in evaluation. The token that completes the string is kept and trained
     on."""
     tools: Annotated[tuple[ImportPath, ...], BeforeValidator(as_list)] = ()
-    """The student can [call these functions](episodes.md), which need type hints and docstrings."""
+    """The student can [call these functions](episodes.md#write-other-tools), which need type hints and docstrings."""
     environment: ImportPath | dict[Name, ImportPath] | None = None
-    """This class, or any factory without arguments, makes an [environment](episodes.md). Given a mapping from names to
-    factories, each row's `environment` column chooses one."""
+    """This class, or any factory without arguments, makes an [environment](episodes.md#write-an-environment). Given a
+    mapping from names to factories, each row's `environment` column chooses one."""
     max_turns: PositiveCount | None = None
     """The student takes at most this many turns in an episode. With `null`, only `max_new_tokens` limits it."""
     max_turn_tokens: PositiveCount | None = None
@@ -66,22 +66,22 @@ class RolloutSettings(Section):
     """The run stops if an environment's factory, `reset`, `step` or `get_reward` takes more seconds than this. Keep it
     below `train.rank_timeout`. `null` sets no limit."""
     max_concurrent_calls: PositiveCount | None = None
-    """A rank runs at most this many tool and environment calls at once. `null` sets no limit. `1` runs them on the main
-    thread, for code that is not thread-safe."""
+    """A rank runs at most this many tool and environment calls at once. `null` sets no limit. `1` runs them
+    [on the main thread](episodes.md#thread-safety), for code that is not thread-safe."""
     wait_for_slow_tools: bool = False
     """The native engine waits for every tool call, however slow. Steps take longer, but their samples are
-    [exactly reproducible](episodes.md) even in bfloat16."""
+    [exactly reproducible](episodes.md#reproducibility-and-speed) even in bfloat16."""
     max_cache_tokens: CountOrAuto | None = None
     """Each rank's KV cache has room for this many tokens, and samples that do not fit wait for others to finish. A
-    group's prompt counts once, and each sample counts its length so far;
-    [Qwen3.5 and models on the plain path](models.md) need more. `null` means [`auto`](planning.md) on a GPU, and 131072
-    on a CPU."""
+    group's prompt counts once, and each sample counts its length so far; [Qwen3.5](models.md#qwen35) and models on the
+    [plain path](models.md#the-two-paths) need more. `null` means [`auto`](planning.md#auto) on a GPU, and 131072 on a
+    CPU."""
     cuda_graphs: bool = True
     """On a GPU, each decode step is replayed as a CUDA graph. If capture fails, opsd warns and samples without
     graphs."""
     merge_weights: FlagOrAuto = "auto"
     """Sampling uses a copy of the student's layers with projections fused and LoRA merged, which is faster and uses
-    more memory. [`auto`](planning.md) copies on a CPU, and on a GPU that has room. Quantized layers are never
+    more memory. [`auto`](planning.md#auto) copies on a CPU, and on a GPU that has room. Quantized layers are never
     copied."""
     engine: Literal["native", "vllm"] = "native"
     """`native` samples in the training processes, and `vllm` on [vLLM servers](vllm.md). The settings below apply to
@@ -89,8 +89,8 @@ class RolloutSettings(Section):
     url: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
     """This is the server's address, such as `http://127.0.0.1:8000`, or a list of addresses."""
     weight_transfer: Literal["auto", "nccl", "disk"] = "auto"
-    """New weights reach the servers over `nccl`, or by `disk` through `output_dir`. `auto` picks `nccl` on a GPU if the
-    servers have the job's version of NCCL, and `disk` otherwise."""
+    """New weights [reach the servers](vllm.md#choose-how-weights-are-sent) over `nccl`, or by `disk` through
+    `output_dir`. `auto` picks `nccl` on a GPU if the servers have the job's version of NCCL, and `disk` otherwise."""
     timeout: Timeout = 1200
     """A request may take this many seconds, including its wait in the server's queue."""
     retries: Retries = 3
@@ -201,7 +201,8 @@ class RewardSettings(Section):
     """These [reward functions](grading.md) score each sample. Each is a name, or a mapping of the three keys below. If
     there are none, `data.answer_match` gives the reward."""
     column: Name | None = None
-    """The value in this column [chooses each row's grader](grading.md) from `reward.cases`."""
+    """The value in this column [chooses each row's grader](grading.md#use-a-different-grader-for-each-kind-of-row) from
+    `reward.cases`."""
     cases: dict[Name, RewardCase] = Field(default={})
     """This maps each value of that column to a function's name, or to the keys below. Rows with other values use
     `data.answer_match` and `reward.functions`."""
@@ -210,18 +211,19 @@ class RewardSettings(Section):
     format: Pattern | None = None
     """The `format` reward checks replies against this regular expression."""
     click_scale: PositiveAmount | Literal["pixels", "resized"] | None = None
-    """The [`click` grader](graders.md) requires the scale of the coordinates in replies. It is their value at the
-    image's far edges (`1`, `1000`), `pixels` of the image file, or `resized` for pixels of the image that the model
+    """The [`click` grader](graders.md#clicks) requires the scale of the coordinates in replies. It is their value at
+    the image's far edges (`1`, `1000`), `pixels` of the image file, or `resized` for pixels of the image that the model
     sees."""
     bbox_scale: PositiveAmount | None = None
     """The coordinates in a row's `bbox` have this value at the image's far edges. `null` means pixels of the image
     file."""
     timeout: Annotated[float, Field(gt=0, le=1e6), NUMBER] | None = 300
-    """[Your own reward function](grading.md) may take this many seconds for one group. Keep it below
-    `train.rank_timeout`. `null` sets no limit."""
+    """[Your own reward function](grading.md#write-your-own-reward-function) may take this many seconds for one group.
+    Keep it below `train.rank_timeout`. `null` sets no limit."""
     already_sandboxed: bool = False
-    """Set this if the whole job runs in a sandbox, so that the `code` grader does not [confine programs](programs.md).
-    They can then do all that the job can, including reading the answers to their tests."""
+    """Set this if the whole job runs in a sandbox, so that the `code` grader does not
+    [confine programs](programs.md#confinement). They can then do all that the job can, including reading the answers to
+    their tests."""
 
     @property
     def lists_functions(self) -> bool:

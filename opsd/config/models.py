@@ -40,7 +40,7 @@ class LoraSettings(Section):
     """The adapters' output is scaled by `alpha / r`."""
     target_modules: Annotated[tuple[Name, ...], Field(min_length=1)] | None = None
     """Layers with these names, such as `[q_proj, v_proj]`, get adapters. `null` adapts every linear layer that is not
-    frozen, except the LM head, and also the [experts of an MoE model](models.md)."""
+    frozen, except the LM head, and also the [experts of an MoE model](models.md#mixtures-of-experts)."""
     merge: bool = False
     """`final/` is saved as a whole model, with the adapters merged in."""
 
@@ -52,9 +52,9 @@ class StudentSettings(Section):
     """This is the Hub name or folder of any [causal or image-text-to-text model](models.md). It may also be
     [an adapter, a run folder or a checkpoint](adapters.md)."""
     revision: Name | None = None
-    """This branch, tag or commit is loaded from the Hub. `null` means the main branch."""
+    """This [branch, tag or commit](models.md#revisions) is loaded from the Hub. `null` means the main branch."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})
-    """These arguments are passed to the chat template, as in `{enable_thinking: false}`."""
+    """These arguments are passed to the [chat template](models.md#chat-templates), as in `{enable_thinking: false}`."""
     dtype: Dtype = "auto"
     """The model runs in `float32` or `bfloat16`. `auto` picks bfloat16 on a GPU that supports it, and float32
     otherwise."""
@@ -65,7 +65,7 @@ class StudentSettings(Section):
     projector."""
     lora: LoraSettings | None = None
     """`{}` turns LoRA on with the defaults below. `null` trains every weight that is not frozen, or only the adapter if
-    `model` [is an adapter](adapters.md)."""
+    `model` [is an adapter](adapters.md#continue-the-adapter-or-train-a-new-one)."""
     processor: dict[str, Any] = Field(default={})
     """These arguments are passed to `AutoProcessor.from_pretrained`."""
 
@@ -74,20 +74,21 @@ class TeacherSettings(Section):
     """The model that the student learns from, and its privileged context: what it sees and the student does not."""
 
     model: Name = "self"
-    """The [teacher](methods.md) is `self` (the initial student), `live` (the current student), `ema` (a moving average
-    of the student), or anything that `student.model` accepts."""
+    """The [teacher](methods.md#choose-the-teacher) is `self` (the initial student), `live` (the current student), `ema`
+    (a moving average of the student), or anything that `student.model` accepts."""
     revision: Name | None = None
     """This branch, tag or commit is loaded from the Hub. For `self`, `null` means the student's commit."""
     chat_template_kwargs: dict[Name, Any] = Field(default={})
     """These arguments are passed to the teacher's chat template. For `self`, `live` and `ema`, they are merged over
     `student.chat_template_kwargs`."""
     placement: str = "auto"
-    """This [chooses the teacher's device](scale.md): `colocate` (the student's), `sharded` (split over the ranks),
-    `complement` (another GPU), `span` (several spare GPUs), `cuda:N`, `cpu` or `auto`."""
+    """This [chooses the teacher's device](scale.md#fit-a-large-teacher): `colocate` (the student's), `sharded` (split
+    over the ranks), `complement` (another GPU), `span` (several spare GPUs), `cuda:N`, `cpu` or `auto`."""
     offload: bool = False
-    """The teacher's weights or shards are [offloaded to host memory](scale.md) between uses."""
+    """The teacher's weights or shards are [offloaded to host memory](scale.md#fit-a-large-teacher) between uses."""
     url: Annotated[tuple[Url, ...], BeforeValidator(as_list)] = ()
-    """This [vLLM server](vllm.md), or list of servers, scores the samples instead of a local model."""
+    """This [vLLM server](vllm.md#serve-the-teacher), or list of servers, scores the samples instead of a local
+    model."""
     timeout: Timeout = 1200
     """A request to that server may take this many seconds, including its wait in the queue."""
     retries: Retries = 3
@@ -114,11 +115,11 @@ class TeacherSettings(Section):
     """The coordinates in `bbox` have this value, such as `1` or `1000`, at the image's far edges. `null` means
     pixels."""
     context: Annotated[PluginSettings | None, plugin_among("images", "sibling", "student")] = None
-    """This function [builds the teacher's context](plugin_reference.md). It is `images`, `sibling`, `student`,
-    an import path, or a mapping of the two keys below."""
+    """This function [builds the teacher's context](plugin_reference.md#teacher-contexts). It is `images`, `sibling`,
+    `student`, an import path, or a mapping of the two keys below."""
     span: Pattern | None = None
-    """The teacher [sees and teaches only the part of a reply](privileged_context.md) that this regular expression
-    matches, or its first group."""
+    """The teacher [sees and teaches only the part of a reply](privileged_context.md#teach-only-part-of-the-reply) that
+    this regular expression matches, or its first group."""
     fallback_for: Annotated[tuple[Name, ...], BeforeValidator(as_list)] = ()
     """This teacher scores only the samples in which one of the teachers named here finds no match for its `span`."""
     resolution: Literal["full", "student"] = "full"

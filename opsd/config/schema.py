@@ -71,13 +71,13 @@ class Config(Section):
 
     output_dir: Name = "runs/example"
     """The run writes its [outputs](outputs.md) to this folder. A run that is already there is
-    [resumed](resuming.md)."""
+    [resumed](resuming.md#stop-and-resume)."""
     seed: Annotated[int, Field(ge=0, lt=2**63), NUMBER] = 0
     """This seeds the data order, the samples, LoRA's initial weights and the built-in charts."""
     student: StudentSettings
     teacher: TeacherSettings = TeacherSettings()
     teachers: Annotated[dict[Name, TeacherSettings], BeforeValidator(_fill_empty_sections)] = Field(default={})
-    """This maps names to [additional teachers](methods.md), each with the keys of `teacher`."""
+    """This maps names to [additional teachers](methods.md#use-several-teachers), each with the keys of `teacher`."""
     data: DataSettings
     rollout: RolloutSettings = RolloutSettings()
     loss: LossSettings = LossSettings()
@@ -86,8 +86,8 @@ class Config(Section):
     train: TrainSettings = TrainSettings()
     logging: LoggingSettings = LoggingSettings()
     callbacks: Annotated[tuple[Annotated[PluginSettings, plugin_among()], ...], BeforeValidator(as_list)] = ()
-    """These [callbacks](plugins.md) are called during the run. Each is an import path, or a mapping of the two keys
-    below."""
+    """These [callbacks](plugins.md#run-code-between-steps) are called during the run. Each is an import path, or a
+    mapping of the two keys below."""
 
     _objects: dict[str, Any] = PrivateAttr(default={})
 

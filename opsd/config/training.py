@@ -36,7 +36,8 @@ class EvalSettings(Section):
     chat_template_kwargs: dict[Name, Any] = Field(default={})
     """These arguments are merged over `student.chat_template_kwargs` for held-out rows."""
     samples: Count = 0
-    """Each example also gets this many sampled replies, for their [mean accuracy and pass rate](evaluation.md)."""
+    """Each example also gets this many sampled replies, for their
+    [mean accuracy and pass rate](evaluation.md#report-passk)."""
     temperature: PositiveAmount | None = None
     """Those replies are sampled at this temperature. `null` uses `rollout.temperature`."""
     top_p: Annotated[float, Field(gt=0, le=1), NUMBER] | None = None
@@ -49,14 +50,15 @@ class EvalSettings(Section):
     """`opsd eval` and `opsd probe` score a seeded random subset of this many rows. `null` means all rows, or 256 for
     the probe."""
     teachers: bool = True
-    """The teachers' accuracy is measured before step 1, which is slow for a [large teacher](scale.md). With `false`,
-    held-out rows need no privileged context if all of them have gold answers."""
+    """The teachers' accuracy is measured before step 1, which is slow for a
+    [large teacher](scale.md#fit-a-large-teacher). With `false`, held-out rows need no privileged context if all of them
+    have gold answers."""
     divergence: FlagOrAuto = "auto"
-    """The teacher scores the held-out replies to give [`eval/divergence`](evaluation.md). `auto` turns this on if any
-    row lacks a gold answer, or if the run uses its teacher and `eval.teachers` is on."""
+    """The teacher scores the held-out replies to give [`eval/divergence`](evaluation.md#evaluate-without-answers).
+    `auto` turns this on if any row lacks a gold answer, or if the run uses its teacher and `eval.teachers` is on."""
     retain: Sources = ()
-    """[`eval/drift`](evaluation.md) measures what the student forgets on these prompts from outside the task. They are
-    given in the same forms as `data.eval`."""
+    """[`eval/drift`](evaluation.md#measure-forgetting) measures what the student forgets on these prompts from outside
+    the task. They are given in the same forms as `data.eval`."""
     gather_weights: bool = True
     """Under ZeRO-3, each rank gathers the whole student for evaluation. Set `false` if it does not fit on one device:
     each weight is then gathered for each token, which is slow."""
@@ -90,14 +92,15 @@ class TrainSettings(Section):
     prompts_per_step: PositiveCount = 8
     """Each step has this many prompts over all ranks. It need not be a multiple of the number of ranks."""
     mini_batches: PositiveCount = 1
-    """A step's prompts are split into this many mini-batches, each with its own [optimizer update](methods.md)."""
+    """A step's prompts are split into this many mini-batches, each with its own
+    [optimizer update](methods.md#make-several-updates-from-one-batch)."""
     ppo_epochs: PositiveCount = 1
     """Each step goes through its mini-batches this many times."""
     sft_steps: Count = 0
     """This many initial steps train with `sft` alone, regardless of `loss.routing`."""
     max_tokens_per_micro_batch: CountOrAuto | None = None
-    """Micro-batches are [packed up to this many tokens](training.md). `null` means [`auto`](planning.md) on a GPU and
-    16384 on a CPU, unless `gradient_accumulation_steps` is set."""
+    """Micro-batches are [packed up to this many tokens](training.md#micro-batches). `null` means
+    [`auto`](planning.md#auto) on a GPU and 16384 on a CPU, unless `gradient_accumulation_steps` is set."""
     gradient_accumulation_steps: PositiveCount | None = None
     """Each rank splits each update into this fixed number of micro-batches."""
     learning_rate: Amount = 1e-5
@@ -121,13 +124,13 @@ class TrainSettings(Section):
     offload_optimizer: bool = False
     """The optimizer's state is kept in host memory. This requires ZeRO stage 1, 2 or 3."""
     sequence_parallel_size: PositiveCount = 1
-    """Each sequence is [split across this many ranks](scale.md)."""
+    """Each sequence is [split across this many ranks](scale.md#train-on-long-sequences)."""
     activation_checkpointing: FlagOrAuto | None = None
     """Each layer is recomputed in the backward pass to save memory. `null` means `false` on a CPU, and on a GPU
-    [`auto`](planning.md), which recomputes only if memory is short."""
+    [`auto`](planning.md#auto), which recomputes only if memory is short."""
     backbone: Literal["auto", "plain"] = "auto"
-    """`plain` runs both models through [their own transformers forward](models.md), so that you can check opsd's faster
-    packed path against it."""
+    """`plain` runs both models through [their own transformers forward](models.md#the-two-paths), so that you can check
+    opsd's faster packed path against it."""
     compile: FlagOrAuto = "auto"
     """The decoder's layers are fused with `torch.compile`, which slows the first steps. `auto` compiles on a GPU only.
     Without a C compiler, opsd warns and runs them unfused."""
@@ -144,8 +147,8 @@ class TrainSettings(Section):
     """Each rank uses this many threads. With `null`, ranks that run a model on the CPU share the node's cores, even if
     the launcher allows each only one."""
     save_every: Count = 50
-    """A [checkpoint](resuming.md) is saved once in this many steps. With `0`, one is saved only on a request to stop or
-    after a fault."""
+    """A [checkpoint](resuming.md#checkpoints) is saved once in this many steps. With `0`, one is saved only on a
+    request to stop or after a fault."""
     keep_checkpoints: PositiveCount = 2
     """This many of the newest checkpoints are kept. With `1`, there is no fallback if it is damaged."""
     keep_best: bool = True
@@ -156,16 +159,17 @@ class TrainSettings(Section):
     patience: PositiveCount | None = None
     """The run ends after this many evaluations without a new best score."""
     fork_from: Name | None = None
-    """A new `output_dir` [continues from this checkpoint](resuming.md), or from a run folder's last one. It keeps the
-    step, the optimizer's state and the position in the data, and uses this run's settings."""
+    """A new `output_dir` [continues from this checkpoint](resuming.md#fork-a-run-with-new-settings), or from a run
+    folder's last one. It keeps the step, the optimizer's state and the position in the data, and uses this run's
+    settings."""
     allow_changed_inputs: bool = False
-    """The run [resumes](resuming.md) even if its rows, its media, its models' config or processor files, or its
-    evaluation settings have changed."""
+    """The run [resumes](resuming.md#changed-inputs) even if its rows, its media, its models' config or processor files,
+    or its evaluation settings have changed."""
     min_teacher_lead: Annotated[float, Field(gt=0, le=1), NUMBER] | None = None
-    """The run [stops before step 1](evaluation.md) unless the teacher's held-out accuracy is this far above the
-    student's. `0.05` means 5 points."""
+    """The run [stops before step 1](evaluation.md#stop-a-run-whose-teacher-does-not-lead) unless the teacher's held-out
+    accuracy is this far above the student's. `0.05` means 5 points."""
     rank_timeout: Annotated[float, Field(ge=1, le=1e6), NUMBER] = 600
-    """A rank waits this many seconds for an [unresponsive rank](scale.md) before it ends the job."""
+    """A rank waits this many seconds for an [unresponsive rank](scale.md#when-a-job-fails) before it ends the job."""
 
     @model_validator(mode="after")
     def _validate_combination(self) -> Self:
@@ -198,7 +202,7 @@ class LoggingSettings(Section):
     """Where metrics and samples are logged."""
 
     wandb: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """This sets the [W&B mode](outputs.md): `auto`, `online`, `offline` or `disabled`."""
+    """This sets the [W&B mode](outputs.md#wb): `auto`, `online`, `offline` or `disabled`."""
     tensorboard: bool = False
     """TensorBoard event files are written under the run folder."""
     project: Name | None = None
