@@ -139,8 +139,8 @@ class _WeightFiles:
 
     def read(self, name: str) -> Tensor:
         """Read the values of the model's weight or buffer `name` from the files."""
-        weights = self._convert(self._target_by_name[name], self._stored_tensor)
-        return weights[name].contiguous()
+        target = self._target_by_name[name]
+        return self._convert(target, self._stored_tensor)[name].contiguous()
 
     def _stored_tensor(self, key: str) -> Tensor:
         """Read the tensor that is stored under `key`, without converting it."""
