@@ -89,6 +89,15 @@ class Family(ABC):
 
     A family needs only the model's config and processor, so that data can be validated before any weights load.
 
+    A subclass must implement `parts` and `decoder_flops`. For images it also needs `image_lengths` and `split_images`,
+    and for video `video_length` and `split_videos`. The other methods have defaults. Override these if they apply:
+
+    - `supports`, if the class handles only some variants of its model types.
+    - `required_processor_settings`, if the model's config dictates settings of the processor.
+    - `details`, if a smaller image does not mean fewer tokens.
+    - `grid_positions`, if position ids do not simply count the tokens.
+    - `published_weights`, if transformers would save the weights in another layout than the published one.
+
     Attributes:
         modalities: The kinds of media that the model accepts besides text: "image", "video", or none.
         fixed_processor_settings: Each setting that the processor ignores, with the one to use instead.
@@ -231,11 +240,18 @@ class Family(ABC):
         return levels
 
     def split_images(self, encoded: Encoded, sizes: Sequence[Size], options: ImageOptions) -> list[EncodedImage]:
-        """Split the pixel values in the processor's output for one prompt into one `EncodedImage` for each image."""
+        """Split the pixel values in the processor's output for one prompt into one `EncodedImage` for each image.
+
+        Set `EncodedImage.grid` only if the vision tower encodes several tiles together. Its first axis must count the
+        parts that the tower encodes independently, such as frames, since sequence parallelism divides an image there.
+        """
         raise NotImplementedError("only a family that takes images is asked")
 
     def split_videos(self, encoded: Encoded) -> list[EncodedImage]:
-        """Split the pixel values in the processor's output for one prompt into one `EncodedImage` for each video."""
+        """Split the pixel values in the processor's output for one prompt into one `EncodedImage` for each video.
+
+        `EncodedImage.grid` follows the same rule as in `split_images`.
+        """
         raise NotImplementedError("only a family that takes video is asked")
 
     def grid_positions(self, encoded: Encoded) -> Tensor | None:

@@ -13,11 +13,22 @@ from opsd.types import EncodedImage
 class PackedFamily(Family):
     """A family whose models can run on the packed path, where one forward pass covers many samples.
 
+    The decoder must take its attention from transformers' `AttentionInterface`, and the LM head must be a linear layer.
+    Besides what `Family` requires, a subclass sets `model_types`, and with images it implements `tower_output_shape`.
+    `decoder_flops` has a default here. Override these if they apply:
+
+    - `tower_settings`, if anything besides the vision config and the weights affects the vision tower's output.
+    - `blank_image`, if a tile is not an RGB image of the vision config's `image_size`.
+    - `insert_features`, if image features enter the decoder anywhere else than through the embeddings.
+    - `recurrent_layers`, `recurrent_state_tokens` and `adapt_decoder`, if some layers carry a recurrent state.
+
     Attributes:
         model_types: The values of a config's `model_type` that the class is registered for.
         decoder_types: The text models that are known to be correct on a packed sequence. Others take the plain path.
         layer_types: The kinds of decoder layer that are known to be correct on a packed sequence.
-        has_llama_layers: Whether a layer is attention and then an MLP, each after a norm and with a residual sum.
+        has_llama_layers: Whether every layer is attention or Qwen3.5's gated delta net, followed by an MLP, each after
+            a norm and with a residual sum. That allows compiled layers and the lean decoding step, and lets the last
+            layer skip its MLP wherever no logits are needed.
     """
 
     model_types: ClassVar[tuple[str, ...]]
@@ -109,7 +120,9 @@ class PackedFamily(Family):
     def adapt_decoder(self, decoder: Any) -> None:
         """Patch in place any decoder layers that mix tokens without transformers' `AttentionInterface`.
 
-        By default there are none. An override must tolerate being called twice on one decoder.
+        By default there are none. A recurrent layer must accept the decoder's keyword argument `opsd_recurrence`, and
+        call it with its layer index, a `Scan` and the scan's inputs. That `Recurrence` starts each prompt and
+        completion from the right state. An override must tolerate being called twice on one decoder.
         """
 
     def insert_features(self, embeddings: Tensor, positions: Tensor, features: Tensor) -> tuple[Tensor, dict[str, Any]]:
