@@ -2,7 +2,7 @@
 
 Start at `PretrainedModel` in `loading/pretrained.py`, and then read `Backbone` in `backbones/base.py`. A model runs on
 one of two paths. The packed path puts many samples into one sequence and computes each prompt once, and it needs a
-family. The plain path calls transformers' own forward on one sample at a time, and works for other models too.
+`PackedFamily`. The plain path calls transformers' own forward on one sample at a time, and works for other models too.
 
 - `loading/` finds a model's files, and loads its processor and weights.
 - `families/` has everything that depends on the architecture.

@@ -73,9 +73,8 @@ def encode_text(
     family: Family, view: View, text: str, pictures: Sequence[Image.Image], clips: Sequence[Clip] = ()
 ) -> Prompt:
     """Encode the already rendered `text` of a view with its decoded media, scaling images to `view.image_budget`."""
-    if (
-        pictures and "image" not in family.modalities
-    ):  # rows are checked at the start, but `reset` can add an image later
+    # Rows are checked at the start of a run, but an environment's `reset` can add an image later.
+    if pictures and "image" not in family.modalities:
         raise UserError(f"the prompt holds an image, and a model of type {family.config.model_type} takes no images")
     with _processor_errors():
         detail, _ = _choose_detail(family, _sizes_of(pictures), view.image_budget)

@@ -130,7 +130,8 @@ def enable_activation_checkpointing(model: Any) -> None:
     model.disable_input_require_grads()  # only reentrant checkpointing needs it
     for module in model.modules():
         if isinstance(module, GradientCheckpointingLayer):
-            # transformers checkpoints a layer only in training mode, so the layer is in that mode just for the test.
+            # transformers checkpoints a layer only if its `training` flag is set. The hook sets the flag, and the
+            # checkpointing function clears it again before the layer computes anything, which keeps dropout off.
             module.register_forward_pre_hook(_enter_training_mode)
             module._gradient_checkpointing_func = partial(_checkpoint_in_evaluation_mode, module)
 

@@ -50,7 +50,8 @@ def in_float32(family: Family, model: Any) -> Iterator[None]:
         for unit in units:
             # Models cast their inputs to a weight's dtype, so a weight must look like float32 even between forwards.
             release_unit(unit)
-            # The hook of `stream_weights` runs between these two. To fetch the weight, it must find it as it left it.
+            # The hook of `stream_weights` runs between these two pre-hooks. It needs the weight's original data back
+            # to fetch the values, which are then upcast.
             cleanup.enter_context(unit.register_forward_pre_hook(restore_unit, prepend=True))
             cleanup.enter_context(unit.register_forward_pre_hook(upcast_unit))
             cleanup.enter_context(unit.register_forward_hook(release_unit))

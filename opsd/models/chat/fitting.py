@@ -158,7 +158,8 @@ def _lone_results_to_user_turns(messages: Sequence[Message]) -> list[Message]:
             follows_calls = bool(message.calls)
         is_lone_result = message.role == "tool" and not follows_calls
         if follows_lone_result and (is_lone_result or message.role == "user"):
-            converted[-1] = _merge_into_user_turn(converted[-1], message)  # many templates reject two in a row
+            # Many templates reject two user turns in a row.
+            converted[-1] = _merge_into_user_turn(converted[-1], message)
         elif is_lone_result:
             converted.append(Message("user", message.parts))
         else:

@@ -30,7 +30,7 @@ class DecodingStep(Protocol):
             positions: Its position, [rows].
             attention: Attention over the KV cache, from inputs of [rows, heads, dim] to the same shape. Its layer
                 index counts only the layers that have attention.
-            recurrence: The recurrence, which must pass its stored states to the scan. That may update them in place.
+            recurrence: The recurrence. It must pass the scan its stored states, which the scan may update in place.
         """
 
 
@@ -104,9 +104,8 @@ class LayerStep:
             query, key, value = inputs
             mixed = attend(query, key, value, self._attention_scale)  # [rows, heads, dim]
         else:
-            mixed = recurrence(self._module.linear_attn.layer_idx, self._scan, inputs[0][None])[
-                0
-            ]  # [rows, heads * dim]
+            layer_index = self._module.linear_attn.layer_idx
+            mixed = recurrence(layer_index, self._scan, inputs[0][None])[0]  # [rows, heads * dim]
 
         hidden, mlp_states = self._functions.second(self._layer, hidden, mixed, gate)
         if self._layer.mlp is None:  # `mlp_states` is then the input of transformers' MLP, and not the output

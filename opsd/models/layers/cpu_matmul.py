@@ -21,7 +21,7 @@ _COLUMNS_AT_ONCE = 4096  # few enough that the allocator reuses the memory of on
 
 @cache
 def _onednn_is_faster() -> bool:
-    """Return whether oneDNN is available and the processor is AMD's, where it outperforms torch's default, MKL."""
+    """Return whether oneDNN is available and the CPU is an AMD one, for which torch's default, MKL, is not tuned."""
     cpuinfo = Path("/proc/cpuinfo")
     return torch.backends.mkldnn.is_available() and cpuinfo.exists() and "AuthenticAMD" in cpuinfo.read_text()
 

@@ -58,7 +58,7 @@ class PretrainedModel:
         holders: The adapters and checkpoints on top of the base model, in the order in which they apply.
         overlays: Those of their weights that `open_lazily` merges into the base model's.
         adapter: The LoRA adapter that stays unmerged, on top of all overlays.
-        processor_location: Where an adapter is whose processor files replace the base model's.
+        processor_location: The location of an adapter whose processor files replace the base model's, if any.
         has_plain_template: Whether its files have no chat template, so that it uses opsd's fallback.
     """
 

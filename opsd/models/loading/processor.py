@@ -39,8 +39,8 @@ def load_processor(
 
     Args:
         role: The model's section in the settings, such as "student", for error messages.
-        location: Where the base model is.
-        adapter_location: Where an adapter is whose processor files replace the base model's, if there is one.
+        location: The location of the base model.
+        adapter_location: The location of an adapter whose processor files replace the base model's, if any.
         config: The base model's transformers config.
         is_multimodal: Whether the model accepts images.
         settings: The user's `processor` settings, which are passed to `from_pretrained`.
