@@ -99,6 +99,7 @@ class TorchPagedAttention:
 
         split_queries = query.float().index_select(0, self._row_by_split)  # [splits, heads, dim]
         scores = self._key_bags.sum(keys, split_queries.view(-1))  # [entries, page size]
+        del split_queries  # it is as large as the entries' outputs below
         scores_by_row = scores.index_select(0, self._entry_by_cell).view(self._table_shape)  # [rows, heads, slots]
         weights = torch.add(self._mask, scores_by_row, alpha=scale).softmax(-1).view(-1, self.page_size)
         entry_weights = weights.index_select(0, self._cell_by_entry)  # [entries, page size]
