@@ -31,7 +31,7 @@ class DrawPlan:
 
     Attributes:
         draws: The random draws, or None for greedy decoding.
-        steps_until_stop: [rows, 1] tokens that each sample lacks of `rollout.min_new_tokens` at step 0.
+        steps_until_stop: [rows, 1] decode steps until each sample reaches `rollout.min_new_tokens`, and may stop.
         max_steps_until_stop: The largest of those. From this step on, no stop token is suppressed.
         penalty: The repetition penalty, or None if it is off.
     """

@@ -4,8 +4,8 @@
 then an id. The kernels compute the same noise as `waiting_times` in `noise.py`, so a seed draws the same tokens as in
 plain torch.
 
-In all kernels, `floors` has each row's lowest logit that top-k and top-p allow, or is None if they allow all.
-A mass is an unnormalised probability.
+In all kernels, `floors` has each row's lowest logit that top-k and top-p allow, or is None if they allow all. A mass is
+an unnormalised probability. With `top_p` alone, `find_nucleus` runs first to compute the floors.
 """
 
 import torch
@@ -157,9 +157,8 @@ def race(
     is_block = lanes * BLOCK < width
     block_maxes = tl.load(maxes + row * BLOCK + lanes, is_block, _LOWEST_MAX)
     row_max = tl.max(block_maxes, 0)
-    block_masses = tl.load(sums + row * BLOCK + lanes, is_block, 0.0) * tl.exp(
-        (block_maxes - row_max) * inverse_temperature
-    )
+    block_sums = tl.load(sums + row * BLOCK + lanes, is_block, 0.0)
+    block_masses = block_sums * tl.exp((block_maxes - row_max) * inverse_temperature)
     block = tl.argmax(block_masses / _waiting_times(key, position, BLOCK + lanes), 0)
 
     block_logits = _load_logits(logits, floors, block * BLOCK + lanes, width)

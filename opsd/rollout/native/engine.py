@@ -43,7 +43,8 @@ class NativeEngine:
         burst: The number of decode steps between two copies of the tokens to the host. A sample that ends within a
             burst is decoded to the end of it, and its extra tokens are dropped.
         headroom: The number of tokens by which every sample must be able to grow for another to be admitted.
-        grace: The seconds that a rollout may spend waiting for tool calls, or None for no limit. See `PendingCalls`.
+        grace: The seconds for which tool calls may delay a rollout's other work, on top of a fraction of its running
+            time, or None for no limit. See `PendingCalls`.
     """
 
     backbone: PackedBackbone
@@ -162,7 +163,7 @@ class NativeEngine:
         for the longest prompt with one sample. `can_pause` is true for episodes, which keep their cache between turns.
         """
         page_size = self.runner.attention.page_size
-        # Recurrent states are counted in tokens of the same size, and may take half of the budget.
+        # Recurrent states count as the number of cached tokens that take as much memory. They may use half the budget.
         state_tokens = self.backbone.family.recurrent_state_tokens
         if can_pause:
             state_tokens *= 2  # a paused episode has a second copy of its states

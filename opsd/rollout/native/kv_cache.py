@@ -66,9 +66,8 @@ class KVCache:
         self.page_size = pool.shape[4]
         self.num_prompt_pages = 0
         self._free_pages = list(reversed(range(self.capacity)))
-        self._page_tables: dict[
-            Request | SampleState, np.ndarray
-        ] = {}  # each owner's pages, in the order of its tokens
+        # The pages of each request's prompt and of each sample, in the order of their tokens.
+        self._page_tables: dict[Request | SampleState, np.ndarray] = {}
         self._prompt_ref_counts = np.zeros(self.capacity, dtype=np.int64)  # the number of prompts that use each page
 
     @property
@@ -235,7 +234,8 @@ class KVCache:
 def _page_boundaries(sorted_pages: np.ndarray) -> np.ndarray:
     """Cut a sorted array of page numbers into runs of one page, each at most `_MAX_READERS_PER_PAGE` long.
 
-    Returns the index at which each run starts, followed by the array's length. A run is one attention kernel's task.
+    Returns the index at which each run starts, followed by the array's length. Each run becomes one entry of
+    `PageLayout.pages`, and is handled by one GPU program per key head.
     """
     indices = np.arange(len(sorted_pages))
     is_new_page = np.diff(sorted_pages, prepend=-1) != 0

@@ -23,7 +23,7 @@ _GRACE_FRACTION = 0.1
 class PendingCalls:
     """The running tool calls of a rollout's paused episodes, in the order in which their turns ended.
 
-    It is true while any episode is paused.
+    An instance is truthy while any episode is paused.
     """
 
     def __init__(self, grace: float | None) -> None:

@@ -15,7 +15,7 @@ from opsd.rollout.native.paged_attention import PagedAttention
 from opsd.rollout.native.recurrent_cache import RecurrentCache
 from opsd.rollout.transfer import send
 
-# The maximum decode batch size. More rows would not make a GPU faster, and each has logits for the whole vocabulary.
+# A larger batch would not make a GPU faster, and each row has logits for the whole vocabulary.
 MAX_DECODE_BATCH_SIZE = 512
 
 
