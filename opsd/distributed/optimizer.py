@@ -1,4 +1,4 @@
-"""What both training engines share: AdamW, gradient clipping and the learning-rate schedule."""
+"""What the training engines and `ReplicatedOptimizer` build on: AdamW, clipping and the learning-rate schedule."""
 
 import math
 from collections.abc import Sequence

@@ -66,7 +66,7 @@ class SequenceGroup:
     def local_token_slice(self) -> slice:
         """The slice of a sequence's completion tokens whose loss this rank computes.
 
-        The ranks take them in turn, since their contiguous shards can have very different numbers of them.
+        The tokens are interleaved among the ranks, since contiguous shards can have very different numbers of them.
         """
         return slice(self.rank, None, self.size)
 

@@ -36,7 +36,10 @@ class ShardGatherer:
         self._stop: StopRequest | None = None  # None while the gatherer is not open
 
     def open(self, host_group: Any, stop: StopRequest) -> None:
-        """Enable gathers, with votes over `host_group`. Every rank must call this before any work that could fail."""
+        """Enable gathers, with votes over `host_group`. Every rank must call this.
+
+        It must come before any work that could fail on one rank alone, so that all ranks take part in `finish`.
+        """
         self._host_group = host_group
         self._stop = stop
 

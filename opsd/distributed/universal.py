@@ -3,7 +3,7 @@
 opsd writes this format directly, whereas DeepSpeed would write shards and convert them later. Every checkpoint can
 therefore be loaded on any number of ranks and at any ZeRO stage.
 
-The functions that make files return a mapping from a path within the checkpoint to its bytes, and write nothing.
+The functions that make files write nothing. They return or yield mappings from a path in the checkpoint to its bytes.
 """
 
 import io
