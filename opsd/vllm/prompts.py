@@ -21,7 +21,8 @@ GENERATE_ROUTE = "/inference/v1/generate"  # vLLM's route that takes and returns
 class RequestInputs:
     """The token ids and images of a request to a vLLM server. `+` concatenates two of them.
 
-    The server expands each image's placeholder token itself, and would expand ids that are already expanded again.
+    The server expands each image's placeholder into that image's tokens itself. So the ids are sent unexpanded, or they
+    would be expanded twice.
 
     Attributes:
         token_ids: The ids that are sent, with a single placeholder for each image.
@@ -46,7 +47,7 @@ class RequestInputs:
         )
 
     def body(self, server: Server, sampling_parameters: Mapping[str, Any]) -> dict[str, Any]:
-        """Build the JSON body that sends these inputs to the server's `GENERATE_ROUTE` route."""
+        """Build the JSON body that sends these inputs to the server's `GENERATE_ROUTE`."""
         body = {
             "model": server.model_id,
             "token_ids": list(self.token_ids),
@@ -83,7 +84,7 @@ def transcript_inputs(family: Family, transcript: Transcript) -> RequestInputs |
     Returns None if vLLM would process the media of any observation differently from opsd.
     """
     inputs = RequestInputs.of_text(())
-    for start, observation in transcript.image_observations:  # the observations that have images
+    for start, observation in transcript.image_observations:
         observation_inputs = request_inputs(family, observation)
         if observation_inputs is None:
             return None
