@@ -34,9 +34,8 @@ def referenced_names(function: FunctionType, known_names: Collection[str]) -> di
             "random.seed" if that is among them, and otherwise as "seed".
     """
     names: dict[str, Any] = {}
-    local_aliases: dict[
-        str, tuple[str, Any]
-    ] = {}  # local variables that were assigned one of the names, as by `import`
+    # The dotted name and the value of each local variable that was assigned one, as by an `import` in the function.
+    local_aliases: dict[str, tuple[str, Any]] = {}
     # The dotted name and the value that the last instruction put on the stack. The name is empty for anything else.
     name = ""
     value = None

@@ -122,7 +122,7 @@ class CallPool:
     Attributes:
         concurrency_limit: Entered for each call, to enforce `rollout.max_concurrent_calls`.
         loop: The event loop of all async calls.
-        gpu: The index of this rank's GPU, or -1, which torch takes for none.
+        gpu: The index of this rank's GPU, or -1 without one, for which `torch.cuda.set_device` does nothing.
         main_thread_labels: The labels of calls that have failed on another thread, and go straight to the main thread.
     """
 

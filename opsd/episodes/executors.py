@@ -133,8 +133,8 @@ class EpisodeExecutor:
     def _run_call(self, call: Call) -> ToolResults:
         """Run one tool call, and return its result as a message for the model.
 
-        A malformed call, an unknown tool, a timeout or an exception becomes an error message in TRL's format. Only a
-        broken sandbox raises.
+        A malformed call, an unknown tool, a timeout or an exception becomes an error message in TRL's format. A
+        `SandboxError` is raised instead, and so is whatever stops the run.
         """
         if call.problem:
             return _error_result(call, call.problem)

@@ -57,9 +57,12 @@ def turns_of(trajectory: Trajectory) -> tuple[Turn, ...]:
     turns = []
     start = 0
     for exchange in trajectory.episode.exchanges:
-        # A call that was never run has no result, and its "failed" is None.
         failures = [not has_succeeded for has_succeeded in exchange.results]
-        calls = [call.function | {"failed": failed} for call, failed in zip_longest(exchange.reply.calls, failures)]
+        calls = []
+        # A call that was never run has no result, and its "failed" is None.
+        for call, has_failed in zip_longest(exchange.reply.calls, failures):
+            calls.append(call.function | {"failed": has_failed})
+
         observation = exchange.observation
         image_sources = observation.images if observation else ()
         end = start + len(exchange.ids)
