@@ -83,7 +83,8 @@ def _teacher_placement_options(config: Config, role: str, ranks: int, is_quantiz
     if teacher.url or teacher.placement in ("cpu", "span"):
         return []
     settings: dict[str, Any] = {}
-    # The implicit reference model gets the student's prompt. Once it has any setting, that one must be given too.
+    # A reference model that the config does not define gets the student's prompt. Setting any of its keys defines it,
+    # so the suggestion must state that `context` too.
     is_configured = role == TEACHER or role.removeprefix("teachers.") in config.teachers
     if not is_configured:
         settings[f"{role}.context"] = "student"

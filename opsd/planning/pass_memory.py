@@ -227,9 +227,8 @@ class PassMemory:
             divergence_rows = max(_FUSED_COPIES * block, _UNFUSED_COPIES * piece)
             bytes_per_id += student.itemsize * chunk + FLOAT32_BYTES * divergence_rows
             # A head whose vocabulary is not aligned gets a padded copy.
-            persistent_bytes += sum(
-                model.itemsize * model.head for model in models if model.vocabulary % HEAD_ALIGNMENT
-            )
+            unaligned_models = [model for model in models if model.vocabulary % HEAD_ALIGNMENT]
+            persistent_bytes += sum(model.itemsize * model.head for model in unaligned_models)
         else:
             # A CPU's pieces are negligible, but it multiplies by float32 copies of half-precision heads.
             persistent_bytes += sum(FLOAT32_BYTES * model.head for model in models if model.itemsize < FLOAT32_BYTES)

@@ -32,14 +32,18 @@ def with_gpu_defaults(config: Config) -> Config:
 def auto_keys(config: Config, has_gpus: bool) -> list[str]:
     """Return the dotted keys of the settings that are `auto`, whose values the planner must choose.
 
-    Without GPUs, `rollout.merge_weights` is left out: it is `auto` by default, which must not make every CPU run plan.
+    Without GPUs, `rollout.merge_weights` is left out: it is `auto` by default, so every CPU run would need a plan.
     """
     keys = [key for key in LEANEST if has_gpus or key != MERGING]
     return [key for key in keys if attrgetter(key)(config) == "auto"]
 
 
 def with_eval_defaults(config: Config) -> Config:
-    """Return the config for a GPU job that only evaluates, in which only the settings of sampling can be `auto`."""
+    """Return the config for a GPU job that only evaluates.
+
+    As in `with_gpu_defaults`, unset settings become `auto`. Checkpointing and the loss's chunk get fixed values
+    instead, so that the planner does not tune them for a training step.
+    """
     training_values = {CHECKPOINTING: False, CHUNK: config.loss.chunk_size}
     return override_settings(with_gpu_defaults(config), training_values)
 

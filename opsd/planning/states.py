@@ -15,8 +15,10 @@ from opsd.teacher import TeacherPlacement
 
 HOST = "host"  # stands for host memory among the devices
 
-# DeepSpeed's defaults for ZeRO-3, in elements.
-_KEPT_GATHERED = 500_000_000  # it keeps a gathered weight that is needed again within 1e9 elements, so the last 5e8
+# These three follow from DeepSpeed's defaults for ZeRO-3, and are in elements.
+# A weight stays gathered if it is needed again within 1e9 elements. The backward pass runs in reverse, so that is true
+# of the last 5e8 elements of the forward pass.
+_KEPT_GATHERED = 500_000_000
 _PREFETCHED = 50_000_000
 _SUB_GROUP = 1_000_000_000  # the optimizer steps this many at a time
 

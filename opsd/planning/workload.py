@@ -18,7 +18,7 @@ from opsd.preprocessing import Inputs, Split
 from opsd.teacher import teacher_dtype, weight_sharing_key
 from opsd.types import Prompt
 
-# The tokens allowed for a demonstration, which is a row's own reply that is trained on. Their lengths are not measured.
+# The tokens allowed for a demonstration, a row's own reply that is trained on, since its length is not measured.
 _DEMONSTRATION_TOKENS = 1024
 
 
@@ -82,12 +82,12 @@ class Workload:
         prompts_per_group: The most distinct prompts that one row's samples have.
         train_rows: The number of training rows.
         held_out_rows: The number of rows to evaluate on.
-        held_out_prompt_lengths: The student's and the teachers' longest prompt among those.
+        held_out_prompt_lengths: The lengths of the student's and the teachers' longest held-out prompt.
         scoring_teachers: The teachers from which the held-out divergence is measured.
         step_teachers: The teachers that a training step may use. The others are only for evaluations.
         retained_rows: The number of prompts in `eval.retain`.
-        retained_prompt_length: The length of the longest of those.
-        reference_role: The role of the teacher that is the initial student and answers those, if there are any.
+        retained_prompt_length: The length of the longest prompt in `eval.retain`.
+        reference_role: The role of the initial student, which answers the prompts of `eval.retain`. None without any.
         teacher_is_student: Whether the teacher is the student itself, and gets the same prompt.
         trains: False for a job that only evaluates.
         objective_weights: The number of parameters that train in the objectives' modules.
