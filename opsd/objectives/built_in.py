@@ -56,7 +56,7 @@ def _sampled_token_loss(batch: TokenBatch, student_logits: Tensor, teacher_logit
         advantage = stop_grad(log T(y) - log S(y)), clamped to +-loss.sampled_token_clamp
         loss = -advantage * log S(y)
 
-    In a step with several updates, PPO's clipped loss takes the place of the second line.
+    In a step with several updates, PPO's clipped loss replaces the second line, unless `loss.ratio_cap` is set.
     """
     student_logprobs = logprobs_at(student_logits, batch.ids)
     advantages = (logprobs_at(teacher_logits, batch.ids) - student_logprobs).detach()
@@ -162,7 +162,7 @@ def kl(batch: TokenBatch, weights: Tensor, gradient: Tensor, config: Config) -> 
 def built_in_terms(config: Config) -> dict[str, Term]:
     """Return a `Term` for each built-in objective, by name, which says what it needs from a step under these settings.
 
-    For a user's objective, a trial call at the start of the run finds out the same.
+    The needs of a user's objective are found by a trial call at the start of the run instead.
     """
     settings = config.loss
     teacher_logits = PluginInput("logits", TEACHER)

@@ -120,7 +120,8 @@ def _process_chunks(
 
     # One [chunk size, padded vocab] buffer takes every chunk's gradient with respect to the logits.
     if hidden.is_cpu and chunk_size == maker.block_size:
-        gradient_buffer = maker.cpu_buffer(STUDENT)  # it overwrites the logits while they are still in the CPU's cache
+        # Each piece's gradient overwrites its logits, while they are still in the CPU's cache.
+        gradient_buffer = maker.cpu_buffer(STUDENT)
     else:
         gradient_buffer = maker.padded_weight(head).new_empty(chunk_size, maker.padded_width)
 
@@ -196,7 +197,7 @@ def _backpropagate_chunk(
 
     Args:
         hidden: [tokens, hidden], the head's input.
-        logits_gradient: [tokens, padded vocab], the gradient with respect to the head's output.
+        logits_gradient: [tokens, padded vocab], the gradient with respect to `hidden @ weight.T`.
         block_results: Each block's slice of the chunk, with the gradients of any objectives that use `hidden` directly.
         maker: Provides the head's padded weight.
         head: The student's LM head.

@@ -172,8 +172,8 @@ def _weighted_divergence(
 ) -> KernelOutputs:
     """Return each token's divergence and metrics, and write the weighted loss's gradient to `gradient` if it is given.
 
-    The arguments are those of `DivergenceKernels.divergence`. Once compiled, one sweep computes, weighs and casts the
-    gradient.
+    The arguments are those of `DivergenceKernels.divergence`. Once compiled, one sweep over the logits computes the
+    gradient, scales it by the weights and casts it.
     """
     if temperature != 1:
         student = student / temperature

@@ -52,7 +52,7 @@ class LogitsMaker:
             times_transposed_into(products, as_operand(hidden), self.padded_weight(head))
         else:
             products = linear_float32(hidden, self.padded_weight(head))  # [tokens, padded width]
-        # `finish` applies the head's bias, scale and soft cap in place.
+        # `to_logits_` applies the head's bias, scale and soft cap in place.
         return head.truncate(self.width).to_logits_(products[:, : self.width])
 
     def empty_logits(self, role: str, tokens: int) -> Tensor:

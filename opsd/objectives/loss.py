@@ -112,7 +112,7 @@ class Loss:
         remaining_weights = {name: weights for name, weights in span.weights.items() if name not in whole_block_names}
         span = replace(span, weights=remaining_weights)
         if self._has_only_plain_divergence(span):
-            piece_size = len(span)  # it keeps its temporaries small by itself
+            piece_size = len(span)  # the plain divergence keeps its own temporaries small
         block_gradients = BlockGradients()
         for piece in slices(0, len(span), piece_size):
             piece_results = self._process_piece(batch_for(piece), span[piece], stats[piece], gradient[piece])
@@ -151,7 +151,7 @@ class Loss:
     def _make_batch(self, hidden: Tensor, logits: LogitsByRole, span: LossSpan, stats: TokenStats) -> TokenBatch:
         """Assemble the `TokenBatch` that an objective receives for a span's tokens."""
         config = self.config
-        # A span has only samples or only demonstrations, so its first token speaks for all.
+        # A span has only samples or only demonstrations, so checking its first token is enough.
         first_sample = span.samples[0]
         clips_ratio = config.clips_ratio and not first_sample.is_reference
         teacher_output = span.teacher(TEACHER) if span.scored else None

@@ -1,4 +1,4 @@
-"""The state of an objective that is an `nn.Module`: saving it, loading it, sharing it between ranks, and undoing it."""
+"""The state of an objective that is an `nn.Module`: how it is saved, loaded, broadcast and rolled back."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -138,7 +138,7 @@ def _configured_divergence(
     teacher_logits = teacher_logits / settings.temperature
     if settings.clip or settings.top_k:
         return variant_divergence(student_logits, teacher_logits, Variant.of(settings), support)
-    # The sampled-token loss minimizes the reverse KL. Its value is only a surrogate, valid only for sampled tokens.
+    # The sampled-token loss minimizes the reverse KL. Its own value is a surrogate, valid only for sampled tokens.
     beta = 1 if settings.sampled_token else settings.beta
     return divergence(student_logits, teacher_logits, beta).loss
 

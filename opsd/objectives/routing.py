@@ -62,7 +62,8 @@ def trained_tokens(term: Term, spans: Mapping[str, slice], length: int) -> slice
         spans: The tokens that each teacher scores, by role. A teacher without an entry scores them all.
         length: The number of the sample's tokens.
     """
-    teacher_spans = [spans[reading.role] for reading in term.reads if reading.role in spans]
+    used_roles = [plugin_input.role for plugin_input in term.reads]
+    teacher_spans = [spans[role] for role in used_roles if role in spans]
     start = max((span.start for span in teacher_spans), default=0)
     stop = min((span.stop for span in teacher_spans), default=length)
     return slice(start, max(start, stop))

@@ -36,7 +36,7 @@ class Term:
         token_weights: The plug-in that weighs its tokens, if any.
         reduction: How its token losses are combined: `token_mean`, `sample_mean` or `sum`.
         is_divergence: Whether it is the divergence that the metrics and the report show.
-        scales_with_advantage: Whether it is proportional to the advantage, so a sample with none can be skipped.
+        scales_with_advantage: Whether it is proportional to the advantage. A zero-advantage sample is then skipped.
         trains_on_demonstration: Whether it trains on the reply that the row provides, instead of on the samples.
         needs_old_logprobs: Whether it needs the old policy's logprobs in a step that has several updates.
         served_obstacle: Why it cannot use a served teacher, or None if it can.
@@ -65,7 +65,7 @@ class Term:
     @property
     def teachers(self) -> set[str]:
         """The roles of the teachers whose logits or hidden states the objective is known to use."""
-        return {reading.role for reading in self.reads if reading.what in ("logits", "hidden states")}
+        return {plugin_input.role for plugin_input in self.reads if plugin_input.what in ("logits", "hidden states")}
 
     def run(self, batch: TokenBatch, weights: Tensor, checks: DeferredChecks | None = None) -> TokenLosses:
         """Call the objective, and return each token's loss with the gradients of their weighted sum.
