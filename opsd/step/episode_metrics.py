@@ -44,9 +44,10 @@ def _episodes_of(trajectories: Sequence[Trajectory]) -> list[EpisodeRecord]:
 def _tool_call_metrics(
     episodes: Sequence[EpisodeRecord], episodes_with_tools: Sequence[EpisodeRecord]
 ) -> dict[str, float]:
-    """Return how often the episodes call tools, and how often the calls fail. A rate of nothing is left out.
+    """Return how often the episodes call tools, and how often the calls fail.
 
-    `episodes_with_tools` are the episodes in which the student was offered any tool.
+    `episodes_with_tools` are the episodes in which the student was offered any tool. A rate whose denominator is zero
+    is left out.
     """
     successes: list[bool] = []  # one for each call that was run
     for episode in episodes:

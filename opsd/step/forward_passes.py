@@ -34,7 +34,7 @@ class Measurements:
 
     Attributes:
         plugin_logprobs: [loss ids] for all ranks' samples, under each model whose logprobs plug-ins read, by role.
-        sampler_log_ratios: [loss ids] for all ranks' checked samples, the student's logprobs minus vLLM's.
+        sampler_log_ratios: [ids that vLLM sampled] for all ranks' checked samples, the student's logprobs minus vLLM's.
         old_logprobs: [loss ids] for this rank's samples, the student's logprobs before the step's first update.
         student_top_k: [all ids, k] for this rank's samples in the first update, the student's likeliest ids.
         entropy: [loss ids] for all ranks' samples, the student's entropy.
@@ -89,7 +89,7 @@ def run_forward_passes(
     Every rank must call this. If the step needs no such results, no model runs.
 
     Args:
-        resources: The models, and what running them takes.
+        resources: The models, the engine, the settings, the ranks and the step's timer.
         batch: The step's examples.
         groups: This rank's groups.
         samples: The samples of all ranks.

@@ -60,7 +60,7 @@ class Models:
 
     @property
     def families(self) -> dict[str, Family]:
-        """The family of the student and of each teacher, by role. It is the one that the model's backbone uses."""
+        """The family of the student and of each teacher, by role. A local model's is taken from its backbone."""
         families = {STUDENT: self.student.network.family}
         families |= {role: teacher.backbone.family for role, teacher in self.teachers.items()}
         families |= {role: teacher.family for role, teacher in self.served.items()}

@@ -51,7 +51,7 @@ class StepMeter:
         return {name: max(metrics[name] for metrics in metrics_by_rank) for name in local_metrics}
 
     def _unassigned_clock(self) -> float:
-        """Return the clock's seconds minus all that finished phases have used, so that nested phases count once."""
+        """Return the clock's time minus the time of all finished phases, so that a nested phase is counted once."""
         return time.perf_counter() - sum(self._seconds.values())
 
     def _peak_bytes(self) -> int:

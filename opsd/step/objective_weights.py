@@ -72,7 +72,8 @@ class ObjectiveTrainer:
         for entry in self.modules.by_objective.values():
             buffer_snapshot.add(entry.module, with_parameters=False)
 
-        # With one update, an objective cannot fail after the parameters have changed, so they need no copy.
+        # Each optimizer state includes the parameter's value. With one update no copy is needed, since an objective
+        # cannot fail after the parameters have changed.
         optimizer_states = {}
         if self._has_several_updates:
             for parameter in self.modules.parameters:

@@ -13,10 +13,10 @@ from opsd.objectives import Term
 from opsd.plugins import STUDENT, PluginInput, Sample, unprepared_input_error
 from opsd.types import Example, Rollout, Target, Trajectory
 
-Readings = Mapping[PluginInput, Any]  # the values that plug-ins can read from one sample, such as its reward
+SampleValues = Mapping[PluginInput, Any]  # the values that plug-ins can read from one sample, such as its reward
 Logprobs = dict[int, Tensor]  # [loss ids] for each sample, by `Sample.index`
 
-_DEMONSTRATION_READINGS: Readings = {
+_DEMONSTRATION_VALUES: SampleValues = {
     PluginInput("reward"): 0.0,
     PluginInput("advantage"): 0.0,
     PluginInput("correct"): True,
@@ -33,7 +33,7 @@ class StepSamples:
 
     all: tuple[Sample, ...]
     trajectories: tuple[Trajectory, ...]
-    _readings: tuple[Readings, ...]
+    _values: tuple[SampleValues, ...]
 
     @classmethod
     def from_rollouts(
@@ -42,7 +42,7 @@ class StepSamples:
         """Create a `Sample` for every trajectory and demonstration of the rollouts, numbered across the whole step."""
         samples: list[Sample] = []
         trajectories = []
-        readings = []
+        all_values = []
         for example_index, (example, rollout) in enumerate(zip(examples, rollouts, strict=True)):
             row = as_row(example, example.student)
             for member in _group_members(example, rollout):
@@ -57,14 +57,14 @@ class StepSamples:
                     objectives=member.objectives,
                     tokenizer=tokenizer,
                     _teachers=teacher_names,
-                    _read=partial(_look_up_reading, member.readings),
+                    _read=partial(_look_up_value, member.values),
                     opening=trajectory.opening.text if trajectory.opening else "",
                     _turns=turns_of(trajectory),
                 )
                 samples.append(sample)
                 trajectories.append(trajectory)
-                readings.append(member.readings)
-        return cls(tuple(samples), tuple(trajectories), tuple(readings))
+                all_values.append(member.values)
+        return cls(tuple(samples), tuple(trajectories), tuple(all_values))
 
     def targets_by_example(self) -> dict[int, list[Target]]:
         """Return a `Target` for each sample, grouped by example index. The targets have no loss weights yet."""
@@ -86,27 +86,27 @@ class StepSamples:
         A sample's logprobs are None under a teacher that had no prompt for it.
         """
         new_values = {PluginInput("logprobs", role): logprobs for role, logprobs in logprobs_by_role.items()}
-        return self._with_readings(new_values)
+        return self._with_values(new_values)
 
     def with_entropy(self, entropy: Mapping[int, Tensor]) -> Self:
         """Return a copy from which plug-ins can also read the student's entropy, unless `entropy` is empty."""
         if not entropy:
             return self
-        return self._with_readings({PluginInput("entropy", STUDENT): entropy})
+        return self._with_values({PluginInput("entropy", STUDENT): entropy})
 
-    def _with_readings(self, new_values: Mapping[PluginInput, Mapping[int, Tensor]]) -> Self:
+    def _with_values(self, new_values: Mapping[PluginInput, Mapping[int, Tensor]]) -> Self:
         """Return a copy whose samples offer plug-ins these further values, each of which is given by `Sample.index`."""
         if not new_values:
             return self
         samples = []
-        all_readings = []
-        for sample, earlier_readings in zip(self.all, self._readings, strict=True):
-            readings = dict(earlier_readings)
-            for reading, values_by_index in new_values.items():
-                readings[reading] = values_by_index.get(sample.index)
-            samples.append(replace(sample, _read=partial(_look_up_reading, readings)))
-            all_readings.append(readings)
-        return replace(self, all=tuple(samples), _readings=tuple(all_readings))
+        all_values = []
+        for sample, earlier_values in zip(self.all, self._values, strict=True):
+            values = dict(earlier_values)
+            for plugin_input, values_by_index in new_values.items():
+                values[plugin_input] = values_by_index.get(sample.index)
+            samples.append(replace(sample, _read=partial(_look_up_value, values)))
+            all_values.append(values)
+        return replace(self, all=tuple(samples), _values=tuple(all_values))
 
 
 class _GroupMember(NamedTuple):
@@ -115,7 +115,7 @@ class _GroupMember(NamedTuple):
     trajectory: Trajectory
     text: str
     objectives: Mapping[str, float]
-    readings: Readings
+    values: SampleValues
     is_demonstration: bool = False
 
 
@@ -123,7 +123,7 @@ def _group_members(example: Example, rollout: Rollout) -> Iterator[_GroupMember]
     """Yield each of a rollout's samples with its grades, and then the demonstration if it is trained on."""
     grades = rollout.grades
     routed = rollout.routed
-    # A column is empty if the run did not compute it, and the samples then lack that reading.
+    # A column is empty if the run did not compute it, and the samples then lack that value.
     columns: dict[PluginInput, Sequence[Any]] = {
         PluginInput("reward"): grades.totals,
         PluginInput("advantage"): routed.advantages,
@@ -131,22 +131,22 @@ def _group_members(example: Example, rollout: Rollout) -> Iterator[_GroupMember]
         PluginInput("feedback"): grades.feedback or [""] * len(grades.totals),
     }
     for index, trajectory in enumerate(rollout.trajectories):
-        readings = {reading: values[index] for reading, values in columns.items() if values}
-        yield _GroupMember(trajectory, rollout.texts[index], routed.samples[index], readings)
+        values = {plugin_input: column[index] for plugin_input, column in columns.items() if column}
+        yield _GroupMember(trajectory, rollout.texts[index], routed.samples[index], values)
 
     if rollout.demonstration:
         assert example.demonstration is not None
         text = as_plain_message(example.demonstration).text
         yield _GroupMember(
-            rollout.demonstration, text, routed.demonstration, _DEMONSTRATION_READINGS, is_demonstration=True
+            rollout.demonstration, text, routed.demonstration, _DEMONSTRATION_VALUES, is_demonstration=True
         )
 
 
-def _look_up_reading(readings: Readings, _: Sample, reading: PluginInput) -> Any:
+def _look_up_value(values: SampleValues, _: Sample, plugin_input: PluginInput) -> Any:
     """Return the value that a plug-in asks a sample for, or raise a `UserError` if the step did not compute it."""
-    if reading not in readings:
-        raise unprepared_input_error(reading)
-    value = readings[reading]
+    if plugin_input not in values:
+        raise unprepared_input_error(plugin_input)
+    value = values[plugin_input]
     if isinstance(value, Tensor):
         return value.clone()  # the plug-in may change it in place
     return value

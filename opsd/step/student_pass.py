@@ -72,7 +72,7 @@ def run_student_pass(
     micro-batches.
 
     Args:
-        resources: The models, and what running them takes.
+        resources: The models, the engine, the settings, the ranks and the step's timer.
         groups: This rank's groups.
         request: The samples for which to compute each kind of result.
         is_interruptible: Whether a request to stop the run may cut the forward passes short.

@@ -29,7 +29,7 @@ def run_teacher_pass(resources: PassResources, groups: Sequence[Group], role: st
     Every rank must call this. The logprobs come from the same target distribution that the loss uses.
 
     Args:
-        resources: The models, and what running them takes.
+        resources: The models, the engine, the settings, the ranks and the step's timer.
         groups: This rank's groups.
         role: The teacher's role. `TEACHER` stands for each row's primary teacher, which can differ between rows.
     """
