@@ -19,7 +19,7 @@ class EMA:
 
     Attributes:
         role: The role under which checkpoints store this teacher.
-        is_saved: Whether checkpoints must store it. A teacher that equals the student after every step need not be.
+        is_saved: Whether checkpoints store it. They do not if it equals the student after every step.
     """
 
     def __init__(

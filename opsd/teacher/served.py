@@ -27,8 +27,8 @@ _CONCURRENT_REQUESTS = 64  # for each rank
 class ServedTeacher:
     """A teacher that scores completions through vLLM servers. It has the same scoring methods as `Teacher`.
 
-    Requests and their results use the teacher's token ids. `join_scores` and `score_aligned_spans`
-    convert results to the student's.
+    Requests and their results use the teacher's token ids. `join_scores` and `score_aligned_spans` convert the results
+    to the student's.
 
     Attributes:
         servers: The servers, which all have the same model.
@@ -261,7 +261,7 @@ class ServedTeacher:
 
     @property
     def _likeliest_count(self) -> int:
-        """How many of the teacher's likeliest ids the loss and the report need. Another vocabulary's are of no use."""
+        """How many of the teacher's likeliest ids the loss and the report need. It is 0 for another vocabulary."""
         return 0 if self.bridge.translation else max(REPORTED_TOP_K, self._teacher_top_k)
 
     @cached_property

@@ -78,7 +78,7 @@ def _with_donor_media(
 ) -> tuple[T, ...]:
     """Return a shuffled teacher's images or videos: the student's, then those that only the donor's teacher is shown.
 
-    If the donor's teacher sees its media in place of its student's, as with a crop alone, so does this teacher.
+    If the donor's teacher is shown none of its student's media, as with `crop: alone`, the student's are left out.
     """
     privileged_media = tuple(medium for medium in donor_teacher_media if medium not in donor_student_media)
     shares_student_media = len(privileged_media) < len(donor_teacher_media)

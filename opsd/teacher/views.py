@@ -41,7 +41,7 @@ class TeacherViews:
         return replace(self, choices=self.choices if with_teacher else (), others=(), requires_column=False)
 
     def without_row_contexts(self) -> Self:
-        """Return rules that skip the contexts which run on each row, for callers that need not pay for their images."""
+        """Return a copy without the contexts that run whenever a row is read, since those can be slow on images."""
         return replace(self, contexts=self.after_sampling)
 
     @property
