@@ -97,15 +97,16 @@ def load_method(
         )
 
         # The objectives and the token weights decide which teachers the run uses, and so which contexts it has.
-        terms, readings = _try_loss_plugins(terms, modules, sources, device, make_trial)
+        terms, used_inputs = _try_loss_plugins(terms, modules, sources, device, make_trial)
         has_user_objectives = any(term.is_plugin for term in terms.values())
-        views = _teacher_views(config, {reading.role for reading in readings}, may_read_more=has_user_objectives)
+        used_roles = {plugin_input.role for plugin_input in used_inputs}
+        views = _teacher_views(config, used_roles, may_read_more=has_user_objectives)
         for role, context in views.after_sampling.items():
             example = first_good_example(sources, role, views.without_row_contexts().add)
             if example:
-                readings |= make_trial(example).try_context(context, role)
+                used_inputs |= make_trial(example).try_context(context, role)
 
-        return _build_method(config, terms, modules, views, readings)
+        return _build_method(config, terms, modules, views, used_inputs)
 
 
 @contextmanager
@@ -136,7 +137,7 @@ def _try_loss_plugins(
         function uses.
     """
     tried_terms = dict(terms)
-    readings: set[PluginInput] = set()
+    used_inputs: set[PluginInput] = set()
     plugin_names = [name for name, term in terms.items() if term.is_plugin]
     weight_plugins = _weight_plugins(terms)
 
@@ -147,12 +148,12 @@ def _try_loss_plugins(
             for name in plugin_names:
                 tried_terms[name] = trial.try_objective(terms[name])
             for plugin in weight_plugins:
-                readings |= trial.try_token_weights(plugin)
+                used_inputs |= trial.try_token_weights(plugin)
         finalize_modules(modules, device)
 
     for term in tried_terms.values():
-        readings |= term.reads
-    return tried_terms, readings
+        used_inputs |= term.reads
+    return tried_terms, used_inputs
 
 
 def _weight_plugins(terms: Mapping[str, Term]) -> list[Plugin]:
@@ -165,17 +166,17 @@ def _build_method(
     terms: Mapping[str, Term],
     modules: ObjectiveModules,
     views: TeacherViews,
-    readings: set[PluginInput],
+    used_inputs: set[PluginInput],
 ) -> Method:
-    """Derive what a step must compute from `readings`, the values that the objectives and plug-ins use.
+    """Derive what a step must compute from `used_inputs`, the values that the objectives and plug-ins use.
 
     Raises:
         UserError: If they use something that these settings cannot provide.
     """
-    logprob_roles = frozenset(reading.role for reading in readings if reading.what == "logprobs")
+    logprob_roles = frozenset(plugin_input.role for plugin_input in used_inputs if plugin_input.what == "logprobs")
     require_servable(terms, logprob_roles, views, config)
-    used_values = {reading.what for reading in readings}
-    if "advantage" in used_values and config.rollout.why_no_advantages:
+    used_kinds = {plugin_input.what for plugin_input in used_inputs}
+    if "advantage" in used_kinds and config.rollout.why_no_advantages:
         raise UserError(f"A plug-in that reads advantages {config.rollout.why_no_advantages}.")
 
     objective_plugins = [term.function for term in terms.values() if isinstance(term.function, Plugin)]
@@ -183,7 +184,7 @@ def _build_method(
     context_plugins = [context.plugin for context in views.contexts.values()]
 
     # A plug-in may use rewards on some calls only, so any reward functions that the settings list are always called.
-    uses_rewards = bool(used_values & {"reward", "advantage", "feedback"})
+    uses_rewards = bool(used_kinds & {"reward", "advantage", "feedback"})
     may_use_rewards = bool(objective_plugins or weight_plugins or views.after_sampling)
     trains_on_demonstrations = any(term.trains_on_demonstration for term in terms.values())
     return Method(
@@ -192,9 +193,9 @@ def _build_method(
         views=views,
         plugins=[*objective_plugins, *weight_plugins, *context_plugins],
         logprobs=logprob_roles,
-        needs_entropy="entropy" in used_values,
+        needs_entropy="entropy" in used_kinds,
         needs_rewards=uses_rewards or (may_use_rewards and bool(config.reward.lists_functions)),
-        needs_correct=config.loss.routing.depends_on_outcome or "correct" in used_values,
+        needs_correct=config.loss.routing.depends_on_outcome or "correct" in used_kinds,
         needs_demonstrations=trains_on_demonstrations or config.loss.off_policy_share > 0,
         seed=config.seed,
     )
@@ -245,7 +246,7 @@ def _teacher_views(config: Config, used_roles: set[str], may_read_more: bool) ->
     Args:
         config: The run's settings.
         used_roles: The roles of the models that the objectives and plug-ins are known to use.
-        may_read_more: Whether the run has a user's objective. That may use a teacher for some tokens only, which its
+        may_read_more: Whether any objective is a user's. It may use a teacher for some tokens only, which its
             trial can miss, so every teacher that the settings configure is then included.
     """
     column = config.data.teacher_column

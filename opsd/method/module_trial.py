@@ -68,7 +68,7 @@ def finalize_modules(modules: ObjectiveModules, device: torch.device) -> None:
 
 
 def _require_shapes(entry: ObjectiveModule) -> None:
-    """Raise a `UserError` if a module has a lazy layer that the trial did not call, and that so has no shape yet."""
+    """Raise a `UserError` if a module has a lazy layer without a shape, because the trial did not call it."""
     for name, tensor in (*entry.module.named_parameters(), *entry.module.named_buffers()):
         if is_lazy(tensor):
             raise entry.plugin.error(

@@ -52,7 +52,7 @@ class PluginTrial:
         self._hidden_size = hidden_size
         self._width = student.head_width
         self._device = device
-        self._readings: set[PluginInput] = set()  # what the plug-in on trial has used so far
+        self._used_inputs: set[PluginInput] = set()  # what the plug-in on trial has used so far
         self._generator = torch.Generator().manual_seed(0)
 
         row = as_row(example, example.student)
@@ -73,7 +73,7 @@ class PluginTrial:
                 objectives=route,
                 tokenizer=tokenizer,
                 _teachers=tuple(config.teachers),
-                _read=self._make_up_reading,
+                _read=self._make_up_value,
                 _turns=_two_turns(text, len(ids)) if has_two_turns else (),
             )
             self._samples.append(sample)
@@ -86,11 +86,11 @@ class PluginTrial:
         token_count = len(ids)
 
         def random_logits(role: str) -> Tensor:
-            self._readings.add(PluginInput("logits", role))
+            self._used_inputs.add(PluginInput("logits", role))
             return torch.randn(token_count, self._width, generator=self._generator).to(self._device)
 
         def random_hidden(role: str) -> Tensor:
-            self._readings.add(PluginInput("hidden states", role))
+            self._used_inputs.add(PluginInput("hidden states", role))
             hidden_size = self._hidden_size(self._example, role)
             return torch.randn(token_count, hidden_size, generator=self._generator).to(self._device)
 
@@ -110,15 +110,15 @@ class PluginTrial:
         with self._recording():
             term.run(batch, torch.ones(token_count, device=self._device))
 
-        reads_logits = any(reading.what == "logits" for reading in self._readings)
+        reads_logits = any(plugin_input.what == "logits" for plugin_input in self._used_inputs)
         always_available = {PluginInput("logits", STUDENT), PluginInput("hidden states", STUDENT)}
-        return replace(term, reads=frozenset(self._readings - always_available), reads_logits=reads_logits)
+        return replace(term, reads=frozenset(self._used_inputs - always_available), reads_logits=reads_logits)
 
     def try_token_weights(self, plugin: Plugin) -> frozenset[PluginInput]:
         """Call a token-weight function on the made-up samples, and return the values that it used."""
         with self._recording():
             call_token_weights(plugin, self._samples)
-        return frozenset(self._readings)
+        return frozenset(self._used_inputs)
 
     def try_context(self, context: ContextPlugin, role: str) -> frozenset[PluginInput]:
         """Call a teacher's context on each made-up group, and return the values that it used.
@@ -130,25 +130,25 @@ class PluginTrial:
         with self._recording():
             for start in range(0, len(self._samples), _GROUP_SIZE):
                 context.views_for_samples(self._example, view, self._samples[start : start + _GROUP_SIZE])
-            used_values = {reading.what for reading in self._readings}
-            if "logprobs" in used_values:
+            used_kinds = {plugin_input.what for plugin_input in self._used_inputs}
+            if "logprobs" in used_kinds:
                 raise context.plugin.error("reads log-probabilities, which exist only once all teachers have prompts")
-            if "entropy" in used_values:
+            if "entropy" in used_kinds:
                 raise context.plugin.error("reads the entropy, which exists only once all teachers have prompts")
-        return frozenset(self._readings)
+        return frozenset(self._used_inputs)
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
         """Start a new record of the values that a plug-in uses, and mark any `UserError` inside as the trial's."""
-        self._readings = set()
+        self._used_inputs = set()
         try:
             yield
         except UserError as error:
             raise UserError(f"In a trial on made-up samples, {error}") from None
 
-    def _make_up_reading(self, sample: Sample, reading: PluginInput) -> Any:
+    def _make_up_value(self, sample: Sample, plugin_input: PluginInput) -> Any:
         """Record that a plug-in asked a sample for a value, such as its reward, and return a plausible one."""
-        self._readings.add(reading)
+        self._used_inputs.add(plugin_input)
         reward = 0.0
         advantage = 0.0
         if sample.group == 0:
@@ -163,7 +163,7 @@ class PluginTrial:
             "correct": is_correct,
             "feedback": "" if is_correct else "That is wrong.",
         }
-        return values[reading.what]
+        return values[plugin_input.what]
 
 
 def _two_turns(text: str, length: int) -> tuple[Turn, Turn]:
