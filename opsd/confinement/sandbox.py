@@ -18,8 +18,9 @@ from opsd.confinement.program import STOP_SIGNALS, Outcome, Program, SandboxErro
 class Sandbox:
     """A runner of untrusted programs, each in a fresh interpreter with an empty scratch folder.
 
-    Threads may share a sandbox, which starts as many supervisors as run at once. With `confined=False`, a program still
-    has its resource limits and a minimal environment, but has all of the caller's access rights.
+    Threads may share a sandbox, which starts a supervisor for each program that runs at the same time. With
+    `confined=False`, a program still has its resource limits and a minimal environment, but has all of the caller's
+    access rights.
     """
 
     def __init__(self, confined: bool = True) -> None:
@@ -108,7 +109,7 @@ class _SupervisorProcess:
 def _stop_signals_blocked() -> Iterator[None]:
     """Block the signals that ask a job to stop, within the `with` block.
 
-    A process started meanwhile inherits the mask, so it survives such a signal and can serve the job's last step.
+    A process started meanwhile inherits the mask, so it survives such a signal while the job finishes its step.
     """
     previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
     try:

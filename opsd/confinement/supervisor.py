@@ -178,8 +178,8 @@ class Supervisor:
     def _wait(self, pid: int, listener: Listener | None, budget: TimeBudget) -> bool:
         """Wait for a program to exit, deciding meanwhile on the system calls that its seccomp filter defers.
 
-        Return True if it exited, and False if its time was spent first. If the job closes or writes to this process's
-        input, the supervisor exits.
+        Return True if it exited, and False if its time was spent first. The supervisor itself exits if the process that
+        started it closes or writes to its input meanwhile.
         """
         poller = select.poll()
         poller.register(sys.stdin, select.POLLIN)
