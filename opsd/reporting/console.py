@@ -111,6 +111,6 @@ class ProgressBar:
             self.close()
 
     def close(self) -> None:
-        """Stop the live bar, if there is one, and give the terminal back."""
+        """Stop the live bar, if there is one, which also ends its redirection of standard output."""
         if self._bar is not None:
             self._bar.stop()

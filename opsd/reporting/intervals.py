@@ -6,7 +6,7 @@ from statistics import fmean, pvariance
 from typing import NamedTuple
 
 _Z = 1.959964  # the normal quantile for a two-sided 95% interval
-MIN_REPLIES = 3  # a mean over tokens gets no interval from fewer
+MIN_REPLIES = 3  # with fewer replies, a mean over tokens gets no interval
 
 
 class TokenSum(NamedTuple):

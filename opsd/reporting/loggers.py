@@ -195,7 +195,7 @@ def flush_records(folder: Path) -> None:
 
 
 def print_outcome(folder: Path, history: Sequence[Record]) -> None:
-    """Print where a finished run's model and report are, and its held-out scores, with a warning if they never rose."""
+    """Print where a finished run's model and report are, and its held-out scores. Warn if they never improved."""
     log.info(f"The model is in {folder / 'final'}")
     if (folder / REPORT_FILE).exists():
         log.info(f"The report is {folder / REPORT_FILE}")

@@ -89,8 +89,8 @@ class RunRecord:
     def teachers(self) -> dict[str, str]:
         """The model of each teacher that the run used, by the teacher's name.
 
-        The main teacher always has default settings, so it is listed only if the metrics show that a teacher scored
-        tokens, and it was not left at its defaults while `data.teacher_column` chose among the others.
+        The `teacher` section has defaults, so its settings do not show whether the run used that teacher. It is left
+        out if no teacher scored any tokens, or if it has only defaults while `data.teacher_column` selects teachers.
         """
         config = self.config
         named_teachers = {name: settings.model for name, settings in config.teachers.items()}

@@ -27,7 +27,7 @@ class TokenDetail(NamedTuple):
 
 
 class _TokenSlice(NamedTuple):
-    """The values of those tokens of a completion whose loss one rank computed."""
+    """Per-token values for the part of a completion that one rank trained on."""
 
     scored: bool  # whether a teacher scored them
     positions: np.ndarray  # [tokens], among the sample's ids
@@ -43,7 +43,7 @@ class _TokenSlice(NamedTuple):
         if not self.scored:
             return TokenDetail(student, None, None, [])
         preferred = []
-        if self.top_probabilities[row].any():  # a served teacher of another vocabulary names none
+        if self.top_probabilities[row].any():  # a served teacher with another vocabulary has no top tokens
             preferred = list(zip(self.top_ids[row].tolist(), self.top_probabilities[row].tolist(), strict=True))
         return TokenDetail(student, float(self.teacher[row]), float(self.divergence[row]), preferred)
 

@@ -31,7 +31,11 @@ def differ_only_in_seed(first: RunRecord, second: RunRecord) -> bool:
 
 
 def _have_like_origins(first: RunRecord, second: RunRecord) -> bool:
-    """Return whether neither run is a fork, or both fork at one step from one parent or from seeds of one parent."""
+    """Return whether two runs have equivalent origins.
+
+    They do if neither is a fork, or if both fork at the same step, from one parent or from two that differ only in
+    seed.
+    """
     if first.fork is None or second.fork is None:
         return not (first.config.train.fork_from or second.config.train.fork_from)
     if first.fork == second.fork:

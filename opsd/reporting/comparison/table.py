@@ -127,7 +127,10 @@ def _legend(baseline: Pool, figures: Sequence[str]) -> str:
 
 
 def _setting_cell(value: Any, footnote_marks: dict[str, str]) -> str:
-    """Format a setting's value for a cell. A long one gives a mark such as `[1]`, kept in `footnote_marks`."""
+    """Format a setting's value for a cell.
+
+    A long value is replaced by a footnote mark such as `[1]`, which is recorded in `footnote_marks` under its text.
+    """
     is_plain_text = isinstance(value, str) and value.isprintable()
     text = value if is_plain_text else json.dumps(value, ensure_ascii=False)
     if len(text) <= _MAX_VALUE_CHARACTERS:

@@ -82,7 +82,7 @@ def charts_by_section(runs: Sequence[RunRecord], colours: Sequence[int]) -> dict
 def _series_by_chart(
     panel: Panel, runs: Sequence[RunRecord], colours: Sequence[int]
 ) -> Iterator[tuple[str, list[Series]]]:
-    """Yield the title and the series of each chart for a panel: one chart for a single run, else one a metric."""
+    """Yield the title and the series of each chart for a panel: one in all for a single run, else one per metric."""
     if len(runs) == 1:
         series = []
         for colour, (metric, label) in enumerate(panel.lines.items()):
@@ -100,7 +100,7 @@ def _series_by_chart(
 
 
 def _from_fork_step(points: Sequence[Point], fork_step: int) -> list[Point]:
-    """Drop the points before a line's last one up to `fork_step`, so that a fork does not paint over its parent."""
+    """Start a line at its last point at or before `fork_step`, so that a fork does not paint over its parent."""
     start = max((step for step, _ in points if step <= fork_step), default=0)
     return [(step, value) for step, value in points if step >= start]
 

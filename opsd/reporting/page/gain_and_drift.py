@@ -54,8 +54,8 @@ class GainChart:
     traces: list[GainPath]
     x_ticks: list[Tick]
     y_ticks: list[Tick]
-    zero: float  # the height of no gain
-    without_start: list[str]  # the runs that have both figures, but no gain, since step 0 has none
+    zero: float  # the y coordinate of a gain of 0
+    without_start: list[str]  # the runs that cannot be drawn because step 0 lacks the figure
 
 
 def gain_charts(pools: Sequence[Pool]) -> list[GainChart]:

@@ -81,7 +81,7 @@ def _kl_at_start_and_end(run: RunRecord) -> list[float] | None:
 
 
 def _summarize_accuracy(run: RunRecord, step: int, accuracy: float) -> dict[str, Any]:
-    """Return an accuracy with its number of questions and its 95% interval, which is None if that is unknown."""
+    """Return an accuracy with its number of questions and its 95% interval, which is None without verdicts."""
     count = run.count_graded(step)
     interval = wilson_interval(accuracy, count) if count else None
     return {"step": step, "accuracy": accuracy, "questions": count, "interval": interval}
