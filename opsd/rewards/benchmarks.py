@@ -78,9 +78,10 @@ def vqa(reply: str, answers: Sequence[str]) -> float:
         # No reply could earn the full score, so these are accepted answers rather than votes.
         return float(agreeing > 0)
 
-    votes_without_an_agreeing = min(agreeing - 1, _VOTES_FOR_FULL_SCORE)
-    votes_without_a_dissenting = min(agreeing, _VOTES_FOR_FULL_SCORE)
-    total_votes = agreeing * votes_without_an_agreeing + (annotators - agreeing) * votes_without_a_dissenting
+    # The annotator who is left out either agrees with the reply, which costs it a vote, or dissents.
+    votes_without_supporter = min(agreeing - 1, _VOTES_FOR_FULL_SCORE)
+    votes_without_dissenter = min(agreeing, _VOTES_FOR_FULL_SCORE)
+    total_votes = agreeing * votes_without_supporter + (annotators - agreeing) * votes_without_dissenter
     return total_votes / (_VOTES_FOR_FULL_SCORE * annotators)
 
 

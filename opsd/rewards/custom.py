@@ -101,9 +101,10 @@ class CustomReward:
             raise UserError(f"the reward {self._name} {describe_failure(error)}") from None
 
     def _build_arguments(self, example: Example, replies: Replies, step: int) -> dict[str, Any]:
-        """Build the keyword arguments that TRL would pass to a reward function, as lists with one item a reply.
+        """Build the keyword arguments that TRL would pass to a reward function.
 
-        Each of the row's columns is an argument too. One whose name is taken gets the prefix `row_`, with a warning.
+        All but `trainer_state` are lists with one item per reply. Each of the row's columns is an argument too. A
+        column whose name is taken gets the prefix `row_`, with a warning.
         """
         reply_count = len(replies.texts)
         messages = [as_plain_message(message) for message in example.student.messages]

@@ -103,7 +103,10 @@ def _with_unit(marked: str, number: re.Match[str]) -> str:
 
 
 def _unit_after(marked: str, number: re.Match[str]) -> list[str]:
-    """Return the words of the known unit that follows a number in a marked text, or an empty list."""
+    """Return the words of the known unit that follows a number in a marked text, or an empty list.
+
+    Other words are ignored, since in a sentence they need not describe the number.
+    """
     words_ahead = _WORDS_AHEAD.match(marked, number.end())
     words = WORD.findall(words_ahead[0]) if words_ahead else []
     unit = list(itertools.takewhile(lambda word: is_unit(word) or word in ("per", "squared"), words))

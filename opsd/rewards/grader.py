@@ -171,7 +171,7 @@ class Grader:
             rewards: Whether to run the reward functions.
 
         Returns:
-            The grades, with one entry a reply in each list. The lists of functions that did not run are empty.
+            The grades, with one entry per reply in each list. The lists of functions that did not run are empty.
         """
         with blame(example.origin):
             case = self._case_of(example) if check or rewards else self._default_case

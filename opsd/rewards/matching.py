@@ -31,7 +31,7 @@ def is_correct(reply: str, answers: Sequence[str], relaxed: bool) -> bool:
     """Return whether a reply equals one of the gold answers.
 
     Text is compared without case, markup or a final full stop, and numbers are compared by value. With `relaxed`, a
-    decimal number may be off by 5%. An empty reply is never correct.
+    number may be off by 5%, unless it or the gold answer is a fraction. An empty reply is never correct.
     """
     normalized_reply = _normalize(reply)
     if not normalized_reply:
@@ -98,8 +98,8 @@ def _value_and_label(text: str) -> tuple[str, Label]:
 def _same_value(reply: str, answer: str, relaxed: bool) -> bool:
     """Return whether two answers are equal: by value if both are numbers, and otherwise as text.
 
-    With `relaxed`, decimals may differ by 5% of the gold value. A currency, percent or degree sign may be missing from
-    either number, but two different signs do not match.
+    With `relaxed`, two numbers that are not written as fractions may differ by 5% of the gold value. A currency,
+    percent or degree sign may be missing from either number, but two different signs do not match.
     """
     reply_number = _quantity(reply)
     gold_number = _quantity(answer)

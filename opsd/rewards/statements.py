@@ -27,7 +27,7 @@ _FORMULA = re.compile(rf"{MATH_SPAN} | \{{[^{{}}]*+\}}", re.VERBOSE | re.DOTALL)
 _BULLETS = re.compile(r"(?:[-•] .*+\n?){2,}+|• .*+")
 # A word that opens a sentence, such as `She `. Words such as `about` lead straight to a value, and do not count.
 _FIRST_WORD = re.compile(r"(?!about|approximately|exactly)[A-Za-z][a-z']+ ")
-# A sentence: three words or more, as in `Tom buys five apples`, or any text with a word such as `is` or `the`.
+# A sentence: four words or more, as in `Tom buys five apples`, or any text with a word such as `is` or `the`.
 _SENTENCE = re.compile(rf"{_FIRST_WORD.pattern}(?:\S++ ){{2}}|.*\b(?i:{SENTENCE_WORDS})\b")
 # What follows "the answer is" without giving one, such as `indeed correct` or `as follows`.
 _VERDICT = re.compile(r"\W*$|(?:indeed |also )?(?:correct|right|as follows|consistent|reasonable)\b")

@@ -85,7 +85,7 @@ class CodeChecker:
         return ""
 
     def _run_lazily(self, program: str, suite: Suite) -> Iterator[str]:
-        """Run the suite's tests one at a time, yielding the feedback of each, which is empty for a pass."""
+        """Run the suite's tests on demand, yielding the feedback of each test or batch of calls, or "" for a pass."""
         for stdin_test in suite.stdin_tests:
             yield self._run_on_stdin(program, stdin_test, suite)
         for batch in _batches(suite.call_tests):

@@ -195,7 +195,7 @@ def _with_settings(settings: _TestSettings, tests: Mapping[str, Any]) -> _TestSe
         raise UserError(f"its language is {language!r:.40}, and only Python is run")
     judge = settings.judge
     if tests.get("testtype") and judge in (suites.GENERAL, suites.VERL):
-        judge = suites.SDPO  # in a column that no data set owns, `testtype` marks SDPO's tests
+        judge = suites.SDPO  # in a general or verl column, `testtype` marks SDPO's tests
     if tests.get("time_limit") is not None:
         judge = replace(judge, seconds=_parse_time_limit(tests["time_limit"]))
     return replace(

@@ -62,6 +62,6 @@ def with_plain_line_ends(source: str) -> str:
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    """Suppress warnings, to keep the compiler's remarks on a model's code, such as a bad escape, out of the log."""
+    """Suppress warnings, to keep the compiler's remarks on untrusted code, such as a bad escape, out of the log."""
     with warnings.catch_warnings(action="ignore"):
         yield

@@ -73,9 +73,9 @@ def _same_parts(gold: ParsedAnswer, reply: ParsedAnswer) -> bool:
     # Where names or labels distinguish the parts, a reply must either keep their order or repeat those tags.
     tags = {(part.left_side, part.label) for part in gold.parts if part.left_side or part.words}
     if len(tags) > 1 or gold.is_ordered or reply.is_ordered:
-        return match_in_order(gold.parts, reply.parts, _same_part) or match_in_any_order(
-            gold.parts, reply.parts, _same_tagged_part
-        )
+        if match_in_order(gold.parts, reply.parts, _same_part):
+            return True
+        return match_in_any_order(gold.parts, reply.parts, _same_tagged_part)
     return match_in_any_order(gold.parts, reply.parts, _same_part)
 
 
@@ -100,7 +100,7 @@ def _same_part(gold: AnswerPart, reply: AnswerPart) -> bool:
         reply_equation = f"{reply.left_side} = {reply.value}"
         return gold.label.accepts(reply.label) and same_formula(gold_equation, reply_equation)
 
-    # `5` matches `x = 5`, but not `x + y = 5`.
+    # The reply `5` matches the gold answer `x = 5`, but not the gold answer `x + y = 5`.
     if gold.left_side and not reply.left_side and not is_name(gold.left_side):
         return False
     if reply.left_side and not gold.left_side and not _states_a_result(reply):

@@ -103,9 +103,9 @@ def _same_object(gold: Any, reply: Any, *settings: Any) -> bool:
     if gold.is_Matrix and reply.is_Matrix:
         gold_matrix = sympy.Matrix(gold.doit(deep=False))
         reply_matrix = sympy.Matrix(reply.doit(deep=False))
-        return gold_matrix.shape == reply_matrix.shape and match_in_order(
-            gold_matrix.flat(), reply_matrix.flat(), are_equal
-        )
+        if gold_matrix.shape != reply_matrix.shape:
+            return False
+        return match_in_order(gold_matrix.flat(), reply_matrix.flat(), are_equal)
     if gold.is_Matrix or reply.is_Matrix:
         return False
     if are_both(sympy.Expr):

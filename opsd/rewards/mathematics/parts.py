@@ -161,7 +161,7 @@ def _tuple_items(formula: str) -> list[str]:
 
 
 def _with_solutions_as_tuples(parts: list[AnswerPart]) -> list[AnswerPart]:
-    """Group the parts of `x = 1, y = 2 or x = 3, y = 4` into one tuple a solution, such as `(x, y) = (1, 2)`.
+    """Group the parts of `x = 1, y = 2 or x = 3, y = 4` into one tuple per solution, such as `(x, y) = (1, 2)`.
 
     Parts that do not repeat the same names in the same order, or that have words, are returned unchanged.
     """
@@ -255,9 +255,8 @@ def _with_sides(part: AnswerPart, sides: list[str]) -> AnswerPart:
         formulas.append(_as_formula(" ".join(pieces[::2])))
     first_formula, *later_formulas = formulas
 
-    names = [
-        formula for formula in later_formulas if re.fullmatch(r"[A-Za-z](?:_\S+)?", formula)
-    ]  # such as `y` or `y_1`
+    # Of the later sides, only a lone variable, such as `y` or `y_1`, is a further name of the value.
+    names = [formula for formula in later_formulas if re.fullmatch(r"[A-Za-z](?:_\S+)?", formula)]
     is_arithmetic = not (has_variable(first_formula) or has_variable(part.value))
     heading = [] if re.search(r"\d", sides[0]) else WORD.findall(mask_brackets(sides[0]))
     is_calculation = not (has_variable(sides[-1]) or WORD.search(sides[-1]))
