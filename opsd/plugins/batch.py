@@ -40,7 +40,7 @@ class TokenBatch:
     ids: Tensor
     """The sampled token ids. Shape `[tokens]`."""
     positions: Tensor
-    """Each token's position in its completion, counted from 0. Shape `[tokens]`."""
+    """Each token's index in its sample's `ids`, which leave out an episode's observations. Shape `[tokens]`."""
     samples: Sequence[Sample] = field(repr=False)
     """The `Sample` that each token belongs to, with one entry for each token."""
     step: int
@@ -142,7 +142,7 @@ class TokenBatch:
     def logprobs_of(self, logits: Tensor) -> Tensor:
         """Return the logprobs of the sampled ids under any model's logits.
 
-        They are taken at `rollout.temperature`, or at 1 for a demonstration (a row's own reply).
+        They are taken at `rollout.temperature`, or at 1 for a greedy sample or a demonstration (a row's own reply).
 
         Args:
             logits: Logits of shape `[tokens, vocab]`, such as `teacher_logits`.
@@ -157,7 +157,8 @@ class TokenBatch:
     def policy_gradient(self, advantages: Tensor) -> Tensor:
         """Return the policy-gradient loss `-advantages * logprobs` of each token.
 
-        If a step has several updates, this is PPO's clipped loss instead.
+        If a step has several updates, this is PPO's clipped loss instead, except for a demonstration or under
+        `loss.ratio_cap`.
 
         Args:
             advantages: Each token's advantage, of shape `[tokens]`. No gradient flows through it.

@@ -25,7 +25,10 @@ class Event:
     explanation: dict[str, Any] | None = None
     """In `on_step_end`: the content of the step's file in `samples/`, or `None` if the step has no such file."""
     verdicts: Sequence[Mapping[str, Any]] = ()
-    """In `on_evaluate`: the held-out questions and their replies, as the lines of the file in `verdicts/`."""
+    """In `on_evaluate`: the held-out questions and their replies, as the lines of the file in `verdicts/`.
+
+    The verdict of a row without a gold answer has no `correct` or `score`.
+    """
     checkpoint: Path | None = None
     """In `on_save`: the folder of the new checkpoint."""
     finished: bool = False
@@ -38,7 +41,8 @@ class Callback:
     """The base class for code that runs between training steps.
 
     Override the hooks that you need, and name the class in the setting `callbacks`. A plain function there stands for
-    `on_step_end`. Hooks run on the main rank while the other ranks wait, and before the built-in loggers.
+    `on_step_end`. Hooks run on the main rank while the other ranks wait. They run before the built-in loggers, which
+    write to the run folder, W&B and the console.
 
     Example::
 
@@ -78,7 +82,7 @@ class Callback:
         """
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the state that checkpoints should keep. opsd asks for it after each hook.
+        """Return the state that checkpoints should keep. opsd calls this method after each hook.
 
         Returns:
             A dictionary of numbers, strings, tensors, lists and dictionaries.

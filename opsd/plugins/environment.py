@@ -36,8 +36,8 @@ def _resolve(value: Any, place: str) -> Any:
 def _contains_variable(value: Any) -> bool:
     """Return whether `value` is a `{from_env: NAME}`, or has one nested in it."""
     if isinstance(value, dict):
-        return is_env_reference(value) or any(map(_contains_variable, value.values()))
-    return isinstance(value, list | tuple) and any(map(_contains_variable, value))
+        return is_env_reference(value) or any(_contains_variable(item) for item in value.values())
+    return isinstance(value, list | tuple) and any(_contains_variable(item) for item in value)
 
 
 def _read_variable(variable: Any, place: str) -> str:

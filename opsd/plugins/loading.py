@@ -121,7 +121,7 @@ def _typo_hint(module: str, name: str, error: BaseException) -> str:
 def name_of(plugin_object: Any) -> str:
     """Return the `module:name` under which the settings record a Python object.
 
-    That is its import path if it has one. Other characters than those of a path are dropped, as from `<lambda>`.
+    That is its import path if it has one. Characters that no path may have are dropped, as from `<lambda>`.
     """
     definition = definition_of(plugin_object)
     module = definition.__module__ or "__main__"

@@ -39,9 +39,9 @@ class PluginInput(NamedTuple):
     role: str = ""  # the model that it comes from, if any. TEACHER stands for the teacher that the row chooses.
 
 
-def unprepared_input_error(reading: PluginInput) -> UserError:
+def unprepared_input_error(requested: PluginInput) -> UserError:
     """Return the error for a plug-in that asks for a value which it did not use in its trial call at start-up."""
-    what = f"the {reading.what} of `{reading.role}`" if reading.role else f"`{reading.what}`"
+    what = f"the {requested.what} of `{requested.role}`" if requested.role else f"`{requested.what}`"
     return UserError(
         f"it reads {what}, which this run does not prepare, since it was not read in the trial at the start. "
         "Read it on every call, ahead of any condition"
@@ -108,7 +108,10 @@ class Turn:
     text: str
     """The text that the student wrote in this turn."""
     tokens: slice
-    """The turn's slice of `Sample.ids`. It also cuts `Sample.logprobs` and every other per-token value."""
+    """The turn's slice of `Sample.ids`, and so of `Sample.logprobs` and every other per-token value.
+
+    `TokenBatch.positions` counts in the same way, so a token is in this turn if its position lies in the slice.
+    """
     calls: Sequence[Mapping[str, Any]] = ()
     """The turn's tool calls. Each has the keys `name`, `arguments` and `failed`, which is `None` if it was not run."""
     observation: str | None = None
@@ -125,7 +128,7 @@ class Turn:
 class Sample:
     """One completion or episode that the student drew in training.
 
-    Logprobs are taken at `rollout.temperature`, or at 1 for a demonstration (a row's own reply).
+    Logprobs are taken at `rollout.temperature`, or at 1 for a greedy sample or a demonstration (a row's own reply).
 
     Grades, logprobs and the entropy are computed only if a plug-in uses them in its trial call at the start of the
     run. So use them on every call, ahead of any condition. Asking for one that was not prepared raises a `UserError`.
@@ -142,7 +145,7 @@ class Sample:
     text: str
     """The text that graders see. For an episode, that is the last turn."""
     is_reference: bool
-    """Whether this is a demonstration: the row's own reply, which was not sampled."""
+    """Whether this is a demonstration: the row's own reply, which was not sampled. It comes last in its group."""
     objectives: Mapping[str, float]
     """The names of the objectives that the sample is routed to, with their weights."""
     tokenizer: Any = field(repr=False)
@@ -167,7 +170,10 @@ class Sample:
 
     @property
     def advantage(self) -> float:
-        """The reward minus its group's mean, divided by the group's standard deviation."""
+        """The reward minus its group's mean, divided by the group's standard deviation.
+
+        It is 0 for a demonstration, and in a group whose rewards are all equal.
+        """
         return self._read(self, PluginInput("advantage"))
 
     @property
@@ -197,7 +203,9 @@ class Sample:
     def teacher_logprobs(self) -> Tensor | MaybeNone:
         """The logprob of each of `ids` under the row's teacher, on the CPU. Shape `[tokens]`.
 
-        It is `None` if the teacher's context returned no prompt for this sample.
+        If the teacher has a `span`, the tokens outside it have the student's own logprobs. The value is `None` if the
+        teacher does not score this sample: if its `span` has no match, if its `context` returned no prompt, or if
+        prompt and sample exceed its context length.
         """
         return self._read(self, PluginInput("logprobs", TEACHER))
 
@@ -205,7 +213,7 @@ class Sample:
     def teachers(self) -> Mapping[str, Tensor | MaybeNone]:
         """The logprobs of `ids` under each teacher in the setting `teachers`, by name.
 
-        Each has shape `[tokens]`, or is `None` if that teacher's context returned no prompt for this sample.
+        Each has shape `[tokens]` or is `None`, by the same rules as `teacher_logprobs`.
         """
         return NamedTeachers(self._teachers, lambda role: self._read(self, PluginInput("logprobs", role)))
 
