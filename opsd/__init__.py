@@ -1,7 +1,7 @@
 """On-policy self-distillation for vision-language and text models.
 
-The names in `__all__` are the whole public interface. Start with `train` and `evaluate`. The modules are internal, and
-docs/architecture.md describes how they fit together.
+The names in `__all__` are the whole public interface, and docs/api.md is their reference. Start with `train` and
+`evaluate`. The modules are internal, and docs/architecture.md describes how they fit together.
 """
 
 import importlib

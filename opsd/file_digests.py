@@ -47,7 +47,7 @@ class FileDigests:
     def __exit__(self, *_: object) -> None:
         if not self._requested or self._requested == self._stored:
             return
-        partial = self._cache_file.with_suffix(f".{uuid4().hex}")  # other jobs may write the same store
+        partial = self._cache_file.with_suffix(f".{uuid4().hex}")  # other jobs may write the same cache
         with suppress(OSError):  # a cache that cannot be written only costs time
             self._cache_file.parent.mkdir(parents=True, exist_ok=True)
             partial.write_text(json.dumps(self._requested))

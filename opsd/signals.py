@@ -57,7 +57,10 @@ class StopRequest:
 
     @contextmanager
     def deferred(self) -> Iterator[None]:
-        """Postpone an interruption until the block ends. Use it inside `interrupting`, around collective calls."""
+        """Postpone an interruption until the block ends.
+
+        Use it inside `interrupting`, around collective calls, which must not be left half made.
+        """
         self._is_deferred = True
         try:
             yield
