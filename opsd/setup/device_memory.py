@@ -13,8 +13,8 @@ from opsd.planning import GPU_OVERHEAD
 log = logging.getLogger(__name__)
 
 _GB = 1e9
-# The part of a plan's overhead that lies outside torch's allocator. This much may be in use even if no other job is on
-# the GPU.
+# The part of a plan's overhead that lies outside torch's allocator, such as the CUDA context. This much may be in use
+# even if no other job is on the GPU.
 _OUTSIDE_THE_ALLOCATOR = 0.75 * GPU_OVERHEAD
 
 

@@ -66,7 +66,8 @@ def load_models(
     for pretrained in (student, *local_teachers.values()):
         require_recorded_bases(pretrained)
 
-    # Load the student, and try whether the packed path gives its own logits. If not, it takes the plain forward.
+    # Load the student. It runs on the packed path only if a trial shows that this reproduces the logits of its own
+    # transformers forward.
     store = stores[STUDENT]
     model, fingerprint = load_into(store, student, student_dtype(config, store.device))
     units = streamed_units(student.family, model)
@@ -78,7 +79,7 @@ def load_models(
         lora_targets = []
         model.requires_grad_(False)
 
-    # Frozen teachers are copied before the student gets its adapters, and those that follow the student after.
+    # Frozen teachers are loaded before the student gets its adapters. Live and EMA teachers are copied afterwards.
     loader = TeacherLoader(config, LoadedModel(student, model, store, fingerprint), local_teachers, stores)
     warn_of_plain_paths([student, *loader.pretrained.values()], config.train)
     torch.manual_seed(config.seed)

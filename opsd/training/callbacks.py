@@ -30,7 +30,7 @@ class Callbacks:
         self._loggers = loggers
         # Taken after each hook, so that a callback which fails leaves its last good state.
         self._states = {key: callback_state(plugin) for key, plugin in self._plugins.items()}
-        self._last_evaluated_step = -1  # of the last evaluation that the callbacks were notified of
+        self._last_evaluated_step = -1  # the step of the last `on_evaluate` call
         self._should_stop = False
 
     def notify(self, hook: str, event: Event) -> bool:

@@ -13,8 +13,8 @@ from opsd.objectives import Term
 class OptimizerSnapshot:
     """A copy of the master weights and their moments, in host memory.
 
-    Only a user's objective can fail after the first of a step's several updates. So the copy is made only in runs that
-    have both, and no other run pays for it.
+    A step with several updates can fail after its first update has changed the weights, but only in a user's objective.
+    So the copy is made only if a run has both several updates a step and such an objective.
     """
 
     def __init__(self, engine: Engine, terms: Mapping[str, Term], config: Config) -> None:

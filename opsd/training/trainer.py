@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 class Trainer:
-    """The training loop, which takes a run from where its last job ended to its end, or to a request to stop.
+    """The training loop, which continues a run from its starting step until it ends or is asked to stop.
 
     Every rank creates one and makes the same calls. Creating it rewinds the run folder to the starting step.
     """
