@@ -50,7 +50,7 @@ def write_model(
         cleanup.callback(shutil.rmtree, partial, ignore_errors=True)  # finds nothing, unless the writing fails
 
         # A complete folder is written from memory first, so that a lost or changed base cannot lose trained weights.
-        # An adapter is useful only if its base exists as a folder, which a base with merged overlays does not.
+        # An adapter needs its base as a folder, and no folder has a base with other weights merged into it.
         if transformers_model is model or merge_lora or base.overlays:
             _save_configs(transformers_model, partial)
             write_weights(transformers_model, base, whole, partial)
@@ -89,7 +89,7 @@ def unwrap_peft(model: Any) -> Any:
 def _adapter_state(model: Any, whole: Whole) -> dict[str, Tensor]:
     """Return copies on the host of a PEFT model's LoRA weights, by name."""
     lora_weights = {name: weight for name, weight in model.named_parameters() if ".lora_" in name}
-    # They must be copies: ZeRO keeps weights as views of one buffer, which a saver mistakes for tied weights.
+    # They must be copies: ZeRO keeps weights as views of one buffer, which saving mistakes for tied weights.
     return {name: whole(weight).to("cpu", copy=True) for name, weight in lora_weights.items()}
 
 

@@ -75,8 +75,8 @@ class CheckpointManager:
     def _write_share(self, folder: Path, files: Mapping[str, bytes]) -> dict[str, Seal]:
         """Write and flush this rank's share of a checkpoint's files, and return the size and CRC-32 of each.
 
-        It works in rounds, to bound host memory: all ranks gather one weight for each rank, and each then writes its
-        own.
+        It works in rounds, to bound host memory: the ranks gather as many weights as there are ranks, and each rank
+        then writes one of them.
         """
         names = list(self.engine.weights)
         updates = self.engine.updates
@@ -85,9 +85,8 @@ class CheckpointManager:
             seals = write_files(folder, main_rank_files if self.world.is_main else {})
 
         for start in range(0, len(names), self.world.size):
-            states_to_write: dict[
-                str, dict[str, Tensor]
-            ] = {}  # by weight, and then by optimizer state or teacher's role
+            # By the weight's name, and then by the optimizer's state or the teacher's role.
+            states_to_write: dict[str, dict[str, Tensor]] = {}
             for writer_rank, name in enumerate(names[start : start + self.world.size]):
                 for key in (*_STATES, *self.teachers):
                     state = self.engine.gathered_state(name, key) if key in _STATES else self.teachers[key](name)

@@ -99,7 +99,7 @@ def read_manifest(folder: Path) -> Manifest:
     """Read and validate a checkpoint's manifest.
 
     Raises:
-        Damaged: If it is missing, invalid or does not match its checksum.
+        DamagedCheckpoint: If it is missing, invalid or does not match its checksum.
         UserError: If it has a newer format than this version reads, or cannot be read for another reason.
     """
     try:
@@ -134,7 +134,7 @@ def verify_files(folder: Path, files: Iterable[tuple[str, Seal]]) -> None:
 
 @contextmanager
 def sync_damage(world: World) -> Iterator[None]:
-    """Raise on every rank any error that one meets in the block, as `World.sync_errors` does.
+    """Raise on every rank any error that occurs in the block on one of them, as `World.sync_errors` does.
 
     Unlike there, `DamagedCheckpoint` keeps its type, so that all ranks can catch it and try another checkpoint.
     """

@@ -14,7 +14,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from opsd.checkpoints.lora import merged_state, without_adapters
 from opsd.models import PretrainedModel, quantized_layers
 
-Whole = Callable[[Tensor], Tensor]  # from a weight, which may be partitioned or on disk, to its values
+Whole = Callable[[Tensor], Tensor]  # from a weight, which may be sharded or on disk, to its values
 
 _FILE_BYTES = 50 * 10**9  # as in transformers
 

@@ -28,8 +28,8 @@ from opsd.version import VERSION
 
 log = logging.getLogger(__name__)
 
-# These change what the student reads of a held-out row. A run that resumes cannot change them.
-_READING_SETTINGS = ("student.processor", "data.media_markers")
+# These change how a held-out row is encoded for the student. A fork may change them, but a resumed run may not.
+_ENCODING_SETTINGS = ("student.processor", "data.media_markers")
 _TEACHER_SETTINGS = ("teacher.", "teachers", "data.teacher_column")
 _DIVERGENCE_SETTINGS = tuple(f"loss.{name}" for name in DIVERGENCE_SETTINGS)
 
@@ -92,7 +92,7 @@ def with_place_in_data(job: JobInputs, start: ResumePoint) -> ResumePoint:
     parent_entries = stored_entries(start.checkpoint).get("data.train")
     fork_entries = job.splits["data.train"].entries
     if parent_entries is not None and np.array_equal(parent_entries["digest"], fork_entries["digest"]):
-        return start  # the rows are the same: only their weights have changed, or how they are read
+        return start  # the rows are the same: only their sources' weights have changed, or how they are read
     log.warning("The training rows are not the parent's, so the fork starts at their beginning.")
     return replace(start, manifest=start.manifest.model_copy(update={"rows_drawn": 0}))
 
@@ -147,7 +147,7 @@ def _comparable_history(job: JobInputs, start: ResumePoint, config: Config) -> S
 
     causes = [part.change for part in parts if part.decides_scores]
     causes += changed_scoring_settings(scored_under, config, start.history)
-    causes += [change for key, change in settings.items() if key.startswith(_READING_SETTINGS)]
+    causes += [change for key, change in settings.items() if key.startswith(_ENCODING_SETTINGS)]
     if causes:
         log.warning(f"The fork leaves out its parent's held-out scores, which it measures otherwise: {causes[0]}.")
         return without_scores(start.history)

@@ -60,7 +60,7 @@ class JobInputs:
 
     Attributes:
         data: The rows that the job trains and evaluates on.
-        splits: The rows that the run began with, by setting. They also have any that have become unreadable since.
+        splits: The rows that the run began with, by setting, including any that have become unreadable since.
         parts: The digest of each input. The models' files are added later, by `add_model_files`.
     """
 
@@ -79,9 +79,8 @@ class JobInputs:
         self._world = world
         self._recorded = recorded
         self._stored_entries = stored_entries(checkpoint)
-        self._plugin_state_keys: set[str] = (
-            set()
-        )  # the keys of values that the user's objects have changed by themselves
+        # The keys of values that the user's objects have changed by themselves.
+        self._plugin_state_keys: set[str] = set()
 
         self.data: Dataset = inputs.data
         self.splits = splits_of(inputs.data)
@@ -134,7 +133,7 @@ class JobInputs:
         return {key: digest for key, digest in digests.items() if key not in self._plugin_state_keys}
 
     def _mark_if_scoring(self, part: InputPart, role: str) -> InputPart:
-        """Return a model's `part`, marked as deciding the scores if the divergence from that model ranks the run.
+        """Return a model's `part`, with `decides_scores` set if the divergence from that model picks the best step.
 
         That is so if `role` is a teacher that scores the held-out replies, and no held-out row has a gold answer.
         """
