@@ -123,7 +123,7 @@ class PeftAdapter:
         with as_user_error(mismatch):
             adapted = PeftModel(model, config, autocast_adapter_dtype=False)
         with as_user_error(f"Cannot read {self.weights}"), warnings.catch_warnings():
-            # A skeleton takes no values, and weights of another shape are refused below.
+            # A model on the meta device cannot receive values, and weights of another shape are rejected below.
             warnings.filterwarnings("ignore", ".*(meta|ignore_mismatched_sizes)")
             report = adapted.load_adapter(
                 str(self.folder),

@@ -22,7 +22,7 @@ def with_trained_adapter(student: PretrainedModel, settings: StudentSettings) ->
         return student
     has_same_shape = adapter.rank_and_alpha == (settings.lora.r, settings.lora.alpha)
     tower_layers, other_layers = _layers_to_adapt(student, settings)
-    # A run leaves out the tower's layers that are never read, and only a loaded model shows which those are.
+    # A run skips the vision tower's layers whose output is never used, and only a loaded model shows which those are.
     covers_tower = not tower_layers or bool(tower_layers & adapter.layers)
     if has_same_shape and covers_tower and other_layers <= adapter.layers:
         return student
@@ -33,15 +33,16 @@ def ready_to_train(student: PretrainedModel, settings: StudentSettings) -> Pretr
     """Return the student as the run will train it, and log what becomes of any adapter that it comes with.
 
     Raise a `UserError` if it cannot train: if it is quantized without LoRA, if all of its adapter is frozen, or if that
-    adapter is not plain LoRA.
+    adapter is not plain LoRA and `student.lora` asks for no new one.
     """
     source = student.source
     prepared = with_trained_adapter(student, settings)
     check_nothing_is_merged(prepared)
     if is_quantized(prepared) and not (prepared.adapter or settings.lora):
-        cause = (
-            f"student.quantization is {prepared.quantization}" if settings.quantization else f"{source} is quantized"
-        )
+        if settings.quantization:
+            cause = f"student.quantization is {prepared.quantization}"
+        else:
+            cause = f"{source} is quantized"
         raise UserError(f"{cause}, and quantized weights cannot train. Set student.lora to train an adapter over them.")
 
     if prepared.adapter:

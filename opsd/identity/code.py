@@ -39,7 +39,7 @@ def plugin_parts(kind: str, name: str, file_fingerprint: str, config: Config) ->
     # The source is read from a file that may have been edited since. The bytecode is what runs, but only a Python of
     # the same version compiles to the same bytes.
     parts.append(code_part(f"{label} {sys.implementation.cache_tag}", contents.bytecode, "has changed"))
-    if kind != "callback":  # what a callback holds is its state, which checkpoints keep
+    if kind != "callback":  # a callback's values are its state, which checkpoints keep
         for variable, digest in contents.values.items():
             parts.append(code_part(f"{label} reads {variable}", digest, f"reads {variable}, which has changed"))
     return parts
