@@ -13,7 +13,7 @@ from opsd.types import Completion, FinishReason, Prompt, Trajectory
 
 
 class Decoder:
-    """A generator of one reply that yields after every token, whereas the rollout engines return whole batches."""
+    """A decoder that streams one reply token by token, whereas the rollout engines return whole batches."""
 
     def __init__(self, pretrained: PretrainedModel, model: Any, temperature: float, stop: Sequence[str]) -> None:
         """Wrap a loaded `model`, whose `pretrained` must be on the plain path.
@@ -56,7 +56,7 @@ class Decoder:
         return int(torch.multinomial(probabilities, 1))
 
     def _finish_reason(self, ids: Completion) -> FinishReason:
-        """Return whether the reply `ids` has ended on a stop token or a stop string, or LENGTH if it has not ended."""
+        """Return why the reply `ids` has ended: on a stop token or a stop string. LENGTH means that it has not."""
         if ids[-1] in self._vocabulary.stop_ids:
             return FinishReason.STOP_ID
         if self._stop:

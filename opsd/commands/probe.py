@@ -214,10 +214,14 @@ def _replies_by_condition(setup: EvalSetup, models: Models) -> Mapping[str, Sequ
         else:
             replies[condition] = evaluator.teachers_replies(models.teacher_engines, side, example_at, roles)
 
+    def blank_example_at(index: int) -> Example:
+        """Return an example in which the student sees only white images and video frames."""
+        return _with_blank_media(split.at_largest_image_budget(index))
+
     generate("student", "student", split.at_largest_image_budget)
     generate("teacher", "teacher", split.at_largest_image_budget)
 
-    # Without its privilege, a teacher may be the same as one of the two above, whose replies are then reused.
+    # The teacher without privilege may equal the student, or the teacher as it is. Those replies are then reused.
     eval_template_kwargs = evaluator.config.eval.chat_template_kwargs
     student_template_kwargs = setup.student.family.with_template_kwargs(eval_template_kwargs).template_kwargs
     teachers_are_the_student = all(
@@ -233,15 +237,10 @@ def _replies_by_condition(setup: EvalSetup, models: Models) -> Mapping[str, Sequ
         generate("teacher_without_privilege", "student", split.at_largest_image_budget)
 
     if setup.data.lendable and len(split) > 1:
-        generate(
-            "teacher_with_shuffled_privilege",
-            "teacher",
-            split.with_shuffled_privilege(setup.teachers).at_largest_image_budget,
-        )
+        shuffled_split = split.with_shuffled_privilege(setup.teachers)
+        generate("teacher_with_shuffled_privilege", "teacher", shuffled_split.at_largest_image_budget)
     if any(split[index].student.media for index in indices):
-        generate(
-            "student_on_blank_image", "student", lambda index: _with_blank_media(split.at_largest_image_budget(index))
-        )
+        generate("student_on_blank_image", "student", blank_example_at)
     return replies
 
 

@@ -49,9 +49,8 @@ def measure_controls(
     if setup.data.privileged:
         means["teacher_without_privilege"] = meter.measure(unprivileged, completions)
     if setup.data.lendable and len(split) > 1:
-        means["teacher_with_shuffled_privilege"] = meter.measure(
-            split.with_shuffled_privilege(setup.teachers).at_largest_image_budget, completions
-        )
+        shuffled_split = split.with_shuffled_privilege(setup.teachers)
+        means["teacher_with_shuffled_privilege"] = meter.measure(shuffled_split.at_largest_image_budget, completions)
     if any(split[index].student.media for index in range(len(split))):
         student = meter.student
         # Both sides take the same template here, so that the picture is all that differs.
@@ -102,9 +101,8 @@ def divergence_verdict(divergences: Divergences, starting_kl: float) -> str:
         else:
             sentences.append("It is not measurably less without the privilege, so it may be the model's own.")
     if shuffled := divergences.get("teacher_with_shuffled_privilege"):
-        if _is_significantly_larger(divergences["teacher"], shuffled) or _is_significantly_larger(
-            shuffled, divergences["teacher"]
-        ):
+        unshuffled = divergences["teacher"]
+        if _is_significantly_larger(unshuffled, shuffled) or _is_significantly_larger(shuffled, unshuffled):
             sentences.append("It changes with another row's privilege, so the teacher reads the content.")
         else:
             sentences.append(

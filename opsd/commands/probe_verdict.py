@@ -10,7 +10,8 @@ from opsd.types import Example, View
 Scores = Mapping[str, Sequence[float]]  # for each of the probe's conditions, one score for each example
 Flags = Mapping[str, Sequence[bool]]  # laid out like `Scores`
 
-# The shares, of the lead or of the examples, at which another explanation is mentioned, and at which it decides.
+# The verdict mentions another explanation, such as cut-off replies, if that accounts for a notable share of the lead or
+# of the examples. At the decisive share, that explanation becomes its conclusion.
 _NOTABLE_SHARE = 0.25
 _DECISIVE_SHARE = 0.5
 
@@ -112,8 +113,8 @@ def _describe_gap(scores: Scores) -> str:
 def _lead_on(scores: Scores, is_chosen: Sequence[bool]) -> float:
     """Return the part of the teacher's mean lead over the student that the chosen examples contribute."""
     contributions = []
-    for teacher_score, student_score, counts in zip(scores["teacher"], scores["student"], is_chosen, strict=True):
-        contributions.append(teacher_score - student_score if counts else 0.0)
+    for teacher_score, student_score, is_counted in zip(scores["teacher"], scores["student"], is_chosen, strict=True):
+        contributions.append(teacher_score - student_score if is_counted else 0.0)
     return fmean(contributions)
 
 

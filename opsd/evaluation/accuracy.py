@@ -41,7 +41,7 @@ class GradedReply:
 
 @dataclass(frozen=True)
 class Evaluator:
-    """A generator and grader of held-out replies, which divides the examples among the ranks."""
+    """The generation and grading of held-out replies, with the examples divided among the ranks."""
 
     grader: Grader
     config: Config

@@ -52,7 +52,7 @@ class _EncodedReply(NamedTuple):
 
 @dataclass(frozen=True)
 class DivergenceMeter:
-    """A measurer of the student's divergence from its teachers on given replies, without gradient.
+    """A meter for the student's divergence from its teachers on given replies, without gradient.
 
     Every rank must make the same calls, but the ranks may run different numbers of forward passes within one.
     """

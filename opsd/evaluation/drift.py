@@ -28,7 +28,7 @@ class _InitialReply:
 
 @dataclass(frozen=True)
 class DriftMeter:
-    """A measurer of `eval/drift`, over the initial student's greedy replies to the prompts of `eval.retain`.
+    """A meter for `eval/drift`, over the initial student's greedy replies to the prompts of `eval.retain`.
 
     Nothing here depends on the run's teachers or loss, so that any two runs from one student can be compared. Every
     rank must make the same calls.

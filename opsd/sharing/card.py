@@ -43,7 +43,7 @@ class ModelCard:
     """The model card of a run's weights at one step. It may be published, so it reveals nothing about the machine."""
 
     identity: RunIdentity
-    base: PretrainedModel  # the whole model that the run's weights lie over
+    base: PretrainedModel  # the whole model that the run's weights apply to
     step: int
     run_folder: Path | None  # None for a checkpoint that was moved out of its run
     repository: str | None = None  # on the hub, if the model goes there
