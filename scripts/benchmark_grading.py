@@ -1,4 +1,4 @@
-"""Times the `code` grader beside that of an earlier commit. docs/programs.md has the figures.
+"""Times the `code` grader beside that of an earlier commit. docs/graders.md has the figures.
 
 Run it from the checkout: python -m scripts.benchmark_grading [--baseline COMMIT] [--rounds N]
 

@@ -3,7 +3,7 @@
 Run it from the checkout: python -m scripts.check_code_set FILE [--solutions N]
 
 FILE is read as `data.train` is. A problem's solution is its `canonical_solution`, its `code`, or the first of its
-`solutions`. Each exception is printed with its cause. docs/programs.md has the figures.
+`solutions`. Each exception is printed with its cause. docs/graders.md has the figures.
 """
 
 import argparse

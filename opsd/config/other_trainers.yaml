@@ -27,7 +27,7 @@ Data:
   - {ours: data.train, TRL: dataset_name, verl: data.train_files, ms-swift: dataset, note: "Their files load as they are."}
   - {ours: data.eval, verl: data.val_files, ms-swift: val_dataset}
   - {ours: data.eval_fraction, ms-swift: split_dataset_ratio}
-  - {ours: data.columns, verl: data.prompt_key data.image_key data.video_key, ms-swift: columns, note: "Our field comes first: `{prompt: your_column}`."}
+  - {ours: data.columns, verl: data.prompt_key data.image_key data.video_key, ms-swift: columns, note: "opsd's field comes first: `{prompt: your_column}`."}
   - {ours: data.shuffle, TRL: shuffle_dataset, verl: data.shuffle, ms-swift: dataset_shuffle}
   - {ours: data.max_prompt_tokens, TRL: max_prompt_length, verl: data.max_prompt_length, ms-swift: max_length, note: "It counts the prompt alone. A longer one stops the run."}
   - {ours: data.skip_bad_rows, verl: data.filter_overlong_prompts}

@@ -35,7 +35,7 @@ class Judge:
     reads_as_apps: bool = False
 
 
-# docs/programs.md says where these depart from the judges' own code.
+# docs/graders.md says where these depart from the judges' own code.
 GENERAL = Judge()
 HUMANEVAL = Judge(seconds=3, recursion_limit=1000, supplies_imports=False)
 MBPP = Judge(recursion_limit=1000, supplies_imports=False)

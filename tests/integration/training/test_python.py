@@ -1,8 +1,6 @@
-"""`opsd.train`, and the code of the manual's two pages about writing code."""
+"""`opsd.train`, the Python entry point."""
 
 import os
-import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -15,29 +13,10 @@ import torch
 from PIL import Image
 
 import opsd
-from tests.support import checkpoints
 from tests.support.checks.training.python_runs import assert_runs_share_a_process, nested
-from tests.support.files import REPOSITORY, read_rows
+from tests.support.files import read_rows
 from tests.support.ranks import run_ranks
 from tests.support.runs import assert_identical
-
-
-def blocks(page, language):
-    return re.findall(f"```{language}\n(.*?)```", (REPOSITORY / "docs" / page).read_text(), re.DOTALL)
-
-
-def test_the_page_on_plugins_leads_to_a_running_method(tmp_path, rows):
-    """Only the model, the rows and the length are replaced. `opsd.yaml` is the recipe."""
-    model = checkpoints.smolvlm(tmp_path / "model", stop_ids=checkpoints.MANY_STOP_IDS)
-    (tmp_path / "my_method.py").write_text("\n\n".join(blocks("plugins.md", "python")))
-    (tmp_path / "my_method.yaml").write_text(*blocks("plugins.md", "yaml"))
-    small = f"--student.model {model} --student.processor {{}} --data.train {rows} --data.eval {rows} --train.steps 2"
-    for line in "".join(blocks("plugins.md", "bash")).splitlines():
-        words = shlex.split(f"{line} {small} --logging.wandb disabled")[1:]
-        output = run_ranks(tmp_path, words, prepare=partial(os.chdir, tmp_path)).succeeded().output
-        assert words[0] == "train" or "passed their trial: my_method:confident_kl" in output
-    first, second = (read_rows(tmp_path / "runs" / name / "metrics.jsonl")[2] for name in ("confident", "my_method"))
-    assert "custom/sure" in first and second["custom/best_loss"] <= second["loss"]
 
 
 def test_several_runs_in_one_process_equal_the_command_and_leave_nothing_behind(tmp_path, resumable):

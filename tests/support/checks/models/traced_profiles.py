@@ -49,5 +49,5 @@ def assert_remembered_shapes_change_no_figure(name, folder, monkeypatch):
         return Profile(pretrained, torch.bfloat16, trial_prompt(pretrained.family), 20, trains).cost(True)
 
     remembered = cost()
-    monkeypatch.setattr(tracing.Trace, "_run_cached", lambda _, *call: tracing._run_on_meta(*call[:3]))
+    monkeypatch.setattr(tracing.MetaTrace, "_run_cached", lambda _, *call: tracing._run_on_meta(*call[:3]))
     assert remembered == cost()
