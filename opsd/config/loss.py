@@ -110,7 +110,7 @@ class LossSettings(Section):
 
     @property
     def chunk_size(self) -> int:
-        """`chunk_tokens` as a number, which is the default if it is still `auto` or unset."""
+        """How many tokens the loss computes logits for at once: `chunk_tokens`, or a default for `auto` and None."""
         return self.chunk_tokens if isinstance(self.chunk_tokens, int) else DEFAULT_CHUNK_TOKENS
 
     @property

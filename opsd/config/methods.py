@@ -149,7 +149,7 @@ class RolloutSettings(Section):
 
     @property
     def cache_tokens(self) -> int:
-        """`max_cache_tokens` as a number, which is the default if it is still `auto` or unset."""
+        """How many tokens fit in sampling's KV cache: `max_cache_tokens`, or a default for `auto` and None."""
         return self.max_cache_tokens if isinstance(self.max_cache_tokens, int) else DEFAULT_CACHE_TOKENS
 
     @property

@@ -193,7 +193,7 @@ class TrainSettings(Section):
 
     @property
     def token_budget(self) -> int:
-        """`max_tokens_per_micro_batch` as a number, which is the default if it is still `auto` or unset."""
+        """How many tokens fit in a micro-batch: `max_tokens_per_micro_batch`, or a default for `auto` and None."""
         budget = self.max_tokens_per_micro_batch
         return budget if isinstance(budget, int) else DEFAULT_TOKEN_BUDGET
 

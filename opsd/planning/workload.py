@@ -198,7 +198,7 @@ class Workload:
 
     @property
     def longest_group(self) -> int:
-        """The most tokens that one row can take: its prompts, all of its samples, and any demonstration."""
+        """The most tokens that the planner must allow for one example: its prompts, samples and any demonstration."""
         return self.prompts_per_group * self.longest_prompt + self.group_tokens
 
 

@@ -54,7 +54,7 @@ def record(room=None, limit=None):
 
     found = {}
     measure_memory = device_memory.device_memory
-    settle = run_setup.settled
+    settle = run_setup.resolve_auto_settings
 
     def limited_memory(world):
         if world.device.type == "cpu":
@@ -88,7 +88,7 @@ def record(room=None, limit=None):
 
     if limit:
         device_memory.device_memory = limited_memory
-    run_setup.settled = planning
+    run_setup.resolve_auto_settings = planning
     around_each_step(measuring)
 
 
