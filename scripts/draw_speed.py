@@ -13,7 +13,7 @@ PICTURE = PAGE.with_name("speed.svg")
 # The workloads that the picture shows, from top to bottom.
 LABELS = {
     "text": "Real SmolLM2 135M from 360M\n32 questions, 1 sample each",
-    "one-tile": "Real SmolVLM-256M\n1 small image, 4 samples",
+    "one-tile": "Real SmolVLM-256M\n1 image tile, 4 samples",
     "long": "Narrow random Qwen3\n8 samples of up to 1,024 tokens",
     "episodes": "Narrow random Qwen3\n8 episodes of 4 turns, with a tool",
     "llava-g1": "Narrow random LLaVA-OneVision\n5,000-token chart, 1 sample",
@@ -33,7 +33,7 @@ class Timing:
     @property
     def caption(self) -> str:
         """The text beside the workload's bar."""
-        return f"{self.speedup}\N{MULTIPLICATION SIGN}   {self.opsd_seconds} s against {self.trl_seconds} s"
+        return f"{self.speedup}\N{MULTIPLICATION SIGN} ({self.opsd_seconds} s against {self.trl_seconds} s)"
 
 
 def read_timings() -> list[Timing]:

@@ -199,7 +199,7 @@ class TokenBatch:
 
 
 Objective: TypeAlias = Callable[[TokenBatch], "Tensor"]
-"""A loss function: it takes a `TokenBatch`, and returns each token's loss as a tensor of shape `[tokens]`.
+"""A loss function, which takes a `TokenBatch`, and returns each token's loss as a tensor of shape `[tokens]`.
 
 Name it in `loss.routing`. It may be a `torch.nn.Module`, whose parameters then train with the student's. It must make
 no collective call, since the ranks do not call it equally often.

@@ -19,20 +19,20 @@ class Event:
     output_dir: Path
     """The run folder."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """In `on_step_end` and `on_evaluate`: the metrics, by name. Numbers that a hook adds are logged with them."""
+    """In `on_step_end` and `on_evaluate`, the metrics, by name. Numbers that a hook adds are logged with them."""
     rollouts: Sequence[Mapping[str, Any]] = ()
-    """In `on_step_end`: the step's samples, as the lines of `rollouts.jsonl`."""
+    """In `on_step_end`, the step's samples, as the lines of `rollouts.jsonl`."""
     explanation: dict[str, Any] | None = None
-    """In `on_step_end`: the content of the step's file in `samples/`, or `None` if the step has no such file."""
+    """In `on_step_end`, the content of the step's file in `samples/`, or `None` if the step has no such file."""
     verdicts: Sequence[Mapping[str, Any]] = ()
-    """In `on_evaluate`: the held-out questions and their replies, as the lines of the file in `verdicts/`.
+    """In `on_evaluate`, the held-out questions and their replies, as the lines of the file in `verdicts/`.
 
     The verdict of a row without a gold answer has no `correct` or `score`.
     """
     checkpoint: Path | None = None
-    """In `on_save`: the folder of the new checkpoint."""
+    """In `on_save`, the folder of the new checkpoint."""
     finished: bool = False
-    """In `on_train_end`: whether `final/` was written. It is false if the job failed or was stopped."""
+    """In `on_train_end`, whether `final/` was written. It is false if the job failed or was stopped."""
     should_stop: bool = False
     """Set this to true to end the run after this step, as if it were the last."""
 

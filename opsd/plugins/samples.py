@@ -145,7 +145,7 @@ class Sample:
     text: str
     """The text that graders see. For an episode, that is the last turn."""
     is_reference: bool
-    """Whether this is a demonstration: the row's own reply, which was not sampled. It comes last in its group."""
+    """Whether this is a demonstration, which is the row's own reply and not sampled. It comes last in its group."""
     objectives: Mapping[str, float]
     """The names of the objectives that the sample is routed to, with their weights."""
     tokenizer: Any = field(repr=False)
